@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+
+# Packages whose own pins clash with ours each get a folder under $(VENV)/apart.
+APART := $(patsubst tests/requirements/apart/%.txt,$(VENV)/apart/%.done,$(wildcard tests/requirements/apart/*.txt))
+REQUIREMENTS := $(wildcard tests/requirements/*.txt)
+# With neither weed nor micromamba, the tests use moto's S3 server and say so.
+SEAWEEDFS := $(if $(shell command -v weed),,$(if $(shell command -v micromamba),$(VENV)/seaweedfs/bin/weed))
+DEMO := build/demo
+# The tests start reshard hundreds of times, and each start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick lint bench fuzz setup browser
+
+demo: $(VENV)/package.done
+	rm -rf $(DEMO)
+	$(BIN)/reshard inspect tests/corpus/dcp-fsdp2-adam-uneven/ckpt
+	$(BIN)/reshard convert tests/corpus/dcp-fsdp2-adam-uneven/ckpt $(DEMO)/two-ranks --fsdp 2
+	$(BIN)/reshard merge $(DEMO)/two-ranks $(DEMO)/model --dtype bf16
+	$(BIN)/reshard inspect $(DEMO)/model
+
+test: setup browser
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+test-quick: setup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not framework and not slow" $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m bench $(ARGS)
+
+fuzz: setup
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+setup: $(VENV)/tests.done $(APART) $(SEAWEEDFS)
+
+# torch comes first and pinned: a range would fetch several GB of CUDA libraries.
+$(VENV)/package.done: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/tests.done: $(VENV)/package.done $(REQUIREMENTS)
+	DS_ACCELERATOR=cpu $(PIP) torch==2.13.0 $(addprefix -r ,$(REQUIREMENTS))
+	touch $@
+
+$(VENV)/apart/%.done: tests/requirements/apart/%.txt $(VENV)/package.done
+	rm -rf $(VENV)/apart/$*
+	$(PIP) --no-deps --target $(VENV)/apart/$* -r $<
+	touch $@
+
+$(VENV)/seaweedfs/bin/weed: | $(VENV)/package.done
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/seaweedfs --channel conda-forge seaweedfs
+
+# Root can install the browser on Debian. Anyone else is told by the tests that need it.
+browser:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null || [ "$$(id -u)" != 0 ] || \
+		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium >/dev/null; }
