@@ -1,0 +1,1 @@
+"""The byte layouts that several formats share."""

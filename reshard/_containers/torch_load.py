@@ -1,0 +1,234 @@
+"""Reading what `torch.save` wrote, in its zip form and its legacy one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from reshard._containers import zips
+from reshard._containers.pickles.inert import (
+    Builder,
+    Global,
+    Record,
+    Sealed,
+    Tensor,
+    checked_shape,
+    global_of,
+    stand_in,
+)
+from reshard._containers.pickles.load import Dialect, builders, load
+from reshard._core.dtypes import DTYPES, DType
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import View
+from reshard._core.spans import Span, Window
+from reshard._storage.reader import MemoryWindow
+
+LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+"""Follows the pickle protocol's own first bytes."""
+
+_FEW_MEMBERS = 8
+_LARGEST_EXPANSION = 1 << 30
+
+STORAGE_DTYPES = {
+    f"{storage}Storage": DTYPES[dtype]
+    for storage, dtype in {
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Double": "float64",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "Bool": "bool",
+        "ComplexFloat": "complex64",
+        "ComplexDouble": "complex128",
+    }.items()
+}
+
+
+class _Storage(Sealed):
+    __slots__ = ("dtype", "span")
+
+    def __init__(self, dtype: DType, span: Span) -> None:
+        self.dtype, self.span = dtype, span
+
+
+def is_torch_file(start: bytes) -> bool:
+    return start.startswith(zips.MAGIC) or (start.startswith(b"\x80") and LEGACY_MAGIC in start)
+
+
+def load_torch(window: Window) -> Any:
+    """The saved object, with `Tensor` leaves whose data stays in the file."""
+    start = window.read(0, min(window.span.length, 32))
+    if not is_torch_file(start):
+        raise CheckpointError(
+            f"{window.span.file} is not a torch.save file: at byte {window.span.offset:,} "
+            f"it has {start[:16]!r}."
+        )
+    if not start.startswith(zips.MAGIC):
+        return _load_legacy(window)
+    archive = zips.Archive(window)
+    if len(archive.members) > _FEW_MEMBERS:
+        archive.expect_headers()
+    return load_archive(archive)
+
+
+def load_archive(archive: zips.Archive) -> Any:
+    folder = next(iter(archive.members), "").partition("/")[0]
+    if f"{folder}/constants.pkl" in archive.members:
+        raise CheckpointError(
+            f"{archive.window.span.file} is a TorchScript module. Save its state_dict() instead."
+        )
+    if (
+        f"{folder}/byteorder" in archive.members
+        and archive.read(f"{folder}/byteorder") != b"little"
+    ):
+        raise _big_endian(archive.window)
+
+    def locate(key: str, size: int) -> Span:
+        span = archive.span(f"{folder}/data/{key}")
+        if span.length != size:
+            raise archive.damaged(f"data/{key} has {span.length:,} bytes, not {size:,}")
+        return span
+
+    pickled = archive.read(f"{folder}/data.pkl")
+    where = Span(archive.window.span.file, archive.window.span.offset, len(pickled))
+    return load(MemoryWindow(where, memoryview(pickled)), _dialect(locate))[0]
+
+
+def dtype_named(value: object) -> DType:
+    """The dtype that a pickled `torch.float32` or the like stands for."""
+    origin = global_of(value)
+    if origin is None or origin.module != "torch" or origin.name not in DTYPES:
+        raise ValueError(f"reshard does not know the dtype {origin or value!r}")
+    return DTYPES[origin.name]
+
+
+def _load_legacy(window: Window) -> Any:
+    """Five pickles, then the storages. Their places follow from sizes in the fourth pickle."""
+    position = 0
+    for _ in range(3):
+        header, position = load(window, Dialect(), position)
+    if not isinstance(header, dict) or header.get("little_endian") is not True:
+        raise _big_endian(window)
+    sizes: dict[str, int] = {}
+
+    def measure(key: str, size: int) -> Span:
+        sizes[key] = size
+        return window.span.part(0, size)
+
+    keys, at = load(window, Dialect(), load(window, _dialect(measure), position)[1])
+    if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(sizes):
+        raise CheckpointError(f"{window.span.file} is damaged: its list of storages is wrong.")
+    spans = {}
+    for key in map(str, keys):
+        spans[key] = window.span.part(at + 8, sizes[key])  # After the element count.
+        at += 8 + sizes[key]
+    if at > window.span.length:
+        raise CheckpointError(
+            f"{window.span.file} has {window.span.length:,} bytes, but its tensors end at byte "
+            f"{at:,}. Copy the file again."
+        )
+    return load(window, _dialect(lambda key, size: spans[key]), position)[0]
+
+
+def _big_endian(window: Window) -> CheckpointError:
+    return CheckpointError(f"{window.span.file} is not little-endian, which reshard does not read.")
+
+
+def _dialect(locate: Callable[[str, int], Span]) -> Dialect:
+    storages: dict[tuple[str, int], Span] = {}
+
+    def persistent_load(reference: Any) -> Any:
+        if reference[0] == "module":  # The legacy form's way to name a module's class.
+            return reference[1]
+        _, kind, key, _, count, *view = reference
+        name = (global_of(kind) or Global("", "")).name
+        dtype = DTYPES["uint8"] if name == "UntypedStorage" else STORAGE_DTYPES.get(name)
+        if dtype is None:
+            raise ValueError(f"reshard does not know the storage type {name}")
+        if any(view):
+            raise ValueError("it has a view of a storage, as torch wrote before 0.4")
+        identity = str(key), checked_shape([count])[0] * dtype.itemsize
+        if identity not in storages:
+            storages[identity] = locate(*identity)
+        return _Storage(dtype, storages[identity])
+
+    return Dialect(_BUILDERS, persistent_load)
+
+
+def _tensor(storage: Any, offset: Any, size: Any, stride: Any, dtype: DType, flags: Any) -> View:
+    if not isinstance(storage, _Storage):
+        raise ValueError("a tensor has no storage")
+    if isinstance(flags, dict) and any(flags.values()):
+        raise ValueError("a tensor was saved with a pending conjugation or negation")
+    shape = checked_shape(size)
+    start, *strides = (count * dtype.itemsize for count in checked_shape([offset, *stride]))
+    view = View(dtype, shape, storage.span, start, tuple(strides))
+    if len(strides) != len(shape) or view.end > storage.span.length:
+        raise ValueError(f"a tensor of shape {list(shape)} does not fit its storage")
+    if view.nbytes > storage.span.length + _LARGEST_EXPANSION:
+        raise ValueError(f"a tensor of shape {list(shape)} repeats a storage beyond all reason")
+    return view
+
+
+def _rebuild_v2(
+    storage: Any,
+    offset: Any,
+    size: Any,
+    stride: Any,
+    requires_grad: Any = False,
+    hooks: Any = None,
+    flags: Any = None,
+) -> Tensor:
+    view = _tensor(storage, offset, size, stride, storage.dtype, flags)
+    return Tensor(view, requires_grad=bool(requires_grad))
+
+
+def _rebuild_v3(
+    storage: Any,
+    offset: Any,
+    size: Any,
+    stride: Any,
+    requires_grad: Any,
+    hooks: Any,
+    dtype: Any,
+    flags: Any = None,
+) -> Tensor:
+    view = _tensor(storage, offset, size, stride, dtype_named(dtype), flags)
+    return Tensor(view, requires_grad=bool(requires_grad))
+
+
+def _rebuild_parameter(data: Any, requires_grad: Any, *rest: Any) -> Any:
+    return Tensor(data.node, True, bool(requires_grad)) if isinstance(data, Tensor) else data
+
+
+def _rebuild_from_type(rebuild: Any, kind: Any, args: Any, state: Any) -> Tensor | Record:
+    """A tensor with attributes is that tensor. A wrapper of others, like DTensor, is a record."""
+    if isinstance(rebuild, Builder):
+        tensor: Tensor = rebuild(*args)
+        return tensor
+    return stand_in("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, args, state)
+
+
+def _attribute(owner: Any, name: Any, *rest: Any) -> Any:
+    """Protocol 2 names a nested class through getattr, and a ShardedTensor has one."""
+    origin = global_of(owner)
+    if origin and type(name) is str and name[:1].isupper() and origin.name.count(".") < 8:
+        return stand_in(origin.module, f"{origin.name}.{name}")
+    return stand_in("__builtin__", "getattr")(owner, name, *rest)
+
+
+_BUILDERS = builders(
+    {
+        "__builtin__.getattr": _attribute,
+        "builtins.getattr": _attribute,
+        "torch._utils._rebuild_tensor": _rebuild_v2,
+        "torch._utils._rebuild_tensor_v2": _rebuild_v2,
+        "torch._utils._rebuild_tensor_v3": _rebuild_v3,
+        "torch._utils._rebuild_parameter": _rebuild_parameter,
+        "torch._utils._rebuild_parameter_with_state": _rebuild_parameter,
+        "torch._tensor._rebuild_from_type": _rebuild_from_type,
+        "torch._tensor._rebuild_from_type_v2": _rebuild_from_type,
+    }
+)

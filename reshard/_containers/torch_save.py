@@ -1,0 +1,97 @@
+"""Laying out what `torch.save` would write."""
+
+import pickle
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from reshard._containers import zips
+from reshard._containers.pickles.emit import Emitter, integer, integers, text
+from reshard._containers.pickles.inert import Global, Ordered, Tensor
+from reshard._containers.torch_load import STORAGE_DTYPES
+from reshard._core.box import Shape, row_major_strides
+from reshard._core.dtypes import DType
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Node, View
+from reshard._core.output import OutputFile, Payload
+from reshard._core.spans import Span
+
+_STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
+
+
+def torch_file(name: str, root: Any, commits: bool = False) -> OutputFile:
+    """A file from which `torch.load` returns `root`, a tree with `Tensor` leaves."""
+    payloads, footer = _lay_out(name, root)
+    return OutputFile(name, payloads=payloads, footer=footer, commits=commits)
+
+
+def embedded_tensor(name: str, tensor: Node) -> Payload:
+    """What `torch.save` makes of one tensor, for a place within a larger file."""
+    return Payload(name, tensor, *_framing(tensor.dtype, tensor.shape))
+
+
+def embedded_size(dtype: DType, shape: Shape) -> int:
+    head, tail, _ = _framing(dtype, shape)
+    return len(head) + prod(shape) * dtype.itemsize + len(tail)
+
+
+@lru_cache(maxsize=4096)
+def _framing(dtype: DType, shape: Shape) -> tuple[bytes, bytes, tuple[int, ...]]:
+    """What surrounds the data of a tensor that is saved alone depends only on these two."""
+    [payload], footer = _lay_out("", Tensor(View(dtype, shape, Span.of(b""))))
+    moved = tuple(len(payload.tail) + position for position in payload.crc_in_footer)
+    return payload.head, payload.tail + footer, payload.crc_in_tail + moved
+
+
+def _lay_out(name: str, root: Any) -> zips.Laid:
+    emitter = _TorchEmitter(name)
+    emitter.value(root)
+    if emitter.payloads:
+        raise ConversionError(f"{name} has a value that only its own framework can store.")
+    storages = [(f"archive/data/{key}", named) for key, named in emitter.storages.values()]
+    return zips.lay_out(
+        [
+            ("archive/data.pkl", emitter.finish()),
+            ("archive/byteorder", b"little"),
+            *storages,
+            ("archive/version", b"3\n"),
+        ]
+    )
+
+
+class _TorchEmitter(Emitter):
+    def __init__(self, name: str) -> None:
+        super().__init__(protocol=2)
+        self._name = name
+        self.storages: dict[Node, tuple[str, tuple[str, Node]]] = {}
+        """A node that occurs twice is stored once, so tied weights stay tied."""
+
+    def tensor(self, tensor: Tensor) -> None:
+        if tensor.is_parameter:
+            self.name(Global("torch._utils", "_rebuild_parameter"))
+            self.out += pickle.MARK
+        self._plain_tensor(tensor)
+        if tensor.is_parameter:
+            self.value(tensor.requires_grad)
+            self.value(Ordered())
+            self.out += pickle.TUPLE + pickle.REDUCE
+
+    def _plain_tensor(self, tensor: Tensor) -> None:
+        node = tensor.node
+        name = tensor.name or self._name
+        key, _ = self.storages.setdefault(node, (str(len(self.storages)), (name, node)))
+        storage = _STORAGE_NAMES.get(node.dtype)
+        self.name(Global("torch._utils", "_rebuild_tensor_v2" if storage else "_rebuild_tensor_v3"))
+        self.out += pickle.MARK + pickle.MARK + text("storage")
+        self.name(
+            Global("torch", storage) if storage else Global("torch.storage", "UntypedStorage")
+        )
+        self.out += text(key) + text("cpu") + integer(node.box.volume if storage else node.nbytes)
+        self.out += pickle.TUPLE + pickle.BINPERSID + integer(0)
+        self.out += integers(node.shape) + integers(row_major_strides(node.shape))
+        self.value(tensor.requires_grad and not tensor.is_parameter)
+        self.name(Global("collections", "OrderedDict"))
+        self.out += pickle.EMPTY_TUPLE + pickle.REDUCE
+        if not storage:
+            self.name(Global("torch", node.dtype.name))
+        self.out += pickle.TUPLE + pickle.REDUCE

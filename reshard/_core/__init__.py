@@ -1,0 +1,1 @@
+"""Geometry, dtypes, the slice graph and descriptions of files. No I/O and no numpy."""

@@ -1,0 +1,3 @@
+"""The version of reshard."""
+
+VERSION = "0.1.0"

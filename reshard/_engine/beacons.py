@@ -1,0 +1,146 @@
+"""Processes that share only a folder tell each other that they are alive, and how far they are.
+
+A beacon is a file whose name changes at each beat, so one listing shows all of them, and one that
+a killed process left behind is known by standing still.
+"""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from zlib import crc32
+
+from reshard._core.errors import DestinationError, Error
+from reshard._storage import files, writing
+
+BEAT_SECONDS = 0.5
+_LEASE_SECONDS = 6.0
+
+
+class Signal(NamedTuple):
+    sender: str
+    beat: int
+    state: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.sender}.{self.beat}.{self.state}"
+
+
+def signals_in(folder: str) -> dict[str, Signal]:
+    """The latest of each sender."""
+    parts = (name.split(".") for name in files.names_in(folder))
+    found = [Signal(p[0], int(p[1]), p[2]) for p in parts if len(p) == 3 and p[1].isdecimal()]
+    return {signal.sender: signal for signal in sorted(found)}
+
+
+class Beacon:
+    def __init__(
+        self,
+        folder: str,
+        sender: str,
+        state: str,
+        pause: float,
+        on_beat: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._folder, self._signal = folder, Signal(sender, 0, state)
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        writing.make_folder(folder)
+        self.say(state)
+        self._thread = threading.Thread(target=self._beat, args=(pause, on_beat), daemon=True)
+        self._thread.start()
+
+    def say(self, state: str | None = None, text: str = "") -> None:
+        with self._lock:
+            old = self._signal
+            self._signal = Signal(old.sender, old.beat + 1, state or old.state)
+            writing.put(
+                files.join(self._folder, self._signal.name),
+                text.encode(errors="replace"),
+                is_durable=False,
+            )
+            writing.remove(files.join(self._folder, old.name))
+
+    def end(self, state: str | None = None, text: str = "") -> None:
+        """With no last state, the file goes."""
+        self._ended.set()
+        self._thread.join()
+        with suppress(Error):
+            if state is None:
+                writing.remove(files.join(self._folder, self._signal.name))
+            else:
+                self.say(state, text)
+
+    def _beat(self, pause: float, on_beat: Callable[[], object]) -> None:
+        while not self._ended.wait(pause):
+            with suppress(Error):  # The others notice a silence that lasts.
+                self.say()
+                on_beat()
+
+
+@contextmanager
+def exclusive(
+    folder: str, what: str, waits: bool = False, lock_name: str = "lock"
+) -> Iterator[None]:
+    """Keep other jobs out: with flock or, where there is none, with a beacon."""
+    with writing.flocked(files.join(folder, lock_name), waits) as is_held:
+        if is_held is False:
+            raise _busy(what)
+        if is_held:
+            yield
+            return
+        leases = files.join(folder, "leases")
+        sender = f"{_host()}-{os.getpid()}-{os.urandom(6).hex()}"
+        while True:
+            beacon = Beacon(leases, sender, "holds", 2 * BEAT_SECONDS)
+            try:
+                if not _has_living_rival(leases, sender):
+                    yield
+                    return
+            finally:
+                beacon.end()
+                writing.remove_if_empty(leases)
+            if not waits:
+                raise _busy(what)
+            time.sleep(BEAT_SECONDS * (1 + os.urandom(1)[0] / 16))
+
+
+def _has_living_rival(folder: str, own: str) -> bool:
+    rivals = {sender: signal for sender, signal in signals_in(folder).items() if sender != own}
+    deadline = time.monotonic() + _LEASE_SECONDS
+    watched = {sender for sender in rivals if not _is_known_dead(sender)}
+    while watched and time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS)
+        now = signals_in(folder)
+        if any(now.get(sender, rivals[sender]) != rivals[sender] for sender in watched):
+            return True
+    for signal in rivals.values():
+        writing.remove(files.join(folder, signal.name))
+    return False
+
+
+def _is_known_dead(sender: str) -> bool:
+    host, _, rest = sender.partition("-")
+    process = rest.partition("-")[0]
+    if host != _host() or not process.isdecimal():
+        return False
+    try:
+        os.kill(int(process), 0)
+    except ProcessLookupError:
+        return True
+    except (OSError, OverflowError):
+        pass
+    return False
+
+
+def _host() -> str:
+    """Containers on one host may have the same name, but not the same process ids."""
+    space = files.link_target("/proc/self/ns/pid")
+    return f"{crc32(f'{socket.gethostname()} {space}'.encode()):08x}"
+
+
+def _busy(what: str) -> DestinationError:
+    return DestinationError(f"Another job is writing {what}. Wait for it to end.")

@@ -1,0 +1,118 @@
+"""Reading tensors to their ends: for digests, for damage, and for how two of them differ."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128
+
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import Node
+from reshard._engine.fill import Region
+from reshard._engine.local import Engine
+from reshard._engine.memory import aligned
+from reshard._engine.positioned import Advance
+from reshard._engine.threads import run_all
+from reshard._kernels.arrays import bits_view, numpy_dtype
+from reshard._kernels.casts import HAVE_SPECIAL_VALUES, has_special_values
+
+_COMPARED_AT_ONCE = 1 << 15
+
+
+class Finding(NamedTuple):
+    digest: str | None = None
+    problem: str | None = None
+    has_special_values: bool = False
+
+
+class Difference(NamedTuple):
+    elements: int
+    largest: float
+
+
+def examine(
+    engine: Engine, tensors: Sequence[tuple[str, Node]], advance: Advance
+) -> dict[Node, Finding]:
+    """Damage to one tensor does not stop the others. A node that occurs twice is read once."""
+    findings: dict[Node, Finding] = {}
+
+    def look_at(tensor: Node, bands: Iterable[memoryview]) -> None:
+        hasher, is_special, dtype = xxh3_128(), False, tensor.dtype
+        for band in bands:
+            hasher.update(band)
+            if band and not is_special and dtype in HAVE_SPECIAL_VALUES:
+                bits = bits_view(band, dtype.itemsize, (len(band) // dtype.itemsize,))
+                is_special = has_special_values(bits, dtype)
+            advance(len(band))
+        findings[tensor] = Finding(hasher.hexdigest(), None, is_special)
+
+    def read(batch: list[Region]) -> None:
+        if len(batch) > 1:
+            with suppress(CheckpointError, ConversionError), engine.pool.workspace() as workspace:
+                engine.filler.fill(batch, workspace.band, workspace)
+                for _, tensor, _, at in batch:
+                    look_at(tensor, [workspace.band[at : at + tensor.nbytes]])
+                return
+        for name, tensor, _, _ in batch:  # One by one, so that damage is known by its tensor.
+            try:
+                look_at(tensor, (band for _, band in engine.stream(name, tensor)))
+            except (CheckpointError, ConversionError) as error:
+                findings[tensor] = Finding(None, str(error))
+
+    names = dict(reversed({tensor: name for name, tensor in reversed(tensors)}.items()))
+    engine.filler.fetch_headers(names)
+    run_all(_batches(names, engine.pool.band), read, engine.pool.workers)
+    return findings
+
+
+def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:
+    """Small tensors share a band, and with it their reads."""
+    batch: list[Region] = []
+    size = 0
+    for tensor, name in names.items():
+        if batch and size + tensor.nbytes > room:
+            yield batch
+            batch, size = [], 0
+        batch.append(Region(name, tensor, tensor.box, size))
+        size += aligned(tensor.nbytes)
+    if batch:
+        yield batch
+
+
+def remaining_checksums(engine: Engine) -> list[str]:
+    """Check every stored CRC of which any byte was read, and return the problems."""
+    problems = []
+    with engine.pool.workspace() as workspace:
+        for span in engine.checksums.unfinished(everything=True):
+            try:
+                engine.checksums.finish(span, engine.reader, workspace.read)
+            except CheckpointError as error:
+                problems.append(str(error))
+    return problems
+
+
+def difference(engine: Engine, name: str, one: Node, other: Node) -> Difference:
+    """Of two tensors of one shape. Within one dtype, elements differ if their bits do."""
+    elements, largest = 0, 0.0
+    for box, bands in engine.stream_together(name, (one, other)):
+        bits = [
+            bits_view(b, t.dtype.itemsize, (box.volume,))
+            for b, t in zip(bands, (one, other), strict=True)
+        ]
+        for start in range(0, box.volume, _COMPARED_AT_ONCE):
+            parts = [side[start : start + _COMPARED_AT_ONCE] for side in bits]
+            with np.errstate(all="ignore"):
+                first, second = (
+                    part
+                    if "x2" in t.dtype.name or t.dtype.name == "complex32"
+                    else part.view(numpy_dtype(t.dtype))
+                    for part, t in zip(parts, (one, other), strict=True)
+                )
+                wide = np.complex128 if "c" in (first.dtype.kind, second.dtype.kind) else np.float64
+                gaps = np.abs(first.astype(wide) - second.astype(wide))
+                differs = parts[0] != parts[1] if one.dtype == other.dtype else gaps > 0
+            if differs.any():
+                elements += int(differs.sum())
+                largest = float(np.max([largest, gaps[differs].max()]))
+    return Difference(elements, largest)

@@ -1,0 +1,294 @@
+"""Filling a buffer with boxes of tensors."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from functools import lru_cache
+from math import prod
+from operator import itemgetter, mul
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32
+
+from reshard._core.arithmetic import Tile
+from reshard._core.box import Box, Shape, row_major_strides
+from reshard._core.copies import Copy, Factor
+from reshard._core.dtypes import DType
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import Leaf, Node, Packed, View
+from reshard._core.sizes import KIB
+from reshard._core.spans import Span
+from reshard._engine.checksums import StoredChecksums, check_crc
+from reshard._engine.memory import Workspace, new_buffer
+from reshard._engine.threads import run_all
+from reshard._engine.walks import Walk, carry_out, walk_of
+from reshard._kernels.arithmetic import computed
+from reshard._kernels.arrays import bits_view
+from reshard._storage.reader import MemoryWindow, Reader
+from reshard._storage.remote_reads import CONCURRENT_REQUESTS, NEAR
+
+_SMALL_SPAN = 64 * KIB
+"""A span up to this size is read whole, in one call with its neighbours."""
+_GAP = 4 * KIB
+"""Unwanted bytes up to a page are read through, since the disk delivers them anyway."""
+_TINY = 16 * KIB
+"""Threads that copy smaller spans side by side would only pass the GIL to and fro."""
+_WIDEST_CAST = 4
+
+
+class Region(NamedTuple):
+    """A box of a tensor, wanted row-major at byte `at` of a buffer."""
+
+    name: str
+    tensor: Node
+    box: Box
+    at: int = 0
+
+
+# File, first byte, end, tensor name, copy, position and strides in the target.
+_SmallCopy = tuple[str, int, int, str, Copy, int, Shape]
+
+
+class Filler:
+    """Shared by the workers of a job."""
+
+    def __init__(self, reader: Reader, checksums: StoredChecksums) -> None:
+        self.reader, self.checksums = reader, checksums
+        self.gap, self._small = (NEAR, NEAR) if reader.is_remote else (_GAP, _SMALL_SPAN)
+        self._unpacked: dict[Leaf, View] = {}
+        self._last_tile, self._one_at_a_time = threading.local(), threading.Lock()
+
+    def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
+        self.reader.scratch.next_round()
+        small_limit = min(self._small, len(workspace.read) // _WIDEST_CAST)
+        small: list[_SmallCopy] = []
+        stretches: list[_Stretch] = []
+        name = ""
+        try:
+            for name, tensor, box, at in regions:
+                if 0 in box.shape:
+                    continue
+                strides = row_major_strides(box.shape, tensor.dtype.itemsize)
+                origin = at - sum(map(mul, box.offset, strides))
+                for copy in tensor.copies(box):
+                    position = origin + sum(map(mul, copy.target, strides))
+                    file, start, length, _ = copy.leaf.span
+                    # An expanded view, with a stride of 0, is larger than its span.
+                    if type(file) is str and max(length, copy.leaf.nbytes) <= small_limit:
+                        small.append((file, start, start + length, name, copy, position, strides))
+                        continue
+                    if isinstance(copy.leaf, Tile):
+                        view = self._computed(name, copy.leaf, workspace)
+                    else:
+                        view = self.view_of(copy.leaf)
+                    source = _Source(self, name, view.span, target, workspace)
+                    walk, start = _walk(copy, view, strides), _first_byte(copy, view)
+                    if walk.is_plain and type(view.span.source) is str:
+                        _add_stretch(stretches, _Stretch(source, start, position, walk.extent))
+                    else:
+                        source.stream(walk, start, position)
+            for source, start, position, length in stretches:
+                name = source.name
+                source.read_plainly(start, position, length)
+            for run in _runs(small, len(workspace.read), self.gap):
+                name = run[0][3]
+                first, last = run[0][1], max(map(itemgetter(2), run))
+                content = workspace.read[: last - first]
+                self.reader.read_into(Span(run[0][0], first, len(content)), 0, content)
+                with self._one_at_a_time if len(content) < _TINY * len(run) else nullcontext():
+                    for _, start, stop, name, copy, position, strides in run:  # noqa: B007
+                        window = content[start - first : stop - first]
+                        _copy_small(copy, window, target, position, strides, workspace)
+        except (CheckpointError, ConversionError) as error:
+            raise type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}") from error
+
+    def _computed(self, name: str, tile: Tile, workspace: Workspace) -> View:
+        """A thread keeps its last tile, which the next band often starts in."""
+        key = tile.whole, tile.region
+        if getattr(self._last_tile, "key", None) != key:
+            inputs = []
+            for node, box in tile.whole.inputs(tile.region):
+                buffer = new_buffer(box.volume * node.dtype.itemsize)
+                self.fill([Region(name, node, box)], buffer, workspace)
+                inputs.append(bits_view(buffer, node.dtype.itemsize, box.shape))
+            self._last_tile.key, self._last_tile.content = key, computed(tile, inputs).tobytes()
+        return View(tile.dtype, tile.shape, Span.of(self._last_tile.content))
+
+    def view_of(self, leaf: Leaf) -> View:
+        if isinstance(leaf, View):
+            return leaf
+        assert isinstance(leaf, Packed)
+        if leaf not in self._unpacked:
+            self._unpacked[leaf] = leaf.unpack(leaf, self.reader.window(leaf.span))
+        return self._unpacked[leaf]
+
+    def fetch_headers(self, tensors: Iterable[Node]) -> None:
+        """From an object store, those of all large chunks at once, not each when it is reached.
+
+        A thread takes neighbours, so that one request has a chunk's end and the next one's start.
+        """
+
+        def fetch(neighbours: list[Leaf]) -> None:
+            for leaf in neighbours:
+                with suppress(CheckpointError):  # It is reported when the chunk is read.
+                    self.view_of(leaf)
+
+        if self.reader.is_remote:
+            large = (tensor for tensor in tensors if tensor.nbytes > self._small)
+            leaves = {copy.leaf for tensor in large for copy in tensor.copies(tensor.box)}
+            wanted = [
+                leaf
+                for leaf in leaves
+                if isinstance(leaf, Packed) and isinstance(leaf.span.source, str)
+                if leaf.span.length > self._small
+            ]
+            wanted.sort(key=lambda leaf: leaf.span[:2])
+            step = len(wanted) // CONCURRENT_REQUESTS + 1
+            runs = (list[Leaf](wanted[at : at + step]) for at in range(0, len(wanted), step))
+            run_all(runs, fetch, CONCURRENT_REQUESTS)
+
+    def is_scattered(self, name: str, tensor: Node, box: Box) -> bool:
+        """Whether the bytes of `box` are a small part of the stretches in which they lie."""
+        strides = row_major_strides(box.shape, tensor.dtype.itemsize)
+        extents: dict[Leaf, int] = {}
+        wanted = 0
+        try:
+            for copy in tensor.copies(box):
+                # Unpacking an encoded span would decode all of it, which is a worker's job.
+                if isinstance(copy.leaf, View) or isinstance(copy.leaf.span.source, str):
+                    walk = _walk(copy, self.view_of(copy.leaf), strides)
+                    extents[copy.leaf] = max(walk.extent, extents.get(copy.leaf, 0))
+                    wanted += prod(walk.shape) * copy.leaf.dtype.itemsize
+        except CheckpointError as error:
+            raise CheckpointError(f"{name}: {error}") from error
+        return sum(extents.values()) > 1.5 * wanted
+
+
+class _Source(NamedTuple):
+    """A large span, read block by block."""
+
+    filler: Filler
+    name: str
+    span: Span
+    target: memoryview
+    workspace: Workspace
+
+    def stream(self, walk: Walk, start: int, at: int) -> None:
+        block = self.workspace.read
+        if walk.is_plain:
+            self.read_plainly(start, at, walk.extent)
+            return
+        steps, stride, target_stride = walk.shape[0], walk.source_strides[0], walk.target_strides[0]
+        inner = walk.inner
+        run = inner.extent
+        if max(run, inner.working_size) > len(block) or _has_gaps(inner, self.filler.gap):
+            for step in range(steps):
+                self.stream(inner, start + step * stride, at + step * target_stride)
+            return
+        pitch = run if stride - run > self.filler.gap else stride
+        most = min((len(block) - run) // max(pitch, 1) + 1, len(block) // inner.working_size)
+        for step in range(0, steps, most):
+            part = walk.with_outer(min(most, steps - step), pitch)
+            first = start + step * stride
+            if pitch == stride:
+                self._read(first, block[: part.extent])
+            else:
+                for row in range(part.shape[0]):
+                    self._read(first + row * stride, block[row * run : (row + 1) * run])
+            carry_out(part, block, 0, self.target, at + step * target_stride, self.workspace)
+
+    def read_plainly(self, start: int, at: int, length: int) -> None:
+        most = len(self.workspace.read) * (2 if self.filler.gap == NEAR else 1)  # Requests cost.
+        for done in range(0, length, most):
+            size = min(most, length - done)
+            self._read(start + done, self.target[at + done : at + done + size])
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        self.filler.reader.read_into(self.span, offset, buffer)
+        self.filler.checksums.saw(self.name, self.span, offset, buffer)
+
+
+class _Stretch(NamedTuple):
+    """Bytes of a span that go into the target as they are."""
+
+    source: _Source
+    start: int
+    at: int
+    length: int
+
+
+def _add_stretch(stretches: list[_Stretch], new: _Stretch) -> None:
+    """A part that begins or ends inside a row has that row as a box of its own."""
+    if stretches:
+        source, start, at, length = stretches[-1]
+        if (new.source.span, new.start, new.at) == (source.span, start + length, at + length):
+            stretches[-1] = _Stretch(source, start, at, length + new.length)
+            return
+    stretches.append(new)
+
+
+def _copy_small(
+    copy: Copy, content: memoryview, target: memoryview, at: int, strides: Shape, space: Workspace
+) -> None:
+    """Carry out a copy whose leaf's whole span is in `content`."""
+    view = copy.leaf
+    if isinstance(view, Packed):
+        outer = view.span
+        view = view.unpack(view, MemoryWindow(outer, content))
+        inside = view.span.offset - outer.offset
+        content = content[inside : inside + view.span.length]
+    assert isinstance(view, View)
+    if view.span.crc is not None:
+        check_crc(view.span, crc32(content))
+    walk, size = _small_walk(copy.factors, view.strides, strides, view.dtype, copy.casts)
+    start = _first_byte(copy, view) if any(copy.source) else view.offset
+    if size:
+        target[at : at + size] = content[start : start + size]
+    else:
+        carry_out(walk, content, start, target, at, space)
+
+
+@lru_cache(maxsize=4096)
+def _small_walk(
+    factors: tuple[Factor, ...],
+    source: Shape,
+    target: Shape,
+    dtype: DType,
+    casts: tuple[DType, ...],
+) -> tuple[Walk, int]:
+    """With its number of bytes if it is plain, and else 0."""
+    walk = walk_of(factors, source, target, (dtype, *casts))
+    return walk, walk.extent * walk.is_plain
+
+
+def _runs(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_SmallCopy]]:
+    """Groups of copies whose spans are neighbours in one file and fit in `most` bytes."""
+    copies.sort(key=itemgetter(0, 1))
+    first, file, begin, end = 0, "", 0, 0
+    for index, copy in enumerate(copies):
+        if copy[0] != file or copy[1] - end > gap or copy[2] - begin > most:
+            if index:
+                yield copies[first:index]
+            first, file, begin, end = index, copy[0], copy[1], copy[2]
+        end = max(end, copy[2])
+    if copies:
+        yield copies[first:]
+
+
+def _walk(copy: Copy, view: View, strides: Shape) -> Walk:
+    return walk_of(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
+
+
+def _first_byte(copy: Copy, view: View) -> int:
+    first: int = view.offset + sum(map(mul, copy.source, view.strides))
+    return first
+
+
+def _has_gaps(walk: Walk, gap: int) -> bool:
+    while walk.shape:
+        stride, walk = walk.source_strides[0], walk.inner
+        if stride - walk.extent > gap:
+            return True
+    return False

@@ -1,0 +1,73 @@
+"""The buffer pool, which is the memory cap."""
+
+import queue
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from reshard._core.errors import UsageError
+from reshard._core.sizes import GIB, MIB
+
+ALIGNMENT = 16
+_BAND, _PART = 4 * MIB, 8 * MIB
+_BLOCK = MIB  # Fits a core's own cache, where a block is read, checked and copied.
+_BLOCKS = 4
+_LEAST_SHARE = 2 * _BLOCKS * ALIGNMENT
+_MOST_SHARE = GIB
+
+
+class Workspace(NamedTuple):
+    """One worker's buffers."""
+
+    band: memoryview
+    read: memoryview
+    spare: memoryview
+    second_spare: memoryview
+    gather: memoryview
+
+
+class Pool:
+    """Splits `max_memory` between the workers. A page costs nothing until it is first used."""
+
+    def __init__(
+        self, max_memory: int, workers: int, is_remote: bool = False, least_band: int = 0
+    ) -> None:
+        """For an object store, requests are larger, and each is copied once on its way."""
+        if max_memory < _LEAST_SHARE:
+            raise UsageError(f"--max-memory must be at least {_LEAST_SHARE} bytes.")
+        band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
+        self.workers = max(min(workers, max_memory // (3 * band if is_remote else _LEAST_SHARE)), 1)
+        share = min(max_memory // self.workers, max(_MOST_SHARE, 3 * band))
+        self.block = _aligned_down(min(block, share // (2 * _BLOCKS)))
+        self.wide_band = _aligned_down(share - _BLOCKS * self.block)
+        if is_remote:
+            self.wide_band = min(self.wide_band, _aligned_down(share // 2))
+        self.band = min(aligned(band), self.wide_band)
+        self._idle: queue.LifoQueue[Workspace | None] = queue.LifoQueue()
+        for _ in range(self.workers):
+            self._idle.put(None)
+
+    @contextmanager
+    def workspace(self) -> Iterator[Workspace]:
+        workspace = self._idle.get()
+        try:
+            workspace = workspace or Workspace(
+                new_buffer(self.wide_band), *(new_buffer(self.block) for _ in range(_BLOCKS))
+            )
+            yield workspace
+        finally:
+            self._idle.put(workspace)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _aligned_down(size: int) -> int:
+    return size - size % ALIGNMENT
+
+
+def new_buffer(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data

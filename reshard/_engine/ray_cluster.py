@@ -1,0 +1,130 @@
+"""--engine ray: groups of output files as Ray tasks. Ray retries those of a lost worker."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from reshard._core.collector import collector_paused
+from reshard._core.errors import DestinationError, Error, UsageError
+from reshard._core.sizes import GIB
+from reshard._engine.journal import records_in
+from reshard._engine.positioned import Advance
+from reshard._engine.share import Share, produce
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+_TASKS_FOR_EACH_CORE = 4
+_LARGEST_GROUP = 16 * GIB
+_RETRIES = 5
+_THREADS = 2
+
+
+class Cluster:
+    def __init__(self, ray: Any, reader: Reader) -> None:
+        self._ray, self._reader = ray, reader
+        self.bytes_read = 0
+
+    def produce(self, share: Share, advance: Advance) -> None:
+        ray = self._ray
+        task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
+        cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        known = ray.put(dict(self._reader.seen))
+        pending = [
+            task.remote(share.part(group), os.getcwd(), known) for group in _groups(share, cores)
+        ]
+        try:
+            while pending:
+                [ready], pending = ray.wait(pending)
+                if isinstance(outcome := ray.get(ready), Error):
+                    raise outcome
+                self.bytes_read += outcome[0]
+                advance(outcome[1])
+        except ray.exceptions.RayError as cause:
+            reason = str(cause).strip().splitlines()[-1]
+            raise DestinationError(
+                f"A Ray task failed: {reason} Run this again to finish."
+            ) from cause
+        finally:
+            for reference in pending:
+                ray.cancel(reference, force=True)
+            if pending:
+                ray.wait(pending, num_returns=len(pending), timeout=30)
+
+
+@contextmanager
+def ray_cluster(reader: Reader) -> Iterator[Cluster]:
+    """The one that this process has joined, the one that RAY_ADDRESS names, or a local one."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # On any system, this keeps the cluster on the loopback address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    try:
+        import ray
+    except ImportError as cause:
+        raise UsageError("--engine ray needs Ray: pip install 'reshard[ray]'") from cause
+    if ray.is_initialized():
+        yield Cluster(ray, reader)
+        return
+    with redirect_stdout(sys.stderr):  # Ray prints news of lost nodes, which would spoil --json.
+        _connect(ray, address)
+        try:
+            yield Cluster(ray, reader)
+        finally:
+            ray.shutdown()
+
+
+def _connect(ray: Any, address: str) -> None:
+    from unittest.mock import patch
+
+    settings = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address != "local":
+            ray.init(address, **settings)
+            return
+        # Ray's API server asks the clouds' metadata services where it runs, whatever is turned off.
+        with patch("ray._private.node.Node.start_api_server", create=True):
+            ray.init(address, include_dashboard=False, object_store_memory=GIB // 4, **settings)
+    except (OSError, RuntimeError, ValueError) as cause:
+        raise DestinationError(f"Cannot join the Ray cluster at {address}: {cause}") from cause
+
+
+def _groups(share: Share, cores: int) -> Iterator[list[int]]:
+    """Neighbours, which are often cut from the same tensors and so are read together."""
+    records = records_in(share.journal)
+    is_settled = not share.verify and not any(record.unchecked for record in records)
+    done = share.done(records) if is_settled else set()
+    sizes = {number: file.size for number, (file, _) in share.outputs.items() if number not in done}
+    most = min(sum(sizes.values()) / (_TASKS_FOR_EACH_CORE * cores), _LARGEST_GROUP)
+    group, size = [], 0
+    for number in sizes:
+        group.append(number)
+        if (size := size + sizes[number]) >= most:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _run(share: Share, folder: str, seen: Mapping[str, files.Info]) -> tuple[int, int] | Error:
+    """Returns the bytes read and written."""
+    counts: list[int] = []
+    try:
+        if not all(os.path.isabs(path) or files.is_url(path) for path in (*seen, share.journal)):
+            with files.explained("work in", folder, DestinationError):
+                os.chdir(folder)
+        if not files.is_url(share.journal) and not files.is_folder(share.journal):
+            raise DestinationError(
+                f"A Ray worker does not see {share.journal}. All must share DST."
+            )
+        with Reader() as reader, collector_paused():
+            reader.seen.update(seen)
+            threads = share.workers or (
+                None if reader.is_remote or share.is_sequential else _THREADS
+            )
+            produce(share._replace(workers=threads), reader, counts.append)
+            return reader.bytes_read, sum(counts)
+    except Error as error:
+        return error

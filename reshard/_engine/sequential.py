@@ -1,0 +1,153 @@
+"""Producing files front to back, in parts that threads fill side by side."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from isal.isal_zlib import crc32, crc32_combine
+
+from reshard._core.errors import UsageError
+from reshard._core.output import OutputFile, Payload
+from reshard._core.sizes import format_size
+from reshard._engine.checksums import put_crc
+from reshard._engine.fill import Region
+from reshard._engine.local import Engine
+from reshard._engine.memory import ALIGNMENT
+from reshard._engine.positioned import Advance
+from reshard._engine.threads import run_all
+from reshard._storage.sinks import Sink
+
+_MARGIN = ALIGNMENT
+"""An element that straddles the border of a part is filled whole, into this."""
+
+
+class _Segment(NamedTuple):
+    start: int
+    content: bytes | bytearray | Payload
+    tail: bytearray = bytearray()
+
+
+class _Stopped(Exception):
+    """Another thread has failed, and its error is the one to report."""
+
+
+def write_in_parts(
+    engine: Engine,
+    files: Sequence[OutputFile],
+    open_sink: Callable[[int, int], Sink],
+    advance: Advance,
+    finished: Callable[[int], object],
+    least_part: int = 1,
+) -> None:
+    """`open_sink` is given a file's position and its number of parts; `finished` its position."""
+    size = min(engine.pool.band, engine.pool.wide_band - 2 * _MARGIN)
+    if size < least_part:
+        raise UsageError(
+            f"This store takes parts of at least {format_size(least_part)}, which needs "
+            f"--max-memory {-(-2 * least_part >> 20) + 1}MiB or more."
+        )
+    stop, started = threading.Event(), dict[int, _Producer]()
+
+    def parts() -> Iterator[tuple[int, _Producer, int]]:
+        for position, file in enumerate(files):
+            count = max(-(-file.size // size), 1)
+            started[position] = _Producer(file, size, count, open_sink(position, count), stop)
+            yield from ((position, started[position], number) for number in range(count))
+
+    def run(part: tuple[int, _Producer, int]) -> None:
+        position, producer, number = part
+        written, is_last = producer.produce(number, engine)
+        if is_last:
+            producer.sink.finish()
+            del started[position]
+            finished(position)
+        advance(written)
+
+    try:
+        run_all(parts(), run, engine.pool.workers, stop.set)
+    finally:
+        for producer in started.values():
+            producer.sink.abandon()
+
+
+class _Producer:
+    def __init__(
+        self, file: OutputFile, size: int, count: int, sink: Sink, stop: threading.Event
+    ) -> None:
+        self.sink, self._size, self._total, self._left = sink, size, file.size, count
+        self._stop, self._turn, self._next, self._crc = stop, threading.Condition(), 0, 0
+        self._footer = bytearray(file.footer)
+        self._takes_turns = sink.needs_order or any(p.crc_in_tail for p in file.payloads)
+        self._segments, position = [_Segment(0, file.header)], len(file.header)
+        for payload in file.payloads:
+            data, tail = position + len(payload.head), bytearray(payload.tail)
+            self._segments += [
+                _Segment(position, payload.head),
+                _Segment(data, payload, tail),
+                _Segment(data + payload.tensor.nbytes, tail),
+            ]
+            position += payload.size
+        self._segments.append(_Segment(position, self._footer))
+        self._starts = [segment.start for segment in self._segments]
+
+    def produce(self, number: int, engine: Engine) -> tuple[int, bool]:
+        """Returns the size of the part, and whether all parts are now written."""
+        start, stop = number * self._size, min((number + 1) * self._size, self._total)
+        inside = list(self._overlaps(start, stop))
+        with engine.pool.workspace() as workspace:
+            part = workspace.band[_MARGIN : _MARGIN + stop - start]
+            engine.filler.fill(_regions(inside, _MARGIN - start), workspace.band, workspace)
+            crcs = [
+                crc32(part[low - start : high - start])
+                if isinstance(segment.content, Payload) and segment.content.crc_in_tail
+                else None
+                for segment, low, high in inside
+            ]
+            with self._turn:
+                while self._takes_turns and self._next != number:
+                    if self._stop.is_set():
+                        raise _Stopped
+                    self._turn.wait(0.1)
+                for (segment, low, high), crc in zip(inside, crcs, strict=True):
+                    self._complete(segment, low, high, crc, part[low - start : high - start])
+                if self.sink.needs_order:
+                    self.sink.write(number, part)
+                self._next += 1
+                self._turn.notify_all()
+            if not self.sink.needs_order:
+                self.sink.write(number, part)
+        with self._turn:
+            self._left -= 1
+            return stop - start, not self._left
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[_Segment, int, int]]:
+        for at in range(
+            bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
+        ):
+            end = self._starts[at + 1] if at + 1 < len(self._starts) else self._total
+            if (low := max(start, self._starts[at])) < (high := min(stop, end)):
+                yield self._segments[at], low, high
+
+    def _complete(
+        self, segment: _Segment, low: int, high: int, crc: int | None, into: memoryview
+    ) -> None:
+        """In the file's order, so that each CRC is known before the place where it goes."""
+        start, content, tail = segment
+        if not isinstance(content, Payload):
+            into[:] = memoryview(content)[low - start : high - start]
+        elif crc is not None:
+            self._crc = crc if low == start else crc32_combine(self._crc, crc, high - low)
+            put_crc(tail, content.crc_in_tail, self._crc)
+            put_crc(self._footer, content.crc_in_footer, self._crc)
+
+
+def _regions(inside: Sequence[tuple[_Segment, int, int]], shift: int) -> Iterator[Region]:
+    for (start, payload, _), low, high in inside:
+        if isinstance(payload, Payload):
+            itemsize = payload.tensor.dtype.itemsize
+            first, last = (low - start) // itemsize, -(-(high - start) // itemsize)
+            at = start + first * itemsize + shift
+            for box in payload.tensor.box.runs(first, last):
+                yield Region(payload.name, payload.tensor, box, at)
+                at += box.volume * itemsize

@@ -1,0 +1,86 @@
+"""Casts between floating-point types: to nearest, ties to even, with one NaN."""
+
+import numpy as np
+
+from reshard._core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, DType
+from reshard._core.errors import ConversionError
+from reshard._kernels.arrays import Array, numpy_dtype
+
+_INFINITY = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
+_INFINITY |= {DTYPES["float8_e4m3fn"]: 0x7F, DTYPES["float8_e5m2"]: 0x7C}  # The first has only NaN.
+HAVE_SPECIAL_VALUES = frozenset(_INFINITY)
+_QUIET_NAN = {BFLOAT16: 0x7FC0, FLOAT16: 0x7E00, FLOAT32: 0x7FC0_0000, FLOAT64: 0x7FF8 << 48}
+_SAFE_IN_BFLOAT16 = 3.38e38
+_STAYS_IN_CACHE = 1 << 17
+
+
+def cast(
+    target: Array, dtype: DType, source: Array, source_dtype: DType, spare: memoryview | None = None
+) -> None:
+    """Cast between two arrays of plain bits. A finite value may not become infinite."""
+    # Integer arithmetic is as fast as ml_dtypes, whose import takes over half a second.
+    if (source_dtype, dtype) == (BFLOAT16, FLOAT32) and not has_special_values(source, BFLOAT16):
+        np.left_shift(source, 16, out=target, dtype=np.uint32)
+        return
+    if (source_dtype, dtype) == (FLOAT32, BFLOAT16) and _fits_bfloat16(source):
+        _round_to_bfloat16(target, source, spare)
+        return
+    values = source.view(numpy_dtype(source_dtype))
+    with np.errstate(all="ignore"):
+        rounded = (
+            _to_odd_float32(values) if (source_dtype, dtype) == (FLOAT64, BFLOAT16) else values
+        )
+        np.copyto(target.view(numpy_dtype(dtype)), rounded, casting="unsafe")
+        if has_special_values(target, dtype):
+            _settle_special_values(target, dtype, values)
+
+
+def has_special_values(bits: Array, dtype: DType) -> bool:
+    """Whether there is an infinity or a NaN. Two maxima need no temporary array."""
+    sign = 1 << (8 * dtype.itemsize - 1)
+    infinity = _INFINITY[dtype]
+    return (
+        int(bits.max()) >= sign | infinity or int(bits.view(f"i{dtype.itemsize}").max()) >= infinity
+    )
+
+
+def _settle_special_values(target: Array, dtype: DType, values: Array) -> None:
+    result = target.view(numpy_dtype(dtype))
+    overflowed = np.isinf(result) & np.isfinite(values)
+    if overflowed.any():
+        raise ConversionError(
+            f"the value {float(values[overflowed][0]):g} overflows to infinity in {dtype}. "
+            "Choose a wider --dtype, or spare this tensor with --keep-dtype."
+        )
+    target[np.isnan(result)] = _QUIET_NAN[dtype]
+
+
+def _to_odd_float32(values: Array) -> Array:
+    """ml_dtypes goes through float32. Rounding to odd there keeps the second rounding exact."""
+    narrow = values.astype(np.float32)
+    bits = narrow.view(np.uint32)
+    inexact = (narrow != values) & np.isfinite(narrow)
+    bits -= inexact & (np.abs(narrow) > np.abs(values))
+    bits |= inexact
+    return narrow
+
+
+def _fits_bfloat16(bits: Array) -> bool:
+    values = bits.view(np.float32)
+    return bool(values.max() < _SAFE_IN_BFLOAT16 and values.min() > -_SAFE_IN_BFLOAT16)
+
+
+def _round_to_bfloat16(target: Array, bits: Array, spare: memoryview | None) -> None:
+    """Add just under half of the last kept bit, and one more if that bit is odd."""
+    room = spare if spare is not None and len(spare) >= bits.nbytes else None
+    steps = max(len(bits) * _STAYS_IN_CACHE // bits.size, 1)
+    work: Array = np.ndarray(bits[:steps].shape, np.uint32, room)
+    for start in range(0, len(bits), steps):
+        part = bits[start : start + steps]
+        rounded = work[: len(part)]
+        np.right_shift(part, 16, out=rounded)
+        rounded &= 1
+        rounded += part
+        rounded += 0x7FFF
+        rounded >>= 16
+        np.copyto(target[start : start + steps], rounded, casting="unsafe")

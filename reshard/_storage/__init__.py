@@ -1,0 +1,1 @@
+"""Every access to files. Paths are plain strings with forward slashes."""

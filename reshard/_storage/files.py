@@ -1,0 +1,116 @@
+"""Looking at files and folders."""
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from reshard._core.errors import CheckpointError, Error, UsageError
+from reshard._storage import stores
+from reshard._storage.info import Info as Info
+from reshard._storage.stores import is_url as is_url
+
+
+@contextmanager
+def explained(action: str, path: str, error: type[Error] = CheckpointError) -> Iterator[None]:
+    """Turn the operating system's refusal into a sentence."""
+    try:
+        yield
+    except OSError as cause:
+        raise error(f"Cannot {action} {path}: {cause.strerror or cause}.") from cause
+
+
+def normalized(path: str | os.PathLike[str]) -> str:
+    if not os.fspath(path):
+        raise UsageError("A path is empty. Is a shell variable not set?")
+    if (url := stores.canonical(os.fspath(path))) is not None:
+        return url
+    return os.path.expanduser(os.fspath(path)).rstrip("/") or os.fspath(path)
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *(name for name in names if name))
+
+
+def parent(path: str) -> str:
+    folder, name = posixpath.split(path)
+    if is_url(path):
+        return folder if is_url(folder) else path
+    if name in (".", ".."):
+        return posixpath.dirname(os.path.realpath(path))
+    return folder or "."
+
+
+def basename(path: str) -> str:
+    return posixpath.basename(path)
+
+
+def info(path: str) -> Info | None:
+    """What is at `path`, following links. None if that is neither a file nor a folder."""
+    if is_url(path):
+        return stores.info(path)
+    with explained("read", path):
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+    if stat.S_ISDIR(status.st_mode):
+        return Info(True, 0)
+    is_file = stat.S_ISREG(status.st_mode)
+    return Info(False, status.st_size, str(status.st_mtime_ns)) if is_file else None
+
+
+def file_size(path: str) -> int | None:
+    found = info(path)
+    return None if found is None or found.is_folder else found.size
+
+
+def is_folder(path: str) -> bool:
+    found = info(path)
+    return found is not None and found.is_folder
+
+
+def listing(folder: str) -> dict[str, Info]:
+    """The files and folders in `folder`, sorted by name."""
+    if is_url(folder):
+        return stores.listing(folder)
+    return {
+        name: found for name in names_in(folder) if (found := info(join(folder, name))) is not None
+    }
+
+
+def names_in(folder: str) -> list[str]:
+    """As they are now, dangling links too. No names if there is no such folder."""
+    if is_url(folder):
+        return list(stores.fresh_listing(folder))
+    with explained("list", folder):
+        try:
+            return sorted(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def small_content(path: str, size: int) -> bytes:
+    """At most `size` bytes, of a file that another process may be writing or removing."""
+    try:
+        if is_url(path):
+            return bytes(stores.attempt("read", path, lambda system: system.cat_file(path))[:size])
+        with open(path, "rb") as file:
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def link_target(path: str) -> str | None:
+    return os.readlink(path) if os.path.islink(path) else None
+
+
+def identity(path: str) -> str:
+    """A spelling that is equal for two paths if replacing one replaces the other."""
+    return join(resolved(parent(path)), basename(path))
+
+
+def resolved(path: str) -> str:
+    """The path with every link followed."""
+    return path if is_url(path) else os.path.realpath(path)

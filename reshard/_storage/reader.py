@@ -1,0 +1,160 @@
+"""Ranged reads of spans, wherever they lie."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+from reshard._core.errors import CheckpointError, StoreError
+from reshard._core.spans import Encoded, Span
+from reshard._storage import files, stores
+from reshard._storage.decoding import Scratch
+from reshard._storage.handles import ReadHandles
+from reshard._storage.remote_reads import RemoteReads
+
+
+class Reader:
+    """Safe to share between threads. It opens files as needed, so it still works after `close`."""
+
+    def __init__(self) -> None:
+        self._sources = ReadHandles()
+        self._scratch_files = ReadHandles()
+        self._remote = RemoteReads()
+        self.seen: dict[str, files.Info] = {}
+        """Each file as it was before any of it was read."""
+        stores.forget()
+        self.scratch = Scratch(self.read_into)
+        self._closers = (self._sources.close, self._scratch_files.close, self.scratch.close)
+        weakref.finalize(self, _call_all, self._closers)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._sources.bytes_read + self._remote.bytes_read
+
+    @property
+    def is_remote(self) -> bool:
+        return any(map(files.is_url, self.seen))
+
+    def size_of(self, path: str) -> int | None:
+        """Also notes the file, so that a change to it is noticed."""
+        found = files.info(path)
+        if found is None or found.is_folder:
+            return None
+        return self.seen.setdefault(path, found).size
+
+    def forget(self, folder: str) -> None:
+        """For a folder whose files this job itself replaces."""
+        self._sources.close()
+        self.seen = {path: at for path, at in self.seen.items() if files.parent(path) != folder}
+
+    def require_unchanged(self, paths: Iterable[str]) -> None:
+        stores.forget()
+        paths = list(paths)
+        for folder in {files.parent(path) for path in paths if files.is_url(path)}:
+            with suppress(StoreError):
+                files.listing(folder)
+        for path in paths:
+            if files.info(path) != self.seen[path]:
+                raise CheckpointError(
+                    f"{path} changed while it was being read. Let whatever writes it finish, then "
+                    "run this again."
+                )
+
+    def expect(self, span: Span, ranges: Sequence[tuple[int, int]]) -> None:
+        if isinstance(span.source, str) and files.is_url(span.source):
+            self._remote.expect(
+                span.source, [(span.offset + a, span.offset + b) for a, b in ranges]
+            )
+
+    def read_into(self, span: Span, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` from `offset` bytes into `span`."""
+        source, start = span.source, span.offset + offset
+        if isinstance(source, str):
+            if files.is_url(source):
+                known = self.seen.get(source)
+                self._remote.read_into(source, start, buffer, known.size if known else None)
+            else:
+                self._sources.read_into(source, start, buffer)
+            return
+        decoded = self.scratch.get(source) if isinstance(source, Encoded) else None
+        content = decoded.content if decoded else source
+        if isinstance(content, str):
+            self._scratch_files.read_into(content, start, buffer)
+        else:
+            assert isinstance(content, bytes)
+            buffer[:] = memoryview(content)[start : start + len(buffer)]
+
+    def window(self, span: Span) -> ReaderWindow:
+        if span.length < 0 and isinstance(span.source, Encoded):
+            span = span._replace(length=self.scratch.get(span.source).size)
+        return ReaderWindow(span, self)
+
+    def open(self, path: str) -> ReaderWindow:
+        """A window on a whole file, which must exist and not be empty."""
+        size = self.size_of(path)
+        if not size:
+            raise CheckpointError(absence(path, size))
+        return ReaderWindow(Span(path, 0, size), self)
+
+    def close(self) -> None:
+        _call_all(self._closers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class ReaderWindow(NamedTuple):
+    span: Span
+    reader: Reader
+
+    def read(self, offset: int, length: int) -> bytes:
+        _check_range(self.span, offset, length)
+        buffer = bytearray(length)
+        self.reader.read_into(self.span, offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
+        self.reader.expect(self.span, ranges)
+
+
+class MemoryWindow(NamedTuple):
+    """A span whose bytes have been read already."""
+
+    span: Span
+    content: memoryview
+
+    def read(self, offset: int, length: int) -> bytes:
+        if not 0 <= offset <= offset + length <= len(self.content):
+            _check_range(self.span, offset, length)
+        return self.content[offset : offset + length].tobytes()
+
+    def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
+        pass
+
+
+def absence(path: str, size: int | None) -> str:
+    """What to tell a user whose file is missing (`size` None) or empty."""
+    if size is not None:
+        return f"{path} is empty. Copy the file again."
+    if target := files.link_target(path):
+        return f"{path} is a link to {target}, which is missing. Copy or download it again."
+    return f"{path} is missing. Copy the checkpoint again, with all its files."
+
+
+def _check_range(span: Span, offset: int, length: int) -> None:
+    if offset < 0 or length < 0 or offset + length > span.length:
+        raise CheckpointError(
+            f"{span.file} is cut short or damaged: it refers to byte "
+            f"{span.offset + offset + length:,}, but the data ends at byte "
+            f"{span.offset + span.length:,}. Copy the file again."
+        )
+
+
+def _call_all(functions: tuple[Callable[[], None], ...]) -> None:
+    for function in functions:
+        function()

@@ -1,0 +1,76 @@
+"""Ranged reads of objects, where each request costs a round trip."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from reshard._core.errors import CheckpointError
+from reshard._core.sizes import KIB, MIB
+from reshard._storage import stores
+
+NEAR = 512 * KIB
+"""Fetching this many unwanted bytes takes less time than another request."""
+CONCURRENT_REQUESTS = 32
+_AHEAD, _BEHIND = 16 * KIB, 2 * KIB
+_LONGEST_JOINED = 2 * MIB
+
+
+class RemoteReads:
+    def __init__(self) -> None:
+        self.bytes_read = 0
+        self._lock, self._last = threading.Lock(), threading.local()
+        self._expected: dict[tuple[str, int, int], bytes] = {}
+
+    def read_into(self, url: str, offset: int, buffer: memoryview, size: int | None) -> None:
+        """A parser's small read also fetches what is near, if the object's `size` is known."""
+        stop = offset + len(buffer)
+        if (content := self._expected.pop((url, offset, stop), None)) is not None:
+            buffer[:] = content
+        elif len(buffer) >= _AHEAD or size is None or stop > size:
+            buffer[:] = self._fetch(url, offset, stop)
+        elif buffer:
+            start, content = self._block_with(url, offset, stop, size)
+            buffer[:] = content[offset - start : stop - start]
+
+    def _block_with(self, url: str, offset: int, stop: int, size: int) -> tuple[int, bytes]:
+        """A thread keeps two, since a zip is parsed from both its ends."""
+        blocks: list[tuple[str, int, bytes]] = getattr(self._last, "blocks", [])
+        for held, start, content in blocks:
+            if held == url and start <= offset and stop <= start + len(content):
+                return start, content
+        start = max(min(offset, size - _AHEAD) - _BEHIND, 0)
+        content = self._fetch(url, start, min(offset + _AHEAD, size))
+        self._last.blocks = [(url, start, content), *blocks[:1]]
+        return start, content
+
+    def expect(self, url: str, ranges: Sequence[tuple[int, int]]) -> None:
+        """Fetch small ranges now, all at once, for the reads that are about to ask for them."""
+        groups: list[list[tuple[int, int]]] = []
+        for start, stop in sorted(ranges):
+            if (
+                not groups
+                or start - groups[-1][-1][1] > _AHEAD
+                or stop - groups[-1][0][0] > _LONGEST_JOINED
+            ):
+                groups.append([])
+            groups[-1].append((start, stop))
+
+        def fetch(group: list[tuple[int, int]]) -> None:
+            first = group[0][0]
+            content = self._fetch(url, first, max(stop for _, stop in group))
+            self._expected |= {(url, a, b): content[a - first : b - first] for a, b in group}
+
+        self._expected.clear()
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+            list(pool.map(fetch, groups))
+
+    def _fetch(self, url: str, start: int, stop: int) -> bytes:
+        try:
+            content = stores.read(url, start, stop)
+        except FileNotFoundError:
+            raise CheckpointError(f"{url} was removed while it was being read.") from None
+        if len(content) != stop - start:
+            raise CheckpointError(f"{url} ends before byte {stop:,}. Copy the file again.")
+        with self._lock:
+            self.bytes_read += len(content)
+        return content

@@ -1,0 +1,192 @@
+"""Object stores, through fsspec. Their listings are remembered until `forget`."""
+
+import logging
+import posixpath
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from reshard._core.errors import StoreError, UsageError
+from reshard._storage.info import Info
+
+T = TypeVar("T")
+
+_URL = re.compile(r"([a-z][a-z0-9+]*)://")
+_PACKAGES = {
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gcs"),
+    "hf": ("huggingface_hub", "hub"),
+}
+_SYNONYMS = {"s3a": "s3", "gcs": "gs"}
+_ANY_SPELLING = re.compile(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
+"""pathlib leaves only one slash."""
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "s3fs": {
+        "config_kwargs": {
+            "max_pool_connections": 64,
+            "read_timeout": 60,
+            "retries": {"total_max_attempts": 1},
+        }
+    },
+}
+_STAMPS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime")
+_LASTING_FAULTS = re.compile(r"Credentials|Auth|Gated|RepositoryNotFound|Validation|Profile|Token")
+_ATTEMPTS, _FIRST_PAUSE = 7, 0.1
+
+_listings: dict[str, dict[str, Info]] = {}
+_infos: dict[str, Info | None] = {}
+_systems: dict[str, Any] = {}
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _URL.match(path) is not None
+
+
+def scheme(url: str) -> str:
+    return url.partition("://")[0]
+
+
+def canonical(path: str) -> str | None:
+    """One spelling for each object, so that a source is known as such. None for a local path."""
+    if (found := _ANY_SPELLING.fullmatch(path)) is None:
+        return None
+    name = found[1].lower()
+    return checked(f"{_SYNONYMS.get(name, name)}://{posixpath.normpath('/' + found[2])[1:]}")
+
+
+def checked(url: str) -> str:
+    if re.match(r"[^/]*//[^/]*:[^@]*@", url):
+        raise UsageError(
+            f"A URL ({scheme(url)}://...) has credentials in it, which would end up in logs. Give "
+            "them in the usual way, such as AWS_ACCESS_KEY_ID."
+        )
+    if scheme(url) not in _PACKAGES:
+        raise UsageError(f"reshard knows s3://, gs:// and hf://, but not {scheme(url)}://.")
+    package, extra = _PACKAGES[scheme(url)]
+    if find_spec(package) is None:
+        raise UsageError(f"{scheme(url)}:// needs {package}: pip install 'reshard[{extra}]'")
+    return url
+
+
+def file_system(url: str) -> Any:
+    import fsspec
+
+    package = _PACKAGES[scheme(checked(url))][0]
+    logging.getLogger(package).setLevel(logging.CRITICAL)  # It logs each failure that is retried.
+    system = fsspec.filesystem(scheme(url), use_listings_cache=False, **_OPTIONS.get(package, {}))
+    if package == "s3fs":
+        system.retries = 1  # `attempt` retries, for all stores alike.
+    return system
+
+
+def attempt(action: str, url: str, call: Callable[[Any], T]) -> T:
+    """`call` is given the file system. Lets only FileNotFoundError and reshard's errors out."""
+    for number in range(1, _ATTEMPTS + 1):
+        try:
+            return call(
+                _systems.get(scheme(url)) or _systems.setdefault(scheme(url), file_system(url))
+            )
+        except (FileNotFoundError, UsageError):
+            raise
+        except Exception as cause:
+            is_lasting = isinstance(cause, PermissionError) or _LASTING_FAULTS.search(
+                type(cause).__name__
+            )
+            if is_lasting or number == _ATTEMPTS:
+                advice = (
+                    "Check the name and the credentials"
+                    if is_lasting
+                    else f"It failed {number} times"
+                )
+                reason = re.sub(r"\?\S+", "", str(cause).partition("\n")[0]) or type(cause).__name__
+                raise StoreError(
+                    f"Cannot {action} {url}: {reason.rstrip('.:')}. {advice}."
+                ) from cause
+            time.sleep(_FIRST_PAUSE * 2 ** (number - 1) * random.uniform(0.5, 1.5))
+    raise AssertionError("unreachable")
+
+
+def forget() -> None:
+    _listings.clear()
+    _infos.clear()
+
+
+def info(url: str) -> Info | None:
+    child = url
+    while "/" in child.partition("://")[2]:
+        folder, _, name = child.rpartition("/")
+        known = _listings.get(folder)
+        if known is not None and (child == url or name not in known):
+            return known.get(name)
+        if _infos.get(folder, True) is None:
+            return None
+        child = folder
+    if url not in _infos:
+        try:
+            _infos[url] = _info(attempt("read", url, lambda system: system.info(url)))
+        except FileNotFoundError:
+            _infos[url] = None
+    return _infos.get(url)
+
+
+def listing(url: str) -> dict[str, Info]:
+    if (known := _listings.get(url)) is None:
+        known = _listings[url] = fresh_listing(url)
+    return known
+
+
+def fresh_listing(url: str) -> dict[str, Info]:
+    try:
+        found = attempt("list", url, lambda system: system.ls(url, detail=True, refresh=True))
+    except FileNotFoundError:
+        return {}
+    own = url.partition("://")[2]
+    inside = (about for about in found if about["name"].rstrip("/") != own)
+    return dict(
+        sorted((about["name"].rstrip("/").rpartition("/")[2], _info(about)) for about in inside)
+    )
+
+
+def read(url: str, start: int, stop: int) -> bytes:
+    """Fewer bytes only if the object is shorter."""
+    exact = {"cache_type": "none"} if scheme(url) == "hf" else {}
+
+    def fetch(system: Any) -> bytes:
+        content: bytes = system.cat_file(url, start=start, end=stop, **exact)
+        if len(content) != stop - start and system.size(url) >= stop:
+            raise ConnectionError(f"it sent {len(content):,} of {stop - start:,} bytes")
+        return content
+
+    return attempt("read", url, fetch)
+
+
+def attempt_write(url: str, call: Callable[[Any], T]) -> T:
+    try:
+        return attempt("write", url, call)
+    except FileNotFoundError as cause:
+        raise StoreError(f"Cannot write {url}: its bucket or its upload does not exist.") from cause
+
+
+def put(url: str, content: bytes) -> None:
+    attempt_write(url, lambda system: system.pipe_file(url, content))
+
+
+def remove(url: str) -> None:
+    with suppress(FileNotFoundError):
+        attempt("remove", url, lambda system: system.rm_file(url))
+
+
+def remove_tree(url: str) -> None:
+    with suppress(FileNotFoundError):
+        for name in attempt("list", url, lambda system: system.find(url + "/")):
+            remove(f"{scheme(url)}://{name}")
+
+
+def _info(about: dict[str, Any]) -> Info:
+    if about["type"] == "directory":
+        return Info(True, 0)
+    return Info(False, about["size"], str(next(filter(None, map(about.get, _STAMPS)), "")))

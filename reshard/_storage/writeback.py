@@ -1,0 +1,95 @@
+"""Keeping the disk busy, and the page cache small, while large files are written on Linux."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+
+from reshard._core.sizes import MIB
+
+_WAIT_BEFORE, _WRITE = 1, 2
+_GET_SEALS = 1034
+_WINDOW = 128 * MIB
+
+
+@cache
+def _linux_call(name: str) -> Callable[..., int] | None:
+    return (
+        getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
+    )
+
+
+def preallocate(descriptor: int, size: int) -> None:
+    """Only a hint. os.posix_fallocate would write every block where the mount lacks the call.
+
+    On tmpfs it would fetch all pages in one thread, while the others have nothing to do.
+    """
+    if (fallocate := _linux_call("fallocate")) and not _is_in_memory(descriptor):
+        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    """Only such files have seals."""
+    try:
+        fcntl.fcntl(descriptor, _GET_SEALS)
+    except OSError:
+        return False
+    return True
+
+
+class _Writeback:
+    """Sends each write to the disk at once, and frees its pages once a window of others follows.
+
+    Reusing those pages takes a third of the processor time of faulting in new ones, and a job
+    does not push everything else out of the page cache.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, int, int]] = deque()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def add(self, descriptor: int, offset: int, length: int) -> None:
+        if not _sync_range(descriptor, offset, length, _WRITE):
+            return
+        old = []
+        with self._lock:
+            self._recent.append((descriptor, offset, length))
+            self._size += length
+            while self._size > _WINDOW:
+                earlier, start, size = self._recent.popleft()
+                self._size -= size
+                old.append((os.dup(earlier), start, size))  # Its file may be closed meanwhile.
+        try:
+            for earlier, start, size in old:
+                _sync_range(earlier, start, size, _WAIT_BEFORE)
+                os.posix_fadvise(earlier, start, size, os.POSIX_FADV_DONTNEED)
+        finally:
+            for earlier, _, _ in old:
+                os.close(earlier)
+
+    def forget(self, descriptor: int) -> None:
+        """Call before closing `descriptor`."""
+        with self._lock:
+            self._recent = deque(extent for extent in self._recent if extent[0] != descriptor)
+            self._size = sum(size for _, _, size in self._recent)
+
+
+def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> bool:
+    """Whether the mount has the call. fsync does not repeat a disk error that was seen here."""
+    call = _linux_call("sync_file_range")
+    if call is None:
+        return False
+    if call(descriptor, ctypes.c_int64(offset), ctypes.c_int64(length), flags) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
+    return False
+
+
+WRITEBACK = _Writeback()

@@ -1,0 +1,295 @@
+"""Creating, syncing, moving and removing files."""
+
+import errno
+import fcntl
+import os
+import resource
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import NamedTuple
+
+from reshard._core.errors import DestinationError
+from reshard._core.sizes import KIB
+from reshard._storage import files, stores
+from reshard._storage.writeback import WRITEBACK, preallocate
+
+Buffer = bytes | bytearray | memoryview
+
+_MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+_WORTH_EARLY_WRITEBACK = 256 * KIB
+
+
+def _explained(action: str, path: str) -> AbstractContextManager[None]:
+    return files.explained(action, path, DestinationError)
+
+
+class FileWriter:
+    """A file of known size, which threads write at their own offsets. What it holds stays."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path = path
+        with _explained("create", path):
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        if size:
+            preallocate(self._descriptor, size)
+
+    def write(self, offset: int, buffers: Sequence[Buffer]) -> None:
+        """Write `buffers` one after another from `offset`."""
+        position = offset
+        with _explained("write", self.path):
+            for first in range(0, len(buffers), _MOST_BUFFERS):
+                position = self._write_all(position, buffers[first : first + _MOST_BUFFERS])
+        if position - offset >= _WORTH_EARLY_WRITEBACK:
+            with _explained("write", self.path):
+                WRITEBACK.add(self._descriptor, offset, position - offset)
+
+    def sync(self) -> None:
+        with _explained("sync", self.path):
+            _sync(self._descriptor)
+
+    def close(self) -> None:
+        WRITEBACK.forget(self._descriptor)
+        with _explained("write", self.path):
+            os.close(self._descriptor)
+
+    def _write_all(self, position: int, buffers: Sequence[Buffer]) -> int:
+        end = position + sum(map(len, buffers))
+        while position < end:
+            written = os.pwritev(self._descriptor, buffers, position)
+            position += written
+            if position < end:
+                buffers = _after(buffers, written)
+        return end
+
+
+class SequentialWriter:
+    """A new file, written front to back, as the plainest mounts require."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._size, self._is_open = path, 0, True
+        remove(path)
+        with _explained("create", path):
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def append(self, content: Buffer) -> None:
+        rest = memoryview(content)
+        with _explained("write", self.path):
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+            if len(content) >= _WORTH_EARLY_WRITEBACK:
+                WRITEBACK.add(self._descriptor, self._size, len(content))
+        self._size += len(content)
+
+    def finish(self) -> None:
+        with _explained("sync", self.path):
+            _sync(self._descriptor)
+        self.close()
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            WRITEBACK.forget(self._descriptor)
+            with _explained("write", self.path):
+                os.close(self._descriptor)
+
+
+def put(path: str, content: bytes, is_durable: bool = True) -> None:
+    """A small file."""
+    if files.is_url(path):
+        stores.put(path, content)
+        return
+    with closing(SequentialWriter(path)) as writer:
+        writer.append(content)
+        if is_durable:
+            writer.finish()
+
+
+def replace_file(path: str, content: bytes) -> None:
+    """A small file, which is whole at every moment where the mount has rename."""
+    make_folder(files.parent(path))
+    draft = files.join(files.parent(path), f".{files.basename(path)}.tmp")
+    put(path if files.is_url(path) else draft, content)
+    if not files.is_url(path):
+        try:
+            move(draft, path)
+        except DestinationError:
+            remove(draft)
+            put(path, content)
+        sync_folder(files.parent(path))
+
+
+class Abilities(NamedTuple):
+    renames: bool
+    writes_anywhere: bool
+
+
+def abilities_of(folder: str) -> Abilities:
+    """Found by trying, since a mount does not say."""
+    if files.is_url(folder):
+        return Abilities(False, False)
+    first, second = (files.join(folder, f"probe-{os.urandom(8).hex()}") for _ in range(2))
+
+    def works(action: Callable[[], object]) -> bool:
+        try:
+            action()
+        except OSError as cause:
+            if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise
+            return False
+        return True
+
+    def write_backwards() -> None:
+        descriptor = os.open(second, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            for offset in (4 * KIB, 0):
+                os.pwritev(descriptor, [b"x"], offset)
+        finally:
+            os.close(descriptor)
+
+    try:
+        put(first, b"x", is_durable=False)
+        with _explained("write in", folder):
+            writes_anywhere = works(write_backwards)
+            remove(second)
+            return Abilities(works(lambda: os.replace(first, second)), writes_anywhere)
+    finally:
+        remove(first)
+        remove(second)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync stops at the drive's own cache.
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+        os.fsync(descriptor)
+    except OSError as cause:
+        # Some network and FUSE mounts cannot sync, and make a file durable when it is closed.
+        if cause.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def _after(buffers: Sequence[Buffer], count: int) -> list[Buffer]:
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [memoryview(buffer)[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []
+
+
+def make_folder(path: str) -> list[str]:
+    """Create `path`, and return the folders that this took, innermost first."""
+    if files.is_url(path):
+        return []
+    missing = []
+    folder = path
+    while files.info(folder) is None and folder not in missing:
+        missing.append(folder)
+        folder = files.parent(folder)
+    with _explained("create the folder", path):
+        os.makedirs(path, exist_ok=True)
+    return missing
+
+
+@contextmanager
+def flocked(path: str, waits: bool) -> Iterator[bool | None]:
+    """Whether this process has the lock. None if the mount has no locks."""
+    while not files.is_url(path):
+        make_folder(files.parent(path))
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            continue  # The last holder has just removed the folder.
+        except OSError:
+            break
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+                is_held = True
+            except BlockingIOError:
+                is_held = False
+            except OSError:
+                break
+            if not is_held or _is_at(descriptor, path):
+                yield is_held
+                return
+        finally:
+            os.close(descriptor)
+    yield None
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def allocated(path: str) -> int:
+    try:
+        return os.stat(path).st_blocks * 512
+    except OSError:
+        return 0
+
+
+def uncache(path: str, offset: int = 0, length: int = 0) -> None:
+    """Free a synced file's pages, so that its next read comes from the disk. By default all."""
+    if not files.is_url(path) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def most_open_files() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit if limit > 0 else 1 << 20
+
+
+def free_space(path: str) -> int | None:
+    """Bytes free where `path` is or will be. None if the mount does not tell."""
+    if files.is_url(path):
+        return None
+    while not files.is_folder(path):
+        path = files.parent(path)
+    with _explained("use", path):
+        usage = shutil.disk_usage(path)
+    return usage.free if usage.total else None
+
+
+def move(source: str, target: str) -> None:
+    with _explained("move the result to", target):
+        os.replace(source, target)
+
+
+def remove(path: str) -> None:
+    if files.is_url(path):
+        stores.remove(path)
+        return
+    with _explained("remove", path), suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    if files.is_url(path):
+        stores.remove_tree(path)
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_if_empty(folder: str) -> None:
+    if not files.is_url(folder):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def sync_folder(path: str) -> None:
+    """Make the names in a folder durable."""
+    if files.is_url(path):
+        return
+    with _explained("sync", path), suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
