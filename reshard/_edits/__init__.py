@@ -1,0 +1,1 @@
+"""Edits of a checkpoint that need no knowledge of the model."""

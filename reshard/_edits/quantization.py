@@ -1,0 +1,42 @@
+"""Recognizing tensors whose values mean nothing without their companions."""
+
+import re
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.dtypes import UINT8, needs_scale
+
+_SURE_SCALE = re.compile(r".*(weight|input|activation)_(global_)?scale(_inv|_2|_ub)?")
+_LIKELY_SCALE = re.compile(r".*[._]scales?(_inv)?")
+PACKED_SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
+
+
+def scale_tensors(checkpoint: Checkpoint) -> set[str]:
+    """The scales of FP8 and FP4 weights."""
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    has_fp8 = any(needs_scale(entry.tensor.dtype) for entry in weights)
+    return {
+        name
+        for name, *_ in weights
+        if "scale" in name
+        and (_SURE_SCALE.fullmatch(name) or (has_fp8 and _LIKELY_SCALE.fullmatch(name)))
+    }
+
+
+def packed_tensors(checkpoint: Checkpoint) -> dict[str, str]:
+    """Tensors in a quantization kernel's own packing, each with the name of the method."""
+    settings = checkpoint.config.values.get("quantization_config") if checkpoint.config else None
+    stated = str(settings.get("quant_method", "")).upper() if isinstance(settings, dict) else ""
+    entries = checkpoint.entries
+    found: dict[str, str] = {}
+    for entry in checkpoint.of_kind(Kind.WEIGHT):
+        if entry.name.endswith(".qweight"):
+            module = entry.name.removesuffix("qweight")
+            method = stated or ("GPTQ" if f"{module}g_idx" in entries else "GPTQ or AWQ")
+            found |= {module + part: method for part in PACKED_SUFFIXES if module + part in entries}
+        elif entry.name.endswith("blocks") and entry.tensor.dtype == UINT8:
+            scales = entry.name.removesuffix("blocks") + "scales"
+            if scales in entries:
+                found |= dict.fromkeys((entry.name, scales), "MXFP4")
+        elif entry.name.endswith((".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")):
+            found |= dict.fromkeys((entry.name, entry.name.rpartition(".")[0]), "bitsandbytes")
+    return found

@@ -1,0 +1,56 @@
+"""--state, --include and --exclude."""
+
+from collections.abc import Sequence
+
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.errors import ConversionError
+from reshard._edits.globs import matched
+
+STATES = ("model", "optimizer", "all")
+_NOUNS = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer state", Kind.OTHER: "other values"}
+
+
+def select_names(
+    checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]
+) -> Checkpoint:
+    """A weight takes its state along. --include leaves settings such as the step in place."""
+    if not include and not exclude:
+        return checkpoint
+    entries = checkpoint.entries.values()
+    names = {*checkpoint.entries, *(entry.parameter for entry in entries if entry.parameter)}
+    included, excluded = matched(include, names, "--include"), matched(exclude, names, "--exclude")
+    reasons = {}
+    for entry in entries:
+        own = {entry.name, entry.parameter}
+        if own & excluded:
+            reasons[entry.name] = "matched by --exclude"
+        elif include and (entry.is_tensor or entry.parameter) and not own & included:
+            reasons[entry.name] = "not matched by --include"
+    return checkpoint.without(reasons)
+
+
+def select_state(checkpoint: Checkpoint, state: str) -> Checkpoint:
+    reasons = {
+        entry.name: f"{_NOUNS[entry.kind]}, with --state {state}"
+        for entry in checkpoint.entries.values()
+        if not belongs_to(state, entry, checkpoint.nesting)
+    }
+    return checkpoint.without(reasons)
+
+
+def belongs_to(state: str, entry: Entry, nesting: Nesting) -> bool:
+    if state == "model":
+        # A module's extra state is part of its state dict, so loading the model needs it.
+        return entry.kind is Kind.WEIGHT or (
+            entry.kind is Kind.OTHER and "._extra_state" in entry.name
+        )
+    return state == "all" or entry.kind is Kind.OPTIMIZER or nesting.is_optimizer_setting(entry)
+
+
+def require_tensors(checkpoint: Checkpoint, state: str) -> None:
+    if any(entry.is_tensor for entry in checkpoint.entries.values()):
+        return
+    wanted = {"model": "weights", "optimizer": "optimizer state", "all": "tensors"}[state]
+    reasons = sorted(set(checkpoint.dropped.values()))
+    left_out = f" Left out: {'; '.join(reasons)}." if reasons else ""
+    raise ConversionError(f"Found no {wanted} to take from {checkpoint.folder}.{left_out}")

@@ -1,0 +1,1 @@
+"""Which ranks hold which part of each tensor."""

@@ -1,0 +1,175 @@
+"""Layouts in which each rank holds boxes of whole tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from reshard._core import ops
+from reshard._core.box import Box, Shape
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.graph import Node
+from reshard._core.shards import Shard
+
+
+class Block(NamedTuple):
+    box: Box
+    ranks: tuple[int, ...] | range
+    """Every rank that holds the box."""
+
+
+class Layout(NamedTuple):
+    ranks: int
+    blocks: Callable[[Entry], Sequence[Block]]
+    """Boxes that tile a tensor. Some may be empty."""
+    stores_replicas: bool = False
+    """Whether each holder of a block saves it, in a format that leaves the choice."""
+
+
+def fsdp_layout(ranks: int) -> Layout:
+    """Axis 0 of weights and of their state, as torch.chunk cuts it. All ranks hold the rest."""
+
+    def blocks(entry: Entry) -> Sequence[Block]:
+        shape = entry.tensor.shape
+        return (
+            _rows(shape, ranks)
+            if is_cut_by_fsdp(entry)
+            else [Block(entry.tensor.box, range(ranks))]
+        )
+
+    return Layout(ranks, blocks)
+
+
+def is_cut_by_fsdp(entry: Entry) -> bool:
+    if not entry.tensor.shape:
+        return False
+    if entry.kind is Kind.OPTIMIZER:
+        return entry.tensor.box.volume > 1 or len(entry.shards) > 1
+    return entry.kind is Kind.WEIGHT or bool(entry.parameter) or len(entry.shards) > 1
+
+
+def recorded_layout(checkpoint: Checkpoint) -> Layout:
+    """The cuts that the entries remember. One that an edit has reshaped is cut on axis 0."""
+    fallback = fsdp_layout(checkpoint.ranks)
+
+    def blocks(entry: Entry) -> Sequence[Block]:
+        return recorded_blocks(entry.shards) if entry.shards else fallback.blocks(entry)
+
+    replicas = any(shard.replica for entry in checkpoint.entries.values() for shard in entry.shards)
+    return Layout(checkpoint.ranks, blocks, replicas)
+
+
+def recorded_blocks(shards: Iterable[Shard]) -> list[Block]:
+    """Flat ranges become rows of their block, since loaders misplace ranges that end mid-row."""
+    holders: dict[Box, list[int]] = {}
+    flat_holders: dict[Box, list[int]] = {}
+    for shard in shards:
+        if shard.flat is None or len(shard.flat) == shard.box.volume:
+            holders.setdefault(shard.box, []).append(shard.rank)
+        elif not shard.replica:
+            flat_holders.setdefault(shard.box, []).append(shard.rank)
+    return [Block(box, tuple(ranks)) for box, ranks in holders.items()] + [
+        Block(part, (rank,))
+        for box, ranks in flat_holders.items()
+        if box not in holders
+        for part, rank in zip(box.split(0, len(ranks)), sorted(ranks), strict=True)
+    ]
+
+
+def even_count(boxes: Iterable[Box], axis: int) -> int | None:
+    """Into how many equal blocks the boxes cut `axis`. None if the blocks are not equal."""
+    runs = {(box.offset[axis], box.shape[axis]) for box in boxes if 0 not in box.shape}
+    return max(len(runs), 1) if len({length for _, length in runs}) <= 1 else None
+
+
+class Dealt(NamedTuple):
+    """Who stores each block of a tensor. Tensors that are cut alike have the same object."""
+
+    boxes: tuple[Box, ...]
+    ranks: tuple[int, ...]
+
+
+def dealing(entries: Sequence[Entry], layout: Layout) -> list[Dealt]:
+    """For each entry, when a block that several ranks hold is stored once.
+
+    Such a block goes to the holder with the fewest bytes, largest first, which balances the files.
+    """
+    filled = [_filled(tuple(layout.blocks(entry)), entry.tensor.shape) for entry in entries]
+    loads, shared = [0] * layout.ranks, []
+    repeats = Counter(
+        (id(own), entry.tensor.dtype.itemsize) for own, entry in zip(filled, entries, strict=True)
+    )
+    for number, (entry, (dealt, choices)) in enumerate(zip(entries, filled, strict=True)):
+        itemsize = entry.tensor.dtype.itemsize
+        shared += [
+            (dealt.boxes[at].volume * itemsize, number, at, ranks) for at, ranks in choices.items()
+        ]
+        count = repeats.pop((id(filled[number]), itemsize), 0)
+        for at, (box, rank) in enumerate(zip(*dealt, strict=True)) if count else ():
+            loads[rank] += box.volume * itemsize * count * (at not in choices)
+    chosen: dict[int, list[int]] = {}
+    for size, number, at, ranks in sorted(shared, key=lambda item: -item[0]):
+        rank = min(ranks, key=loads.__getitem__)
+        (chosen.get(number) or chosen.setdefault(number, list(filled[number][0].ranks)))[at] = rank
+        loads[rank] += size
+    return [
+        dealt._replace(ranks=tuple(chosen[n])) if n in chosen else dealt
+        for n, (dealt, _) in enumerate(filled)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Dealt, dict[int, Sequence[int]]]:
+    """The blocks that have elements, and the holders of those that have several."""
+    filled = [block for block in blocks if 0 not in block.box.shape]
+    filled = filled or [Block(Box.whole(shape), blocks[0].ranks)]
+    dealt = Dealt(tuple(block.box for block in filled), tuple(block.ranks[0] for block in filled))
+    return dealt, {at: block.ranks for at, block in enumerate(filled) if len(block.ranks) > 1}
+
+
+def deal(entries: Sequence[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
+    """What each rank's file gets."""
+    shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
+    for entry, (boxes, ranks) in zip(entries, dealing(entries, layout), strict=True):
+        for box, rank in zip(boxes, ranks, strict=True):
+            shares[rank].append((entry, box))
+    return shares
+
+
+def holdings(entries: Iterable[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
+    """All that each rank holds, replicas and empty blocks too."""
+    shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
+    for entry in entries:
+        for box, ranks in layout.blocks(entry):
+            for rank in ranks:
+                shares[rank].append((entry, box))
+    return shares
+
+
+def local_entries(entries: Iterable[Entry], layout: Layout) -> list[list[Entry]]:
+    """Each rank's own tensors. Its shares of a fused tensor's parts are joined."""
+    ranks = []
+    for share in holdings(entries, layout):
+        held: dict[str, tuple[Entry, list[Box]]] = {}
+        for entry, box in share:
+            held.setdefault(entry.name, (entry, []))[1].append(box)
+        ranks.append([e._replace(content=joined(e.tensor, boxes)) for e, boxes in held.values()])
+    return ranks
+
+
+def joined(tensor: Node, boxes: Sequence[Box]) -> Node:
+    """Boxes that lie along one axis, end to end."""
+    parts = [ops.crop(tensor, box) for box in sorted(boxes)]
+    return parts[0] if len(parts) == 1 else ops.concat(parts, axis_along(boxes))
+
+
+def axis_along(boxes: Sequence[Box]) -> int:
+    starts = zip(*(box.offset for box in boxes), strict=True)
+    return next((axis for axis, along in enumerate(starts) if len(set(along)) > 1), 0)
+
+
+@lru_cache(maxsize=1024)
+def _rows(shape: Shape, ranks: int) -> list[Block]:
+    return [Block(box, (rank,)) for rank, box in enumerate(Box.whole(shape).split(0, ranks))]

@@ -1,0 +1,158 @@
+"""Layout files, which say how the tensors of any model are cut."""
+
+import fnmatch
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from reshard._core.box import Shape
+from reshard._core.checkpoint import Entry
+from reshard._core.errors import ConversionError, suggestion
+from reshard._layout.blocks import Block, Layout
+from reshard._layout.grids import Grid, Placement, Split, blocks_on
+
+VERSION = 1
+_MOST_RANKS = 100_000
+
+
+class Rule(NamedTuple):
+    glob: str
+    matches: Callable[[str], object]
+    placement: Placement
+
+
+class LayoutFile(NamedTuple):
+    path: str
+    grid: Grid
+    rules: Sequence[Rule]
+
+    def rule_for(self, *names: str | None) -> Rule | None:
+        known = [name for name in names if name is not None]
+        fitting = (r for r in self.rules if any(n == r.glob or r.matches(n) for n in known))
+        return next(fitting, None)
+
+    def placement(self, name: str, parameter: str | None, shape: Shape) -> Placement:
+        """Optimizer state goes with its weight, and its single numbers are not cut."""
+        rule = self.rule_for(name, parameter)
+        if rule is None:
+            return Placement()
+        if parameter is not None and shape in ((), (1,)):
+            return Placement(at=rule.placement.at)
+        splits = []
+        for split in rule.placement.splits:
+            if not -len(shape) <= split.axis < len(shape):
+                raise ConversionError(
+                    f"{self.path}: {rule.glob!r} splits axis {split.axis}, but {name} has the "
+                    f"shape {list(shape)}."
+                )
+            splits.append(split._replace(axis=split.axis % len(shape)))
+        return rule.placement._replace(splits=tuple(splits))
+
+    def blocks_along(self, name: str, axis: int) -> int:
+        """Of a matrix. With `parts`, each rank gathers its own, so the whole is not in blocks."""
+        splits = [
+            split for split in self.placement(name, None, (0, 0)).splits if split.axis == axis
+        ]
+        if any(split.parts for split in splits):
+            return 1
+        return prod(dict(self.grid.axes)[split.along] for split in splits)
+
+    def require_parts_fit(self, name: str, placement: Placement, shape: Shape) -> None:
+        for _, axis, parts, _ in placement.splits:
+            if parts and sum(parts) != shape[axis]:
+                raise ConversionError(
+                    f"{self.path}: the parts {list(parts)} add up to {sum(parts)}, but axis "
+                    f"{axis} of {name} has {shape[axis]} elements."
+                )
+
+    def unused(self, entries: Sequence[Entry]) -> list[str]:
+        """A warning for each rule that decides nothing, since a typo would replicate silently."""
+        used = {self.rule_for(entry.name, entry.parameter) for entry in entries}
+        return [
+            f"{self.path}: {rule.glob!r} matches no tensor that an earlier entry has not taken."
+            + suggestion(rule.glob, (entry.name for entry in entries[:2000]))
+            for rule in self.rules
+            if rule not in used
+        ]
+
+    def layout(self) -> Layout:
+        def blocks(entry: Entry) -> Sequence[Block]:
+            placement = self.placement(entry.name, entry.parameter, entry.tensor.shape)
+            self.require_parts_fit(entry.name, placement, entry.tensor.shape)
+            return blocks_on(self.grid, placement, entry.tensor.shape)
+
+        return Layout(self.grid.ranks, blocks)
+
+
+def parse_layout(content: bytes, path: str) -> LayoutFile:
+    try:
+        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except (ValueError, RecursionError) as cause:
+        raise ConversionError(f"{path} is not valid TOML: {cause}.") from cause
+    try:
+        _allow(document, "the file", ("version", "mesh", "tensors"))
+        if document.get("version", VERSION) != VERSION:
+            raise ValueError(
+                f"its version is {document['version']!r}; this reshard reads {VERSION}"
+            )
+        sizes = _numbers(document.get("mesh"), "[mesh]")
+        grid = Grid(tuple(sizes.items()))
+        if not sizes or min(sizes.values()) < 1 or grid.ranks > _MOST_RANKS:
+            raise ValueError(f"[mesh] needs sizes from 1 up, and at most {_MOST_RANKS:,} ranks")
+        tables = document.get("tensors", [])
+        if not isinstance(tables, list):
+            raise ValueError("each entry must start with [[tensors]], in double brackets")
+        rules = [_rule(table, number, sizes) for number, table in enumerate(tables, 1)]
+    except ValueError as cause:
+        raise ConversionError(
+            f"{path}: {str(cause).rstrip('.')}" + "." * (str(cause)[-1] != "?")
+        ) from None
+    return LayoutFile(path, grid, rules)
+
+
+def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
+    if not isinstance(table, dict) or type(glob := table.get("match")) is not str:
+        raise ValueError(f'entry {number} of [[tensors]] needs match = "a name or a glob"')
+    where = f"the entry for {glob!r}"
+    _allow(table, where, ("match", "split", "parts", "at"))
+    split, at = (_numbers(table.get(key, {}), f"{key} of {where}") for key in ("split", "at"))
+    for axis in (*split, *at):
+        if axis not in sizes:
+            raise ValueError(
+                f"{where} names {axis}, which is not in [mesh].{suggestion(axis, sizes)}"
+            )
+        if axis in at and (axis in split or not 0 <= at[axis] < sizes[axis]):
+            raise ValueError(
+                f"{where} is at {axis} = {at[axis]}, which must be from 0 to {sizes[axis] - 1}, "
+                "on an axis that does not split it"
+            )
+    parts = table.get("parts", [])
+    if not isinstance(parts, list) or not all(type(part) is int and part > 0 for part in parts):
+        raise ValueError(f"parts of {where} must be a list of lengths")
+    if parts and not split:
+        raise ValueError(f"{where} has parts, but no split")
+    splits = [Split(along, split[along]) for along in sizes if along in split]
+    if parts:
+        fused = next(iter(split))
+        first = Split(fused, split[fused], tuple(parts))
+        splits = [first, *(other for other in splits if other.along != fused)]
+    matches = re.compile(fnmatch.translate(glob)).match
+    return Rule(glob, matches, Placement(tuple(splits), tuple(at.items())))
+
+
+def _numbers(table: Any, where: str) -> dict[str, int]:
+    if not isinstance(table, dict) or not all(type(value) is int for value in table.values()):
+        raise ValueError(f"{where} must give a whole number for each mesh axis, such as tp = 2")
+    return table
+
+
+def _allow(table: Mapping[str, Any], where: str, keys: Sequence[str]) -> None:
+    for key in table:
+        if key not in keys:
+            raise ValueError(
+                f"{where} has {key!r}, but takes only {', '.join(keys)}.{suggestion(key, keys)}"
+            )

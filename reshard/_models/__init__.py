@@ -1,0 +1,1 @@
+"""Model families and the frameworks' names for their parameters, as data."""

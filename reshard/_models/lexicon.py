@@ -1,0 +1,173 @@
+"""Between a model's tensor names in one naming, and the roles that they hold."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from reshard._core.box import Shape
+from reshard._models.model import Model
+from reshard._models.namings import NAMINGS, Naming
+from reshard._models.roles import MODULES, PARAMETERS, Role
+from reshard._models.spellings import Spelling
+
+_NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_ROOT = "model."
+
+Expected = tuple[int | None, ...]
+
+
+class Match(NamedTuple):
+    """What a name stands for."""
+
+    spelling: Spelling
+    parameter: str
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def module(self) -> str:
+        return self.spelling.modules[0]
+
+    def roles(self, expert: int | None = None) -> list[Role]:
+        number = self.expert if expert is None else expert
+        return [Role(m, self.parameter, self.layer, number) for m in self.spelling.modules]
+
+
+class Lexicon:
+    """`root` replaces the `model.` that starts most names, as `llama.` does in older Paddle."""
+
+    def __init__(
+        self, model: Model, naming: Naming, root: str = _ROOT, first: Sequence[Spelling] = ()
+    ) -> None:
+        self.model, self.naming, self.root = model, naming, root
+        related = [n for n in NAMINGS.values() if n.framework == naming.framework]
+        listed = [
+            spelling
+            for source in (naming, *related)
+            for spelling in (*model.family.spellings.get(source.name, ()), *source.spellings)
+            if model.family.modules.issuperset(spelling.modules)
+        ]
+        if root != _ROOT:
+            listed = [s._replace(pattern=re.sub(r"^model\.", root, s.pattern)) for s in listed]
+        self._spellings = list(dict.fromkeys((*first, *listed)))
+        self._expected: dict[tuple[Spelling, str], Expected | None] = {}
+
+    def match(self, name: str, shape: Shape | None = None) -> Match | None:
+        """Where several spellings have the name, the first that fits `shape`."""
+        pieces = _NUMBER.split(name)
+        candidates = self._by_text.get(tuple(pieces[::2]))
+        if candidates is None:
+            return None
+        fitting = (c for c in candidates if len(candidates) > 1 and self.fits(*c[:2], shape))
+        spelling, parameter, placeholders = next(fitting, candidates[0])
+        numbers = dict(zip(placeholders, map(int, pieces[1::2]), strict=True))
+        layer = numbers.get("layer", numbers.get("mtp_as_layer"))
+        if "mtp" in numbers:
+            layer = self.model.layers + numbers["mtp"]
+        return Match(spelling, parameter, layer, numbers.get("expert"))
+
+    def spell(self, role: Role, neighbours: Collection[str]) -> Match | None:
+        """`neighbours` are the modules in the role's layer."""
+        is_extra = role.layer is not None and role.layer >= self.model.layers
+        for spelling in self._by_module.get(role.module, ()):
+            if (is_extra or "{mtp" not in spelling.pattern) and (
+                spelling.beside is None or spelling.beside in neighbours
+            ):
+                expert = None if spelling.stacked else role.expert
+                return Match(spelling, role.parameter, role.layer, expert)
+        return None
+
+    def name(self, match: Match) -> str:
+        layer = match.layer or 0
+        return match.spelling.name(match.parameter).format(
+            layer=layer, mtp_as_layer=layer, mtp=layer - self.model.layers, expert=match.expert
+        )
+
+    def expected(self, spelling: Spelling, parameter: str) -> Expected | None:
+        """The stored shape of a weight or a bias, without padding."""
+        if (spelling, parameter) not in self._expected:
+            self._expected[spelling, parameter] = self._shape(spelling, parameter)
+        return self._expected[spelling, parameter]
+
+    def fits(self, spelling: Spelling, parameter: str, shape: Shape | None) -> bool:
+        expected = self.expected(spelling, parameter)
+        if expected is None or shape is None or shape == expected:
+            return True
+        if len(shape) != len(expected):
+            return False
+        if self.naming.vocab_multiple > 1 and MODULES[spelling.modules[0]].rows == "vocab":
+            shape = (min(shape[0], self.model.vocab), *shape[1:])
+        return all(size in (None, own) for own, size in zip(shape, expected, strict=True))
+
+    def preferring(self, matches: Iterable[Match]) -> Lexicon:
+        """One that writes the spellings of another checkpoint."""
+        used = sorted({match.spelling for match in matches}, key=self._spellings.index)
+        return Lexicon(self.model, self.naming, self.root, used)
+
+    def _shape(self, spelling: Spelling, parameter: str) -> Expected | None:
+        if parameter not in ("weight", "bias"):
+            return None
+        lengths = [self.model.size(module, 0).length for module in spelling.modules]
+        shape: Expected = (None if None in lengths else sum(filter(None, lengths)),)
+        if parameter == "weight" and MODULES[spelling.modules[0]].columns:
+            shape += (self.model.size(spelling.modules[0], 1).length,)
+        shape = shape[::-1] if spelling.transposed else shape
+        return (self.model.experts or None,) * spelling.stacked + (1,) * spelling.as_row + shape
+
+    @cached_property
+    def _by_text(self) -> dict[tuple[str, ...], list[tuple[Spelling, str, list[str]]]]:
+        found: dict[tuple[str, ...], list[tuple[Spelling, str, list[str]]]] = {}
+        for spelling in self._spellings:
+            for parameter in PARAMETERS:
+                pieces = _PLACEHOLDER.split(spelling.name(parameter))
+                found.setdefault(tuple(pieces[::2]), []).append((spelling, parameter, pieces[1::2]))
+        return found
+
+    @cached_property
+    def _by_module(self) -> dict[str, list[Spelling]]:
+        found: dict[str, list[Spelling]] = {}
+        for spelling in self._spellings:
+            for module in spelling.modules:
+                found.setdefault(module, []).append(spelling)
+        return found
+
+
+def lexicon_for(model: Model, shapes: Mapping[str, Shape | None], likely: str) -> Lexicon | None:
+    """The naming that explains the most names, and then the most shapes.
+
+    Paddle's Llama has transformers' names, so only shapes tell them apart, or else `likely`.
+    """
+    kinds = Counter((_NUMBER.sub("0", name), shape) for name, shape in shapes.items())
+    roots = {name.partition("layers.")[0] for name, _ in kinds if "layers.0." in name}
+    older = [root for root in sorted(roots) if root != _ROOT and root.count(".") == 1][:1]
+    candidates = [
+        *(Lexicon(model, naming) for naming in NAMINGS.values()),
+        *(Lexicon(model, NAMINGS["paddle"], root) for root in older),
+        # A model without a head, and one for question answering.
+        *(Lexicon(model, NAMINGS["hf"], root) for root in roots & {"", "transformer."}),
+    ]
+
+    def score(lexicon: Lexicon) -> tuple[int, int, bool, int]:
+        found = [
+            (m, shape, n) for (name, shape), n in kinds.items() if (m := lexicon.match(name, shape))
+        ]
+        fitting = sum(n for m, shape, n in found if lexicon.fits(m.spelling, m.parameter, shape))
+        modules = {module for match, _, _ in found for module in match.spelling.modules}
+        written = sum(
+            (own := lexicon.spell(match.roles()[0], modules)) is not None
+            and own.spelling == match.spelling
+            for match, _, _ in found
+        )
+        is_likely = lexicon.naming.framework == NAMINGS[likely].framework
+        return sum(n for _, _, n in found), fitting, is_likely, written
+
+    scores = [score(lexicon) for lexicon in candidates]
+    best = max(range(len(candidates)), key=scores.__getitem__)
+    lexicon, (named, fitting, is_likely, _) = candidates[best], scores[best]
+    is_guess = lexicon.root in older and not is_likely and fitting < named
+    return lexicon if 2 * named > len(shapes) and not is_guess else None

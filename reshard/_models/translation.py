@@ -1,0 +1,251 @@
+"""From one naming to another. Optimizer state and copies get exactly their weight's moves."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from reshard._core import ops
+from reshard._core.checkpoint import Checkpoint, Entry, Saved, Tree
+from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Node
+from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
+from reshard._edits.casting import WIDE_WEIGHTS
+from reshard._edits.quantization import packed_tensors
+from reshard._models.lexicon import Lexicon, Match
+from reshard._models.packing import Packing, packed, unpacked
+from reshard._models.reading import DERIVED, Reading
+from reshard._models.roles import MODULES, ROTATED, SCALES, Role
+from reshard._models.spellings import Order
+from reshard._models.ties import AreEqual, with_shared_weights
+
+
+class Wanted(NamedTuple):
+    lexicon: Lexicon
+    tied_names: Sequence[str]
+    """As `Naming.tied_names`. With none, a tied weight stays as it is stored."""
+    vocab_rows: int | None
+    """With padding. None leaves the rows as they are stored."""
+    ranks: Callable[[Match], int]
+    rotates_neighbours: bool | None
+
+
+class Values(NamedTuple):
+    """The little that a translation must read."""
+
+    scalar: ScalarReader
+    are_equal: AreEqual
+
+
+def translated(
+    source: Reading, rotates_neighbours: bool | None, wanted: Wanted, values: Values
+) -> Checkpoint:
+    """`rotates_neighbours` is the source's rotary order, or None for the family's."""
+    return _Translation(source, rotates_neighbours, wanted, values).run()
+
+
+class _Translation:
+    def __init__(
+        self, source: Reading, rotates: bool | None, wanted: Wanted, values: Values
+    ) -> None:
+        self._source, self._rotates, self._wanted, self._values = source, rotates, wanted, values
+        self._model, self._checkpoint = source.lexicon.model, source.checkpoint
+        self._is_foreign = source.lexicon.naming.framework != wanted.lexicon.naming.framework
+        self._packed = packed_tensors(self._checkpoint)
+        self._results: dict[str, Mapping[Slot, Strand]] = {}
+        self._parts: dict[Role, Bundle] = {}
+        self._taken: set[str] = set()
+        self._dropped: dict[str, str] = {}
+        self._wide: set[str] = set()
+
+    def run(self) -> Checkpoint:
+        for name, slots in self._source.entries.items():
+            if (match := self._source.matches.get(name)) is not None:
+                self._take(name, match, slots)
+            elif self._is_foreign and DERIVED.fullmatch(name):
+                self._dropped[name] = "a buffer that each framework computes for itself"
+        self._dropped |= with_shared_weights(
+            self._parts,
+            self._source,
+            self._wanted.lexicon,
+            self._wanted.tied_names,
+            self._values.are_equal,
+        )
+        for match in dict.fromkeys(filter(None, map(self._spell, self._parts))):
+            self._pack(match)
+        return self._result()
+
+    def _spell(self, role: Role) -> Match | None:
+        return self._wanted.lexicon.spell(role, self._source.modules.get(role.layer, ()))
+
+    def _take(self, name: str, match: Match, slots: Mapping[Slot, Entry]) -> None:
+        target, shape = self._spell(match.roles()[0]), self._source.shapes[name]
+        naming = self._wanted.lexicon.naming
+        if naming.name == "vllm" and (match.layer or 0) >= self._model.layers:
+            reason = "a multi-token layer, which vLLM's main model does not have"
+            self._dropped |= {entry.name: reason for entry in slots.values()}
+            return
+        is_fp8 = OWN in slots and needs_scale(slots[OWN].tensor.dtype)
+        if self._is_foreign and not naming.takes_scales and (is_fp8 or match.parameter in SCALES):
+            raise ConversionError(
+                f"{name} belongs to an FP8 weight, whose scales the {naming.name} naming has no "
+                "place for. Pass --dequantize."
+            )
+        is_vocabulary = MODULES[match.module].rows == "vocab"
+        if target is None and not is_vocabulary:
+            raise ConversionError(
+                f"The {naming.name} naming has no place for {name}. Leave it out with --exclude, "
+                "or name the tensors yourself with --rules."
+            )
+        rows = shape[int(match.spelling.transposed) % len(shape)] if shape else None
+        old = self._packing(
+            match, self._source.ranks, self._rotates, rows if self._trims(match) else None
+        )
+        if target is not None and not is_vocabulary and old.is_like(self._new_packing(target)):
+            if (new_name := self._wanted.lexicon.name(target)) != name:
+                self._keep(new_name, self._bundle(name, slots).strands)
+            return
+        bundle = self._bundle(name, slots)
+        if len(match.spelling.modules) > 1:
+            self._require_movable([bundle])
+        with _naming(name):
+            moved = {
+                slot: unpacked(s.tensor, old, self._model) for slot, s in bundle.moving.items()
+            }
+        first = next(iter(moved.values()), [(role, None) for role in match.roles()])
+        for at, (role, _) in enumerate(first):
+            if role in self._parts:
+                raise ConversionError(f"{name} repeats another tensor. --exclude one of the two.")
+            self._parts[role] = self._moved(
+                [bundle], {slot: made[at][1] for slot, made in moved.items()}
+            )
+        if match.spelling.widened and self._is_foreign:
+            self._narrow(match.roles()[0])
+
+    def _trims(self, match: Match) -> bool:
+        is_whole = match.parameter in ("weight", "bias")
+        return MODULES[match.module].rows == "vocab" and is_whole and bool(self._wanted.vocab_rows)
+
+    def _packing(
+        self, match: Match, ranks: Callable[[Match], int], rotates: bool | None, rows: int | None
+    ) -> Packing:
+        reorders = rotates not in (None, self._model.family.rotates_neighbours)
+        reorders &= match.module in ROTATED and "kv_down" not in self._model.family.modules
+        count = ranks(match) if match.spelling.order is Order.BY_RANK else 1
+        return Packing(match, count, reorders, rows)
+
+    def _new_packing(self, match: Match) -> Packing:
+        _, _, rows, ranks, rotates = self._wanted
+        return self._packing(match, ranks, rotates, rows if self._trims(match) else None)
+
+    def _bundle(self, name: str, slots: Mapping[Slot, Entry]) -> Bundle:
+        self._taken.update(entry.name for entry in slots.values())
+        return bundle_of(name, slots, self._values.scalar)
+
+    def _moved(self, bundles: Sequence[Bundle], tensors: Mapping[Slot, Node]) -> Bundle:
+        first = bundles[0]
+        if len(bundles) == 1 and all(first.moving[s].content is t for s, t in tensors.items()):
+            return first
+        self._require_movable(bundles)
+
+        def strand(slot: Slot, content: Node | Saved | Tree) -> Strand:
+            origins = (name for bundle in bundles for name in bundle.strands[slot].origins)
+            return first.strands[slot]._replace(
+                content=content, shards=(), origins=tuple(dict.fromkeys(origins))
+            )
+
+        moving = {slot: strand(slot, tensor) for slot, tensor in tensors.items()}
+        return Bundle(
+            None, moving, {slot: strand(slot, s.content) for slot, s in first.copied.items()}
+        )
+
+    def _require_movable(self, bundles: Sequence[Bundle]) -> None:
+        for bundle in bundles:
+            if bundle.obstacle is not None:
+                raise ConversionError(bundle.obstacle)
+            if OWN in bundle.moving and (name := bundle.moving[OWN].entry.name) in self._packed:
+                raise ConversionError(
+                    f"{name} is packed by {self._packed[name]}, so it cannot be fused, split or "
+                    "transposed. It can be merged as it is, with --names hf or keep."
+                )
+
+    def _narrow(self, role: Role) -> None:
+        """Undo a widening to float32, if that loses nothing."""
+        own, settings = self._parts[role].moving.get(OWN), self._model.config.values
+        stated = settings.get("dtype") or settings.get("torch_dtype")
+        dtype = next((d for d in (BFLOAT16, FLOAT16) if d.name == stated), None)
+        if own and dtype and own.tensor.dtype == FLOAT32:
+            narrow = ops.cast(own.tensor, dtype)
+            if self._values.are_equal(own.tensor, ops.cast(narrow, FLOAT32)):
+                moving = {**self._parts[role].moving, OWN: own._replace(content=narrow)}
+                self._parts[role] = self._parts[role]._replace(moving=moving)
+
+    def _pack(self, match: Match) -> None:
+        name, packing = self._wanted.lexicon.name(match), self._new_packing(match)
+        experts = range(self._model.experts) if match.spelling.stacked else [None]
+        roles = [role for expert in experts for role in match.roles(expert)]
+        bundles = [self._parts[role] for role in roles if role in self._parts]
+        firsts = [next(iter(bundle.strands.values())).entry.name for bundle in bundles]
+        if len(bundles) < len(roles):
+            role = next(role for role in roles if role not in self._parts)
+            lacking = self._source.lexicon.spell(role, self._source.modules.get(role.layer, ()))
+            raise ConversionError(
+                f"{name} is made of {firsts[0]} and others, but "
+                f"{self._source.lexicon.name(lacking) if lacking else role.module} is not there"
+                f"{' or has no optimizer state' * (OWN not in bundles[0].moving)}."
+            )
+        for first, bundle in zip(firsts, bundles, strict=True):
+            if bundle.strands.keys() != bundles[0].strands.keys():
+                raise ConversionError(
+                    bundle.obstacle
+                    or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
+                    "alike. Pass --state model for the weights alone."
+                )
+        if len(bundles) > 1:
+            self._require_movable(bundles)
+        with _naming(name):
+            tensors = {
+                slot: packed(
+                    [bundle.moving[slot].tensor for bundle in bundles], packing, self._model
+                )
+                for slot in bundles[0].moving
+            }
+        if match.spelling.widened and OWN in tensors:
+            tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
+            self._wide.add(name)
+        self._keep(name, self._moved(bundles, tensors).strands)
+
+    def _keep(self, name: str, strands: Mapping[Slot, Strand]) -> None:
+        if name in self._results:
+            raise ConversionError(f"Two tensors would be named {name}. --exclude one of them.")
+        self._results[name] = strands
+
+    def _result(self) -> Checkpoint:
+        """A result stands where the first of its sources stood."""
+        made: dict[str, list[Entry]] = {}
+        origins = {}
+        for key, strands in self._results.items():
+            for slot, strand in strands.items():
+                entry, old = entry_of(key, slot, strand, strand.shards), strand.entry
+                made.setdefault(old.name, []).append(entry)
+                if entry.name != old.name or entry.content is not old.content:
+                    origins[entry.name] = strand.origins
+        kept = self._checkpoint.without(self._dropped)
+        entries = [
+            entry
+            for name, old in self._checkpoint.entries.items()
+            for entry in (
+                made.get(name, ()) if name in self._taken or name in self._dropped else (old,)
+            )
+        ]
+        result = kept.derived(entries, origins)
+        return replace(result, extras={**result.extras, WIDE_WEIGHTS: self._wide})
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise ConversionError(f"{name}: {error}") from None

@@ -1,0 +1,172 @@
+"""Shard counts: for how many ranks a fused tensor was laid out, and for how many it is to be.
+
+A fused name may be an intermediate, so its axis is followed through the steps to a stored tensor.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from reshard._core.box import Shape
+from reshard._core.errors import ConversionError, suggestion
+from reshard._edits.bundles import Bundle
+from reshard._layout.blocks import Block, even_count
+from reshard._rules.flow import Link, Value
+from reshard._rules.operations import Verb
+
+
+class Stored(NamedTuple):
+    """One side of the rules."""
+
+    side: str
+    keys: Collection[str]
+    blocks: Callable[[str], Mapping[str, Sequence[Block]]]
+    """Of a key's weight and of its state, by their names."""
+
+
+class Count(NamedTuple):
+    number: int
+    key: str = ""
+    axis: int | None = None
+    """Where the count was found."""
+    is_borrowed: bool = False
+    """Whether the cuts are those of a tensor that holds more along the axis than the fused one."""
+
+
+class _Stop(NamedTuple):
+    value: Value
+    axis: int | None
+    """None once a reshape has merged it into another."""
+    is_borrowed: bool
+
+
+def count_read(
+    link: Link, bundles: Mapping[Value, Bundle], source: Stored, woven: Mapping[Value, int]
+) -> Count:
+    """`woven` holds the counts with which earlier steps wrote fused tensors."""
+    stops = [_start(link, bundles, forwards=False)]
+    while (maker := stops[-1].value.maker) is not None and len(maker.inputs) == 1:
+        value, axis, _ = stops[-1]
+        if value in woven and axis == _start(maker, bundles, forwards=True).axis:
+            return Count(woven[value])
+        stops.append(_crossed(stops[-1], maker, bundles, forwards=False))
+    return _counted(link, stops, maker, source)
+
+
+def count_written(link: Link, bundles: Mapping[Value, Bundle], destination: Stored) -> Count:
+    stops = [_start(link, bundles, forwards=True)]
+    while True:
+        value = stops[-1].value
+        if value.is_result and value.key in destination.keys:
+            return _counted(link, stops, None, destination)
+        readers = [r for r in value.readers if any(output.is_needed for output in r.outputs)]
+        if not readers:
+            return _counted(link, [], None, destination)
+        if len(readers[-1].outputs) > 1:
+            return _counted(link, stops, readers[-1], destination)
+        stops.append(_crossed(stops[-1], readers[-1], bundles, forwards=True))
+
+
+def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stored) -> Count:
+    if (probe := link.step.probe) is not None:
+        if probe not in stored.keys:
+            raise ConversionError(
+                f"tp_probe_key names {probe}, which the {stored.side} lacks."
+                + suggestion(probe, stored.keys)
+            )
+        if fork is not None or not stops or stops[-1].value.key != probe:
+            return Count(_number(stored, probe, None))
+    if not stops:
+        return Count(1)
+    stop = stops[-1]
+    if fork is not None:
+        # A stored name that was taken apart and put together again still has its shards.
+        named = [stop for stop in stops if stop.value.key in stored.keys]
+        if not named:
+            other = "joined from" if stored.side == "source" else "split into"
+            raise ConversionError(
+                f"The shard count of {stops[0].value.key} is unknown: on "
+                f"{fork.step.statement.mark.line}, {stop.value.key} is {other} several tensors. "
+                f"Put {link.step.operation.tag} on a tensor that the {stored.side} has."
+            )
+        stop = named[0]
+    key = stop.value.key
+    number = _number(stored, key, stop.axis)
+    if stop.axis is None and number > 1:
+        raise ConversionError(
+            f"{key} has {number} shards in the {stored.side}, but a reshape on the way merges the "
+            "fused axis into another, so its shard count is unknown."
+        )
+    return Count(number, key, stop.axis, stop.is_borrowed)
+
+
+def _number(stored: Stored, key: str, axis: int | None) -> int:
+    numbers = {name: _along(name, blocks, axis) for name, blocks in stored.blocks(key).items()}
+    if len(set(numbers.values())) > 1:
+        found = ", ".join(f"{name} has {number}" for name, number in numbers.items())
+        raise ConversionError(
+            f"The shard counts in the {stored.side} disagree: {found}. "
+            "Pass --state model for the weights alone."
+        )
+    return next(iter(numbers.values()), 1)
+
+
+def _along(name: str, blocks: Sequence[Block], axis: int | None) -> int:
+    blocks = [block for block in blocks if 0 not in block.box.shape]
+    if axis is None or any(axis >= len(block.box.shape) for block in blocks):
+        return max(len({block.box for block in blocks}), 1)
+    if _ranks_gather_parts(blocks, axis):
+        return 1
+    count = even_count((block.box for block in blocks), axis)
+    if count is None:
+        raise ConversionError(
+            f"{name} is cut into unequal blocks along axis {axis}, which tensor parallelism never "
+            "does. Use a plain split or concat, or a checkpoint that is not cut there."
+        )
+    return count
+
+
+def _ranks_gather_parts(blocks: Iterable[Block], axis: int) -> bool:
+    """Where a rank holds a block of each part, the whole tensor is not in rank order."""
+    starts: dict[int, set[int]] = {}
+    for box, ranks in blocks:
+        for rank in ranks:
+            starts.setdefault(rank, set()).add(box.offset[axis])
+    return len(starts) > 1 and all(len(held) > 1 for held in starts.values())
+
+
+def _start(link: Link, bundles: Mapping[Value, Bundle], forwards: bool) -> _Stop:
+    value = link.outputs[0] if forwards else link.inputs[0]
+    term = link.step.outputs[0] if forwards else link.step.inputs[0]
+    axes = len(bundles[value].shape or (1,))
+    axis = link.step.operation.axis % axes
+    return _Stop(value, axes - 1 - axis if term.name.turned else axis, False)
+
+
+def _crossed(stop: _Stop, link: Link, bundles: Mapping[Value, Bundle], forwards: bool) -> _Stop:
+    """The same axis, on the other side of a step that has one name there."""
+    step, operation = link.step, link.step.operation
+    sides = [(link.inputs, step.inputs), (link.outputs, step.outputs)]
+    (near, near_terms), ([value], [term]) = sides if forwards else sides[::-1]
+    old, new = bundles[stop.value].shape or (), bundles[value].shape or ()
+    axis, is_borrowed = stop.axis, stop.is_borrowed
+    if axis is None or not old:
+        return _Stop(value, None, is_borrowed)
+    if near_terms[near.index(stop.value)].name.turned:
+        axis, old = len(old) - 1 - axis, old[::-1]
+    if operation.verb is Verb.PERMUTE:
+        axes = operation.numbers or tuple(reversed(range(len(old))))
+        axis = axes.index(axis) if forwards else axes[axis]
+    elif operation.verb is Verb.RESHAPE:
+        axis = _reshaped_axis(axis, old, new[::-1] if term.name.turned else new)
+    elif operation.verb is Verb.REGROUP and operation.tag is None:
+        is_borrowed |= operation.axis % len(old) == axis
+    if axis is not None and term.name.turned:
+        axis = len(new) - 1 - axis
+    return _Stop(value, axis, is_borrowed)
+
+
+def _reshaped_axis(axis: int, old: Shape, new: Shape) -> int | None:
+    """Equal blocks of two axes hold the same elements if as many elements precede each."""
+    before = prod(old[:axis])
+    return next((at for at, size in enumerate(new) if prod(new[:at]) == before and size > 1), None)

@@ -1,0 +1,122 @@
+"""One step, carried out on tensors of the slice graph."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from reshard._core import ops
+from reshard._core.box import Shape, replaced
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Node
+from reshard._rules.expansion import Step
+from reshard._rules.operations import Operation, Verb
+
+
+class Weave(NamedTuple):
+    """In how many rounds a fused tensor goes through its parts, as it is read and written."""
+
+    read: int = 1
+    written: int = 1
+
+
+def moved(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
+    """All of a step but its cast, which optimizer state does not share."""
+    tensors = [
+        ops.transpose(tensor) if term.name.turned else tensor
+        for term, tensor in zip(step.inputs, tensors, strict=True)
+    ]
+    operation, first = step.operation, tensors[0]
+    if operation.verb is Verb.REGROUP:
+        tensors = _regrouped(step, tensors, weave)
+    elif operation.verb is Verb.PERMUTE:
+        tensors = [
+            ops.permute(first, operation.numbers) if operation.numbers else ops.transpose(first)
+        ]
+    elif operation.verb is Verb.RESHAPE:
+        tensors = [ops.reshape(first, _new_shape(step, first.shape))]
+    if not operation.is_reversed:
+        return list(tensors)
+    return [
+        ops.transpose(tensor) if term.name.turned else tensor
+        for term, tensor in zip(step.outputs, tensors, strict=True)
+    ]
+
+
+def axis_of(operation: Operation, shape: Shape) -> int:
+    if not -len(shape) <= operation.axis < len(shape):
+        is_bias = operation.tag and operation.axis == len(shape) == 1
+        raise ConversionError(
+            f"The shape {list(shape)} has no axis {operation.axis}."
+            + " A fused tag works on axis 1 unless told otherwise: add axis=0." * bool(is_bias)
+        )
+    return operation.axis % len(shape)
+
+
+def _new_shape(step: Step, old: Shape) -> Shape:
+    named = step.operation.numbers
+    if -1 in named and (known := -prod(named)) and prod(old) % known == 0:
+        named = replaced(named, named.index(-1), prod(old) // known)
+    if not step.operation.is_reversed:
+        return named
+    if named != old:
+        raise ConversionError(f"In reverse, reshape names the shape that is read: {list(old)}.")
+    if step.shapes is None:
+        raise ConversionError(
+            f"The rules do not say what shape {step.outputs[0].key} had before this reshape. "
+            "Pass --like with a checkpoint that has it."
+        )
+    return step.shapes[0]
+
+
+def _regrouped(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
+    operation = step.operation
+    axis = axis_of(operation, tensors[0].shape)
+    if operation.tag == "fused_qkv":
+        weave = Weave(operation.groups, operation.groups)
+    elif operation.tag == "fused_qkv_old":
+        for count in weave:
+            if operation.groups % count:
+                raise ConversionError(
+                    f"{count} shards cannot share {operation.groups} key/value heads evenly."
+                )
+    if len(tensors) > 1:
+        for tensor in tensors:
+            axis_of(operation, tensor.shape)
+        _check_parts(operation, [tensor.shape[axis] for tensor in tensors], axis)
+        return [ops.weave(tensors, axis, weave.written)]
+    lengths = _lengths(step, tensors[0].shape[axis], axis)
+    parts = ops.unweave(tensors[0], lengths, axis, weave.read)
+    if len(step.outputs) > 1:
+        return parts
+    return [tensors[0] if weave.read == weave.written else ops.weave(parts, axis, weave.written)]
+
+
+def _lengths(step: Step, total: int, axis: int) -> list[int]:
+    """The parts that a tensor comes apart into."""
+    operation = step.operation
+    if step.shapes and len(step.shapes) > 1 and all(axis < len(shape) for shape in step.shapes):
+        lengths = [shape[axis] for shape in step.shapes]
+        if sum(lengths) == total:
+            return lengths
+    shares = [1] * (2 if operation.tag == "fused_ffn" else len(step.outputs))
+    what = f"{len(shares)} equal parts"
+    if operation.tag in ("fused_qkv", "fused_qkv_old"):
+        shares = [operation.heads, operation.groups, operation.groups]
+        what = f"{' + '.join(map(str, shares))} heads of one size"
+    if total % sum(shares):
+        hint = " With --like, the parts get the sizes that they have there." * operation.is_reversed
+        raise ConversionError(f"{total} along axis {axis} does not split into {what}.{hint}")
+    return [total // sum(shares) * share for share in shares]
+
+
+def _check_parts(operation: Operation, lengths: Sequence[int], axis: int) -> None:
+    if operation.tag == "fused_ffn" and lengths[0] != lengths[1]:
+        raise ConversionError(f"fused_ffn needs two halves of one length along axis {axis}.")
+    if operation.tag in ("fused_qkv", "fused_qkv_old"):
+        (q, k, v), heads, groups = lengths, operation.heads, operation.groups
+        if q % heads or v % groups or q * groups != k * heads:
+            raise ConversionError(
+                f"{q}, {k} and {v} along axis {axis} are not {heads} query heads and {groups} "
+                "key heads of one size, and as many value heads. num_key_value_groups is the "
+                "number of key/value heads."
+            )

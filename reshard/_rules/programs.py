@@ -1,0 +1,70 @@
+"""Rules as people keep them: a text file, Paddle's JSON `aoa_config`, or a list."""
+
+import codecs
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from reshard._containers.json_files import parse_object
+from reshard._core.errors import suggestion
+from reshard._rules.lines import Line, RuleError
+from reshard._rules.syntax import Statement, parse
+
+_STATEMENTS, _REVERSE = "aoa_statements", "aoa_config_reverse"
+_SETTINGS = (_STATEMENTS, _REVERSE, "enable_traceback")
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_WIDE_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Program(NamedTuple):
+    file: str
+    statements: Sequence[Statement]
+    reverse: bool = False
+
+
+def program_in_file(content: bytes, file: str) -> Program:
+    wide = (name for mark, name in _WIDE_ENCODINGS.items() if content.startswith(mark))
+    # A comment may be in any encoding. Anywhere else the parser points at the replacement.
+    text = content.decode(next(wide, "utf-8-sig"), errors="replace")
+    if text.lstrip().startswith("{"):
+        return program_in_config(parse_object(text, file, unique_keys=True), file, "statement")
+    if text.lstrip().startswith("["):
+        config = parse_object(f'{{"{_STATEMENTS}": {text}}}', file)
+        return program_in_config(config, file, "statement")
+    return program_in_lines([text], file)
+
+
+def program_in_config(config: Mapping[str, Any], file: str, unit: str = "line") -> Program:
+    if isinstance(inner := config.get("aoa_config"), Mapping):
+        config = inner
+    statements, reverse = config.get(_STATEMENTS), config.get(_REVERSE, False)
+    if not isinstance(statements, list | tuple):
+        raise RuleError(f'{file} must have "{_STATEMENTS}": a list of statements.')
+    if not isinstance(reverse, bool):
+        raise RuleError(f'{file}: "{_REVERSE}" must be true or false, not {reverse!r}.')
+    for key in config:
+        if key not in _SETTINGS:
+            raise RuleError(
+                f"{file}: {key!r} is not a setting of an aoa_config."
+                f"{suggestion(str(key), _SETTINGS)}"
+            )
+    return program_in_lines(statements, file, unit)._replace(reverse=reverse)
+
+
+def program_in_lines(texts: Iterable[object], file: str, unit: str = "line") -> Program:
+    statements: list[Statement] = []
+    number = 0
+    for text in texts:
+        if not isinstance(text, str):
+            raise RuleError(f"{file}: {unit} {number + 1} must be text, not {type(text).__name__}.")
+        lines = _LINE_BREAK.split(text.rstrip("\r\n"))
+        for position, line in enumerate(lines):
+            number += unit == "line" or position == 0
+            # Files that were joined with cat have a byte-order mark in the middle.
+            statements += parse(Line(file, number, line.removeprefix("\ufeff"), unit))
+    return Program(file, statements)

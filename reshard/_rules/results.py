@@ -1,0 +1,118 @@
+"""From evaluated values to the entries of a checkpoint."""
+
+from collections.abc import Iterator, Mapping
+
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.errors import ConversionError
+from reshard._edits.bundles import OWN, Bundle, Slot, entry_of
+from reshard._rules.cuts import holding
+from reshard._rules.flow import Flow, Value
+from reshard._rules.operations import Verb
+
+NO_SOURCE = "has no source in --rules"
+"""The reason in `Checkpoint.dropped` for a name that `_ -> name` adds."""
+
+
+def with_results(checkpoint: Checkpoint, flow: Flow, bundles: Mapping[Value, Bundle]) -> Checkpoint:
+    """A result stands where the first of its sources stood."""
+    taken = {s.entry.name for v in flow.sources.values() for s in bundles[v].strands.values()}
+    names = checkpoint.entries.keys() - taken
+    made: dict[str, list[Entry]] = {}
+    origins = {}
+    for key, value in flow.latest.items():
+        if not value.is_result or value not in bundles:
+            continue
+        for slot, strand in bundles[value].strands.items():
+            old, shards = strand.entry, strand.shards
+            if shards and shards is not old.shards:
+                shards = holding(strand.tensor, shards)
+            entry = entry_of(key, slot, strand, shards)
+            if entry.name in names:
+                raise fault(
+                    value,
+                    f"Two results would be named {entry.name}. Rules name a weight only, and its "
+                    "optimizer state follows it.",
+                )
+            names.add(entry.name)
+            made.setdefault(old.name, []).append(entry)
+            if entry.name != old.name or entry.content is not old.content:
+                origins[entry.name] = strand.origins
+    entries = [
+        entry
+        for name, old in checkpoint.entries.items()
+        for entry in (made.get(name, ()) if name in taken else (old,))
+    ]
+    return checkpoint.without(dict(_losses(flow, bundles))).derived(entries, origins)
+
+
+def fault(value: Value, message: str) -> ConversionError:
+    """An error at the name that wrote `value`."""
+    if value.maker is None:
+        return ConversionError(message)
+    return value.maker.step.outputs[value.maker.outputs.index(value)].name.mark.error(message)
+
+
+def _losses(flow: Flow, bundles: Mapping[Value, Bundle]) -> Iterator[tuple[str, str]]:
+    for value in flow.sources.values():
+        if not value.is_needed:
+            reason = _fate(value)
+            yield from ((strand.entry.name, reason) for strand in bundles[value].strands.values())
+    for link in flow.links:
+        if len(link.outputs) > 1 and any(value.is_needed for value in link.outputs):
+            for number, value in enumerate(link.outputs, 1):
+                if not value.is_needed and value in bundles:
+                    part = f"part {number} of {len(link.outputs)} of {link.inputs[0].key}"
+                    yield part, _fate(value)
+    for key, value in flow.latest.items():
+        if value.is_result and value not in bundles and _is_added(value):
+            yield key, NO_SOURCE
+
+
+def _fate(value: Value) -> str:
+    while value.readers:
+        value = value.readers[-1].outputs[0]
+    ending = value.ending
+    is_removed = ending is None or not value.key or ending.operation.verb in (Verb.REMOVE, Verb.ADD)
+    return "removed by --rules" if is_removed else "overwritten by --rules"
+
+
+def _is_added(value: Value) -> bool:
+    while value.maker is not None and value.maker.inputs:
+        value = value.maker.inputs[0]
+    return value.maker is not None
+
+
+def fitted(
+    result: Checkpoint, flow: Flow, template: Checkpoint, wanted: Mapping[str, Mapping[Slot, Entry]]
+) -> Checkpoint:
+    """AOA's load mode: each weight must come out with the destination's shape and dtype."""
+    unfilled: dict[str, str] = {}
+    for key, slots in wanted.items():
+        own, model = result.entries.get(key), slots.get(OWN)
+        if own is None and key in flow.latest and key in result.dropped:
+            unfilled |= {entry.name: result.dropped[key] for entry in slots.values()}
+        if own is None or model is None or not own.kind is model.kind is Kind.WEIGHT:
+            continue
+        value, have, want = flow.latest.get(key, Value(key)), own.tensor, model.tensor
+        if have.shape != want.shape:
+            raise fault(
+                value,
+                f"{key} comes out as {list(have.shape)}, but is {list(want.shape)} in "
+                f"{template.folder}.",
+            )
+        if have.dtype != want.dtype and not _has_master(result, key, template):
+            raise fault(
+                value,
+                f"{key} comes out as {have.dtype}, but is {want.dtype} in {template.folder}. With "
+                f"--rules a cast is written out: {key} -> {key}, dtype='{want.dtype}'",
+            )
+    return result.without(
+        {name: why for name, why in unfilled.items() if name not in result.entries}
+    )
+
+
+def _has_master(result: Checkpoint, key: str, template: Checkpoint) -> bool:
+    """On the way to another framework, a master copy may yet take the weight's place."""
+    return result.format != template.format and any(
+        f"{key}.{slot}" in result.entries for slot in ("master", "w_0")
+    )
