@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each says where its bytes lie; the engine moves them."""

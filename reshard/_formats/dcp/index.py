@@ -1,0 +1,118 @@
+"""Reading `.metadata`."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.inert import Record, checked_shape
+from reshard._containers.pickles.load import Dialect, load
+from reshard._containers.torch_load import dtype_named
+from reshard._core.box import Box, Shape
+from reshard._core.checkpoint import KeyPath
+from reshard._core.dtypes import DType
+from reshard._core.errors import CheckpointError
+from reshard._core.spans import Window
+
+METADATA_MODULE = "torch.distributed.checkpoint.metadata"
+STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"
+_ZSTD = "stream.zstd/1"
+
+
+class Stored(NamedTuple):
+    """Where one chunk or value lies."""
+
+    file: str
+    offset: int
+    length: int
+    is_compressed: bool
+
+
+class Described(NamedTuple):
+    """A key of the index. A value that is no tensor has no dtype, and one chunk."""
+
+    key: str
+    path: KeyPath | None
+    dtype: DType | None
+    shape: Shape
+    chunks: list[tuple[Box, Stored | None]]
+
+
+class Index(NamedTuple):
+    keys: list[Described]
+    attributes: dict[str, Any]
+    """The other attributes of the pickled `Metadata`, as inert data."""
+
+
+def read_index(window: Window) -> Index:
+    # Classes with no methods let the C unpickler fill the many small objects by itself.
+    # They are made anew because a pickle could set their attributes.
+    plain = {
+        (module, name): type(name, (), {})
+        for module, name in (
+            (METADATA_MODULE, "ChunkStorageMetadata"),
+            (METADATA_MODULE, "MetadataIndex"),
+            (STORAGE_MODULE, "_StorageInfo"),
+        )
+    }
+    # Equal sizes become one object, which saves much of a large index's memory.
+    sizes = lru_cache(maxsize=1 << 16)(checked_shape)
+    root, _ = load(window, Dialect({**plain, ("torch", "Size"): sizes}))
+    attributes = root.fields if isinstance(root, Record) else {}
+    if "state_dict_metadata" not in attributes:
+        raise CheckpointError(f"{window.span.file} is not the index of a PyTorch DCP checkpoint.")
+    try:
+        places = _places(attributes.pop("storage_data"), window.span.file)
+        paths = attributes.pop("planner_data", None)
+        described = _described(attributes.pop("state_dict_metadata"), places, paths)
+        return Index(list(described), attributes)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as cause:
+        raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
+
+
+def _places(storage_data: dict[Any, Any], file: str) -> dict[tuple[str, Any], Stored]:
+    places = {}
+    while storage_data:  # Frees each pair as it goes.
+        index, info = storage_data.popitem()
+        name, offset, length = info.relative_path, info.offset, info.length
+        if type(name) is not str or type(offset) is not int or type(length) is not int:
+            raise ValueError(f"the place of {index.fqn} is not a file and two numbers")
+        if offset < 0 or length < 0:
+            raise ValueError(f"the place of {index.fqn} is negative")
+        transforms = getattr(info, "transform_descriptors", None)
+        if transforms and list(transforms) != [_ZSTD]:
+            raise CheckpointError(
+                f"{file}: {index.fqn} was saved through the extension "
+                f"{', '.join(map(str, transforms))}, which reshard does not know."
+            )
+        places[index.fqn, getattr(index, "offset", None)] = Stored(
+            name, offset, length, bool(transforms)
+        )
+    return places
+
+
+def _described(
+    entries: dict[Any, Any], places: dict[tuple[str, Any], Stored], paths: Any
+) -> Iterator[Described]:
+    boxes: dict[tuple[Shape, Shape], Box] = {}
+    for key, entry in entries.items():
+        if type(key) is not str:
+            raise ValueError("a key is not text")
+        path = _path(key, paths.get(key)) if isinstance(paths, dict) else None
+        if entry.origin.name == "BytesStorageMetadata":
+            yield Described(key, path, None, (), [(Box((), ()), places.get((key, None)))])
+            continue
+        fields, chunks = entry.fields, []
+        for chunk in fields["chunks"]:
+            corner = chunk.offsets, chunk.sizes
+            box = boxes.get(corner) or boxes.setdefault(corner, Box(*map(checked_shape, corner)))
+            chunks.append((box, places.get((key, box.offset))))
+        properties = fields["properties"]
+        is_tuple = type(properties.state) is tuple
+        dtype = dtype_named(properties.state[0] if is_tuple else properties.fields["dtype"])
+        yield Described(key, path, dtype, checked_shape(fields["size"]), chunks)
+
+
+def _path(key: str, path: Any) -> KeyPath | None:
+    """A custom planner may keep anything in `planner_data`."""
+    is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
+    return path if is_path and path and ".".join(map(str, path)) == key else None

@@ -1,0 +1,196 @@
+"""Reading a DCP folder, or the several that accelerate saves side by side."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._core.box import Box
+from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
+from reshard._core.dtypes import DType
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.graph import Node, Packed, View
+from reshard._core.shards import Shard
+from reshard._core.spans import Encoded, Span, Window
+from reshard._formats.contract import Source
+from reshard._formats.dcp.chunks import ChunkUnpacker
+from reshard._formats.dcp.index import Described, Stored, read_index
+from reshard._formats.inventory import Inventory
+from reshard._formats.keys import Item, classify
+from reshard._storage import files
+
+INDEX = ".metadata"
+INDEX_FILES = r"(__\d+)?\.metadata"
+DATA_FILES = r"__\d+_\d+\.distcp"
+PART_FOLDERS = r"(pytorch_model_fsdp|optimizer)_\d+"
+_LARGEST_VALUE, _LONGEST_FRAMING = 1 << 28, 1 << 20
+
+
+def detect(source: Source) -> bool:
+    if source.file is not None:
+        return source.names(INDEX_FILES)
+    return source.names(f"{INDEX_FILES}|{DATA_FILES}") or bool(_part_folders(source))
+
+
+def read(source: Source) -> Checkpoint:
+    inventory = Inventory(source)
+    is_plain = source.names(f"{INDEX_FILES}|{DATA_FILES}") or source.file is not None
+    folders = [""] if is_plain else _part_folders(source)
+    models = [folder for folder in folders if folder.startswith("pytorch_model")]
+    if len(models) > 1:
+        raise CheckpointError(
+            f"{source.folder} holds {len(models)} models: {', '.join(models)}. Pass one of them."
+        )
+    readers = [FolderReader(inventory, folder) for folder in folders]
+    items = [item for reader in readers for item in reader.items()]
+    version = readers[0].attributes.get("version")
+    writer = f"torch, index version {version:.20}" if type(version) is str else "torch"
+    for part in () if is_plain else source.listing.keys() - set(folders):
+        if re.fullmatch(PART_FOLDERS, part) and not source.child(part).listing:
+            inventory.damage(part, f"{source.path(part)} is empty. Let the save finish.")
+    checkpoint = inventory.checkpoint(
+        "dcp", *classify(items), ranks=count_ranks(inventory), writer=writer
+    )
+    others = [entry.place.key for entry in checkpoint.of_kind(Kind.OTHER) if entry.place]
+    if own := [key for key in others if any(reader.ranks_differ(key) for reader in readers)]:
+        return checkpoint.warn(
+            f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
+        )
+    return checkpoint
+
+
+def count_ranks(inventory: Inventory) -> int:
+    """A rank that had nothing to save still leaves an empty file."""
+    source = inventory.source
+    for folder in {name.rpartition("/")[0] for name in inventory.sizes}:
+        inside = source.child(folder)
+        for name in inside.matching(DATA_FILES):
+            if not inside.listing[name].size:
+                inventory.sizes.setdefault(files.join(folder, name), 0)
+    return 1 + max(map(rank_of, inventory.named), default=0)
+
+
+@lru_cache(maxsize=1 << 16)
+def rank_of(file: str) -> int:
+    found = re.search(r"(?:^|/)__(\d{1,6})(_\d+\.distcp|\.metadata)$", file)
+    return int(found[1]) if found else 0
+
+
+def _part_folders(source: Source) -> list[str]:
+    found = source.matching(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
+    return sorted({name.partition("/")[0] for name in found}, reverse=True)
+
+
+class FolderReader:
+    """The items of one folder with an index. `folder` is relative to the checkpoint's."""
+
+    def __init__(self, inventory: Inventory, folder: str = "") -> None:
+        self._inventory, self._folder = inventory, folder
+        self._prefix = f"{folder}/" if folder else ""
+        self._unpack = ChunkUnpacker().unpack
+        self.attributes: dict[str, Any] = {}
+        """What else the index records, once `items` has run."""
+        self._copies: dict[str, list[Span | None]] = {}
+
+    def ranks_differ(self, key: str) -> bool:
+        """Whether the first and the last rank that saved all of a small `key` saved other bytes."""
+        windows = (self._inventory.source.reader.window(s) for s in self._copies.get(key, ()) if s)
+        return len({window.read(0, window.span.length) for window in windows}) > 1
+
+    def items(self) -> Iterator[Item]:
+        described = self._described()
+        described.reverse()
+        while described:  # Frees the index as it goes.
+            key, path, dtype, shape, chunks = described.pop()
+            place = Place(key, path, self._folder)
+            if self._has_rank_indexes and len(chunks) > 1 and chunks[0][0] == chunks[-1][0]:
+                ends = (
+                    at for _, at in (chunks[0], chunks[-1]) if at and at.length < _LONGEST_FRAMING
+                )
+                self._copies[key] = [self._span(key, at, _LARGEST_VALUE) for at in ends]
+            if dtype is None:
+                yield Item(place, self._value(key, chunks[0][1]))
+                continue
+            seen: set[Box] = set()
+            shards = []
+            for box, stored in chunks:
+                if stored is not None or 0 not in box.shape:
+                    shards.append(self._shard(key, dtype, box, stored, box in seen))
+                    if self._has_rank_indexes:
+                        seen.add(box)
+            yield Item(place, self._inventory.tensor(key, dtype, shape, shards), shards)
+
+    def _described(self) -> list[Described]:
+        source = self._inventory.source.child(self._folder)
+        names = sorted(source.matching(INDEX_FILES), key=rank_of)
+        if INDEX in names or (source.file and not names):
+            names = [INDEX if INDEX in names else source.file or INDEX]
+        if not names:
+            raise CheckpointError(
+                f"{source.path(INDEX)} is missing. It is a hidden file, which `cp dir/*` and "
+                "uploads lose, and it is saved last: copy it too, or let the save finish."
+            )
+        self._has_rank_indexes = len(names) > 1
+        merged: dict[str, Described] = {}
+        for name in names:
+            keys, self.attributes = read_index(self._inventory.index(self._prefix + name))
+            for found in keys:
+                known = merged.setdefault(found.key, found)
+                if (known.dtype, known.shape) != (found.dtype, found.shape):
+                    raise CheckpointError(
+                        f"{source.path(name)} and {names[0]} disagree on the shape or dtype of "
+                        f"{found.key}. They may come from different saves."
+                    )
+                if known is not found:
+                    known.chunks.extend(found.chunks)
+        if names != [INDEX]:
+            self._check_rank_indexes(source, names)
+        return list(merged.values())
+
+    def _check_rank_indexes(self, source: Source, names: Sequence[str]) -> None:
+        """A pipeline stage's tensors would vanish with its index, leaving no gap."""
+        ranks = {rank_of(name) for name in names}
+        highest = max(ranks | {rank_of(name) for name in source.matching(DATA_FILES)})
+        if (lost := next((r for r in range(highest + 1) if r not in ranks), None)) is not None:
+            path = source.path(f"__{lost}{INDEX}")
+            self._inventory.damage(path, f"{path} is missing. Copy the checkpoint again.")
+
+    def _value(self, key: str, stored: Stored | None) -> Saved | Tree:
+        span = self._span(key, stored, _LARGEST_VALUE)
+        return Saved(span, rank_of(stored.file)) if stored and span else Tree(None)
+
+    def _span(self, key: str, stored: Stored | None, most: int) -> Span | None:
+        if stored is None:
+            index = self._inventory.source.path(self._prefix + INDEX)
+            self._inventory.damage(INDEX, f"{index} does not say where all its data lies.", key)
+            return None
+        span = self._inventory.span(self._prefix + stored.file, stored.offset, stored.length, key)
+        return (
+            Span.decoding(Encoded(span, "zstd", most=most))
+            if span and stored.is_compressed
+            else span
+        )
+
+    def _shard(self, key: str, dtype: DType, box: Box, stored: Stored | None, again: bool) -> Shard:
+        span = self._span(key, stored, 2 * box.volume * dtype.itemsize + _LONGEST_FRAMING)
+        file = self._prefix + stored.file if stored else INDEX
+        data: Node | None = None
+        if stored is not None and span is not None:
+            # A zip is always longer than its tensor; a safetensors entry is exactly as long.
+            if stored.length == box.volume * dtype.itemsize:
+                data = self._in_blob(key, file, stored)
+            if data is None:
+                data = Packed(dtype, box.shape, span, self._unpack)
+        if data is None:
+            data = self._inventory.lost(file, dtype, box.shape)
+        return Shard(box, file, rank_of(file), data, None, again)
+
+    def _in_blob(self, key: str, file: str, stored: Stored) -> View | None:
+        """With the safetensors serialization, all tensors of a file give the start of one blob."""
+
+        def parse(window: Window) -> dict[str, View]:
+            start = window.read(stored.offset, min(window.span.length - stored.offset, 16))
+            return read_safetensors(window, stored.offset).tensors if is_safetensors(start) else {}
+
+        return (self._inventory.parsed(file, parse, key) or {}).get(key)

@@ -1,0 +1,125 @@
+"""Writing DCP folders."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from reshard._containers.torch_load import load_torch
+from reshard._containers.torch_save import embedded_size, embedded_tensor, torch_file
+from reshard._core import ops
+from reshard._core.box import Box
+from reshard._core.checkpoint import Checkpoint, Entry, Nesting, Saved
+from reshard._core.dtypes import DType
+from reshard._core.output import Deferred, OutputFile, Payload
+from reshard._core.spans import Span
+from reshard._formats.contract import Target, Written
+from reshard._formats.dcp.index_writing import Chunks, IndexWriter
+from reshard._formats.dcp.read import INDEX
+from reshard._formats.trees import by_folder, under_trainer_containers, value_of
+from reshard._layout.blocks import Layout, dealing, fsdp_layout
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    keeps = target.keeps_containers(checkpoint)
+    placed = checkpoint if keeps else under_trainer_containers(checkpoint)
+    outputs = [
+        file
+        for folder, entries in by_folder(placed).items()
+        for file in folder_files(
+            folder, entries, placed.nesting, target.layout or fsdp_layout(1), target.reader
+        )
+    ]
+    return Written(outputs, checkpoint)
+
+
+def folder_files(
+    folder: str,
+    entries: Sequence[Entry],
+    nesting: Nesting,
+    layout: Layout,
+    reader: Reader,
+    attributes: Mapping[str, Any] | None = None,
+) -> list[OutputFile]:
+    """The data files and the index of one DCP folder, in which each entry has its place's key."""
+    tensors = [entry for entry in entries if entry.is_tensor]
+    names = [f"__{rank}_0.distcp" for rank in range(layout.ranks)]
+    alike: dict[tuple[int, DType], Chunks] = {}
+    chunks: dict[str, Chunks] = {}
+    dealt = dealing(tensors, layout)
+    for entry, own in zip(tensors, dealt, strict=True):
+        dtype = entry.tensor.dtype
+        if (id(own), dtype) not in alike:
+            sizes = [embedded_size(dtype, box.shape) for box in own.boxes]
+            alike[id(own), dtype] = Chunks(
+                dtype, entry.tensor.shape, own.boxes, [names[r] for r in own.ranks], sizes
+            )
+        chunks[entry.name] = alike[id(own), dtype]
+    values, outputs = _Values(folder, names, reader), []
+    chunks |= {entry.name: values.add(entry) for entry in entries if not entry.is_tensor}
+
+    @cache
+    def payloads() -> dict[str, list[Payload]]:
+        held: dict[str, list[Payload]] = {name: [] for name in names}
+        for entry in entries:
+            _, _, boxes, own_files, _ = chunks[entry.name]
+            if entry.is_tensor:
+                name, tensor = entry.name, entry.tensor
+                for box, file in zip(boxes, own_files, strict=True):
+                    held[file].append(embedded_tensor(name, ops.crop(tensor, box)))
+            elif entry.name in values.payloads:
+                held[own_files[0]].append(values.payloads[entry.name])
+        return held
+
+    def data_file(name: str) -> OutputFile:
+        return OutputFile(files.join(folder, name), payloads=payloads()[name])
+
+    for name, size in _file_sizes(chunks.values(), names).items():
+        outputs.append(
+            OutputFile(files.join(folder, name), deferred=Deferred(size, partial(data_file, name)))
+        )
+    index = IndexWriter([(nesting.place_of(e), chunks[e.name]) for e in entries], attributes or {})
+    blank = OutputFile(files.join(folder, INDEX), commits=True)
+    later = Deferred(index.size, lambda: replace(blank, header=index.content()))
+    return [*values.own_files, *outputs, replace(blank, deferred=later)]
+
+
+def _file_sizes(chunks: Collection[Chunks], names: Sequence[str]) -> dict[str, int]:
+    sizes, repeats = dict.fromkeys(names, 0), Counter(map(id, chunks))
+    for own in chunks:
+        count = repeats.pop(id(own), 0)
+        for file, size in zip(own.files, own.sizes, strict=True) if count else ():
+            if file in sizes:
+                sizes[file] += count * size
+    return sizes
+
+
+class _Values:
+    """The entries that are no tensors."""
+
+    def __init__(self, folder: str, rank_files: Sequence[str], reader: Reader) -> None:
+        self._folder, self._rank_files, self._reader = folder, rank_files, reader
+        self._laid_out: dict[int, OutputFile] = {}  # Megatron has one under thousands of keys.
+        self.payloads: dict[str, Payload] = {}
+        self.own_files: list[OutputFile] = []
+
+    def add(self, entry: Entry) -> Chunks:
+        content, file = entry.content, self._rank_files[0]
+        if isinstance(content, Saved):
+            window = self._reader.window(content.span)
+            load_torch(window)  # Refuses a value that is damaged or would run code.
+            span, file = window.span, self._rank_files[content.rank % len(self._rank_files)]
+        else:
+            if id(content) not in self._laid_out:
+                self._laid_out[id(content)] = torch_file(entry.name, value_of(entry, self._reader))
+            saved = self._laid_out[id(content)]
+            if saved.payloads:  # The CRCs of the tensors in the value go in a file's footer.
+                file = f"__0_{len(self.own_files) + 1}.distcp"
+                self.own_files.append(replace(saved, name=files.join(self._folder, file)))
+                return Chunks(None, (), [Box((), ())], [file], [saved.size])
+            span = Span.of(saved.footer)
+        self.payloads[entry.name] = Payload(entry.name, ops.raw_bytes(span))
+        return Chunks(None, (), [Box((), ())], [file], [span.length])

@@ -1,0 +1,1 @@
+"""DeepSpeed's ZeRO checkpoints, and its Universal ones."""

@@ -1,0 +1,48 @@
+"""What DeepSpeed's `save_checkpoint` writes, at ZeRO stages 0 to 3."""
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._formats.contract import Format, Source
+from reshard._formats.deepspeed.model_states import (
+    MODEL_STATES,
+    WHOLE_STATES,
+    ModelStates,
+    deepspeed_training,
+)
+from reshard._formats.deepspeed.partitions import OPTIM_STATES, gather_partitions
+from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
+from reshard._formats.inventory import Inventory
+
+_FILES = [MODEL_STATES, OPTIM_STATES, r"expp_rank_\d+_mp_rank_\d+_optim_states\.pt"]
+
+
+def detect(source: Source) -> bool:
+    return source.file is None and source.names(f"{MODEL_STATES}|{OPTIM_STATES}")
+
+
+def read(source: Source) -> Checkpoint:
+    is_partitioned = WHOLE_STATES not in source.listing and source.names(f"zero_pp.*{WHOLE_STATES}")
+    states = ModelStates(Inventory(source), is_partitioned)
+    is_zero = states.flat_groups and (is_partitioned or not states.root.get("optimizer"))
+    gathered = gather_partitions(states) if is_zero else gather_unpartitioned(states)
+    checkpoint = states.checkpoint("deepspeed", gathered)
+    if (
+        gathered.unnamed
+        and not gathered.masters
+        and "optimizer_state_dict" in states.root["optimizer"]
+    ):
+        return checkpoint.warn(
+            "The float32 masters have no names, so these are the 16-bit weights."
+        )
+    return checkpoint
+
+
+FORMAT = Format(
+    "deepspeed",
+    "deepspeed",
+    detect,
+    read,
+    data_files=_FILES,
+    marker="latest",
+    default_target="deepspeed-universal",
+    training=deepspeed_training,
+)

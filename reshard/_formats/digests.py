@@ -1,0 +1,89 @@
+"""Digest files: the name, shape, dtype and xxh3-128 of each tensor, as JSON."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.safetensors import is_safetensors
+from reshard._core.box import is_shape
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.dtypes import DTYPES
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import Damaged
+from reshard._core.shards import Shard
+from reshard._formats.registry import FORMAT_NAMES
+from reshard._layout.blocks import even_count
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+VERSION = 1
+DIGESTS = "digests"
+"""In `Checkpoint.extras`: the digests by name, if it stands for a digest file."""
+
+_KIND_OF_FILE = "reshard-digests"
+_MOST_COLUMN_BLOCKS = 4096
+
+
+def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str]) -> bytes:
+    tensors: dict[str, dict[str, Any]] = {}
+    for name, digest in sorted(digests.items()):
+        entry = checkpoint.entries[name]
+        tensors[name] = {
+            "kind": entry.kind,
+            "dtype": entry.tensor.dtype.name,
+            "shape": entry.tensor.shape,
+            "digest": digest,
+            **({"parameter": entry.parameter, "slot": entry.slot} if entry.parameter else {}),
+        }
+        # The order of Paddle's fused columns depends on this.
+        if checkpoint.format == "paddle" and len(entry.tensor.shape) == 2:
+            tensors[name]["column_blocks"] = even_count((s.box for s in entry.shards), 1) or 1
+    about = {"format": _KIND_OF_FILE, "version": VERSION, "algorithm": "xxh3-128"}
+    return json_bytes({**about, "source_format": checkpoint.format, "tensors": tensors})
+
+
+def is_digest_file(path: str, reader: Reader) -> bool:
+    if not files.file_size(path) or path.endswith(".index.json"):
+        return False
+    window = reader.open(path)
+    start = window.read(0, min(window.span.length, 64))
+    is_json = re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*\"", start)
+    return bool(is_json) and not (is_safetensors(start) and not any(start[5:8]))
+
+
+def read_digests(path: str, reader: Reader) -> Checkpoint:
+    """A checkpoint whose tensors cannot be read."""
+    saved = read_object(path, reader)
+    if saved.get("format") != _KIND_OF_FILE:
+        raise CheckpointError(f"{path} is neither a checkpoint nor a file from `verify --save`.")
+    if saved.get("version") != VERSION:
+        raise CheckpointError(
+            f"{path} is a digest file of version {saved.get('version')!r:.20}, and this reshard "
+            "reads "
+            f"version {VERSION}. Upgrade reshard."
+        )
+    try:
+        entries = {name: _entry(name, about, path) for name, about in saved["tensors"].items()}
+        digests = {name: about["digest"].lower() for name, about in saved["tensors"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as cause:
+        raise CheckpointError(f"{path} is a damaged digest file: {cause!r}.") from cause
+    source = saved.get("source_format")
+    return Checkpoint(
+        source if source in FORMAT_NAMES else "hf", path, entries, {}, extras={DIGESTS: digests}
+    )
+
+
+def _entry(name: str, about: Any, path: str) -> Entry:
+    blocks = about.get("column_blocks", 1)
+    if (
+        not is_shape(about["shape"])
+        or type(blocks) is not int
+        or not 0 < blocks <= _MOST_COLUMN_BLOCKS
+    ):
+        raise ValueError(f"the shape of {name}")
+    tensor = Damaged(DTYPES[about["dtype"]], tuple(about["shape"]), f"{path} has only digests.")
+    boxes = tensor.box.split(1, blocks) if len(tensor.shape) == 2 else [tensor.box]
+    shards = [Shard(box, path, rank, tensor) for rank, box in enumerate(boxes)]
+    owner = [str(about[key]) if key in about else None for key in ("parameter", "slot")]
+    return Entry(name, Kind(about["kind"]), tensor, shards, None, owner[0], owner[1])

@@ -1,0 +1,182 @@
+"""Hugging Face folders and safetensors files: whole tensors, with an index if in several files."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.safetensors import is_safetensors, safetensors_file
+from reshard._core.checkpoint import UNLISTED, Checkpoint, Entry, Kind
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.output import OutputFile, copied_file
+from reshard._core.spans import Window
+from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._formats.contract import Format, Source, Target, Written
+from reshard._formats.inventory import Inventory
+from reshard._formats.keys import Item, classify
+from reshard._formats.single_files import (
+    first_bytes,
+    load_tree,
+    read_single_file,
+    refuse_wrapped_tensors,
+)
+from reshard._formats.trees import flatten
+from reshard._storage import files
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ENTRY_POINTS = (_WHOLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which transformers looks for them."""
+_PARTS = r"(model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin)"
+NUMBERED_PART = re.compile(r"-\d+-of-(?!0*1\.)(\d+)(?=\.)")
+"""Within the name of one of several files."""
+_HEADER = {"format": "pt"}
+
+
+def detect(source: Source) -> bool:
+    if source.file is not None:
+        is_named = source.file.endswith((".index.json", ".safetensors"))
+        return is_named or is_safetensors(first_bytes(source))
+    return any(name in source.listing for name in _ENTRY_POINTS) or source.names(_PARTS)
+
+
+def read(source: Source) -> Checkpoint:
+    present = [source.file] if source.file else [n for n in _ENTRY_POINTS if n in source.listing]
+    if not present:
+        index = _ENTRY_POINTS[3] if source.names(r"pytorch_model-.*") else _INDEX
+        raise CheckpointError(
+            f"{source.path(index)} is missing, so the save or the download did not finish. "
+            "Copy the checkpoint again, with all its files."
+        )
+    if present[0].endswith(".index.json"):
+        return _read_indexed(source, present[0])
+    if re.fullmatch(r"weight_v\d+", files.basename(source.folder)) and _INDEX in source.listing:
+        _read_indexed(source, _INDEX)  # Refuses a delta, whose shards would pass for weights.
+    checkpoint = read_single_file(source, present[0], "hf")
+    if f"{present[0]}.index.json" in present:
+        return checkpoint.warn(
+            f"{source.folder} has both {present[0]} and an index of other files. Like "
+            "transformers, reshard reads the former; pass the index file for the latter."
+        )
+    if NUMBERED_PART.search(present[0]):
+        return checkpoint.warn(f"{present[0]} is only a part of a model. Pass its folder for all.")
+    return checkpoint
+
+
+def _read_indexed(source: Source, index: str) -> Checkpoint:
+    inventory = Inventory(source)
+    saved = read_object(inventory.index(index).span.file, source.reader)
+    if isinstance(about := saved.get("metadata"), dict) and "delta_encoding" in about:
+        raise CheckpointError(
+            f"{source.folder} is version {about.get('version')} of a delta stream. It holds only "
+            "changes, not weights: `reshard delta apply BASE STREAM LOCAL` gives the weights."
+        )
+    weight_map = saved.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+        raise CheckpointError(f"{source.path(index)} has no weight_map of names to files.")
+    held: dict[str, dict[str, Item]] = {}
+    items = []
+    for key, file in weight_map.items():
+
+        def parse(window: Window, file: str = file) -> dict[str, Item]:
+            found, _ = flatten(load_tree(window), file)
+            refuse_wrapped_tensors(found, window.span.file)
+            return held.setdefault(file, {item.place.key: item for item in found})
+
+        if (contents := inventory.parsed(file, parse, key)) is None:
+            continue
+        if key in contents:
+            items.append(contents[key])
+        else:
+            reason = f"{source.path(file)} lacks what {index} says that it holds."
+            inventory.damage(file, f"{reason} The two may come from different saves.", key)
+    unlisted = {
+        key: UNLISTED for contents in held.values() for key in contents if key not in weight_map
+    }
+    series = {NUMBERED_PART.sub(r"-\1", file) for file in set(weight_map.values())}
+    for file in source.listing.keys() - inventory.named:
+        if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
+            reason = f"{source.path(index)} does not list {file}, so it is older than the data."
+            inventory.damage(file, f"{reason} Copy the index again.")
+    checkpoint = inventory.checkpoint("hf", *classify(items), dropped=unlisted)
+    if unlisted:
+        return checkpoint.warn(
+            f"{source.path(index)} does not list {some_of(unlisted)}. It may be older than the "
+            "data."
+        )
+    return checkpoint
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    checkpoint = tensors_only(checkpoint, "safetensors files")
+    entries = checkpoint.tensors()
+    if target.file is not None:
+        return Written([_file(target.file, entries, commits=True)], checkpoint)
+    if settings := checkpoint.extras.get(ADAPTER_CONFIG):
+        copy = copied_file(ADAPTER_CONFIG, settings, files.file_size(settings) or 0)
+        return Written([copy, _file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
+    if target.like is not None:
+        groups = _grouped_as_stored(entries)
+    else:
+        groups = list(grouped_by_size(entries, target.max_shard_size))
+    if len(groups) <= 1:
+        return Written([_file(_WHOLE, entries, commits=True)], checkpoint)
+    parts = [
+        _file(f"model-{number:05d}-of-{len(groups):05d}.safetensors", group)
+        for number, group in enumerate(groups, 1)
+    ]
+    index = {
+        "metadata": {
+            "total_parameters": sum(e.tensor.box.volume for e in checkpoint.of_kind(Kind.WEIGHT)),
+            "total_size": sum(entry.tensor.nbytes for entry in entries),
+        },
+        "weight_map": dict(sorted((p.name, part.name) for part in parts for p in part.payloads)),
+    }
+    return Written([*parts, OutputFile(_INDEX, json_bytes(index), commits=True)], checkpoint)
+
+
+def tensors_only(checkpoint: Checkpoint, container: str) -> Checkpoint:
+    """Weights and optimizer state. Any other tensor would be taken for a weight when read back."""
+    reason = f"{container} hold only weights and optimizer tensors"
+    return checkpoint.without(
+        {
+            entry.name: reason
+            for entry in checkpoint.entries.values()
+            if entry.kind is Kind.OTHER or not entry.is_tensor
+        }
+    )
+
+
+def grouped_by_size(entries: Sequence[Entry], most: int) -> Iterator[list[Entry]]:
+    """A tensor that is larger than `most` gets a file of its own."""
+    group: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if group and size + entry.tensor.nbytes > most:
+            yield group
+            group, size = [], 0
+        group.append(entry)
+        size += entry.tensor.nbytes
+    if group:
+        yield group
+
+
+def _grouped_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.shards[0].file, []).append(entry)
+    return [groups[file] for file in sorted(groups)]
+
+
+def _file(name: str, entries: Sequence[Entry], commits: bool = False) -> OutputFile:
+    return safetensors_file(name, {e.name: e.tensor for e in entries}, _HEADER, commits)
+
+
+FORMAT = Format(
+    "hf",
+    "transformers",
+    detect,
+    read,
+    write,
+    index_files=[re.escape(name) for name in _ENTRY_POINTS],
+    data_files=[_PARTS],
+    default_state="model",
+)

@@ -1,0 +1,105 @@
+"""The `args` that Megatron-LM saves: the command line of the training job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.emit import new
+from reshard._containers.pickles.inert import Record
+from reshard._layout.mesh import Mesh
+
+OWN_KEY = "reshard"
+"""Megatron refuses `args` that lack any of many fields, so a checkpoint that had none records its
+layout under this key instead."""
+_OWN_VERSION = 1
+_MOST = 1 << 40
+
+
+class Args(NamedTuple):
+    """A field that is absent, or of another type than asked for, reads as None."""
+
+    fields: Mapping[str, Any] = {}
+    saved: Any = None
+    """Megatron's own object, if there is one."""
+
+    @staticmethod
+    def within(common: Mapping[Any, Any]) -> Args:
+        saved, own = common.get("args"), common.get(OWN_KEY)
+        if isinstance(saved, Record):
+            return Args(saved.fields, saved)
+        if isinstance(saved, dict):
+            return Args(saved, saved)
+        if isinstance(own, dict) and own.get("version") == _OWN_VERSION:
+            return Args(own["args"] if isinstance(own.get("args"), dict) else {})
+        return Args()
+
+    def size(self, name: str) -> int | None:
+        value = self.fields.get(name)
+        return value if type(value) is int and 0 < value < _MOST else None
+
+    def number(self, *names: str) -> float | None:
+        """By the first of its names that a release uses."""
+        values = (self.fields.get(name) for name in names)
+        plain = (v for v in values if type(v) is float or (type(v) is int and abs(v) < _MOST))
+        return next((value for value in plain if math.isfinite(value)), None)
+
+    def text(self, name: str) -> str | None:
+        value = self.fields.get(name)
+        return value if type(value) is str else None
+
+    def flag(self, *names: str) -> bool:
+        return any(self.fields.get(name) is True for name in names)
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(
+            *(
+                self.size(f"{axis}_model_parallel_size") or 1
+                for axis in ("tensor", "pipeline", "virtual_pipeline", "expert")
+            )
+        )
+
+    @property
+    def expert_tp(self) -> int:
+        return self.size("expert_tensor_parallel_size") or self.mesh.tp
+
+    @property
+    def kv_heads(self) -> int | None:
+        is_grouped = self.flag("group_query_attention")
+        return self.size("num_query_groups" if is_grouped else "num_attention_heads")
+
+    @property
+    def head_dim(self) -> int | None:
+        hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
+        return self.size("kv_channels") or (hidden // heads if hidden and heads else None)
+
+    @property
+    def is_tied(self) -> bool | None:
+        untied = self.fields.get("untie_embeddings_and_output_weights")
+        return not untied if type(untied) is bool else None
+
+    @property
+    def is_gated(self) -> bool:
+        return "swiglu" not in self.fields or self.flag("swiglu", "quick_geglu")
+
+    @property
+    def vocab(self) -> int | None:
+        """The number of tokens, if `args` determine it."""
+        stated, padded = self.size("vocab_size"), self.size("padded_vocab_size")
+        unit = (self.size("make_vocab_size_divisible_by") or 0) * self.mesh.tp
+        if stated is None:
+            return padded if unit == 1 else None
+        # Older releases' NullTokenizer has one token more than it is asked for.
+        is_full = bool(unit) and stated % unit == 0 and padded == stated + unit
+        return stated + (is_full and self.text("tokenizer_type") == "NullTokenizer")
+
+    def written(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """The part of the common state that holds them. `own` is what matters without them."""
+        if self.saved is None:
+            return {OWN_KEY: {"version": _OWN_VERSION, "args": dict(own)}}
+        fields = {**self.fields, **changes}
+        return {
+            "args": new(self.saved.origin, fields) if isinstance(self.saved, Record) else fields
+        }

@@ -1,0 +1,331 @@
+"""Reading torch_dist: a DCP folder in which layers and experts are axes of the tensors."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from reshard._containers.json_files import read_object
+from reshard._containers.torch_load import load_torch
+from reshard._core import ops
+from reshard._core.box import Box, Shape, is_shape, replaced
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
+from reshard._core.dtypes import CASTABLE, DType
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import Damaged, Node
+from reshard._core.shards import Shard, assemble
+from reshard._formats.contract import Source
+from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
+from reshard._formats.inventory import Inventory
+from reshard._formats.keys import Item
+from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.origin import (
+    STEP_FOLDERS,
+    TRACKER,
+    DistSpelling,
+    Origin,
+    common_entries,
+    is_empty_state,
+    megatron_checkpoint,
+    refuse_old_order,
+)
+from reshard._storage import files
+
+BACKENDS = "metadata.json"
+COMMON = "common.pt"
+TRUE_SHAPE = "nd_reformulated_orig_global_shape"
+REMAINDER = "master_remainder"
+"""A precision-aware optimizer may keep only the bits that a bfloat16 weight lacks."""
+
+_COMMON_INSIDE = "common_state/shard_0_1"
+_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+_NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")
+_WRAPPERS = re.compile(r"((?:module\.|model\.)*)(embedding|decoder|output_layer)\.")
+_MOST_STACKED = 1_000_000
+_LONGEST_BACKENDS = 100_000
+
+
+def detect(source: Source) -> bool:
+    if source.file not in (None, INDEX, BACKENDS, COMMON):
+        return False
+    if _backend(source) is not None:
+        return True
+    if not source.matching(f"{re.escape(INDEX)}|{DATA_FILES}"):
+        return False
+    tracker = files.join(files.parent(source.folder), TRACKER)
+    is_step = re.fullmatch(STEP_FOLDERS, files.basename(source.folder))
+    return COMMON in source.listing or bool(is_step and files.file_size(tracker))
+
+
+def _backend(source: Source) -> Any:
+    """Other programs also call a file metadata.json."""
+    if BACKENDS not in source.listing or source.listing[BACKENDS].size > _LONGEST_BACKENDS:
+        return None
+    try:
+        return read_object(source.path(BACKENDS), source.reader).get("sharded_backend")
+    except CheckpointError:
+        return None
+
+
+class _Unassembled(Inventory):
+    """Tensors are put together once they are unstacked. Flat buckets may have gaps."""
+
+    def tensor(self, key: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
+        return Damaged(dtype, shape, f"{key} has gaps between its stored parts.")
+
+
+class _Stored(NamedTuple):
+    dtype: DType
+    shape: Shape
+    shards: Sequence[Shard]
+
+
+def read(source: Source) -> Checkpoint:
+    source = replace(source, file=None)
+    if (backend := _backend(source)) not in (None, "torch_dist"):
+        raise CheckpointError(
+            f"{source.folder} was saved with Megatron's {backend} backend, which reshard does not "
+            "read. Have Megatron-LM save it again with --ckpt-convert-format torch_dist."
+        )
+    return _DistReader(_Unassembled(source)).checkpoint(is_marked=backend is not None)
+
+
+class _DistReader:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._source = inventory, inventory.source
+        folder = FolderReader(inventory)
+        self._items = {item.place.key: item for item in folder.items()}
+        self._true_shapes = folder.attributes.get("mcore_data")
+        wrapped = [found[1] for key in self._items if (found := _WRAPPERS.match(key))]
+        self._spelling = DistSpelling(prefix=min(wrapped, key=len, default=""))
+        self._is_empty: dict[tuple[str, int], bool] = {}
+
+    def checkpoint(self, is_marked: bool) -> Checkpoint:
+        if (
+            not is_marked
+            and COMMON not in self._source.listing
+            and _COMMON_INSIDE not in self._items
+        ):
+            raise CheckpointError(
+                f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp or "
+                "fsdp_dtensor format, which reshard does not convert. Have Megatron-LM save it "
+                "as torch_dist, or pass --from dcp for the tensors as they are stored."
+            )
+        common = self._common()
+        refuse_old_order(common, self._source.folder)
+        tensors: dict[tuple[str, str | None], _Stored] = {}
+        others: list[Entry] = []
+        empty_states = []
+        for key, item in self._items.items():
+            state = _NAMED_STATE.fullmatch(key)
+            if isinstance(item.content, Node) and (state or not _OPTIMIZER.match(key)):
+                tensors |= self._unstacked(
+                    item, item.content, *(state.groups() if state else (None, key))
+                )
+            elif _OPTIMIZER.match(key):
+                others.append(_unnamed_state(item))
+            elif "._extra_state/" in key and self._holds_nothing(item):
+                empty_states.append(key)
+            else:
+                others.append(Entry(key, Kind.OTHER, item.content, place=item.place))
+        entries = [*self._entries(self._with_halves_joined(tensors)), *others]
+        args = Args.within(common)
+        origin = Origin(
+            common,
+            args,
+            args.mesh,
+            args.expert_tp,
+            self._spelling._replace(empty_states=empty_states),
+            unnamed_optimizer=self._unnamed_optimizer(others),
+        )
+        names = {entry.name for entry in entries}
+        entries += [entry for entry in common_entries(common) if entry.name not in names]
+        ranks = count_ranks(self._inventory)
+        checkpoint = megatron_checkpoint(self._inventory, "megatron", entries, origin, ranks=ranks)
+        if is_marked:
+            self._inventory.index(BACKENDS)
+            return checkpoint
+        return checkpoint.warn(
+            f"{self._source.path(BACKENDS)} is missing or damaged. Only Megatron needs it."
+        )
+
+    def _common(self) -> Mapping[Any, Any]:
+        inside = self._items.pop(_COMMON_INSIDE, None)
+        if inside is None or COMMON in self._source.listing:
+            common = self._inventory.parsed(COMMON, load_torch)
+        else:
+            common = self._object(inside)
+        return common if isinstance(common, dict) else {}
+
+    def _object(self, item: Item) -> Any:
+        """Megatron saves an object as a list of one."""
+        if not isinstance(item.content, Saved):
+            return None
+        try:
+            value = load_torch(self._source.reader.window(item.content.span))
+        except CheckpointError as error:
+            self._inventory.damage(item.content.span.file, str(error), item.place.key)
+            return None
+        return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+    def _holds_nothing(self, item: Item) -> bool:
+        """There is one for each layer and expert, so those of a module go by their length."""
+        if not isinstance(item.content, Saved):
+            return True
+        kind = parse(item.place.key.partition("/")[0]).rest, item.content.span.length
+        if kind not in self._is_empty:
+            self._is_empty[kind] = is_empty_state(self._object(item))
+        return self._is_empty[kind]
+
+    def _unstacked(
+        self, item: Item, tensor: Node, slot: str | None, model_key: str
+    ) -> dict[tuple[str, str | None], _Stored]:
+        stored = _Stored(tensor.dtype, tensor.shape, item.shards)
+        if slot is not None:
+            if item.place.key.startswith("chained_"):
+                self._spelling = self._spelling._replace(is_chained=True)
+            stored = self._unflattened(item.place.key, stored, model_key)
+        if slot in ("param", "fp32_param"):
+            self._spelling = self._spelling._replace(master=slot)
+            slot = "master" if tensor.dtype in CASTABLE else REMAINDER
+        key = parse(model_key.removeprefix(self._spelling.prefix))
+        if key.block and key.layer is None:
+            stacked = self._spelling.stacked_blocks | {key.block}
+            self._spelling = self._spelling._replace(stacked_blocks=stacked)
+        if key.expert is not None:
+            self._spelling = self._spelling._replace(stacks_experts=False)
+        parts = _unstack(key, stored, f"{self._source.path(INDEX)}: {item.place.key}")
+        return {(name, slot): part for name, part in parts}
+
+    def _unflattened(self, key: str, stored: _Stored, model_key: str) -> _Stored:
+        """Flattened state is a grid of equal blocks, with each block's elements as a last axis."""
+        about = self._true_shapes.get(key) if isinstance(self._true_shapes, dict) else None
+        shape = about.get(TRUE_SHAPE) if isinstance(about, dict) else None
+        if shape is None:
+            return stored
+        grid = stored.shape[:-1]
+        if not (
+            is_shape(shape)
+            and len(shape) == len(grid)
+            and 0 < prod(shape) == prod(stored.shape)
+            and not any(size % pieces for size, pieces in zip(shape, grid, strict=True))
+            and all(s.box.shape[:-1] == (1,) * len(grid) for s in stored.shards)
+            and all(len(s.box.offset) == len(stored.shape) for s in stored.shards)
+        ):
+            raise CheckpointError(
+                f"{self._source.path(INDEX)} is damaged: {key} is stored as {list(stored.shape)}, "
+                f"which is no flattened form of {model_key}."
+            )
+        self._spelling = self._spelling._replace(is_flattened=True)
+        block = tuple(size // pieces for size, pieces in zip(shape, grid, strict=True))
+        shards = [
+            shard._replace(
+                box=Box(
+                    tuple(at * size for at, size in zip(shard.box.offset, block, strict=False)),
+                    block,
+                ),
+                data=ops.reshape(shard.data, shard.box.shape[-1:]),
+                flat=range(shard.box.offset[-1], shard.box.stop[-1]),
+            )
+            for shard in stored.shards
+        ]
+        return _Stored(stored.dtype, tuple(shape), shards)
+
+    def _with_halves_joined(
+        self, tensors: dict[tuple[str, str | None], _Stored]
+    ) -> dict[tuple[str, str | None], _Stored]:
+        """`singleton_local_shards` stores the gate as `_w` and the up projection as `_v`."""
+        for name, slot in [pair for pair in tensors if re.search(r"linear_fc1\.\w+_w$", pair[0])]:
+            gate, up = tensors[name, slot], tensors.get((f"{name[:-2]}_v", slot))
+            if up is None or gate[:2] != up[:2] or not gate.shape:
+                self._inventory.damage(name, f"{name} has no {name[:-2]}_v of its shape beside it.")
+                continue
+            down = replaced((0,) * len(gate.shape), 0, gate.shape[0])
+            moved = [shard._replace(box=shard.box.shifted(down)) for shard in up.shards]
+            del tensors[name, slot], tensors[f"{name[:-2]}_v", slot]
+            shape = replaced(gate.shape, 0, 2 * gate.shape[0])
+            tensors[name[:-2], slot] = _Stored(gate.dtype, shape, [*gate.shards, *moved])
+            self._spelling = self._spelling._replace(stacks_experts=False)
+        return tensors
+
+    def _entries(self, tensors: Mapping[tuple[str, str | None], _Stored]) -> Iterator[Entry]:
+        for parameter, slot in sorted(tensors, key=lambda pair: _order(*pair)):
+            dtype, shape, shards = tensors[parameter, slot]
+            name = parameter if slot is None else f"{parameter}.{slot}"
+            tensor = Inventory.tensor(self._inventory, name, dtype, shape, shards)
+            if slot is None:
+                yield Entry(name, Kind.WEIGHT, tensor, shards)
+            else:
+                yield Entry(name, Kind.OPTIMIZER, tensor, shards, None, parameter, slot)
+
+    def _unnamed_optimizer(self, others: Iterable[Entry]) -> str | None:
+        unnamed = [entry for entry in others if entry.kind is Kind.OPTIMIZER]
+        if not unnamed:
+            return None
+        layout = "dp_reshardable" if any(e.is_tensor for e in unnamed) else "dp_zero_gather_scatter"
+        return (
+            f"The optimizer state in {self._source.folder} is {layout}: flat buckets that record "
+            "no parameter names, which serve only the model, format and layout that saved them. "
+            "Pass --state model for the weights alone, or have Megatron-LM save it again with "
+            "--dist-ckpt-optim-fully-reshardable."
+        )
+
+
+def _order(name: str, slot: str | None) -> tuple[Any, ...]:
+    key = parse(name)
+    section = 0 if "embedding." in name else 1 if key.block else 2
+    return slot is not None, section, key.block, key.layer or 0, key.expert or 0, name, slot or ""
+
+
+def _unnamed_state(item: Item) -> Entry:
+    place, content, shards = item
+    if isinstance(content, Node):
+        try:
+            content = assemble(place.key, content.dtype, content.shape, shards)
+        except CheckpointError:
+            content = item.content
+    parameter, _, slot = place.key.rpartition(".")
+    return Entry(place.key, Kind.OPTIMIZER, content, shards, place, parameter, slot)
+
+
+def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stored]]:
+    axes = ["layer"] * (bool(key.block) and key.layer is None)
+    axes += ["expert"] * (bool(key.experts) and key.expert is None)
+    if not axes:
+        yield key.spelled(), stored
+        return
+    depth, whole = len(axes), Box.whole(stored.shape)
+    counts = stored.shape[:depth]
+    fits = all(whole.contains(shard.box) for shard in stored.shards)
+    if len(counts) < depth or not 0 < prod(counts) <= _MOST_STACKED or not fits:
+        raise CheckpointError(
+            f"{where} has the shape {list(stored.shape)}, which is no stack of {axes[-1]}s "
+            "that holds its chunks. The index is damaged."
+        )
+    shards: dict[Shape, list[Shard]] = {at: [] for at in itertools.product(*map(range, counts))}
+    for shard in stored.shards:
+        for at, part in _slabs(shard, depth):
+            shards[at].append(part)
+    for at, parts in shards.items():
+        numbers: dict[str, Any] = dict(zip(axes, at, strict=True))
+        yield key._replace(**numbers).spelled(), _Stored(stored.dtype, stored.shape[depth:], parts)
+
+
+def _slabs(shard: Shard, depth: int) -> Iterator[tuple[Shape, Shard]]:
+    """The shard's part of each layer or expert. Megatron's own chunks lie in one."""
+    offset, shape = shard.box
+    inner = Box(offset[depth:], shape[depth:])
+    for index, at in enumerate(itertools.product(*map(range, offset[:depth], shard.box.stop))):
+        if shard.flat is None:
+            rows = ops.reshape(shard.data, (prod(shape[:depth]), *inner.shape))
+            data = ops.reshape(ops.narrow(rows, 0, index, 1), inner.shape)
+            yield at, shard._replace(box=inner, data=data)
+            continue
+        first = index * inner.volume
+        start, stop = max(shard.flat.start, first), min(shard.flat.stop, first + inner.volume)
+        if start < stop:
+            data = ops.narrow(shard.data, 0, start - shard.flat.start, stop - start)
+            yield at, shard._replace(box=inner, data=data, flat=range(start - first, stop - first))

@@ -1,0 +1,137 @@
+"""Writing torch_dist. Megatron loads it at any layout, so that only decides the chunks."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from reshard._containers.torch_save import torch_file
+from reshard._core import ops
+from reshard._core.box import Box
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree
+from reshard._core.graph import Mosaic, Node
+from reshard._core.output import OutputFile
+from reshard._core.training import MASTER
+from reshard._formats.contract import Target, Written
+from reshard._formats.dcp.write import folder_files
+from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
+from reshard._formats.megatron.keys import Key
+from reshard._formats.megatron.plan import Plan, common_state, is_common, is_named, planned
+from reshard._formats.megatron.ranks import Rank
+from reshard._formats.megatron.stacks import Stack, extra_state_keys, spelling_for, stacks_of
+from reshard._formats.megatron.training import optimizer_settings
+from reshard._layout.blocks import Block, Layout
+
+_BACKENDS = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+_NO_STATE = Tree([None])
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    plan = planned(checkpoint, target, splits_latent=False)
+    writer = _DistWriter(plan)
+    entries = list(writer.entries())
+    ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
+    layout = Layout(ranks, lambda entry: writer.blocks[entry.name])
+    attributes = {"planner_data": None, "mcore_data": writer.true_shapes}
+    files = [
+        *folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes),
+        torch_file(
+            f"{plan.folder}/{COMMON}", optimizer_settings(common_state(plan, is_dist=True), plan)
+        ),
+        OutputFile(f"{plan.folder}/{BACKENDS}", json.dumps(_BACKENDS).encode(), commits=True),
+        plan.tracker,
+    ]
+    return Written(files, plan.checkpoint, plan.folder)
+
+
+class _DistWriter:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._spelling = plan, spelling_for(plan)
+        self.blocks: dict[str, Sequence[Block]] = {}
+        self.true_shapes: dict[str, Any] = {}
+
+    def entries(self) -> Iterator[Entry]:
+        checkpoint = self._plan.checkpoint
+        slots: dict[str | None, list[Entry]] = {}
+        for entry in checkpoint.entries.values():
+            if is_named(entry):
+                slots.setdefault(entry.slot, []).append(entry)
+            elif not is_common(entry):
+                yield self._as_stored(entry)
+        for slot, entries in slots.items():
+            stacks = stacks_of(entries, self._spelling)
+            own = self._spelling.master if slot in (MASTER, REMAINDER) else slot
+            for stack in stacks:
+                yield from self._tensors(f"optimizer.state.{own}." * bool(slot), stack)
+            if slot is None:
+                for key in dict.fromkeys((*self._spelling.empty_states, *extra_state_keys(stacks))):
+                    if key not in checkpoint.entries:
+                        yield Entry(key, Kind.OTHER, _NO_STATE, place=Place(key))
+
+    def _tensors(self, prefix: str, stack: Stack) -> Iterator[Entry]:
+        key, tensor = self._chained(stack) * bool(prefix) + prefix + stack.key, stack.tensor()
+        depth = len(stack.counts)
+        if prefix and self._spelling.is_flattened:
+            self.true_shapes[key] = {TRUE_SHAPE: tensor.shape}
+            own = tensor.shape[depth:]
+            slab = (1,) * len(tensor.shape) + (Box.whole(own).volume,)
+            blocks = [
+                Block(Box(at + (0,) * (len(own) + 1), slab), self._holders(member, 0, 1))
+                for at, (member, _) in stack.members.items()
+            ]
+            yield self._entry(key, ops.reshape(tensor, stack.counts + slab[depth:]), blocks)
+            return
+        first = next(iter(stack.members.values()))[0]
+        if not self._spelling.stacks_experts and self._plan.cut_of(first)[0].parts == 2:
+            halves = ops.unweave(tensor, [tensor.shape[depth] // 2] * 2, depth, 1)
+            for suffix, half in zip(("_w", "_v"), halves, strict=True):
+                yield self._entry(key + suffix, half, [Block(half.box, self._holders(first, 0, 1))])
+            return
+        blocks = []
+        for at, (member, entry) in stack.members.items():
+            cut, ranks = self._plan.cut_of(member)
+            is_cut = (
+                cut.axis is not None
+                and ranks > 1
+                and entry.tensor.shape == self._plan.cuts.shapes[member.spelled()]
+            )
+            for rank in range(ranks if is_cut else 1):
+                holders = self._holders(member, rank, ranks if is_cut else 1)
+                for offset, shape in (
+                    cut.boxes(entry.tensor.shape, ranks, rank) if is_cut else [entry.tensor.box]
+                ):
+                    blocks.append(Block(Box(at + offset, (1,) * depth + shape), holders))
+        yield self._entry(key, tensor, blocks)
+
+    def _chained(self, stack: Stack) -> str:
+        """Older releases number the optimizers of dense weights and of experts in the keys."""
+        first = next(iter(stack.members.values()))[0]
+        is_chained = self._spelling.is_chained and self._plan.mesh.ep > 1
+        return f"chained_{int(bool(first.experts))}." if is_chained else ""
+
+    def _holders(self, key: Key, position: int, ranks: int) -> tuple[int, ...]:
+        plan, mesh = self._plan, self._plan.mesh
+        stage, own = plan.chunk_of(key) % mesh.pp, plan.expert_rank(key)
+        return tuple(
+            Rank(stage, expert, tensor).number(mesh)
+            for expert in (range(mesh.ep) if own is None else [own])
+            for tensor in range(position, mesh.tp, ranks)
+        )
+
+    def _as_stored(self, entry: Entry) -> Entry:
+        """A flat bucket keeps its chunks, and so the gaps between them."""
+        if not entry.is_tensor:
+            return entry
+        shards, mesh = [shard for shard in entry.shards if not shard.replica], self._plan.mesh
+        boxes, old = tuple(shard.box for shard in shards), entry.tensor
+        tensor = Mosaic(old.dtype, old.shape, boxes, [shard.data for shard in shards])
+        ranks = range(mesh.pp * mesh.ep * mesh.tp)
+        return self._entry(entry.name, tensor, [Block(box, ranks) for box in boxes])
+
+    def _entry(self, key: str, tensor: Node, blocks: Sequence[Block]) -> Entry:
+        self.blocks[key] = blocks
+        return Entry(key, Kind.WEIGHT, tensor, place=Place(key))

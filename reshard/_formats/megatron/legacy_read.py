@@ -1,0 +1,263 @@
+"""Reading the legacy format: each rank's own state dict, with local layer and expert numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.inert import Tensor
+from reshard._core import ops
+from reshard._core.box import replaced
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place, Saved, Tree, dotted
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.graph import Damaged, Node
+from reshard._core.spans import Span
+from reshard._formats.contract import Source
+from reshard._formats.inventory import Inventory
+from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
+from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
+from reshard._formats.megatron.legacy_files import RankFile, open_rank_files
+from reshard._formats.megatron.origin import (
+    Origin,
+    common_entries,
+    is_empty_state,
+    megatron_checkpoint,
+)
+from reshard._formats.megatron.ranks import FOLDERS, OPTIMIZER_FILES, Rank
+from reshard._formats.rank_files import Local, look_alike, shards_of
+
+_OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
+_OLD_GROUPED = re.compile(r"((?:.*\.)?mlp\.experts)\.weight([12])")
+_MOST_EXPERTS = 100_000
+
+
+class _Piece(NamedTuple):
+    rank: Rank
+    file: str
+    chunk: int
+    """In the model's order."""
+    data: Node
+
+
+def detect(source: Source) -> bool:
+    return source.file is None and any(
+        at.is_folder and re.fullmatch(FOLDERS, name) for name, at in source.listing.items()
+    )
+
+
+def read(source: Source) -> Checkpoint:
+    return _LegacyReader(Inventory(source)).checkpoint()
+
+
+class _LegacyReader:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._source = inventory, inventory.source
+        self._files, self._args, self._mesh, self._expert_tp = open_rank_files(inventory)
+        self._pieces: dict[Key, list[_Piece]] = {}
+        self._others: list[Entry] = []
+        self._stages: list[int] = []
+        self._expert_style = "sequential"
+        self._unknown: list[str] = []
+
+    def checkpoint(self) -> Checkpoint:
+        self._collect()
+        self._drop_copies()
+        shapes = {key.spelled(): pieces[0].data.shape for key, pieces in self._pieces.items()}
+        splits_latent = self._splits_latent(shapes)
+        cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated)
+        weights = [self._joined(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
+        self._check_layers()
+        own = [entry for file in self._files.values() for entry in self._own_values(file)]
+        first = next(iter(self._files.values()), RankFile("", {}, {}))
+        common = {key: value for key, value in first.values.items() if key not in _OF_ONE_RANK}
+        unnamed = (
+            f"The optimizer state in {self._source.folder} records no parameter names, so it "
+            "serves only the model, format and layout that saved it. Pass --state model for the "
+            "weights alone."
+        )
+        origin = Origin(
+            common,
+            self._args,
+            self._mesh,
+            self._expert_tp,
+            stages=self._stages,
+            expert_style=self._expert_style,
+            splits_latent=splits_latent,
+            unnamed_optimizer=unnamed if any(e.kind is Kind.OPTIMIZER for e in own) else None,
+        )
+        entries = [*weights, *common_entries(common), *own, *self._others]
+        ranks = self._mesh.pp * self._mesh.ep * self._mesh.tp
+        result = megatron_checkpoint(
+            self._inventory, "megatron-legacy", entries, origin, ranks=ranks
+        )
+        if self._unknown:
+            return result.warn(f"It is not known how the ranks divide {some_of(self._unknown)}.")
+        return result
+
+    def _collect(self) -> None:
+        """Chunk 0 of every stage comes first in the model, then chunk 1 of every stage."""
+        stages: dict[int, list[tuple[Rank, RankFile]]] = {}
+        for rank, file in self._files.items():
+            stages.setdefault(rank.stage, []).append((rank, file))
+        before: Counter[str] = Counter()
+        for chunk in range(self._mesh.vpp * self._mesh.pp):
+            local, stage = divmod(chunk, self._mesh.pp)
+            held = [
+                (rank, file.name, key, data)
+                for rank, file in stages.get(stage, ())
+                for key, data in self._tensors(file, local)
+            ]
+            layers: Counter[str] = Counter()
+            experts = 1 + max((key.expert or 0 for _, _, key, _ in held), default=0)
+            for rank, name, key, data in held:
+                if key.layer is not None:
+                    layers[key.block] = max(layers[key.block], key.layer + 1)
+                    key = key._replace(layer=before[key.block] + key.layer)
+                if key.expert is not None:
+                    key = key._replace(expert=rank.expert * experts + key.expert)
+                self._pieces.setdefault(key, []).append(_Piece(rank, name, chunk, data))
+            if not held:  # A lost stage must not give its numbers to the next.
+                before["decoder"] += (self._args.size("num_layers") or 0) // (
+                    self._mesh.vpp * self._mesh.pp
+                )
+            before += layers
+            self._stages.append(layers["decoder"])
+
+    def _tensors(self, file: RankFile, chunk: int) -> Iterator[tuple[Key, Node]]:
+        state = file.chunks.get(chunk, {})
+        for name, value in state.items():
+            if "_extra_state" in name or not isinstance(value, Tensor):
+                if not is_empty_state(value):
+                    path = ("model" if self._mesh.vpp == 1 else f"model{chunk}", name)
+                    self._others.append(_of_one_rank(file, path, value))
+                continue
+            key = parse(name)
+            if found := _OLD_GROUPED.fullmatch(key.rest):
+                self._expert_style = "old-grouped"
+                yield from self._old_experts(key, value.node, found[1], found[2], file, state)
+                continue
+            if key.experts and name == key.grouped():
+                self._expert_style = "grouped"
+            yield key, value.node
+
+    def _old_experts(
+        self,
+        key: Key,
+        data: Node,
+        experts: str,
+        which: str,
+        file: RankFile,
+        state: Mapping[str, Any],
+    ) -> Iterator[tuple[Key, Node]]:
+        """The old grouped GEMM keeps a rank's experts end to end, each as [in, out]."""
+        router = state.get(key.spelled().rpartition("experts.")[0] + "router.weight")
+        total = router.node.shape[0] if isinstance(router, Tensor) and router.node.shape else 0
+        count = total // self._mesh.ep
+        hidden_axis = 0 if which == "1" else 1
+        if (
+            len(data.shape) != 2
+            or not 0 < count <= _MOST_EXPERTS
+            or data.shape[1 - hidden_axis] % count
+        ):
+            raise CheckpointError(
+                f"{self._source.path(file.name)}: {key.spelled()} is {list(data.shape)}, "
+                f"which does not hold this rank's share of {total} experts."
+            )
+        each = replaced(data.shape, 1 - hidden_axis, data.shape[1 - hidden_axis] // count)
+        stack = ops.reshape(data, (count, *each))
+        for expert in range(count):
+            weight = ops.permute(ops.reshape(ops.narrow(stack, 0, expert, 1), each), (1, 0))
+            yield Key(key.block, key.layer, experts, expert, f"linear_fc{which}.weight"), weight
+
+    def _drop_copies(self) -> None:
+        """The last stage repeats the embedding: as a tied output layer, and for its MTP layers."""
+        embedding = self._pieces.get(parse(EMBEDDING), [])
+        embedding[:] = [piece for piece in embedding if piece.chunk == embedding[0].chunk]
+        is_tied = self._args.is_tied
+        if is_tied is None and self._source.config is not None:
+            is_tied = self._source.config.values.get("tie_word_embeddings") is True
+        output = self._pieces.get(parse(OUTPUT), [])
+        if is_tied and len(output) == len(embedding) > 0:
+            pairs = zip(output, embedding, strict=True)
+            if all(look_alike(one.data, other.data, self._source.reader) for one, other in pairs):
+                del self._pieces[parse(OUTPUT)]
+
+    def _splits_latent(self, shapes: Mapping[str, tuple[int, ...]]) -> bool | None:
+        """A whole down projection has a row for each latent, and more for the rotary key."""
+        name = next((name for name in shapes if name.endswith("linear_kv_down_proj.weight")), "")
+        down, up = shapes.get(name, ()), shapes.get(name.replace("_down_", "_up_"), ())
+        if self._mesh.tp == 1 or len(down) != 2 or len(up) != 2:
+            return None
+        config = self._source.config.values if self._source.config else {}
+        rotary = self._args.size("qk_pos_emb_head_dim") or config.get("qk_rope_head_dim")
+        return down[0] < up[1] + (rotary if type(rotary) is int else 1)
+
+    def _joined(self, key: Key, pieces: list[_Piece], cut: Cut | None) -> Entry:
+        name, first = key.spelled(), pieces[0].data
+        ranks = self._expert_tp if key.experts else self._mesh.tp
+        if cut is None and ranks > 1:
+            self._unknown.append(name)
+            reason = (
+                f"{name} is no parameter of Megatron's own modules, so it is not known how "
+                f"{ranks} ranks divide it. Leave it out with --exclude, or describe the files "
+                "with --from-layout."
+            )
+            return Entry(name, Kind.WEIGHT, Damaged(first.dtype, first.shape, reason))
+        cut = cut if cut and ranks > 1 else WHOLE
+        shape = first.shape
+        if cut.axis is not None:
+            shape = replaced(shape, cut.axis, shape[cut.axis] * ranks)
+        shards = shards_of(
+            [
+                Local(
+                    rank.number(self._mesh),
+                    file,
+                    data,
+                    cut.boxes(shape, ranks, rank.tensor % ranks),
+                )
+                for rank, file, _, data in pieces
+            ]
+        )
+        tensor = self._inventory.tensor(name, first.dtype, shape, shards)
+        return Entry(name, Kind.WEIGHT, tensor, shards)
+
+    def _check_layers(self) -> None:
+        """A lost stage leaves no gap in any tensor."""
+        stated, found, folder = (
+            self._args.size("num_layers"),
+            sum(self._stages),
+            self._source.folder,
+        )
+        if found and stated not in (None, found):
+            reason = f"The rank files in {folder} hold {found} layers, but their args say {stated}."
+        elif (
+            found
+            and not self._args.fields
+            and not any(key.rest.startswith("decoder.final_layernorm") for key in self._pieces)
+        ):
+            reason = f"The rank files in {folder} lack decoder.final_layernorm."
+        else:
+            return
+        self._inventory.damage("layers", f"{reason} A pipeline stage may be missing.")
+
+    def _own_values(self, file: RankFile) -> Iterator[Entry]:
+        for key in _OF_ONE_RANK:
+            if file.values.get(key) is not None:
+                entry = _of_one_rank(file, (key,), file.values[key])
+                if key == "optimizer":
+                    entry = entry._replace(kind=Kind.OPTIMIZER, parameter=file.folder, slot=key)
+                yield entry
+        inside = self._source.child(file.folder)
+        for name in inside.matching(OPTIMIZER_FILES):
+            size = self._inventory.sizes[f"{file.folder}/{name}"] = (
+                inside.reader.size_of(inside.path(name)) or 0
+            )
+            content, place = Saved(Span(inside.path(name), 0, size)), Place(name, None, file.folder)
+            yield Entry(
+                f"{file.folder}.{name}", Kind.OPTIMIZER, content, (), place, file.folder, name
+            )
+
+
+def _of_one_rank(file: RankFile, path: tuple[str, ...], value: Any) -> Entry:
+    place = Place(dotted(path), path, file.folder)
+    return Entry(f"{file.folder}.{place.key}", Kind.OTHER, Tree(value), place=place)

@@ -1,0 +1,181 @@
+"""What the two readers share, and what they keep for the writers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.inert import Tensor
+from reshard._core.checkpoint import (
+    Checkpoint,
+    Entry,
+    Kind,
+    ModelConfig,
+    Nesting,
+    Place,
+    Tree,
+    dotted,
+)
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import Node
+from reshard._formats.contract import Source
+from reshard._formats.inventory import Inventory
+from reshard._formats.megatron.args import OWN_KEY, Args
+from reshard._formats.megatron.config import (
+    FOREIGN_FLAGS,
+    Undetermined,
+    contradiction,
+    derived_config,
+    foreign_setting,
+)
+from reshard._layout.mesh import Mesh
+from reshard._storage import files
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+STEP_FOLDERS = rf"iter_\d+|{RELEASE}"
+
+_NESTING = Nesting(optimizer=("optimizer", "state"))
+_LONGEST_YAML = 1_000_000
+_SMALLEST_FP8_STATE = 9
+
+
+class DistSpelling(NamedTuple):
+    """The choices in a torch_dist checkpoint's keys."""
+
+    prefix: str = ""
+    stacked_blocks: frozenset[str] = frozenset()
+    stacks_experts: bool = True
+    """False with `singleton_local_shards`, which also stores gate and up apart."""
+    master: str = "param"
+    is_flattened: bool = False
+    is_chained: bool = False
+    empty_states: Sequence[str] = ()
+    """The keys of the `_extra_state` entries that hold nothing."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a Megatron checkpoint was saved."""
+
+    common: Mapping[Any, Any]
+    args: Args
+    mesh: Mesh
+    expert_tp: int
+    dist: DistSpelling | None = None
+    stages: Sequence[int] | None = None
+    """Legacy: the number of layers in each model chunk, in the model's order."""
+    expert_style: str | None = None
+    """Legacy: `sequential`, `grouped` or `old-grouped`."""
+    splits_latent: bool | None = None
+    unnamed_optimizer: str | None = None
+    """Why the optimizer state serves only this format and layout."""
+    is_release: bool = False
+    weights: Mapping[str, Node] = field(default_factory=dict)
+
+
+def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
+    return checkpoint.extras.get("megatron") if checkpoint else None
+
+
+def common_entries(common: Mapping[Any, Any]) -> Iterator[Entry]:
+    for key, value in common.items():
+        is_opened = key == "optimizer" and isinstance(value, dict)
+        parts = (
+            {(key, inner): part for inner, part in value.items()} if is_opened else {(key,): value}
+        )
+        for path, part in parts.items():
+            if key != OWN_KEY:
+                yield Entry(dotted(path), Kind.OTHER, Tree(part), place=Place(dotted(path), path))
+
+
+def is_empty_state(value: Any) -> bool:
+    """Without FP8, Transformer Engine's `_extra_state` is None, no bytes, or a pickled None."""
+    return value is None or (isinstance(value, Tensor) and value.node.nbytes < _SMALLEST_FP8_STATE)
+
+
+def refuse_old_order(common: Mapping[Any, Any], where: str) -> None:
+    version = common.get("checkpoint_version")
+    if isinstance(version, int | float) and version < 2:
+        raise CheckpointError(
+            f"{where} has checkpoint_version {version}, whose QKV rows are in an order that "
+            "reshard does not read. Load and save it once with Megatron-LM."
+        )
+
+
+def megatron_checkpoint(
+    inventory: Inventory,
+    format_name: str,
+    entries: Sequence[Entry],
+    origin: Origin,
+    **fields: Any,
+) -> Checkpoint:
+    source, args = inventory.source, origin.args
+    origin = replace(
+        origin,
+        is_release=files.basename(source.folder) == RELEASE,
+        weights={entry.name: entry.tensor for entry in entries if entry.kind is Kind.WEIGHT},
+    )
+    extras: dict[str, Any] = {
+        "megatron": origin,
+        "vocab_multiple": args.size("make_vocab_size_divisible_by"),
+        "unnamed_optimizer": origin.unnamed_optimizer,
+    }
+    config, version = source.config, origin.common.get("checkpoint_version")
+    if config is None:
+        try:
+            config = ModelConfig(derived_config(args))
+        except Undetermined as lack:
+            extras["config_lacks"] = f"Megatron's args {lack}."
+    settings = args if args.saved is not None else Args({**args.fields, **_yaml_flags(source)})
+    extras["rotary_interleaved"] = settings.flag("rotary_interleaved")
+    extras["naming_refusal"] = _naming_refusal(settings, source)
+    checkpoint = inventory.checkpoint(
+        format_name,
+        entries,
+        _NESTING,
+        config=config,
+        writer=f"checkpoint_version {version}" if type(version) is float else None,
+        layout=origin.mesh.sizes if args.size("tensor_model_parallel_size") else None,
+        extras={key: value for key, value in extras.items() if value},
+        **fields,
+    )
+    if source.config is not None or config is None:
+        return checkpoint
+    checkpoint = checkpoint.note(
+        f"Derived a {config.values['model_type']} config from Megatron's args"
+    )
+    if args.text("tokenizer_type") == "NullTokenizer" and args.vocab == args.size("vocab_size"):
+        return checkpoint.warn(
+            f"The config has the vocab_size in Megatron's args, {args.vocab:,}. Some releases' "
+            "NullTokenizer adds an end-of-document token: to keep its row, pass --config."
+        )
+    return checkpoint
+
+
+def _naming_refusal(args: Args, source: Source) -> str | None:
+    if setting := foreign_setting(args):
+        return (
+            f"{source.folder} was trained with {setting}, so its weights would mean something "
+            "else under other names. Pass --names keep."
+        )
+    if source.config and (difference := contradiction(args, source.config.values)):
+        return (
+            f"{source.config.path} is not the config of {source.folder}: {difference}. "
+            "Pass the right one with --config."
+        )
+    return None
+
+
+def _yaml_flags(source: Source) -> dict[str, bool]:
+    """Megatron-Bridge and NeMo save their settings as YAML, in the place of `args`."""
+    flags = "|".join((*FOREIGN_FLAGS, "rotary_interleaved")).encode()
+    nemo = files.join(files.parent(source.folder), "context", "model.yaml")
+    for path in (source.path("run_config.yaml"), nemo):
+        if 0 < (size := files.file_size(path) or 0) <= _LONGEST_YAML:
+            text = source.reader.open(path).read(0, size)
+            found = re.findall(rb"(?m)^ *(%s): *[Tt]rue\b" % flags, text)
+            return {name.decode(): True for name in found}
+    return {}

@@ -1,0 +1,101 @@
+"""torch_dist's keys: layers and experts as axes of one tensor, each with its extra state."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from reshard._core import ops
+from reshard._core.box import Box, Shape
+from reshard._core.checkpoint import Entry
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Mosaic, Node
+from reshard._formats.megatron.cuts import LINEAR_MODULES
+from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.origin import DistSpelling
+from reshard._formats.megatron.plan import Plan
+
+
+class Stack(NamedTuple):
+    key: str
+    members: Mapping[Shape, tuple[Key, Entry]]
+    """By position on the leading axes."""
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(1 + max(positions) for positions in zip(*self.members, strict=True))
+
+    def tensor(self) -> Node:
+        first, counts = next(iter(self.members.values()))[1], self.counts
+        dtype, shape = first.tensor.dtype, first.tensor.shape
+        for _, entry in self.members.values():
+            if (entry.tensor.dtype, entry.tensor.shape) != (dtype, shape):
+                raise ConversionError(
+                    f"Megatron stacks {first.name} and {entry.name} as {self.key}, but they differ "
+                    "in shape or dtype."
+                )
+        if len(self.members) < prod(counts):
+            raise ConversionError(
+                f"Megatron stacks all {prod(counts):,} of {self.key}, but only "
+                f"{len(self.members):,} "
+                "are there. Take all layers and experts, or none."
+            )
+        if not counts:
+            return first.tensor
+        slab, corner = (1,) * len(counts) + shape, (0,) * len(shape)
+        boxes = tuple(Box(at + corner, slab) for at in self.members)
+        parts = [ops.reshape(entry.tensor, slab) for _, entry in self.members.values()]
+        return Mosaic(dtype, counts + shape, boxes, parts)
+
+
+def spelling_for(plan: Plan) -> DistSpelling:
+    """Megatron stacks the layers unless its job lists which of them have experts."""
+    if plan.model and plan.model.dist:
+        return plan.model.dist
+    layers: dict[int | None, set[str]] = {}
+    for key in map(parse, plan.cuts.shapes):
+        if key.block == "decoder":
+            layers.setdefault(key.layer, set()).add(key.rest)
+    kinds = set(map(frozenset, layers.values()))
+    pattern = plan.origin.args.fields.get("moe_layer_freq") if plan.origin else None
+    config = plan.checkpoint.config.values if plan.checkpoint.config else {}
+    is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
+    is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))
+    return DistSpelling(stacked_blocks=frozenset(["decoder"] * is_stacked))
+
+
+def stacks_of(entries: Iterable[Entry], spelling: DistSpelling) -> list[Stack]:
+    """The entries are weights, or one slot of their state."""
+    stacks: dict[str, dict[Shape, tuple[Key, Entry]]] = {}
+    for entry in entries:
+        key = parse(entry.parameter or entry.name)
+        stored, at = _position(key, spelling)
+        stacks.setdefault(spelling.prefix + stored.spelled("experts"), {})[at] = key, entry
+    return [Stack(key, members) for key, members in stacks.items()]
+
+
+def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
+    """Megatron asks for one of each linear layer, and Transformer Engine also of some others."""
+    modules: dict[str, Shape] = {}
+    for stack in stacks:
+        key, module = next(iter(stack.members.values()))[0], stack.key.rpartition(".")[0]
+        is_linear = (
+            key.module in LINEAR_MODULES - {"output_layer"} and "layer_norm_" not in key.parameter
+        )
+        if is_linear or key.module.endswith("norm"):
+            modules[module] = stack.counts
+        if key.module == "linear_proj":
+            modules[module.removesuffix("linear_proj") + "core_attention"] = stack.counts
+    for module, counts in modules.items():
+        sizes = ".".join(map(str, counts or (1,)))
+        for at in itertools.product(*map(range, counts or (1,))):
+            yield f"{module}._extra_state/shard_{'.'.join(map(str, at))}_{sizes}"
+
+
+def _position(key: Key, spelling: DistSpelling) -> tuple[Key, Shape]:
+    at: Shape = ()
+    if key.layer is not None and key.block in spelling.stacked_blocks:
+        at, key = (key.layer,), key._replace(layer=None)
+    if key.expert is not None and spelling.stacks_experts:
+        at, key = (*at, key.expert), key._replace(expert=None)
+    return key, at

@@ -1,0 +1,169 @@
+"""Meta's consolidated.NN.pth: each tensor-parallel rank's own state dict, beside params.json."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from reshard._containers.json_files import read_object
+from reshard._containers.pickles.inert import Tensor
+from reshard._containers.torch_load import load_torch
+from reshard._core.box import Box, replaced
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, ModelConfig, Nesting
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import Damaged, Node
+from reshard._core.spans import Window
+from reshard._formats.contract import Format, Source
+from reshard._formats.inventory import Inventory
+from reshard._formats.rank_files import Local, shards_of
+from reshard._layout.grids import Split
+
+_FILES = r"consolidated\.(\d\d)\.pth"
+_PARAMS = "params.json"
+_EMBEDDING = "tok_embeddings.weight"
+_AXES = {
+    re.compile(r"(output|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13]))\.weight"): 0,
+    re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight"): 1,
+}
+_COPIES = re.compile(r".*(norm\.weight|rope\.freqs)")
+_KEYS_AND_VALUES = re.compile(r".*\.w[kv]\.weight")
+
+
+def detect(source: Source) -> bool:
+    if source.file is not None:
+        return source.names(_FILES) and len(source.matching(_FILES)) == 1
+    return source.names(_FILES)
+
+
+def read(source: Source) -> Checkpoint:
+    inventory = Inventory(source)
+    ranks = 1 + max(int(name.split(".")[1]) for name in source.matching(_FILES))
+    params = _params(inventory)
+    pieces: dict[str, list[Local]] = {}
+    for rank in range(ranks):
+        file = f"consolidated.{rank:02d}.pth"
+        for name, tensor in (inventory.parsed(file, _tensors) or {}).items():
+            pieces.setdefault(name, []).append(Local(rank, file, tensor))
+    entries = {name: _joined(name, held, ranks, params, inventory) for name, held in pieces.items()}
+    dim, queries = params["dim"], entries.get("layers.0.attention.wq.weight")
+    rows = params["n_heads"] * params["head_dim"]
+    if queries and queries.tensor.shape != (rows, dim):
+        inventory.damage(
+            "ranks",
+            f"{queries.name} is {list(queries.tensor.shape)} in {ranks} files, but {_PARAMS} makes "
+            f"it {[rows, dim]}. The last files may be missing from {source.folder}.",
+        )
+    config = source.config or _config(params, entries)
+    checkpoint = inventory.checkpoint(
+        "meta", entries.values(), Nesting(), ranks=ranks, layout=f"tp={ranks}", config=config
+    )
+    for own, name in (("n_heads", "num_attention_heads"), ("n_kv_heads", "num_key_value_heads")):
+        if (
+            source.config
+            and (stated := source.config.values.get(name) or params[own]) != params[own]
+        ):
+            refusal = (
+                f"{source.config.path} is not the config of {source.folder}: {name} is {stated} "
+                f"there, but {params[own]} in {_PARAMS}. Pass the right one with --config."
+            )
+            return replace(checkpoint, extras={"naming_refusal": refusal})
+    if source.config or not config:
+        return checkpoint
+    return checkpoint.warn(
+        f"The config is derived from {_PARAMS}, which gives neither the context length nor the "
+        "factor of a scaled rotary embedding, so those are Llama's usual ones. --config gives "
+        "yours."
+    )
+
+
+def _params(inventory: Inventory) -> dict[str, Any]:
+    path = inventory.index(_PARAMS).span.file
+    params = read_object(path, inventory.source.reader)
+    params = params["model"] if isinstance(params.get("model"), dict) else params
+    params = {key: value for key, value in params.items() if value is not None}
+    for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim"):
+        if name == "n_kv_heads":
+            params.setdefault(name, params["n_heads"])
+        if name == "head_dim":
+            params.setdefault(name, params["dim"] // params["n_heads"])
+        if type(params.get(name)) is not int or params[name] < 1:
+            raise CheckpointError(f"{path} must give {name}, a number from 1 up.")
+    return params
+
+
+def _tensors(window: Window) -> dict[str, Node]:
+    root = load_torch(window)
+    if not isinstance(root, dict):
+        raise CheckpointError(f"{window.span.file} holds no state dict.")
+    return {str(name): value.node for name, value in root.items() if isinstance(value, Tensor)}
+
+
+def _joined(
+    name: str, pieces: list[Local], ranks: int, params: Mapping[str, Any], inventory: Inventory
+) -> Entry:
+    first = pieces[0].data
+    axis = next((axis for pattern, axis in _AXES.items() if pattern.fullmatch(name)), None)
+    if name == _EMBEDDING:  # Llama 1 and 2 cut its columns, later ones its rows.
+        axis = int(first.shape[1:] != (params["dim"],))
+    if axis is None or len(first.shape) != 2:
+        if ranks > 1 and not _COPIES.fullmatch(name):
+            reason = (
+                f"It is not known how {ranks} ranks share {name}. Use --from-layout or --exclude."
+            )
+            return Entry(name, Kind.WEIGHT, Damaged(first.dtype, first.shape, reason))
+        shape, held = first.shape, [piece._replace(boxes=[first.box]) for piece in pieces]
+    else:
+        most = min(ranks, params["n_kv_heads"]) if _KEYS_AND_VALUES.fullmatch(name) else ranks
+        shape = replaced(first.shape, axis, first.shape[axis] * most)
+        split, whole = Split("tp", axis, most=(most,)), Box.whole(shape)
+        held = [
+            piece._replace(boxes=list(split.boxes(whole, ranks, piece.rank))) for piece in pieces
+        ]
+    shards = shards_of(held)
+    return Entry(name, Kind.WEIGHT, inventory.tensor(name, first.dtype, shape, shards), shards)
+
+
+def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelConfig | None:
+    embedding, gate = entries.get(_EMBEDDING), entries.get("layers.0.feed_forward.w1.weight")
+    if not (embedding and gate and embedding.tensor.shape and gate.tensor.shape):
+        return None
+    theta, is_scaled = params.get("rope_theta", 10000.0), params.get("use_scaled_rope") is True
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": params["dim"],
+        "intermediate_size": gate.tensor.shape[0],
+        "num_hidden_layers": params["n_layers"],
+        "num_attention_heads": params["n_heads"],
+        "num_key_value_heads": params["n_kv_heads"],
+        "head_dim": params["head_dim"],
+        "vocab_size": embedding.tensor.shape[0],
+        "hidden_act": "silu",
+        "max_position_embeddings": params.get("max_seq_len")
+        or (
+            131072
+            if is_scaled
+            else {10000: 4096, 1000000: 16384}.get(
+                theta if type(theta) in (int, float) else 0, 8192
+            )
+        ),
+        "rms_norm_eps": params.get("norm_eps", 1e-5),
+        "rope_theta": theta,
+        "tie_word_embeddings": False,
+        "torch_dtype": embedding.tensor.dtype.name,
+    }
+    if is_scaled:
+        is_small = params["dim"] <= 3072  # Llama 3.2's 1B and 3B.
+        config["rope_scaling"] = {
+            "rope_type": "llama3",
+            "factor": params.get("rope_scaling_factor") or (32.0 if is_small else 8.0),
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        }
+    return ModelConfig(config)
+
+
+FORMAT = Format(
+    "meta", "meta", detect, read, data_files=[_FILES], default_target="hf", naming="meta"
+)

@@ -1,0 +1,1 @@
+"""Paddle's FlexCheckpoint, and plain `.pdparams` files. `format.py` has the entry point."""

@@ -1,0 +1,124 @@
+"""Reading and writing `N.metadata`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from reshard._containers.numpy_pickles import INTEGER_SCALARS
+from reshard._containers.pickles.emit import Emitter, new
+from reshard._containers.pickles.inert import Global, Record, checked_shape
+from reshard._containers.pickles.load import Dialect, load
+from reshard._core.box import Box, Shape
+from reshard._core.checkpoint import KeyPath, dotted
+from reshard._core.dtypes import DTYPES, DType
+from reshard._core.errors import CheckpointError
+from reshard._core.spans import Window
+
+_MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
+
+
+class Piece(NamedTuple):
+    box: Box
+    flat: range | None
+    files: Sequence[str]
+    """Those that hold the piece, the one to read first."""
+
+
+class Described(NamedTuple):
+    key: str
+    path: KeyPath | None
+    dtype: DType | None
+    """None before Paddle 3.0."""
+    shape: Shape
+    pieces: Sequence[Piece]
+
+
+def read_index(window: Window) -> list[Described]:
+    root, _ = load(window, Dialect(INTEGER_SCALARS))
+    fields = root.fields if isinstance(root, Record) else {}
+    if "storage_metadata" not in fields:
+        raise CheckpointError(f"{window.span.file} is not the index of a Paddle checkpoint.")
+    try:
+        return list(_described(fields))
+    except (AttributeError, LookupError, TypeError, ValueError) as cause:
+        raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
+
+
+def _described(fields: dict[str, Any]) -> Iterator[Described]:
+    holders: dict[Any, list[tuple[int, str]]] = {}
+    for record, file in fields["storage_metadata"].items():
+        index = record.fields
+        if type(file) is not str:
+            raise ValueError("a file name is not text")
+        shape = index.get("local_shape")
+        where = index["tensor_key"], checked_shape(index["global_offset"]), _flat(index)
+        holders.setdefault((*where, None if shape is None else checked_shape(shape)), []).append(
+            (index.get("replica_id") or 0, file)
+        )
+    paths = fields.get("flat_mapping") or {}
+    for key, records in fields["state_dict_metadata"].items():
+        parts = [record.fields for record in records]
+        if type(key) is not str or not parts:
+            raise ValueError(f"the key {key!r} has no name or no shards")
+        pieces = {}
+        for part in parts:
+            box = Box(checked_shape(part["global_offset"]), checked_shape(part["local_shape"]))
+            where = key, box.offset, _flat(part)
+            found = holders.get((*where, box.shape)) or holders.get((*where, None), [])
+            pieces[box, where[2]] = Piece(box, where[2], [file for _, file in sorted(found)])
+        shapes = {checked_shape(p["global_shape"]) for p in parts if p.get("global_shape")}
+        dtypes = {_dtype(part.get("dtype")) for part in parts}
+        if len(shapes) > 1 or len(dtypes) > 1:
+            raise ValueError(f"the shards of {key} disagree on its shape or dtype")
+        shape = shapes.pop() if shapes else Box.around(box for box, _ in pieces).stop
+        path = paths.get(key)
+        path = path if type(path) is tuple and path and dotted(path) == key else None
+        yield Described(key, path, dtypes.pop(), shape, list(pieces.values()))
+
+
+def _flat(fields: dict[str, Any]) -> range | None:
+    bounds = fields.get("flattened_range")
+    if not fields.get("is_flattened") or bounds is None:
+        return None
+    start, stop = checked_shape(bounds)
+    return range(start, stop)
+
+
+def _dtype(name: Any) -> DType | None:
+    if name is None:
+        return None
+    short = str(name).rpartition(".")[2]
+    if short not in DTYPES:
+        raise ValueError(f"reshard does not know the dtype {name}")
+    return DTYPES["bfloat16" if short == "uint16" else short]
+
+
+def index_bytes(keys: Sequence[Described]) -> bytes:
+    tensors: dict[str, list[Record]] = {}
+    storage = {}
+    for key, _, dtype, shape, pieces in keys:
+        tensors[key] = []
+        for box, _, files in pieces:
+            block = {
+                "global_offset": box.offset,
+                "local_shape": box.shape,
+                "is_flattened": False,
+                "flattened_range": None,
+            }
+            described = {**block, "dtype": str(dtype), "global_shape": shape}
+            tensors[key].append(new(Global(_MODULE, "LocalTensorMetadata"), described))
+            has_replicas = any(len(piece.files) > 1 for piece in pieces)
+            for replica, file in enumerate(files):
+                index = {
+                    "tensor_key": key,
+                    **block,
+                    "replica_id": replica if has_replicas else None,
+                }
+                storage[new(Global(_MODULE, "LocalTensorIndex"), index)] = file
+    state = {
+        "state_dict_metadata": tensors,
+        "storage_metadata": storage,
+        "flat_mapping": {key: tuple(map(str, path or (key,))) for key, path, *_ in keys},
+    }
+    emitter = Emitter(protocol=4)
+    emitter.value(new(Global(_MODULE, "Metadata"), state))
+    return emitter.finish()

@@ -1,0 +1,196 @@
+"""Reading a FlexCheckpoint, the three of a PaddleFormers trainer, or a `.pdparams` file."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reshard._containers.numpy_pickles import pickled_as
+from reshard._containers.pickles.inert import Tensor
+from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._containers.torch_load import is_torch_file
+from reshard._core import ops
+from reshard._core.checkpoint import Checkpoint, Kind, Place
+from reshard._core.dtypes import FLOAT32, DType
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.graph import Node, View
+from reshard._core.shards import Shard
+from reshard._core.spans import Window
+from reshard._formats.contract import Source
+from reshard._formats.inventory import Inventory
+from reshard._formats.keys import Item, classify
+from reshard._formats.paddle.index import Described, Piece, read_index
+from reshard._formats.paddle.saved import load_saved
+from reshard._formats.single_files import first_bytes, tree_checkpoint
+from reshard._storage import files
+
+INDEX_FILES = r"\d+\.metadata"
+DATA_FILES = r"\d+_\d+\.(distcp|safetensors)"
+_PARTS = ("model_state", "optimizer_state", "master_weight")
+PART_FOLDERS = f"({'|'.join(_PARTS)})"
+_SECOND_SAVE = "A second save into one folder keeps the old index: save to a new folder."
+INTERNAL_NAMES = "paddle internal names"
+"""In `Checkpoint.extras`: Paddle's own name for each key, where the files have one."""
+
+
+def detect(source: Source) -> bool:
+    if source.file is None:
+        return _is_flex(source) or bool(
+            source.matching(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
+        )
+    if source.names(rf"{INDEX_FILES}|.*\.pdparams"):
+        return True
+    start = first_bytes(source)
+    is_pickle = start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04") and not is_torch_file(start)
+    return is_pickle and source.names(r".*\.pd\w+")
+
+
+def _is_flex(source: Source) -> bool:
+    return (
+        source.names(INDEX_FILES)
+        or source.names(r"\d+_\d+\.distcp")
+        or (source.names(r"0_\d+\.safetensors") and not source.names(r".*\.index\.json"))
+    )
+
+
+def read(source: Source) -> Checkpoint:
+    inventory = Inventory(source)
+    if source.file is not None and not source.names(INDEX_FILES):
+        root, names = load_saved(inventory.index(source.file))
+        checkpoint = tree_checkpoint(inventory, source.file, root, "paddle")
+        return replace(checkpoint, extras={INTERNAL_NAMES: names})
+    folders = [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
+    reader = _Reader(inventory)
+    items = [item for folder in folders for item in reader.items(folder)]
+    checkpoint = inventory.checkpoint(
+        "paddle",
+        *classify(items),
+        ranks=1 + max(map(_rank_of, inventory.named)),
+        notes=tuple(reader.notes),
+        extras={INTERNAL_NAMES: reader.internal_names},
+    )
+    return _with_masters_for_absent_weights(checkpoint) if "model_state" in folders else checkpoint
+
+
+def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """The trainer's zero-cost mode saves 16-bit weights only as their masters."""
+    lacking = {
+        entry.parameter: entry
+        for entry in checkpoint.of_kind(Kind.OPTIMIZER)
+        if entry.slot == "w_0" and entry.parameter and entry.parameter not in checkpoint.entries
+    }
+    if not lacking:
+        return checkpoint
+    weights = [
+        master._replace(name=name, kind=Kind.WEIGHT, place=None, parameter=None, slot=None)
+        for name, master in lacking.items()
+    ]
+    extras = {**checkpoint.extras, MASTERS_AS_WEIGHTS: frozenset(lacking)}
+    return replace(
+        checkpoint.with_entries([*weights, *checkpoint.entries.values()]), extras=extras
+    ).warn(
+        f"model_state lacks {some_of(lacking)}, so their float32 masters are taken as the weights."
+    )
+
+
+MASTERS_AS_WEIGHTS = "paddle masters as weights"
+"""In `Checkpoint.extras`: the weights that are stored only as their masters."""
+
+
+def _rank_of(file: str) -> int:
+    found = re.search(r"(?:^|/)(\d{1,6})_\d+\.\w+$", file)
+    return int(found[1]) if found else 0
+
+
+class _Reader:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self.internal_names: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def items(self, folder: str) -> Iterator[Item]:
+        source = self._inventory.source.child(folder)
+        indexes = sorted(source.matching(INDEX_FILES), key=lambda name: int(name.partition(".")[0]))
+        if not indexes:
+            raise CheckpointError(
+                f"{source.path('0.metadata')} is missing, so the save did not finish or the copy "
+                "is incomplete. Copy the checkpoint again, with all its files."
+            )
+        index = source.file or indexes[-1]
+        if source.file is None:
+            self._check_newest(source, indexes)
+        keys = list(read_index(self._inventory.index(files.join(folder, index))))
+        yield from (self._item(described, folder) for described in keys)
+        self._check_not_stale(source, folder, keys)
+        # A rank with nothing to save still has a file, which the index does not name.
+        for name in source.matching(rf"\d+_{index.partition('.')[0]}\.(distcp|safetensors)"):
+            self._inventory.sizes.setdefault(files.join(folder, name), source.listing[name].size)
+
+    def _check_not_stale(self, source: Source, folder: str, keys: list[Described]) -> None:
+        listed = {described.key for described in keys}
+        for name in {file for key in keys for piece in key.pieces for file in piece.files}:
+            file, stem = files.join(folder, name), name.rpartition(".")[0]
+            if more := sorted((self._inventory.parsed(file, self._arrays) or {}).keys() - listed):
+                reason = f"{source.path(name)} holds {some_of(more)}, which the index lacks."
+            elif all(f"{stem}.{end}" in source.listing for end in ("distcp", "safetensors")):
+                reason = f"{source.path(stem)} is there both as .distcp and as .safetensors."
+            else:
+                continue
+            self._inventory.damage(file, f"{reason} {_SECOND_SAVE}")
+
+    def _check_newest(self, source: Source, indexes: list[str]) -> None:
+        newest = int(indexes[-1].partition(".")[0])
+        ids = {int(re.split(r"[_.]", name)[1]) for name in source.matching(DATA_FILES)}
+        if max(ids, default=0) > newest:
+            raise CheckpointError(
+                f"{source.path(f'{max(ids)}.metadata')} is missing, though that save has data "
+                f"files. Copy it too, or pass {source.path(indexes[-1])} for the save before."
+            )
+        if len(indexes) > 1:
+            self.notes.append(f"Reading {indexes[-1]}, the newest of {len(indexes)} saves")
+
+    def _item(self, described: Described, folder: str) -> Item:
+        key, path, dtype, shape, pieces = described
+        found = [
+            (piece, replica > 0, name, self._array(name, key))
+            for piece in pieces
+            for replica, name in enumerate(files.join(folder, file) for file in piece.files)
+        ]
+        dtype = dtype or next((array.dtype for *_, array in found if array is not None), FLOAT32)
+        shards = []
+        for piece, is_replica, name, array in found:
+            if array is None:
+                size = piece.box.shape if piece.flat is None else (len(piece.flat),)
+                array = self._inventory.lost(name, dtype, size)
+            data = _as_described(array, dtype, piece)
+            shards.append(Shard(piece.box, name, _rank_of(name), data, piece.flat, is_replica))
+        tensor = self._inventory.tensor(key, dtype, shape, shards)
+        return Item(Place(key, path, folder), tensor, shards)
+
+    def _array(self, file: str, key: str) -> Node | None:
+        arrays = self._inventory.parsed(file, self._arrays, key)
+        if arrays is not None and key not in arrays:
+            self._inventory.damage(
+                file,
+                f"{self._inventory.source.path(file)} lacks what the index says that it holds. "
+                + _SECOND_SAVE,
+                key,
+            )
+        return (arrays or {}).get(key)
+
+    def _arrays(self, window: Window) -> dict[str, Node]:
+        if is_safetensors(window.read(0, min(window.span.length, 16))):
+            return dict(read_safetensors(window).tensors)
+        root, names = load_saved(window)
+        if not isinstance(root, dict):
+            raise CheckpointError(f"{window.span.file} is not a Paddle data file.")
+        self.internal_names.update(names)
+        return {key: value.node for key, value in root.items() if isinstance(value, Tensor)}
+
+
+def _as_described(array: Node, dtype: DType, piece: Piece) -> Node:
+    """Only the index knows an FP8 dtype. Anything else that differs is refused on assembly."""
+    if isinstance(array, View) and array.dtype != dtype and array.dtype == pickled_as(dtype):
+        array = View(dtype, array.shape, array.span, array.offset, array.strides)
+    if piece.flat is not None and array.box.volume == len(piece.flat):
+        return ops.reshape(array, (len(piece.flat),))
+    return array

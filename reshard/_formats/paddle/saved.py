@@ -1,0 +1,74 @@
+"""Reading what `paddle.save` wrote."""
+
+from typing import Any, NamedTuple
+
+from reshard._containers.numpy_pickles import ARRAYS, array_view, is_array
+from reshard._containers.pickles.inert import Global, Record, Tensor, checked_shape
+from reshard._containers.pickles.load import load
+from reshard._core import ops
+from reshard._core.dtypes import BFLOAT16, DTYPES
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.spans import Window
+
+NAME_TABLE = "StructuredToParameterName@@"
+_PIECES_TABLE = "UnpackBigParamInfor@@"
+_DEEPEST = 64
+
+
+class SavedFile(NamedTuple):
+    root: Any
+    """With `Tensor` leaves. As in Paddle, uint16 arrays are bfloat16."""
+    internal_names: dict[str, str]
+
+
+def load_saved(window: Window) -> SavedFile:
+    root, _ = load(window, ARRAYS)
+    try:
+        root = _with_tensors(root, {}, 0)
+        if not isinstance(root, dict):
+            return SavedFile(root, {})
+        for key, whole in root.pop(_PIECES_TABLE, {}).items():
+            joined = ops.concat([root.pop(piece).node for piece in whole["slices"]], 0)
+            root[key] = Tensor(ops.reshape(joined, checked_shape(whole["OriginShape"])))
+        names = root.pop(NAME_TABLE, {})
+        return SavedFile(root, {key: name for key, name in names.items() if type(name) is str})
+    except (AttributeError, LookupError, TypeError, ValueError, ConversionError) as cause:
+        raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
+
+
+def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
+    """Containers are changed in place. `done` keeps shared values shared, and ends cycles."""
+    if not isinstance(value, dict | list | tuple | Record):
+        return value
+    if id(value) in done:
+        return done[id(value)][1]
+    if depth > _DEEPEST:
+        raise ValueError(f"its values nest more than {_DEEPEST} deep")
+    done[id(value)] = value, value
+    result: Any = value
+    if isinstance(value, dict):
+        value.update({key: _with_tensors(v, done, depth + 1) for key, v in value.items()})
+    elif isinstance(value, list):
+        value[:] = [_with_tensors(item, done, depth + 1) for item in value]
+    elif _is_named_array(value):
+        pair = value.args[0] if isinstance(value, Record) else value
+        result = _with_tensors(pair[1], done, depth + 1)
+    elif isinstance(value, Record) and is_array(value):
+        view = array_view(value)
+        if view.dtype == DTYPES["uint16"]:
+            view.dtype = BFLOAT16
+        result = Tensor(view)
+    elif type(value) is tuple:
+        result = tuple(_with_tensors(item, done, depth + 1) for item in value)
+    done[id(value)] = value, result
+    return result
+
+
+def _is_named_array(value: Any) -> bool:
+    """Outside a flat state dict, a tensor is saved as its internal name and its array."""
+    if isinstance(value, Record) and value.origin in _TUPLE and len(value.args) == 1:
+        value = value.args[0]
+    return type(value) is tuple and len(value) == 2 and type(value[0]) is str and is_array(value[1])
+
+
+_TUPLE = (Global("builtins", "tuple"), Global("__builtin__", "tuple"))

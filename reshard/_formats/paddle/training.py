@@ -1,0 +1,91 @@
+"""The step and the hyperparameters of a Paddle optimizer, which its tensors only imply."""
+
+from contextlib import suppress
+from typing import Any
+
+from reshard._containers.json_files import read_object
+from reshard._containers.pickles.inert import Record
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.training import Group, Training, counted
+from reshard._edits.slots import POWERS, torch_slot
+from reshard._formats.paddle.powers import Pair, Reading, reading_of
+from reshard._formats.paddle.saved import load_saved
+from reshard._formats.scalars import number_in
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
+_SETTINGS = {"learning_rate": "lr", "adam_epsilon": "eps", "weight_decay": "weight_decay"}
+
+
+def paddle_training(checkpoint: Checkpoint, reader: Reader) -> Training:
+    arguments = _arguments(checkpoint, reader)
+    settings = {_SETTINGS[key]: value for key, value in arguments.items() if key in _SETTINGS}
+    betas = None
+    if all(0 <= arguments.get(f"adam_beta{which}", -1) < 1 for which in (1, 2)):
+        betas = arguments["adam_beta1"], arguments["adam_beta2"]
+    step = _recorded_step(checkpoint, reader)
+
+    readings: dict[Pair, Reading] = {}
+    counts: dict[str, int] = {}
+    members: dict[Pair | None, list[str]] = {}
+    for parameter, powers in _powers(checkpoint, reader).items():
+        if powers not in readings:
+            is_valid = all(0 <= power < 1 for power in powers)
+            reading = reading_of(powers, betas, step) if is_valid else None
+            if reading is None:
+                raise ConversionError(
+                    f"Paddle records no step, and the beta powers of {parameter} ({powers[0]:.7g} "
+                    f"and {powers[1]:.7g}) fit no usual betas. Put a {_STATE} with the "
+                    f'"global_step" in {checkpoint.folder}, or pass --state model.'
+                )
+            readings[powers], betas = reading, betas or reading.betas
+        counts[parameter] = readings[powers].step
+        members.setdefault(readings[powers].betas, []).append(parameter)
+    groups = tuple(
+        Group({**settings, "betas": pair} if pair else settings, tuple(names))
+        for pair, names in members.items()
+    )
+    unsure = next((reading for reading in readings.values() if not reading.is_sure), None)
+    return counted(counts, groups)._replace(doubts=_doubts(unsure, step, checkpoint))
+
+
+def _doubts(unsure: Reading | None, step: int | None, checkpoint: Checkpoint) -> tuple[str, ...]:
+    if unsure is None:
+        return ()
+    betas = f" and the betas {unsure.betas}" if unsure.betas else ""
+    advice = f' A {_STATE} with the "global_step" in {checkpoint.folder} gives the true step.'
+    return (
+        "Paddle's beta powers have become too small for float32 to tell the step and the betas "
+        f"for sure. Taking step {unsure.step:,}{betas}.{advice if step is None else ''}",
+    )
+
+
+def _powers(checkpoint: Checkpoint, reader: Reader) -> dict[str, Pair]:
+    found: dict[str, dict[str, float]] = {}
+    for entry in checkpoint.of_kind(Kind.OPTIMIZER):
+        if (slot := torch_slot(entry.slot)) in POWERS and entry.parameter is not None:
+            found.setdefault(entry.parameter, {})[slot] = number_in(entry, reader)
+    return {name: (own[POWERS[0]], own[POWERS[1]]) for name, own in found.items() if len(own) == 2}
+
+
+def _beside(checkpoint: Checkpoint, name: str) -> str | None:
+    path = files.join(checkpoint.folder, name)
+    return path if checkpoint.owns_folder and files.file_size(path) else None
+
+
+def _recorded_step(checkpoint: Checkpoint, reader: Reader) -> int | None:
+    path = _beside(checkpoint, _STATE)
+    step = read_object(path, reader).get("global_step") if path else None
+    return step if type(step) is int and 0 <= step < 1 << 53 else None
+
+
+def _arguments(checkpoint: Checkpoint, reader: Reader) -> dict[str, float]:
+    """The numbers among the arguments of a PaddleFormers trainer. They are only hints."""
+    saved: Any = None
+    if path := _beside(checkpoint, _ARGUMENTS):
+        with suppress(CheckpointError):
+            saved = load_saved(reader.open(path)).root
+    fields = saved.fields if isinstance(saved, Record) else {}
+    return {key: value for key, value in fields.items() if type(value) in (int, float)}

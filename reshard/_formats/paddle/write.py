@@ -1,0 +1,126 @@
+"""Writing FlexCheckpoints and `.pdparams` files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reshard._containers.numpy_pickles import arrays_file
+from reshard._containers.pickles.inert import Tensor
+from reshard._core import ops
+from reshard._core.box import Box
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.dtypes import DTYPES, needs_scale
+from reshard._core.errors import ConversionError
+from reshard._core.output import OutputFile
+from reshard._formats.contract import Target, Written
+from reshard._formats.hf import tensors_only
+from reshard._formats.paddle.index import Described, Piece, index_bytes
+from reshard._formats.paddle.read import INTERNAL_NAMES, MASTERS_AS_WEIGHTS
+from reshard._formats.paddle.saved import NAME_TABLE
+from reshard._formats.trees import by_folder, rebuild, value_of
+from reshard._layout.blocks import Layout, deal, fsdp_layout, holdings
+from reshard._storage import files
+
+_UNKNOWN_TO_PADDLE = {DTYPES[name] for name in ("uint16", "uint32", "uint64")}
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    keeps = target.keeps_containers(checkpoint)
+    layout = target.layout or fsdp_layout(1)
+    if not keeps:
+        checkpoint = tensors_only(checkpoint, "Paddle's files")
+    for entry in checkpoint.tensors():
+        _check_dtype(entry, has_index=target.file is None)
+    placed = checkpoint if keeps else checkpoint.unnested()
+    names = (target.like or checkpoint).extras.get(INTERNAL_NAMES, {})
+    if target.file is not None:
+        if layout.ranks > 1:
+            raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
+        return Written([_pdparams(target.file, placed, names, target)], checkpoint)
+    values = {
+        e.name: "a FlexCheckpoint holds only tensors"
+        for e in placed.entries.values()
+        if not e.is_tensor
+    }
+    checkpoint, placed = checkpoint.without(values), placed.without(values)
+    if keeps:
+        placed = placed.without(dict.fromkeys(_repeats_of_masters(placed), ""))
+    outputs = [
+        file
+        for folder, entries in by_folder(placed).items()
+        for file in _folder_files(folder, entries, placed.nesting, layout, names)
+    ]
+    return Written(outputs, checkpoint)
+
+
+def _check_dtype(entry: Entry, has_index: bool) -> None:
+    dtype = entry.tensor.dtype
+    if dtype in _UNKNOWN_TO_PADDLE or (needs_scale(dtype) and not has_index):
+        raise ConversionError(
+            f"Paddle would load {entry.name} ({dtype}) from this file as another dtype. "
+            "Write safetensors, or --exclude it."
+        )
+
+
+def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
+    """Weights that the source had only as masters are not added, while those masters stay."""
+    return [
+        entry.parameter
+        for entry in checkpoint.of_kind(Kind.OPTIMIZER)
+        if entry.slot == "w_0" and entry.parameter in checkpoint.extras.get(MASTERS_AS_WEIGHTS, ())
+        if entry.parameter is not None
+    ]
+
+
+def _pdparams(
+    name: str, checkpoint: Checkpoint, names: Mapping[str, str], target: Target
+) -> OutputFile:
+    nesting = checkpoint.nesting
+    leaves = [
+        (nesting.place_of(entry).path or (entry.name,), value_of(entry, target.reader))
+        for entry in checkpoint.entries.values()
+    ]
+    return arrays_file(name, _with_name_table(rebuild(leaves, nesting.shells), names), commits=True)
+
+
+def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Paddle wants the table to list every key, or to be absent."""
+    if arrays and all(key in names for key in arrays):
+        return {**arrays, NAME_TABLE: {key: names[key] for key in arrays}}
+    return arrays
+
+
+def _folder_files(
+    folder: str,
+    entries: Sequence[Entry],
+    nesting: Nesting,
+    layout: Layout,
+    names: Mapping[str, str],
+) -> list[OutputFile]:
+    places = {entry.name: nesting.place_of(entry) for entry in entries}
+    holders: dict[str, dict[Box, list[str]]] = {entry.name: {} for entry in entries}
+    outputs = []
+    for rank, share in enumerate((holdings if layout.stores_replicas else deal)(entries, layout)):
+        file, arrays = f"{rank}_0.distcp", {}
+        for entry, box in share:
+            if not box.volume and entry.tensor.box.volume:
+                continue
+            key = places[entry.name].key
+            if key in arrays:
+                raise ConversionError(
+                    f"Rank {rank} would hold two blocks of {entry.name}, but a Paddle file has "
+                    "room for one. Choose another layout."
+                )
+            arrays[key] = Tensor(ops.crop(entry.tensor, box), name=entry.name)
+            holders[entry.name].setdefault(box, []).append(file)
+        outputs.append(arrays_file(files.join(folder, file), _with_name_table(arrays, names)))
+    described = [
+        Described(
+            *places[entry.name][:2],
+            entry.tensor.dtype,
+            entry.tensor.shape,
+            [Piece(box, None, held) for box, held in sorted(holders[entry.name].items())],
+        )
+        for entry in entries
+    ]
+    index = OutputFile(files.join(folder, "0.metadata"), index_bytes(described), commits=True)
+    return [*outputs, index]

@@ -1,0 +1,180 @@
+"""The files around a checkpoint's tensors: config, tokenizer, and what a trainer saved."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from reshard._containers.json_files import json_bytes
+from reshard._core.checkpoint import Checkpoint, ModelConfig
+from reshard._core.output import OutputFile, copied_file
+from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._formats.configs import CONFIG
+from reshard._formats.contract import Source, Target, Written
+from reshard._formats.discovery import detected, marked_folder
+from reshard._formats.mistakes import foreign_file
+from reshard._formats.registry import all_formats
+from reshard._storage import files
+
+_MODEL_FILES = (
+    r"generation_config\.json|(special_tokens_map|added_tokens|normalizer|tekken)\.json",
+    r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm|jinja)",
+    r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
+    r"chat_template\.json|(?!\._).*processor_config\.json|.*quant.*_config\.json",
+    r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
+    r"additional_chat_templates/.*\.jinja",
+)
+_NOT_PART_OF_IT = re.compile(
+    r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
+)
+_OTHER_WEIGHTS = re.compile(r".*\.(safetensors|distcp|metadata|gguf|msgpack|h5|onnx|onnx_data|ot)")
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
+_STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
+_PLAIN_JSON = re.compile(rb"[\s{][^\0]")
+_LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
+
+
+class SideFiles(NamedTuple):
+    files: list[OutputFile]
+    left_out: dict[str, str]
+
+
+def side_files(written: Written, target: Target, destination: str) -> SideFiles:
+    """Within one format, all in the checkpoint's folder; else what describes the model."""
+    checkpoint, own = written.checkpoint, {file.name for file in written.files}
+    if target.file is not None:
+        return SideFiles([], {})
+    copies: dict[str, OutputFile] = {}
+    left_out: dict[str, str] = {}
+    if checkpoint.config is not None:
+        for file in _model_files(checkpoint.config, target, left_out):
+            name = files.join(target.format.config_folder, file.name)
+            copies[name] = replace(file, name=name)
+    if not target.merging and checkpoint.format == target.format.name and checkpoint.owns_folder:
+        walk = _Walk(checkpoint, files.resolved(destination), left_out)
+        for file in walk.folder(Source(checkpoint.folder, target.reader)):
+            name = files.join(written.inner, file.name)
+            if file.name not in copies:
+                copies[name] = replace(file, name=name)
+    lost = {name: why for name, why in left_out.items() if name not in own}
+    return SideFiles([file for name, file in copies.items() if name not in own], lost)
+
+
+def checkpoint_files(source: Source) -> tuple[list[str], list[str]]:
+    """The index files and the data files, of any format, that a folder holds."""
+    formats = list(all_formats())
+    indexes = {n for f in formats for pattern in f.index_files for n in source.matching(pattern)}
+    patterns = [p for f in formats for p in f.data_files]
+    patterns += [p for f in formats if f.companions and f.detect(source) for p in f.companions]
+    data = {name for pattern in patterns for name in source.matching(pattern)}
+    return sorted(indexes), sorted(data - indexes)
+
+
+def files_to_replace(source: Source, inner: str, spared: str) -> tuple[list[str], list[str]]:
+    """Also those in `inner`, and a marker's checkpoint if that is all that the folder is for.
+
+    The steps of a run stay: a folder with several, or with the source, `spared`, in it.
+    """
+    indexes, data = checkpoint_files(source)
+    if ADAPTER_WEIGHTS in source.listing:  # transformers would add it to any model beside it.
+        indexes.append(ADAPTER_WEIGHTS)
+        data += [ADAPTER_CONFIG] * (ADAPTER_CONFIG in source.listing)
+    folders = {inner} if inner and inner in source.listing else set()
+    for kind in (kind for kind in all_formats() if kind.marker in source.listing):
+        folder = marked_folder(source, marker := str(kind.marker))
+        if folder and kind.detect(source.child(folder)) and not _is_a_run(source, folder, spared):
+            indexes += [marker] * (marker not in indexes)
+            folders.add(folder)
+    for folder in sorted(folders):
+        for found, names in zip(
+            (indexes, data), checkpoint_files(source.child(folder)), strict=True
+        ):
+            found += [files.join(folder, name) for name in names]
+    return indexes, data
+
+
+def _is_a_run(source: Source, marked: str, spared: str) -> bool:
+    if files.resolved(spared).startswith(files.resolved(source.folder) + "/"):
+        return True
+    return any(name != marked and _STEP_FOLDER.fullmatch(name) for name in source.listing)
+
+
+def _model_files(
+    config: ModelConfig, target: Target, left_out: dict[str, str]
+) -> Iterator[OutputFile]:
+    # transformers takes no byte-order mark, and no UTF-16.
+    if (
+        config.edited
+        or config.path is None
+        or not _PLAIN_JSON.match(files.small_content(config.path, 2))
+    ):
+        yield OutputFile(CONFIG, json_bytes(config.values))
+    else:
+        yield _copy(CONFIG, config.path)
+    if config.path is None:
+        return
+    beside = Source(files.parent(config.path), target.reader)
+    names = {name for pattern in _MODEL_FILES for name in beside.matching(pattern)}
+    pending = [*(n for n in names if n.endswith(".py")), *_modules_named(config.values)]
+    seen = set()
+    while pending:
+        module = pending.pop()
+        if module in beside.listing and module not in seen:
+            seen.add(module)
+            pending += _imported_by(beside, module)
+    for name in set(files.names_in(beside.folder)) - beside.listing.keys():
+        if any(re.fullmatch(pattern, name) for pattern in _MODEL_FILES):
+            left_out[name] = f"{name} is a link to a missing file"
+    for name in sorted(names | seen):
+        copy = _copy(name, beside.path(name))
+        if copy.size < _LONGEST_POINTER and "git-lfs" in (foreign_file(beside, [name]) or ""):
+            left_out[name] = f"{name} is only a git-lfs pointer"
+        else:
+            yield copy
+
+
+def _modules_named(values: object) -> list[str]:
+    """The model's own code, which `auto_map` names as `module.Class`."""
+    auto_map = values.get("auto_map") if isinstance(values, dict) else None
+    return [f"{module}.py" for module in re.findall(r"(\w+)\.\w+", str(auto_map))]
+
+
+def _imported_by(folder: Source, module: str) -> list[str]:
+    size = folder.listing[module].size
+    if not 0 < size <= _LONGEST_MODULE:
+        return []
+    code = folder.reader.open(folder.path(module)).read(0, size)
+    return [f"{(one or other).decode()}.py" for one, other in _RELATIVE_IMPORT.findall(code)]
+
+
+def _copy(name: str, path: str) -> OutputFile:
+    return copied_file(name, path, files.file_size(path) or 0)
+
+
+class _Walk:
+    def __init__(self, checkpoint: Checkpoint, destination: str, left_out: dict[str, str]) -> None:
+        self._own, self._left_out = checkpoint.files, left_out
+        self._own_folders = {
+            name[: slash.start()] for name in checkpoint.files for slash in re.finditer("/", name)
+        }
+        self._visited = {destination}
+
+    def folder(self, source: Source, prefix: str = "") -> Iterator[OutputFile]:
+        self._visited.add(files.resolved(source.folder))
+        indexes, data = checkpoint_files(source)
+        foreign = {*indexes, *data}
+        for name, found in source.listing.items():
+            relative = prefix + name
+            if relative in self._own or _NOT_PART_OF_IT.fullmatch(name):
+                continue
+            if not found.is_folder:
+                if name in foreign or _OTHER_WEIGHTS.fullmatch(name):
+                    self._left_out[relative] = "a file of another checkpoint"
+                else:
+                    yield copied_file(relative, source.path(name), found.size)
+            elif files.resolved(source.path(name)) in self._visited:
+                continue
+            elif relative not in self._own_folders and detected(source.child(name)):
+                self._left_out[relative + "/"] = "a file of another checkpoint"
+            else:
+                yield from self.folder(source.child(name), relative + "/")

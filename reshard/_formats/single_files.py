@@ -1,0 +1,78 @@
+"""Reading a file that holds whole tensors, in any of the three containers."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from reshard._containers.pickles.inert import Record, Tensor
+from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._containers.torch_load import is_torch_file, load_torch
+from reshard._core.checkpoint import Checkpoint, Tree
+from reshard._core.errors import CheckpointError
+from reshard._core.spans import Window
+from reshard._formats.contract import Source
+from reshard._formats.inventory import Inventory
+from reshard._formats.keys import Item, classify
+from reshard._formats.paddle.saved import load_saved
+from reshard._formats.trees import flatten
+
+_SHARDED_TYPES = ("DTensor", "ShardedTensor")
+
+
+def first_bytes(source: Source) -> bytes:
+    """The start of the file that SRC names; nothing if SRC is a folder."""
+    if source.file is None:
+        return b""
+    window = source.reader.open(source.path(source.file))
+    return window.read(0, min(window.span.length, 32))
+
+
+def load_tree(window: Window) -> Any:
+    """The file's content, with `Tensor` leaves."""
+    start, file = window.read(0, min(window.span.length, 32)), window.span.file
+    if is_torch_file(start):
+        return load_torch(window)
+    if is_safetensors(start) or file.endswith(".safetensors"):
+        return {name: Tensor(view) for name, view in read_safetensors(window).tensors.items()}
+    if start.startswith(b"\x80") and not file.endswith((".pt", ".pth", ".bin")):
+        return load_saved(window).root
+    return load_torch(window)
+
+
+def read_single_file(source: Source, file: str, format_name: str) -> Checkpoint:
+    inventory = Inventory(source)
+    root = load_tree(inventory.index(file))
+    return tree_checkpoint(inventory, file, root, format_name)
+
+
+def tree_checkpoint(inventory: Inventory, file: str, root: Any, format_name: str) -> Checkpoint:
+    path = inventory.source.path(file)
+    if isinstance(root, Record):
+        raise CheckpointError(
+            f"{path} holds a whole {root.origin} object, not a state dict. "
+            "Save its state_dict() instead."
+        )
+    if not isinstance(root, dict | list):
+        raise CheckpointError(f"{path} holds a single value, not a state dict.")
+    items, shells = flatten(root if isinstance(root, dict) else dict(enumerate(root)), file)
+    refuse_wrapped_tensors(items, path)
+    entries, nesting = classify(items)
+    nesting = replace(nesting, shells=shells)
+    return inventory.checkpoint(
+        format_name, entries, nesting, owns_folder=inventory.source.file is None
+    )
+
+
+def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
+    """Such a tensor would pass for an other value, and the weights would be silently incomplete."""
+    for item in items:
+        value = item.content.root if isinstance(item.content, Tree) else None
+        if isinstance(value, Record) and value.origin.name.startswith("_rebuild_"):
+            named = [getattr(argument, "origin", None) for argument in value.args[1:2]]
+            kind = named[0].name if named and named[0] else value.origin.name
+            advice = (
+                "which is one rank's part. Pass the folder with the files of all ranks"
+                if kind in _SHARDED_TYPES
+                else "which reshard does not read. Save it as a plain dense tensor"
+            )
+            raise CheckpointError(f"{path}: {item.place.key} is a {kind}, {advice}.")

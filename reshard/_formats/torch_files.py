@@ -1,0 +1,70 @@
+"""Plain `torch.save` files: one with everything, or one for each rank."""
+
+from collections.abc import Iterable
+
+from reshard._containers.torch_load import is_torch_file
+from reshard._containers.torch_save import torch_file
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.errors import CheckpointError, ConversionError, UsageError
+from reshard._core.output import OutputFile
+from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
+from reshard._formats.described_ranks import read_described_ranks
+from reshard._formats.single_files import first_bytes, read_single_file
+from reshard._formats.trees import rebuild, under_trainer_containers, value_of
+from reshard._layout.blocks import local_entries
+
+_WHOLE = "model.pt"
+_RANKS = r"rank_\d{5}\.pt"
+
+
+def detect(source: Source) -> bool:
+    if source.file is None:
+        return source.names(_RANKS) or source.layout_file is not None
+    return source.file.endswith((".pt", ".pth", ".bin")) or is_torch_file(first_bytes(source))
+
+
+def read(source: Source) -> Checkpoint:
+    if source.layout_file is not None:
+        if source.file is not None:
+            raise UsageError(
+                f"--from-layout describes a folder of rank files. Pass {source.folder}."
+            )
+        return read_described_ranks(source, source.layout_file)
+    if source.file is None:
+        raise CheckpointError(
+            f"The rank files in {source.folder} do not record how their tensors were cut. "
+            "Describe that with --from-layout."
+        )
+    return read_single_file(source, source.file, "torch")
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    placed = checkpoint
+    if not target.keeps_containers(checkpoint):
+        if all(entry.kind is Kind.WEIGHT for entry in checkpoint.entries.values()):
+            placed = checkpoint.unnested()
+        else:
+            placed = under_trainer_containers(checkpoint)
+    if target.layout is None or target.layout.ranks == 1:
+        file = _file(target.file or _WHOLE, placed.entries.values(), placed.nesting, target)
+        return Written([file], checkpoint)
+    if target.file is not None:
+        raise ConversionError(f"One file cannot hold {target.layout.ranks} ranks. Name a folder.")
+    values = [entry for entry in placed.entries.values() if not entry.is_tensor]
+    files = []
+    for rank, local in enumerate(local_entries(placed.tensors(), target.layout)):
+        files.append(_file(f"rank_{rank:05d}.pt", [*local, *values], placed.nesting, target))
+    return Written(files, checkpoint)
+
+
+def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
+    leaves = [
+        (nesting.place_of(entry).path or (entry.name,), value_of(entry, target.reader))
+        for entry in entries
+    ]
+    return torch_file(name, rebuild(leaves, nesting.shells), commits=True)
+
+
+FORMAT = Format(
+    "torch", "torch", detect, read, write, index_files=[r"model\.pt", _RANKS], axes=ANY_LAYOUT
+)

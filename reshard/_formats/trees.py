@@ -1,0 +1,143 @@
+"""Between a saved tree of dicts and lists, and the items at its leaves."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from reshard._containers.pickles.inert import Ordered, Tensor
+from reshard._containers.torch_load import load_torch
+from reshard._core.checkpoint import (
+    Checkpoint,
+    Entry,
+    KeyPath,
+    Kind,
+    Nesting,
+    Place,
+    Saved,
+    Tree,
+    dotted,
+)
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import Node, View
+from reshard._core.shards import Shard
+from reshard._formats.keys import Item
+from reshard._storage.reader import Reader
+
+_DEEPEST = 64
+_MOST_LEAVES = 10_000_000
+_MOST_REPEATS = 50_000
+
+TRAINER_NESTING = Nesting(("model",), ("optimizer", "state"))
+"""What torch's `get_state_dict` is commonly saved under."""
+
+
+def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
+    """The leaves of a file's tree, and an empty copy of each container for `Nesting.shells`.
+
+    As in torch's DCP, a list is one value unless it holds tensors or dicts.
+    """
+    items: list[Item] = []
+    shells: dict[KeyPath, Any] = {}
+    views: dict[Any, Node] = {}
+    for path, leaf in _leaves(root, (), shells, file, Counter()):
+        if len(items) > _MOST_LEAVES:
+            raise CheckpointError(f"{file} holds more than {_MOST_LEAVES:,} values.")
+        place = Place(dotted(path), path)
+        if not isinstance(leaf, Tensor):
+            items.append(Item(place, Tree(leaf)))
+            continue
+        node = leaf.node
+        if isinstance(node, View):  # Tied weights become one node, so that they stay tied.
+            node = views.setdefault(
+                (node.dtype, node.shape, node.span, node.offset, node.strides), node
+            )
+        items.append(Item(place, node, [Shard(node.box, file, 0, node)]))
+    return items, shells
+
+
+def _leaves(
+    value: Any, path: KeyPath, shells: dict[KeyPath, Any], file: str, visits: Counter[int]
+) -> Iterator[tuple[KeyPath, Any]]:
+    if len(path) > _DEEPEST:
+        raise CheckpointError(f"{file} nests its values more than {_DEEPEST} deep.")
+    children: Iterable[tuple[Any, Any]]
+    if isinstance(value, dict) and (value or not path):
+        shells[path] = Ordered((), value.attributes) if isinstance(value, Ordered) else {}
+        children = value.items()
+    elif type(value) is list and any(isinstance(item, dict | Tensor) for item in value):
+        shells[path], children = [], enumerate(value)
+    else:
+        yield path, value
+        return
+    visits[id(value)] += 1
+    visits[0] += len(value) * (visits[id(value)] > 2)  # A few bytes can repeat a value endlessly.
+    if visits[0] > _MOST_REPEATS:
+        raise CheckpointError(f"{file} repeats its own values more than {_MOST_REPEATS:,} times.")
+    for key, child in children:
+        yield from _leaves(child, (*path, key), shells, file, visits)
+
+
+def rebuild(leaves: Iterable[tuple[KeyPath, Any]], shells: Mapping[KeyPath, Any]) -> Any:
+    """The tree with these leaves. Without a shell, a container with the keys 0..n is a list."""
+    containers: dict[KeyPath, dict[Any, Any]] = {(): {}}
+    for path, leaf in leaves:
+        for depth in range(1, len(path) + 1):
+            parent, key = containers[path[: depth - 1]], path[depth - 1]
+            is_leaf = depth == len(path)
+            if key in parent and (is_leaf or path[:depth] not in containers):
+                raise ConversionError(f"Two values would be saved as {dotted(path[:depth])}.")
+            parent[key] = leaf if is_leaf else containers.setdefault(path[:depth], {})
+    done: Any = None
+    for path in sorted(containers, key=len, reverse=True):
+        children, shell = containers[path], shells.get(path)
+        done = children
+        if isinstance(shell, Ordered):
+            done = Ordered(children.items(), shell.attributes)
+        elif (
+            not isinstance(shell, dict) and children and set(children) == set(range(len(children)))
+        ):
+            done = [children[position] for position in range(len(children))]
+        if path:
+            containers[path[:-1]][path[-1]] = done
+    return done
+
+
+def value_of(entry: Entry, reader: Reader) -> Any:
+    """An entry as the leaf of a tree that an emitter can write."""
+    if isinstance(entry.content, Saved):
+        return load_torch(reader.window(entry.content.span))
+    if isinstance(entry.content, Tree):
+        return entry.content.root
+    return Tensor(entry.content, name=entry.name)
+
+
+def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
+    """The entries placed under `model` and `optimizer`, whatever containers they came from."""
+    old, entries = checkpoint.nesting, []
+    for entry in checkpoint.entries.values():
+        path = old.place_of(entry).path or (entry.name,)
+        if entry.kind is not Kind.OTHER:
+            entries.append(entry._replace(place=None))
+            continue
+        if old.is_optimizer_setting(entry):
+            path = ("optimizer", *path[len(old.optimizer_root) :])
+        elif old.weights and path[: len(old.weights)] == old.weights:
+            path = ("model", *path[len(old.weights) :])
+        entries.append(entry._replace(place=Place(dotted(path), path)))
+    nesting = TRAINER_NESTING
+    if old.flat_optimizer == "state.":
+        nesting = Nesting(("model",), ("optimizer",), old.flat_optimizer)
+    return replace(checkpoint.with_entries(entries), nesting=nesting)
+
+
+def by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:
+    """The folder with the weights comes last, so that its index is the last file to appear."""
+    folders: dict[str, list[Entry]] = {}
+    taken: dict[tuple[str, str], str] = {}
+    for entry in checkpoint.entries.values():
+        key, _, folder = checkpoint.nesting.place_of(entry)
+        if (other := taken.setdefault((folder, key), entry.name)) != entry.name:
+            raise ConversionError(f"{other} and {entry.name} would both be saved as {key}.")
+        folders.setdefault(folder, []).append(entry)
+    return dict(sorted(folders.items(), key=lambda f: any(e.kind is Kind.WEIGHT for e in f[1])))

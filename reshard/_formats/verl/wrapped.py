@@ -1,0 +1,99 @@
+"""A pickled DTensor or ShardedTensor: which part of the whole one rank's file holds."""
+
+import itertools
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.inert import Record, Tensor, checked_shape, global_of
+from reshard._containers.torch_load import dtype_named
+from reshard._core import ops
+from reshard._core.box import Box, Shape
+from reshard._core.dtypes import DType
+from reshard._core.graph import Node
+from reshard._layout.placements import Cut, held_ranges
+
+_MOST_PIECES = 100_000
+
+
+class Wrapped(NamedTuple):
+    dtype: DType
+    shape: Shape
+    pieces: Sequence[tuple[Box, Node]]
+    spec: Record | None
+    """A DTensor's."""
+
+
+def kind_of(value: Any) -> str | None:
+    if (
+        isinstance(value, Record)
+        and value.origin.name.startswith("_rebuild_from_type")
+        and len(value.args) == 4
+    ):
+        name = getattr(global_of(value.args[1]), "name", None)
+        return name if name in ("DTensor", "ShardedTensor") else None
+    return None
+
+
+def unwrap(value: Record) -> Wrapped:
+    """Raises ValueError, TypeError, LookupError or AttributeError for one that it cannot read."""
+    _, _, arguments, state = value.args
+    dtype, shape = dtype_named(arguments[1]), checked_shape(arguments[2])
+    if kind_of(value) == "ShardedTensor":
+        return Wrapped(dtype, shape, [_local_shard(shard.fields) for shard in state[0]], None)
+    fields = state[1] if isinstance(state, tuple) else state
+    local, runs = fields["_local_tensor"].node, held_runs(fields["_spec"], shape)
+    expected = tuple(sum(map(len, own)) for own in runs)
+    if local.shape != expected and (prod(expected) or local.box.volume):
+        raise ValueError(f"its placements give the shape {list(expected)}, not {list(local.shape)}")
+    if prod(map(len, runs)) > _MOST_PIECES:
+        raise ValueError("its placements cut it into too many pieces")
+    placed = [
+        list(zip(own, itertools.accumulate(map(len, own), initial=0), strict=False)) for own in runs
+    ]
+    pieces = []
+    for corner in itertools.product(*placed):
+        sizes = tuple(len(run) for run, _ in corner)
+        inside = Box(tuple(start for _, start in corner), sizes)
+        pieces.append((Box(tuple(run.start for run, _ in corner), sizes), ops.crop(local, inside)))
+    return Wrapped(dtype, shape, pieces, fields["_spec"])
+
+
+def held_runs(spec: Record, shape: Shape) -> list[list[range]]:
+    """For each axis, the runs that the rank of this DTensorSpec holds."""
+    mesh = spec.fields["mesh"].fields
+    if mesh["_coordinate_on_dim"] is None:
+        return [[] for _ in shape]
+    position, cuts = checked_shape(mesh["_coordinate_on_dim"]), []
+    for placement, parts, at in zip(
+        spec.fields["placements"], mesh_shape(mesh), position, strict=True
+    ):
+        kind, fields = placement.origin.name, placement.fields
+        if kind in ("Shard", "_StridedShard"):
+            factor = fields.get("split_factor", fields.get("_split_factor", 1))
+            if not (at < parts and type(factor) is int and 0 < factor <= _MOST_PIECES):
+                raise ValueError("its place on the mesh is impossible")
+            cuts.append(Cut(range(len(shape))[fields["dim"]], parts, at, factor))
+        elif kind != "Replicate":
+            raise ValueError(f"its placement is {kind}, so no rank holds a slice of it")
+    return [
+        held_ranges(size, [c for c in cuts if c.axis == axis]) for axis, size in enumerate(shape)
+    ]
+
+
+def mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if isinstance(mesh.get("mesh"), Tensor):
+        return checked_shape(mesh["mesh"].node.shape)
+    layout = mesh["_layout"].fields
+    axes = (
+        [axis.fields["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
+    )
+    return checked_shape(
+        [axis if type(axis) is int else prod(checked_shape(axis)) for axis in axes]
+    )
+
+
+def _local_shard(shard: dict[str, Any]) -> tuple[Box, Node]:
+    place = shard["metadata"].fields
+    box = Box(checked_shape(place["shard_offsets"]), checked_shape(place["shard_sizes"]))
+    return box, shard["tensor"].node

@@ -1,0 +1,179 @@
+"""Writing verl's rank files."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.pickles.inert import Ordered, Record
+from reshard._containers.torch_save import torch_file
+from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Node
+from reshard._core.output import OutputFile
+from reshard._core.training import STEP, UNNAMED, Group, Training
+from reshard._edits import groups
+from reshard._formats import param_groups
+from reshard._formats.buffers import buffer_names
+from reshard._formats.contract import Target, Written
+from reshard._formats.trees import rebuild, under_trainer_containers, value_of
+from reshard._formats.verl.read import ORIGIN, Origin
+from reshard._formats.verl.wrapping import dtensor, row_spec, sharded_tensor, usual_device
+from reshard._models.model import model_of
+from reshard._models.reading import reading_of
+from reshard._models.registration import in_registered_order
+from reshard._storage import files
+
+_SETTINGS = "fsdp_config.json"
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    if checkpoint.of_kind(Kind.OPTIMIZER) and UNNAMED in checkpoint.extras:
+        raise ConversionError(checkpoint.extras[UNNAMED])
+    writer = _Writer(checkpoint, target)
+    outputs = [file for rank in reversed(range(writer.ranks)) for file in writer.files(rank)]
+    model = target.like or checkpoint
+    settings = {"FSDP_version": writer.fsdp_version(model), "world_size": writer.ranks}
+    if writer.doubt:
+        checkpoint = checkpoint.warn(writer.doubt)
+    if ORIGIN not in model.extras:
+        checkpoint = checkpoint.note(
+            f"The DTensors are on a {usual_device()} mesh named fsdp, in the form of torch 2.13. "
+            "--like takes these from a checkpoint of the run that is to load them"
+        )
+    return Written([OutputFile(_SETTINGS, json_bytes(settings)), *outputs], checkpoint)
+
+
+class _Writer:
+    def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
+        self._target, self.ranks = target, target.layout.ranks if target.layout else 1
+        model = target.like or checkpoint
+        self._origin: Origin = model.extras.get(ORIGIN, Origin())
+        self._own: Origin = checkpoint.extras.get(ORIGIN, Origin())
+        self._keeps_meshes = target.mesh is None or self.ranks == model.ranks == 1
+        self._is_plain = (
+            ORIGIN in model.extras
+            and self.ranks == 1
+            and not (self._origin.specs or self._origin.sharded_tensors)
+        )
+        self._buffers = buffer_names(model)
+        self._paths = {
+            w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place and w.shards
+        }
+        self._keys = {
+            name: str(path[-1])
+            for name, path in self._paths.items()
+            if path and ORIGIN in model.extras
+        }
+        self._checkpoint = under_trainer_containers(checkpoint)
+        self._groups, self.doubt = _groups(checkpoint, target)
+        has_names = any(
+            key.endswith(".param_names") for key in param_groups.group_entries(checkpoint)
+        )
+        self._names_members = has_names or checkpoint.format != "verl"
+        self._settings = {e.name for e in param_groups.group_entries(checkpoint).values()}
+
+    def files(self, rank: int) -> Iterator[OutputFile]:
+        self._rank, self._made = rank, dict[Node, Any]()
+        any_spec = next(
+            (spec for specs in self._origin.specs.values() for spec in specs if spec), None
+        )
+        self._rows = row_spec(rank, self.ranks, any_spec)
+        checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
+        model = Ordered(
+            (self._keys.get(w.name, w.name), self._local(w))
+            for w in checkpoint.of_kind(Kind.WEIGHT)
+        )
+        extra = []
+        for entry in checkpoint.of_kind(Kind.OTHER):
+            path = checkpoint.nesting.place_of(entry).path or (entry.name,)
+            if path[0] == "model" and len(path) == 2:
+                model[path[1]] = value_of(entry, self._target.reader)
+            elif entry.name not in self._settings:
+                extra.append((path, self._extra_value(entry, path)))
+        if checkpoint.of_kind(Kind.OPTIMIZER):
+            yield torch_file(f"optim_{name}", self._optimizer())
+        if extra or checkpoint.of_kind(Kind.OPTIMIZER):
+            yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
+        yield torch_file(f"model_{name}", model, commits=True)
+
+    def fsdp_version(self, model: Checkpoint) -> int:
+        path = files.join(model.folder, _SETTINGS)
+        if ORIGIN in model.extras and files.file_size(path):
+            return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
+        return 1 if self._origin.sharded_tensors else 2
+
+    def _extra_value(self, entry: Entry, path: KeyPath) -> Any:
+        """A new rank takes the RNG state of an old one."""
+        if values := self._own.by_rank.get(path):
+            return values[self._rank % len(values)]
+        return value_of(entry, self._target.reader)
+
+    def _optimizer(self) -> dict[str, Any]:
+        slots: dict[str | None, dict[str | None, Any]] = {}
+        for entry in self._checkpoint.of_kind(Kind.OPTIMIZER):
+            slots.setdefault(entry.parameter, {})[entry.slot] = self._local(entry)
+        state, saved, position = dict[int, Any](), [], 0
+        for settings, parameters in self._groups:
+            members = list(parameters or ())
+            numbers = range(position, position := position + len(members))
+            state |= {
+                n: slots[name] for n, name in zip(numbers, members, strict=True) if name in slots
+            }
+            named = {"param_names": members} if self._names_members else {}
+            saved.append({**settings, "params": list(numbers), **named})
+        return {"state": state, "param_groups": saved}
+
+    def _local(self, entry: Entry) -> Any:
+        name = entry.parameter or entry.name
+        weight = self._checkpoint.entries.get(name, entry)
+        if (
+            not entry.is_tensor
+            or entry.slot == STEP
+            or self._is_plain
+            or name in self._buffers
+            or not entry.tensor.shape
+        ):
+            return value_of(entry, self._target.reader)
+        if entry.tensor not in self._made:
+            if self._origin.sharded_tensors:
+                self._made[entry.tensor] = sharded_tensor(entry, self._rank, self.ranks)
+            else:
+                is_alike = weight.tensor.shape == entry.tensor.shape
+                self._made[entry.tensor] = dtensor(
+                    entry, (is_alike and self._kept_spec(name)) or self._rows
+                )
+        return self._made[entry.tensor]
+
+    def _kept_spec(self, name: str) -> Record | None:
+        specs = self._origin.specs.get(self._paths.get(name) or ())
+        return (
+            specs[self._rank] if specs and self._keeps_meshes and len(specs) == self.ranks else None
+        )
+
+
+def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | None]:
+    """In the order in which the loader numbers the parameters, and any doubt about that."""
+    if not checkpoint.of_kind(Kind.OPTIMIZER):
+        return [], None
+    saved = param_groups.read_groups(checkpoint, target.reader)
+    found = groups.covering(Training(None, saved), checkpoint).groups
+    if target.like is not None or checkpoint.format in ("verl", "dcp"):
+        return list(found), None
+    order = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
+    is_sure = checkpoint.format.startswith("deepspeed")  # It keeps the model's own state dict.
+    if not is_sure and (model := model_of(checkpoint.config)):
+        reading = reading_of(checkpoint, model, "hf")
+        order, is_sure = (in_registered_order(reading), True) if reading else (order, False)
+    positions = {name: position for position, name in enumerate(order)}
+    alike: dict[str, Group] = {}
+    for settings, members in found:
+        key = repr(sorted(settings.items()))
+        names = *(alike[key].parameters or () if key in alike else ()), *(members or ())
+        alike[key] = Group(
+            settings, tuple(sorted(names, key=lambda n: positions.get(n, len(order))))
+        )
+    doubt = f"in {len(alike)} groups" if len(alike) > 1 else "in the source's order"
+    return list(alike.values()), None if is_sure and len(alike) == 1 else (
+        f"The optimizer's state is numbered {doubt}, and the run that loads it must do the same. "
+        "--like a checkpoint of that run takes its groups and order."
+    )
