@@ -1,0 +1,1 @@
+"""The disk-delta protocol of miles, slime and SGLang."""

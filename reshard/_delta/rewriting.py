@@ -1,0 +1,160 @@
+"""Copying a checkpoint's files with their tensors patched, and checked, on the way."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from reshard._containers.safetensors import read_safetensors
+from reshard._core import ops
+from reshard._core.errors import CheckpointError
+from reshard._core.sizes import MIB
+from reshard._core.spans import Span
+from reshard._delta.checksums import USUAL, Checksum, Hashers
+from reshard._delta.decoding import MEMORY_OF_A_PATCH, Patcher
+from reshard._delta.stream import Patch, VersionError
+from reshard._engine.local import Engine
+from reshard._engine.positioned import Advance
+from reshard._engine.threads import run_all
+from reshard._formats import hf
+from reshard._formats.contract import Source
+from reshard._storage import files, writing
+
+_FILES_AT_ONCE = 32
+
+
+class Folder(NamedTuple):
+    """A Hugging Face folder of safetensors, as plain bytes."""
+
+    files: Mapping[str, Span]
+    tensors: Mapping[str, tuple[str, Span]]
+    """Each with the name of its file."""
+
+
+class Changed(CheckpointError):
+    """A tensor does not hold what it did, or what the stream says that it should."""
+
+
+def open_folder(source: Source) -> Folder:
+    if not hf.detect(source):
+        raise CheckpointError(
+            f"{source.folder} is not a Hugging Face folder of safetensors, which a delta stream "
+            "patches. `reshard merge` makes one."
+        )
+    checkpoint = hf.read(source)
+    checkpoint.require_sound()
+    weights = [name for name in checkpoint.files if not name.endswith(".json")]
+    if not all(name.endswith(".safetensors") and "/" not in name for name in weights):
+        raise CheckpointError(
+            f"{source.folder} has weights that are not in safetensors files. `reshard merge` "
+            "converts them."
+        )
+    tensors = {
+        name: (file, view.span)
+        for file in weights
+        for name, view in read_safetensors(source.reader.open(source.path(file))).tensors.items()
+    }
+    own = [name for name, at in source.listing.items() if not at.is_folder]
+    return Folder(
+        {n: Span(source.path(n), 0, source.reader.size_of(source.path(n)) or 0) for n in own},
+        tensors,
+    )
+
+
+class Rewriter:
+    def __init__(self, engine: Engine, advance: Advance, max_memory: int) -> None:
+        self._engine, self._advance = engine, advance
+        self._patches_at_once = max(max_memory // (2 * engine.pool.workers * MEMORY_OF_A_PATCH), 1)
+        self.bytes_written = 0
+
+    def digests(self, folder: Folder, expected: Mapping[str, Checksum]) -> dict[str, str]:
+        """Of every tensor. Raises `Changed` for one that is not as expected."""
+        found: dict[str, str] = {}
+
+        def read(name: str) -> None:
+            found[name] = self._pass(name, folder.tensors[name][1], (), expected.get(name), None, 0)
+
+        if lacking := sorted(expected.keys() - folder.tensors.keys()):
+            raise Changed(f"it lacks {lacking[0]}")
+        run_all(folder.tensors, read, self._engine.pool.workers)
+        return found
+
+    def rewrite(
+        self,
+        folder: Folder,
+        names: Sequence[str],
+        into: str,
+        patches: Mapping[str, Sequence[Patch]],
+        expected: Mapping[str, str],
+    ) -> dict[str, str]:
+        """Write these files into the folder `into`. Returns the new digests of their tensors."""
+        found: dict[str, str] = {}
+        writers: dict[str, writing.FileWriter] = {}
+
+        def write(piece: tuple[str, str, Span]) -> None:
+            name, file, original = piece
+            chain, span, start = patches.get(name, ()), original, original.offset
+            before = Checksum(USUAL, expected[name]) if name in expected and not chain else None
+            for first in range(0, max(len(chain), 1), self._patches_at_once):
+                some = chain[first : first + self._patches_at_once]
+                found[name] = self._pass(name or file, span, some, before, writers[file], start)
+                span = Span(writers[file].path, start, span.length)
+            # The pages of a file that is about to be replaced serve the next tensors instead.
+            if original.length >= MIB and into.startswith(files.parent(original.file) + "/"):
+                writing.uncache(original.file, original.offset, original.length)
+
+        for first in range(0, len(names), _FILES_AT_ONCE):
+            with ExitStack() as stack:
+                writers.clear()
+                for name in names[first : first + _FILES_AT_ONCE]:
+                    writer = writing.FileWriter(files.join(into, name), folder.files[name].length)
+                    writers[name] = stack.enter_context(closing(writer))
+                run_all(_pieces(folder, writers), write, self._engine.pool.workers)
+                run_all(writers.values(), writing.FileWriter.sync, self._engine.pool.workers)
+            self.bytes_written += sum(folder.files[name].length for name in writers)
+        return {name: digest for name, digest in found.items() if name in folder.tensors}
+
+    def _pass(
+        self,
+        name: str,
+        span: Span,
+        chain: Sequence[Patch],
+        expected: Checksum | None,
+        writer: writing.FileWriter | None,
+        position: int,
+    ) -> str:
+        """Returns the digest after the last patch."""
+        patchers = [Patcher(name, patch, span.length, self._engine.reader) for patch in chain]
+        wanted = [patch.checksum for patch in chain] or [expected or Checksum(USUAL, "")]
+        hashers = [Hashers([checksum.format]) for checksum in wanted[:-1]]
+        hashers.append(Hashers({USUAL, wanted[-1].format}))
+        for _, band in self._engine.stream(name, ops.raw_bytes(span)):
+            for step, hasher in enumerate(hashers):
+                if patchers:
+                    patchers[step].apply(band)
+                hasher.update(band)
+            if writer is not None:
+                writer.write(position, [band])
+                position += len(band)
+            self._advance(len(band))
+        for patch, patcher, hasher in zip(chain, patchers, hashers, strict=False):
+            patcher.finish()
+            if not hasher.matches(patch.checksum):
+                raise VersionError(
+                    patch.version,
+                    f"After version {patch.version}, {name} does not have the checksum in "
+                    f"{patch.frame.file}. The base or the stream is another run's, or that file "
+                    "is damaged.",
+                )
+        if expected and not hashers[-1].matches(expected):
+            raise Changed(f"{name} in {span.file} has other bytes")
+        return hashers[-1].value()
+
+
+def _pieces(folder: Folder, names: Collection[str]) -> list[tuple[str, str, Span]]:
+    """Each tensor of these files and, with no name, what precedes them. The largest first."""
+    pieces = [(name, file, span) for name, (file, span) in folder.tensors.items() if file in names]
+    ends = {file: folder.files[file].length for file in names}
+    for _, file, span in pieces:
+        ends[file] = min(ends[file], span.offset)
+    pieces += [("", file, folder.files[file].part(0, end)) for file, end in ends.items()]
+    return sorted(pieces, key=lambda piece: -piece[2].length)
