@@ -1,0 +1,26 @@
+"""Merge, convert and inspect sharded training checkpoints, offline and in constant memory."""
+
+from reshard._api.deltas import apply_delta, create_delta
+from reshard._api.jobs import convert, merge
+from reshard._api.loading import load
+from reshard._api.results import DeltaReport, LoadReport, Report, VerifyReport
+from reshard._api.verification import verify
+from reshard._api.weights import LazyTensor, Weights, open
+from reshard._core.errors import Error
+
+__all__ = [
+    "DeltaReport",
+    "Error",
+    "LazyTensor",
+    "LoadReport",
+    "Report",
+    "VerifyReport",
+    "Weights",
+    "apply_delta",
+    "convert",
+    "create_delta",
+    "load",
+    "merge",
+    "open",
+    "verify",
+]

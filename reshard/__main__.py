@@ -1,0 +1,3 @@
+from reshard._cli import main
+
+main()

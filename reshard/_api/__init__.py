@@ -1,0 +1,1 @@
+"""The public functions, and the pipeline of edits that they share."""

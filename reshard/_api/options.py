@@ -1,0 +1,123 @@
+"""The options of all commands, checked and in one form."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from reshard._core.dtypes import DType, parse_cast_target
+from reshard._core.errors import UsageError, suggestion
+from reshard._core.sizes import MIB, parse_size
+from reshard._edits.selection import STATES
+from reshard._layout.mesh import Mesh
+from reshard._storage import files
+
+PathLike = str | os.PathLike[str]
+Globs = str | Sequence[str]
+Size = int | str
+Rules = PathLike | Sequence[str]
+
+NAMINGS = ("auto", "keep", "hf", "megatron", "megatron-local", "paddle", "meta", "vllm")
+ENGINES = ("local", "ray", "ranks")
+LORA_MODES = ("fold", "adapter")
+
+
+@dataclass(frozen=True)
+class Options:
+    from_: str | None = None
+    from_layout: str | None = None
+    config: str | None = None
+    state: str | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    lora: str | None = None
+    dequantize: bool = False
+    rules: Rules | None = None
+    reverse: bool = False
+    names: str = "auto"
+    dtype: DType | None = None
+    keep_dtype: tuple[str, ...] = ()
+    to: str | None = None
+    like: str | None = None
+    layout: str | None = None
+    mesh: Mesh | None = None
+    vocab_multiple: int | None = None
+    max_shard_size: int = 5_000_000_000
+    max_memory: int = 256 * MIB
+    workers: int | None = None
+    engine: str = "local"
+    verify: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    quiet: bool = False
+
+
+def options_from(arguments: Mapping[str, Any]) -> Options:
+    """From a public function's arguments, by name. None stands for the default."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    values = {
+        field.name: _PARSERS.get(field.name, _as_given)(given[field.name], _flag(field.name))
+        for field in fields(Options)
+        if field.name in given
+    }
+    if sizes := {axis: _count(given[axis], _flag(axis)) for axis in Mesh._fields if axis in given}:
+        values["mesh"] = Mesh(**sizes)
+    options = Options(**values)
+    _check_combination(options)
+    return options
+
+
+def _check_combination(options: Options) -> None:
+    layouts = {"--like": options.like, "--layout": options.layout, str(options.mesh): options.mesh}
+    if len(chosen := [flag for flag, value in layouts.items() if value is not None]) > 1:
+        raise UsageError(f"{' and '.join(chosen)} each set the layout. Give one of them.")
+    if options.keep_dtype and options.dtype is None and not options.dequantize:
+        raise UsageError("--keep-dtype spares tensors from --dtype, which is not given.")
+    if options.like is not None and options.dtype is not None:
+        raise UsageError("--like sets the dtypes, so --dtype cannot go with it.")
+    if options.reverse and options.rules is None:
+        raise UsageError("--reverse runs --rules backwards, but there are no --rules.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.strip("_").replace("_", "-")
+
+
+def _as_given(value: Any, flag: str) -> Any:
+    return value
+
+
+def _path(value: PathLike, flag: str) -> str:
+    return files.normalized(value)
+
+
+def _globs(value: Globs, flag: str) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _count(value: Any, flag: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{flag} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
+
+
+def choice(value: str, flag: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise UsageError(
+            f"{flag} must be one of {', '.join(choices)}, not {value!r}."
+            f"{suggestion(str(value), choices)}"
+        )
+    return value
+
+
+_PARSERS: dict[str, Any] = {
+    **dict.fromkeys(("config", "from_layout", "layout", "like"), _path),
+    **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
+    **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
+    **dict.fromkeys(("workers", "vocab_multiple"), _count),
+    "dtype": lambda value, flag: parse_cast_target(value),
+    "state": lambda value, flag: choice(value, flag, STATES),
+    "names": lambda value, flag: choice(value, flag, NAMINGS),
+    "engine": lambda value, flag: choice(value, flag, ENGINES),
+    "lora": lambda value, flag: choice(value, flag, LORA_MODES),
+}

@@ -1,0 +1,87 @@
+"""The `reshard` command."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from reshard._cli.delta import delta
+from reshard._cli.inspect import inspect
+from reshard._cli.jobs import convert, merge
+from reshard._cli.output import red
+from reshard._cli.verify import verify
+from reshard._core.allocator import share_freed_buffers_between_threads
+from reshard._core.collector import stop_collecting
+from reshard._core.errors import Error, UsageError
+from reshard._core.printing import escaped
+from reshard._core.version import VERSION
+
+_FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="reshard")
+def cli() -> None:
+    """Merge, convert and inspect sharded training checkpoints, offline.
+
+    \b
+    Example:
+      reshard inspect run/step-1000
+      reshard merge run/step-1000 model
+      reshard convert run/step-1000 step-1000-on-8 --fsdp 8
+    """
+
+
+for command in (inspect, merge, convert, verify, delta):
+    cli.add_command(command)
+
+
+def main() -> NoReturn:
+    stop_collecting()
+    # The engine has its own threads, and these would only spin while numpy is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _interrupt)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Carry out one command, and return the exit status."""
+    if any("://" in argument for argument in arguments):
+        share_freed_buffers_between_threads()
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("reshard").addHandler(warnings)
+    try:
+        return int(cli.main(arguments, "reshard", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return _INTERRUPTED
+    except Exception as error:
+        if os.environ.get("RESHARD_DEBUG") == "1":
+            raise
+        click.echo(f"{red('error:')} {escaped(_message(error))}", err=True)
+        return _WRONG_USAGE if isinstance(error, UsageError) else _FAILED
+    finally:
+        logging.getLogger("reshard").removeHandler(warnings)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return "The output cannot be printed: its disk is full."
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a smaller --max-memory."
+    return f"reshard itself failed ({error!r}). RESHARD_DEBUG=1 shows where, for a bug report."
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    raise KeyboardInterrupt

@@ -1,0 +1,74 @@
+"""`reshard merge` and `reshard convert`."""
+
+from typing import Any
+
+import click
+
+from reshard._api import jobs
+from reshard._api.options import ENGINES, LORA_MODES
+from reshard._api.results import Report
+from reshard._cli import options
+from reshard._cli.output import print_json, print_lines
+from reshard._formats.registry import FORMAT_NAMES
+from reshard._report.jobs import job_lines
+
+_writing = options.together(
+    click.argument("src", type=options.PATH),
+    click.argument("dst", type=options.PATH),
+    options.reading,
+    options.values,
+    options.flag("--dequantize", "Multiply FP8 weights by their scales, to --dtype or bf16."),
+    click.option(
+        "--max-shard-size", metavar="SIZE", help="Largest safetensors file. Default: 5GB."
+    ),
+    options.moving,
+    options.word("--engine", ENGINES, "Who does the work. Default: local."),
+    options.flag("--verify", "Read the result back and compare it before it is published."),
+    options.flag("--dry-run", "Print the plan and write nothing."),
+    options.flag("--overwrite", "Replace the checkpoint in DST, once the new one is complete."),
+    options.printing,
+)
+
+
+@click.command()
+@options.word("--lora", LORA_MODES, "Fold adapters in, or write them for peft.")
+@_writing
+def merge(as_json: bool, **arguments: Any) -> None:
+    """Write full parameters for one card.
+
+    DST becomes a Hugging Face folder, or one file if it ends in .safetensors, .pt, .pth, .bin or
+    .pdparams.
+
+    \b
+    Example:
+      reshard merge run/step-1000 model --dtype bf16
+    """
+    _show(jobs.merge(**arguments), as_json, arguments["quiet"])
+
+
+@click.command()
+@options.word("--to", FORMAT_NAMES, "The format to write. Default: that of SRC.", "FORMAT")
+@options.count("--tp", "Tensor-parallel ranks.")
+@options.count("--pp", "Pipeline stages.")
+@options.count("--vpp", "Model chunks on each stage.")
+@options.count("--ep", "Expert-parallel ranks.")
+@options.count("--fsdp", "Ranks that share axis 0 of every tensor.")
+@options.count("--vocab-multiple", "Pad Megatron's vocabulary to a multiple of N x tp.")
+@options.path("--like", "CKPT", "Take the format, names, dtypes and shards of this checkpoint.")
+@options.path("--layout", "FILE", "A TOML file that says how each tensor is cut.")
+@_writing
+def convert(as_json: bool, **arguments: Any) -> None:
+    """Write another parallel layout, another format, or both.
+
+    \b
+    Example:
+      reshard convert run/step-1000 step-1000-on-8 --fsdp 8
+    """
+    _show(jobs.convert(**arguments), as_json, arguments["quiet"])
+
+
+def _show(report: Report, as_json: bool, quiet: bool) -> None:
+    if as_json:
+        print_json(vars(report))
+    elif report.dry_run or not quiet:
+        print_lines(job_lines(report))

@@ -1,0 +1,1 @@
+"""Views of a checkpoint and of a result, for people and as JSON."""
