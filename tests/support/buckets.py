@@ -1,0 +1,191 @@
+"""An S3 server on 127.0.0.1, and a proxy in front of it that counts, delays and fails."""
+
+import http.client
+import http.server
+import json
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.processes import free_ports
+
+KEY, SECRET = "dummy-key", "dummy-secret"
+_CODES = {"403": "AccessDenied", "503": "SlowDown"}
+_PORTS = [
+    f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+]
+
+
+def environment(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
+
+
+def client(port):
+    import boto3
+
+    return boto3.client(
+        "s3",
+        endpoint_url=f"http://127.0.0.1:{port}",
+        aws_access_key_id=KEY,
+        aws_secret_access_key=SECRET,
+        region_name="us-east-1",
+    )
+
+
+def weed():
+    return shutil.which("weed") or shutil.which("weed", path=Path(sys.prefix, "seaweedfs", "bin"))
+
+
+@contextmanager
+def server(folder):
+    """Yields the port. The store has one bucket, named `bucket`."""
+    ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
+    if weed():
+        user = {"accessKey": KEY, "secretKey": SECRET}
+        identity = {
+            "name": "test",
+            "credentials": [user],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (folder / "users.json").write_text(json.dumps({"identities": [identity]}))
+        command = [weed(), "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/users.json"]
+        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+        command += ["-s3.port.iceberg=0", "-master.raftHashicorp", "-master.electionTimeout=1s"]
+        command += ["-volume.max=100", "-master.volumeSizeLimitMB=4096"]
+        command += [f"-{part}.localSocket={folder}/{part[0]}" for part in ("filer", "s3")]
+        command += [f"-{name}={port}" for name, port in ports.items()]
+    else:
+        warnings.warn("SeaweedFS is not installed, so moto stands in for it.", stacklevel=1)
+        command = [sys.executable, "-m", "moto.server", "-H127.0.0.1", f"-p{ports['s3.port']}"]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+    try:
+        deadline = time.monotonic() + 120
+        while not _is_listening(ports["s3.port"]):
+            assert process.poll() is None and time.monotonic() < deadline, (
+                folder / "log"
+            ).read_text()
+            time.sleep(0.1)
+        s3 = client(ports["s3.port"])
+        s3.create_bucket(Bucket="bucket")
+        s3.put_object(Bucket="bucket", Key="ready", Body=bytes(100_000))
+        yield ports["s3.port"]
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    range: str | None
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """`fault` is given each request, and returns None, "403", "503", "reset", "short" or "lost".
+
+    After "lost" the server has carried the request out, but the client never hears of it.
+    """
+
+    request_queue_size = 256
+
+    def __init__(self, upstream, delay=0):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream, self.delay, self.port = upstream, delay, self.server_address[1]
+        self.clear()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def clear(self):
+        self.requests, self.fault = [], lambda request: None
+
+    def handle_error(self, request, client_address):
+        """A client that is killed resets its connections."""
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        super().__exit__(*exception)
+
+
+class _Relay(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        try:
+            super().handle()
+        finally:
+            self.upstream.close()
+
+    def relay(self):
+        request = Request(self.command, self.path, self.headers["Range"])
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
+        time.sleep(self.server.delay)
+        if fault == "reset":
+            return self.reset()
+        if fault in _CODES:
+            text = f"<Error><Code>{_CODES[fault]}</Code><Message>No.</Message></Error>".encode()
+            body = [text] * (self.command != "HEAD")
+            return self.answer(int(fault), {"Content-Length": len(text)}, body)
+        del self.headers["Expect"]
+        with suppress(OSError, http.client.RemoteDisconnected):  # It closes idle connections.
+            response = None
+            self.upstream.request(self.command, self.path, body, self.headers)
+            response = self.upstream.getresponse()
+        if response is None:
+            self.upstream.close()
+            self.upstream.request(self.command, self.path, body, self.headers)
+            response = self.upstream.getresponse()
+        headers = {
+            k: v for k, v in response.getheaders() if k not in ("Transfer-Encoding", "Connection")
+        }
+        if fault is None and "Content-Length" in headers:
+            return self.answer(response.status, headers, iter(lambda: response.read(1 << 20), b""))
+        content = response.read()
+        headers.setdefault("Content-Length", len(content))
+        if fault == "lost":
+            return self.reset()
+        self.close_connection = fault == "short"
+        return self.answer(
+            response.status, headers, [content[: len(content) // (2 if fault else 1)]]
+        )
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def answer(self, status, headers, pieces):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for piece in pieces:
+            self.wfile.write(piece)
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True

@@ -1,0 +1,31 @@
+"""Mounts that lack calls, as FUSE mounts of buckets do."""
+
+import ctypes
+import errno
+import fcntl
+import os
+
+from reshard._storage import writeback
+
+LACKS = {
+    "fallocate": [],
+    "ftruncate": [(os, "ftruncate"), (os, "truncate")],
+    "flock": [(fcntl, "flock")],
+    "random writes": [(os, "pwritev"), (os, "pwrite"), (os, "lseek")],
+    "rename": [(os, "replace"), (os, "rename")],
+}
+
+
+def without(monkeypatch, *lacks):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    def refuse_in_c(*arguments):
+        ctypes.set_errno(errno.EOPNOTSUPP)
+        return -1
+
+    for lack in lacks:
+        for module, name in LACKS[lack]:
+            monkeypatch.setattr(module, name, refuse)
+    if "fallocate" in lacks:
+        monkeypatch.setattr(writeback, "_linux_call", lambda name: refuse_in_c)
