@@ -1,0 +1,1 @@
+"""Each module has a function `jobs(inputs)` that yields its benchmarks."""
