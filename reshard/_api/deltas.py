@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -25,7 +24,6 @@ from reshard._core.errors import (
 )
 from reshard._core.graph import Node
 from reshard._core.output import STAGING, copied_file
-from reshard._core.printing import escaped
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.stream import ENCODINGS, INDEX, Stream, folder_name
 from reshard._formats.contract import Source, Target
@@ -85,7 +83,7 @@ def create_delta(
             reader,
             twin=before,
         )
-        log_warnings(after)
+        log_warnings(after.warnings)
         tensors = _weights(before), _weights(after)
         _require_patchable(*tensors, encoding)
         engine, sources = Engine(reader, options.max_memory, options.workers), list(reader.seen)
@@ -161,8 +159,7 @@ def apply_delta(
             try:
                 puller.pull(target, was_asked_for=version is not None)
             finally:
-                for warning in puller.warnings:
-                    logging.getLogger("reshard").warning("%s", escaped(warning))
+                log_warnings(puller.warnings)
         reached = target if version is not None else max(target, Replica(paths[2]).marker() or 0)
         seconds = time.perf_counter() - started
         return DeltaReport(

@@ -47,7 +47,7 @@ class StreamOverview(NamedTuple):
 def overview_of(src: PathLike, options: Options, reader: Reader) -> Overview:
     opened = read_source(src, options, reader)
     checkpoint = with_config_checked(edited(opened, options, "all", reader), options)
-    log_warnings(checkpoint)
+    log_warnings(checkpoint.warnings)
     config = checkpoint.config.values if checkpoint.config else {}
     architecture, naming, is_transposed = _architecture(checkpoint)
     writer = opened.writer

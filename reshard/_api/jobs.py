@@ -103,7 +103,7 @@ def _run(src: PathLike, dst: PathLike, options: Options, merging: bool) -> Repor
         source.require_sound()
         target = target_for(source, destination, options, reader, merging)
         written = _described(source, destination, options, target)
-        log_warnings(written.checkpoint)
+        log_warnings(written.checkpoint.warnings)
         planning = time.perf_counter() - started
         delivered = deliver(written, source, destination, options, target, planning)
         leave_to_exit(source, written)
@@ -113,7 +113,7 @@ def _run(src: PathLike, dst: PathLike, options: Options, merging: bool) -> Repor
             config = files.join(destination, CONFIG)
             if CONFIG not in (file.name for file in written.files) and files.info(config):
                 warnings += (f"{config} stays as it was, and may not describe the new weights.",)
-        log_warnings(replace(result, warnings=warnings))
+        log_warnings(warnings)
         if delivered.resumed:
             result = result.note(
                 f"Resumed after the {format_size(delivered.resumed)} of an earlier run"

@@ -58,7 +58,7 @@ def load(
         source.require_sound()
         is_nested = any(isinstance(value, Mapping) for value in state.values())
         checkpoint = edited(source, options, "all" if is_nested else "model", reader)
-        log_warnings(checkpoint)
+        log_warnings(checkpoint.warnings)
         found = _matched(wanted, checkpoint)
         fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
         engine = Engine(reader, options.max_memory, options.workers)
@@ -189,7 +189,5 @@ def _dtensor_part(tensor: Any, node: Node, name: str) -> Node:
             cuts.append(Cut(placement.dim % len(node.shape), parts, at, factor))
     for axis in {cut.axis for cut in cuts}:
         runs = held_ranges(node.shape[axis], [cut for cut in cuts if cut.axis == axis])
-        node = ops.concat(
-            [ops.narrow(node, axis, r.start, len(r)) for r in runs or [range(0)]], axis
-        )
+        node = ops.taken(node, axis, runs)
     return node

@@ -2,7 +2,7 @@
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.training import MASTER, MOMENTS, MOMENTUM, STEP, UNNAMED
 from reshard._edits.slots import MAXIMUM, POWERS, has_paddle_slots, slots_of
 from reshard._formats.contract import Format
@@ -13,7 +13,7 @@ _SHARED_WITH_PADDLE: tuple[set[str], ...] = (_ADAM, _ADAM | {MAXIMUM}, {MOMENTUM
 
 
 def refusal(reason: str) -> ConversionError:
-    return ConversionError(f"{reason} Pass --state model for the weights alone.")
+    return ConversionError(f"{reason} {WEIGHTS_ALONE}")
 
 
 def unnamed_state(checkpoint: Checkpoint, opened: Checkpoint) -> list[Entry]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from reshard._api.optimizer_checks import refusal
 from reshard._api.options import Options
 from reshard._api.ties import first_registered, with_tied_state_under
 from reshard._core import ops
@@ -52,9 +53,8 @@ def for_paddle(
         for name in parameters or ():
             if MOMENTS[1] in slots.get(name, ()) and POWERS[0] not in slots[name]:
                 if "betas" not in settings:
-                    raise ConversionError(
-                        "Paddle keeps the powers of Adam's betas, which the source does not "
-                        "record. Pass --state model for the weights alone."
+                    raise refusal(
+                        "Paddle keeps the powers of Adam's betas, which the source does not record."
                     )
                 count = training.lagging.get(name, training.step or 0)
                 powers += [

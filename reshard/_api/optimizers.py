@@ -4,6 +4,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from reshard._api import optimizer_forms as forms
+from reshard._api.naming import NAMING
 from reshard._api.optimizer_checks import (
     refusal,
     require_known_slots,
@@ -156,7 +157,7 @@ def _as_is(
         if target is not None and target.like is not None:
             keeps = has_paddle_slots(target.like)
         else:
-            keeps = options.names in ("auto", "keep") and "naming" not in checkpoint.extras
+            keeps = options.names in ("auto", "keep") and NAMING not in checkpoint.extras
         if keeps or not is_plain:
             return checkpoint
         training = _training(opened, checkpoint, reader)

@@ -1,6 +1,7 @@
 """From a source and options to the checkpoint that is to be written, compared or shown."""
 
 import logging
+from collections.abc import Iterable
 
 from reshard._api.fine_tunes import apply_fine_tune_options
 from reshard._api.naming import Job, apply_naming, read_names
@@ -93,8 +94,8 @@ def with_config_checked(checkpoint: Checkpoint, options: Options) -> Checkpoint:
     return checkpoint
 
 
-def log_warnings(checkpoint: Checkpoint) -> None:
-    for warning in checkpoint.warnings:
+def log_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
         _LOG.warning("%s", escaped(warning))
 
 

@@ -100,7 +100,7 @@ def verify(
             result = result.warn(f"{save} was not written, since it would vouch for damage.")
         elif save is not None:
             writing.replace_file(files.normalized(save), digest_file(result, audits[0].digests))
-        log_warnings(result)
+        log_warnings(result.warnings)
         return VerifyReport(
             ok=not problems and not differences,
             problems=problems,

@@ -56,7 +56,7 @@ def open(
     source = read_source(src, options, reader)
     source.require_sound()
     checkpoint = edited(source, options, state, reader)
-    log_warnings(checkpoint)
+    log_warnings(checkpoint.warnings)
     return Weights(checkpoint, framework, reader, options)
 
 

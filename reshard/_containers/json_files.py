@@ -36,6 +36,13 @@ def parse_object(content: bytes | str, where: str, unique_keys: bool = False) ->
     return value
 
 
+def weight_map_in(index: dict[str, Any], path: str) -> dict[str, str]:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+        raise CheckpointError(f"{path} has no weight_map of names to files.")
+    return weight_map
+
+
 def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 

@@ -18,7 +18,7 @@ from reshard._containers.pickles.load import Dialect, builders, load
 from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import View
-from reshard._core.spans import Span, Window
+from reshard._core.spans import Span, Window, start_of
 from reshard._storage.reader import MemoryWindow
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -59,7 +59,7 @@ def is_torch_file(start: bytes) -> bool:
 
 def load_torch(window: Window) -> Any:
     """The saved object, with `Tensor` leaves whose data stays in the file."""
-    start = window.read(0, min(window.span.length, 32))
+    start = start_of(window, 32)
     if not is_torch_file(start):
         raise CheckpointError(
             f"{window.span.file} is not a torch.save file: at byte {window.span.offset:,} "

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+WEIGHTS_ALONE = "Pass --state model for the weights alone."
+"""The way out of any refusal of optimizer state."""
+
 
 class Error(Exception):
     """The base of every error that reshard raises on purpose."""

@@ -106,6 +106,11 @@ def select(tensor: Node, position: int) -> Node:
     return reshape(narrow(tensor, 0, position, 1), tensor.shape[1:])
 
 
+def taken(tensor: Node, axis: int, runs: Sequence[range]) -> Node:
+    """These runs of `axis`, end to end."""
+    return concat([narrow(tensor, axis, run.start, len(run)) for run in runs or [range(0)]], axis)
+
+
 def with_rows(tensor: Node, rows: int) -> Node:
     """Cut short, or padded with zeros."""
     if rows <= tensor.shape[0]:

@@ -23,6 +23,11 @@ class Shard(NamedTuple):
     """Whether this is a further copy of what another shard holds."""
 
 
+def sole_shard(file: str, tensor: Node) -> list[Shard]:
+    """The shards of a tensor that one file holds whole."""
+    return [Shard(tensor.box, file, 0, tensor)]
+
+
 def assemble(name: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
     """The tensor that `shards` make up, if they hold each of its elements exactly once."""
     boxes, parts = [], []

@@ -59,3 +59,7 @@ class Window(Protocol):
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Say which small ranges will be read next, so that a slow store can send them at once."""
+
+
+def start_of(window: Window, most: int) -> bytes:
+    return window.read(0, min(window.span.length, most))

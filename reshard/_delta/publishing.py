@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reshard._containers.json_files import json_bytes
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
+from reshard._core.grouping import groups_reaching
 from reshard._core.sizes import GIB, MIB
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.encoding import Pair, encode
@@ -86,15 +87,8 @@ def write_version(
 def _groups(tensors: Mapping[str, Node]) -> Iterator[list[str]]:
     """One shard each. They depend on the model alone, so any workers write the same files."""
     total = sum(tensor.nbytes for tensor in tensors.values())
-    most = min(max(total // _SHARDS, _LEAST_SHARD), _LARGEST_SHARD)
-    group, size = [], 0
-    for name in sorted(tensors):
-        group.append(name)
-        if (size := size + tensors[name].nbytes) >= most:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+    size = min(max(total // _SHARDS, _LEAST_SHARD), _LARGEST_SHARD)
+    return groups_reaching(size, sorted(tensors), lambda name: tensors[name].nbytes)
 
 
 def _write_shard(

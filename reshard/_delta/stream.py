@@ -10,7 +10,7 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from reshard._containers.json_files import read_object
+from reshard._containers.json_files import read_object, weight_map_in
 from reshard._containers.safetensors import read_safetensors
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Span
@@ -159,7 +159,7 @@ class Stream:
 def _read_version(number: int, source: Source) -> Version:
     path = source.path(INDEX)
     saved = read_object(path, source.reader) if INDEX in source.listing else {}
-    about, weight_map = saved.get("metadata"), saved.get("weight_map")
+    about = saved.get("metadata")
     if not isinstance(about, dict) or not about.keys() & {"delta_encoding", "base_version"}:
         return Version(number, source)
     allowed: dict[str, tuple[str, ...]] = {
@@ -173,8 +173,7 @@ def _read_version(number: int, source: Source) -> Version:
         if str(about.get(key)) not in values:
             wanted = values[0] if "version" in key else " or ".join(values)
             raise CheckpointError(f"{path} has the {key} {about.get(key)!r:.40}, not {wanted}.")
-    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
-        raise CheckpointError(f"{path} has no weight_map of names to files.")
+    weight_map = weight_map_in(saved, path)
     inventory = Inventory(source)
     shards = {
         file: read_safetensors(inventory.index(file)) for file in sorted(set(weight_map.values()))

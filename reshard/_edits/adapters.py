@@ -172,8 +172,7 @@ def _sorted(checkpoint: Checkpoint, settings: Settings) -> _Model:
     if len(names) > 1:
         raise ConversionError(
             f"{checkpoint.folder} has the adapters {some_of(sorted(map(str, names)))}. Leave out "
-            "all "
-            f"but one, as with --exclude '*.{max(map(str, names))}*'."
+            f"all but one, as with --exclude '*.{max(map(str, names))}*'."
         )
     return model
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
 from reshard._core.dtypes import CASTABLE
+from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
 
@@ -96,7 +97,7 @@ def bundle_of(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> 
             held = f" ({entry.tensor.dtype} {list(entry.tensor.shape)})" if entry.is_tensor else ""
             obstacle = (
                 f"{entry.name}{held} cannot follow {key}, since it does not hold a plain number "
-                "for each of its elements. Pass --state model for the weights alone."
+                f"for each of its elements. {WEIGHTS_ALONE}"
             )
     return Bundle(shape, moving, copied, obstacle)
 

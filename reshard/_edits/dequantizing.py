@@ -107,8 +107,7 @@ def _scale_of(weight: Entry, opened: Checkpoint) -> Entry:
     if len(found) != 1:
         raise ConversionError(
             f"{name} is FP8, so it needs exactly one of {', '.join(names)}, but {opened.folder} "
-            "has "
-            f"{len(found)}. Spare it with --keep-dtype."
+            f"has {len(found)}. Spare it with --keep-dtype."
         )
     return found[0]
 

@@ -4,25 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.training import MOMENTS, Group, Training
-from reshard._edits.slots import slots_of
+from reshard._edits.slots import MAXIMUM, slots_of
 
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False, "fused": None}
 _ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
 _ADAM_SWITCHES = {"amsgrad": False, "capturable": False, "decoupled_weight_decay": True, **_COMMON}
 _SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.0}
 _SGD_SWITCHES = {"dampening": 0, "nesterov": False, **_COMMON}
-_ADVICE = "Pass --state model for the weights alone."
 
 
 def followed(training: Training, before: Checkpoint, after: Checkpoint) -> Training:
     """`training` names the weights of `before`, the source. The result names those of `after`."""
     sources = _sources(before, after)
     had_state, has_state = slots_of(before), slots_of(after)
-    numbers = {
-        name: n for n, group in enumerate(training.groups) for name in group.parameters or ()
-    }
+    numbers = _group_numbers(training)
     members: list[list[str]] = [[] for _ in training.groups]
     lagging: dict[str, int] = {}
     for name, parts in sources.items():
@@ -35,7 +32,7 @@ def followed(training: Training, before: Checkpoint, after: Checkpoint) -> Train
         if len(counts) > 1:
             raise ConversionError(
                 f"{name} is made of {some_of(parts)}, which have had different numbers of "
-                f"optimizer steps. {_ADVICE}"
+                f"optimizer steps. {WEIGHTS_ALONE}"
             )
         if (count := next(iter(counts), None)) is not None and count != training.step:
             lagging[name] = count
@@ -46,6 +43,10 @@ def followed(training: Training, before: Checkpoint, after: Checkpoint) -> Train
         for group, new in zip(training.groups, members, strict=True)
     )
     return training._replace(groups=groups, lagging=lagging)
+
+
+def _group_numbers(training: Training) -> dict[str, int]:
+    return {name: n for n, group in enumerate(training.groups) for name in group.parameters or ()}
 
 
 def _sources(before: Checkpoint, after: Checkpoint) -> dict[str, tuple[str, ...]]:
@@ -72,7 +73,7 @@ def _require_alike(name: str, parts: Iterable[str], groups: Sequence[Group]) -> 
     if differing := _differences(groups):
         raise ConversionError(
             f"{name} is made of {some_of(parts)}, whose optimizer groups differ in "
-            f"{some_of(differing)}. {_ADVICE}"
+            f"{some_of(differing)}. {WEIGHTS_ALONE}"
         )
 
 
@@ -105,9 +106,7 @@ def covering(training: Training, checkpoint: Checkpoint) -> Training:
 
 def grouped_like(training: Training, template: Sequence[Group], folder: str) -> Training:
     """In the template's groups and order. Its settings stand in for those that the source lacks."""
-    numbers = {
-        name: n for n, group in enumerate(training.groups) for name in group.parameters or ()
-    }
+    numbers = _group_numbers(training)
     groups, borrowed = [], set()
     for position, (settings, parameters) in enumerate(template):
         found = sorted({numbers[name] for name in parameters or () if name in numbers})
@@ -163,7 +162,7 @@ def as_torch_keeps_them(training: Training, checkpoint: Checkpoint, is_own: bool
         else:
             settings = {**numbers, **switches}
             settings |= {k: v for k, v in group.settings.items() if k in (*settings, "initial_lr")}
-            if any("max_exp_avg_sq" in slots.get(name, ()) for name in group.parameters or ()):
+            if any(MAXIMUM in slots.get(name, ()) for name in group.parameters or ()):
                 settings["amsgrad"] = True
         groups.append(group._replace(settings=settings))
     return training._replace(groups=tuple(groups))
@@ -181,4 +180,6 @@ def _require_number(value: Any, model: Any, what: str) -> None:
     else:
         is_sound = type(value) in (int, float)
     if not is_sound:
-        raise ConversionError(f"The {what} is {value!r:.60}, which is no such setting. {_ADVICE}")
+        raise ConversionError(
+            f"The {what} is {value!r:.60}, which is no such setting. {WEIGHTS_ALONE}"
+        )

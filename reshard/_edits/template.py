@@ -6,7 +6,13 @@ from dataclasses import replace
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import CheckpointError, ConversionError, some_of, suggestion
+from reshard._core.errors import (
+    WEIGHTS_ALONE,
+    CheckpointError,
+    ConversionError,
+    some_of,
+    suggestion,
+)
 from reshard._core.tiling import coverage_fault
 from reshard._edits.casting import with_config_dtype
 from reshard._edits.selection import belongs_to
@@ -55,7 +61,7 @@ def _require_present(lacking: list[Entry], checkpoint: Checkpoint, template: Che
     if not lacking:
         return
     weights = [entry.name for entry in lacking if entry.kind is Kind.WEIGHT]
-    advice = " Pass --state model for the weights alone."
+    advice = f" {WEIGHTS_ALONE}"
     if weights:
         advice = suggestion(weights[0], checkpoint.entries) + " --rules or --names can rename."
     raise ConversionError(

@@ -72,9 +72,8 @@ class Destination:
         if replaced and not renames:
             raise DestinationError(
                 f"{self.folder} already holds {some_of(replaced)}, and has no rename, so "
-                "--overwrite "
-                "could not keep that until the new checkpoint is complete. Choose another "
-                "destination, or remove the old one first."
+                "--overwrite could not keep that until the new checkpoint is complete. Choose "
+                "another destination, or remove the old one first."
             )
         if not overwrite and (old or replaced):
             held = "a checkpoint" if old else "files of the same names"

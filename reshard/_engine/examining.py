@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from xxhash import xxh3_128
 
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node
+from reshard._core.grouping import groups_within
 from reshard._engine.fill import Region
 from reshard._engine.local import Engine
 from reshard._engine.memory import aligned
@@ -68,16 +70,9 @@ def examine(
 
 def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:
     """Small tensors share a band, and with it their reads."""
-    batch: list[Region] = []
-    size = 0
-    for tensor, name in names.items():
-        if batch and size + tensor.nbytes > room:
-            yield batch
-            batch, size = [], 0
-        batch.append(Region(name, tensor, tensor.box, size))
-        size += aligned(tensor.nbytes)
-    if batch:
-        yield batch
+    for group in groups_within(room, names, lambda tensor: aligned(tensor.nbytes)):
+        starts = accumulate((aligned(tensor.nbytes) for tensor in group), initial=0)
+        yield [Region(names[t], t, t.box, at) for t, at in zip(group, starts, strict=False)]
 
 
 def remaining_checksums(engine: Engine) -> list[str]:

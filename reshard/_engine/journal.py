@@ -7,10 +7,10 @@ so a crash leaves at worst one that does not parse.
 import json
 import os
 import threading
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from reshard._core.grouping import consecutive
 from reshard._engine.plan import Mark
 from reshard._storage import files, writing
 
@@ -42,7 +42,8 @@ class Journal:
         self._lock = threading.Lock()
 
     def save(self, record: Record) -> None:
-        fields = {**record._asdict(), "done": _as_ranges(record.done), "version": VERSION}
+        done = [(run.start, run.stop) for run in consecutive(sorted(record.done))]
+        fields = {**record._asdict(), "done": done, "version": VERSION}
         with self._lock:
             self._count += 1
             writing.put(self._path(self._count), json.dumps(fields).encode())
@@ -85,10 +86,3 @@ def _parsed(content: bytes) -> Record | None:
         return Record(**{**fields, "done": done, "partial": partial})
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
-
-
-def _as_ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    runs = [
-        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])
-    ]
-    return [(run[0], run[-1] + 1) for run in runs]

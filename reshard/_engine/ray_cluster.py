@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard._core.collector import collector_paused
 from reshard._core.errors import DestinationError, Error, UsageError
+from reshard._core.grouping import groups_reaching
 from reshard._core.sizes import GIB
 from reshard._engine.journal import records_in
 from reshard._engine.positioned import Advance
@@ -97,15 +98,8 @@ def _groups(share: Share, cores: int) -> Iterator[list[int]]:
     is_settled = not share.verify and not any(record.unchecked for record in records)
     done = share.done(records) if is_settled else set()
     sizes = {number: file.size for number, (file, _) in share.outputs.items() if number not in done}
-    most = min(sum(sizes.values()) / (_TASKS_FOR_EACH_CORE * cores), _LARGEST_GROUP)
-    group, size = [], 0
-    for number in sizes:
-        group.append(number)
-        if (size := size + sizes[number]) >= most:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+    size = min(sum(sizes.values()) / (_TASKS_FOR_EACH_CORE * cores), _LARGEST_GROUP)
+    return groups_reaching(size, sizes, sizes.__getitem__)
 
 
 def _run(share: Share, folder: str, seen: Mapping[str, files.Info]) -> tuple[int, int] | Error:

@@ -16,7 +16,7 @@ from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
 from reshard._core.sizes import MIB
-from reshard._core.spans import Window
+from reshard._core.spans import Window, start_of
 from reshard._formats.contract import Format, Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
@@ -68,9 +68,9 @@ def _is_held(box: Box, shards: list[Shard]) -> bool:
 
 def _slices(window: Window) -> dict[str, tuple[Box, View]]:
     file, start = window.span.file, 0
-    if window.read(0, min(window.span.length, 4)) == zips.MAGIC:
+    if start_of(window, 4) == zips.MAGIC:
         # Non-tensor values precede the header. Their keys are not saved, so they are of no use.
-        values = window.read(0, min(window.span.length, _MOST_BYTES_OF_VALUES))
+        values = start_of(window, _MOST_BYTES_OF_VALUES)
         start = found.end() if (found := _END_OF_LAST_ZIP.search(values)) else 0
     tensors, metadata = read_safetensors(window, start)
     where = f"DCP_SHARDING_INFO in {file}"

@@ -12,6 +12,7 @@ from reshard._core.dtypes import DTYPES
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged
 from reshard._core.shards import Shard
+from reshard._core.spans import start_of
 from reshard._formats.registry import FORMAT_NAMES
 from reshard._layout.blocks import even_count
 from reshard._storage import files
@@ -47,7 +48,7 @@ def is_digest_file(path: str, reader: Reader) -> bool:
     if not files.file_size(path) or path.endswith(".index.json"):
         return False
     window = reader.open(path)
-    start = window.read(0, min(window.span.length, 64))
+    start = start_of(window, 64)
     is_json = re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*\"", start)
     return bool(is_json) and not (is_safetensors(start) and not any(start[5:8]))
 
@@ -60,8 +61,7 @@ def read_digests(path: str, reader: Reader) -> Checkpoint:
     if saved.get("version") != VERSION:
         raise CheckpointError(
             f"{path} is a digest file of version {saved.get('version')!r:.20}, and this reshard "
-            "reads "
-            f"version {VERSION}. Upgrade reshard."
+            f"reads version {VERSION}. Upgrade reshard."
         )
     try:
         entries = {name: _entry(name, about, path) for name, about in saved["tensors"].items()}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, Error, some_of
+from reshard._core.spans import start_of
 from reshard._formats import mistakes
 from reshard._formats.configs import find_config, folders_for_side_files
 from reshard._formats.contract import Format, Source
@@ -61,8 +62,8 @@ def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, So
     if any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing):
         raise CheckpointError(
             f"{source.folder} is a delta stream, which holds changes, not weights. `reshard "
-            "inspect` "
-            "lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the weights."
+            "inspect` lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the "
+            "weights."
         )
     candidates = _candidates(source, formats)
     if len(candidates) == 1:
@@ -108,7 +109,7 @@ def _locate_file(source: Source, file: str, formats: Sequence[Format] | None) ->
         raise CheckpointError(
             mistakes.foreign_file(source, [file])
             or f"{source.path(file)} is not a checkpoint that reshard knows: it starts with "
-            f"{start.read(0, min(start.span.length, 16))!r}."
+            f"{start_of(start, 16)!r}."
         )
     return found
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.json_files import json_bytes, read_object, weight_map_in
 from reshard._containers.safetensors import is_safetensors, safetensors_file
 from reshard._core.checkpoint import UNLISTED, Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, some_of
+from reshard._core.grouping import groups_within
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -69,9 +70,7 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
             f"{source.folder} is version {about.get('version')} of a delta stream. It holds only "
             "changes, not weights: `reshard delta apply BASE STREAM LOCAL` gives the weights."
         )
-    weight_map = saved.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
-        raise CheckpointError(f"{source.path(index)} has no weight_map of names to files.")
+    weight_map = weight_map_in(saved, source.path(index))
     held: dict[str, dict[str, Item]] = {}
     items = []
     for key, file in weight_map.items():
@@ -147,16 +146,7 @@ def tensors_only(checkpoint: Checkpoint, container: str) -> Checkpoint:
 
 def grouped_by_size(entries: Sequence[Entry], most: int) -> Iterator[list[Entry]]:
     """A tensor that is larger than `most` gets a file of its own."""
-    group: list[Entry] = []
-    size = 0
-    for entry in entries:
-        if group and size + entry.tensor.nbytes > most:
-            yield group
-            group, size = [], 0
-        group.append(entry)
-        size += entry.tensor.nbytes
-    if group:
-        yield group
+    return groups_within(most, entries, lambda entry: entry.tensor.nbytes)
 
 
 def _grouped_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reshard._core.checkpoint import Entry, KeyPath, Kind, Nesting, Place, Saved, Tree, dotted
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
+from reshard._core.training import MASTER
 
 _WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
 _MODEL = re.compile(
@@ -29,7 +30,7 @@ _INTERNAL_STATE = re.compile(
     r"(.+\.[wb]_\d+)(?:_fp32_master_\d+)?_((?:moment[12]?(?:_max)?|beta[12]_pow_acc|velocity)_\d+)"
 )
 """Paddle's plain `optimizer.state_dict()`, which names no weight of the model."""
-_MASTER_SLOTS = ("master", "w_0")
+_MASTER_SLOTS = (MASTER, "w_0")
 _MASTERS_FOLDER = "master_weight"
 
 

@@ -13,6 +13,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, ModelConfig, Nesti
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Window
+from reshard._formats.configs import llama3_rope_scaling
 from reshard._formats.contract import Format, Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.rank_files import Local, shards_of
@@ -154,13 +155,9 @@ def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelCon
     }
     if is_scaled:
         is_small = params["dim"] <= 3072  # Llama 3.2's 1B and 3B.
-        config["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": params.get("rope_scaling_factor") or (32.0 if is_small else 8.0),
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
+        config["rope_scaling"] = llama3_rope_scaling(
+            params.get("rope_scaling_factor") or (32.0 if is_small else 8.0)
+        )
     return ModelConfig(config)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from reshard._core.errors import Error, some_of
 from reshard._core.output import STAGING
+from reshard._core.spans import start_of
 from reshard._formats.contract import Source
 from reshard._storage import files
 from reshard._storage.reader import absence
@@ -27,7 +28,7 @@ def foreign_file(source: Source, names: Iterable[str]) -> str | None:
     for name in names:
         try:
             window = source.reader.open(source.path(name))
-            start = window.read(0, min(window.span.length, _SNIFFED))
+            start = start_of(window, _SNIFFED)
         except Error:
             continue
         for signature, what in _SIGNATURES.items():

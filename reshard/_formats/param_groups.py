@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Place, Tree, dotted
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError
 from reshard._core.training import STEP, Group, Training, counted
 from reshard._formats.keys import unwrapped
 from reshard._formats.scalars import count_in, plain
@@ -63,8 +63,7 @@ def read_groups(checkpoint: Checkpoint, reader: Reader) -> tuple[Group, ...]:
     saved = values[""] if form is Form.SINGLE else _nested(values)
     if not isinstance(saved, list) or not all(isinstance(group, dict) for group in saved):
         raise CheckpointError(
-            f"The {GROUPS} of {checkpoint.folder} are not a list of settings. "
-            "Pass --state model for the weights alone."
+            f"The {GROUPS} of {checkpoint.folder} are not a list of settings. {WEIGHTS_ALONE}"
         )
     return tuple(Group(_settings(group, reader), _members(group)) for group in saved)
 

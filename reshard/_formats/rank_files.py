@@ -1,7 +1,6 @@
 """Putting together tensors from the files of ranks that record no cuts."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from reshard._core import ops
@@ -38,8 +37,7 @@ def shards_of(pieces: Sequence[Local]) -> list[Shard]:
             axis = axis_along(boxes)
             lengths = [box.shape[axis] for box in boxes]
             if data.shape == replaced(boxes[0].shape, axis, sum(lengths)):
-                runs = zip(accumulate(lengths, initial=0), lengths, strict=False)
-                parts = [ops.narrow(data, axis, *run) for run in runs]
+                parts = ops.unweave(data, lengths, axis, 1)
         for box, part in zip(boxes, parts, strict=True):
             shards.append(Shard(box, file, rank, part, None, box in seen))
             seen.add(box)

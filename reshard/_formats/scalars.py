@@ -8,7 +8,7 @@ from typing import Any
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._core.checkpoint import Entry
 from reshard._core.dtypes import BFLOAT16
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Node, Packed, View
 from reshard._formats.trees import value_of
 from reshard._storage.reader import Reader
@@ -56,20 +56,20 @@ def scalar_of(reader: Reader, entry: Entry) -> Hashable | None:
 def number_in(entry: Entry, reader: Reader) -> float:
     number = plain(value_of(entry, reader), reader)
     if type(number) not in (int, float):
-        raise CheckpointError(
-            f"{entry.name} should be one number, but is not. "
-            "Pass --state model for the weights alone."
-        )
+        raise CheckpointError(f"{entry.name} should be one number, but is not. {WEIGHTS_ALONE}")
     result: float = number
     return result
 
 
+def is_step(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _MOST_STEPS
+
+
 def count_in(entry: Entry, reader: Reader) -> int:
     number = number_in(entry, reader)
-    if not 0 <= number < _MOST_STEPS or number % 1:
+    if not is_step(number) or number % 1:
         raise CheckpointError(
-            f"{entry.name} is {number}, which is no count of steps. "
-            "Pass --state model for the weights alone."
+            f"{entry.name} is {number}, which is no count of steps. {WEIGHTS_ALONE}"
         )
     return int(number)
 

@@ -9,7 +9,7 @@ from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file, load_torch
 from reshard._core.checkpoint import Checkpoint, Tree
 from reshard._core.errors import CheckpointError
-from reshard._core.spans import Window
+from reshard._core.spans import Window, start_of
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
@@ -24,12 +24,12 @@ def first_bytes(source: Source) -> bytes:
     if source.file is None:
         return b""
     window = source.reader.open(source.path(source.file))
-    return window.read(0, min(window.span.length, 32))
+    return start_of(window, 32)
 
 
 def load_tree(window: Window) -> Any:
     """The file's content, with `Tensor` leaves."""
-    start, file = window.read(0, min(window.span.length, 32)), window.span.file
+    start, file = start_of(window, 32), window.span.file
     if is_torch_file(start):
         return load_torch(window)
     if is_safetensors(start) or file.endswith(".safetensors"):

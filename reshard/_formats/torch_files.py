@@ -10,7 +10,7 @@ from reshard._core.output import OutputFile
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
 from reshard._formats.described_ranks import read_described_ranks
 from reshard._formats.single_files import first_bytes, read_single_file
-from reshard._formats.trees import rebuild, under_trainer_containers, value_of
+from reshard._formats.trees import tree_of, under_trainer_containers
 from reshard._layout.blocks import local_entries
 
 _WHOLE = "model.pt"
@@ -58,11 +58,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
-    leaves = [
-        (nesting.place_of(entry).path or (entry.name,), value_of(entry, target.reader))
-        for entry in entries
-    ]
-    return torch_file(name, rebuild(leaves, nesting.shells), commits=True)
+    return torch_file(name, tree_of(entries, nesting, target.reader), commits=True)
 
 
 FORMAT = Format(

@@ -20,7 +20,7 @@ from reshard._core.checkpoint import (
 )
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node, View
-from reshard._core.shards import Shard
+from reshard._core.shards import sole_shard
 from reshard._formats.keys import Item
 from reshard._storage.reader import Reader
 
@@ -52,7 +52,7 @@ def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
             node = views.setdefault(
                 (node.dtype, node.shape, node.span, node.offset, node.strides), node
             )
-        items.append(Item(place, node, [Shard(node.box, file, 0, node)]))
+        items.append(Item(place, node, sole_shard(file, node)))
     return items, shells
 
 
@@ -110,6 +110,12 @@ def value_of(entry: Entry, reader: Reader) -> Any:
     if isinstance(entry.content, Tree):
         return entry.content.root
     return Tensor(entry.content, name=entry.name)
+
+
+def tree_of(entries: Iterable[Entry], nesting: Nesting, reader: Reader) -> Any:
+    """Each entry in its place."""
+    leaves = [(nesting.place_of(e).path or (e.name,), value_of(e, reader)) for e in entries]
+    return rebuild(leaves, nesting.shells)
 
 
 def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:

@@ -91,8 +91,7 @@ def _require_possible(reading: Reading, mesh: Mesh, is_local: bool) -> None:
     if is_local and reading.unknown:
         raise ConversionError(
             f"The {model} has no {some_of(reading.unknown)}, so it is not known how {mesh.tp} "
-            "ranks "
-            "share that. Leave it out with --exclude, or describe the cuts with --layout."
+            "ranks share that. Leave it out with --exclude, or describe the cuts with --layout."
         )
     for name, method in packed_tensors(reading.checkpoint).items():
         raise ConversionError(f"{name} is packed by {method}, so --tp cannot cut it.")

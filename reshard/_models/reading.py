@@ -84,8 +84,7 @@ class Reading:
                 continue
             raise ConversionError(
                 f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
-                f"{model}, "
-                f"{fault}. Pass the right one with --config, or pass --names keep."
+                f"{model}, {fault}. Pass the right one with --config, or pass --names keep."
             )
 
     def require_whole_model(self) -> None:

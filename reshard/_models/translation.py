@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Saved, Tree
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
-from reshard._core.errors import ConversionError
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.graph import Node
 from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
 from reshard._edits.casting import WIDE_WEIGHTS
@@ -200,7 +200,7 @@ class _Translation:
                 raise ConversionError(
                     bundle.obstacle
                     or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
-                    "alike. Pass --state model for the weights alone."
+                    f"alike. {WEIGHTS_ALONE}"
                 )
         if len(bundles) > 1:
             self._require_movable(bundles)

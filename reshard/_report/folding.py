@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
+from reshard._core.grouping import consecutive
+
 T = TypeVar("T", bound=Hashable)
 
 _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
@@ -56,5 +58,5 @@ def _pattern(texts: Sequence[str], axes: Sequence[Sequence[int]]) -> str:
 def _numbers(values: Sequence[int]) -> str:
     if len(values) == 1:
         return str(values[0])
-    runs = [[v for _, v in run] for _, run in groupby(enumerate(values), lambda p: p[1] - p[0])]
+    runs = consecutive(values)
     return "{" + ",".join(f"{r[0]}..{r[-1]}" if len(r) > 1 else str(r[0]) for r in runs) + "}"

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Shape
-from reshard._core.errors import ConversionError, suggestion
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, suggestion
 from reshard._edits.bundles import Bundle
 from reshard._layout.blocks import Block, even_count
 from reshard._rules.flow import Link, Value
@@ -105,8 +105,7 @@ def _number(stored: Stored, key: str, axis: int | None) -> int:
     if len(set(numbers.values())) > 1:
         found = ", ".join(f"{name} has {number}" for name, number in numbers.items())
         raise ConversionError(
-            f"The shard counts in the {stored.side} disagree: {found}. "
-            "Pass --state model for the weights alone."
+            f"The shard counts in the {stored.side} disagree: {found}. {WEIGHTS_ALONE}"
         )
     return next(iter(numbers.values()), 1)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.checkpoint import Kind
 from reshard._core.dtypes import FLOAT4_PAIR, needs_scale
-from reshard._core.errors import ConversionError
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand
 from reshard._rules.counts import Count, Stored, count_read
 from reshard._rules.cuts import carried, present_count
@@ -150,7 +150,7 @@ class Evaluation:
                     raise ConversionError(obstacle)
                 raise ConversionError(
                     f"{key} has {_contents(first)}, but {value.key} has {_contents(bundle)}. "
-                    "Pass --state model for the weights alone."
+                    f"{WEIGHTS_ALONE}"
                 )
         for slot, strand in first.copied.items() if len(bundles) > 1 else ():
             if len({self._inputs.scalar(bundle.copied[slot].entry) for bundle in bundles}) > 1:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError
+from reshard._core.training import MASTER
 from reshard._edits.bundles import OWN, Bundle, Slot, entry_of
 from reshard._rules.cuts import holding
 from reshard._rules.flow import Flow, Value
@@ -114,5 +115,5 @@ def fitted(
 def _has_master(result: Checkpoint, key: str, template: Checkpoint) -> bool:
     """On the way to another framework, a master copy may yet take the weight's place."""
     return result.format != template.format and any(
-        f"{key}.{slot}" in result.entries for slot in ("master", "w_0")
+        f"{key}.{slot}" in result.entries for slot in (MASTER, "w_0")
     )

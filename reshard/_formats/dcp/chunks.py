@@ -9,7 +9,7 @@ from reshard._core.box import Shape
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Packed, View
-from reshard._core.spans import Span, Window
+from reshard._core.spans import Span, Window, start_of
 
 _LONGEST_HEAD = 4096
 
@@ -40,7 +40,7 @@ class ChunkUnpacker:
         return View(chunk.dtype, chunk.shape, data, offset, strides)
 
     def _parse(self, chunk: Packed, window: Window) -> View:
-        is_zip = window.read(0, min(window.span.length, 4)) == zips.MAGIC
+        is_zip = start_of(window, 4) == zips.MAGIC
         archive = zips.Archive(window) if is_zip else None
         value = load_archive(archive) if archive else load_torch(window)
         view = value.node if isinstance(value, Tensor) else None

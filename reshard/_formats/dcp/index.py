@@ -8,7 +8,7 @@ from reshard._containers.pickles.inert import Record, checked_shape
 from reshard._containers.pickles.load import Dialect, load
 from reshard._containers.torch_load import dtype_named
 from reshard._core.box import Box, Shape
-from reshard._core.checkpoint import KeyPath
+from reshard._core.checkpoint import KeyPath, dotted
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
@@ -115,4 +115,4 @@ def _described(
 def _path(key: str, path: Any) -> KeyPath | None:
     """A custom planner may keep anything in `planner_data`."""
     is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
-    return path if is_path and path and ".".join(map(str, path)) == key else None
+    return path if is_path and path and dotted(path) == key else None

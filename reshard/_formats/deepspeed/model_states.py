@@ -10,14 +10,14 @@ from reshard._core.box import Box, Shape, is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
-from reshard._core.shards import Shard
+from reshard._core.shards import Shard, sole_shard
 from reshard._core.spans import Window
 from reshard._core.training import STEP, UNNAMED, Group, Training
 from reshard._formats.buffers import BUFFERS
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import unwrapped
-from reshard._formats.scalars import plain
+from reshard._formats.scalars import is_step, plain
 from reshard._storage.reader import Reader
 
 WHOLE_STATES = "mp_rank_00_model_states.pt"
@@ -130,7 +130,7 @@ class ModelStates:
         if gathered.unnamed:
             entries.append(Entry("optimizer", Kind.OPTIMIZER, Tree(None)))
         step = plain(gathered.step, reader)
-        step = int(step) if type(step) in (int, float) and 0 <= step < 1 << 53 else None
+        step = int(step) if is_step(step) else None
         values = {key: value for key, value in table(self.root).items() if key not in STRUCTURE}
         values |= {} if step is None else {STEP: step}
         taken = {entry.name for entry in entries}
@@ -195,7 +195,7 @@ class ModelStates:
                 if self.is_partitioned and tensor.shape == (0,) and name not in self.buffers:
                     reason = f"{self.path} names parameters whose values are in no file."
                     self.inventory.damage("parameters", reason, name)
-                found[name] = tensor, [Shard(tensor.box, file, 0, tensor)]
+                found[name] = tensor, sole_shard(file, tensor)
         found |= {name: found[first] for name, first in self.aliases.items() if first in found}
         return {name: found[name] for name in (*self.module, *found) if name in found}
 

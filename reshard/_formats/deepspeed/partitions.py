@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.box import Shape, is_shape
 from reshard._core.dtypes import FLOAT32
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
 from reshard._core.spans import Window
@@ -56,8 +56,7 @@ def gather_partitions(states: ModelStates) -> Gathered:
         inventory.damage(
             stray,
             f"{inventory.source.path(stray)} is no rank of a save by {states.ranks}. It may be "
-            "left "
-            "from another save: move it away.",
+            "left from another save: move it away.",
         )
     ranks = [inventory.parsed(name, lambda window: _rank(window, states)) for name in names]
     first = next(filter(None, ranks), None)
@@ -82,7 +81,7 @@ def gather_partitions(states: ModelStates) -> Gathered:
                 unnamed = (
                     f"The {slot} in {inventory.source.folder} is {flat.node.dtype} "
                     f"{list(flat.node.shape)} for a flat partition, so it has no element for each "
-                    "weight. Pass --state model for the weights alone."
+                    f"weight. {WEIGHTS_ALONE}"
                 )
                 continue
             for name, shards in _shards(layout, slot, ranks, states, first):

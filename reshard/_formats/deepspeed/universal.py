@@ -11,7 +11,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
-from reshard._core.shards import Shard
+from reshard._core.shards import Shard, sole_shard
 from reshard._core.spans import Window
 from reshard._core.training import STEP
 from reshard._formats.contract import Format, Source
@@ -109,7 +109,7 @@ def _tensor(
         return value.node if shape is None else ops.reshape(value.node, shape)
 
     tensor = inventory.parsed(file, parse, name) or inventory.lost(file, FLOAT32, shape or ())
-    return tensor, [Shard(tensor.box, file, 0, tensor)]
+    return tensor, sole_shard(file, tensor)
 
 
 FORMAT = Format(

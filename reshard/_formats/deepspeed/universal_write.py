@@ -138,8 +138,7 @@ def _parameter_files(
         if not _FILE_NAME.fullmatch(name):
             raise ConversionError(
                 f"A Universal Checkpoint has a file for each name, and {name!r:.300} cannot be "
-                "one. "
-                "Rename it with --rules."
+                "one. Rename it with --rules."
             )
     contents: dict[str, Any] = {
         MASTER_SLOT: {"param": Tensor(widened(weight.tensor), name=weight.name)}

@@ -7,8 +7,9 @@ from typing import Any
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core import ops
+from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node
-from reshard._core.shards import Shard
+from reshard._core.shards import Shard, sole_shard
 from reshard._core.training import STEP
 from reshard._formats.deepspeed.model_states import Gathered, ModelStates, table
 from reshard._formats.positions import member_lists, names_by_position
@@ -45,8 +46,7 @@ def gather_unpartitioned(states: ModelStates) -> Gathered:
             {},
             unnamed=(
                 f"{states.path} keeps its optimizer's state by position, and does not say which "
-                "weights "
-                "are trained in which group. Pass --state model for the weights alone."
+                f"weights are trained in which group. {WEIGHTS_ALONE}"
             ),
         )
     whole = partial(_whole, states.file)
@@ -116,4 +116,4 @@ def _unflattened(
 
 
 def _whole(file: str, tensor: Node) -> tuple[Node, list[Shard]]:
-    return tensor, [Shard(tensor.box, file, 0, tensor)]
+    return tensor, sole_shard(file, tensor)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from reshard._formats.configs import llama3_rope_scaling
 from reshard._formats.megatron.args import Args
 
 T = TypeVar("T")
@@ -147,14 +148,8 @@ def _family(args: Args) -> str:
 
 def _attention(args: Args, family: str) -> dict[str, Any]:
     config: dict[str, Any] = {"head_dim": _known(args.head_dim, "kv_channels")}
-    if args.flag("use_rope_scaling"):  # Megatron has only Llama 3's, and fixes all but the factor.
-        config["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": args.number("rope_scaling_factor") or 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
+    if args.flag("use_rope_scaling"):  # Megatron has only Llama 3's.
+        config["rope_scaling"] = llama3_rope_scaling(args.number("rope_scaling_factor") or 8.0)
     if family == "llama":
         config |= dict.fromkeys(("attention_bias", "mlp_bias"), args.flag("add_bias_linear"))
     if family in ("mistral", "mixtral"):

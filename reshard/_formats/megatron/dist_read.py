@@ -16,6 +16,7 @@ from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard, assemble
+from reshard._core.training import MASTER
 from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
 from reshard._formats.inventory import Inventory
@@ -190,7 +191,7 @@ class _DistReader:
             stored = self._unflattened(item.place.key, stored, model_key)
         if slot in ("param", "fp32_param"):
             self._spelling = self._spelling._replace(master=slot)
-            slot = "master" if tensor.dtype in CASTABLE else REMAINDER
+            slot = MASTER if tensor.dtype in CASTABLE else REMAINDER
         key = parse(model_key.removeprefix(self._spelling.prefix))
         if key.block and key.layer is None:
             stacked = self._spelling.stacked_blocks | {key.block}
@@ -321,8 +322,7 @@ def _slabs(shard: Shard, depth: int) -> Iterator[tuple[Shape, Shard]]:
     for index, at in enumerate(itertools.product(*map(range, offset[:depth], shard.box.stop))):
         if shard.flat is None:
             rows = ops.reshape(shard.data, (prod(shape[:depth]), *inner.shape))
-            data = ops.reshape(ops.narrow(rows, 0, index, 1), inner.shape)
-            yield at, shard._replace(box=inner, data=data)
+            yield at, shard._replace(box=inner, data=ops.select(rows, index))
             continue
         first = index * inner.volume
         start, stop = max(shard.flat.start, first), min(shard.flat.stop, first + inner.volume)

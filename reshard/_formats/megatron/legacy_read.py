@@ -9,7 +9,7 @@ from reshard._containers.pickles.inert import Tensor
 from reshard._core import ops
 from reshard._core.box import replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place, Saved, Tree, dotted
-from reshard._core.errors import CheckpointError, some_of
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Span
 from reshard._formats.contract import Source
@@ -72,8 +72,7 @@ class _LegacyReader:
         common = {key: value for key, value in first.values.items() if key not in _OF_ONE_RANK}
         unnamed = (
             f"The optimizer state in {self._source.folder} records no parameter names, so it "
-            "serves only the model, format and layout that saved it. Pass --state model for the "
-            "weights alone."
+            f"serves only the model, format and layout that saved it. {WEIGHTS_ALONE}"
         )
         origin = Origin(
             common,
@@ -166,7 +165,7 @@ class _LegacyReader:
         each = replaced(data.shape, 1 - hidden_axis, data.shape[1 - hidden_axis] // count)
         stack = ops.reshape(data, (count, *each))
         for expert in range(count):
-            weight = ops.permute(ops.reshape(ops.narrow(stack, 0, expert, 1), each), (1, 0))
+            weight = ops.transpose(ops.select(stack, expert))
             yield Key(key.block, key.layer, experts, expert, f"linear_fc{which}.weight"), weight
 
     def _drop_copies(self) -> None:

@@ -20,6 +20,7 @@ from reshard._core.checkpoint import (
 )
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
+from reshard._core.training import UNNAMED
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.megatron.args import OWN_KEY, Args
@@ -121,7 +122,7 @@ def megatron_checkpoint(
     extras: dict[str, Any] = {
         "megatron": origin,
         "vocab_multiple": args.size("make_vocab_size_divisible_by"),
-        "unnamed_optimizer": origin.unnamed_optimizer,
+        UNNAMED: origin.unnamed_optimizer,
     }
     config, version = source.config, origin.common.get("checkpoint_version")
     if config is None:

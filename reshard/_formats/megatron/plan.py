@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
@@ -283,9 +283,7 @@ def _fit_to_resume(plan: Plan, target: Target) -> Checkpoint:
     if is_same:
         return checkpoint
     if not origin and (lost := [entry.name for entry in unnamed if entry.is_tensor]):
-        raise ConversionError(
-            f"Megatron has no place for {some_of(lost)}. Pass --state model for the weights alone."
-        )
+        raise ConversionError(f"Megatron has no place for {some_of(lost)}. {WEIGHTS_ALONE}")
     reason = "it serves only the ranks that saved it" if origin else "Megatron has no place for it"
     return checkpoint.without(
         {

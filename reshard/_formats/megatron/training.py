@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.training import Group, Training
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan
-from reshard._formats.scalars import plain
+from reshard._formats.scalars import is_step, plain
 from reshard._storage.reader import Reader
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -44,7 +44,7 @@ def megatron_training(checkpoint: Checkpoint, reader: Reader) -> Training:
         *(plain(state.get("common_step"), reader) for state in states if isinstance(state, dict)),
         common.get("iteration"),
     ]
-    known = (step for step in steps if type(step) in (int, float) and 0 <= step < 1 << 53)
+    known = filter(is_step, steps)
     by_kind = {
         (bool(group.get("wd_mult", 1)), bool(group.get("is_expert_parallel"))): group
         for group in reversed(saved)
@@ -106,8 +106,7 @@ def _new_groups(checkpoint: Checkpoint, training: Training) -> list[dict[str, An
         if differing := [k for k in _SETTINGS[:3] if any(s[k] != settings[0][k] for s in settings)]:
             raise ConversionError(
                 f"The optimizer's groups differ in {differing[0]}, but Megatron groups weights "
-                "only "
-                "by whether they decay. Pass --state model for the weights alone."
+                f"only by whether they decay. {WEIGHTS_ALONE}"
             )
         decay = max(s["weight_decay"] for s in settings) if decaying else 0.0
         groups.append(

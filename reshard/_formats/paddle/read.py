@@ -14,7 +14,7 @@ from reshard._core.dtypes import FLOAT32, DType
 from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
-from reshard._core.spans import Window
+from reshard._core.spans import Window, start_of
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
@@ -178,7 +178,7 @@ class _Reader:
         return (arrays or {}).get(key)
 
     def _arrays(self, window: Window) -> dict[str, Node]:
-        if is_safetensors(window.read(0, min(window.span.length, 16))):
+        if is_safetensors(start_of(window, 16)):
             return dict(read_safetensors(window).tensors)
         root, names = load_saved(window)
         if not isinstance(root, dict):

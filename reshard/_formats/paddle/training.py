@@ -11,7 +11,7 @@ from reshard._core.training import Group, Training, counted
 from reshard._edits.slots import POWERS, torch_slot
 from reshard._formats.paddle.powers import Pair, Reading, reading_of
 from reshard._formats.paddle.saved import load_saved
-from reshard._formats.scalars import number_in
+from reshard._formats.scalars import is_step, number_in
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -78,7 +78,7 @@ def _beside(checkpoint: Checkpoint, name: str) -> str | None:
 def _recorded_step(checkpoint: Checkpoint, reader: Reader) -> int | None:
     path = _beside(checkpoint, _STATE)
     step = read_object(path, reader).get("global_step") if path else None
-    return step if type(step) is int and 0 <= step < 1 << 53 else None
+    return step if type(step) is int and is_step(step) else None
 
 
 def _arguments(checkpoint: Checkpoint, reader: Reader) -> dict[str, float]:

@@ -16,7 +16,7 @@ from reshard._formats.hf import tensors_only
 from reshard._formats.paddle.index import Described, Piece, index_bytes
 from reshard._formats.paddle.read import INTERNAL_NAMES, MASTERS_AS_WEIGHTS
 from reshard._formats.paddle.saved import NAME_TABLE
-from reshard._formats.trees import by_folder, rebuild, value_of
+from reshard._formats.trees import by_folder, tree_of
 from reshard._layout.blocks import Layout, deal, fsdp_layout, holdings
 from reshard._storage import files
 
@@ -74,12 +74,8 @@ def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
 def _pdparams(
     name: str, checkpoint: Checkpoint, names: Mapping[str, str], target: Target
 ) -> OutputFile:
-    nesting = checkpoint.nesting
-    leaves = [
-        (nesting.place_of(entry).path or (entry.name,), value_of(entry, target.reader))
-        for entry in checkpoint.entries.values()
-    ]
-    return arrays_file(name, _with_name_table(rebuild(leaves, nesting.shells), names), commits=True)
+    tree = tree_of(checkpoint.entries.values(), checkpoint.nesting, target.reader)
+    return arrays_file(name, _with_name_table(tree, names), commits=True)
 
 
 def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from math import prod
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
+from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node, Slice
 from reshard._core.training import UNNAMED
 from reshard._formats.buffers import BUFFERS
@@ -44,7 +45,7 @@ def with_named_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
         reason = (
             f"The optimizer in {checkpoint.folder} keeps {len(shapes):,} states by position, and "
             f"nothing says which of the {len(weights):,} weights are frozen or in which group. "
-            "Pass --state model for the weights alone."
+            f"{WEIGHTS_ALONE}"
         )
         return replace(checkpoint, extras={**checkpoint.extras, UNNAMED: reason})
     entries = []

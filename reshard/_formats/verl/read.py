@@ -9,7 +9,7 @@ from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, KeyPath, Kind, Place, Tree, dotted
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
 from reshard._core.training import UNNAMED
@@ -80,7 +80,7 @@ def read(source: Source) -> Checkpoint:
         return with_named_state(checkpoint, source.reader)
     reason = (
         f"The optimizer state in {source.folder} is FSDP1's: pieces of flat parameters, with "
-        "neither names nor shapes. Pass --state model for the weights alone."
+        f"neither names nor shapes. {WEIGHTS_ALONE}"
     )
     lost = (
         e._replace(content=Damaged(e.tensor.dtype, e.tensor.shape, reason), shards=())

@@ -1,0 +1,42 @@
+"""Cutting a sequence into runs of neighbours."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def groups_within(most: int, items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """An item that is larger than `most` gets a group of its own."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        own = size_of(item)
+        if group and size + own > most:
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += own
+    if group:
+        yield group
+
+
+def groups_reaching(
+    least: float, items: Iterable[T], size_of: Callable[[T], int]
+) -> Iterator[list[T]]:
+    """Only the last group may be smaller than `least`."""
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        if (size := size + size_of(item)) >= least:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def consecutive(ascending: Iterable[int]) -> Iterator[range]:
+    for _, pairs in groupby(enumerate(ascending), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in pairs]
+        yield range(numbers[0], numbers[-1] + 1)
