@@ -31,7 +31,6 @@ from reshard._formats.paddle.training import paddle_training
 from reshard._formats.registry import format_named
 from reshard._storage.reader import Reader
 
-_OPENED = "opened checkpoint"
 _PLAIN_FILES = ("hf", "torch")
 
 
@@ -45,18 +44,16 @@ class _Route(Enum):
 
 def prepare_optimizer(
     checkpoint: Checkpoint,
+    opened: Checkpoint,
     options: Options,
     reader: Reader,
     target: Target | None,
-    opened: Checkpoint | None = None,
 ) -> Checkpoint:
     """Before names change: refuse state that the target could not resume from, and settle the
     masters, so that rules and namings work on the best copy of each weight.
 
     `opened` is the source before anything was left out.
     """
-    opened = opened or checkpoint
-    checkpoint = replace(checkpoint, extras={**checkpoint.extras, _OPENED: opened})
     if target is None or not checkpoint.of_kind(Kind.OPTIMIZER):
         return checkpoint
     name, route = target.format.name, _route(opened, target)
@@ -85,21 +82,24 @@ def prepare_optimizer(
 
 
 def carry_optimizer(
-    checkpoint: Checkpoint, options: Options, reader: Reader, target: Target | None
+    checkpoint: Checkpoint,
+    opened: Checkpoint,
+    options: Options,
+    reader: Reader,
+    target: Target | None,
 ) -> Checkpoint:
     """After names change: the groups follow, and the state takes the form that the target loads."""
-    extras = dict(checkpoint.extras)
-    opened: Checkpoint = extras.pop(_OPENED)
-    checkpoint = _without_foreign_values(replace(checkpoint, extras=extras), target)
+    checkpoint = _without_foreign_values(checkpoint, target)
     if not checkpoint.of_kind(Kind.OPTIMIZER) or checkpoint.problems:
         return checkpoint
-    if unnamed_state(opened, opened):
+    route = _Route.AS_IS if target is None else _route(opened, target)
+    if unnamed := unnamed_state(opened, opened):
         if target is not None and _weights_changed(opened, checkpoint):
-            left = [e for e in unnamed_state(opened, opened) if e.name in checkpoint.entries]
+            left = [e for e in unnamed if e.name in checkpoint.entries]
             require_named(checkpoint.with_entries(left), opened, "follow the changes to them")
-        if target is None or _route(opened, target) is not _Route.TRANSLATED:
+        if route is not _Route.TRANSLATED:
             return checkpoint
-    if target is None or (route := _route(opened, target)) is _Route.AS_IS:
+    if target is None or route is _Route.AS_IS:
         return _as_is(checkpoint, opened, options, reader, target)
     if route is _Route.TRANSLATED:
         checkpoint = respelled(checkpoint, torch_slot)
@@ -204,7 +204,7 @@ def _translated(
         return forms.for_one_count(exchanged(checkpoint, settings), training, target)
     checkpoint = checkpoint.without({e.name: "Paddle saves no hyperparameters" for e in settings})
     if all("betas" in group.settings for group in training.groups):
-        groups.with_defaults(training, checkpoint)
+        groups.with_defaults(training, checkpoint)  # Only to refuse betas that are no numbers.
     return forms.for_paddle(checkpoint, training, target, options)
 
 

@@ -49,11 +49,11 @@ def edited(
         checkpoint = select_names(checkpoint, options.include, options.exclude)
         checkpoint = select_state(checkpoint, state)
         trainer = target or _trainer_of(twin, checkpoint, opened, reader)
-        checkpoint = prepare_optimizer(checkpoint, options, reader, trainer, opened)
+        checkpoint = prepare_optimizer(checkpoint, opened, options, reader, trainer)
         checkpoint = apply_fine_tune_options(checkpoint, opened, options, reader)
         checkpoint = apply_rules(checkpoint, options, reader, target, twin)
         checkpoint = apply_naming(checkpoint, Job(options, reader, opened, target, twin))
-        checkpoint = carry_optimizer(checkpoint, options, reader, trainer)
+        checkpoint = carry_optimizer(checkpoint, opened, options, reader, trainer)
         if options.dtype is not None:
             checkpoint = cast_weights(checkpoint, options.dtype, options.keep_dtype)
         if target is not None and target.like is not None:

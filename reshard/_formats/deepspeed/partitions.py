@@ -206,6 +206,7 @@ def _shards(
         length = sum(-(-size // count) for size in sizes)
     else:
         length = 2 * -(-(sum(sizes) + sum(gaps)) // (2 * count))
+    end_of_data = sum(sizes) + sum(gaps[:-1])
     flats = {}
     for part, number in enumerate(layout.holders):
         rank = ranks[number]
@@ -213,9 +214,7 @@ def _shards(
         if rank is None:
             continue
         least = (
-            length
-            if states.is_partitioned
-            else min(max(sum(sizes) + sum(gaps[:-1]) - part * length, 0), length)
+            length if states.is_partitioned else min(max(end_of_data - part * length, 0), length)
         )
         if (
             isinstance(flat, Tensor)

@@ -97,6 +97,7 @@ def index_bytes(keys: Sequence[Described]) -> bytes:
     storage = {}
     for key, _, dtype, shape, pieces in keys:
         tensors[key] = []
+        has_replicas = any(len(piece.files) > 1 for piece in pieces)
         for box, _, files in pieces:
             block = {
                 "global_offset": box.offset,
@@ -106,7 +107,6 @@ def index_bytes(keys: Sequence[Described]) -> bytes:
             }
             described = {**block, "dtype": str(dtype), "global_shape": shape}
             tensors[key].append(new(Global(_MODULE, "LocalTensorMetadata"), described))
-            has_replicas = any(len(piece.files) > 1 for piece in pieces)
             for replica, file in enumerate(files):
                 index = {
                     "tensor_key": key,

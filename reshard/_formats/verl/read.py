@@ -39,6 +39,10 @@ class Origin:
     by_rank: dict[KeyPath, list[Any]] = field(default_factory=dict)
     """The values of the extra state, which has each rank's RNG."""
 
+    @property
+    def any_spec(self) -> Record | None:
+        return next((spec for specs in self.specs.values() for spec in specs if spec), None)
+
 
 def detect(source: Source) -> bool:
     if source.file is not None or source.layout_file is not None:
@@ -92,7 +96,7 @@ def read(source: Source) -> Checkpoint:
 
 
 def _layout(origin: Origin, ranks: int) -> str:
-    spec = next((spec for specs in origin.specs.values() for spec in specs if spec), None)
+    spec = origin.any_spec
     if spec is None or spec.fields["mesh"].fields["_coordinate_on_dim"] is None:
         return f"fsdp={ranks}"
     mesh = spec.fields["mesh"].fields

@@ -66,18 +66,14 @@ class _Writer:
         }
         self._checkpoint = under_trainer_containers(checkpoint)
         self._groups, self.doubt = _groups(checkpoint, target)
-        has_names = any(
-            key.endswith(".param_names") for key in param_groups.group_entries(checkpoint)
-        )
+        settings = param_groups.group_entries(checkpoint)
+        has_names = any(key.endswith(".param_names") for key in settings)
         self._names_members = has_names or checkpoint.format != "verl"
-        self._settings = {e.name for e in param_groups.group_entries(checkpoint).values()}
+        self._settings = {entry.name for entry in settings.values()}
 
     def files(self, rank: int) -> Iterator[OutputFile]:
         self._rank, self._made = rank, dict[Node, Any]()
-        any_spec = next(
-            (spec for specs in self._origin.specs.values() for spec in specs if spec), None
-        )
-        self._rows = row_spec(rank, self.ranks, any_spec)
+        self._rows = row_spec(rank, self.ranks, self._origin.any_spec)
         checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
         model = Ordered(
             (self._keys.get(w.name, w.name), self._local(w))
