@@ -78,6 +78,21 @@ def test_variants_that_are_refused_by_name(cli, tmp_path, name, variant):
     assert variant in cli("merge", source, tmp_path / "out", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("setting", "variant"),
+    [({"partition_count": 7}, "MiCS"), ({"ds_zero_partition_groups": [[0]]}, "AutoEP")],
+)
+def test_variants_that_only_the_optimizers_files_show(cli, tmp_path, setting, variant):
+    source = copy_of("deepspeed-zero2-two-groups", tmp_path)
+    for path in source.glob("*/*_optim_states.pt"):
+        saved = load_leniently(path)["optimizer_state_dict"]
+        kept = {
+            key: saved[key] for key in ("base_optimizer_state", "single_partition_of_fp32_groups")
+        }
+        torch.save({"optimizer_state_dict": kept | setting}, path)
+    assert variant in cli("merge", source, tmp_path / "out", status=1).stderr
+
+
 def test_rank_files_of_two_steps(cli, tmp_path):
     source = copy_of("deepspeed-zero2-two-groups", tmp_path)
     path = source / "global_step2" / "zero_pp_rank_1_mp_rank_00_optim_states.pt"

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import corpus
+from tests.support.processes import python
 from tests.support.tensors import bits, stored
 
 CASE = "dcp-fsdp2-adam-uneven"
@@ -44,6 +45,15 @@ def test_layers_and_experts_are_folded_and_the_odd_one_is_not(cli, tmp_path):
         r"layers.\{0..6,8..60}.mlp.experts.\{0..31}.up_proj.weight +float32 +\[2, 1]", text
     )
     assert re.search(r"layers.7.mlp.experts.\{0..31}.up_proj.weight +float32 +\[2, 2]", text)
+
+
+@pytest.mark.slow
+def test_45_000_tensors_fit_a_screen(cli, tmp_path):
+    python("-m", "bench.make.make_experts", tmp_path / "experts.safetensors", 61)
+    text = cli("inspect", tmp_path / "experts.safetensors").stdout
+    assert "46,848 tensors" in text
+    assert "layers.{0..60}.experts.{0..255}.up" in text
+    assert len(text.splitlines()) <= 40
 
 
 def test_a_shards_byte_range_holds_its_elements(cli):

@@ -203,6 +203,24 @@ def test_packed_weights_merge_unchanged_and_no_more(cli, tmp_path, method):
         assert method.upper() in cli("convert", source, tmp_path / "no", *options, status=1).stderr
 
 
+def test_mxfp4_merges_unchanged_and_no_more(cli, tmp_path):
+    weights = {
+        "experts.up_blocks": torch.randint(256, (2, 4, 3, 16), dtype=torch.uint8),
+        "experts.up_scales": torch.randint(256, (2, 4, 3), dtype=torch.uint8),
+    }
+    save_file(weights, source := tmp_path / "in.safetensors")
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", weights)
+    (tmp_path / "turn").write_text("experts.up_blocks^T -> x")
+    (tmp_path / "fuse").write_text("experts.up_blocks, experts.up_blocks -> x, fused_ffn")
+    for options in (
+        ("--dtype", "fp32"),
+        ("--rules", tmp_path / "turn"),
+        ("--rules", tmp_path / "fuse"),
+    ):
+        assert "MXFP4" in cli("merge", source, tmp_path / "no", *options, status=1).stderr
+
+
 LAYOUT = """
 [mesh]
 pp = 2

@@ -160,3 +160,15 @@ def test_an_empty_file_gets_a_warning(ruled, tmp_path, caplog):
     (tmp_path / "rules").touch()
     assert_same(ruled(tmp_path / "rules"), SOURCE)
     assert "holds no rules" in caplog.text
+
+
+@pytest.mark.parametrize("rule", ["a^T -> c", "a, b -> c, axis=0"])
+def test_8_bit_moments_cannot_be_rearranged(cli, tmp_path, rule):
+    state = {name: {"exp_avg": t.byte(), "exp_avg_sq": t.byte()} for name, t in SOURCE.items()}
+    groups = [{"lr": 0.1, "params": ["a", "b"]}]
+    dcp.save({"model": SOURCE, "optim": {"state": state, "param_groups": groups}}, tmp_path / "in")
+    (tmp_path / "rules").write_text(rule)
+    command = "convert", tmp_path / "in", tmp_path / "out", "--rules", tmp_path / "rules"
+    error = cli(*command, status=1).stderr
+    assert "uint8" in error and "--state model" in error
+    assert not (tmp_path / "out").exists()

@@ -15,8 +15,10 @@ from safetensors.torch import save_file
 
 from tests.support import dcp
 from tests.support.corpus import checkpoint, copy_of, truth
+from tests.support.processes import peak_mib
 from tests.support.tensors import assert_same
 
+DATA = (".distcp", ".safetensors", ".bin")
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 12345\n"
 
 
@@ -28,6 +30,17 @@ def refusal(cli, tmp_path):
         return error
 
     return message
+
+
+@pytest.mark.parametrize("kept", [None, 0, 100], ids=["missing", "empty", "short"])
+@pytest.mark.parametrize(
+    "case", ["dcp-fsdp2-tp2", "paddle-tp2-bf16", "hf-safetensors", "hf-bin-tied"]
+)
+def test_the_message_names_the_damaged_file(refusal, tmp_path, case, kept):
+    source = copy_of(case, tmp_path)
+    file = max(source.iterdir(), key=lambda file: (file.suffix in DATA, file.stat().st_size))
+    file.unlink() if kept is None else file.write_bytes(file.read_bytes()[:kept])
+    assert file.name in refusal(source)
 
 
 def test_the_hidden_index_is_lost(refusal, tmp_path):
@@ -223,6 +236,14 @@ BOMBS = {
 def test_limits(refusal, tmp_path, kind):
     BOMBS[kind](tmp_path / "bomb.pt")
     assert "bomb.pt" in refusal(tmp_path / "bomb.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", BOMBS)
+def test_limits_hold_in_little_memory(tmp_path, kind):
+    BOMBS[kind](tmp_path / "bomb.pt")
+    assert peak_mib("merge", tmp_path / "bomb.pt", tmp_path / "out", check=False) < 128
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_compressed_chunk_cannot_outgrow_its_tensor(refusal, tmp_path):

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from tests.support.corpus import TESTS
 
-PROGRAMS = TESTS / "programs"
-ORACLES = TESTS / "oracles"
 ENVIRONMENT = {
     **os.environ,
     "PYTHONPATH": str(TESTS.parent),
