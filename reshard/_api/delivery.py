@@ -1,8 +1,9 @@
 """Having an engine produce a job's files at its destination."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from xxhash import xxh3_128
@@ -19,8 +20,8 @@ from reshard._engine.ranks import Crew
 from reshard._engine.ray_cluster import ray_cluster
 from reshard._engine.share import produce
 from reshard._engine.staging import Order, Stage
-from reshard._formats.contract import Source, Target, Written
-from reshard._formats.side_files import files_to_replace
+from reshard._formats.contract import Target, Written
+from reshard._formats.replacing import Result, Survey, check_single_file
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -40,71 +41,106 @@ class Delivered(NamedTuple):
     read_elsewhere: int = 0
     resumed: int = 0
     """Bytes that an earlier run had written."""
-    warnings: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
     replaced: Sequence[str] = ()
-    """The files of the checkpoint that was there."""
+    """The files that were there, and that go or are written anew."""
+    notes: Sequence[str] = ()
 
 
 def deliver(
     written: Written,
+    beside: Sequence[OutputFile],
     source: Checkpoint,
     path: str,
     options: Options,
     target: Target,
     planning_seconds: float,
 ) -> Delivered:
-    """A dry run makes every check and writes nothing. It only warns of too little space."""
+    """A dry run makes every check and writes nothing. It only warns of too little space.
+
+    `beside` are the side files.
+    """
     reader = target.reader
     if path.startswith("hf://"):
         raise UsageError("reshard only reads hf://. Write a folder, and upload that.")
+    place = Destination(files.parent(path), target.file) if target.file else Destination(path)
+    everything = [_with_permissions(output, reader) for output in (*beside, *written.files)]
+    outputs = place.lacking(everything)
+    place.check_names([output.name for output in outputs])
+    sizes = {output.name: output.size for output in everything}
+    result = Result(target.format, written.inner, place.lacking(written.files), sizes)
+    folder = Survey(path, result, source.folder)
 
-    def survey() -> Destination:
+    def survey(destination: Destination) -> Destination:
         if target.file is not None:
-            return Destination(files.parent(path), target.file)
-        if not files.is_folder(path):
-            return Destination(path)
-        with Reader() as other:
-            return Destination(
-                path, None, *files_to_replace(Source(path, other), written.inner, source.folder)
-            )
+            check_single_file(destination.folder, target.file)
+            return destination
+        indexes, data, warnings = folder.replacement(destination.own)
+        return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
 
-    outputs = Destination(files.parent(path) if target.file else path).lacking(written.files)
-    copied = [output.copy_of for output in written.files if output.copy_of is not None]
-    protected = [*(files.join(source.folder, name) for name in source.files), *copied]
-    protected += [source.config.path] if source.config and source.config.path else []
-    protected += [name for name in reader.seen if files.basename(name) == ADAPTER_CONFIG]
-    for name in copied:
-        reader.size_of(name)
     order = Order(
         outputs,
+        place,
         survey,
-        protected,
-        "",
+        _inputs(source, everything, options, reader),
         options.overwrite,
         options.max_memory,
         options.workers,
         options.verify,
     )
     if options.dry_run:
-        stage = Stage(order._replace(fingerprint="plan"))
-        stage.check()
-        try:
-            stage.check_space()
-        except DestinationError as lack:
-            return Delivered(warnings=(str(lack),), replaced=stage.destination.old_files)
-        return Delivered(replaced=stage.destination.old_files)
+        return _rehearse(order)
     order = order._replace(outputs=[output.made() for output in outputs])
     action = "Merging" if target.merging else "Converting"
     return carry_out(order, reader, options, action, planning_seconds)
 
 
+def _with_permissions(output: OutputFile, reader: Reader) -> OutputFile:
+    """A copy gets those of its original, which the job now counts among its sources."""
+    if output.copy_of is None:
+        return output
+    reader.size_of(output.copy_of)
+    return replace(output, mode=files.permissions(output.copy_of))
+
+
+def _inputs(
+    source: Checkpoint, outputs: Sequence[OutputFile], options: Options, reader: Reader
+) -> list[str]:
+    """The files that the same command would need again. The data of --like is none of them."""
+    given = [options.layout, options.from_layout, source.config.path if source.config else None]
+    if isinstance(options.rules, str | os.PathLike):
+        given.append(files.normalized(options.rules))
+    return [
+        *(files.join(source.folder, name) for name in source.files),
+        *(output.copy_of for output in outputs if output.copy_of is not None),
+        *(path for path in reader.sources.seen if files.basename(path) == ADAPTER_CONFIG),
+        *filter(None, given),
+    ]
+
+
+def _rehearse(order: Order) -> Delivered:
+    stage = Stage(order)
+    stage.check()
+    warnings = list(stage.destination.warnings)
+    try:
+        stage.check_space()
+    except DestinationError as lack:
+        warnings.append(str(lack))
+    return Delivered(warnings=warnings, replaced=stage.replaced)
+
+
 def carry_out(
     order: Order, reader: Reader, options: Options, action: str, planning_seconds: float = 0
 ) -> Delivered:
-    sources = list(reader.seen)
-    order = order._replace(fingerprint=_fingerprint(order.outputs, reader, options))
-    stage = Stage(order)
-    crew = Crew(stage, order.fingerprint, planning_seconds) if options.engine == "ranks" else None
+    sources = list(reader.sources.seen)
+    order = order._replace(
+        fingerprint=_fingerprint(order.outputs, reader, options),
+        source_identity=reader.sources.local_identity(),
+    )
+    stage, crew = Stage(order), None
+    if options.engine == "ranks":
+        job = xxh3_128(f"{order.fingerprint} {reader.sources.sampled_content()}".encode())
+        crew = Crew(stage, job.hexdigest(), planning_seconds)
     leads = crew is None or crew.rank == 0
     if not leads or not files.names_in(stage.root):
         stage.check()
@@ -114,8 +150,6 @@ def carry_out(
             stack.enter_context(stage.held())
         if crew is not None:
             stack.enter_context(crew.joined())
-        if not leads:
-            stage.probe()
         phases = [(share, crew.own(share) if crew else share) for share in stage.shares()]
         left = sum(own.bytes_left() for _, own in phases)
         if not phases[0][0].is_sequential:
@@ -141,12 +175,18 @@ def carry_out(
                 if crew is not None and not is_publishing:
                     crew.meet(f"phase{number}")
                     crew.await_files(share)
-        replaced = stage.destination.old_files
+                if leads:
+                    stage.require_written(share)
         if leads:
             stage.publish()
         total = sum(file.size for _, own in phases for file, _ in own.outputs.values())
         return Delivered(
-            sum(counts), cluster.bytes_read if cluster else 0, total - left, (), replaced
+            sum(counts),
+            cluster.bytes_read if cluster else 0,
+            total - left,
+            stage.destination.warnings,
+            stage.replaced,
+            stage.notes,
         )
 
 
@@ -156,9 +196,9 @@ def _source_watched(reader: Reader, sources: list[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
-        reader.require_unchanged(sources)
+        reader.sources.require_unchanged(sources)
         raise
-    reader.require_unchanged(sources)
+    reader.sources.require_unchanged(sources)
 
 
 def _fingerprint(outputs: Sequence[OutputFile], reader: Reader, options: Options) -> str:
@@ -167,12 +207,10 @@ def _fingerprint(outputs: Sequence[OutputFile], reader: Reader, options: Options
         for f in fields(options)
         if f.name not in _NO_BEARING_ON_BYTES
     ]
-    hasher = xxh3_128(
-        repr((VERSION, settings, sorted(reader.seen.items()))).encode(errors="replace")
-    )
+    hasher = xxh3_128(ascii((VERSION, settings, reader.sources.shared_identity())).encode())
     for output in outputs:
         names = [payload.name for payload in output.payloads]
-        hasher.update(repr((output.name, output.size, names)).encode(errors="replace"))
+        hasher.update(ascii((output.name, output.size, names)).encode())
         hasher.update(output.header)
         hasher.update(output.footer)
     return hasher.hexdigest()

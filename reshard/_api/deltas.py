@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -27,13 +28,15 @@ from reshard._core.output import STAGING, copied_file
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.stream import ENCODINGS, INDEX, Stream, folder_name
 from reshard._formats.contract import Source, Target
-from reshard._formats.discovery import read_checkpoint
+from reshard._formats.discovery import detected, is_stream, lone_files, read_checkpoint
 from reshard._formats.registry import format_named
+from reshard._formats.side_files import is_other_checkpoint
 from reshard._storage import files, writing
 from reshard._storage.reader import Reader
 
 if TYPE_CHECKING:
     from reshard._delta.publishing import Draft
+    from reshard._engine.beacons import Lease
     from reshard._engine.local import Engine
 
 
@@ -71,10 +74,7 @@ def create_delta(
         )
         before.require_sound()
         source.require_sound()
-        if files.resolved(folder) in (
-            files.resolved(side.folder) for side in (before, source) if side.owns_folder
-        ):
-            raise DestinationError(f"STREAM must be a folder of its own, not {folder}.")
+        _require_stream_of_its_own(Source(folder, reader), (before, source))
         before = _as_merged(before, source, options, reader)
         after = edited(
             replace(source, config=source.config or before.config),
@@ -86,13 +86,17 @@ def create_delta(
         log_warnings(after.warnings)
         tensors = _weights(before), _weights(after)
         _require_patchable(*tensors, encoding)
-        engine, sources = Engine(reader, options.max_memory, options.workers), list(reader.seen)
-        with _workplace(folder) as (scratch, is_beside):
+        engine, sources = (
+            Engine(reader, options.max_memory, options.workers),
+            list(reader.sources.seen),
+        )
+        with _workplace(folder) as (scratch, is_beside, lease):
             draft = _draft(Stream(Source(folder, reader)), *tensors, encoding, engine)
             total = sum(tensor.nbytes for tensor in draft.old.values())
             with progress("Comparing", total, options.quiet) as advance:
                 changed, paths = write_version(draft, scratch, engine, advance)
-            reader.require_unchanged(sources)
+            reader.sources.require_unchanged(sources)
+            lease.require()
             size = sum(at.size for at in files.listing(scratch).values())
             version = files.join(folder, folder_name(draft.number))
             if is_beside:
@@ -145,11 +149,7 @@ def apply_delta(
             if not files.is_folder(path):
                 raise CheckpointError(f"{path} is not a folder.")
         versions = Stream(Source(paths[1], reader))
-        if not versions.numbers and version != 0 and versions.source.names(r".*\.safetensors.*"):
-            raise CheckpointError(
-                f"{paths[1]} is a checkpoint or a single version. STREAM is the folder that holds "
-                f"{folder_name(1)} and the rest."
-            )
+        doubts = [] if version == 0 else _doubts_about(versions)
         target = versions.newest() if version is None else version
         engine = Engine(reader, max(options.max_memory // 2, 256), options.workers)
         size = sum(at.size for at in files.listing(paths[0]).values())
@@ -159,7 +159,7 @@ def apply_delta(
             try:
                 puller.pull(target, was_asked_for=version is not None)
             finally:
-                log_warnings(puller.warnings)
+                log_warnings([*doubts, *puller.warnings])
         reached = target if version is not None else max(target, Replica(paths[2]).marker() or 0)
         seconds = time.perf_counter() - started
         return DeltaReport(
@@ -169,8 +169,44 @@ def apply_delta(
             reader.bytes_read,
             rewriter.bytes_written,
             seconds,
-            tuple(puller.warnings),
+            (*doubts, *puller.warnings),
         )
+
+
+def _require_stream_of_its_own(stream: Source, sides: Sequence[Checkpoint]) -> None:
+    """A folder with a version in it no longer opens as a checkpoint."""
+    is_a_side = any(
+        side.owns_folder and files.resolved(side.folder) == files.resolved(stream.folder)
+        for side in sides
+    )
+    own = {files.resolved(files.join(s.folder, name)) for s in sides for name in s.files}
+    holds_checkpoint = not is_stream(stream) and (
+        is_other_checkpoint(stream)
+        or any(files.resolved(stream.path(name)) not in own for name in lone_files(stream))
+    )
+    if is_a_side or holds_checkpoint:
+        raise DestinationError(
+            f"STREAM must be a folder of its own, but {stream.folder} holds a checkpoint."
+        )
+
+
+def _doubts_about(stream: Stream) -> list[str]:
+    """With no version in it, a wrong folder would keep a server on the base for good."""
+    source = stream.source
+    names = [name for name in source.listing if not name.startswith(".")]
+    if stream.numbers or not names:
+        return []
+    wanted = f"STREAM is the folder that holds {folder_name(1)} and the rest."
+    if source.names(r".*\.safetensors.*") or detected(source):
+        raise CheckpointError(f"{source.folder} is a checkpoint or a single version. {wanted}")
+    folders = [n for n in names if source.listing[n].is_folder and files.may_list(source.path(n))]
+    if inner := [source.path(name) for name in folders if is_stream(source.child(name))]:
+        raise CheckpointError(
+            f"{source.folder} has no versions, but {some_of(inner)} has. {wanted}"
+        )
+    return [
+        f"{source.folder} has {some_of(names)}, but no versions, so LOCAL is the base. {wanted}"
+    ]
 
 
 def _as_merged(old: Checkpoint, new: Checkpoint, options: Options, reader: Reader) -> Checkpoint:
@@ -239,28 +275,33 @@ def _draft(
 
 
 @contextmanager
-def _workplace(stream: str) -> Iterator[tuple[str, bool]]:
+def _workplace(stream: str) -> Iterator[tuple[str, bool, Lease]]:
     """An empty folder, and whether it can be renamed into the stream. Keeps others out."""
     from reshard._engine.beacons import exclusive
 
     work = files.join(stream, STAGING)
-    created, draft = writing.make_folder(work), files.join(work, "version")
+    created, drafts = writing.make_folder(work), files.join(work, "version")
+    # A name of its own, so that this job cannot take a later one's files for its own.
+    draft = files.join(drafts, os.urandom(6).hex())
     for folder in created:
         writing.sync_folder(files.parent(folder))
     is_own = False
     try:
-        with exclusive(work, stream), tempfile.TemporaryDirectory(prefix="reshard-") as elsewhere:
-            is_own = True
+        with (
+            exclusive(work, stream) as lease,
+            tempfile.TemporaryDirectory(prefix="reshard-") as elsewhere,
+        ):
             try:
-                writing.remove_tree(draft)
+                writing.remove_tree(drafts)
                 if all(writing.abilities_of(work)):
                     writing.make_folder(draft)
-                    yield draft, True
+                    yield draft, True, lease
                 else:
-                    yield elsewhere, False
+                    yield elsewhere, False, lease
             finally:
-                writing.remove_tree(draft)
-                writing.remove(files.join(work, "lock"))
+                if is_own := lease.is_held():
+                    writing.remove_tree(drafts)
+                    writing.remove(files.join(work, "lock"))
     finally:
         for folder in dict.fromkeys([work, *created]) if is_own else ():
             writing.remove_if_empty(folder)
@@ -279,12 +320,12 @@ def _send(paths: Mapping[str, str], version: str, options: Options) -> None:
         ]
         order = Order(
             outputs,
-            lambda: Destination(version),
-            (),
-            "",
-            False,
-            options.max_memory,
-            options.workers,
-            False,
+            Destination(version),
+            survey=lambda destination: destination,
+            sources=(),
+            overwrite=False,
+            max_memory=options.max_memory,
+            workers=options.workers,
+            verify=False,
         )
         carry_out(order, reader, options, "Sending")

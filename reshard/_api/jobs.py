@@ -11,9 +11,9 @@ from reshard._api.targets import target_for
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused, leave_to_exit
 from reshard._core.errors import some_of
+from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._edits.selection import require_tensors
-from reshard._formats.configs import CONFIG
 from reshard._formats.contract import Target, Written
 from reshard._formats.side_files import side_files
 from reshard._storage import files
@@ -102,17 +102,16 @@ def _run(src: PathLike, dst: PathLike, options: Options, merging: bool) -> Repor
         source = read_source(src, options, reader)
         source.require_sound()
         target = target_for(source, destination, options, reader, merging)
-        written = _described(source, destination, options, target)
+        written, beside = _described(source, destination, options, target)
         log_warnings(written.checkpoint.warnings)
         planning = time.perf_counter() - started
-        delivered = deliver(written, source, destination, options, target, planning)
+        delivered = deliver(written, beside, source, destination, options, target, planning)
         leave_to_exit(source, written)
         result, warnings = written.checkpoint, delivered.warnings
+        for note in delivered.notes:
+            result = result.note(note)
         if delivered.replaced:
             result = result.note(f"Replacing {some_of(delivered.replaced)} in {destination}")
-            config = files.join(destination, CONFIG)
-            if CONFIG not in (file.name for file in written.files) and files.info(config):
-                warnings += (f"{config} stays as it was, and may not describe the new weights.",)
         log_warnings(warnings)
         if delivered.resumed:
             result = result.note(
@@ -125,17 +124,20 @@ def _run(src: PathLike, dst: PathLike, options: Options, merging: bool) -> Repor
             bytes_read=reader.bytes_read + delivered.read_elsewhere,
             bytes_written=delivered.written,
             seconds=time.perf_counter() - started,
-            files={file.name: file.size for file in written.files},
+            files={file.name: file.size for file in (*beside, *written.files)},
             dropped=dict(result.dropped),
             renamed={name: old for name, old in result.origins.items() if name in result.entries},
             notes=notes_of(result),
             warnings=(*result.warnings, *warnings),
             dry_run=options.dry_run,
+            replaced=tuple(delivered.replaced),
         )
 
 
-def _described(source: Checkpoint, destination: str, options: Options, target: Target) -> Written:
-    """Every file of the result, before any tensor data has moved."""
+def _described(
+    source: Checkpoint, destination: str, options: Options, target: Target
+) -> tuple[Written, list[OutputFile]]:
+    """The checkpoint's files and the side files, before any tensor data has moved."""
     state = options.state or ("model" if target.merging else target.format.default_state)
     check_layout_options(options, target)
     checkpoint = edited(source, options, state, target.reader, target)
@@ -145,6 +147,4 @@ def _described(source: Checkpoint, destination: str, options: Options, target: T
     written = target.format.write(with_layout_warnings(checkpoint, options, target), target)
     require_tensors(written.checkpoint, state)
     beside, left_out = side_files(written, target, destination)
-    return written._replace(
-        files=[*beside, *written.files], checkpoint=written.checkpoint.without(left_out)
-    )
+    return written._replace(checkpoint=written.checkpoint.without(left_out)), beside

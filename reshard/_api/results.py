@@ -23,6 +23,8 @@ class Report:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     dry_run: bool
+    replaced: tuple[str, ...] = ()
+    """The files in the destination that went or were written anew."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from reshard._formats.digests import DIGESTS, digest_file, is_digest_file, read_
 from reshard._formats.discovery import read_checkpoint
 from reshard._models.model import model_of
 from reshard._models.roles import MODULES
-from reshard._storage import files, writing
+from reshard._storage import files, links, writing
 from reshard._storage.reader import Reader
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def verify(
         differences = (
             {} if other is None else _differences(sides, [a.digests for a in audits], engine)
         )
-        reader.require_unchanged(reader.seen)
+        reader.sources.require_unchanged(reader.sources.seen)
         if not problems and not differences and not audits[0].digests:
             problems = (f"Found no weights or optimizer state to verify in {opened[0].folder}.",)
         result = with_config_checked(sides[0], options)
@@ -124,7 +124,9 @@ def _read_other(path: str, reader: Reader) -> Checkpoint:
 def _check_saving(path: str, options: Options, reader: Reader) -> None:
     if files.info(path) is None:
         return
-    if files.is_folder(path) or files.resolved(path) in map(files.resolved, reader.seen):
+    if files.is_folder(path) or links.place_of(path) in links.places_leading_to(
+        reader.sources.seen
+    ):
         raise DestinationError(f"--save {path} is a folder, or a file that is being verified.")
     if not options.overwrite:
         raise DestinationError(f"{path} exists. Pass --overwrite to replace it.")

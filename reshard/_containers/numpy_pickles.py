@@ -19,7 +19,7 @@ from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node, View
 from reshard._core.output import OutputFile, Payload
-from reshard._core.spans import Encoded, Span
+from reshard._core.spans import Encoded, Span, Window, start_of
 
 _MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")
 _BY_CODE = {
@@ -100,6 +100,12 @@ def arrays_file(name: str, root: Any, commits: bool = False) -> OutputFile:
     emitter = _ArrayEmitter(name)
     emitter.value(root)
     return OutputFile(name, payloads=emitter.payloads, footer=emitter.finish(), commits=commits)
+
+
+def is_own_file(window: Window) -> bool:
+    """Whether `arrays_file` laid it out. With this protocol, pickle itself starts with a frame."""
+    start = start_of(window, 3)
+    return start[:2] == pickle.PROTO + b"\x04" and start[2:] != pickle.FRAME
 
 
 class _ArrayEmitter(Emitter):

@@ -11,10 +11,10 @@ from reshard._containers.pickles.inert import Global, Ordered, Tensor
 from reshard._containers.torch_load import STORAGE_DTYPES
 from reshard._core.box import Shape, row_major_strides
 from reshard._core.dtypes import DType
-from reshard._core.errors import ConversionError
+from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node, View
 from reshard._core.output import OutputFile, Payload
-from reshard._core.spans import Span
+from reshard._core.spans import Span, Window
 
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 
@@ -23,6 +23,15 @@ def torch_file(name: str, root: Any, commits: bool = False) -> OutputFile:
     """A file from which `torch.load` returns `root`, a tree with `Tensor` leaves."""
     payloads, footer = _lay_out(name, root)
     return OutputFile(name, payloads=payloads, footer=footer, commits=commits)
+
+
+def is_own_file(window: Window) -> bool:
+    """Whether `torch_file` laid it out. torch writes a serialization id beside the byteorder."""
+    try:
+        members = zips.Archive(window).members
+    except CheckpointError:
+        return False
+    return "archive/byteorder" in members and "archive/.data/serialization_id" not in members
 
 
 def embedded_tensor(name: str, tensor: Node) -> Payload:

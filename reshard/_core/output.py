@@ -42,6 +42,8 @@ class OutputFile:
     """Whether this file makes the folder look like a checkpoint, so that it must appear last."""
     copy_of: str | None = None
     """The path of the file that this one repeats unchanged."""
+    mode: int | None = None
+    """The permissions of that file."""
     deferred: "Deferred | None" = None
 
     def made(self) -> "OutputFile":

@@ -1,14 +1,24 @@
 """Bringing a local checkpoint to a version of a stream."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import closing
+from functools import cached_property
 from hashlib import sha256
 
 from reshard._core.errors import CheckpointError, DestinationError, Error
+from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum
-from reshard._delta.replica import FOLDER, Replica, State, stamps_in
-from reshard._delta.rewriting import Changed, Folder, Rewriter, open_folder
+from reshard._delta.ownership import Ownership
+from reshard._delta.replica import FOLDER, Replica, Stamps, State, holds_weights, stamps_in
+from reshard._delta.rewriting import (
+    Changed,
+    Folder,
+    Rewriter,
+    Subfolders,
+    open_folder,
+    subfolders_of,
+)
 from reshard._delta.stream import Patch, Stream, VersionError
 from reshard._engine.beacons import exclusive
 from reshard._engine.destination import Destination
@@ -22,15 +32,17 @@ class Puller:
         self._replica = Replica(local)
         self.patched: set[str] = set()
         self.warnings: list[str] = []
+        self._ownership: tuple[object, Ownership] | None = None
 
     def pull(self, target: int, was_asked_for: bool) -> None:
         """Any number of processes may do this at once. One works, and the others wait for it."""
         replica = self._replica
-        self._refuse_foreign_files()
+        self._refuse_early()
         for created in writing.make_folder(replica.records):
             writing.sync_folder(files.parent(created))
-        with exclusive(replica.records, replica.folder, waits=True):
+        with exclusive(replica.records, replica.folder, waits=True) as self._lease:
             replica.recover()
+            self._checked_ownership()
             at = replica.marker()
             goes_back = at is not None and was_asked_for and target < at
             state = None if goes_back else self._trusted(target)
@@ -53,7 +65,7 @@ class Puller:
                 error = earlier
 
     def _go(self, state: State | None, target: int) -> None:
-        if state is not None and state.at == target:
+        if state is not None and state.at == target and not self._lacking(state):
             return
         known = state.at if state else 0
         start = next(
@@ -80,10 +92,26 @@ class Puller:
         folder = self._open(self._replica.folder)
         patches = self._patches(folder, state.at, target)
         names = sorted({folder.tensors[name][0] for name in patches})
-        self._rewrite(folder, names, patches, state, target)
+        lacking = self._lacking(state)
+        folder = folder._replace(files={**folder.files, **lacking})
+        self._rewrite(folder, [*names, *lacking], patches, state, target)
+
+    def _lacking(self, state: State) -> dict[str, Span]:
+        """The files in the base's subfolders that the copy has never had."""
+        if state.base_digest is None:
+            return {}
+        return {n: span for n, span in self._subfolders.files.items() if n not in state.files}
 
     def _rebuild(self, start: int, target: int) -> None:
-        folder = open_folder(self._stream.version(start).source if start else self._base)
+        source = self._stream.version(start).source if start else self._base
+        folder = open_folder(source)
+        below = self._subfolders_of(source) if start else self._subfolders
+        folder = folder._replace(files={**folder.files, **below.files})
+        if below.left_out:
+            self.warnings.append(
+                f"{self._replica.folder} does not get {', '.join(below.left_out)}: each is a "
+                f"checkpoint of its own in {source.folder}."
+            )
         patches = self._patches(folder, start, target)
         state = State(start, {}, {}, {}, {}, None)
         if not start:
@@ -100,7 +128,10 @@ class Puller:
         target: int,
     ) -> None:
         replica = self._replica
-        Destination(replica.folder).check_space(sum(folder.files[name].length for name in names))
+        place, new = Destination(replica.folder), {name: folder.files[name] for name in names}
+        place.check_names(names)
+        self._replaced_by(new, state)
+        place.check_space(sum(span.length for span in new.values()))
         try:
             self._base.reader.forget(replica.staging)
             writing.make_folder(replica.staging)
@@ -110,8 +141,11 @@ class Puller:
             }
             self._compare_with_manifest(digests, state, target)
             reader = self._base.reader
-            reader.require_unchanged(span.file for span in folder.files.values())
+            reader.sources.require_unchanged(span.file for span in folder.files.values())
+            self._lease.require()
+            replaced = self._replaced_by(new, state)  # Something may have been put there meanwhile.
         except Error:
+            self._lease.require()
             replica.discard()
             raise
         if not state.at and not patches and not state.digests:
@@ -120,9 +154,28 @@ class Puller:
         replica.commit(
             state._replace(
                 at=target, history=self._history(state, target), digests=digests, files=stamps
-            )
+            ),
+            replaced,
         )
         self.patched |= patches.keys()
+
+    def _replaced_by(self, new: Mapping[str, Span], state: State) -> list[str]:
+        """LOCAL's files that make way. A state with no files stands for a copy made anew."""
+        names = self._checked_ownership().replaced_by(new, is_whole=not state.files)
+        reader, local = self._base.reader, self._replica.folder
+        inputs = [self._base.path(name) for name in self._base_stamps()]
+        inputs += (path for path in reader.sources.seen if not path.startswith(f"{local}/"))
+        Destination(local).spare(inputs, names)
+        return names
+
+    def _checked_ownership(self) -> Ownership:
+        """Telling a changed copy from another model reads it, so that is kept for the next call."""
+        now = files.listing(self._replica.folder), self._replica.marker(), self._replica.state()
+        if self._ownership is None or self._ownership[0] != now:
+            ownership = Ownership(self._replica, self._base, self._stream, self._rewriter)
+            ownership.require_no_other_checkpoint()
+            self._ownership = now, ownership
+        return self._ownership[1]
 
     def _patches(self, folder: Folder, start: int, target: int) -> dict[str, list[Patch]]:
         patches: dict[str, list[Patch]] = {}
@@ -163,13 +216,12 @@ class Puller:
             if stream.newest() < at:
                 raise self._other_run(at)
         if state is not None and state.at <= at:
-            if at == 0 and self._base_stamps() != state.base_files:
-                return None
-            if not self._has_same_base(state):
-                raise CheckpointError(
-                    f"{self._base.folder} is not the base that {replica.folder} was made from. "
-                    "Pass that one, or --version 0 to start afresh."
-                )
+            if (stamps := self._base_stamps()) != state.base_files:
+                if at == 0:
+                    return None
+                self._require_same_base(state)
+                state = state._replace(base_files=stamps)
+                replica.remember(state)
             if (last := stream.last_change(state.at)) not in (None, state.history):
                 if last and stream.is_full(int(next(iter(last)))):
                     return None  # Known only by its files' stamps, so it may just have been copied.
@@ -191,10 +243,14 @@ class Puller:
             f"{self._stream.source.folder}. Pass --version 0 to start afresh."
         )
 
-    def _has_same_base(self, state: State) -> bool:
-        if state.base_digest is None or self._base_stamps() == state.base_files:
-            return True
-        return _digest(self._rewriter.digests(open_folder(self._base), {})) == state.base_digest
+    def _require_same_base(self, state: State) -> None:
+        if state.base_digest is None:
+            return
+        if _digest(self._rewriter.digests(open_folder(self._base), {})) != state.base_digest:
+            raise CheckpointError(
+                f"{self._base.folder} is not the base that {self._replica.folder} was made from. "
+                "Pass that one, or --version 0 to start afresh."
+            )
 
     def _audited(self, at: int, old: State | None) -> State:
         """Another receiver has patched it, or something has written to it."""
@@ -209,40 +265,50 @@ class Puller:
                 base_files=self._base_stamps(), base_digest=None if origin else _digest(known)
             )
         folder = self._open(self._replica.folder)
-        stamps = stamps_in(self._replica.folder, list(folder.files if old is None else old.files))
-        if old is not None and old.at == at and stamps.keys() != old.files.keys():
-            raise Changed(f"it lacks {min(old.files.keys() - stamps.keys())}")
+        present = stamps_in(self._replica.folder, state.files)
+        if old is not None and old.at == at and present.keys() != old.files.keys():
+            raise Changed(f"it lacks {min(old.files.keys() - present.keys())}")
+        stamps = stamps_in(self._replica.folder, folder.weight_files)
         digests = self._rewriter.digests(
             folder, {n: Checksum(USUAL, d) for n, d in known.items()} | expected
         )
         for name in stamps:  # SGLang does not sync what it patches.
             with closing(writing.FileWriter(files.join(self._replica.folder, name), 0)) as writer:
                 writer.sync()
+        # A side file keeps its old stamp: once it has been edited, it is the user's.
+        stamps |= {name: state.files[name] for name in present if not holds_weights(name)}
         state = state._replace(digests=digests, files=stamps, history=self._history(state, at))
         self._replica.remember(state)
         return state
 
-    def _refuse_foreign_files(self) -> None:
+    def _refuse_early(self) -> None:
+        """Before anything is made in LOCAL, if it has never been a copy."""
         local = self._replica.folder
         for other in (self._base.folder, self._stream.source.folder):
             if files.resolved(local) == files.resolved(other):
                 raise DestinationError(f"LOCAL must be a folder of its own, not {other}.")
         names = files.names_in(local)
-        if FOLDER in names or not any(name.endswith(".safetensors") for name in names):
-            return
-        base = self._rewriter.digests(open_folder(self._base), {})
-        with suppress(CheckpointError):
-            if self._rewriter.digests(self._open(local), {}) == base:
-                return
-        if FOLDER not in files.names_in(local):
-            raise DestinationError(
-                f"{local} holds another checkpoint, which this would replace. Choose an empty "
-                "folder."
-            )
+        Destination(local).spare(
+            [self._base.path(name) for name in self._base.listing],
+            [name for name in names if not files.is_folder(files.join(local, name))],
+        )
+        if names and FOLDER not in names:
+            try:
+                self._checked_ownership()
+            except Error:
+                if FOLDER not in files.names_in(local):  # Or another process has begun meanwhile.
+                    raise
 
-    def _base_stamps(self) -> dict[str, Sequence[object]]:
-        names = [name for name, at in files.listing(self._base.folder).items() if not at.is_folder]
-        return stamps_in(self._base.folder, names)
+    def _base_stamps(self) -> Stamps:
+        names = [name for name, at in self._base.listing.items() if not at.is_folder]
+        return stamps_in(self._base.folder, [*names, *self._subfolders.files])
+
+    @cached_property
+    def _subfolders(self) -> Subfolders:
+        return self._subfolders_of(self._base)
+
+    def _subfolders_of(self, source: Source) -> Subfolders:
+        return subfolders_of(source, (self._replica.folder, self._stream.source.folder))
 
     def _open(self, folder: str) -> Folder:
         reader = self._base.reader

@@ -4,16 +4,21 @@
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from reshard._core.errors import CheckpointError
-from reshard._storage import files, writing
+from reshard._engine.destination import Destination
+from reshard._storage import files, links, writing
 
 FOLDER = ".weight_sync"
-STATE_VERSION = 1
+STATE_VERSION = 2
 _MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", "reshard-next.json", "staging"
 _LONGEST_RECORD = 1 << 30
+
+Stamps = Mapping[str, Sequence[object]]
+"""Each file's size and mtime, and from version 2 on its ctime and inode, by its relative path."""
 
 
 class State(NamedTuple):
@@ -23,22 +28,43 @@ class State(NamedTuple):
     history: Mapping[str, str]
     """The identity of the last version that changed anything, by its number."""
     digests: Mapping[str, str]
-    files: Mapping[str, Sequence[object]]
-    """The size and stamp of each."""
-    base_files: Mapping[str, Sequence[object]]
+    files: Stamps
+    """Those that are the copy's own. No other file in its folder is ever changed."""
+    base_files: Stamps
     base_digest: str | None
     """Of all the base's tensors. None once a full version has taken its place."""
 
 
-def stamps_in(folder: str, names: Sequence[str]) -> dict[str, Sequence[object]]:
+class _Switch(NamedTuple):
+    state: State
+    staging: str
+    replaces: Stamps
+    """The files that go or are replaced, as they were."""
+
+
+def stamps_in(folder: str, names: Iterable[str]) -> dict[str, Sequence[object]]:
     found = {name: files.info(files.join(folder, name)) for name in names}
-    return {name: [at.size, at.stamp] for name, at in found.items() if at is not None}
+    return {
+        name: [at.size, at.stamp, at.ctime_ns, at.inode]
+        for name, at in found.items()
+        if at is not None
+    }
+
+
+def seem_alike(one: Sequence[object] | None, other: Sequence[object] | None) -> bool:
+    """Whether two stamps have the same size and mtime, which a rename or a copy keeps."""
+    return one is not None and other is not None and one[:2] == other[:2]
+
+
+def holds_weights(name: str) -> bool:
+    return "/" not in name and name.endswith((".safetensors", ".safetensors.index.json"))
 
 
 class Replica:
     def __init__(self, folder: str) -> None:
         self.folder, self.records = folder, files.join(folder, FOLDER)
-        self.staging = self._path(_STAGING)
+        # A name of its own, so that a call cannot take a later one's files for its own.
+        self.staging = files.join(self._path(_STAGING), os.urandom(6).hex())
 
     def marker(self) -> int | None:
         try:
@@ -48,66 +74,106 @@ class Replica:
         except (LookupError, TypeError, ValueError):
             return None
 
-    def state(self, name: str = _STATE) -> State | None:
-        try:
-            fields = json.loads(files.small_content(self._path(name), _LONGEST_RECORD))
-            if (version := fields.pop("version")) != STATE_VERSION:
-                raise CheckpointError(
-                    f"{self._path(name)} has version {version!r:.20}. Upgrade reshard."
-                )
-            return State(**fields)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            return None
+    def state(self) -> State | None:
+        found = self._read(_STATE)
+        return None if found is None else found.state
 
     def is_as_left(self, state: State) -> bool:
+        """Whether the weights are untouched, and the other files still there."""
+        now = stamps_in(self.folder, state.files)
         return (
-            self.marker() == state.at and stamps_in(self.folder, list(state.files)) == state.files
+            self.marker() == state.at
+            and now.keys() == state.files.keys()
+            and all(now[name] == state.files[name] for name in filter(holds_weights, now))
         )
 
-    def remember(self, state: State, name: str = _STATE) -> None:
-        writing.replace_file(
-            self._path(name), json.dumps({"version": STATE_VERSION, **state._asdict()}).encode()
-        )
+    def remember(self, state: State) -> None:
+        self._write(_STATE, state._asdict())
 
     def recover(self) -> None:
         """Finish a switch that had begun, or else drop what was staged."""
-        state = self.state(_NEXT)
-        if state is not None and self.marker() is None:
-            names = list(state.files)
-            if stamps_in(self.folder, names) | stamps_in(self.staging, names) == state.files:
-                self._switch(state)
-        elif state is not None and self.is_as_left(state):
-            self.remember(state)
+        switch = self._read(_NEXT)
+        if switch is not None and self.marker() is None and self._can_finish(switch):
+            self._finish(switch)
         self.discard()
 
-    def commit(self, state: State) -> None:
+    def commit(self, state: State, replaced: Iterable[str]) -> None:
         """`state` describes the staged files, and those in place that stay."""
-        writing.sync_folder(self.staging)
-        self.remember(state, _NEXT)
+        for folder in {"", *(inner for name in state.files for inner in links.folders_of(name))}:
+            writing.sync_folder(files.join(self.staging, folder))
+        writing.sync_folder(files.parent(self.staging))
+        switch = _Switch(state, self.staging, stamps_in(self.folder, replaced))
+        about = {"staging": files.basename(self.staging), "replaces": switch.replaces}
+        self._write(_NEXT, {**state._asdict(), **about})
         writing.remove(self._path(_MARKER))
         writing.sync_folder(self.records)
-        self._switch(state)
+        self._finish(switch)
         self.discard()
 
     def discard(self) -> None:
         writing.remove(self._path(_NEXT))
-        writing.remove_tree(self.staging)
+        writing.remove_tree(self._path(_STAGING))
 
-    def _switch(self, state: State) -> None:
-        old = self.state()
-        for name in files.names_in(self.folder):
-            is_ours = name.endswith((".safetensors", ".safetensors.index.json")) or (
-                old and name in old.files
-            )
-            if is_ours and name not in state.files:
-                writing.remove(files.join(self.folder, name))
-        for name in files.names_in(self.staging):
-            writing.move(files.join(self.staging, name), files.join(self.folder, name))
-        writing.sync_folder(self.folder)
-        self.remember(state)
+    def _can_finish(self, switch: _Switch) -> bool:
+        """Whether every new file is there, and nothing else has been put in the way since."""
+        wanted = switch.state.files
+        present, staged = stamps_in(self.folder, wanted), stamps_in(switch.staging, wanted)
+        in_the_way = staged.keys() & present.keys()
+        return all(seem_alike((present | staged).get(n), wanted[n]) for n in wanted) and all(
+            seem_alike(present[name], switch.replaces.get(name)) for name in in_the_way
+        )
+
+    def _finish(self, switch: _Switch) -> None:
+        state, staging, replaces = switch
+        staged = list(stamps_in(staging, state.files))
+        place = Destination(self.folder)
+        place.check_names(staged)
+        present = stamps_in(self.folder, replaces)
+        old = [name for name in present if seem_alike(present[name], replaces[name])]
+        # No file of the old weights may lie beside one of the new: a server would load the mix.
+        shards = [name for name in staged if holds_weights(name)]
+        place.remove([n for n in old if n not in state.files or (n in shards and len(shards) > 1)])
+        for name in sorted(staged, key=lambda name: (holds_weights(name), name.endswith(".json"))):
+            writing.make_folder(files.parent(place.path_of(name)))
+            writing.move(files.join(staging, name), place.path_of(name))
+        for folder in {"", *(inner for name in staged for inner in links.folders_of(name))}:
+            writing.sync_folder(place.path_of(folder))
+        # A move sets a file's ctime.
+        self.remember(state._replace(files={**state.files, **stamps_in(self.folder, staged)}))
         writing.replace_file(
             self._path(_MARKER), json.dumps({"version": f"{state.at:06d}"}).encode()
         )
+
+    def _write(self, name: str, fields: Mapping[str, Any]) -> None:
+        content = json.dumps({"version": STATE_VERSION, **fields}).encode()
+        writing.replace_file(self._path(name), content)
+
+    def _read(self, name: str) -> _Switch | None:
+        try:
+            fields = json.loads(files.small_content(self._path(name), _LONGEST_RECORD))
+            if (version := fields.pop("version")) not in (1, STATE_VERSION):
+                raise CheckpointError(
+                    f"{self._path(name)} has version {version!r:.20}. Upgrade reshard."
+                )
+            staging = files.join(self._path(_STAGING), files.basename(fields.pop("staging", "")))
+            replaces = fields.pop("replaces", {})
+            state = State(**fields)
+            if any(file.startswith("/") or ".." in file.split("/") for file in state.files):
+                return None
+            if version == 1:
+                return self._migrated(name, state, staging)
+            return _Switch(state, staging, replaces)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+
+    def _migrated(self, name: str, state: State, staging: str) -> _Switch:
+        if name == _NEXT:
+            old = self.state()
+            return _Switch(state, staging, old.files if old else {})
+        if state.base_digest is not None:  # Version 1 counted whatever it found beside the weights.
+            own = {n: stamp for n, stamp in state.files.items() if n in state.base_files}
+            state = state._replace(files=own)
+        return _Switch(state, staging, {})
 
     def _path(self, name: str) -> str:
         return files.join(self.records, name)

@@ -11,12 +11,14 @@ from reshard._core.sizes import MIB
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.decoding import MEMORY_OF_A_PATCH, Patcher
+from reshard._delta.replica import FOLDER
 from reshard._delta.stream import Patch, VersionError
 from reshard._engine.local import Engine
 from reshard._engine.positioned import Advance
 from reshard._engine.threads import run_all
 from reshard._formats import hf
 from reshard._formats.contract import Source
+from reshard._formats.side_files import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._storage import files, writing
 
 _FILES_AT_ONCE = 32
@@ -28,6 +30,8 @@ class Folder(NamedTuple):
     files: Mapping[str, Span]
     tensors: Mapping[str, tuple[str, Span]]
     """Each with the name of its file."""
+    weight_files: set[str]
+    """With the index."""
 
 
 class Changed(CheckpointError):
@@ -57,7 +61,37 @@ def open_folder(source: Source) -> Folder:
     return Folder(
         {n: Span(source.path(n), 0, source.reader.size_of(source.path(n)) or 0) for n in own},
         tensors,
+        set(checkpoint.files),
     )
+
+
+class Subfolders(NamedTuple):
+    files: dict[str, Span]
+    left_out: list[str]
+    """Those that hold checkpoints of their own."""
+
+
+def subfolders_of(source: Source, skipped: Collection[str]) -> Subfolders:
+    """The files below a model's folder, but not those in the folders `skipped`."""
+    found, visited = Subfolders({}, []), {files.resolved(p) for p in (source.folder, *skipped)}
+
+    def walk(folder: Source, prefix: str) -> None:
+        for name, at in folder.listing.items():
+            path = folder.path(name)
+            if NOT_PART_OF_IT.fullmatch(name) or name == FOLDER:
+                continue
+            if not at.is_folder:
+                if prefix:
+                    found.files[prefix + name] = Span(path, 0, source.reader.size_of(path) or 0)
+            elif files.resolved(path) not in visited and files.may_list(path):
+                visited.add(files.resolved(path))
+                if is_other_checkpoint(folder.child(name)):
+                    found.left_out.append(f"{prefix}{name}/")
+                else:
+                    walk(folder.child(name), f"{prefix}{name}/")
+
+    walk(source, "")
+    return found
 
 
 class Rewriter:
@@ -77,6 +111,27 @@ class Rewriter:
             raise Changed(f"it lacks {lacking[0]}")
         run_all(folder.tensors, read, self._engine.pool.workers)
         return found
+
+    def checksums(self, folder: Folder, kind: str) -> dict[str, str]:
+        """Of every tensor, in one of the protocol's formats."""
+        found: dict[str, str] = {}
+
+        def read(name: str) -> None:
+            found[name] = self._checksum(name, folder.tensors[name][1], kind)
+
+        run_all(folder.tensors, read, self._engine.pool.workers)
+        return found
+
+    def are_equal(self, one: Span, other: Span) -> bool:
+        return one.length == other.length and (
+            self._checksum(one.file, one, USUAL) == self._checksum(other.file, other, USUAL)
+        )
+
+    def _checksum(self, name: str, span: Span, kind: str) -> str:
+        hashers = Hashers([kind])
+        for _, band in self._engine.stream(name, ops.raw_bytes(span)):
+            hashers.update(band)
+        return hashers.value(kind)
 
     def rewrite(
         self,
@@ -99,15 +154,24 @@ class Rewriter:
                 found[name] = self._pass(name or file, span, some, before, writers[file], start)
                 span = Span(writers[file].path, start, span.length)
             # The pages of a file that is about to be replaced serve the next tensors instead.
-            if original.length >= MIB and into.startswith(files.parent(original.file) + "/"):
+            if original.length >= MIB and into.startswith(
+                files.join(files.parent(original.file), FOLDER)
+            ):
                 writing.uncache(original.file, original.offset, original.length)
 
         for first in range(0, len(names), _FILES_AT_ONCE):
             with ExitStack() as stack:
                 writers.clear()
                 for name in names[first : first + _FILES_AT_ONCE]:
-                    writer = writing.FileWriter(files.join(into, name), folder.files[name].length)
+                    path, original = files.join(into, name), folder.files[name]
+                    writing.make_folder(files.parent(path))
+                    writer = writing.FileWriter(path, original.length)
                     writers[name] = stack.enter_context(closing(writer))
+                    # Weights stay writable, since SGLang patches them in place.
+                    if name not in folder.weight_files and (
+                        mode := files.permissions(original.file)
+                    ):
+                        writing.set_permissions(path, mode)
                 run_all(_pieces(folder, writers), write, self._engine.pool.workers)
                 run_all(writers.values(), writing.FileWriter.sync, self._engine.pool.workers)
             self.bytes_written += sum(folder.files[name].length for name in writers)

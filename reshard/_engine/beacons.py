@@ -14,9 +14,10 @@ from typing import NamedTuple
 from zlib import crc32
 
 from reshard._core.errors import DestinationError, Error
-from reshard._storage import files, writing
+from reshard._storage import files, links, writing
 
 BEAT_SECONDS = 0.5
+HOLDER = "holder-"
 _LEASE_SECONDS = 6.0
 
 
@@ -81,12 +82,45 @@ class Beacon:
                 on_beat()
 
 
+class Lease(NamedTuple):
+    """Proof that a folder is still this job's. A lock is none: it outlives its file's removal."""
+
+    token_file: str
+    what: str
+
+    def is_held(self) -> bool:
+        return files.basename(self.token_file) in files.names_in(files.parent(self.token_file))
+
+    def require(self) -> None:
+        if not self.is_held():
+            raise DestinationError(
+                f"{self.what} was removed, or taken over by another job, while this one wrote to "
+                "it. Run the command again."
+            )
+
+
 @contextmanager
-def exclusive(
-    folder: str, what: str, waits: bool = False, lock_name: str = "lock"
-) -> Iterator[None]:
-    """Keep other jobs out: with flock or, where there is none, with a beacon."""
-    with writing.flocked(files.join(folder, lock_name), waits) as is_held:
+def exclusive(folder: str, what: str, waits: bool = False) -> Iterator[Lease]:
+    """Keep other jobs out of `folder`, which holds the working files for `what`."""
+    if links.is_link(folder):
+        raise DestinationError(f"{folder} is a link, and reshard never writes through one.")
+    with _locked(folder, what, waits):
+        for name in files.names_in(folder):
+            if name.startswith(HOLDER):
+                writing.remove(files.join(folder, name))
+        lease = Lease(files.join(folder, HOLDER + os.urandom(6).hex()), what)
+        writing.put(lease.token_file, b"", is_durable=False)
+        try:
+            yield lease
+        finally:
+            with suppress(Error):
+                writing.remove(lease.token_file)
+
+
+@contextmanager
+def _locked(folder: str, what: str, waits: bool) -> Iterator[None]:
+    """With flock or, where there is none, with a beacon."""
+    with writing.flocked(files.join(folder, "lock"), waits) as is_held:
         if is_held is False:
             raise _busy(what)
         if is_held:

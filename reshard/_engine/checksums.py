@@ -111,7 +111,8 @@ class StoredChecksums:
 
     def recall(self, remembered: Iterable[Sequence[Any]]) -> None:
         for *fields, name, seen, is_due in remembered:
-            self._open[Span(*fields)] = _Progress(name, seen, is_due)
+            progress = self._open.setdefault(Span(*fields), _Progress(name))
+            progress.seen, progress.is_due = max(progress.seen, seen), progress.is_due or is_due
 
     def finish(self, span: Span, reader: Reader, buffer: memoryview) -> None:
         """Read what is lacking of `span`, and check it."""

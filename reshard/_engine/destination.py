@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
-from reshard._storage import files, writing
+from reshard._storage import files, links, seals, writing
+
+_LONGEST_NAME = 255
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,11 @@ class Destination:
     """The name of the output, if it is a single file in `folder`."""
     old_indexes: Sequence[str] = ()
     old_data: Sequence[str] = ()
-    """With `old_indexes`, the files of a checkpoint that is there already."""
+    """With `old_indexes`, the files of the checkpoint that is being replaced."""
     own: Collection[str] = ()
-    """Files that an interrupted job put there."""
+    """Files that an interrupted job put there, or had begun to remove."""
+    warnings: Sequence[str] = ()
+    """About what stays beside the result."""
 
     def __str__(self) -> str:
         return files.join(self.folder, self.file or "")
@@ -32,11 +37,16 @@ class Destination:
     def path_of(self, name: str) -> str:
         return files.join(self.folder, name)
 
-    def owning(self, names: Collection[str]) -> Destination:
-        indexes, data = (
-            [n for n in old if n not in names] for old in (self.old_indexes, self.old_data)
-        )
-        return replace(self, old_indexes=indexes, old_data=data, own=names)
+    def owning(self, names: Iterable[str]) -> Destination:
+        return replace(self, own=frozenset(names))
+
+    def seal_of(self, name: str) -> seals.Seal | None:
+        return seals.seal_of(self.path_of(name))
+
+    def in_the_way(self, outputs: Sequence[OutputFile]) -> list[str]:
+        """The files that have the names of outputs, and are not this job's own."""
+        names = (output.name for output in outputs if output.name not in self.own)
+        return [name for name in names if files.exists(self.path_of(name))]
 
     def lacking(self, outputs: Sequence[OutputFile]) -> list[OutputFile]:
         """`outputs`, less the copies whose original already is where they would go."""
@@ -55,20 +65,9 @@ class Destination:
         renames: bool,
     ) -> None:
         """Refuse what would lose a file, or could not be finished."""
-        names = [output.name for output in outputs]
-        self._check_kinds(names)
-        old = self.old_files
-        replaced = [
-            n for n in names if n not in self.own and files.info(self.path_of(n)) is not None
-        ]
-        finds = (files.identity, files.resolved) if old or replaced or self.own else ()
-        protected = {find(path) for path in sources for find in finds}
-        for name in (*old, *replaced, *self.own):
-            if files.identity(self.path_of(name)) in protected:
-                raise DestinationError(
-                    f"Writing to {self} would replace {self.path_of(name)}, which is part of the "
-                    "source. Choose another destination."
-                )
+        self.check_names([output.name for output in outputs])
+        old, replaced = self.old_files, self.in_the_way(outputs)
+        self.spare(sources, [*old, *replaced, *self.own])
         if replaced and not renames:
             raise DestinationError(
                 f"{self.folder} already holds {some_of(replaced)}, and has no rename, so "
@@ -80,6 +79,16 @@ class Destination:
             what = "exists" if self.file else f"already holds {held} ({some_of(old or replaced)})"
             raise DestinationError(f"{self} {what}. Pass --overwrite to replace it.")
 
+    def spare(self, sources: Collection[str], names: Sequence[str]) -> None:
+        """Refuse to change a file of `sources`, or a link on the way to one."""
+        protected = links.places_leading_to(sources) if names else set()
+        for path in map(self.path_of, names):
+            if links.place_of(path) in protected:
+                raise DestinationError(
+                    f"Writing to {self} would replace {path}, which is part of the source. Choose "
+                    "another destination."
+                )
+
     def check_space(self, needed: int) -> None:
         free = writing.free_space(self.folder)
         if free is not None and needed > free:
@@ -90,8 +99,9 @@ class Destination:
             )
 
     def remove(self, names: Sequence[str]) -> None:
-        """Durably, and with the folders that this leaves empty."""
-        folders = {name[:at] for name in names for at, char in enumerate(name) if char == "/"}
+        """Durably, and with the folders that this leaves empty. Never through a link."""
+        names = [name for name in names if not links.linked_folder(self.folder, name)]
+        folders = {folder for name in names for folder in links.folders_of(name)}
         for name in names:
             writing.remove(self.path_of(name))
         for folder in [*sorted(folders, reverse=True), ""] if names else ():
@@ -99,16 +109,33 @@ class Destination:
             if folder:
                 writing.remove_if_empty(self.path_of(folder))
 
-    def _check_kinds(self, names: Sequence[str]) -> None:
+    def check_names(self, names: Sequence[str]) -> None:
+        """Require that files of these names can be put in the folder, and nowhere else."""
         for name in names:
             if name.startswith("/") or {"..", "."} & set(name.split("/")):
                 raise DestinationError(f"The file {name!r} would lie outside {self.folder}.")
+            if not _is_file_name(name, self.folder):
+                raise DestinationError(f"{self.folder} cannot hold a file named {name!r:.300}.")
             if files.is_folder(self.path_of(name)):
                 raise DestinationError(
                     f"{self.path_of(name)} is a folder, but a file must go there."
+                )
+        for inner in sorted({folder for name in names for folder in links.folders_of(name)}):
+            if links.is_link(self.path_of(inner)):
+                raise DestinationError(
+                    f"{self.path_of(inner)} is a link, and reshard never writes through one. "
+                    "Remove the link, or choose another destination."
                 )
         for folder in {files.parent(self.path_of(name)) for name in names}:
             while (found := files.info(folder)) is None and folder != files.parent(folder):
                 folder = files.parent(folder)
             if found is not None and not found.is_folder:
                 raise DestinationError(f"{folder} is a file, but a folder must go there.")
+
+
+def _is_file_name(name: str, folder: str) -> bool:
+    try:
+        encoded = name.encode() if files.is_url(folder) else os.fsencode(name)
+    except UnicodeError:
+        return False
+    return all(len(part) <= _LONGEST_NAME for part in encoded.split(b"/"))

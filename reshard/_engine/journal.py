@@ -1,49 +1,64 @@
 """What has been written and synced, for a job that resumes.
 
-Each process keeps one record, which it replaces by a newer one. None is ever rewritten in place,
-so a crash leaves at worst one that does not parse.
+A process replaces its record by a newer one. None is ever rewritten in place, so a crash leaves at
+worst one that does not parse. A record says how to recognize each file that it vouches for.
 """
 
 import json
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from reshard._core.grouping import consecutive
 from reshard._engine.plan import Mark
-from reshard._storage import files, writing
+from reshard._storage import files, publications, writing
+from reshard._storage.seals import Seal, digest_of_ranges
 
-VERSION = 1
+VERSION = 2
 _LONGEST = 1 << 30
+
+
+class Witness(NamedTuple):
+    """A range of an unfinished file that was written and synced, and will not change."""
+
+    offset: int
+    length: int
+    digest: str
+
+    def fits(self, path: str) -> bool:
+        return self.digest == digest_of_ranges(path, [(self.offset, self.length)]) != ""
 
 
 class Partial(NamedTuple):
     files: Sequence[int]
     mark: Mark
     written: int
+    witnesses: Sequence[Witness] = ()
+    """One for each file."""
 
 
 class Record(NamedTuple):
-    done: frozenset[int] = frozenset()
+    done: Mapping[int, Seal] = {}
     partial: Partial | None = None
     unchecked: Sequence[Sequence[Any]] = ()
     """From `StoredChecksums.remembered`."""
     claimed: Sequence[str] = ()
     """Files that are written under their final names, in order."""
-    last_claimed: tuple[int, int] = (0, 0)
-    """The number and the size of the last of them, which completes the checkpoint."""
+    claimed_as: Mapping[str, tuple[int, int]] = {}
+    """The number and the size of each. Version 1 has those of the last alone."""
     is_publishing: bool = False
+    """Only in version 1, which does not say what was being published."""
 
 
 class Journal:
+    """One chain of records, each of which replaces the one before."""
+
     def __init__(self, folder: str) -> None:
         self._folder, self._token, self._count = folder, os.urandom(6).hex(), 0
         self._lock = threading.Lock()
 
     def save(self, record: Record) -> None:
-        done = [(run.start, run.stop) for run in consecutive(sorted(record.done))]
-        fields = {**record._asdict(), "done": done, "version": VERSION}
+        fields = {**record._asdict(), "version": VERSION}
         with self._lock:
             self._count += 1
             writing.put(self._path(self._count), json.dumps(fields).encode())
@@ -56,33 +71,56 @@ class Journal:
 
 
 def records_in(folder: str) -> list[Record]:
-    return list(_by_path(folder).values())
+    return list(records_by_path(folder).values())
 
 
-def release_claims(folder: str) -> None:
-    """Before the other records go, or a rerun would write over a finished checkpoint."""
-    if claims := [path for path, record in _by_path(folder).items() if record.claimed]:
-        for path in claims:
-            writing.remove(path)
-        writing.sync_folder(folder)
-
-
-def _by_path(folder: str) -> dict[str, Record]:
-    paths = (files.join(folder, n) for n in files.names_in(folder) if n.endswith(".record"))
+def records_by_path(folder: str) -> dict[str, Record]:
+    paths = (
+        files.join(folder, name)
+        for name in files.names_in(folder)
+        if name.endswith(".record") and not name.startswith(publications.PREFIX)
+    )
     return {
         path: found for path in paths if (found := _parsed(files.small_content(path, _LONGEST)))
     }
 
 
+def withdraw(paths: Sequence[str]) -> None:
+    """Durably remove records of one folder."""
+    for path in paths:
+        writing.remove(path)
+    if paths:
+        writing.sync_folder(files.parent(paths[0]))
+
+
+def release_claims(folder: str) -> None:
+    """Before the other records go, or a rerun would write over a finished checkpoint."""
+    withdraw([path for path, record in records_by_path(folder).items() if record.claimed])
+
+
 def _parsed(content: bytes) -> Record | None:
     try:
         fields = json.loads(content)
-        if fields.pop("version") != VERSION:
+        version = fields.pop("version")
+        if version == 1:
+            return _migrated(fields)
+        if version != VERSION:
             return None
-        done = frozenset(number for run in fields["done"] for number in range(*run))
-        partial = fields["partial"] and Partial(
-            fields["partial"][0], Mark(*fields["partial"][1]), fields["partial"][2]
-        )
+        done = {int(number): Seal(*seal) for number, seal in fields["done"].items()}
+        partial = None
+        if fields["partial"]:
+            numbers, mark, written, witnesses = fields["partial"]
+            partial = Partial(numbers, Mark(*mark), written, [Witness(*w) for w in witnesses])
         return Record(**{**fields, "done": done, "partial": partial})
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
+
+
+def _migrated(fields: Mapping[str, Any]) -> Record:
+    """Version 1 cannot prove its files, so all that counts is what it left in the destination."""
+    claimed = fields["claimed"]
+    return Record(
+        claimed=claimed,
+        claimed_as={claimed[-1]: fields["last_claimed"]} if claimed else {},
+        is_publishing=fields["is_publishing"],
+    )

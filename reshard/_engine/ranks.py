@@ -1,7 +1,8 @@
 """--engine ranks: processes that torchrun or Slurm started, and that share only the destination.
 
 Rank 0 holds the destination and publishes. Each rank's beacon has the token of rank 0's, so
-whatever an earlier run left behind, and whenever it shows up, is not taken for this run's.
+whatever an earlier run left behind, and whenever it shows up, is not taken for this run's. The
+token starts with the name of the working folder, which only rank 0 may choose.
 """
 
 import os
@@ -13,7 +14,7 @@ from reshard._core.errors import DestinationError, Error, UsageError, some_of
 from reshard._engine.beacons import BEAT_SECONDS, Beacon, Signal, signals_in
 from reshard._engine.share import Share, balanced
 from reshard._engine.staging import Stage
-from reshard._storage import files, stores
+from reshard._storage import files
 
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 _TIMEOUT, _USUAL_TIMEOUT = "RESHARD_RANK_TIMEOUT", 45.0
@@ -37,10 +38,12 @@ def place_in_launch() -> tuple[int, int]:
 class Crew:
     """One rank's view of the others."""
 
-    def __init__(self, stage: Stage, fingerprint: str, planning_seconds: float) -> None:
+    def __init__(self, stage: Stage, job: str, planning_seconds: float) -> None:
+        """`job` is a digest on which all ranks must agree."""
+        self._stage = stage
         self.rank, self._count = place_in_launch()
         self._folder = files.join(stage.root, "ranks")
-        self._job = f"{fingerprint[:12]}x{self._count}"
+        self._job = f"{job[:12]}x{self._count}"
         self._timeout = _timeout(planning_seconds)
         self._pause = BEAT_SECONDS * max(1, self._count / 32)
         self._poll = (
@@ -56,7 +59,10 @@ class Crew:
     @contextmanager
     def joined(self) -> Iterator[None]:
         """A rank other than 0 leaves this only once the checkpoint is published."""
-        self._token = os.urandom(6).hex() if self.rank == 0 else self._living_token()
+        if self.rank == 0:
+            self._token = f"{files.basename(self._stage.folder)}_{os.urandom(6).hex()}"
+        else:
+            self._token = self._living_token()
         watched = range(1, self._count) if self.rank == 0 else [0]
         self._leader_seen = time.monotonic()
         self._heard = dict.fromkeys(watched, (None, self._leader_seen))
@@ -69,6 +75,8 @@ class Crew:
         )
         try:
             self.meet("start")
+            if self.rank != 0:
+                self._stage.follow(self._token.rpartition("_")[0])
             yield
             if self.rank != 0:
                 self._wait(lambda state: state == _PUBLISHED)
@@ -98,12 +106,11 @@ class Crew:
     def await_files(self, share: Share) -> None:
         """On NFS, another machine's file may show up late."""
         deadline = time.monotonic() + self._timeout
-        for file, path in share.outputs.values() if self.rank == 0 else ():
-            while files.file_size(path) != file.size:
-                if time.monotonic() > deadline:
-                    raise DestinationError(f"{path}, which another rank wrote, is not there.")
-                time.sleep(self._pause)
-                stores.forget()
+        while self.rank == 0 and (lacking := share.lacking()):
+            if time.monotonic() > deadline:
+                path = share.outputs[lacking[0]][1]
+                raise DestinationError(f"{path}, which another rank wrote, is not there.")
+            time.sleep(self._pause)
 
     def require_well(self) -> None:
         if self._failure is not None:

@@ -32,7 +32,7 @@ class Cluster:
         ray = self._ray
         task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
         cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-        known = ray.put(dict(self._reader.seen))
+        known = ray.put((self._reader.sources.seen, self._reader.sources.sampled_content()))
         pending = [
             task.remote(share.part(group), os.getcwd(), known) for group in _groups(share, cores)
         ]
@@ -102,9 +102,12 @@ def _groups(share: Share, cores: int) -> Iterator[list[int]]:
     return groups_reaching(size, sizes, sizes.__getitem__)
 
 
-def _run(share: Share, folder: str, seen: Mapping[str, files.Info]) -> tuple[int, int] | Error:
+def _run(
+    share: Share, folder: str, source: tuple[Mapping[str, files.Info], str]
+) -> tuple[int, int] | Error:
     """Returns the bytes read and written."""
     counts: list[int] = []
+    seen, samples = source
     try:
         if not all(os.path.isabs(path) or files.is_url(path) for path in (*seen, share.journal)):
             with files.explained("work in", folder, DestinationError):
@@ -114,7 +117,7 @@ def _run(share: Share, folder: str, seen: Mapping[str, files.Info]) -> tuple[int
                 f"A Ray worker does not see {share.journal}. All must share DST."
             )
         with Reader() as reader, collector_paused():
-            reader.seen.update(seen)
+            _require_same_source(reader, seen, samples)
             threads = share.workers or (
                 None if reader.is_remote or share.is_sequential else _THREADS
             )
@@ -122,3 +125,13 @@ def _run(share: Share, folder: str, seen: Mapping[str, files.Info]) -> tuple[int
             return reader.bytes_read, sum(counts)
     except Error as error:
         return error
+
+
+def _require_same_source(reader: Reader, seen: Mapping[str, files.Info], samples: str) -> None:
+    """By what is alike on all machines, since each may have its own mount or its own copy."""
+    reader.sources.seen |= {path: found for path, found in seen.items() if files.is_url(path)}
+    has_sizes = all(files.is_url(p) or reader.size_of(p) == found.size for p, found in seen.items())
+    if not has_sizes or reader.sources.sampled_content() != samples:
+        raise DestinationError(
+            "A Ray worker sees other files under the source's names, or none. All must share SRC."
+        )

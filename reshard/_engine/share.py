@@ -9,15 +9,25 @@ from reshard._core.errors import VerificationError
 from reshard._core.output import OutputFile
 from reshard._core.sizes import MIB
 from reshard._core.spans import Span
-from reshard._engine.journal import Journal, Partial, Record, records_in
+from reshard._engine.journal import (
+    Journal,
+    Partial,
+    Record,
+    Witness,
+    records_by_path,
+    records_in,
+    withdraw,
+)
 from reshard._engine.local import Engine
 from reshard._engine.plan import Mark
 from reshard._engine.positioned import Advance, write_wave
 from reshard._engine.sequential import write_in_parts
 from reshard._storage import files, sinks, stores, writing
 from reshard._storage.reader import Reader
+from reshard._storage.seals import Seal, seal_of
 
 _MOST_FILES_IN_A_WAVE = 128
+_MOST_FILES_IN_A_RECORD = 128
 _WORTH_A_RECORD = MIB
 _COMPARED_AT_ONCE = MIB
 
@@ -29,6 +39,8 @@ class Share(NamedTuple):
     """By number: each file, and the path at which to write it."""
     journal: str
     is_sequential: bool
+    is_staged: bool
+    """If not, the mount is too plain to be trusted with mtimes either."""
     max_memory: int
     workers: int | None
     verify: bool
@@ -38,13 +50,22 @@ class Share(NamedTuple):
         return self._replace(outputs={n: self.outputs[n] for n in numbers}, is_one_of_many=True)
 
     def done(self, records: Sequence[Record]) -> set[int]:
+        """The files that are still what a record says they were when they were finished."""
         stores.forget()
-        recorded = {
-            number for record in records for number in record.done if number in self.outputs
-        }
         return {
-            n for n in recorded if files.file_size(self.outputs[n][1]) == self.outputs[n][0].size
+            number
+            for record in records
+            for number, seal in record.done.items()
+            if number in self.outputs and seal.fits(self.outputs[number][1])
         }
+
+    def lacking(self) -> list[int]:
+        """The files that are not there at their full size."""
+        stores.forget()
+        paths = [path for _, path in self.outputs.values()]
+        for folder in {files.parent(path) for path in paths if files.is_url(path)}:
+            files.listing(folder)  # One request for all its objects.
+        return [n for n, (file, path) in self.outputs.items() if files.file_size(path) != file.size]
 
     def resumed(self, records: Sequence[Record], done: set[int]) -> Partial | None:
         """The furthest that a wave of these files has come."""
@@ -52,7 +73,10 @@ class Share(NamedTuple):
             partial
             for _, partial, *_ in records
             if partial and not self.is_sequential and not done.intersection(partial.files)
-            if all(n in self.outputs and files.info(self.outputs[n][1]) for n in partial.files)
+            if all(
+                number in self.outputs and witness.fits(self.outputs[number][1])
+                for number, witness in zip(partial.files, partial.witnesses, strict=True)
+            )
         ]
         return max(usable, key=lambda partial: partial.written, default=None)
 
@@ -92,8 +116,11 @@ class _Production:
         self._engine = Engine(
             reader, share.max_memory, share.workers, max(parts, default=None), share.is_one_of_many
         )
-        self._journal, self._lock, self._unrecorded = Journal(share.journal), threading.Lock(), 0
-        records = records_in(share.journal)
+        self._lock, self._unrecorded = threading.Lock(), 0
+        self._finished, self._seals = Journal(share.journal), dict[int, Seal]()
+        self._marks = Journal(share.journal)
+        by_path = records_by_path(share.journal)
+        records = list(by_path.values())
         self._done = share.done(records)
         self._resumed = share.resumed(records, self._done)
         for record in records:
@@ -102,6 +129,14 @@ class _Production:
                 *(record.partial.files if record.partial else ()),
             }:
                 self._engine.checksums.recall(record.unchecked)
+        # A mark must not outlive its files, which are about to be made anew.
+        withdraw(
+            [
+                path
+                for path, (_, partial, *_) in by_path.items()
+                if partial and partial is not self._resumed and share.outputs.keys() & partial.files
+            ]
+        )
 
     def run(self) -> None:
         outputs, engine = self._share.outputs, self._engine
@@ -125,19 +160,26 @@ class _Production:
             yield Partial(pending[first : first + most], Mark(), 0)
 
     def _write_wave(self, wave: Partial) -> None:
-        def reached(mark: Mark, written: int) -> None:
-            self._record(Partial(wave.files, mark, wave.written + written))
+        def reached(mark: Mark, written: int, witnesses: Sequence[Witness]) -> None:
+            partial = Partial(wave.files, mark, wave.written + written, witnesses)
+            self._marks.save(Record(partial=partial, unchecked=self._engine.checksums.remembered()))
 
         outputs, paths = zip(*(self._share.outputs[number] for number in wave.files), strict=True)
-        write_wave(self._engine, outputs, paths, self._advance, wave.mark, reached)
+        if wave is not self._resumed:
+            for path in filter(files.exists, paths):
+                writing.remove(path)
+        write_wave(self._engine, outputs, paths, self._advance, wave, reached)
+        self._seals |= {number: self._sealed(number) for number in wave.files}
         self._done.update(wave.files)
-        self._record(None)
+        self._record()
 
     def _write_in_parts(self, pending: list[int]) -> None:
         outputs = [self._share.outputs[number] for number in pending]
 
         def finished(position: int) -> None:
+            seal = self._sealed(pending[position])
             with self._lock:
+                self._seals[pending[position]] = seal
                 self._done.add(pending[position])
                 self._unrecorded += outputs[position][0].size
                 is_due = self._unrecorded >= _WORTH_A_RECORD or len(self._done) == len(
@@ -145,7 +187,7 @@ class _Production:
                 )
                 if is_due:
                     self._unrecorded = 0
-                    self._record(None)
+                    self._record()
 
         write_in_parts(
             self._engine,
@@ -156,10 +198,20 @@ class _Production:
             self._least_part,
         )
 
-    def _record(self, partial: Partial | None) -> None:
-        self._journal.save(
-            Record(frozenset(self._done), partial, self._engine.checksums.remembered())
-        )
+    def _sealed(self, number: int) -> Seal:
+        """Give a file that has been written its permissions, and note how to recognize it."""
+        file, path = self._share.outputs[number]
+        if file.mode is not None:
+            writing.set_permissions(path, file.mode)
+        stores.forget()
+        # NFS may show a new file late. Such a seal fits nothing, so a rerun writes the file again.
+        seal = seal_of(path) or Seal(-1, "")
+        return seal if self._share.is_staged else seal._replace(mtime="")
+
+    def _record(self) -> None:
+        self._finished.save(Record(self._seals, unchecked=self._engine.checksums.remembered()))
+        if len(self._seals) >= _MOST_FILES_IN_A_RECORD:
+            self._finished, self._seals = Journal(self._share.journal), {}
 
     def _compare(self) -> None:
         """Make each file again from the source, and compare it with what the disk gives back."""

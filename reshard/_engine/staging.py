@@ -4,7 +4,6 @@ With rename, files are staged under numbers and then moved in. Without, they are
 their own names, and those that make the folder a checkpoint come last.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -12,18 +11,21 @@ from typing import NamedTuple
 from reshard._core.errors import (
     CheckpointError,
     ConversionError,
+    DestinationError,
     Error,
     UsageError,
     VerificationError,
 )
 from reshard._core.output import STAGING, OutputFile
-from reshard._engine.beacons import exclusive
+from reshard._engine.beacons import HOLDER, exclusive
 from reshard._engine.destination import Destination
 from reshard._engine.journal import Journal, Record, records_in, release_claims
+from reshard._engine.runs import Run, leftovers, runs_in
 from reshard._engine.share import Share
-from reshard._storage import files, sinks, stores, writing
+from reshard._storage import files, publications, sinks, stores, writing
+from reshard._storage.publications import Publication, staged_path
+from reshard._storage.seals import Seal, seal_of
 
-_FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 _HOPELESS = (CheckpointError, ConversionError, UsageError, VerificationError)
 
 
@@ -31,45 +33,52 @@ class Order(NamedTuple):
     """What a job is to deliver."""
 
     outputs: Sequence[OutputFile]
-    survey: Callable[[], Destination]
-    """The destination as it is at the time of the call."""
+    destination: Destination
+    survey: Callable[[Destination], Destination]
+    """Adds what the destination holds at the time of the call, beside its `own` files."""
     sources: Collection[str]
-    fingerprint: str
-    """Equal for two runs that write the same bytes."""
     overwrite: bool
     max_memory: int
     workers: int | None
     verify: bool
+    fingerprint: str = ""
+    """Equal on all machines for runs of one command that seem to have the same source."""
+    source_identity: str = ""
+    """Equal only if they do have it, as far as this machine can prove."""
 
 
 class Stage:
     def __init__(self, order: Order) -> None:
         self._order, self._outputs = order, order.outputs
-        self.destination = place = order.survey()
+        self.destination = place = order.destination
         self.root = place.path_of(f".{place.file}{STAGING}" if place.file else STAGING)
-        self.folder = files.join(self.root, order.fingerprint)
+        self.folder = Run.new(self.root, order.fingerprint, order.source_identity).folder
+        self.notes: list[str] = []
+        self.replaced: list[str] = []
+        """As of the last check: every file that goes or is written anew."""
         self._abilities = writing.Abilities(*[not files.is_url(place.folder)] * 2)
-        self._journal = Journal(self.folder)
         self._is_publishing = False
         self._numbers = sorted(range(len(self._outputs)), key=lambda n: self._outputs[n].commits)
 
     def check(self) -> None:
         """Changes nothing, so it also serves a dry run."""
-        order, records = self._order, records_in(self.folder)
-        self._is_publishing = any(record.is_publishing for record in records)
+        order = self._order
         stores.forget()
-        own = {name for folder in self._runs() for name in self._claimed(folder)}
-        if self._is_publishing:
-            own |= {o.name for n, o in enumerate(self._outputs) if not files.info(self._staged(n))}
-        self.destination = order.survey().owning(own)
-        renames = self._abilities.renames
+        own = [name for run in runs_in(self.root) for name in self._leftovers(run)]
+        self.destination = order.survey(order.destination.owning(own))
         self.destination.check(
-            self._outputs, order.sources, order.overwrite or self._is_publishing, renames
+            self._outputs, order.sources, order.overwrite, self._abilities.renames
         )
+        in_the_way = self.destination.in_the_way(self._outputs)
+        self.replaced = list(dict.fromkeys([*self.destination.old_files, *in_the_way]))
 
     def check_space(self) -> None:
-        if not self._is_publishing and not files.is_url(self.root):
-            held = [files.join(run, name) for run in self._runs() for name in files.names_in(run)]
+        if not files.is_url(self.root):
+            held = [
+                files.join(run.folder, name)
+                for run in runs_in(self.root)
+                for name in files.names_in(run.folder)
+            ]
             held += map(self.destination.path_of, self.destination.own)
             self.destination.check_space(
                 sum(o.size for o in self._outputs) - sum(map(writing.allocated, held))
@@ -81,22 +90,24 @@ class Stage:
         created = writing.make_folder(self.root)
         is_over = False
         try:
-            with exclusive(self.root, str(self.destination)):
+            with exclusive(self.root, str(self.destination)) as self._lease:
                 try:
-                    self.probe()
+                    self._abilities = writing.abilities_of(self.root)
                     self.check()
                     self.check_space()
                 except Error:
-                    is_over = not self._runs()
+                    is_over = not runs_in(self.root)
                     raise
                 try:
                     self._prepare(created)
                     yield
-                    is_over = True
-                except _HOPELESS:
-                    is_over = not self._is_publishing
-                    with suppress(Error):
-                        self._discard([self.folder] * is_over, self._order_of_claims() * is_over)
+                    is_over = self._lease.is_held()
+                except Error as error:
+                    self._lease.require()
+                    is_over = isinstance(error, _HOPELESS) and not self._is_publishing
+                    if is_over:
+                        with suppress(Error):
+                            self._discard([self.folder], self._order_of_claims())
                     raise
                 finally:
                     if is_over:
@@ -108,8 +119,11 @@ class Stage:
                     writing.remove_if_empty(folder)
                 writing.sync_folder(files.parent(self.root))
 
-    def probe(self) -> None:
+    def follow(self, name: str) -> None:
+        """For the other processes: work in the folder that the one which publishes has chosen."""
+        self.folder = files.join(self.root, name)
         self._abilities = writing.abilities_of(self.root)
+        self._is_publishing = self._progress() is not None
 
     def shares(self) -> list[Share]:
         """One for each phase. All of one must be complete before the next begins."""
@@ -124,6 +138,7 @@ class Stage:
                 {n: (self._outputs[n], self._path(n)) for n in phase},
                 self.folder,
                 not all(self._abilities),
+                self._abilities.renames,
                 order.max_memory,
                 order.workers,
                 order.verify,
@@ -135,37 +150,73 @@ class Stage:
     def last_phase_publishes(self) -> bool:
         return not self._abilities.renames
 
+    def require_written(self, share: Share) -> None:
+        """Require that the files of a phase that has ended are all still there, and this job's."""
+        self._lease.require()
+        if lost := share.lacking():
+            raise DestinationError(
+                f"{share.outputs[lost[0]][1]} was removed or changed while this job ran, so "
+                "nothing was published. Run the command again."
+            )
+
     def publish(self) -> None:
-        """The old index goes, then the data moves in, then the new index appears."""
+        """The old index goes, then the old data; the new data moves in, then the new index."""
         if self._abilities.renames:
             self.check()  # Something may have been put there meanwhile.
-        place = self.destination
-        if not self._abilities.renames:
-            place.remove(place.old_indexes)
-            place.remove(place.old_data)
-            return
-        self._journal.save(Record(is_publishing=True))
-        self._is_publishing = True
+        place, progress = self.destination, self._progress()
+        moved_in = progress.moved_in if progress else set()
         names = {output.name for output in self._outputs}
         is_one_swap = len(names) == 1 and names.issuperset(place.old_files)
-        place.remove([] if is_one_swap else place.old_indexes)
-        place.remove([name for name in place.old_data if name not in names])
-        folders = {files.parent(place.path_of(name)) for name in names}
+        indexes = [] if is_one_swap else place.old_indexes
+        data = [] if is_one_swap else [*place.old_data, *(progress.to_remove if progress else ())]
+        removed = {name: seal for name in (*indexes, *data) if (seal := place.seal_of(name))}
+        staged = self._seals(moved_in) if self._abilities.renames else []
+        swapped = [name for name in place.in_the_way(self._outputs) if name not in removed]
+        self._lease.require()
+        if removed or staged:
+            publications.announce(self.folder, Publication(removed, staged, swapped))
+        self._is_publishing = True
+        place.remove(indexes)
+        place.remove(data)
+        if self._abilities.renames:
+            self._move_in(moved_in)
+
+    def _seals(self, moved_in: Collection[str]) -> list[tuple[str, Seal]]:
+        seals = []
+        for number, output in enumerate(self._outputs):
+            is_in = output.name in moved_in
+            path = self.destination.path_of(output.name) if is_in else self._path(number)
+            if (seal := seal_of(path)) is None:
+                raise DestinationError(f"{path} was removed while this job ran. Run it again.")
+            seals.append((output.name, seal))
+        return seals
+
+    def _move_in(self, moved_in: Collection[str]) -> None:
+        place = self.destination
+        folders = {files.parent(place.path_of(output.name)) for output in self._outputs}
         for folder in sorted(folders):
             folders.update(map(files.parent, writing.make_folder(folder)))
         for commits in (False, True):
             for number, output in enumerate(self._outputs):
-                if output.commits == commits and output.name not in place.own:
-                    writing.move(self._staged(number), place.path_of(output.name))
-            for folder in folders:
+                if output.commits == commits and output.name not in moved_in:
+                    writing.move(self._path(number), place.path_of(output.name))
+            for folder in (*folders, self.folder):
                 writing.sync_folder(folder)
 
     def _prepare(self, created: Sequence[str]) -> None:
-        others = [run for run in self._runs() if run != self.folder]
-        self._discard(others, [name for run in others for name in self._claimed(run)])
-        if self._is_publishing and not self._is_all_there():
-            self._discard([self.folder], [])
-            self.check()
+        """Go on with the run of this command on this source, if there is one. The others go."""
+        runs = runs_in(self.root)
+        resumed = next(filter(self._can_resume, runs), None)
+        others = [run for run in runs if run is not resumed]
+        if resumed is not None:
+            self.folder = resumed.folder
+            self._is_publishing = self._progress() is not None
+        elif others:
+            self.notes.append(_why_afresh(others[0]))
+        self._discard(
+            [run.folder for run in others],
+            [name for run in others for name in self._leftovers(run)],
+        )
         writing.make_folder(self.folder)
         for folder in (self.root, files.parent(self.root), *map(files.parent, created)):
             writing.sync_folder(folder)
@@ -173,37 +224,27 @@ class Stage:
             claims = self._order_of_claims()
             if self.destination.own or records_in(self.folder):
                 sinks.abort_uploads(self.destination.folder, set(claims))
-            last = self._numbers[-1]
-            self._journal.save(
-                Record(claimed=claims, last_claimed=(last, self._outputs[last].size))
-            )
+            about = {output.name: (n, output.size) for n, output in enumerate(self._outputs)}
+            Journal(self.folder).save(Record(claimed=claims, claimed_as=about))
 
-    def _is_all_there(self) -> bool:
-        place = self.destination
-        paths = (
-            place.path_of(o.name) if o.name in place.own else self._staged(n)
-            for n, o in enumerate(self._outputs)
+    def _can_resume(self, run: Run) -> bool:
+        order = self._order
+        if (run.fingerprint, run.source) != (order.fingerprint, order.source_identity):
+            return False
+        progress = publications.progress_of(run.folder, self.destination.folder)
+        return progress is None or all(
+            name in progress.moved_in or seal.fits(staged_path(run.folder, number))
+            for number, (name, seal) in enumerate(progress.publication.staged)
         )
-        return [*map(files.file_size, paths)] == [output.size for output in self._outputs]
+
+    def _progress(self) -> publications.Progress | None:
+        return publications.progress_of(self.folder, self.destination.folder)
+
+    def _leftovers(self, run: Run) -> list[str]:
+        return leftovers(run, self.destination.folder, self._order.fingerprint, self._outputs)
 
     def _order_of_claims(self) -> list[str]:
         return [] if self._abilities.renames else [self._outputs[n].name for n in self._numbers]
-
-    def _claimed(self, run: str) -> list[str]:
-        """A checkpoint that is complete is the user's, unless this command is known to have
-        completed it. It may have been put there by other means since the run stopped."""
-        records = records_in(run)
-        claim = next((record for record in records if record.claimed), None)
-        if claim is None or any(".." in n.split("/") or n[:1] == "/" for n in claim.claimed):
-            return []
-        (number, size), path = claim.last_claimed, self.destination.path_of(claim.claimed[-1])
-        found = files.file_size(path)
-        is_complete = found == size or (found is not None and files.is_url(path))
-        # On a mount, a file that was never synced may have its size without its bytes.
-        is_own = run == self.folder and (
-            not files.is_url(path) or any(number in record.done for record in records)
-        )
-        return [] if is_complete and not is_own else list(claim.claimed)
 
     def _discard(self, runs: Sequence[str], names: Sequence[str]) -> None:
         if names:
@@ -218,19 +259,16 @@ class Stage:
         for name in files.names_in(self.root):
             if name.startswith("probe-"):
                 writing.remove(files.join(self.root, name))
-            elif name not in ("lock", "leases"):
+            elif name not in ("lock", "leases") and not name.startswith(HOLDER):
                 writing.remove_tree(files.join(self.root, name))
-
-    def _runs(self) -> list[str]:
-        return [
-            files.join(self.root, n) for n in files.names_in(self.root) if _FINGERPRINT.fullmatch(n)
-        ]
-
-    def _staged(self, number: int) -> str:
-        """A number for a name, so that no tool takes an unfinished file for a checkpoint."""
-        return files.join(self.folder, f"{number}.part")
 
     def _path(self, number: int) -> str:
         if self._abilities.renames:
-            return self._staged(number)
+            return staged_path(self.folder, number)
         return self.destination.path_of(self._outputs[number].name)
+
+
+def _why_afresh(earlier: Run) -> str:
+    if earlier.source is None:
+        return "Starting afresh: an earlier run's journal, of version 1, cannot prove its source"
+    return "Starting afresh: an earlier run may have had another source or other options"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -99,9 +99,13 @@ class Format(NamedTuple):
     index_files: Sequence[str] = ()
     """Patterns for `Source.matching`: the files that make a folder look like this format."""
     data_files: Sequence[str] = ()
-    """With `index_files`, all that --overwrite may delete."""
+    """Patterns for the rest. A name proves nothing: --overwrite goes by `saves`."""
     companions: Sequence[str] = ()
     """Data files with names so common that they count only where `detect` finds the format."""
+    has_index: bool = False
+    """Whether an index names each data file, so that a stray one beside it is never read."""
+    saves: Callable[[Source], Iterable[Collection[str]]] | None = None
+    """The files of each save in a folder, where those are not just the ones that `read` uses."""
     marker: str | None = None
     """The file that names the folder, beside it, which holds the checkpoint."""
     default_target: str | None = None

@@ -14,10 +14,10 @@ from reshard._formats.configs import find_config, folders_for_side_files
 from reshard._formats.contract import Format, Source
 from reshard._formats.hf import NUMBERED_PART
 from reshard._formats.registry import all_formats, format_named
-from reshard._storage import files
+from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
 
-_MARKERS = ("latest", "latest_checkpointed_iteration.txt", "latest_universal", "refs/main")
+MARKERS = ("latest", "latest_checkpointed_iteration.txt", "latest_universal", "refs/main")
 _LONGEST_MARKER = 1000
 _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
@@ -43,6 +43,8 @@ def read_checkpoint(
             checkpoint = found.read(source)
     except CheckpointError as error:
         raise CheckpointError(mistakes.explanation(source, str(error)) or str(error)) from error
+    if unfinished := publications.unfinished_destination(source.folder, checkpoint.files):
+        raise CheckpointError(mistakes.unfinished_job(unfinished))
     if checkpoint.problems and (better := mistakes.explanation(source, checkpoint.problems[0])):
         checkpoint = replace(checkpoint, problems=(better, *checkpoint.problems[1:]))
     beside = folders_for_side_files(source.folder, path)
@@ -56,10 +58,30 @@ def detected(source: Source, formats: Sequence[Format] | None = None) -> Format 
     return next((found for found in formats or all_formats() if found.detect(source)), None)
 
 
+def is_stream(source: Source) -> bool:
+    return any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing)
+
+
+def lone_files(source: Source) -> list[str]:
+    """The files in a folder that are named like a whole model."""
+    return [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
+
+
+def whole_state_beside(
+    source: Source, formats: Sequence[Format] | None = None
+) -> tuple[Format, Source] | None:
+    """The Trainer saves rounded weights beside DeepSpeed's folder, which has the whole state."""
+    for marker in filter(source.listing.__contains__, ("latest", "latest_universal")):
+        inner = source.child(marked_folder(source, marker) or "")
+        if (found := detected(inner, formats)) and found.framework == "deepspeed":
+            return found, inner
+    return None
+
+
 def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, Source]:
     if source.file is not None:
         return _locate_file(source, source.file, formats), source
-    if any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing):
+    if is_stream(source):
         raise CheckpointError(
             f"{source.folder} is a delta stream, which holds changes, not weights. `reshard "
             "inspect` lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the "
@@ -165,15 +187,11 @@ def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[
 
 def _in_folder(source: Source, formats: Sequence[Format] | None) -> list[tuple[Format, Source]]:
     if found := detected(source, formats):
-        # The Trainer saves rounded weights beside DeepSpeed's folder, which has the whole state.
-        for marker in ("latest", "latest_universal") if found.name == "hf" else ():
-            inner = source.child(marked_folder(source, marker) or "")
-            if (better := detected(inner, formats)) and better.framework == "deepspeed":
-                return [(better, inner)]
-        return [(found, source)]
+        whole_state = whole_state_beside(source, formats) if found.name == "hf" else None
+        return [whole_state or (found, source)]
     if marked := _marked(source):
         return [locate(marked, formats)]
-    names = [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
+    names = lone_files(source)
     indexes = [name for name in names if name.endswith(".index.json")]
     if not indexes and len(parts := list(filter(NUMBERED_PART.search, names))) == len(names) > 0:
         raise CheckpointError(
@@ -190,7 +208,7 @@ def _in_folder(source: Source, formats: Sequence[Format] | None) -> list[tuple[F
 
 def _marked(source: Source) -> Source | None:
     """The checkpoint that a run folder's marker, or a Hub cache's main branch, points to."""
-    for marker in _MARKERS:
+    for marker in MARKERS:
         if marker == "latest" and files.is_folder(source.path(marker)):
             return source.child(marker)
         if folder := marked_folder(source, marker):

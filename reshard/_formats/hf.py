@@ -1,7 +1,7 @@
 """Hugging Face folders and safetensors files: whole tensors, with an index if in several files."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from reshard._containers.json_files import json_bytes, read_object, weight_map_in
 from reshard._containers.safetensors import is_safetensors, safetensors_file
@@ -60,6 +60,12 @@ def read(source: Source) -> Checkpoint:
     if NUMBERED_PART.search(present[0]):
         return checkpoint.warn(f"{present[0]} is only a part of a model. Pass its folder for all.")
     return checkpoint
+
+
+def saves(source: Source) -> Iterator[Collection[str]]:
+    """Each file that transformers would start from is a model of its own."""
+    for name in filter(source.listing.__contains__, _ENTRY_POINTS):
+        yield _read_indexed(source, name).files if name.endswith(".index.json") else [name]
 
 
 def _read_indexed(source: Source, index: str) -> Checkpoint:
@@ -168,5 +174,7 @@ FORMAT = Format(
     write,
     index_files=[re.escape(name) for name in _ENTRY_POINTS],
     data_files=[_PARTS],
+    has_index=True,
+    saves=saves,
     default_state="model",
 )

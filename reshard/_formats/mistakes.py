@@ -40,7 +40,7 @@ def foreign_file(source: Source, names: Iterable[str]) -> str | None:
 def explanation(source: Source, message: str) -> str | None:
     """A better message than that of a reader, which only knows that a file made no sense."""
     if source.file is None and " is missing" in message and is_unfinished(source):
-        return _unfinished_job(source)
+        return unfinished_job(source.folder)
     named = [name for name in _files_within(source) if source.path(name) in message]
     return foreign_file(source, named[:_MOST_SNIFFED])
 
@@ -58,7 +58,7 @@ def why_nothing(source: Source) -> str | None:
     ]:
         return absence(source.path(dangling[0]), None)
     if any(name.endswith(STAGING) for name in names):
-        return _unfinished_job(source)
+        return unfinished_job(source.folder)
     if unfinished := source.matching(_UNFINISHED):
         return (
             f"{source.folder} has only unfinished files ({some_of(unfinished)}). Let the save or "
@@ -67,8 +67,8 @@ def why_nothing(source: Source) -> str | None:
     return foreign_file(source, source.matching(_ARCHIVES))
 
 
-def _unfinished_job(source: Source) -> str:
-    return f"A reshard job has not finished writing {source.folder}. Run its command again."
+def unfinished_job(folder: str) -> str:
+    return f"A reshard job has not finished writing {folder}. Run its command again."
 
 
 def _files_within(source: Source, prefix: str = "", depth: int = 3) -> Iterator[str]:

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from reshard._containers import numpy_pickles, torch_save
 from reshard._containers.json_files import json_bytes
 from reshard._core.checkpoint import Checkpoint, ModelConfig
 from reshard._core.output import OutputFile, copied_file
-from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._core.spans import Span
 from reshard._formats.configs import CONFIG
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.discovery import detected, marked_folder
+from reshard._formats.discovery import detected, is_stream
 from reshard._formats.mistakes import foreign_file
 from reshard._formats.registry import all_formats
+from reshard._formats.saves import named_like_any
+from reshard._formats.torch_files import WHOLE
 from reshard._storage import files
 
 _MODEL_FILES = (
@@ -24,12 +27,15 @@ _MODEL_FILES = (
     r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
     r"additional_chat_templates/.*\.jinja",
 )
-_NOT_PART_OF_IT = re.compile(
+_TRAINER_FILES = (
+    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)",
+    r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
+)
+NOT_PART_OF_IT = re.compile(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
 )
 _OTHER_WEIGHTS = re.compile(r".*\.(safetensors|distcp|metadata|gguf|msgpack|h5|onnx|onnx_data|ot)")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
-_STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
 _PLAIN_JSON = re.compile(rb"[\s{][^\0]")
 _LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
 
@@ -60,43 +66,38 @@ def side_files(written: Written, target: Target, destination: str) -> SideFiles:
     return SideFiles([file for name, file in copies.items() if name not in own], lost)
 
 
-def checkpoint_files(source: Source) -> tuple[list[str], list[str]]:
-    """The index files and the data files, of any format, that a folder holds."""
-    formats = list(all_formats())
-    indexes = {n for f in formats for pattern in f.index_files for n in source.matching(pattern)}
-    patterns = [p for f in formats for p in f.data_files]
-    patterns += [p for f in formats if f.companions and f.detect(source) for p in f.companions]
-    data = {name for pattern in patterns for name in source.matching(pattern)}
-    return sorted(indexes), sorted(data - indexes)
+def stale_side_files(folder: Source, inner: str) -> list[str]:
+    """The files in a destination that a program would take to describe the weights there."""
+    patterns = [*_MODEL_FILES, *_TRAINER_FILES, re.escape(CONFIG)]
+    places = dict.fromkeys(["", *(kind.config_folder for kind in all_formats()), inner])
+    return sorted(
+        {
+            files.join(place, name)
+            for place in places
+            if not place or place in folder.listing
+            for pattern in patterns
+            for name in folder.child(place).matching(pattern)
+        }
+    )
 
 
-def files_to_replace(source: Source, inner: str, spared: str) -> tuple[list[str], list[str]]:
-    """Also those in `inner`, and a marker's checkpoint if that is all that the folder is for.
-
-    The steps of a run stay: a folder with several, or with the source, `spared`, in it.
-    """
-    indexes, data = checkpoint_files(source)
-    if ADAPTER_WEIGHTS in source.listing:  # transformers would add it to any model beside it.
-        indexes.append(ADAPTER_WEIGHTS)
-        data += [ADAPTER_CONFIG] * (ADAPTER_CONFIG in source.listing)
-    folders = {inner} if inner and inner in source.listing else set()
-    for kind in (kind for kind in all_formats() if kind.marker in source.listing):
-        folder = marked_folder(source, marker := str(kind.marker))
-        if folder and kind.detect(source.child(folder)) and not _is_a_run(source, folder, spared):
-            indexes += [marker] * (marker not in indexes)
-            folders.add(folder)
-    for folder in sorted(folders):
-        for found, names in zip(
-            (indexes, data), checkpoint_files(source.child(folder)), strict=True
-        ):
-            found += [files.join(folder, name) for name in names]
-    return indexes, data
+def is_other_checkpoint(folder: Source) -> bool:
+    """Whether a folder within a checkpoint's own is a checkpoint, or a run with its marker."""
+    markers = (kind.marker for kind in all_formats())
+    return bool(
+        detected(folder)
+        or any(marker in folder.listing for marker in markers)
+        or is_stream(folder)
+        or (WHOLE in folder.listing and _is_earlier_result(folder, WHOLE))
+    )
 
 
-def _is_a_run(source: Source, marked: str, spared: str) -> bool:
-    if files.resolved(spared).startswith(files.resolved(source.folder) + "/"):
-        return True
-    return any(name != marked and _STEP_FOLDER.fullmatch(name) for name in source.listing)
+def _is_earlier_result(folder: Source, name: str) -> bool:
+    """A trainer's own files have such names too, and must come along."""
+    if not name.endswith((".pt", ".pth", ".bin", ".pdparams")) or not folder.listing[name].size:
+        return False
+    window = folder.reader.window(Span(folder.path(name), 0, folder.listing[name].size))
+    return torch_save.is_own_file(window) or numpy_pickles.is_own_file(window)
 
 
 def _model_files(
@@ -161,20 +162,24 @@ class _Walk:
 
     def folder(self, source: Source, prefix: str = "") -> Iterator[OutputFile]:
         self._visited.add(files.resolved(source.folder))
-        indexes, data = checkpoint_files(source)
-        foreign = {*indexes, *data}
+        foreign = named_like_any(source)
+        foreign.update(filter(None, (kind.marker for kind in all_formats())))
         for name, found in source.listing.items():
             relative = prefix + name
-            if relative in self._own or _NOT_PART_OF_IT.fullmatch(name):
+            if relative in self._own or NOT_PART_OF_IT.fullmatch(name):
                 continue
             if not found.is_folder:
-                if name in foreign or _OTHER_WEIGHTS.fullmatch(name):
+                if (
+                    name in foreign
+                    or _OTHER_WEIGHTS.fullmatch(name)
+                    or _is_earlier_result(source, name)
+                ):
                     self._left_out[relative] = "a file of another checkpoint"
                 else:
-                    yield copied_file(relative, source.path(name), found.size)
+                    yield _copy(relative, source.path(name))
             elif files.resolved(source.path(name)) in self._visited:
                 continue
-            elif relative not in self._own_folders and detected(source.child(name)):
+            elif relative not in self._own_folders and is_other_checkpoint(source.child(name)):
                 self._left_out[relative + "/"] = "a file of another checkpoint"
             else:
                 yield from self.folder(source.child(name), relative + "/")

@@ -1,6 +1,7 @@
 """Plain `torch.save` files: one with everything, or one for each rank."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from reshard._containers.torch_load import is_torch_file
 from reshard._containers.torch_save import torch_file
@@ -13,7 +14,7 @@ from reshard._formats.single_files import first_bytes, read_single_file
 from reshard._formats.trees import tree_of, under_trainer_containers
 from reshard._layout.blocks import local_entries
 
-_WHOLE = "model.pt"
+WHOLE = "model.pt"
 _RANKS = r"rank_\d{5}\.pt"
 
 
@@ -38,6 +39,19 @@ def read(source: Source) -> Checkpoint:
     return read_single_file(source, source.file, "torch")
 
 
+def saves(source: Source) -> Iterator[Collection[str]]:
+    """Rank files have no index, so only an unbroken series from rank 0 counts."""
+    names = source.matching(_RANKS)
+    if names == [_rank_file(rank) for rank in range(len(names))] and all(
+        is_torch_file(first_bytes(replace(source, file=name))) for name in names
+    ):
+        yield names
+
+
+def _rank_file(rank: int) -> str:
+    return f"rank_{rank:05d}.pt"
+
+
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     placed = checkpoint
     if not target.keeps_containers(checkpoint):
@@ -46,14 +60,14 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         else:
             placed = under_trainer_containers(checkpoint)
     if target.layout is None or target.layout.ranks == 1:
-        file = _file(target.file or _WHOLE, placed.entries.values(), placed.nesting, target)
+        file = _file(target.file or WHOLE, placed.entries.values(), placed.nesting, target)
         return Written([file], checkpoint)
     if target.file is not None:
         raise ConversionError(f"One file cannot hold {target.layout.ranks} ranks. Name a folder.")
     values = [entry for entry in placed.entries.values() if not entry.is_tensor]
     files = []
     for rank, local in enumerate(local_entries(placed.tensors(), target.layout)):
-        files.append(_file(f"rank_{rank:05d}.pt", [*local, *values], placed.nesting, target))
+        files.append(_file(_rank_file(rank), [*local, *values], placed.nesting, target))
     return Written(files, checkpoint)
 
 
@@ -62,5 +76,12 @@ def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target)
 
 
 FORMAT = Format(
-    "torch", "torch", detect, read, write, index_files=[r"model\.pt", _RANKS], axes=ANY_LAYOUT
+    "torch",
+    "torch",
+    detect,
+    read,
+    write,
+    index_files=[r"model\.pt", _RANKS],
+    saves=saves,
+    axes=ANY_LAYOUT,
 )

@@ -5,6 +5,7 @@ import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from reshard._core.errors import CheckpointError, Error, UsageError
 from reshard._storage import stores
@@ -57,8 +58,25 @@ def info(path: str) -> Info | None:
             return None
     if stat.S_ISDIR(status.st_mode):
         return Info(True, 0)
-    is_file = stat.S_ISREG(status.st_mode)
-    return Info(False, status.st_size, str(status.st_mtime_ns)) if is_file else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    # FUSE mounts of buckets have no device and no ctime, and may renumber a file at any time.
+    is_renumbered = os.major(status.st_dev) == 0 and status.st_ctime_ns == status.st_mtime_ns
+    inode = 0 if is_renumbered else status.st_ino
+    return Info(False, status.st_size, str(status.st_mtime_ns), status.st_ctime_ns, inode)
+
+
+def exists(path: str) -> bool:
+    """Whether the name is taken, if only by a dangling link."""
+    return info(path) is not None if is_url(path) else os.path.lexists(path)
+
+
+def permissions(path: str) -> int | None:
+    """None in a store, which has none."""
+    if is_url(path):
+        return None
+    with explained("read", path):
+        return os.stat(path).st_mode & 0o777
 
 
 def file_size(path: str) -> int | None:
@@ -69,6 +87,11 @@ def file_size(path: str) -> int | None:
 def is_folder(path: str) -> bool:
     found = info(path)
     return found is not None and found.is_folder
+
+
+def may_list(folder: str) -> bool:
+    """A mount point has folders such as `lost+found`, which only root may look into."""
+    return is_url(folder) or os.access(folder, os.R_OK | os.X_OK)
 
 
 def listing(folder: str) -> dict[str, Info]:
@@ -106,11 +129,16 @@ def link_target(path: str) -> str | None:
     return os.readlink(path) if os.path.islink(path) else None
 
 
-def identity(path: str) -> str:
-    """A spelling that is equal for two paths if replacing one replaces the other."""
-    return join(resolved(parent(path)), basename(path))
-
-
 def resolved(path: str) -> str:
     """The path with every link followed."""
     return path if is_url(path) else os.path.realpath(path)
+
+
+def absolute(path: str) -> str:
+    """Unlike os.path.abspath, this leaves `link/..` to the file system."""
+    return path if is_url(path) else str(Path(path).absolute())
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder`, or lies below it."""
+    return f"{resolved(path)}/".startswith(resolved(folder).rstrip("/") + "/")

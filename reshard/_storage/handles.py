@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from reshard._core.errors import CheckpointError
+from reshard._storage.sources import Sources, changed
 
 _MOST_OPEN = 48
 
@@ -12,11 +13,15 @@ _MOST_OPEN = 48
 @dataclass(slots=True)
 class _Handle:
     descriptor: int
+    opened_as: os.stat_result
     users: int = 0
 
 
 class ReadHandles:
-    def __init__(self) -> None:
+    """A read of a file that `sources` has noted gives the bytes that it had then, or an error."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
         self._open: dict[str, _Handle] = {}
         self._lock = threading.Lock()
         self.bytes_read = 0
@@ -30,17 +35,22 @@ class ReadHandles:
                 while done < wanted:
                     count = os.preadv(handle.descriptor, [buffer[done:]], offset + done)
                     if not count:
-                        raise CheckpointError(
-                            f"{path} has {os.fstat(handle.descriptor).st_size:,} bytes, but "
-                            f"{offset + wanted:,} are needed. Copy the file again."
-                        )
+                        break
                     done += count
+                status = os.fstat(handle.descriptor)
             finally:
                 with self._lock:
                     handle.users -= 1
                     self.bytes_read += done
         except OSError as cause:
             raise CheckpointError(f"Cannot read {path}: {cause.strerror}.") from cause
+        if _was_written(handle.opened_as, status) and path in self._sources.seen:
+            raise changed(path)
+        if done < wanted:
+            raise CheckpointError(
+                f"{path} has {status.st_size:,} bytes, but {offset + wanted:,} are needed. Copy "
+                "the file again."
+            )
 
     def close(self) -> None:
         with self._lock:
@@ -51,12 +61,29 @@ class ReadHandles:
             handle = self._open.pop(path, None)
             if handle is None:
                 self._close_idle(keep=_MOST_OPEN - 1)
-                handle = _Handle(os.open(path, os.O_RDONLY))
+                handle = self._opened(path)
             self._open[path] = handle
             handle.users += 1
             return handle
+
+    def _opened(self, path: str) -> _Handle:
+        descriptor = os.open(self._sources.real_path(path), os.O_RDONLY)
+        try:
+            handle = _Handle(descriptor, os.fstat(descriptor))
+            self._sources.require_in_place(path)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return handle
 
     def _close_idle(self, keep: int) -> None:
         idle = [path for path, handle in self._open.items() if not handle.users]
         for path in idle[: max(len(self._open) - keep, 0)]:
             os.close(self._open.pop(path).descriptor)
+
+
+def _was_written(before: os.stat_result, now: os.stat_result) -> bool:
+    """Removing a file also sets its ctime, but an open one keeps its bytes."""
+    if now.st_mtime_ns != before.st_mtime_ns or now.st_size != before.st_size:
+        return True
+    return now.st_ctime_ns != before.st_ctime_ns and now.st_nlink > 0

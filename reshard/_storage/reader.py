@@ -3,64 +3,48 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from reshard._core.errors import CheckpointError, StoreError
+from reshard._core.errors import CheckpointError
 from reshard._core.spans import Encoded, Span
 from reshard._storage import files, stores
 from reshard._storage.decoding import Scratch
 from reshard._storage.handles import ReadHandles
 from reshard._storage.remote_reads import RemoteReads
+from reshard._storage.sources import Sources
 
 
 class Reader:
     """Safe to share between threads. It opens files as needed, so it still works after `close`."""
 
     def __init__(self) -> None:
-        self._sources = ReadHandles()
-        self._scratch_files = ReadHandles()
+        self.sources = Sources()
+        self._local = ReadHandles(self.sources)
+        self._scratch_files = ReadHandles(Sources())
         self._remote = RemoteReads()
-        self.seen: dict[str, files.Info] = {}
-        """Each file as it was before any of it was read."""
         stores.forget()
         self.scratch = Scratch(self.read_into)
-        self._closers = (self._sources.close, self._scratch_files.close, self.scratch.close)
+        self._closers = (self._local.close, self._scratch_files.close, self.scratch.close)
         weakref.finalize(self, _call_all, self._closers)
 
     @property
     def bytes_read(self) -> int:
-        return self._sources.bytes_read + self._remote.bytes_read
+        return self._local.bytes_read + self._remote.bytes_read
 
     @property
     def is_remote(self) -> bool:
-        return any(map(files.is_url, self.seen))
+        return any(map(files.is_url, self.sources.seen))
 
     def size_of(self, path: str) -> int | None:
         """Also notes the file, so that a change to it is noticed."""
-        found = files.info(path)
-        if found is None or found.is_folder:
-            return None
-        return self.seen.setdefault(path, found).size
+        found = self.sources.note(path)
+        return None if found is None else found.size
 
     def forget(self, folder: str) -> None:
         """For a folder whose files this job itself replaces."""
-        self._sources.close()
-        self.seen = {path: at for path, at in self.seen.items() if files.parent(path) != folder}
-
-    def require_unchanged(self, paths: Iterable[str]) -> None:
-        stores.forget()
-        paths = list(paths)
-        for folder in {files.parent(path) for path in paths if files.is_url(path)}:
-            with suppress(StoreError):
-                files.listing(folder)
-        for path in paths:
-            if files.info(path) != self.seen[path]:
-                raise CheckpointError(
-                    f"{path} changed while it was being read. Let whatever writes it finish, then "
-                    "run this again."
-                )
+        self._local.close()
+        self.sources.forget(folder)
 
     def expect(self, span: Span, ranges: Sequence[tuple[int, int]]) -> None:
         if isinstance(span.source, str) and files.is_url(span.source):
@@ -73,10 +57,10 @@ class Reader:
         source, start = span.source, span.offset + offset
         if isinstance(source, str):
             if files.is_url(source):
-                known = self.seen.get(source)
+                known = self.sources.seen.get(source)
                 self._remote.read_into(source, start, buffer, known.size if known else None)
             else:
-                self._sources.read_into(source, start, buffer)
+                self._local.read_into(source, start, buffer)
             return
         decoded = self.scratch.get(source) if isinstance(source, Encoded) else None
         content = decoded.content if decoded else source
@@ -92,11 +76,11 @@ class Reader:
         return ReaderWindow(span, self)
 
     def open(self, path: str) -> ReaderWindow:
-        """A window on a whole file, which must exist and not be empty."""
+        """A window for parsing a whole file, which must exist and not be empty."""
         size = self.size_of(path)
         if not size:
             raise CheckpointError(absence(path, size))
-        return ReaderWindow(Span(path, 0, size), self)
+        return ReaderWindow(Span(path, 0, size), self, is_index=True)
 
     def close(self) -> None:
         _call_all(self._closers)
@@ -111,12 +95,17 @@ class Reader:
 class ReaderWindow(NamedTuple):
     span: Span
     reader: Reader
+    is_index: bool = False
+    """Whether what is read here counts towards the file's identity."""
 
     def read(self, offset: int, length: int) -> bytes:
         _check_range(self.span, offset, length)
         buffer = bytearray(length)
         self.reader.read_into(self.span, offset, memoryview(buffer))
-        return bytes(buffer)
+        content = bytes(buffer)
+        if self.is_index:
+            self.reader.sources.note_parsed(self.span.file, offset, content)
+        return content
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
         self.reader.expect(self.span, ranges)

@@ -29,6 +29,8 @@ class FileWriter:
 
     def __init__(self, path: str, size: int) -> None:
         self.path = path
+        self.last_write = 0, 0
+        """The offset and the length of the latest one that is complete."""
         with _explained("create", path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         if size:
@@ -40,6 +42,7 @@ class FileWriter:
         with _explained("write", self.path):
             for first in range(0, len(buffers), _MOST_BUFFERS):
                 position = self._write_all(position, buffers[first : first + _MOST_BUFFERS])
+        self.last_write = offset, position - offset
         if position - offset >= _WORTH_EARLY_WRITEBACK:
             with _explained("write", self.path):
                 WRITEBACK.add(self._descriptor, offset, position - offset)
@@ -47,6 +50,7 @@ class FileWriter:
     def sync(self) -> None:
         with _explained("sync", self.path):
             _sync(self._descriptor)
+            _require_at(self._descriptor, self.path)
 
     def close(self) -> None:
         WRITEBACK.forget(self._descriptor)
@@ -84,6 +88,7 @@ class SequentialWriter:
     def finish(self) -> None:
         with _explained("sync", self.path):
             _sync(self._descriptor)
+            _require_at(self._descriptor, self.path)
         self.close()
 
     def close(self) -> None:
@@ -199,7 +204,7 @@ def flocked(path: str, waits: bool) -> Iterator[bool | None]:
     while not files.is_url(path):
         make_folder(files.parent(path))
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         except FileNotFoundError:
             continue  # The last holder has just removed the folder.
         except OSError:
@@ -225,6 +230,22 @@ def _is_at(descriptor: int, path: str) -> bool:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:
         return False
+
+
+def _require_at(descriptor: int, path: str) -> None:
+    """A missing file is left to whoever needs it next, since NFS may show a new one late."""
+    with suppress(FileNotFoundError):
+        if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            raise DestinationError(
+                f"{path} was replaced while this job wrote it. Run the command again."
+            )
+
+
+def set_permissions(path: str, mode: int) -> None:
+    """Where the mount has any."""
+    if not files.is_url(path):
+        with suppress(OSError):
+            os.chmod(path, mode)
 
 
 def allocated(path: str) -> int:
@@ -273,6 +294,8 @@ def remove(path: str) -> None:
 def remove_tree(path: str) -> None:
     if files.is_url(path):
         stores.remove_tree(path)
+    elif os.path.islink(path):
+        remove(path)
     else:
         shutil.rmtree(path, ignore_errors=True)
 

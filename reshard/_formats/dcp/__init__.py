@@ -13,6 +13,7 @@ FORMAT = Format(
     write,
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
     data_files=[DATA_FILES, f"{PART_FOLDERS}/{DATA_FILES}"],
+    has_index=True,
     training=torch_training,
     axes=ANY_LAYOUT,
 )

@@ -16,6 +16,7 @@ FORMAT = Format(
     write,
     marker=TRACKER,
     companions=[re.escape(BACKENDS), re.escape(COMMON)],
+    has_index=True,
     naming="megatron",
     training=megatron_training,
     axes=["tp", "pp", "vpp", "ep"],

@@ -1,7 +1,7 @@
 """Reading a FlexCheckpoint, the three of a PaddleFormers trainer, or a `.pdparams` file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from reshard._containers.numpy_pickles import pickled_as
@@ -20,7 +20,7 @@ from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
 from reshard._formats.paddle.index import Described, Piece, read_index
 from reshard._formats.paddle.saved import load_saved
-from reshard._formats.single_files import first_bytes, tree_checkpoint
+from reshard._formats.single_files import first_bytes, load_tree, tree_checkpoint
 from reshard._storage import files
 
 INDEX_FILES = r"\d+\.metadata"
@@ -69,6 +69,29 @@ def read(source: Source) -> Checkpoint:
         extras={INTERNAL_NAMES: reader.internal_names},
     )
     return _with_masters_for_absent_weights(checkpoint) if "model_state" in folders else checkpoint
+
+
+def saves(source: Source) -> Iterator[Collection[str]]:
+    """Each id is a save of its own. Of the files that it does not name, it has the empty ones."""
+    folders = [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
+    by_id: dict[str, set[str]] = {}
+    for folder in folders:
+        inside = source.child(folder)
+        for index in inside.matching(INDEX_FILES):
+            keys, number = read_index(source.reader.open(inside.path(index))), index.split(".")[0]
+            named = {file for key in keys for piece in key.pieces for file in piece.files}
+            others = set(inside.matching(rf"\d+_{number}\.(distcp|safetensors)")) - named
+            empty = {name for name in others if _holds_nothing(inside, name)}
+            own = {index, *empty, *(named & inside.listing.keys())}
+            by_id.setdefault(number, set()).update(files.join(folder, name) for name in own)
+    yield from by_id.values()
+
+
+def _holds_nothing(source: Source, name: str) -> bool:
+    try:
+        return not load_tree(source.reader.open(source.path(name)))
+    except CheckpointError:
+        return False
 
 
 def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:

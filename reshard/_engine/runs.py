@@ -1,0 +1,107 @@
+"""The working folders of jobs, and the files that unfinished ones have left in the destination."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from reshard._core.output import OutputFile
+from reshard._engine.journal import Record, records_by_path, records_in
+from reshard._storage import files, publications
+
+_NAME = re.compile(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
+
+
+class Run(NamedTuple):
+    """Its name is never used twice, so a job cannot take a later one's files for its own."""
+
+    folder: str
+    fingerprint: str
+    source: str | None
+    """The local identity of the source. A version 1 journal has none."""
+
+    @classmethod
+    def new(cls, root: str, fingerprint: str, source: str) -> Self:
+        name = f"{fingerprint}_{source}_{os.urandom(6).hex()}"
+        return cls(files.join(root, name), fingerprint, source)
+
+
+def runs_in(root: str) -> list[Run]:
+    found = filter(None, map(_NAME.fullmatch, files.names_in(root)))
+    return [Run(files.join(root, name[0]), name[1], name[2]) for name in found]
+
+
+def leftovers(
+    run: Run, destination: str, fingerprint: str, outputs: Sequence[OutputFile]
+) -> list[str]:
+    """The files in `destination` that are `run`'s to remove, those that commit last.
+
+    A checkpoint that is complete is the user's, unless it is the result of this very command,
+    which has `fingerprint` and writes `outputs`.
+    """
+    is_same_job = run.fingerprint == fingerprint
+    names = _claimed(records_in(run.folder), destination, is_same_job)
+    if run.source is None:
+        names += _moved_in_by_version_1(run, destination, outputs)
+    if progress := publications.progress_of(run.folder, destination):
+        own = progress.fragments
+        if is_same_job and progress.is_all_in:
+            own = own | progress.moved_in
+        commits = {output.name for output in outputs if output.commits}
+        names += sorted(own, key=lambda name: (name in commits, name))
+    return [name for name in names if _stays_inside(name)]
+
+
+def _claimed(records: Sequence[Record], destination: str, is_same_job: bool) -> list[str]:
+    """Where there is no rename. Something else may have been put there since the run stopped."""
+    claim = next((record for record in records if record.claimed), None)
+    if claim is None:
+        return []
+
+    def is_recorded(name: str) -> bool | None:
+        """None if no record says what the file holds."""
+        number, _ = claim.claimed_as[name]
+        seals = [record.done[number] for record in records if number in record.done]
+        return any(seal.fits(files.join(destination, name)) for seal in seals) if seals else None
+
+    def may_be_own(name: str) -> bool:
+        path = files.join(destination, name)
+        found = files.file_size(path)
+        if found is None or name not in claim.claimed_as:
+            return True
+        size = claim.claimed_as[name][1]
+        if found < size:
+            return not files.is_url(path)  # An object appears whole.
+        return found == size and is_recorded(name) is not False
+
+    last = claim.claimed[-1]
+    path = files.join(destination, last)
+    found = files.file_size(path)
+    is_complete = found is not None and (found >= claim.claimed_as[last][1] or files.is_url(path))
+    if is_complete:
+        # On a mount, a file that was never synced may have its size without its bytes.
+        is_own = is_recorded(last) if files.is_url(path) else may_be_own(last)
+        if not (is_same_job and is_own):
+            return []
+    return list(filter(may_be_own, claim.claimed))
+
+
+def _moved_in_by_version_1(run: Run, destination: str, outputs: Sequence[OutputFile]) -> list[str]:
+    """Its record names no file. So it counts only if every file is one that this job writes."""
+    record = next((p for p, r in records_by_path(run.folder).items() if r.is_publishing), None)
+    announced = record and files.info(record)
+    if not announced:
+        return []
+    moved = []
+    for number, output in enumerate(outputs):
+        found = files.info(publications.staged_path(run.folder, number))
+        if found is None:
+            found = files.info(files.join(destination, output.name))
+            moved.append(output.name)
+        if found is None or found.size != output.size or int(found.stamp) > int(announced.stamp):
+            return []
+    return moved if len(moved) < len(outputs) else []
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")

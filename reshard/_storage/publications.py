@@ -1,0 +1,125 @@
+"""The record of a job that is moving its files in, so that a crash then can be recognized."""
+
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from reshard._core.output import STAGING
+from reshard._storage import files, writing
+from reshard._storage.seals import Seal, seal_of
+
+VERSION = 2
+PREFIX = "publication-"
+_LONGEST = 1 << 30
+_DEEPEST_CHECKPOINT = 3
+
+
+class Publication(NamedTuple):
+    """Names are relative to the destination."""
+
+    removed: Mapping[str, Seal]
+    staged: Sequence[tuple[str, Seal]]
+    """By their numbers. There are none where files are written under their final names."""
+    swapped: Collection[str] = ()
+    """Files that were there, and that stay until a staged one takes their place."""
+
+
+class Progress(NamedTuple):
+    """How far a publication has come, by what is in the destination now."""
+
+    publication: Publication
+    to_remove: set[str]
+    moved_in: set[str]
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.moved_in) or len(self.to_remove) < len(self.publication.removed)
+
+    @property
+    def is_all_in(self) -> bool:
+        return len(self.moved_in) == len(self.publication.staged)
+
+    @property
+    def fragments(self) -> set[str]:
+        """The files that are part of no whole checkpoint, old or new."""
+        if not self.has_begun:
+            return set()
+        if self.is_all_in:
+            return self.to_remove
+        return self.to_remove | (self.moved_in - set(self.publication.swapped))
+
+
+def staged_path(run: str, number: int) -> str:
+    """A number for a name, so that no tool takes an unfinished file for a checkpoint."""
+    return files.join(run, f"{number}.part")
+
+
+def announce(run: str, publication: Publication) -> None:
+    """Durably. A job that resumes adds a record, since a crash could tear one that is rewritten."""
+    fields = {"version": VERSION, "is_publishing": True, **publication._asdict()}
+    path = files.join(run, f"{PREFIX}{os.urandom(6).hex()}.record")
+    writing.put(path, json.dumps(fields).encode())
+    writing.sync_folder(run)
+
+
+def progress_of(run: str, destination: str) -> Progress | None:
+    """None if the job whose working folder is `run` has not come to publishing."""
+    records = list(_records_in(run))
+    if not records:
+        return None
+    removed = {name: seal for record in records for name, seal in record.removed.items()}
+    swapped = {name for record in records for name in record.swapped}
+    publication = Publication(removed, records[0].staged, swapped)
+    new = dict(publication.staged)
+    seals = ((name, seal_of(files.join(destination, name))) for name in {*removed, *new})
+    present = {name: seal for name, seal in seals if seal is not None}
+    # A copy of the destination has other mtimes. They count once anyone else has written there.
+    is_undisturbed = all(
+        name in swapped or seal.is_like(removed.get(name)) or seal.is_like(new.get(name))
+        for name, seal in present.items()
+    )
+
+    def is_there(name: str, seal: Seal) -> bool:
+        found = present.get(name)
+        return found == seal or (is_undisturbed and seal.is_like(found))
+
+    moved_in = {
+        name
+        for number, (name, seal) in enumerate(publication.staged)
+        if is_there(name, seal)
+        # The old file of that name may look just like the new one.
+        if not ((name in removed or name in swapped) and files.exists(staged_path(run, number)))
+    }
+    to_remove = {name for name, seal in removed.items() if is_there(name, seal)}
+    return Progress(publication, to_remove - moved_in, moved_in)
+
+
+def unfinished_destination(folder: str, names: Collection[str]) -> str | None:
+    """The destination, `folder` or one above it, in which any of these files is a fragment."""
+    if files.is_url(folder):
+        return None  # In a store no file is moved in, and none takes another's place.
+    destination, prefix = files.resolved(folder), ""
+    for _ in range(_DEEPEST_CHECKPOINT):
+        root = files.join(destination, STAGING)
+        for run in files.names_in(root) if files.may_list(root) else ():
+            path = files.join(root, run)
+            progress = progress_of(path, destination) if files.may_list(path) else None
+            if progress and not progress.fragments.isdisjoint(prefix + name for name in names):
+                return destination
+        destination, prefix = files.parent(destination), f"{files.basename(destination)}/{prefix}"
+    return None
+
+
+def _records_in(run: str) -> Iterator[Publication]:
+    for name in files.names_in(run):
+        if name.startswith(PREFIX):
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                fields = json.loads(files.small_content(files.join(run, name), _LONGEST))
+                if fields["version"] == VERSION:
+                    yield Publication(
+                        {old: Seal(*seal) for old, seal in fields["removed"].items()},
+                        [(new, Seal(*seal)) for new, seal in fields["staged"]],
+                        fields["swapped"],
+                    )

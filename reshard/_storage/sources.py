@@ -1,0 +1,112 @@
+"""The files that a job reads, and how it knows that they are still the same ones."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from reshard._core.errors import CheckpointError, StoreError
+from reshard._storage import files, stores
+from reshard._storage.seals import sampled_digest
+
+_CLOCK_TICK_NS = 12_000_000
+"""Linux stamps files with a clock that may stand still for 10 ms."""
+_MOST_SAMPLED_FILES = 8
+_WORTH_A_LISTING = 4
+
+
+class Sources:
+    """Each file is known by the path under which it was first asked for."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, files.Info] = {}
+        """Each file as it was before any of it was read."""
+        self._real_paths: dict[str, str] = {}
+        self._real_folders: dict[str, str] = {}
+        self._parsed: dict[str, int] = {}
+
+    def note(self, path: str) -> files.Info | None:
+        """What the file was when it was first noted. None if there is no such file."""
+        found = files.info(path)
+        if found is None or found.is_folder:
+            return None
+        if path not in self.seen:
+            age = time.time_ns() - found.ctime_ns
+            if 0 <= age < _CLOCK_TICK_NS:  # A write within the same tick would leave no trace.
+                time.sleep((_CLOCK_TICK_NS - age) / 1e9)
+            self._real_paths[path] = self._resolved(path)
+        return self.seen.setdefault(path, found)
+
+    def note_parsed(self, path: str, offset: int, content: bytes) -> None:
+        """Count bytes of an index or a header, in any order, towards the file's identity."""
+        self._parsed[path] = self._parsed.get(path, 0) + xxh3_64_intdigest(content, offset)
+
+    def real_path(self, path: str) -> str:
+        """Where `path` led when it was noted, whatever links and the working folder are now."""
+        return self._real_paths.get(path, path)
+
+    def forget(self, folder: str) -> None:
+        for path in [path for path in self.seen if path.startswith(f"{folder}/")]:
+            del self.seen[path]
+            self._real_paths.pop(path, None)
+
+    def require_unchanged(self, paths: Iterable[str]) -> None:
+        paths = list(paths)
+        stores.forget()
+        urls = list(filter(files.is_url, paths))
+        if len(urls) >= _WORTH_A_LISTING:
+            for folder in set(map(files.parent, urls)):
+                with suppress(StoreError):
+                    files.listing(folder)
+        for path in paths:
+            if files.info(path) != self.seen[path]:
+                raise changed(path)
+
+    def require_in_place(self, path: str) -> None:
+        """Require that a noted local file is still at its real path."""
+        if path in self.seen and files.info(self.real_path(path)) != self.seen[path]:
+            raise changed(path)
+
+    def shared_identity(self) -> str:
+        """A digest of what every machine sees alike: sizes, mtimes, ETags and the indexes."""
+        return _digest(
+            (path, found.size, found.stamp, self._parsed.get(path))
+            for path, found in self.seen.items()
+        )
+
+    def local_identity(self) -> str:
+        """A digest of what tells apart the files that `shared_identity` does not."""
+        return _digest(
+            (path, self.real_path(path), found.ctime_ns, found.inode)
+            for path, found in self.seen.items()
+        )
+
+    def sampled_content(self) -> str:
+        """A digest of samples from a few local files, by which machines compare their copies."""
+        paths = sorted(path for path in self.seen if not files.is_url(path))
+        paths.sort(key=lambda path: -self.seen[path].size)
+        return _digest(
+            (path, sampled_digest(self.real_path(path), self.seen[path].size))
+            for path in paths[:_MOST_SAMPLED_FILES]
+        )
+
+    def _resolved(self, path: str) -> str:
+        if files.is_url(path) or os.path.islink(path):
+            return files.resolved(path)
+        folder, name = os.path.split(path)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = files.resolved(folder)
+        return os.path.join(self._real_folders[folder], name)
+
+
+def changed(path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} changed while it was being read. Let whatever writes it finish, then run this "
+        "again."
+    )
+
+
+def _digest(facts: Iterable[tuple[object, ...]]) -> str:
+    return xxh3_128_hexdigest(ascii(sorted(facts)).encode())
