@@ -12,6 +12,7 @@ from reshard._engine.examining import examine, remaining_checksums
 from reshard._engine.local import Engine
 from reshard._engine.positioned import Advance
 from reshard._formats.digests import DIGESTS
+from reshard._formats.side_tensors import side_tensors
 from reshard._formats.trees import value_of
 
 
@@ -22,7 +23,8 @@ class Audit(NamedTuple):
 
 
 def compared_entries(checkpoint: Checkpoint) -> dict[str, Entry]:
-    return {entry.name: entry for entry in checkpoint.tensors() if entry.kind is not Kind.OTHER}
+    named = [entry for entry in checkpoint.tensors() if entry.kind is not Kind.OTHER]
+    return {entry.name: entry for entry in (*named, *side_tensors(checkpoint))}
 
 
 def bytes_to_read(checkpoint: Checkpoint) -> int:

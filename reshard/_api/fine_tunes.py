@@ -8,9 +8,9 @@ from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, DType
 from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.globs import GlobSet
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings, adapter_alone, folded
 from reshard._edits.dequantizing import dequantized
-from reshard._edits.globs import matches_any
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -30,8 +30,10 @@ def apply_fine_tune_options(
     if options.lora == "adapter":
         return adapter_alone(checkpoint, settings)
 
+    spared = GlobSet(options.keep_dtype)
+
     def dtype_for(weight: Entry) -> DType:
-        is_spared = matches_any(options.keep_dtype, weight.name)
+        is_spared = spared.match(weight.name)
         return weight.tensor.dtype if options.dtype is None or is_spared else options.dtype
 
     return folded(checkpoint, settings, dtype_for, partial(are_equal, options, reader))

@@ -6,16 +6,20 @@ from dataclasses import replace
 from reshard._api.layouts import check_layout_options, layout_for, with_layout_warnings
 from reshard._api.options import Globs, Options, PathLike, Rules, Size, options_from
 from reshard._api.pipeline import edited, log_warnings, notes_of, read_source
+from reshard._api.remarking import remarks_on
 from reshard._api.results import Report
 from reshard._api.targets import target_for
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused, leave_to_exit
 from reshard._core.errors import some_of
+from reshard._core.globs import GlobSet
 from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._edits.selection import require_tensors
 from reshard._formats.contract import Target, Written
+from reshard._formats.headers import carried_header
 from reshard._formats.side_files import side_files
+from reshard._formats.side_tensors import is_average, side_tensors
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -142,9 +146,37 @@ def _described(
     check_layout_options(options, target)
     checkpoint = edited(source, options, state, target.reader, target)
     require_tensors(checkpoint, state)
-    target = replace(target, layout=layout_for(checkpoint, options, target))
+    layout = layout_for(checkpoint, options, target)
+    remarks = remarks_on(
+        checkpoint, source, options, target.format, lambda e: (b.box for b in layout.blocks(e))
+    )
+    header, lost_header = carried_header(source, checkpoint, target.format.has_header)
+    target = replace(target, layout=layout, remarks=remarks.text(), header=header)
     assert target.format.write is not None
     written = target.format.write(with_layout_warnings(checkpoint, options, target), target)
     require_tensors(written.checkpoint, state)
     beside, left_out = side_files(written, target, destination)
-    return written._replace(checkpoint=written.checkpoint.without(left_out)), beside
+    result = _warned_of_side_tensors(written.checkpoint, source, options, state)
+    return written._replace(checkpoint=result.without(left_out | lost_header)), beside
+
+
+def _warned_of_side_tensors(
+    result: Checkpoint, source: Checkpoint, options: Options, state: str
+) -> Checkpoint:
+    """Unless the user has chosen what to take, they may well be a part of the model."""
+    if options.include or options.state not in (None, "all"):
+        return result
+    excluded = GlobSet(options.exclude)
+    lost = [
+        entry.name
+        for entry in side_tensors(source)
+        if entry.name in result.dropped and not is_average(entry)
+        if not excluded.match(entry.name, entry.parameter)
+    ]
+    if not lost:
+        return result
+    advice = " --state all takes them along." if state != "all" else ""
+    return result.warn(
+        f"{source.folder} has tensors beside the model, which the result lacks: "
+        f"{some_of(lost, 8)}.{advice}"
+    )

@@ -4,6 +4,7 @@ from reshard._api.naming import read_names
 from reshard._api.options import Options
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, UsageError, some_of
+from reshard._edits.slots import counters_in
 from reshard._formats.contract import Target
 from reshard._formats.rank_files import read_layout_file
 from reshard._layout.blocks import Layout, fsdp_layout, recorded_layout
@@ -33,7 +34,7 @@ def layout_for(checkpoint: Checkpoint, options: Options, target: Target) -> Layo
     """`checkpoint` has its final names and shapes."""
     mesh = target.mesh
     if options.layout is not None:
-        return read_layout_file(options.layout, target.reader).layout()
+        return read_layout_file(options.layout, target.reader).layout(counters_in(checkpoint))
     if target.format.framework == "megatron":
         return fsdp_layout(1)  # Its writers cut by the names of Megatron's modules.
     if target.format.name == "vllm":

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard._api import frameworks
+from reshard._api.load_targets import LoadTarget, framework_of, memory_of
 from reshard._api.options import PathLike, Rules, Size, options_from
 from reshard._api.pipeline import edited, log_warnings, read_source
 from reshard._api.results import LoadReport
@@ -14,7 +15,7 @@ from reshard._core import ops
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import ConversionError, UsageError, some_of, suggestion
+from reshard._core.errors import ConversionError, some_of, suggestion
 from reshard._core.graph import Node
 from reshard._formats.keys import unwrapped
 from reshard._layout.placements import Cut, held_ranges
@@ -43,30 +44,36 @@ def load(
 ) -> LoadReport:
     """Fill every tensor of a torch or Paddle model, or of a state dict, from `src`.
 
+    A state dict may hold modules, lists and other state dicts, as one for `dcp.load` does.
     Of a DTensor or ShardedTensor, this process reads only its own shard, and nothing is
     communicated. Names and shapes are checked before any tensor is changed.
     """
     options, started = options_from(locals()), time.perf_counter()
     from reshard._engine.local import Engine
 
-    state = target.state_dict() if hasattr(target, "state_dict") else target
-    if not isinstance(state, Mapping):
-        raise UsageError(f"load fills a model or a state dict, not a {type(target).__name__}.")
-    wanted = dict(_tensors(state, ""))
+    given = LoadTarget(target)
+    wanted = given.tensors
     with Reader() as reader:
         source = read_source(src, options, reader)
         source.require_sound()
-        is_nested = any(isinstance(value, Mapping) for value in state.values())
-        checkpoint = edited(source, options, "all" if is_nested else "model", reader)
+        beside = {entry.name for entry in source.of_kind(Kind.OTHER)}.intersection(wanted)
+        state = "all" if given.is_nested else "model"
+        checkpoint = edited(source, options, state, reader, also=beside)
         log_warnings(checkpoint.warnings)
         found = _matched(wanted, checkpoint)
         fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
         engine = Engine(reader, options.max_memory, options.workers)
-        for name, local, node in fills:
-            _FILLERS[_framework_of(local)](local, name, node, engine)
+        with reader.objects_checked():
+            for name, local, node in fills:
+                _FILLERS[framework_of(local)](local, name, node, engine)
+        given.hand_back()
+        if given.values:
+            kept = some_of(given.values, 8)
+            log_warnings([f"load fills only tensors, so these keep their values: {kept}."])
         used = {entry.name for entry in found.values()}
         unused = tuple(e.name for e in checkpoint.of_kind(Kind.WEIGHT) if e.name not in used)
-        return LoadReport(len(found), reader.bytes_read, time.perf_counter() - started, unused)
+        seconds = time.perf_counter() - started
+        return LoadReport(len(found), reader.bytes_read, seconds, unused, tuple(given.values))
 
 
 _FILLERS = {
@@ -74,25 +81,6 @@ _FILLERS = {
     "numpy": frameworks.fill_numpy,
     "paddle": frameworks.fill_paddle,
 }
-
-
-def _framework_of(value: Any) -> str:
-    """Empty for what is not a tensor. Asks the classes, so that no framework is imported."""
-    if hasattr(value, "local_tensor") and hasattr(value, "global_offset"):
-        return "paddle"
-    for kind in type(value).__mro__:
-        package = kind.__module__.partition(".")[0]
-        if package in _FILLERS and kind.__name__ in ("Tensor", "ndarray"):
-            return package
-    return ""
-
-
-def _tensors(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in state.items():
-        if isinstance(value, Mapping):
-            yield from _tensors(value, f"{prefix}{key}.")
-        elif _framework_of(value):
-            yield f"{prefix}{key}", value
 
 
 def _by_key(checkpoint: Checkpoint) -> dict[str, Entry]:
@@ -113,23 +101,15 @@ def _matched(wanted: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Ent
         key=lambda known: sum(unwrapped(key) in known for key in wanted),
     )
     found = {key: lookup[unwrapped(key)] for key in wanted if unwrapped(key) in lookup}
-    filled = {_memory(wanted[key]) for key in found}
+    filled = {memory_of(wanted[key]) for key in found}
     if missing := [
-        key for key in wanted if key not in found and _memory(wanted[key]) not in filled
+        key for key in wanted if key not in found and memory_of(wanted[key]) not in filled
     ]:
         raise ConversionError(
             f"{checkpoint.folder} lacks {some_of(missing)}.{suggestion(missing[0], lookup)} "
             "Nothing was loaded. The arguments names and rules can rename."
         )
     return found
-
-
-def _memory(tensor: Any) -> object:
-    """Equal for the names of a tied weight, of which a checkpoint may have only one."""
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    if hasattr(tensor, "local_shards") or not hasattr(local, "data_ptr"):
-        return id(tensor)
-    return local.data_ptr(), tuple(tensor.shape)
 
 
 def _fills(tensor: Any, entry: Entry) -> Iterator[_Fill]:
@@ -163,7 +143,7 @@ def _local_parts(tensor: Any, node: Node, name: str) -> list[tuple[Any, Node]]:
             flat, run = ops.reshape(part, (part.box.volume,)), tensor.flattened_range
             part = ops.narrow(flat, 0, int(run.start), int(run.stop - run.start))
         return [(tensor.local_tensor, part)]
-    if _framework_of(tensor) == "paddle" and tensor.is_dist():
+    if framework_of(tensor) == "paddle" and tensor.is_dist():
         raise ConversionError(f"{name} is a Paddle DistTensor. Pass model.sharded_state_dict().")
     if hasattr(tensor, "local_shards"):
         return [

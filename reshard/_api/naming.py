@@ -9,13 +9,15 @@ from reshard._api.comparing import are_equal
 from reshard._api.options import Options
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
+from reshard._edits.rank_order import rank_order
 from reshard._formats.contract import Target
 from reshard._formats.megatron.spelling import as_saved_in, vocab_multiple
 from reshard._formats.rank_files import read_layout_file
 from reshard._formats.registry import format_named
+from reshard._formats.remarks import RECORDED_NAMING
 from reshard._formats.scalars import scalar_of
 from reshard._layout.mesh import Mesh
-from reshard._models.lexicon import Lexicon, Match
+from reshard._models.lexicon import Lexicon, Match, rival_of
 from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.namings import IN_MEMORY, NAMINGS, Naming
 from reshard._models.parallel import require_fusable
@@ -49,27 +51,20 @@ def apply_naming(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     else:
         result = _named(checkpoint, job)
     destination = target.format.name if target else job.twin.format if job.twin else ""
-    is_unusual = checkpoint.extras.keys() & {"rotary_interleaved", "naming_refusal"}
-    stays_megatron = result.extras.get(NAMING, "megatron").startswith("megatron")
-    if (
-        target
-        and is_unusual
-        and stays_megatron
-        and checkpoint.format.startswith("megatron")
-        and not destination.startswith("megatron")
-    ):
-        result = result.warn(
-            f"Megatron's args change the meaning of some rows, and {destination} does not keep "
-            "them. To give the weights other names later, start from the source again."
-        )
     return as_saved_in(result, destination, keeps_names=NAMING not in result.extras)
+
+
+def likely_naming(checkpoint: Checkpoint) -> str:
+    """What counts where names and shapes leave a doubt."""
+    known: str | None = checkpoint.extras.get(NAMING) or checkpoint.extras.get(RECORDED_NAMING)
+    return known or format_named(checkpoint.format).naming
 
 
 def read_names(
     checkpoint: Checkpoint, model: Model, opened: Checkpoint | None = None
 ) -> Reading | None:
     """The naming is told from `opened`, which has all weights, unless an edit has renamed any."""
-    likely = checkpoint.extras.get(NAMING) or format_named(checkpoint.format).naming
+    likely = likely_naming(checkpoint)
     if opened is None or checkpoint.origins or opened.entries.keys() == checkpoint.entries.keys():
         return reading_of(checkpoint, model, likely)
     whole = reading_of(opened, model, likely)
@@ -104,14 +99,14 @@ def _kept(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Paddle fuses some weights rank by rank, so other ranks need them in another order."""
     target, options = job.target, job.options
     is_recut = job.twin is not None or (target is not None and not _keeps_cuts(checkpoint, job))
-    is_paddle = format_named(checkpoint.format).naming == "paddle"
+    is_paddle = likely_naming(checkpoint) == "paddle"
     if not is_recut or not (is_paddle or any("up_gate_proj" in n for n in checkpoint.entries)):
         return checkpoint
     model = model_of(checkpoint.config) if options.rules is None else None
     reading = model and read_names(checkpoint, model, job.opened)
     is_as_stored = options.names == "keep" and not (job.twin or options.mesh or options.layout)
     if not reading or is_as_stored:
-        return _warned_of_rank_order(checkpoint) if target else checkpoint
+        return _warned_of_rank_order(checkpoint, bool(reading)) if target else checkpoint
     if not any(match.spelling.order is Order.BY_RANK for match in reading.matches.values()):
         return checkpoint
     reading.require_fitting_config()
@@ -128,20 +123,35 @@ def _keeps_cuts(checkpoint: Checkpoint, job: Job) -> bool:
     return target is not None and not asks_for_layout and target.keeps_containers(checkpoint)
 
 
-def _warned_of_rank_order(checkpoint: Checkpoint) -> Checkpoint:
+def _warned_of_rank_order(checkpoint: Checkpoint, has_model: bool) -> Checkpoint:
     fused = [
         weight.name
         for weight in checkpoint.of_kind(Kind.WEIGHT)
         if any(word in weight.name for word in ("up_gate_proj", "gate_up_"))
-        if weight.name not in checkpoint.origins
-        if any(any(shard.box.offset[1:]) for shard in weight.shards)
+        if (rank_order(checkpoint, weight.tensor) or 1) > 1
     ]
     if not fused:
         return checkpoint
+    advice = "--names paddle" if has_model else "A known model's --config with --names paddle"
     return checkpoint.warn(
         f"The columns of {some_of(fused, 1)} stay in the order of the source's ranks, which suits "
-        "only that tensor parallelism. --config with --names paddle, or a fused_ffn rule, reorders "
-        "them."
+        f"only that tensor parallelism. {advice}, or a fused_ffn rule, reorders them."
+    )
+
+
+def _warned_of_rival(result: Checkpoint, reading: Reading, opened: Checkpoint) -> Checkpoint:
+    kind, own = format_named(opened.format), reading.lexicon.naming
+    if kind.needs_own_names or RECORDED_NAMING in reading.checkpoint.extras:
+        return result
+    rival = rival_of(reading.lexicon, reading.shapes)
+    if rival and not reading.checkpoint.origins:  # What was left out may tell them apart.
+        rival = rival_of(reading.lexicon, _weight_shapes(opened) | dict(reading.shapes))
+    if rival is None:
+        return result
+    return result.warn(
+        f"Shapes cannot tell whether {opened.folder} has the {own.framework} naming or the "
+        f"{rival.naming.framework} naming, which stores {rival.name} differently. Taking it for "
+        f"{own.framework}. If that is wrong, convert it with --rules."
     )
 
 
@@ -177,6 +187,7 @@ def _named(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     else:
         rotates = _rotates_neighbours(checkpoint, source)
     result = translated(reading, rotates, wanted, _values(job))
+    result = _warned_of_rival(result, reading, job.opened)
     if reading.unknown and source.framework != naming.framework:
         result = result.warn(
             f"The {model} has no {some_of(reading.unknown)}. They stay as they are."
@@ -233,8 +244,7 @@ def _without_config(checkpoint: Checkpoint, name: str, job: Job) -> Checkpoint:
 
 def _undescribed(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """Its names must be the wanted ones already."""
-    own = format_named(checkpoint.format).naming
-    own = foreign_names.apparent_framework(_weight_shapes(checkpoint), own)
+    own = foreign_names.apparent_framework(_weight_shapes(checkpoint), likely_naming(checkpoint))
     if NAMINGS[own].framework != NAMINGS[name].framework:
         raise ConversionError(
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
@@ -259,7 +269,7 @@ def _wanted(source: Reading, lexicon: Lexicon, job: Job) -> Wanted:
 
     def ranks(match: Match) -> int:
         if keeps_cuts:
-            return source.ranks(match)
+            return source.cuts(match)
         count = mesh.tp
         if described:
             name = lexicon.name(match._replace(parameter="weight"))

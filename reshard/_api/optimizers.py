@@ -1,10 +1,11 @@
 """Optimizer state on its way to another format, or to other names."""
 
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
 from reshard._api import optimizer_forms as forms
-from reshard._api.naming import NAMING
+from reshard._api.naming import NAMING, read_names
 from reshard._api.optimizer_checks import (
     refusal,
     require_known_slots,
@@ -14,6 +15,7 @@ from reshard._api.optimizer_checks import (
 from reshard._api.options import Options
 from reshard._api.ties import with_ties_found
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import ConversionError
 from reshard._core.training import MASTER, MOMENTS, UNNAMED, Training
 from reshard._edits import groups
 from reshard._edits.masters import masters_as_weights, with_masters
@@ -29,6 +31,9 @@ from reshard._formats import param_groups
 from reshard._formats.contract import Target
 from reshard._formats.paddle.training import paddle_training
 from reshard._formats.registry import format_named
+from reshard._formats.side_tensors import side_tensors
+from reshard._models.model import model_of
+from reshard._models.registration import in_registered_order
 from reshard._storage.reader import Reader
 
 _PLAIN_FILES = ("hf", "torch")
@@ -106,6 +111,8 @@ def carry_optimizer(
         if target.format.framework != "paddle" and not _is_torch(opened, target):
             checkpoint = forms.with_tied_state_first(checkpoint)
     training = groups.covering(_training(opened, checkpoint, reader), checkpoint)
+    if target.format.framework == "torch" and target.like is None:
+        training = _in_registered_order(training, checkpoint, opened)
     if route is _Route.TRANSLATED:
         checkpoint, training = _translated(checkpoint, opened, training, options, target)
     else:
@@ -168,10 +175,26 @@ def _as_is(
     if not keeps_groups or form is None or not _weights_changed(opened, checkpoint):
         return checkpoint
     old = param_groups.read_groups(opened, reader)
-    new = groups.followed(Training(None, old), opened, checkpoint).groups
+    followed = groups.followed(Training(None, old), opened, checkpoint)
+    new = _in_registered_order(followed, checkpoint, opened).groups
     if new == old or any(group.parameters is None for group in old):
         return checkpoint
     return param_groups.with_groups(checkpoint, new, form)
+
+
+def _in_registered_order(
+    training: Training, checkpoint: Checkpoint, opened: Checkpoint
+) -> Training:
+    """A torch optimizer numbers its state in that order. Only its own groups are known to be so."""
+    is_translated = NAMING in checkpoint.extras and bool(checkpoint.origins)
+    if not is_translated and param_groups.form_of(opened) is not None:
+        return training
+    with suppress(ConversionError):  # Keeping the names needs no sound config.
+        model = model_of(checkpoint.config)
+        reading = model and read_names(checkpoint, model)
+        if reading and reading.lexicon.naming.framework == "hf":
+            return groups.in_order(training, in_registered_order(reading))
+    return training
 
 
 def _weights_changed(opened: Checkpoint, checkpoint: Checkpoint) -> bool:
@@ -213,11 +236,13 @@ def _without_foreign_values(checkpoint: Checkpoint, target: Target | None) -> Ch
     source = format_named(checkpoint.format)
     if target is None or target.format.name not in ("dcp", "verl") or source.framework == "torch":
         return checkpoint
+    learned = {entry.name for entry in side_tensors(checkpoint)}
     return checkpoint.without(
         {
             entry.name: f"only {source.framework} uses it"
             for entry in checkpoint.of_kind(Kind.OTHER)
-            if entry.parameter is None
+            if entry.name not in learned
+            and entry.parameter is None
             and ("._extra_state" not in entry.name or source.framework == "megatron")
         }
     )

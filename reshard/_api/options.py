@@ -1,14 +1,15 @@
 """The options of all commands, checked and in one form."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError, suggestion
 from reshard._core.sizes import MIB, parse_size
 from reshard._edits.selection import STATES
+from reshard._layout.limits import MOST_RANKS
 from reshard._layout.mesh import Mesh
 from reshard._storage import files
 
@@ -61,10 +62,26 @@ def options_from(arguments: Mapping[str, Any]) -> Options:
         if field.name in given
     }
     if sizes := {axis: _count(given[axis], _flag(axis)) for axis in Mesh._fields if axis in given}:
-        values["mesh"] = Mesh(**sizes)
+        values["mesh"] = _mesh(sizes)
     options = Options(**values)
     _check_combination(options)
     return options
+
+
+def with_absolute_paths(options: Options) -> Options:
+    """For options that outlive the call, and so perhaps the working folder."""
+    rules = options.rules
+    if isinstance(rules, str | os.PathLike):
+        path = files.normalized(rules)
+        rules = files.absolute(path) if files.exists(path) else path
+    elif isinstance(rules, Iterator):
+        rules = list(rules)
+    return replace(
+        options,
+        config=options.config and files.absolute(options.config),
+        from_layout=options.from_layout and files.absolute(options.from_layout),
+        rules=rules,
+    )
 
 
 def _check_combination(options: Options) -> None:
@@ -77,6 +94,15 @@ def _check_combination(options: Options) -> None:
         raise UsageError("--like sets the dtypes, so --dtype cannot go with it.")
     if options.reverse and options.rules is None:
         raise UsageError("--reverse runs --rules backwards, but there are no --rules.")
+
+
+def _mesh(sizes: Mapping[str, int]) -> Mesh:
+    mesh = Mesh(**sizes)
+    ranks = mesh.tp * mesh.pp * mesh.ep * mesh.fsdp
+    if max(ranks, mesh.pp * mesh.vpp) > MOST_RANKS:
+        what = f"{ranks:,} ranks" if ranks > MOST_RANKS else f"{mesh.pp * mesh.vpp:,} model chunks"
+        raise UsageError(f"{mesh} makes {what}, and reshard writes at most {MOST_RANKS:,}.")
+    return mesh
 
 
 def _flag(name: str) -> str:

@@ -1,7 +1,7 @@
 """From a source and options to the checkpoint that is to be written, compared or shown."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from reshard._api.fine_tunes import apply_fine_tune_options
 from reshard._api.naming import Job, apply_naming, read_names
@@ -39,15 +39,17 @@ def edited(
     reader: Reader,
     target: Target | None = None,
     twin: Checkpoint | None = None,
+    also: Collection[str] = (),
 ) -> Checkpoint:
     """Apply the options in the order that the manual gives. With no `target` nothing is written.
 
-    The result takes the naming of `twin`, to be compared with it.
+    The result takes the naming of `twin`, to be compared with it. The entries in `also` are taken
+    whatever `state` says.
     """
     opened, twin = checkpoint, target.like if target else twin
     with collector_paused():
         checkpoint = select_names(checkpoint, options.include, options.exclude)
-        checkpoint = select_state(checkpoint, state)
+        checkpoint = select_state(checkpoint, state, also)
         trainer = target or _trainer_of(twin, checkpoint, opened, reader)
         checkpoint = prepare_optimizer(checkpoint, opened, options, reader, trainer)
         checkpoint = apply_fine_tune_options(checkpoint, opened, options, reader)

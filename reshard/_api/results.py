@@ -1,7 +1,7 @@
 """What the public functions return."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class LoadReport:
     seconds: float
     unused: tuple[str, ...]
     """The checkpoint's weights that nothing asked for."""
+    not_filled: tuple[str, ...] = ()
+    """The target's values that are no tensors, such as a learning rate. They stay as they were."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,13 @@ class VerifyReport:
     """Damage, on either side."""
     differences: Mapping[str, str]
     digests: Mapping[str, str]
-    """The xxh3-128 of each of the source's weights and optimizer tensors that could be read."""
+    """The xxh3-128 of each of the source's compared tensors that could be read."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     bytes_read: int
     seconds: float
+    not_compared: Mapping[str, str] = field(default_factory=dict)
+    """What either side has, but that was not compared, each with the reason."""
 
     def __bool__(self) -> bool:
         return self.ok

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from reshard._api.layouts import layout_for
 from reshard._api.options import Options
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import UsageError
+from reshard._core.ops import uncast
 from reshard._core.sizes import MIB
 from reshard._edits.quantization import packed_tensors
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_named
+from reshard._formats.remarks import RECORDED_NAMING
 from reshard._formats.scalars import scalar_of
 from reshard._rules.apply import Setting, applied
 from reshard._rules.lines import RuleError
@@ -44,9 +47,17 @@ def apply_rules(
         )
     elif target is None and options.names in ("auto", "keep"):
         setting = setting._replace(twin=twin)
-    return applied(
-        program._replace(reverse=program.reverse or options.reverse), checkpoint, setting
-    )
+    program = program._replace(reverse=program.reverse or options.reverse)
+    result = applied(program, checkpoint, setting)
+    if RECORDED_NAMING not in result.extras or has_stored_matrices(result, checkpoint):
+        return result
+    return replace(result, extras={k: v for k, v in result.extras.items() if k != RECORDED_NAMING})
+
+
+def has_stored_matrices(result: Checkpoint, source: Checkpoint) -> bool:
+    """Whether each is one of the source's, at most renamed or cast, and so in its packing."""
+    stored = {uncast(entry.tensor) for entry in source.tensors()}
+    return all(uncast(e.tensor) in stored for e in result.tensors() if len(e.tensor.shape) > 1)
 
 
 def _program(rules: object, reader: Reader) -> Program:

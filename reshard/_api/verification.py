@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from reshard._api.naming import read_names
 from reshard._api.options import Globs, Options, PathLike, Rules, Size, options_from
 from reshard._api.pipeline import edited, log_warnings, notes_of, read_source, with_config_checked
 from reshard._api.progress import progress
+from reshard._api.remarking import remarks_on
 from reshard._api.results import VerifyReport
+from reshard._api.sides import sides_of
 from reshard._core import ops
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, ConversionError, DestinationError
-from reshard._edits.globs import matches_any
-from reshard._edits.selection import select_state
-from reshard._formats.digests import DIGESTS, digest_file, is_digest_file, read_digests
+from reshard._formats.digests import (
+    DIGESTS,
+    DIGESTS_ALONE,
+    digest_file,
+    is_digest_file,
+    read_digests,
+    recorded_boxes,
+)
 from reshard._formats.discovery import read_checkpoint
+from reshard._formats.registry import format_named
 from reshard._models.model import model_of
 from reshard._models.roles import MODULES
 from reshard._storage import files, links, writing
@@ -78,7 +88,11 @@ def verify(
             )
         if save is not None:
             _check_saving(files.normalized(save), options, reader)
-        sides = _comparable(opened, options, reader)
+        if other is None:
+            sides = [edited(opened[0], options, options.state or "all", reader)]
+            not_compared: dict[str, str] = {}
+        else:
+            sides, not_compared = sides_of(opened[0], opened[1], options, reader)
         engine = Engine(reader, options.max_memory, options.workers)
         with progress("Verifying", sum(map(bytes_to_read, sides)), options.quiet) as advance:
             audits = [audit(*pair, engine, advance) for pair in zip(sides, opened, strict=True)]
@@ -99,7 +113,9 @@ def verify(
         if save is not None and problems:
             result = result.warn(f"{save} was not written, since it would vouch for damage.")
         elif save is not None:
-            writing.replace_file(files.normalized(save), digest_file(result, audits[0].digests))
+            writing.replace_file(
+                files.normalized(save), _digest_file(result, opened[0], audits[0].digests, options)
+            )
         log_warnings(result.warnings)
         return VerifyReport(
             ok=not problems and not differences,
@@ -110,6 +126,7 @@ def verify(
             warnings=result.warnings,
             bytes_read=reader.bytes_read,
             seconds=time.perf_counter() - started,
+            not_compared={n: why for n, why in not_compared.items() if n not in differences},
         )
 
 
@@ -132,35 +149,25 @@ def _check_saving(path: str, options: Options, reader: Reader) -> None:
         raise DestinationError(f"{path} exists. Pass --overwrite to replace it.")
 
 
-def _comparable(opened: list[Checkpoint], options: Options, reader: Reader) -> list[Checkpoint]:
-    """The source with the options applied, and the other side filtered alike."""
-    source = opened[0]
-    if len(opened) == 1:
-        return [edited(source, options, options.state or "all", reader)]
-    other = opened[1]
-    both = all(any(e.is_tensor for e in side.of_kind(Kind.OPTIMIZER)) for side in opened)
-    state = options.state or ("all" if both else "model")
-    if not other.of_kind(Kind.WEIGHT) and both:
-        state = options.state or "optimizer"
-    source = replace(source, config=source.config or other.config)
-    result, other = edited(source, options, state, reader, twin=other), select_state(other, state)
-    if not options.include and not options.exclude:
-        return [result, other]
-    everything = edited(
-        source, replace(options, include=(), exclude=()), state, reader, twin=opened[1]
-    )
+def _digest_file(
+    result: Checkpoint, opened: Checkpoint, digests: Mapping[str, str], options: Options
+) -> bytes:
+    kind = format_named(result.format)._replace(needs_own_names=False)
+    remarks = remarks_on(result, opened, options, kind, partial(recorded_boxes, result))
+    return digest_file(result, digests, remarks)
 
-    def is_taken(entry: Entry) -> bool:
-        if entry.name in everything.entries:
-            return entry.name in result.entries
-        own = [name for name in (entry.name, entry.parameter) if name]
-        is_included = not options.include or any(matches_any(options.include, n) for n in own)
-        return is_included and not any(matches_any(options.exclude, name) for name in own)
 
-    return [
-        result,
-        other.without({e.name: "filtered" for e in other.entries.values() if not is_taken(e)}),
-    ]
+def _lone_values(sides: list[Checkpoint]) -> dict[str, str]:
+    """Optimizer state that has no digest differs only where the other side has none at all."""
+    states = [side.of_kind(Kind.OPTIMIZER) for side in sides]
+    if all(states) or DIGESTS_ALONE in sides[1].extras:
+        return {}
+    return {
+        entry.name: f"only in {label}"
+        for label, own in zip(("SRC", "OTHER"), states, strict=True)
+        for entry in own
+        if not entry.is_tensor
+    }
 
 
 def _differences(
@@ -172,6 +179,7 @@ def _differences(
     ours, theirs = map(compared_entries, sides)
     found = {name: "only in SRC" for name in ours if name not in theirs}
     found |= {name: "only in OTHER" for name in theirs if name not in ours}
+    found |= _lone_values(sides)
     padded = _padded_vocabularies(sides[0])
     for name in (name for name in ours if name in theirs):
         one, other = ours[name].tensor, theirs[name].tensor

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import operator
+import platform
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from reshard._api.frameworks import FRAMEWORKS, materialized, native_dtype
-from reshard._api.options import Globs, Options, PathLike, Rules, Size, choice, options_from
+from reshard._api.options import (
+    Globs,
+    Options,
+    PathLike,
+    Rules,
+    Size,
+    choice,
+    options_from,
+    with_absolute_paths,
+)
 from reshard._api.pipeline import edited, log_warnings, read_source
 from reshard._core import ops
-from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import parse_cast_target
-from reshard._core.errors import Error, suggestion
+from reshard._core.errors import Error, UsageError, suggestion
 from reshard._core.graph import Node
 from reshard._edits.casting import cast_weights
+from reshard._storage import files
 from reshard._storage.reader import Reader
+from reshard._storage.sources import changed
 
 if TYPE_CHECKING:
     from reshard._engine.local import Engine
@@ -51,24 +62,63 @@ def open(
     workers: int | None = None,
 ) -> Weights:
     """Read the index of `src`, and no tensor data. `framework` is torch, numpy or paddle."""
-    options, reader = options_from(locals()), Reader()
+    options = options_from(locals())
     choice(framework, "framework", FRAMEWORKS)
-    source = read_source(src, options, reader)
-    source.require_sound()
-    checkpoint = edited(source, options, state, reader)
-    log_warnings(checkpoint.warnings)
-    return Weights(checkpoint, framework, reader, options)
+    path = files.absolute(files.normalized(src))
+    weights = Weights(_Opening(path, with_absolute_paths(options), state, framework))
+    log_warnings(weights._checkpoint.warnings)
+    return weights
+
+
+class _Opening(NamedTuple):
+    """All that is needed to open the checkpoint again, in any process."""
+
+    path: str
+    options: Options
+    state: str
+    framework: str
+
+
+class _Identity(NamedTuple):
+    shared: str
+    host: str
+    local: str
+
+    def is_like(self, other: _Identity) -> bool:
+        """Inodes and ctimes may differ on another machine."""
+        return self.shared == other.shared and (
+            self.host != other.host or self.local == other.local
+        )
+
+
+def _reopened(opening: _Opening, identity: _Identity) -> Weights:
+    weights = Weights(opening)
+    if not weights._identity.is_like(identity):
+        raise changed(opening.path)
+    return weights
 
 
 class Weights(Mapping[str, "LazyTensor"]):
-    """What `reshard.open` returns."""
+    """What `reshard.open` returns. It gives the values that were opened, or an error.
 
-    def __init__(
-        self, checkpoint: Checkpoint, framework: str, reader: Reader, options: Options
-    ) -> None:
-        self._checkpoint, self._framework = checkpoint, framework
-        self._reader, self._options = reader, options
-        self._nodes = {entry.name: entry.tensor for entry in checkpoint.tensors()}
+    A pickled one holds no data, and opens the same files again.
+    """
+
+    def __init__(self, opening: _Opening) -> None:
+        self._opening, self._reader = opening, Reader()
+        path, self._options, state, self._framework = opening
+        source = read_source(path, self._options, self._reader)
+        source.require_sound()
+        self._checkpoint = edited(source, self._options, state, self._reader)
+        self._nodes = {entry.name: entry.tensor for entry in self._checkpoint.tensors()}
+        sources = self._reader.sources
+        sources.require_unchanged(sources.seen)
+        self._identity = _Identity(
+            sources.shared_identity(), platform.node(), sources.local_identity()
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._opening, self._identity)
 
     def __getitem__(self, name: str) -> LazyTensor:
         if name not in self._nodes:
@@ -108,8 +158,9 @@ class Weights(Mapping[str, "LazyTensor"]):
 
         return Engine(self._reader, self._options.max_memory, self._options.workers)
 
-    def _read(self, name: str, node: Node, device: Any = None) -> Any:
-        return materialized(name, node, self._framework, self._engine, device)
+    def _read(self, name: str, node: Node, device: Any = None, framework: str = "") -> Any:
+        with self._reader.objects_checked():
+            return materialized(name, node, framework or self._framework, self._engine, device)
 
 
 class LazyTensor:
@@ -129,6 +180,16 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> Any:
         return self._owner._read(self._name, _indexed(self._name, self._node, index))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """For `numpy.asarray`, which reads the whole tensor."""
+        if copy is False:
+            raise UsageError(f"{self._name} is still in its files, so an array of it is a copy.")
+        array = self._owner._read(self._name, self._node, framework="numpy")
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._owner, self._name)
 
     def __repr__(self) -> str:
         return f"<reshard.LazyTensor {self._name}: {self._node.dtype} {list(self.shape)}>"

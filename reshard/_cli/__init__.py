@@ -1,6 +1,7 @@
 """The `reshard` command."""
 
 import errno
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ from reshard._core.collector import stop_collecting
 from reshard._core.errors import Error, UsageError
 from reshard._core.printing import escaped
 from reshard._core.version import VERSION
+from reshard._rules.lines import RuleError
 
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
@@ -45,6 +47,8 @@ def main() -> NoReturn:
     stop_collecting()
     # The engine has its own threads, and these would only spin while numpy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr is by default.
     signal.signal(signal.SIGTERM, _interrupt)
     sys.exit(run(sys.argv[1:]))
 
@@ -67,7 +71,8 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get("RESHARD_DEBUG") == "1":
             raise
-        click.echo(f"{red('error:')} {escaped(_message(error))}", err=True)
+        lines = error.args if isinstance(error, RuleError) else [_message(error)]
+        click.echo(red("error:") + " " + "\n".join(map(escaped, lines)), err=True)
         return _WRONG_USAGE if isinstance(error, UsageError) else _FAILED
     finally:
         logging.getLogger("reshard").removeHandler(warnings)
@@ -79,7 +84,11 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return "The output cannot be printed: its disk is full."
     if isinstance(error, MemoryError):
-        return "Out of memory. Try a smaller --max-memory."
+        return (
+            "Out of memory. A job needs --max-memory for tensor data, and about 2 kB for each "
+            "chunk of the source and of the result. Lower the first, write fewer ranks, or give "
+            "the job more memory."
+        )
     return f"reshard itself failed ({error!r}). RESHARD_DEBUG=1 shows where, for a bug report."
 
 

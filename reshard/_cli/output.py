@@ -14,7 +14,7 @@ _BAD_NEWS = re.compile(r"[\d,]+ (problem|difference)s?:")
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    safe = (escaped(line).replace("\n", "\\n") for line in lines)
+    safe = map(escaped, lines)
     click.echo("\n".join(red(line) if _BAD_NEWS.fullmatch(line) else line for line in safe))
 
 

@@ -4,6 +4,7 @@ The safetensors library can neither stream a tensor nor tell or choose where one
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from reshard._core.spans import Span, Window
 _METADATA = "__metadata__"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 _LIBRARY_HEADER_LIMIT = 100_000_000
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Contents(NamedTuple):
@@ -27,6 +29,11 @@ class Contents(NamedTuple):
 
 def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{"
+
+
+def is_unicode(text: str) -> bool:
+    """Python and JSON also allow a lone surrogate, which the library refuses in a header."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def read_safetensors(window: Window, start: int = 0) -> Contents:
@@ -96,6 +103,11 @@ def safetensors_file(
         if code is None or key == _METADATA:
             raise ConversionError(
                 f"safetensors cannot hold {key} ({tensor.dtype}). Write a .pt file or --exclude it."
+            )
+        if not is_unicode(key):
+            raise ConversionError(
+                f"safetensors cannot hold the name {key!a}, which is not valid Unicode. Write a "
+                ".pt file or --exclude it."
             )
         if tensor.dtype == FLOAT4_PAIR and shape:
             shape = (*shape[:-1], shape[-1] * 2)

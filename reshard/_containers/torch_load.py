@@ -14,10 +14,11 @@ from reshard._containers.pickles.inert import (
     global_of,
     stand_in,
 )
-from reshard._containers.pickles.load import Dialect, builders, load
+from reshard._containers.pickles.load import LONG_RUNS, Dialect, builders, load
 from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import View
+from reshard._core.sizes import MIB
 from reshard._core.spans import Span, Window, start_of
 from reshard._storage.reader import MemoryWindow
 
@@ -26,6 +27,8 @@ LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 _FEW_MEMBERS = 8
 _LARGEST_EXPANSION = 1 << 30
+_LARGE_PICKLE = MIB
+"""One that may hold numpy arrays, which stay in the file like the data of tensors."""
 
 STORAGE_DTYPES = {
     f"{storage}Storage": DTYPES[dtype]
@@ -91,7 +94,15 @@ def load_archive(archive: zips.Archive) -> Any:
             raise archive.damaged(f"data/{key} has {span.length:,} bytes, not {size:,}")
         return span
 
-    pickled = archive.read(f"{folder}/data.pkl")
+    name = f"{folder}/data.pkl"
+    member = archive.members.get(name)
+    if member is not None and member.is_stored and member.size >= _LARGE_PICKLE:
+        start, stop = archive.checked_range(name)
+        root, end = load(archive.window, _dialect(locate)._replace(left_from=LONG_RUNS), start)
+        if end > stop:
+            raise archive.damaged(f"{name} does not end")
+        return root
+    pickled = archive.read(name)
     where = Span(archive.window.span.file, archive.window.span.offset, len(pickled))
     return load(MemoryWindow(where, memoryview(pickled)), _dialect(locate))[0]
 
@@ -117,7 +128,8 @@ def _load_legacy(window: Window) -> Any:
         sizes[key] = size
         return window.span.part(0, size)
 
-    keys, at = load(window, Dialect(), load(window, _dialect(measure), position)[1])
+    end = load(window, _dialect(measure)._replace(left_from=LONG_RUNS), position)[1]
+    keys, at = load(window, Dialect(), end)
     if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(sizes):
         raise CheckpointError(f"{window.span.file} is damaged: its list of storages is wrong.")
     spans = {}
@@ -129,7 +141,10 @@ def _load_legacy(window: Window) -> Any:
             f"{window.span.file} has {window.span.length:,} bytes, but its tensors end at byte "
             f"{at:,}. Copy the file again."
         )
-    return load(window, _dialect(lambda key, size: spans[key]), position)[0]
+    dialect = _dialect(lambda key, size: spans[key])
+    if end - position >= _LARGE_PICKLE:
+        dialect = dialect._replace(left_from=LONG_RUNS)
+    return load(window, dialect, position)[0]
 
 
 def _big_endian(window: Window) -> CheckpointError:

@@ -1,6 +1,7 @@
 """Laying out what `torch.save` would write."""
 
 import pickle
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -9,9 +10,10 @@ from reshard._containers import zips
 from reshard._containers.pickles.emit import Emitter, integer, integers, text
 from reshard._containers.pickles.inert import Global, Ordered, Tensor
 from reshard._containers.torch_load import STORAGE_DTYPES
+from reshard._core import ops
 from reshard._core.box import Shape, row_major_strides
 from reshard._core.dtypes import DType
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node, View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Span, Window
@@ -55,17 +57,24 @@ def _framing(dtype: DType, shape: Shape) -> tuple[bytes, bytes, tuple[int, ...]]
 def _lay_out(name: str, root: Any) -> zips.Laid:
     emitter = _TorchEmitter(name)
     emitter.value(root)
+    pickled: bytes | tuple[str, Node] = emitter.finish()
     if emitter.payloads:
-        raise ConversionError(f"{name} has a value that only its own framework can store.")
+        pickled = name, _joined(emitter.payloads, emitter.finish())
     storages = [(f"archive/data/{key}", named) for key, named in emitter.storages.values()]
     return zips.lay_out(
         [
-            ("archive/data.pkl", emitter.finish()),
+            ("archive/data.pkl", pickled),
             ("archive/byteorder", b"little"),
             *storages,
             ("archive/version", b"3\n"),
         ]
     )
+
+
+def _joined(runs: Sequence[Payload], end: bytes) -> Node:
+    """A pickle whose long runs stay where they are until the engine copies them."""
+    parts = [part for run in runs for part in (ops.raw_bytes(Span.of(run.head)), run.tensor)]
+    return ops.concat([*parts, ops.raw_bytes(Span.of(end))], 0)
 
 
 class _TorchEmitter(Emitter):

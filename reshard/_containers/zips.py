@@ -34,6 +34,7 @@ _FIRST_OF_JANUARY_1980 = 33
 _ALIGNMENT = 64
 _LONGEST_COMMENT = 0xFFFF
 _MOST_INFLATED = 1 << 26
+_BLOCK = 1 << 20
 
 
 class Member(NamedTuple):
@@ -100,6 +101,17 @@ class Archive:
         if span.crc not in (None, zlib.crc32(content)):
             raise self.damaged(f"{name} does not match its checksum (CRC-32)")
         return content
+
+    def checked_range(self, name: str) -> tuple[int, int]:
+        """Where in the window a stored entry starts and stops. It is checked block by block."""
+        span, crc = self.span(name), 0
+        start = span.offset - self.window.span.offset
+        stop = start + span.length
+        for at in range(start, stop, _BLOCK) if span.crc is not None else ():
+            crc = zlib.crc32(self.window.read(at, min(_BLOCK, stop - at)), crc)
+        if span.crc not in (None, crc):
+            raise self.damaged(f"{name} does not match its checksum (CRC-32)")
+        return start, stop
 
     def damaged(self, why: str) -> CheckpointError:
         span = self.window.span
@@ -190,6 +202,15 @@ def lay_out(entries: Sequence[tuple[str, bytes | tuple[str, Node]]]) -> Laid:
         position += len(header) + size + len(descriptor)
     payloads = [payload._replace(crc_in_footer=(len(pending) + at,)) for payload, at in tensors]
     return Laid(payloads, bytes(pending + directory) + _end(len(entries), len(directory), position))
+
+
+def is_end_of_archive(footer: bytes) -> bool:
+    """Whether `footer` ends as `lay_out` ends one."""
+    return footer[-_END.size :].startswith(_END_MAGIC)
+
+
+def with_comment(footer: bytes, comment: bytes) -> bytes:
+    return footer[:-2] + struct.pack("<H", len(comment)) + comment
 
 
 def _local_header(name: bytes, size: int, position: int) -> bytes:

@@ -18,6 +18,10 @@ UNLISTED = "not listed in the index"
 """The one reason for leaving a tensor out that is not the user's choice."""
 
 
+class IntegerKey(int):
+    """In a `KeyPath`, the key of a dict. A plain integer there is a position in a list."""
+
+
 class Kind(StrEnum):
     WEIGHT = "weight"
     OPTIMIZER = "optimizer"

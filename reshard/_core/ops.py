@@ -92,6 +92,13 @@ def cast(tensor: Node, dtype: DType) -> Node:
     return Cast(tensor, dtype)
 
 
+def uncast(tensor: Node) -> Node:
+    """The node that any casts were applied to."""
+    while isinstance(tensor, Cast):
+        tensor = tensor.inner
+    return tensor
+
+
 def transpose(tensor: Node) -> Node:
     """All axes, reversed."""
     return permute(tensor, range(len(tensor.shape))[::-1])

@@ -82,6 +82,18 @@ def _differences(groups: Sequence[Group]) -> list[str]:
     return [k for k in keys if len({repr(group.settings.get(k)) for group in groups}) > 1]
 
 
+def in_order(training: Training, names: Sequence[str]) -> Training:
+    """With the members of each group in the order of `names`, and any others after them."""
+    positions = {name: position for position, name in enumerate(names)}
+    groups = (
+        Group(
+            settings, members and tuple(sorted(members, key=lambda n: positions.get(n, len(names))))
+        )
+        for settings, members in training.groups
+    )
+    return training._replace(groups=tuple(groups))
+
+
 def covering(training: Training, checkpoint: Checkpoint) -> Training:
     """With each trained weight in a group."""
     groups = [group for group in training.groups if group.parameters is not None]

@@ -1,6 +1,6 @@
 """--state, --include and --exclude."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import ConversionError
@@ -29,11 +29,12 @@ def select_names(
     return checkpoint.without(reasons)
 
 
-def select_state(checkpoint: Checkpoint, state: str) -> Checkpoint:
+def select_state(checkpoint: Checkpoint, state: str, also: Collection[str] = ()) -> Checkpoint:
+    """The entries named in `also` stay whatever their kind."""
     reasons = {
         entry.name: f"{_NOUNS[entry.kind]}, with --state {state}"
         for entry in checkpoint.entries.values()
-        if not belongs_to(state, entry, checkpoint.nesting)
+        if not belongs_to(state, entry, checkpoint.nesting) and entry.name not in also
     }
     return checkpoint.without(reasons)
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.graph import Node
-from reshard._core.training import MASTER, MOMENTS, MOMENTUM
+from reshard._core.training import MASTER, MOMENTS, MOMENTUM, STEP
 
 POWERS = ("beta1_pow", "beta2_pow")
 MAXIMUM = "max_exp_avg_sq"
@@ -45,6 +45,18 @@ def slots_of(checkpoint: Checkpoint) -> dict[str, dict[str, Entry]]:
         if entry.parameter is not None:
             found.setdefault(entry.parameter, {})[torch_slot(entry.slot)] = entry
     return found
+
+
+def counters_in(checkpoint: Checkpoint) -> set[str]:
+    """The state that is one number for a whole weight, and not one for each of its elements.
+
+    Beside a weight of one element both have the shape [1], so there the slot decides.
+    """
+    followers = [entry for entry in checkpoint.tensors() if entry.parameter is not None]
+    large = {e.parameter or e.name for e in checkpoint.tensors() if e.tensor.box.volume > 1}
+    single = [entry for entry in followers if entry.tensor.shape in ((), (1,))]
+    slots = {STEP, *POWERS, *(torch_slot(e.slot) for e in single if e.parameter in large)}
+    return {e.name for e in single if not e.tensor.shape or torch_slot(e.slot) in slots}
 
 
 def state_entry(parameter: str, slot: str, content: Node | Tree) -> Entry:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -73,6 +73,10 @@ class Target:
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
+    remarks: str = ""
+    """For the writer to store: see `remarks.py`. Like `header`, they are set with the layout."""
+    header: Mapping[str, str] = field(default_factory=dict)
+    """What is carried of the source's safetensors metadata."""
 
     def keeps_containers(self, checkpoint: Checkpoint) -> bool:
         """Whether entries go back to the places that they record."""
@@ -122,6 +126,8 @@ class Format(NamedTuple):
     """The layout options that its writer takes."""
     needs_own_names: bool = False
     """Whether tensors under other names could not be written."""
+    has_header: bool = False
+    """Whether its writer stores `Target.header`."""
 
 
 ANY_LAYOUT = (*Mesh._fields, "layout")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Damaged
+from reshard._edits.slots import counters_in
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.rank_files import (
@@ -18,6 +19,7 @@ from reshard._formats.rank_files import (
 )
 from reshard._formats.single_files import load_tree, tree_checkpoint
 from reshard._layout.files import LayoutFile
+from reshard._layout.grids import Placement
 
 _RANK_FILES = r"(?!\.).*\d.*\.(pt|pth|bin|safetensors|pdparams)"
 _IN_RANK_FOLDERS = r"(?!\.).*\d.*/(?!\.).*\.(pt|pth|bin|safetensors|pdparams)"
@@ -31,6 +33,7 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
         for name in names
     ]
     firsts = {name: entry for rank in reversed(ranks) for name, entry in rank.entries.items()}
+    counters = _counters(ranks)
     entries = []
     for name in dict.fromkeys(name for rank in ranks for name in rank.entries):
         pieces = [
@@ -39,17 +42,35 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
             if name in rank.entries and rank.entries[name].is_tensor
         ]
         first = firsts[name]
-        entries.append(
-            _joined(first, pieces, names, layout, inventory) if first.is_tensor else first
-        )
+        if first.is_tensor:
+            placement = layout.placement(
+                name, first.parameter, first.tensor.shape, name in counters
+            )
+            first = _joined(first, pieces, names, layout, placement, inventory)
+        entries.append(first)
     shells = {path: shell for rank in ranks for path, shell in rank.nesting.shells.items()}
     return inventory.checkpoint(
         "torch",
         entries,
         replace(ranks[0].nesting, shells=shells),
         ranks=len(names),
+        extras=ranks[0].extras,
         warnings=tuple(layout.unused([entry for entry in entries if entry.is_tensor])),
     )
+
+
+def _counters(ranks: Sequence[Checkpoint]) -> set[str]:
+    """The state that each rank has whole. A rank's share of a weight may also be one element."""
+    counters, larger = set[str](), set[str]()
+    for rank in ranks:
+        counters |= counters_in(rank)
+        for entry in (entry for entry in rank.tensors() if entry.parameter is not None):
+            weight = rank.entries.get(entry.parameter or "", entry)
+            if entry.tensor.shape not in ((), (1,)):
+                larger.add(entry.name)
+            elif weight.is_tensor and weight.tensor.shape != entry.tensor.shape:
+                counters.add(entry.name)
+    return counters - larger
 
 
 def _rank_files(source: Source, layout: LayoutFile) -> list[str]:
@@ -68,10 +89,10 @@ def _joined(
     pieces: Sequence[Local],
     files: Sequence[str],
     layout: LayoutFile,
+    placement: Placement,
     inventory: Inventory,
 ) -> Entry:
     name, dtype, shape = entry.name, entry.tensor.dtype, entry.tensor.shape
-    placement = layout.placement(name, entry.parameter, shape)
     positions = list(layout.grid.positions())
     for axis in {split.axis for split in placement.splits}:
         along = {split.along for split in placement.splits if split.axis == axis}

@@ -6,19 +6,25 @@ from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
 from reshard._containers.safetensors import is_safetensors
-from reshard._core.box import is_shape
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.box import Box, is_shape
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.dtypes import DTYPES
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged
 from reshard._core.shards import Shard
 from reshard._core.spans import start_of
 from reshard._formats.registry import FORMAT_NAMES
+from reshard._formats.remarks import Remarks, parsed_remarks, with_remarks
 from reshard._layout.blocks import even_count
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-VERSION = 1
+VERSIONS = _PLAIN, _EXTENDED = 1, 2
+"""A file has version 2 only if it needs it: for tensors beside the model, for optimizer state that
+has no digest, or for remarks."""
+DIGESTS_ALONE = "digests of version 1"
+"""In `Checkpoint.extras`: set if it would not show whether its source had anything but weights and
+optimizer tensors."""
 DIGESTS = "digests"
 """In `Checkpoint.extras`: the digests by name, if it stands for a digest file."""
 
@@ -26,7 +32,7 @@ _KIND_OF_FILE = "reshard-digests"
 _MOST_COLUMN_BLOCKS = 4096
 
 
-def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str]) -> bytes:
+def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str], remarks: Remarks) -> bytes:
     tensors: dict[str, dict[str, Any]] = {}
     for name, digest in sorted(digests.items()):
         entry = checkpoint.entries[name]
@@ -37,11 +43,34 @@ def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str]) -> bytes:
             "digest": digest,
             **({"parameter": entry.parameter, "slot": entry.slot} if entry.parameter else {}),
         }
-        # The order of Paddle's fused columns depends on this.
-        if checkpoint.format == "paddle" and len(entry.tensor.shape) == 2:
-            tensors[name]["column_blocks"] = even_count((s.box for s in entry.shards), 1) or 1
-    about = {"format": _KIND_OF_FILE, "version": VERSION, "algorithm": "xxh3-128"}
-    return json_bytes({**about, "source_format": checkpoint.format, "tensors": tensors})
+        if _has_column_blocks(checkpoint, entry):
+            tensors[name]["column_blocks"] = len(recorded_boxes(checkpoint, entry))
+    values = [entry.name for entry in checkpoint.of_kind(Kind.OPTIMIZER) if not entry.is_tensor]
+    additions = {"optimizer_values": values, "remarks": remarks.fields()}
+    additions = {key: value for key, value in additions.items() if value}
+    is_plain = not additions and all(about["kind"] != Kind.OTHER for about in tensors.values())
+    return json_bytes(
+        {
+            "format": _KIND_OF_FILE,
+            "version": _PLAIN if is_plain else _EXTENDED,
+            "algorithm": "xxh3-128",
+            "source_format": checkpoint.format,
+            **additions,
+            "tensors": tensors,
+        }
+    )
+
+
+def recorded_boxes(checkpoint: Checkpoint, entry: Entry) -> list[Box]:
+    """The shards that a digest file keeps of a tensor."""
+    if not _has_column_blocks(checkpoint, entry):
+        return [entry.tensor.box]
+    return entry.tensor.box.split(1, even_count((s.box for s in entry.shards), 1) or 1)
+
+
+def _has_column_blocks(checkpoint: Checkpoint, entry: Entry) -> bool:
+    """The order of Paddle's fused columns depends on them."""
+    return checkpoint.format == "paddle" and len(entry.tensor.shape) == 2
 
 
 def is_digest_file(path: str, reader: Reader) -> bool:
@@ -58,20 +87,25 @@ def read_digests(path: str, reader: Reader) -> Checkpoint:
     saved = read_object(path, reader)
     if saved.get("format") != _KIND_OF_FILE:
         raise CheckpointError(f"{path} is neither a checkpoint nor a file from `verify --save`.")
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in VERSIONS:
         raise CheckpointError(
             f"{path} is a digest file of version {saved.get('version')!r:.20}, and this reshard "
-            f"reads version {VERSION}. Upgrade reshard."
+            f"reads up to version {_EXTENDED}. Upgrade reshard."
         )
     try:
         entries = {name: _entry(name, about, path) for name, about in saved["tensors"].items()}
         digests = {name: about["digest"].lower() for name, about in saved["tensors"].items()}
+        for name in map(str, saved.get("optimizer_values", ())):
+            entries[name] = Entry(name, Kind.OPTIMIZER, Tree(None))
+        remarks = parsed_remarks(saved["remarks"], path) if "remarks" in saved else Remarks()
     except (AttributeError, KeyError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{path} is a damaged digest file: {cause!r}.") from cause
     source = saved.get("source_format")
-    return Checkpoint(
-        source if source in FORMAT_NAMES else "hf", path, entries, {}, extras={DIGESTS: digests}
-    )
+    extras: dict[str, Any] = {DIGESTS: digests}
+    if saved["version"] == _PLAIN:
+        extras[DIGESTS_ALONE] = True
+    format_name = source if source in FORMAT_NAMES else "hf"
+    return with_remarks(Checkpoint(format_name, path, entries, {}, extras=extras), remarks)
 
 
 def _entry(name: str, about: Any, path: str) -> Entry:

@@ -14,6 +14,7 @@ from reshard._formats.configs import find_config, folders_for_side_files
 from reshard._formats.contract import Format, Source
 from reshard._formats.hf import NUMBERED_PART
 from reshard._formats.registry import all_formats, format_named
+from reshard._formats.remarks import stored_remarks, with_remarks
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
 
@@ -47,6 +48,7 @@ def read_checkpoint(
         raise CheckpointError(mistakes.unfinished_job(unfinished))
     if checkpoint.problems and (better := mistakes.explanation(source, checkpoint.problems[0])):
         checkpoint = replace(checkpoint, problems=(better, *checkpoint.problems[1:]))
+    checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
     beside = folders_for_side_files(source.folder, path)
     checkpoint = replace(checkpoint, config=checkpoint.config or source.config, surroundings=beside)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):

@@ -12,8 +12,10 @@ from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from reshard._formats.contract import Format, Source, Target, Written
+from reshard._formats.headers import HEADER, REMARKS_KEY, USUAL, WithHeader, joined_headers
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
+from reshard._formats.side_tensors import is_average, side_tensors
 from reshard._formats.single_files import (
     first_bytes,
     load_tree,
@@ -29,7 +31,6 @@ _ENTRY_POINTS = (_WHOLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.j
 _PARTS = r"(model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin)"
 NUMBERED_PART = re.compile(r"-\d+-of-(?!0*1\.)(\d+)(?=\.)")
 """Within the name of one of several files."""
-_HEADER = {"format": "pt"}
 
 
 def detect(source: Source) -> bool:
@@ -78,11 +79,14 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
         )
     weight_map = weight_map_in(saved, source.path(index))
     held: dict[str, dict[str, Item]] = {}
-    items = []
+    items, headers = [], []
     for key, file in weight_map.items():
 
         def parse(window: Window, file: str = file) -> dict[str, Item]:
-            found, _ = flatten(load_tree(window), file)
+            root = load_tree(window)
+            if isinstance(root, WithHeader):
+                headers.append(root.header)
+            found, _ = flatten(root, file)
             refuse_wrapped_tensors(found, window.span.file)
             return held.setdefault(file, {item.place.key: item for item in found})
 
@@ -101,7 +105,8 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
         if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
             reason = f"{source.path(index)} does not list {file}, so it is older than the data."
             inventory.damage(file, f"{reason} Copy the index again.")
-    checkpoint = inventory.checkpoint("hf", *classify(items), dropped=unlisted)
+    extras = {HEADER: joined_headers(headers)} if headers else {}
+    checkpoint = inventory.checkpoint("hf", *classify(items), dropped=unlisted, extras=extras)
     if unlisted:
         return checkpoint.warn(
             f"{source.path(index)} does not list {some_of(unlisted)}. It may be older than the "
@@ -111,21 +116,28 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    checkpoint = tensors_only(checkpoint, "safetensors files")
+    checkpoint = tensors_only(checkpoint, "safetensors files", keeps_side_tensors=True)
     entries = checkpoint.tensors()
+    header = {**USUAL, **target.header}
+    if target.remarks:
+        header[REMARKS_KEY] = target.remarks
+
+    def file(name: str, group: Sequence[Entry], commits: bool = False) -> OutputFile:
+        return safetensors_file(name, {e.name: e.tensor for e in group}, header, commits)
+
     if target.file is not None:
-        return Written([_file(target.file, entries, commits=True)], checkpoint)
+        return Written([file(target.file, entries, commits=True)], checkpoint)
     if settings := checkpoint.extras.get(ADAPTER_CONFIG):
         copy = copied_file(ADAPTER_CONFIG, settings, files.file_size(settings) or 0)
-        return Written([copy, _file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
+        return Written([copy, file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
     if target.like is not None:
         groups = _grouped_as_stored(entries)
     else:
         groups = list(grouped_by_size(entries, target.max_shard_size))
     if len(groups) <= 1:
-        return Written([_file(_WHOLE, entries, commits=True)], checkpoint)
+        return Written([file(_WHOLE, entries, commits=True)], checkpoint)
     parts = [
-        _file(f"model-{number:05d}-of-{len(groups):05d}.safetensors", group)
+        file(f"model-{number:05d}-of-{len(groups):05d}.safetensors", group)
         for number, group in enumerate(groups, 1)
     ]
     index = {
@@ -138,14 +150,18 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     return Written([*parts, OutputFile(_INDEX, json_bytes(index), commits=True)], checkpoint)
 
 
-def tensors_only(checkpoint: Checkpoint, container: str) -> Checkpoint:
-    """Weights and optimizer state. Any other tensor would be taken for a weight when read back."""
+def tensors_only(
+    checkpoint: Checkpoint, container: str, keeps_side_tensors: bool = False
+) -> Checkpoint:
+    """For a flat file, in which any tensor that is no optimizer state reads back as a weight."""
     reason = f"{container} hold only weights and optimizer tensors"
+    beside = side_tensors(checkpoint) if keeps_side_tensors else []
+    kept = {entry.name for entry in beside if not is_average(entry)}
     return checkpoint.without(
         {
             entry.name: reason
             for entry in checkpoint.entries.values()
-            if entry.kind is Kind.OTHER or not entry.is_tensor
+            if (entry.kind is Kind.OTHER or not entry.is_tensor) and entry.name not in kept
         }
     )
 
@@ -162,10 +178,6 @@ def _grouped_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:
     return [groups[file] for file in sorted(groups)]
 
 
-def _file(name: str, entries: Sequence[Entry], commits: bool = False) -> OutputFile:
-    return safetensors_file(name, {e.name: e.tensor for e in entries}, _HEADER, commits)
-
-
 FORMAT = Format(
     "hf",
     "transformers",
@@ -177,4 +189,5 @@ FORMAT = Format(
     has_index=True,
     saves=saves,
     default_state="model",
+    has_header=True,
 )

@@ -48,16 +48,20 @@ class Inventory:
     def parsed(self, name: str, parse: Callable[[Window], T], key: str = "") -> T | None:
         """What `parse` makes of a data file, found once. None if the file is damaged."""
         if name not in self._parsed:
-            path, _ = self._find(name)
-            try:
-                self._parsed[name] = parse(self.source.reader.open(path))
-            except CheckpointError as error:
-                self._parsed[name] = None
-                self.damage(name, str(error))
+            self._parsed[name] = self.parsed_once(name, parse)
         result: T | None = self._parsed[name]
         if result is None and key:
             self._damage[name].keys[key] = None
         return result
+
+    def parsed_once(self, name: str, parse: Callable[[Window], T]) -> T | None:
+        """As `parsed`, but the result is not kept."""
+        path, _ = self._find(name)
+        try:
+            return parse(self.source.reader.open(path))
+        except CheckpointError as error:
+            self.damage(name, str(error))
+            return None
 
     def damage(self, subject: str, reason: str, key: str = "") -> None:
         """Only the first reason about one subject is kept, with all the keys that it costs."""

@@ -15,13 +15,14 @@ _MODEL = re.compile(
     r"(model|module|net|network)(_?state(_dict)?|_sd|_?0)?|state_dict|weights|params"
 )
 _OPTIMIZER = re.compile(r"(.*[._])?(optim\w*|opt(_\w+)?)", re.IGNORECASE)
-_EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
-_NO_MODEL = re.compile(
+EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
+TRAINER_STATE = re.compile(
     r".*(rng|random|sched|loader|train_?state|trainer|loops|callbacks).*"
-    r"|.*(?<!re)(?<!up)(?<!down)(?<!geo)(sampler|scaler|metric).*|" + _EMA.pattern,
+    r"|.*(?<!re)(?<!up)(?<!down)(?<!geo)(sampler|scaler|metric).*",
     re.IGNORECASE,
 )
-_PARAMETER = re.compile(r"(.*[._])?(weight|bias)")
+_NO_MODEL = re.compile(f"{TRAINER_STATE.pattern}|{EMA.pattern}", re.IGNORECASE)
+PARAMETER = re.compile(r"(.*[._])?(weight|bias)")
 _SURE_SLOTS = re.compile(
     r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg"
     r"|(moment[12]?(_max)?|beta[12]_pow_acc|velocity|inf_norm)_\d+"
@@ -59,10 +60,10 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
     }
     parameters = {state.parameter for state in states.values()}
     container, names = _weights(candidates, parameters, _NO_MODEL)
-    if not any(map(_PARAMETER.fullmatch, names.values())):  # The model may be in a `train_state`.
-        wider = _weights(candidates, parameters, _EMA)
+    if not any(map(PARAMETER.fullmatch, names.values())):  # The model may be in a `train_state`.
+        wider = _weights(candidates, parameters, EMA)
         container, names = (
-            wider if any(map(_PARAMETER.fullmatch, wider[1].values())) else (container, names)
+            wider if any(map(PARAMETER.fullmatch, wider[1].values())) else (container, names)
         )
     shapes = {name: getattr(items[at].content, "shape", None) for at, name in names.items()}
 
@@ -140,7 +141,7 @@ def _container_prefix(keys: Sequence[str], parameters: Collection[str]) -> str:
         found = [name for key in keys if (name := unwrapped(key)).endswith(sample)]
         prefix = min(found, key=len, default=sample)[: -len(sample)]
         return prefix if prefix.endswith(".") else ""
-    weights = [unwrapped(key) for key in keys if _PARAMETER.fullmatch(key)]
+    weights = [unwrapped(key) for key in keys if PARAMETER.fullmatch(key)]
     for prefix in ("app.model.", "state_dict.", "model."):
         inside = [key[len(prefix) :] for key in weights if key.startswith(prefix)]
         is_sure = prefix != "model." or any(n.startswith(("model.", "lm_head.")) for n in inside)
@@ -234,7 +235,7 @@ def _model_container(
     with_parameters = {
         path[:-1]
         for path in paths
-        if _PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in parameters
+        if PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in parameters
     }
     named = {
         parent[: depth + 1]

@@ -44,6 +44,11 @@ def group_entries(checkpoint: Checkpoint) -> dict[str, Entry]:
     }
 
 
+def names_members(checkpoint: Checkpoint) -> bool:
+    """Whether its groups have `param_names`, which say whose state is at each position."""
+    return any(key.partition(".")[2] == "param_names" for key in group_entries(checkpoint))
+
+
 def form_of(checkpoint: Checkpoint) -> Form | None:
     keys = list(group_entries(checkpoint))
     if not keys or keys == [""]:
@@ -73,16 +78,18 @@ def with_groups(checkpoint: Checkpoint, groups: Sequence[Group], form: Form) -> 
     root, old = checkpoint.nesting.optimizer_root, group_entries(checkpoint).values()
     folder = next((entry.place.folder for entry in old if entry.place is not None), "")
     replaced = {entry.name for entry in old}
+    leaves = _leaves(groups, form, names_members(checkpoint))
     added = [
         Entry(dotted(path), Kind.OTHER, Tree(value), place=Place(dotted(path), path, folder))
-        for path, value in (((*root, *inner), value) for inner, value in _leaves(groups, form))
+        for path, value in (((*root, *inner), value) for inner, value in leaves)
     ]
     kept = [entry for entry in checkpoint.entries.values() if entry.name not in replaced]
     return checkpoint.with_entries([*kept, *added])
 
 
-def _leaves(groups: Sequence[Group], form: Form) -> Iterator[tuple[KeyPath, Any]]:
-    whole = [{**settings, "params": list(parameters or ())} for settings, parameters in groups]
+def _leaves(groups: Sequence[Group], form: Form, has_names: bool) -> Iterator[tuple[KeyPath, Any]]:
+    keys = _MEMBERS if has_names else _MEMBERS[:1]
+    whole = [{**settings, **{k: list(members or ()) for k in keys}} for settings, members in groups]
     if form is Form.SINGLE:
         yield (GROUPS,), whole
     elif form is Form.NESTED:

@@ -11,6 +11,7 @@ from reshard._core.checkpoint import Checkpoint, Tree
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window, start_of
 from reshard._formats.contract import Source
+from reshard._formats.headers import HEADER, WithHeader
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
 from reshard._formats.paddle.saved import load_saved
@@ -33,7 +34,10 @@ def load_tree(window: Window) -> Any:
     if is_torch_file(start):
         return load_torch(window)
     if is_safetensors(start) or file.endswith(".safetensors"):
-        return {name: Tensor(view) for name, view in read_safetensors(window).tensors.items()}
+        tensors, header = read_safetensors(window)
+        root = WithHeader((name, Tensor(view)) for name, view in tensors.items())
+        root.header = header
+        return root
     if start.startswith(b"\x80") and not file.endswith((".pt", ".pth", ".bin")):
         return load_saved(window).root
     return load_torch(window)
@@ -59,7 +63,11 @@ def tree_checkpoint(inventory: Inventory, file: str, root: Any, format_name: str
     entries, nesting = classify(items)
     nesting = replace(nesting, shells=shells)
     return inventory.checkpoint(
-        format_name, entries, nesting, owns_folder=inventory.source.file is None
+        format_name,
+        entries,
+        nesting,
+        owns_folder=inventory.source.file is None,
+        extras={HEADER: root.header} if isinstance(root, WithHeader) else {},
     )
 
 

@@ -10,6 +10,7 @@ from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
 from reshard._formats.described_ranks import read_described_ranks
+from reshard._formats.remarks import remarked
 from reshard._formats.single_files import first_bytes, read_single_file
 from reshard._formats.trees import tree_of, under_trainer_containers
 from reshard._layout.blocks import local_entries
@@ -72,7 +73,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
-    return torch_file(name, tree_of(entries, nesting, target.reader), commits=True)
+    file = torch_file(name, tree_of(entries, nesting, target.reader), commits=True)
+    return remarked(file, target.remarks)
 
 
 FORMAT = Format(

@@ -10,6 +10,7 @@ from reshard._containers.torch_load import load_torch
 from reshard._core.checkpoint import (
     Checkpoint,
     Entry,
+    IntegerKey,
     KeyPath,
     Kind,
     Nesting,
@@ -27,6 +28,8 @@ from reshard._storage.reader import Reader
 _DEEPEST = 64
 _MOST_LEAVES = 10_000_000
 _MOST_REPEATS = 50_000
+_CONTAINER_TYPES = frozenset((dict, Ordered, list))
+_TAKEN_FROM_LISTS = frozenset((dict, Ordered, Tensor))
 
 TRAINER_NESTING = Nesting(("model",), ("optimizer", "state"))
 """What torch's `get_state_dict` is commonly saved under."""
@@ -40,9 +43,8 @@ def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
     items: list[Item] = []
     shells: dict[KeyPath, Any] = {}
     views: dict[Any, Node] = {}
-    for path, leaf in _leaves(root, (), shells, file, Counter()):
-        if len(items) > _MOST_LEAVES:
-            raise CheckpointError(f"{file} holds more than {_MOST_LEAVES:,} values.")
+    _require_within_limits(root, file)
+    for path, leaf in _leaves(root, (), shells):
         place = Place(dotted(path), path)
         if not isinstance(leaf, Tensor):
             items.append(Item(place, Tree(leaf)))
@@ -56,30 +58,53 @@ def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
     return items, shells
 
 
-def _leaves(
-    value: Any, path: KeyPath, shells: dict[KeyPath, Any], file: str, visits: Counter[int]
-) -> Iterator[tuple[KeyPath, Any]]:
-    if len(path) > _DEEPEST:
-        raise CheckpointError(f"{file} nests its values more than {_DEEPEST} deep.")
+def _require_within_limits(root: Any, file: str) -> None:
+    """Checked first, since a leaf may take one byte in the file, but its item takes hundreds."""
+    visits: Counter[int] = Counter()
+    leaves, repeats, pending = 1, 0, [(root, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if not _is_container(value):
+            continue
+        visits[id(value)] += 1
+        leaves += len(value) - 1
+        if visits[id(value)] > 2:  # A few bytes can repeat a value endlessly.
+            repeats += len(value)
+        if depth >= _DEEPEST:
+            raise CheckpointError(f"{file} nests its values more than {_DEEPEST} deep.")
+        if repeats > _MOST_REPEATS:
+            raise CheckpointError(
+                f"{file} repeats its own values more than {_MOST_REPEATS:,} times."
+            )
+        if leaves > _MOST_LEAVES:
+            raise CheckpointError(f"{file} holds more than {_MOST_LEAVES:,} values.")
+        children = value.values() if isinstance(value, dict) else value
+        if not _CONTAINER_TYPES.isdisjoint(map(type, children)):
+            pending += ((c, depth + 1) for c in children if type(c) in _CONTAINER_TYPES)
+
+
+def _is_container(value: Any) -> bool:
+    if type(value) is list:
+        return not _TAKEN_FROM_LISTS.isdisjoint(map(type, value))
+    return isinstance(value, dict) and bool(value)
+
+
+def _leaves(value: Any, path: KeyPath, shells: dict[KeyPath, Any]) -> Iterator[tuple[KeyPath, Any]]:
     children: Iterable[tuple[Any, Any]]
     if isinstance(value, dict) and (value or not path):
         shells[path] = Ordered((), value.attributes) if isinstance(value, Ordered) else {}
-        children = value.items()
-    elif type(value) is list and any(isinstance(item, dict | Tensor) for item in value):
+        children = ((IntegerKey(k) if type(k) is int else k, v) for k, v in value.items())
+    elif _is_container(value):
         shells[path], children = [], enumerate(value)
     else:
         yield path, value
         return
-    visits[id(value)] += 1
-    visits[0] += len(value) * (visits[id(value)] > 2)  # A few bytes can repeat a value endlessly.
-    if visits[0] > _MOST_REPEATS:
-        raise CheckpointError(f"{file} repeats its own values more than {_MOST_REPEATS:,} times.")
     for key, child in children:
-        yield from _leaves(child, (*path, key), shells, file, visits)
+        yield from _leaves(child, (*path, key), shells)
 
 
 def rebuild(leaves: Iterable[tuple[KeyPath, Any]], shells: Mapping[KeyPath, Any]) -> Any:
-    """The tree with these leaves. Without a shell, a container with the keys 0..n is a list."""
+    """The tree with these leaves. Without a shell, a container of positions 0..n is a list."""
     containers: dict[KeyPath, dict[Any, Any]] = {(): {}}
     for path, leaf in leaves:
         for depth in range(1, len(path) + 1):
@@ -91,12 +116,11 @@ def rebuild(leaves: Iterable[tuple[KeyPath, Any]], shells: Mapping[KeyPath, Any]
     done: Any = None
     for path in sorted(containers, key=len, reverse=True):
         children, shell = containers[path], shells.get(path)
-        done = children
+        is_dict = isinstance(shell, dict) or IntegerKey in map(type, children)
+        done = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
         if isinstance(shell, Ordered):
-            done = Ordered(children.items(), shell.attributes)
-        elif (
-            not isinstance(shell, dict) and children and set(children) == set(range(len(children)))
-        ):
+            done = Ordered(done.items(), shell.attributes)
+        elif not is_dict and children and set(children) == set(range(len(children))):
             done = [children[position] for position in range(len(children))]
         if path:
             containers[path[:-1]][path[-1]] = done

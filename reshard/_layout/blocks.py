@@ -84,6 +84,15 @@ def even_count(boxes: Iterable[Box], axis: int) -> int | None:
     return max(len(runs), 1) if len({length for _, length in runs}) <= 1 else None
 
 
+def ranks_gather_parts(blocks: Iterable[Block], axis: int) -> bool:
+    """Where a rank holds a block of each part, the whole tensor is not in rank order."""
+    starts: dict[int, set[int]] = {}
+    for box, ranks in blocks:
+        for rank in ranks:
+            starts.setdefault(rank, set()).add(box.offset[axis])
+    return len(starts) > 1 and all(len(held) > 1 for held in starts.values())
+
+
 class Dealt(NamedTuple):
     """Who stores each block of a tensor. Tensors that are cut alike have the same object."""
 

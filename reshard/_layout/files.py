@@ -1,25 +1,25 @@
 """Layout files, which say how the tensors of any model are cut."""
 
-import fnmatch
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
+from reshard._core.globs import GlobSet
 from reshard._layout.blocks import Block, Layout
 from reshard._layout.grids import Grid, Placement, Split, blocks_on
+from reshard._layout.limits import MOST_RANKS
 
 VERSION = 1
-_MOST_RANKS = 100_000
+_MOST_SUGGESTIONS, _MOST_NAMES_SEARCHED = 3, 2000
 
 
 class Rule(NamedTuple):
     glob: str
-    matches: Callable[[str], object]
     placement: Placement
 
 
@@ -27,18 +27,18 @@ class LayoutFile(NamedTuple):
     path: str
     grid: Grid
     rules: Sequence[Rule]
+    globs: GlobSet
+    """Those of the rules."""
 
-    def rule_for(self, *names: str | None) -> Rule | None:
-        known = [name for name in names if name is not None]
-        fitting = (r for r in self.rules if any(n == r.glob or r.matches(n) for n in known))
-        return next(fitting, None)
-
-    def placement(self, name: str, parameter: str | None, shape: Shape) -> Placement:
-        """Optimizer state goes with its weight, and its single numbers are not cut."""
-        rule = self.rule_for(name, parameter)
-        if rule is None:
+    def placement(
+        self, name: str, parameter: str | None, shape: Shape, is_counter: bool = False
+    ) -> Placement:
+        """Optimizer state goes with its weight. A counter, such as its step, is not cut."""
+        position = min(self.globs.match(name, parameter), default=None)
+        if position is None:
             return Placement()
-        if parameter is not None and shape in ((), (1,)):
+        rule = self.rules[position]
+        if is_counter:
             return Placement(at=rule.placement.at)
         splits = []
         for split in rule.placement.splits:
@@ -69,19 +69,21 @@ class LayoutFile(NamedTuple):
 
     def unused(self, entries: Sequence[Entry]) -> list[str]:
         """A warning for each rule that decides nothing, since a typo would replicate silently."""
-        used = {self.rule_for(entry.name, entry.parameter) for entry in entries}
+        used = {min(self.globs.match(e.name, e.parameter), default=None) for e in entries}
+        idle = [rule.glob for position, rule in enumerate(self.rules) if position not in used]
+        names = [entry.name for entry in entries[:_MOST_NAMES_SEARCHED]]
         return [
-            f"{self.path}: {rule.glob!r} matches no tensor that an earlier entry has not taken."
-            + suggestion(rule.glob, (entry.name for entry in entries[:2000]))
-            for rule in self.rules
-            if rule not in used
+            f"{self.path}: {glob!r} matches no tensor that an earlier entry has not taken."
+            + (suggestion(glob, names) if number < _MOST_SUGGESTIONS else "")
+            for number, glob in enumerate(idle)
         ]
 
-    def layout(self) -> Layout:
+    def layout(self, counters: Collection[str]) -> Layout:
         def blocks(entry: Entry) -> Sequence[Block]:
-            placement = self.placement(entry.name, entry.parameter, entry.tensor.shape)
-            self.require_parts_fit(entry.name, placement, entry.tensor.shape)
-            return blocks_on(self.grid, placement, entry.tensor.shape)
+            name, shape = entry.name, entry.tensor.shape
+            placement = self.placement(name, entry.parameter, shape, name in counters)
+            self.require_parts_fit(name, placement, shape)
+            return blocks_on(self.grid, placement, shape)
 
         return Layout(self.grid.ranks, blocks)
 
@@ -101,8 +103,8 @@ def parse_layout(content: bytes, path: str) -> LayoutFile:
             )
         sizes = _numbers(document.get("mesh"), "[mesh]")
         grid = Grid(tuple(sizes.items()))
-        if not sizes or min(sizes.values()) < 1 or grid.ranks > _MOST_RANKS:
-            raise ValueError(f"[mesh] needs sizes from 1 up, and at most {_MOST_RANKS:,} ranks")
+        if not sizes or min(sizes.values()) < 1 or grid.ranks > MOST_RANKS:
+            raise ValueError(f"[mesh] needs sizes from 1 up, and at most {MOST_RANKS:,} ranks")
         tables = document.get("tensors", [])
         if not isinstance(tables, list):
             raise ValueError("each entry must start with [[tensors]], in double brackets")
@@ -111,7 +113,7 @@ def parse_layout(content: bytes, path: str) -> LayoutFile:
         raise ConversionError(
             f"{path}: {str(cause).rstrip('.')}" + "." * (str(cause)[-1] != "?")
         ) from None
-    return LayoutFile(path, grid, rules)
+    return LayoutFile(path, grid, rules, GlobSet([rule.glob for rule in rules]))
 
 
 def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
@@ -140,8 +142,7 @@ def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
         fused = next(iter(split))
         first = Split(fused, split[fused], tuple(parts))
         splits = [first, *(other for other in splits if other.along != fused)]
-    matches = re.compile(fnmatch.translate(glob)).match
-    return Rule(glob, matches, Placement(tuple(splits), tuple(at.items())))
+    return Rule(glob, Placement(tuple(splits), tuple(at.items())))
 
 
 def _numbers(table: Any, where: str) -> dict[str, int]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reshard._core.errors import ConversionError
 
+MOST_RANKS = 100_000
 _MOST_SUGGESTED = 1024
 
 

@@ -171,3 +171,42 @@ def lexicon_for(model: Model, shapes: Mapping[str, Shape | None], likely: str) -
     lexicon, (named, fitting, is_likely, _) = candidates[best], scores[best]
     is_guess = lexicon.root in older and not is_likely and fitting < named
     return lexicon if 2 * named > len(shapes) and not is_guess else None
+
+
+class Rival(NamedTuple):
+    naming: Naming
+    name: str
+    """Of a tensor that would mean something else in it."""
+
+
+def rival_of(lexicon: Lexicon, shapes: Mapping[str, Shape | None]) -> Rival | None:
+    """Another framework's naming that explains the same names and shapes with other packing."""
+    for naming in NAMINGS.values():
+        if naming.framework != lexicon.naming.framework:
+            other = Lexicon(lexicon.model, naming, lexicon.root)
+            if (name := _packed_otherwise(lexicon, other, shapes)) is not None:
+                return Rival(naming, name)
+    return None
+
+
+def _packed_otherwise(
+    own: Lexicon, other: Lexicon, shapes: Mapping[str, Shape | None]
+) -> str | None:
+    """None also if any name or shape tells the two apart."""
+    found = None
+    for name, shape in shapes.items():
+        packing, rival = (_packing(lexicon, name, shape) for lexicon in (own, other))
+        if packing is not None and rival is None:
+            return None
+        if packing is not None and packing != rival:
+            found = found or name
+    return found
+
+
+def _packing(lexicon: Lexicon, name: str, shape: Shape | None) -> object:
+    """None unless the naming has a tensor of this name and shape."""
+    match = lexicon.match(name, shape)
+    if match is None or not lexicon.fits(match.spelling, match.parameter, shape):
+        return None
+    spelling = match.spelling
+    return spelling.modules, spelling.order, spelling.transposed and len(shape or ()) > 1

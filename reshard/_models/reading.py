@@ -10,6 +10,7 @@ from reshard._core.checkpoint import UNLISTED, Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.bundles import OWN, Slot, entries_by_key, shaped_alike
 from reshard._edits.quantization import packed_tensors
+from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import even_count
 from reshard._models.lexicon import Lexicon, Match, lexicon_for
 from reshard._models.model import Model
@@ -54,9 +55,15 @@ class Reading:
         )
 
     def ranks(self, match: Match) -> int:
-        """For how many tensor ranks a fused tensor was laid out. A bias goes by its weight."""
+        """For how many tensor ranks a fused tensor was laid out."""
         if match.spelling.order is not Order.BY_RANK:
             return 1
+        own = shaped_alike(self.entries.get(self.lexicon.name(match), {})).values()
+        noted = (rank_order(self.checkpoint, entry.tensor) for entry in own)
+        return next(filter(None, noted), None) or self.cuts(match)
+
+    def cuts(self, match: Match) -> int:
+        """How many tensor ranks share a fused tensor now. A bias goes by its weight."""
         name = self.lexicon.name(match._replace(parameter="weight"))
         for entry in shaped_alike(self.entries.get(name, {})).values():
             count = even_count((s.box for s in entry.shards), int(match.spelling.transposed))

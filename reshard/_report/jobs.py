@@ -1,10 +1,9 @@
 """The closing summaries of the commands that move data, and the plan of a dry run."""
 
-from collections import Counter
-
 from reshard._api.results import DeltaReport, Report, VerifyReport
 from reshard._core.sizes import format_size
 from reshard._report.folding import fold, without_numbers
+from reshard._report.naming import named_by_reason
 from reshard._report.tables import counted, shortened, table
 
 _MOST_FILES = 20
@@ -18,8 +17,7 @@ def job_lines(report: Report) -> list[str]:
     )
     if report.dry_run:
         return [*report.notes, f"Would write {what}", *_plan(report)]
-    reasons = Counter(report.dropped.values())
-    left_out = [f"Left out {count:,}: {reason}" for reason, count in reasons.items()]
+    left_out = named_by_reason("Left out", report.dropped)
     return [*report.notes, f"Wrote {what} in {report.seconds:.1f} s", *left_out]
 
 
@@ -39,7 +37,7 @@ def verify_lines(report: VerifyReport, other: str | None) -> list[str]:
             f"{counted(len(report.digests), 'tensor')}: whole{same} "
             f"({format_size(report.bytes_read)} read in {report.seconds:.1f} s)"
         )
-    return lines
+    return [*lines, *named_by_reason("Did not compare", report.not_compared)]
 
 
 def delta_lines(report: DeltaReport, is_new: bool) -> list[str]:
@@ -58,6 +56,9 @@ def delta_lines(report: DeltaReport, is_new: bool) -> list[str]:
 def _plan(report: Report) -> list[str]:
     files = table([(name, format_size(size)) for name, size in report.files.items()])
     lines = shortened(files, _MOST_FILES, " (--json lists all)")
+    if report.replaced:
+        fates = {True: "written anew", False: "deleted"}
+        lines += ["Replaced:", *table([(n, fates[n in report.files]) for n in report.replaced])]
     if report.renamed:
         lines += ["Made from:", *table(_renames(report))]
     if report.dropped:

@@ -8,7 +8,8 @@ from reshard._core.dtypes import needs_scale
 from reshard._core.errors import some_of
 from reshard._core.graph import Node
 from reshard._edits.bundles import OWN, ScalarReader, Slot, bundle_of, entries_by_key, shaped_alike
-from reshard._layout.blocks import Block, Layout
+from reshard._edits.rank_order import rank_order
+from reshard._layout.blocks import Block, Layout, even_count
 from reshard._rules.counts import Count, Stored, count_written
 from reshard._rules.evaluation import Evaluation, Inputs
 from reshard._rules.expansion import Step, Term, expand
@@ -116,12 +117,22 @@ def _stored(side: str, checkpoint: Checkpoint, by_key: _ByKey, setting: Setting)
 
     def blocks(key: str) -> dict[str, Sequence[Block]]:
         return {
-            entry.name: [Block(shard.box, (shard.rank,)) for shard in entry.shards]
+            entry.name: _in_rank_order(entry, rank_order(checkpoint, entry.tensor))
             for entry in shaped_alike(by_key[key]).values()
             if entry.shards and is_in_rank_order
         }
 
     return Stored(side, by_key, blocks)
+
+
+def _in_rank_order(entry: Entry, order: int | None) -> list[Block]:
+    """Its shards or, if it has been cut anew since it was fused, those that it had then."""
+    blocks = [Block(shard.box, (shard.rank,)) for shard in entry.shards]
+    axis = len(entry.tensor.shape) - 1
+    is_uncut_bias = axis == 0 and order == 1  # Its module may be fused along its rows instead.
+    if order is None or is_uncut_bias or even_count((box for box, _ in blocks), axis) == order:
+        return blocks
+    return [Block(box, (rank,)) for rank, box in enumerate(entry.tensor.box.split(axis, order))]
 
 
 def _written_counts(

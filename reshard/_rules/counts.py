@@ -3,14 +3,14 @@
 A fused name may be an intermediate, so its axis is followed through the steps to a stored tensor.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, suggestion
 from reshard._edits.bundles import Bundle
-from reshard._layout.blocks import Block, even_count
+from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 from reshard._rules.flow import Link, Value
 from reshard._rules.operations import Verb
 
@@ -114,7 +114,7 @@ def _along(name: str, blocks: Sequence[Block], axis: int | None) -> int:
     blocks = [block for block in blocks if 0 not in block.box.shape]
     if axis is None or any(axis >= len(block.box.shape) for block in blocks):
         return max(len({block.box for block in blocks}), 1)
-    if _ranks_gather_parts(blocks, axis):
+    if ranks_gather_parts(blocks, axis):
         return 1
     count = even_count((block.box for block in blocks), axis)
     if count is None:
@@ -123,15 +123,6 @@ def _along(name: str, blocks: Sequence[Block], axis: int | None) -> int:
             "does. Use a plain split or concat, or a checkpoint that is not cut there."
         )
     return count
-
-
-def _ranks_gather_parts(blocks: Iterable[Block], axis: int) -> bool:
-    """Where a rank holds a block of each part, the whole tensor is not in rank order."""
-    starts: dict[int, set[int]] = {}
-    for box, ranks in blocks:
-        for rank in ranks:
-            starts.setdefault(rank, set()).add(box.offset[axis])
-    return len(starts) > 1 and all(len(held) > 1 for held in starts.values())
 
 
 def _start(link: Link, bundles: Mapping[Value, Bundle], forwards: bool) -> _Stop:

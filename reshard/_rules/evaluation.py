@@ -183,8 +183,8 @@ class Evaluation:
                 kind = f"{tensor.dtype} {list(tensor.shape[:: -1 if is_turned else 1])}"
                 if len(link.inputs) <= _MOST_SHAPES or kind not in kinds.values():
                     kinds[value.key + "^T" * is_turned] = kind
-        shown = [f"\n  {key} is {kind}" for key, kind in kinds.items()][:_MOST_SHAPES]
-        return RuleError(str(link.step.statement.mark.error(str(error))) + "".join(shown))
+        shown = [f"  {key} is {kind}" for key, kind in kinds.items()][:_MOST_SHAPES]
+        return RuleError(*link.step.statement.mark.error(str(error)).args, *shown)
 
 
 def _contents(bundle: Bundle) -> str:

@@ -9,7 +9,13 @@ _CONTEXT = 60
 
 
 class RuleError(ConversionError):
-    """A statement is malformed, or does not fit the checkpoint."""
+    """A statement is malformed, or does not fit the checkpoint.
+
+    Each argument is a line: the message, and then any that quote the statement.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class Line(NamedTuple):
@@ -43,7 +49,7 @@ class Mark(NamedTuple):
         gutter = f"  {unit} {number}"
         where = f"{file}:{number}:{self.start + 1}" if unit == "line" else file
         return RuleError(
-            f"{where}: {message}\n"
-            f"{gutter} | {before}{shown.rstrip()}{after}\n"
-            f"{' ' * len(gutter)} | {' ' * (len(before) + self.start - first)}{carets}"
+            f"{where}: {message}",
+            f"{gutter} | {before}{shown.rstrip()}{after}",
+            f"{' ' * len(gutter)} | {' ' * (len(before) + self.start - first)}{carets}",
         )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from reshard._core.errors import CheckpointError
@@ -69,6 +71,20 @@ class Reader:
         else:
             assert isinstance(content, bytes)
             buffer[:] = memoryview(content)[start : start + len(buffer)]
+
+    @contextmanager
+    def objects_checked(self) -> Iterator[None]:
+        """Require that the objects read within this are still the ones that were opened.
+
+        A local file needs no such check, since each read of it makes one.
+        """
+        started = time.monotonic_ns()
+        try:
+            yield
+        finally:
+            reads = self._remote.last_reads.copy()
+            if urls := [u for u, at in reads.items() if at >= started and u in self.sources.seen]:
+                self.sources.require_unchanged(urls)
 
     def window(self, span: Span) -> ReaderWindow:
         if span.length < 0 and isinstance(span.source, Encoded):

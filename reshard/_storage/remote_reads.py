@@ -1,6 +1,7 @@
 """Ranged reads of objects, where each request costs a round trip."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,9 +21,17 @@ class RemoteReads:
         self.bytes_read = 0
         self._lock, self._last = threading.Lock(), threading.local()
         self._expected: dict[tuple[str, int, int], bytes] = {}
+        self.last_reads: dict[str, int] = {}
+        """When a read of each object last ended, by `time.monotonic_ns`."""
 
     def read_into(self, url: str, offset: int, buffer: memoryview, size: int | None) -> None:
         """A parser's small read also fetches what is near, if the object's `size` is known."""
+        try:
+            self._read_into(url, offset, buffer, size)
+        finally:
+            self.last_reads[url] = time.monotonic_ns()
+
+    def _read_into(self, url: str, offset: int, buffer: memoryview, size: int | None) -> None:
         stop = offset + len(buffer)
         if (content := self._expected.pop((url, offset, stop), None)) is not None:
             buffer[:] = content

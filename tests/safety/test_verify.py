@@ -93,7 +93,7 @@ def test_a_digest_file_of_version_1(cli, tmp_path):
     }
     (tmp_path / "digests").write_text(json.dumps(saved))
     cli("verify", tmp_path / "in.safetensors", tmp_path / "digests")
-    (tmp_path / "digests").write_text(json.dumps(saved | {"version": 2}))
+    (tmp_path / "digests").write_text(json.dumps(saved | {"version": 3}))
     assert (
         "Upgrade"
         in cli("verify", tmp_path / "in.safetensors", tmp_path / "digests", status=1).stdout

@@ -15,6 +15,7 @@ from reshard._containers.pickles.inert import (
     global_of,
     stand_in,
 )
+from reshard._containers.pickles.scan import LENGTH_WIDTHS
 from reshard._core import ops
 from reshard._core.errors import ConversionError
 from reshard._core.output import Payload
@@ -124,10 +125,8 @@ class Emitter:
         elif isinstance(value, bytes):
             self._call(Global("_codecs", "encode"), value.decode("latin-1"), "latin1")
         elif isinstance(value, Unread):
-            size = value.span.length
-            head = (
-                pickle.BINUNICODE8 + struct.pack("<Q", size) if value.is_text else bytes_head(size)
-            )
+            width = LENGTH_WIDTHS.get(value.opcode)
+            head = value.opcode + value.span.length.to_bytes(width, "little") if width else b""
             self.splice(Payload(value.span.file, ops.raw_bytes(value.span), head))
         elif isinstance(value, set | frozenset | bytearray):
             content = bytes(value) if isinstance(value, bytearray) else sorted(value, key=repr)

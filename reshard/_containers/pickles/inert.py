@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -111,10 +112,15 @@ class Tensor(Sealed):
 class Unread(Sealed):
     """A long run of bytes or of UTF-8 text that was left in its file."""
 
-    __slots__ = ("is_text", "span")
+    __slots__ = ("opcode", "span")
 
-    def __init__(self, span: Span, is_text: bool) -> None:
-        self.span, self.is_text = span, is_text
+    def __init__(self, span: Span, opcode: bytes) -> None:
+        self.span, self.opcode = span, opcode
+        """The one that precedes the run's length. With none, the run is itself opcodes."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.opcode in (pickle.BINUNICODE, pickle.BINUNICODE8)
 
 
 class Size(tuple[int, ...]):

@@ -16,7 +16,7 @@ from reshard._containers.pickles.inert import (
     checked_shape,
     stand_in,
 )
-from reshard._containers.pickles.scan import Callback, Scanner
+from reshard._containers.pickles.scan import LONG_RUN, RUNS, Callback, Scanner
 from reshard._core.errors import CheckpointError, Error
 from reshard._core.spans import Window
 
@@ -42,13 +42,16 @@ class Dialect(NamedTuple):
     known: Mapping[tuple[str, str], Any] = {}
     """What to use for a global, by module and name. A pickle must not be able to alter it."""
     persistent_load: Callable[[Any], Any] | None = None
-    leave_long_runs: bool = False
-    """Whether long bytes and text become `Unread`."""
+    left_from: Mapping[bytes, int] = {}
+    """By opcode: the length from which a run of bytes or text becomes `Unread`."""
+
+
+LONG_RUNS = dict.fromkeys(RUNS, LONG_RUN)
 
 
 def load(window: Window, dialect: Dialect, start: int = 0) -> tuple[Any, int]:
     """The object pickled at `start`, and the position after it."""
-    scanner = Scanner(window, start, dialect.leave_long_runs)
+    scanner = Scanner(window, start, dialect.left_from)
     unpickler = _Unpickler(io.BufferedReader(_Blocks(scanner.blocks())), scanner, window, dialect)
     try:
         return unpickler.load(), scanner.position
@@ -119,7 +122,7 @@ class _Unpickler(pickle.Unpickler):
             self._check_tuple(call[0], 1)
             return call[0]
         if kind != Callback.PERSISTENT_ID:
-            return Unread(self._span.part(call[0], call[1]), kind == Callback.TEXT)
+            return Unread(self._span.part(call[0], call[1]), bytes([call[2]]))
         if self._dialect.persistent_load is None:
             raise ValueError("it refers to data outside itself")
         return self._dialect.persistent_load(call[0])

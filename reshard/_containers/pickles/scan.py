@@ -10,7 +10,7 @@ of bytes can be replaced in the same way by their position.
 import pickle
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cache
 
@@ -23,16 +23,17 @@ class Callback(IntEnum):
 
     TUPLE = 0
     PERSISTENT_ID = 1
-    BYTES = 2
-    TEXT = 3
+    RUN = 2
 
 
 _FIRST_READ, _LONGEST_READ = 4 * KIB, MIB
 _LOOKAHEAD = 300  # More than any opcode with a one-byte length.
-_LONG_TEXT = 4 * KIB
+LONG_RUN = 4 * KIB
 _LONGEST_NAME = 1000
 _TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
-_LENGTH_WIDTHS = {
+BYTES = (pickle.BINBYTES, pickle.BINBYTES8)
+RUNS = (*BYTES, pickle.BYTEARRAY8, pickle.BINUNICODE, pickle.BINUNICODE8)
+LENGTH_WIDTHS = {
     pickle.BINBYTES: 4,
     pickle.BINBYTES8: 8,
     pickle.BINUNICODE: 4,
@@ -77,8 +78,8 @@ _CHECK_TUPLE = _call_back(Callback.TUPLE)
 class Scanner:
     """Raises ValueError for what is not a pickle of protocol 2 or later."""
 
-    def __init__(self, window: Window, start: int, leave_long_runs: bool) -> None:
-        self._window, self._leave_long_runs = window, leave_long_runs
+    def __init__(self, window: Window, start: int, left_from: Mapping[bytes, int]) -> None:
+        self._window, self._left_from = window, left_from
         self._start = self.position = start
         """After `blocks` has ended, the first byte past the pickle."""
         self._ended = False
@@ -139,22 +140,18 @@ class Scanner:
             if int.from_bytes(read(1, 4), "little") > base + at - self._start:
                 raise ValueError(f"the memo index at byte {base + at:,} is too large")
             return read(0, 5), 5
-        if opcode not in _LENGTH_WIDTHS:
+        if opcode not in LENGTH_WIDTHS:
             if at + _LOOKAHEAD > len(data) and opcode in b"KMJhjqG\x80":
                 raise EOFError
             raise ValueError(f"byte {base + at:,} is {opcode.hex()}, which is no binary opcode")
-        head = 1 + _LENGTH_WIDTHS[opcode]
+        head = 1 + LENGTH_WIDTHS[opcode]
         length = int.from_bytes(read(1, head - 1), "little")
         if base + at + head + length > self._window.span.length:
             raise EOFError
-        is_bytes = opcode in (pickle.BINBYTES, pickle.BINBYTES8)
-        is_long_text = opcode in (pickle.BINUNICODE, pickle.BINUNICODE8) and length >= _LONG_TEXT
-        if not self._leave_long_runs or not (is_bytes or is_long_text):
+        if length < self._left_from.get(opcode, length + 1):
             return read(0, head + length), head + length
         if length > _FIRST_READ:
             self._read_size = _FIRST_READ
-        numbers = b"".join(
-            struct.pack("<cBq", pickle.LONG1, 8, n) for n in (base + at + head, length)
-        )
-        kind = Callback.BYTES if is_bytes else Callback.TEXT
-        return numbers + _call_back(kind, pickle.TUPLE3), head + length
+        numbers = (base + at + head, length, opcode[0])
+        pushed = b"".join(struct.pack("<cBq", pickle.LONG1, 8, number) for number in numbers)
+        return pickle.MARK + pushed + _call_back(Callback.RUN, pickle.TUPLE), head + length

@@ -8,13 +8,16 @@ from reshard._containers.pickles.inert import Record, checked_shape
 from reshard._containers.pickles.load import Dialect, load
 from reshard._containers.torch_load import dtype_named
 from reshard._core.box import Box, Shape
-from reshard._core.checkpoint import KeyPath, dotted
+from reshard._core.checkpoint import IntegerKey, KeyPath, dotted
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
 
 METADATA_MODULE = "torch.distributed.checkpoint.metadata"
 STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"
+INTEGER_KEYS = "reshard_integer_keys"
+"""An attribute of the index: the flat keys that end in an integer key of a dict, which torch's
+paths hold as text."""
 _ZSTD = "stream.zstd/1"
 
 
@@ -64,6 +67,8 @@ def read_index(window: Window) -> Index:
         places = _places(attributes.pop("storage_data"), window.span.file)
         paths = attributes.pop("planner_data", None)
         described = _described(attributes.pop("state_dict_metadata"), places, paths)
+        if integers := set(attributes.pop(INTEGER_KEYS, ())):
+            described = (_with_integer_keys(key, integers) for key in described)
         return Index(list(described), attributes)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
@@ -116,3 +121,13 @@ def _path(key: str, path: Any) -> KeyPath | None:
     """A custom planner may keep anything in `planner_data`."""
     is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
     return path if is_path and path and dotted(path) == key else None
+
+
+def _with_integer_keys(described: Described, integers: set[str]) -> Described:
+    if (path := described.path) is None:
+        return described
+    steps = (
+        IntegerKey(str(step)) if dotted(path[: depth + 1]) in integers else step
+        for depth, step in enumerate(path)
+    )
+    return described._replace(path=tuple(steps))

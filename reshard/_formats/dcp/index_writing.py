@@ -2,16 +2,16 @@
 
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.emit import Emitter, integer, integers, new, text
 from reshard._containers.pickles.inert import Global, stand_in
 from reshard._core.box import Box, Shape
-from reshard._core.checkpoint import Place
+from reshard._core.checkpoint import IntegerKey, Place, dotted
 from reshard._core.dtypes import DType
-from reshard._formats.dcp.index import METADATA_MODULE, STORAGE_MODULE
+from reshard._formats.dcp.index import INTEGER_KEYS, METADATA_MODULE, STORAGE_MODULE
 
 _POSITION = struct.Struct("<cBq")
 """Always eight bytes, so that the size of the index does not depend on it."""
@@ -46,6 +46,8 @@ class IndexWriter(Emitter):
         self._before = [*self._parts, self._taken()]
         paths = {place.key: _path(place) for place, _ in keys}
         usual = {"planner_data": paths, "storage_meta": None, "version": "1.0.0"}
+        if numbered := _integer_keys(place for place, _ in keys):
+            attributes = {**attributes, INTEGER_KEYS: numbered}
         for field, value in {**usual, **attributes}.items():
             self.value(field)
             self.value(value)
@@ -143,6 +145,18 @@ def _path(place: Place) -> tuple[str | int, ...]:
     return tuple(
         step if type(step) is int and before != "state" else str(step)
         for before, step in zip((None, *path), path, strict=False)
+    )
+
+
+def _integer_keys(places: Iterable[Place]) -> list[str]:
+    paths = (place.path for place in places if place.path and IntegerKey in map(type, place.path))
+    return sorted(
+        {
+            dotted(path[: depth + 1])
+            for path in paths
+            for depth, step in enumerate(path)
+            if type(step) is IntegerKey
+        }
     )
 
 

@@ -17,6 +17,7 @@ from reshard._core.spans import Span
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
+from reshard._formats.remarks import remarked
 from reshard._formats.trees import by_folder, under_trainer_containers, value_of
 from reshard._layout.blocks import Layout, dealing, fsdp_layout
 from reshard._storage import files
@@ -27,7 +28,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     keeps = target.keeps_containers(checkpoint)
     placed = checkpoint if keeps else under_trainer_containers(checkpoint)
     outputs = [
-        file
+        remarked(file, target.remarks) if file.commits else file
         for folder, entries in by_folder(placed).items()
         for file in folder_files(
             folder, entries, placed.nesting, target.layout or fsdp_layout(1), target.reader

@@ -18,6 +18,7 @@ from reshard._edits.slots import slots_of
 from reshard._formats.buffers import buffer_names
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.deepspeed.model_states import ORIGIN, WHOLE_STATES, rank_states
+from reshard._formats.remarks import remarked
 from reshard._storage import files
 
 MARKER, GLOBAL_STATE, MASTER_SLOT = "latest_universal", "zero/optimizer_state.pt", "fp32"
@@ -116,7 +117,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     }
     outputs += [
         *(_trainers_files(checkpoint, target) if origin else ()),
-        torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True),
+        remarked(torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True), target.remarks),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
     advice = "" if slots else ", and load_module_only=True"

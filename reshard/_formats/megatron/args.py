@@ -3,18 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.emit import new
 from reshard._containers.pickles.inert import Record
+from reshard._core.errors import CheckpointError
 from reshard._layout.mesh import Mesh
 
 OWN_KEY = "reshard"
 """Megatron refuses `args` that lack any of many fields, so a checkpoint that had none records its
 layout under this key instead."""
-_OWN_VERSION = 1
+_OWN_VERSIONS = _PLAIN, _WITH_NUMBERING = 1, 2
 _MOST = 1 << 40
+
+
+class Numbering(NamedTuple):
+    """Rank files number their layers and experts from 0, which hides one that was left out."""
+
+    layers: Sequence[int]
+    """In each model chunk, in the model's order."""
+    experts: int
+    """On each rank."""
+
+    @staticmethod
+    def within(common: Mapping[Any, Any], chunks: int, where: str) -> Numbering | None:
+        own = common.get(OWN_KEY)
+        if not isinstance(own, dict) or own.get("version") == _PLAIN:
+            return None
+        if (version := own.get("version")) != _WITH_NUMBERING:
+            raise CheckpointError(
+                f"{where} has reshard's entry of version {version!r:.20}. Upgrade reshard."
+            )
+        layers, experts = own.get("layers"), own.get("experts")
+        counts: list[Any] = [*layers, experts] if isinstance(layers, list) else []
+        if len(counts) != chunks + 1 or not all(type(n) is int and 0 <= n < _MOST for n in counts):
+            raise CheckpointError(f"{where}: reshard's entry does not fit the rank files.")
+        return Numbering(counts[:-1], counts[-1])
+
+    def added_to(self, common: Mapping[Any, Any]) -> dict[Any, Any]:
+        own = {**common.get(OWN_KEY, {}), "version": _WITH_NUMBERING}
+        return {**common, OWN_KEY: {**own, "layers": list(self.layers), "experts": self.experts}}
 
 
 class Args(NamedTuple):
@@ -31,7 +60,7 @@ class Args(NamedTuple):
             return Args(saved.fields, saved)
         if isinstance(saved, dict):
             return Args(saved, saved)
-        if isinstance(own, dict) and own.get("version") == _OWN_VERSION:
+        if isinstance(own, dict) and own.get("version") in _OWN_VERSIONS:
             return Args(own["args"] if isinstance(own.get("args"), dict) else {})
         return Args()
 
@@ -98,7 +127,7 @@ class Args(NamedTuple):
     def written(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
         """The part of the common state that holds them. `own` is what matters without them."""
         if self.saved is None:
-            return {OWN_KEY: {"version": _OWN_VERSION, "args": dict(own)}}
+            return {OWN_KEY: {"version": _PLAIN, "args": dict(own)}}
         fields = {**self.fields, **changes}
         return {
             "args": new(self.saved.origin, fields) if isinstance(self.saved, Record) else fields

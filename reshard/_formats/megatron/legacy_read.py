@@ -14,6 +14,7 @@ from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Span
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
+from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.legacy_files import RankFile, open_rank_files
@@ -99,7 +100,10 @@ class _LegacyReader:
         for rank, file in self._files.items():
             stages.setdefault(rank.stage, []).append((rank, file))
         before: Counter[str] = Counter()
-        for chunk in range(self._mesh.vpp * self._mesh.pp):
+        chunks = self._mesh.vpp * self._mesh.pp
+        first = next(iter(self._files.values()), RankFile("", {}, {}))
+        recorded = Numbering.within(first.values, chunks, self._source.path(first.name))
+        for chunk in range(chunks):
             local, stage = divmod(chunk, self._mesh.pp)
             held = [
                 (rank, file.name, key, data)
@@ -108,6 +112,10 @@ class _LegacyReader:
             ]
             layers: Counter[str] = Counter()
             experts = 1 + max((key.expert or 0 for _, _, key, _ in held), default=0)
+            if recorded is not None:
+                experts = recorded.experts
+                for block in {key.block for _, _, key, _ in held if key.block.endswith("decoder")}:
+                    before[block] = sum(recorded.layers[:chunk])
             for rank, name, key, data in held:
                 if key.layer is not None:
                     layers[key.block] = max(layers[key.block], key.layer + 1)
@@ -116,11 +124,9 @@ class _LegacyReader:
                     key = key._replace(expert=rank.expert * experts + key.expert)
                 self._pieces.setdefault(key, []).append(_Piece(rank, name, chunk, data))
             if not held:  # A lost stage must not give its numbers to the next.
-                before["decoder"] += (self._args.size("num_layers") or 0) // (
-                    self._mesh.vpp * self._mesh.pp
-                )
+                before["decoder"] += (self._args.size("num_layers") or 0) // chunks
             before += layers
-            self._stages.append(layers["decoder"])
+            self._stages.append(recorded.layers[chunk] if recorded else layers["decoder"])
 
     def _tensors(self, file: RankFile, chunk: int) -> Iterator[tuple[Key, Node]]:
         state = file.chunks.get(chunk, {})

@@ -10,6 +10,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Target, Written
+from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan, common_state, planned
@@ -40,12 +41,28 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if plan.mesh.pp > 1:
         chunks[-1] += _copies_for_last_stage(plan)
     common = common_state(plan, is_dist=False)
+    if _has_gaps([key for key, _ in weights], plan):
+        common = Numbering(plan.stages, plan.experts // plan.mesh.ep).added_to(common)
     files = [
         file
         for rank in dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
         for file in _rank_files(rank, chunks, common, plan)
     ]
     return Written([*files, plan.tracker], plan.checkpoint, plan.folder)
+
+
+def _has_gaps(keys: list[Key], plan: Plan) -> bool:
+    """Whether any layer or expert before the last is missing."""
+    layers: dict[str, set[int]] = {}
+    experts: dict[tuple[str, int | None], set[int]] = {}
+    for key in keys:
+        if key.block.endswith("decoder") and key.layer is not None:
+            layers.setdefault(key.block, set()).add(key.layer)
+        if key.expert is not None:
+            experts.setdefault((key.block, key.layer), set()).add(key.expert)
+    return any(len(own) <= max(own) for own in layers.values()) or any(
+        len(own) < plan.experts for own in experts.values()
+    )
 
 
 def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:

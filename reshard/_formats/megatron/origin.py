@@ -31,12 +31,15 @@ from reshard._formats.megatron.config import (
     derived_config,
     foreign_setting,
 )
+from reshard._formats.remarks import KEEPS_NAMES, inherited_refusal
 from reshard._layout.mesh import Mesh
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 STEP_FOLDERS = rf"iter_\d+|{RELEASE}"
+KEEPS_NAMES_FLAG = "reshard_keeps_names"
+"""In reshard's own entry, in the place of the setting that forbids other names."""
 
 _NESTING = Nesting(optimizer=("optimizer", "state"))
 _LONGEST_YAML = 1_000_000
@@ -132,6 +135,7 @@ def megatron_checkpoint(
             extras["config_lacks"] = f"Megatron's args {lack}."
     settings = args if args.saved is not None else Args({**args.fields, **_yaml_flags(source)})
     extras["rotary_interleaved"] = settings.flag("rotary_interleaved")
+    extras[KEEPS_NAMES] = settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings))
     extras["naming_refusal"] = _naming_refusal(settings, source)
     checkpoint = inventory.checkpoint(
         format_name,
@@ -162,6 +166,8 @@ def _naming_refusal(args: Args, source: Source) -> str | None:
             f"{source.folder} was trained with {setting}, so its weights would mean something "
             "else under other names. Pass --names keep."
         )
+    if args.flag(KEEPS_NAMES_FLAG):
+        return inherited_refusal(source.folder)
     if source.config and (difference := contradiction(args, source.config.values)):
         return (
             f"{source.config.path} is not the config of {source.folder}: {difference}. "

@@ -14,8 +14,9 @@ from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, is_megatron_name, parse
-from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin, origin_of
+from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG, RELEASE, TRACKER, Origin, origin_of
 from reshard._formats.megatron.spelling import vocab_multiple
+from reshard._formats.remarks import KEEPS_NAMES
 from reshard._formats.trees import rebuild
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
@@ -162,6 +163,10 @@ def common_state(plan: Plan, is_dist: bool) -> dict[Any, Any]:
         if (model := model_of(checkpoint.config)) and "k" in model.family.modules:
             heads = {"num_attention_heads": model.heads, "num_query_groups": model.kv_heads}
             own |= {**heads, "group_query_attention": True}
+    if "rotary_interleaved" in checkpoint.extras:
+        own["rotary_interleaved"] = True
+    if KEEPS_NAMES in checkpoint.extras:
+        own[KEEPS_NAMES_FLAG] = True
     changes: dict[str, Any] = {
         "ckpt_format": "torch_dist" if is_dist else "torch",
         "use_dist_ckpt": is_dist,

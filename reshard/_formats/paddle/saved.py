@@ -13,6 +13,7 @@ from reshard._core.spans import Window
 NAME_TABLE = "StructuredToParameterName@@"
 _PIECES_TABLE = "UnpackBigParamInfor@@"
 _DEEPEST = 64
+_PLAIN = frozenset((type(None), bool, int, float, str))
 
 
 class SavedFile(NamedTuple):
@@ -49,7 +50,11 @@ def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
     if isinstance(value, dict):
         value.update({key: _with_tensors(v, done, depth + 1) for key, v in value.items()})
     elif isinstance(value, list):
-        value[:] = [_with_tensors(item, done, depth + 1) for item in value]
+        if not _PLAIN.issuperset(map(type, value)):
+            value[:] = [
+                item if type(item) in _PLAIN else _with_tensors(item, done, depth + 1)
+                for item in value
+            ]
     elif _is_named_array(value):
         pair = value.args[0] if isinstance(value, Record) else value
         result = _with_tensors(pair[1], done, depth + 1)

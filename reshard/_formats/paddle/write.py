@@ -16,6 +16,7 @@ from reshard._formats.hf import tensors_only
 from reshard._formats.paddle.index import Described, Piece, index_bytes
 from reshard._formats.paddle.read import INTERNAL_NAMES, MASTERS_AS_WEIGHTS
 from reshard._formats.paddle.saved import NAME_TABLE
+from reshard._formats.remarks import remarked
 from reshard._formats.trees import by_folder, tree_of
 from reshard._layout.blocks import Layout, deal, fsdp_layout, holdings
 from reshard._storage import files
@@ -27,7 +28,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     keeps = target.keeps_containers(checkpoint)
     layout = target.layout or fsdp_layout(1)
     if not keeps:
-        checkpoint = tensors_only(checkpoint, "Paddle's files")
+        checkpoint = tensors_only(checkpoint, "Paddle's files", keeps_side_tensors=True)
     for entry in checkpoint.tensors():
         _check_dtype(entry, has_index=target.file is None)
     placed = checkpoint if keeps else checkpoint.unnested()
@@ -45,7 +46,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if keeps:
         placed = placed.without(dict.fromkeys(_repeats_of_masters(placed), ""))
     outputs = [
-        file
+        remarked(file, target.remarks) if file.commits else file
         for folder, entries in by_folder(placed).items()
         for file in _folder_files(folder, entries, placed.nesting, layout, names)
     ]
@@ -75,7 +76,7 @@ def _pdparams(
     name: str, checkpoint: Checkpoint, names: Mapping[str, str], target: Target
 ) -> OutputFile:
     tree = tree_of(checkpoint.entries.values(), checkpoint.nesting, target.reader)
-    return arrays_file(name, _with_name_table(tree, names), commits=True)
+    return remarked(arrays_file(name, _with_name_table(tree, names), commits=True), target.remarks)
 
 
 def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

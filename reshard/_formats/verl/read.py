@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.torch_load import load_torch
-from reshard._core.box import Box
+from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Checkpoint, KeyPath, Kind, Place, Tree, dotted
+from reshard._core.dtypes import DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
@@ -17,31 +18,43 @@ from reshard._formats.buffers import BUFFERS
 from reshard._formats.contract import Source
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
+from reshard._formats.rank_files import look_alike
 from reshard._formats.scalars import plain
 from reshard._formats.trees import flatten
 from reshard._formats.verl.naming import with_named_state
-from reshard._formats.verl.wrapped import Wrapped, kind_of, mesh_shape, unwrap
+from reshard._formats.verl.wrapped import kind_of, mesh_shape, unwrap
+from reshard._storage.reader import Reader
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 ORIGIN = "verl"
+SETTINGS = "fsdp_config.json"
 _OTHER_FILES = r"(?!\.|rank_\d{5}\.pt|rng_|random_)(.*rank[_-]?)(\d{1,5})(\D*\.(?:pt|pth|bin))"
 _CONTAINERS = {"model": ("model",), "optim": ("optimizer",), "extra_state": ()}
 
 
 @dataclass
 class Origin:
-    """How the ranks held their tensors."""
+    """How the ranks held their tensors.
 
-    specs: dict[KeyPath, list[Record | None]] = field(default_factory=dict)
-    """Of each DTensor, by rank."""
+    Each rank's file describes all ranks, so keeping every spec would take quadratic memory.
+    """
+
+    any_spec: Record | None = None
+    dtensors: dict[KeyPath, Sequence[str]] = field(default_factory=dict)
+    """The paths of each one's files, by rank."""
     sharded_tensors: set[KeyPath] = field(default_factory=set)
     by_rank: dict[KeyPath, list[Any]] = field(default_factory=dict)
     """The values of the extra state, which has each rank's RNG."""
+    weights: Sequence[str] = ()
+    """Their names, sorted."""
 
-    @property
-    def any_spec(self) -> Record | None:
-        return next((spec for specs in self.specs.values() for spec in specs if spec), None)
+
+def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
+    """Of the DTensors in one rank's model file, by their paths within it."""
+    items = _items_of(load_torch(reader.open(path)), path)
+    values = ((item.place.path or (), _value(item)) for item in items)
+    return {key: unwrap(value).spec for key, value in values if kind_of(value)}
 
 
 def detect(source: Source) -> bool:
@@ -60,15 +73,16 @@ def read(source: Source) -> Checkpoint:
     ]
     entries, nesting = classify(items)
     ranks = len(series[0][1])
-    wrapped = origin.specs.keys() | origin.sharded_tensors
+    wrapped = origin.dtensors.keys() | origin.sharded_tensors
     weights = [entry for entry in entries if entry.kind is Kind.WEIGHT and entry.place]
+    origin.weights = sorted(weight.name for weight in weights)
     extras: dict[str, Any] = {ORIGIN: origin}
     if wrapped:
         extras[BUFFERS] = {w.name for w in weights if w.place and w.place.path not in wrapped}
     checkpoint = inventory.checkpoint(
         "verl", entries, nesting, ranks=ranks, layout=_layout(origin, ranks), extras=extras
     )
-    if ranks > 1 and not wrapped and not checkpoint.problems:
+    if ranks > 1 and not wrapped and not checkpoint.problems and not _is_uncut(checkpoint, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
@@ -93,6 +107,21 @@ def read(source: Source) -> Checkpoint:
         for e in entries
     )
     return replace(checkpoint.with_entries(lost), extras={**extras, UNNAMED: reason})
+
+
+def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
+    """FSDP cuts no buffer, so a model of nothing else is whole on each rank."""
+    states = (entry for entry in checkpoint.of_kind(Kind.OPTIMIZER) if entry.is_tensor)
+    return (
+        SETTINGS in source.listing
+        and source.names(MODEL_FILES)
+        and not any(entry.tensor.shape for entry in states)
+        and all(
+            len(weight.shards) == checkpoint.ranks
+            and all(look_alike(weight.shards[0].data, s.data, source.reader) for s in weight.shards)
+            for weight in checkpoint.of_kind(Kind.WEIGHT)
+        )
+    )
 
 
 def _layout(origin: Origin, ranks: int) -> str:
@@ -148,6 +177,15 @@ def _plain_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
     ]
 
 
+class _Part(NamedTuple):
+    """What one rank holds of a DTensor or ShardedTensor."""
+
+    dtype: DType
+    shape: Shape
+    pieces: Sequence[tuple[Box, Node]]
+    is_dtensor: bool
+
+
 class _Series:
     """The files of all ranks that hold one state dict."""
 
@@ -155,28 +193,31 @@ class _Series:
         self, inventory: Inventory, origin: Origin, root: KeyPath, names: Sequence[str]
     ) -> None:
         self._inventory, self._origin, self._root, self._names = inventory, origin, root, names
+        self._paths = [inventory.source.path(name) for name in names]
 
     def items(self) -> Iterator[Item]:
-        by_path: dict[KeyPath, dict[int, Item]] = {}
+        by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
         readable = []
         for rank, name in enumerate(self._names):
-            saved = self._inventory.parsed(name, load_torch)
-            if saved is not None:
-                readable.append(rank)
-                for item in flatten(saved if isinstance(saved, dict) else {"value": saved}, name)[
-                    0
-                ]:
-                    by_path.setdefault((*self._root, *(item.place.path or ())), {})[rank] = item
+            saved = self._inventory.parsed_once(name, load_torch)
+            if saved is None:
+                continue
+            readable.append(rank)
+            for item in _items_of(saved, name):
+                path = (*self._root, *(item.place.path or ()))
+                is_wrapped = kind_of(_value(item)) is not None
+                by_path.setdefault(path, {})[rank] = self._part(item, rank) if is_wrapped else item
         self._is_whole = len(readable) == len(self._names)
         self._compare_steps(by_path)
         for path, held in by_path.items():
             yield self._joined(Place(dotted(path), path), held)
 
-    def _compare_steps(self, by_path: Mapping[KeyPath, Mapping[int, Item]]) -> None:
+    def _compare_steps(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
         counters = (held for path, held in by_path.items() if path[-1] in ("step", "last_epoch"))
         steps = {
             rank: plain(_value(item), self._inventory.source.reader)
             for rank, item in next(counters, {}).items()
+            if isinstance(item, Item)
         }
         numbers = {rank: step for rank, step in steps.items() if type(step) in (int, float)}
         for rank, step in numbers.items():
@@ -185,41 +226,45 @@ class _Series:
                     self._names[rank], f"{step:g}", self._names[first], f"{numbers[first]:g}"
                 )
 
-    def _joined(self, place: Place, held: Mapping[int, Item]) -> Item:
+    def _joined(self, place: Place, held: Mapping[int, Item | _Part]) -> Item:
+        parts = {rank: part for rank, part in held.items() if isinstance(part, _Part)}
+        items = {rank: item for rank, item in held.items() if isinstance(item, Item)}
+        if parts and items:
+            raise CheckpointError(
+                f"{self._paths[min(parts)]} holds a part of {place.key}, but "
+                f"{self._names[min(items)]} a plain value. They come from different saves."
+            )
+        return self._from_parts(place, parts) if parts else self._from_copies(place, items)
+
+    def _from_copies(self, place: Place, held: Mapping[int, Item]) -> Item:
         assert place.path is not None
         first = next(iter(held.values()))
-        if kind_of(_value(first)) is None:
-            if self._names[0].startswith("extra_state"):
-                self._origin.by_rank[place.path] = [_value(item) for item in held.values()]
-            elif isinstance(first.content, Node) and self._root == ("model",):
-                shards = [
-                    s._replace(rank=r, replica=item is not first)
-                    for r, item in held.items()
-                    for s in item.shards
-                ]
-                return Item(
-                    place,
-                    self._inventory.tensor(
-                        place.key, first.content.dtype, first.content.shape, shards
-                    ),
-                    shards,
-                )
-            return first._replace(place=place)
-        parts = {rank: self._unwrapped(item, rank) for rank, item in held.items()}
-        dtype, shape, _, spec = next(iter(parts.values()))
-        if spec is None:
-            self._origin.sharded_tensors.add(place.path)
-        else:
-            self._origin.specs[place.path] = [
-                parts[r].spec if r in parts else None for r in range(len(self._names))
+        if self._names[0].startswith("extra_state"):
+            self._origin.by_rank[place.path] = [_value(item) for item in held.values()]
+        elif isinstance(first.content, Node) and self._root == ("model",):
+            shards = [
+                shard._replace(rank=rank, replica=item is not first)
+                for rank, item in held.items()
+                for shard in item.shards
             ]
+            dtype, shape = first.content.dtype, first.content.shape
+            return Item(place, self._inventory.tensor(place.key, dtype, shape, shards), shards)
+        return first._replace(place=place)
+
+    def _from_parts(self, place: Place, parts: Mapping[int, _Part]) -> Item:
+        assert place.path is not None
+        dtype, shape, _, is_dtensor = next(iter(parts.values()))
+        if is_dtensor:
+            self._origin.dtensors[place.path] = self._paths
+        else:
+            self._origin.sharded_tensors.add(place.path)
         shards, seen = [], set[Box]()
         for rank, part in parts.items():
             if part.shape != shape:
                 self._inventory.damage(
                     self._names[rank],
-                    f"{self._inventory.source.path(self._names[rank])} has other shapes than the "
-                    "first rank's file. They come from different saves.",
+                    f"{self._paths[rank]} has other shapes than the first rank's file. They come "
+                    "from different saves.",
                     place.key,
                 )
             for box, data in part.pieces if part.shape == shape else ():
@@ -230,14 +275,19 @@ class _Series:
             return Item(place, self._inventory.cost(place.key, dtype, shape), shards)
         return Item(place, self._inventory.tensor(place.key, dtype, shape, shards), shards)
 
-    def _unwrapped(self, item: Item, rank: int) -> Wrapped:
+    def _part(self, item: Item, rank: int) -> _Part:
         try:
-            return unwrap(_value(item))
+            dtype, shape, pieces, spec = unwrap(_value(item))
         except (AttributeError, LookupError, TypeError, ValueError) as cause:
             raise CheckpointError(
-                f"{self._inventory.source.path(self._names[rank])}: cannot read {item.place.key}: "
-                f"{cause}."
+                f"{self._paths[rank]}: cannot read {item.place.key}: {cause}."
             ) from cause
+        self._origin.any_spec = self._origin.any_spec or spec
+        return _Part(dtype, shape, pieces, spec is not None)
+
+
+def _items_of(saved: Any, file: str) -> list[Item]:
+    return flatten(saved if isinstance(saved, dict) else {"value": saved}, file)[0]
 
 
 def _value(item: Item) -> Any:

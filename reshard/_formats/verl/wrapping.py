@@ -2,10 +2,10 @@
 
 import struct
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from reshard._containers.pickles.emit import new
-from reshard._containers.pickles.inert import Global, Record, Size, Tensor, stand_in
+from reshard._containers.pickles.emit import integers, new
+from reshard._containers.pickles.inert import Global, Record, Size, Tensor, Unread, stand_in
 from reshard._core import ops
 from reshard._core.box import Box, row_major_strides
 from reshard._core.checkpoint import Entry
@@ -17,11 +17,28 @@ from reshard._formats.verl.wrapped import held_runs
 _DISTRIBUTED = "torch.distributed"
 _SPECS = f"{_DISTRIBUTED}.tensor._dtensor_spec"
 _SHARDED = f"{_DISTRIBUTED}._shard.sharded_tensor"
+_FEW = 64
 _CPU = stand_in("torch", "device")("cpu")
 _STRIDED = stand_in("torch.serialization", "_get_layout")("torch.strided")
 
 
-def usual_device() -> str:
+class RowMesh(NamedTuple):
+    """All ranks on one axis. Each file lists them twice, and all files share those bytes."""
+
+    ranks: int
+    device: str
+    as_tensor: Tensor
+    as_tuple: tuple[int, ...] | Unread
+
+    @classmethod
+    def of(cls, ranks: int) -> Self:
+        numbers = tuple(range(ranks))
+        tensor = View(DTYPES["int32"], (ranks,), Span.of(struct.pack(f"<{ranks}i", *numbers)))
+        pickled = Unread(Span.of(integers(numbers)), opcode=b"")
+        return cls(ranks, _usual_device(), Tensor(tensor), pickled if ranks > _FEW else numbers)
+
+
+def _usual_device() -> str:
     """torch loads a DTensor only into one on the same kind of device, so go by its build."""
     try:
         return "cpu" if metadata.version("torch").endswith("+cpu") else "cuda"
@@ -29,12 +46,12 @@ def usual_device() -> str:
         return "cuda"
 
 
-def row_spec(rank: int, ranks: int, model: Record | None) -> Record:
+def row_spec(rank: int, mesh: RowMesh, model: Record | None) -> Record:
     """Axis 0 over all ranks, in the form of torch 2.13 or of the release that pickled `model`."""
     shard = new(Global(f"{_DISTRIBUTED}.tensor.placement_types", "Shard"), {"dim": 0})
     order = _named_tuple(Global(_SPECS, "ShardOrderEntry"), 0, (0,))
     fields = {
-        "mesh": _mesh(rank, ranks, model.fields["mesh"] if model else None),
+        "mesh": _mesh(rank, mesh, model.fields["mesh"] if model else None),
         "placements": (shard,),
         "tensor_meta": None,
         "shard_order": (order,),
@@ -113,12 +130,10 @@ def _shard_place(box: Box, device: Record) -> Record:
     return new(Global(f"{_DISTRIBUTED}._shard.metadata", "ShardMetadata"), (None, fields))
 
 
-def _mesh(rank: int, ranks: int, model: Record | None) -> Record:
+def _mesh(rank: int, mesh: RowMesh, model: Record | None) -> Record:
     """The default process group, named 0, serves a mesh of all ranks."""
     old = model.fields if model else {}
-    numbers = Tensor(
-        View(DTYPES["int32"], (ranks,), Span.of(struct.pack(f"<{ranks}i", *range(ranks))))
-    )
+    ranks, device, numbers, listed = mesh
     extent = {"shape": (ranks,), "stride": (1,)}
     axis = new(
         Global(f"{_DISTRIBUTED}._mesh_layout", "_FlatLayout"),
@@ -132,12 +147,12 @@ def _mesh(rank: int, ranks: int, model: Record | None) -> Record:
     names = old.get("_mesh_dim_names", old.get("mesh_dim_names", ("fsdp",)))
     names = names if names is None or len(names) == 1 else ("fsdp",)
     fields: dict[str, Any] = {
-        "_device_type": old.get("_device_type") or usual_device(),
+        "_device_type": old.get("_device_type") or device,
         "_layout": layout,
         "_rank_map": numbers,
         "_mesh_dim_names": names,
         "_root_mesh": None,
-        "_flatten_rank_map": tuple(range(ranks)),
+        "_flatten_rank_map": listed,
         "_thread_id": None,
         "_flatten_mapping": {},
         "_dim_group_names": ["0"],
@@ -150,10 +165,11 @@ def _mesh(rank: int, ranks: int, model: Record | None) -> Record:
     fields |= {
         "mesh": numbers,
         "mesh_dim_names": names,
-        "_flatten_mesh_list": tuple(range(ranks)),
-        "_dim_group_infos": [("ptd:0", list(range(ranks)), "0")],
+        "_flatten_mesh_list": listed,
         "_parent_mesh": None,
     }
+    if "_dim_group_infos" in old:
+        fields["_dim_group_infos"] = [("ptd:0", list(range(ranks)), "0")]
     return new(model.origin, {key: fields.get(key, value) for key, value in old.items()})
 
 

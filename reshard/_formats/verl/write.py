@@ -15,21 +15,24 @@ from reshard._edits import groups
 from reshard._formats import param_groups
 from reshard._formats.buffers import buffer_names
 from reshard._formats.contract import Target, Written
+from reshard._formats.remarks import remarked
 from reshard._formats.trees import rebuild, under_trainer_containers, value_of
-from reshard._formats.verl.read import ORIGIN, Origin
-from reshard._formats.verl.wrapping import dtensor, row_spec, sharded_tensor, usual_device
+from reshard._formats.verl.read import ORIGIN, SETTINGS, Origin, specs_in
+from reshard._formats.verl.wrapping import RowMesh, dtensor, row_spec, sharded_tensor
 from reshard._models.model import model_of
 from reshard._models.reading import reading_of
 from reshard._models.registration import in_registered_order
 from reshard._storage import files
 
-_SETTINGS = "fsdp_config.json"
+_MOST_RANKS = 99_999
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER) and UNNAMED in checkpoint.extras:
         raise ConversionError(checkpoint.extras[UNNAMED])
     writer = _Writer(checkpoint, target)
+    if writer.ranks > _MOST_RANKS:
+        raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
     outputs = [file for rank in reversed(range(writer.ranks)) for file in writer.files(rank)]
     model = target.like or checkpoint
     settings = {"FSDP_version": writer.fsdp_version(model), "world_size": writer.ranks}
@@ -37,10 +40,10 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         checkpoint = checkpoint.warn(writer.doubt)
     if ORIGIN not in model.extras:
         checkpoint = checkpoint.note(
-            f"The DTensors are on a {usual_device()} mesh named fsdp, in the form of torch 2.13. "
-            "--like takes these from a checkpoint of the run that is to load them"
+            f"The DTensors are on a {writer.mesh.device} mesh named fsdp, in the form of torch "
+            "2.13. --like takes these from a checkpoint of the run that is to load them"
         )
-    return Written([OutputFile(_SETTINGS, json_bytes(settings)), *outputs], checkpoint)
+    return Written([OutputFile(SETTINGS, json_bytes(settings)), *outputs], checkpoint)
 
 
 class _Writer:
@@ -53,8 +56,9 @@ class _Writer:
         self._is_plain = (
             ORIGIN in model.extras
             and self.ranks == 1
-            and not (self._origin.specs or self._origin.sharded_tensors)
+            and not (self._origin.dtensors or self._origin.sharded_tensors)
         )
+        self.mesh = RowMesh.of(self.ranks)
         self._buffers = buffer_names(model)
         self._paths = {
             w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place and w.shards
@@ -67,13 +71,13 @@ class _Writer:
         self._checkpoint = under_trainer_containers(checkpoint)
         self._groups, self.doubt = _groups(checkpoint, target)
         settings = param_groups.group_entries(checkpoint)
-        has_names = any(key.endswith(".param_names") for key in settings)
-        self._names_members = has_names or checkpoint.format != "verl"
+        self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in settings.values()}
 
     def files(self, rank: int) -> Iterator[OutputFile]:
         self._rank, self._made = rank, dict[Node, Any]()
-        self._rows = row_spec(rank, self.ranks, self._origin.any_spec)
+        self._rows = row_spec(rank, self.mesh, self._origin.any_spec)
+        self._specs: dict[KeyPath, Record | None] | None = None
         checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
         model = Ordered(
             (self._keys.get(w.name, w.name), self._local(w))
@@ -90,10 +94,10 @@ class _Writer:
             yield torch_file(f"optim_{name}", self._optimizer())
         if extra or checkpoint.of_kind(Kind.OPTIMIZER):
             yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
-        yield torch_file(f"model_{name}", model, commits=True)
+        yield remarked(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
 
     def fsdp_version(self, model: Checkpoint) -> int:
-        path = files.join(model.folder, _SETTINGS)
+        path = files.join(model.folder, SETTINGS)
         if ORIGIN in model.extras and files.file_size(path):
             return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
         return 1 if self._origin.sharded_tensors else 2
@@ -141,10 +145,21 @@ class _Writer:
         return self._made[entry.tensor]
 
     def _kept_spec(self, name: str) -> Record | None:
-        specs = self._origin.specs.get(self._paths.get(name) or ())
-        return (
-            specs[self._rank] if specs and self._keeps_meshes and len(specs) == self.ranks else None
-        )
+        path = self._paths.get(name) or ()
+        stored = self._origin.dtensors.get(path, ())
+        if not self._keeps_meshes or len(stored) != self.ranks:
+            return None
+        if self._specs is None:
+            self._specs = specs_in(stored[self._rank], self._target.reader)
+        # The reader puts a file's own paths under "model" where there is an optimizer beside it.
+        return self._specs.get(path) or self._specs.get(path[1:])
+
+
+def _is_as_read(checkpoint: Checkpoint) -> bool:
+    """Whether positions alone will name the optimizer's state, as they did in the source."""
+    origin: Origin | None = checkpoint.extras.get(ORIGIN)
+    weights = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
+    return origin is not None and not checkpoint.origins and sorted(weights) == origin.weights
 
 
 def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | None]:

@@ -1,0 +1,109 @@
+"""What a job knew of its output, but that the format, the names and the shapes do not show.
+
+Remarks are JSON within the output's own index or header, so they cannot outlive it. Most outputs
+need none.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from reshard._containers import trailers
+from reshard._containers.json_files import parse_object
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.output import OutputFile
+from reshard._edits.rank_order import with_stored_orders
+from reshard._formats.contract import Format, Source
+from reshard._formats.headers import HEADER, REMARKS_KEY
+from reshard._layout.limits import MOST_RANKS
+from reshard._models.namings import NAMINGS
+
+VERSION = 1
+RECORDED_NAMING = "recorded naming"
+"""In `Checkpoint.extras`: the naming that the job which wrote it knew it to have."""
+KEEPS_NAMES = "keeps names"
+"""In `Checkpoint.extras`: set if its weights would mean something else under other names."""
+
+
+class Remarks(NamedTuple):
+    naming: str | None = None
+    rank_orders: Mapping[str, int] = {}
+    """From `orders_to_record`."""
+    rotary_interleaved: bool = False
+    keeps_names: bool = False
+
+    def fields(self) -> dict[str, Any]:
+        """Empty if there is nothing to say."""
+        said = {name: value for name, value in self._asdict().items() if value}
+        return {"version": VERSION, **said} if said else {}
+
+    def text(self) -> str:
+        return json.dumps(self.fields(), separators=(",", ":")) if self.fields() else ""
+
+
+def parsed_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
+    if (version := fields.get("version")) != VERSION:
+        raise CheckpointError(
+            f"{where} has reshard's remarks of version {version!r:.20}, and this reshard reads "
+            f"version {VERSION}. Upgrade reshard."
+        )
+    remarks = Remarks(**{name: fields[name] for name in Remarks._fields if name in fields})
+    orders = remarks.rank_orders
+    if (
+        remarks.naming not in (None, *NAMINGS)
+        or not isinstance(orders, dict)
+        or not all(type(count) is int and 0 < count <= MOST_RANKS for count in orders.values())
+    ):
+        raise CheckpointError(f"{where}: reshard's remarks are damaged. Copy the file again.")
+    return remarks
+
+
+def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:
+    """Of a checkpoint that has just been read from `source`."""
+    text: str | bytes | None = None
+    where = source.folder
+    if HEADER in checkpoint.extras:
+        text = checkpoint.extras[HEADER].get(REMARKS_KEY)
+    elif (name := _index_of(checkpoint, kind)) is not None:
+        where = source.path(name)
+        text = trailers.trailer_in(source.reader.open(where))
+    if not isinstance(text, str | bytes):
+        return Remarks()
+    return parsed_remarks(parse_object(text, f"reshard's remarks in {where}"), where)
+
+
+def with_remarks(checkpoint: Checkpoint, remarks: Remarks) -> Checkpoint:
+    facts: dict[str, Any] = {
+        RECORDED_NAMING: remarks.naming,
+        "rotary_interleaved": remarks.rotary_interleaved,
+    }
+    if remarks.keeps_names:
+        facts |= {KEEPS_NAMES: True, "naming_refusal": inherited_refusal(checkpoint.folder)}
+    extras = {**checkpoint.extras, **{key: fact for key, fact in facts.items() if fact}}
+    return with_stored_orders(replace(checkpoint, extras=extras), remarks.rank_orders)
+
+
+def inherited_refusal(folder: str) -> str:
+    return (
+        f"{folder} was made from a Megatron checkpoint whose settings change the meaning of its "
+        "weights, or contradict the config. Pass --names keep, or start from that one again."
+    )
+
+
+def remarked(file: OutputFile, remarks: str) -> OutputFile:
+    """For a zip or a pickle that is an index, or that holds a whole model."""
+    if len(remarks) > trailers.LONGEST:
+        raise ConversionError(
+            f"{file.name} has no room to record the order of so many kinds of fused weights. Pass "
+            "--config with --names paddle to reorder them."
+        )
+    return trailers.with_trailer(file, remarks.encode()) if remarks else file
+
+
+def _index_of(checkpoint: Checkpoint, kind: Format) -> str | None:
+    names = [name for name, size in checkpoint.files.items() if size]
+    is_index = re.compile("|".join(kind.index_files)).fullmatch
+    return next(filter(is_index, names), names[0] if names and kind.write else None)

@@ -1,0 +1,64 @@
+"""Naming many tensors in a few lines."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+from textwrap import wrap
+
+from reshard._report.folding import fold
+
+_MOST_PATTERNS = 20
+_WIDTH = 100
+
+
+def named_by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
+    """For each reason, a line with the count, and then the names."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    lines = []
+    for reason, own in names.items():
+        lines.append(f"{verb} {len(own):,}: {reason}")
+        lines += wrap(
+            ", ".join(_patterns(own)),
+            _WIDTH,
+            initial_indent="  ",
+            subsequent_indent="  ",
+            expand_tabs=False,
+            replace_whitespace=False,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return lines
+
+
+def _patterns(names: Sequence[str]) -> list[str]:
+    """Together they cover every name. Past a few, names that start or end alike share a `*`."""
+    exact = [folded.pattern for folded, _ in fold((name, None) for name in names)]
+    if len(exact) <= _MOST_PATTERNS:
+        return exact
+    groups = _grouped(names, lambda name: name.rpartition(".")[2])
+    if len(groups) > _MOST_PATTERNS // 2 or groups.keys() & {"weight", "bias"}:
+        groups = _grouped(names, lambda name: name.partition(".")[0])
+    starred = [_starred(group) for group in groups.values()]
+    return starred if len(starred) < len(exact) else exact
+
+
+def _grouped(names: Sequence[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
+
+
+def _starred(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    parts = [name.split(".") for name in names]
+    start = _common_start(parts)
+    end = _common_start([own[len(start) :][::-1] for own in parts])[::-1]
+    return ".".join([*start, "*", *end])
+
+
+def _common_start(names: Sequence[Sequence[str]]) -> list[str]:
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*names, strict=False))
+    return [column[0] for column in columns]
