@@ -177,6 +177,6 @@ def _warned_of_side_tensors(
         return result
     advice = " --state all takes them along." if state != "all" else ""
     return result.warn(
-        f"{source.folder} has tensors beside the model, which the result lacks: "
+        f"{source.path} has tensors beside the model, which the result lacks: "
         f"{some_of(lost, 8)}.{advice}"
     )

@@ -11,6 +11,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.rank_order import rank_order
 from reshard._formats.contract import Target
+from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.spelling import as_saved_in, vocab_multiple
 from reshard._formats.rank_files import read_layout_file
 from reshard._formats.registry import format_named
@@ -149,7 +150,7 @@ def _warned_of_rival(result: Checkpoint, reading: Reading, opened: Checkpoint) -
     if rival is None:
         return result
     return result.warn(
-        f"Shapes cannot tell whether {opened.folder} has the {own.framework} naming or the "
+        f"Shapes cannot tell whether {opened.path} has the {own.framework} naming or the "
         f"{rival.naming.framework} naming, which stores {rival.name} differently. Taking it for "
         f"{own.framework}. If that is wrong, convert it with --rules."
     )
@@ -261,10 +262,12 @@ def _wanted(source: Reading, lexicon: Lexicon, job: Job) -> Wanted:
     ):
         return _like(twin)
     mesh = target.mesh if target and target.mesh else Mesh()
+    keeps_cuts = _keeps_cuts(source.checkpoint, job)
     multiple = naming.vocab_multiple
     if naming.pads_for_each_rank:
-        multiple = vocab_multiple(source.checkpoint, job.options.vocab_multiple) * mesh.tp
-    keeps_cuts = _keeps_cuts(source.checkpoint, job)
+        origin = origin_of(source.checkpoint)
+        tp = origin.mesh.tp if origin and keeps_cuts else mesh.tp
+        multiple = vocab_multiple(source.checkpoint, job.options.vocab_multiple) * tp
     described = job.options.layout and read_layout_file(job.options.layout, job.reader)
 
     def ranks(match: Match) -> int:

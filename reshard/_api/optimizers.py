@@ -216,7 +216,7 @@ def _translated(
     framework = target.format.framework
     is_adam = any(MOMENTS[1] in slots for slots in slots_of(checkpoint).values())
     if training.step is None and is_adam and not _is_torch(opened, target):
-        raise refusal(f"{opened.folder} does not record how many steps Adam has taken.")
+        raise refusal(f"{opened.path} does not record how many steps Adam has taken.")
     if any(group.settings.get("bias_correction") is False for group in training.groups):
         checkpoint = checkpoint.warn("The source trained without Adam's bias correction.")
     if framework == "torch":

@@ -58,6 +58,8 @@ def _hidden_naming(
     if lexicon is not None and any(map(lexicon.match, shapes)):
         return lexicon.naming.framework if rival_of(lexicon, shapes) else None
     naming = lexicon.naming.framework if lexicon else likely_naming(opened)
+    if RECORDED_NAMING in result.extras:
+        return naming
     apparent = (foreign_names.apparent_framework(shapes, own) for own in (naming, kind.naming))
     if len(set(apparent)) == 1:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -178,6 +179,13 @@ class Checkpoint:
     """For each entry that an edit named, the entries of the source that it is made of."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What a format's reader keeps for that format's writer."""
+
+    @property
+    def path(self) -> str:
+        """Its folder or, if it is a single file, that."""
+        if self.owns_folder:
+            return self.folder
+        return posixpath.join(self.folder, next(iter(self.files), "")).removeprefix("./")
 
     def of_kind(self, kind: Kind) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.kind is kind]

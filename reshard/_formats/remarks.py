@@ -81,7 +81,7 @@ def with_remarks(checkpoint: Checkpoint, remarks: Remarks) -> Checkpoint:
         "rotary_interleaved": remarks.rotary_interleaved,
     }
     if remarks.keeps_names:
-        facts |= {KEEPS_NAMES: True, "naming_refusal": inherited_refusal(checkpoint.folder)}
+        facts |= {KEEPS_NAMES: True, "naming_refusal": inherited_refusal(checkpoint.path)}
     extras = {**checkpoint.extras, **{key: fact for key, fact in facts.items() if fact}}
     return with_stored_orders(replace(checkpoint, extras=extras), remarks.rank_orders)
 

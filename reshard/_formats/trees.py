@@ -150,7 +150,9 @@ def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
         if entry.kind is not Kind.OTHER:
             entries.append(entry._replace(place=None))
             continue
-        if old.is_optimizer_setting(entry):
+        if entry.place is not None and entry.name == f"{entry.place.folder}.{entry.place.key}":
+            path = (entry.place.folder, *path)  # Each rank's folder has a value of this key.
+        elif old.is_optimizer_setting(entry):
             path = ("optimizer", *path[len(old.optimizer_root) :])
         elif old.weights and path[: len(old.weights)] == old.weights:
             path = ("model", *path[len(old.weights) :])

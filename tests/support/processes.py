@@ -50,6 +50,13 @@ def peak_mib(*arguments, **environment):
     return int(python("-c", _WITH_PEAK, *arguments, **environment).stdout.split()[-1]) / 1024
 
 
+def failure_and_peak_mib(*arguments):
+    """What a reshard command that must fail says, and its peak resident memory."""
+    result = python("-c", _WITH_PEAK, *arguments, check=False)
+    assert result.returncode == 1
+    return result.stderr, int(result.stdout.split()[-1]) / 1024
+
+
 def apart(name):
     """The folder of the packages in tests/requirements/apart/<name>.txt."""
     folder = Path(sys.prefix) / "apart" / name

@@ -82,10 +82,10 @@ def planned(checkpoint: Checkpoint, target: Target, splits_latent: bool) -> Plan
     else:
         mesh, expert_tp = recorded.mesh, recorded.expert_tp
     keeps_layout = origin is not None and (origin.mesh, origin.expert_tp) == (mesh, expert_tp)
-    if origin is not None and target.like is None and (not keeps_layout or target.vocab_multiple):
-        checkpoint = _padded(
-            checkpoint, origin, vocab_multiple(checkpoint, target.vocab_multiple) * mesh.tp
-        )
+    is_recut = origin is not None and (not keeps_layout or target.vocab_multiple)
+    if target.like is None and (is_recut or _vocabulary_rows(checkpoint) % mesh.tp):
+        unit = vocab_multiple(checkpoint, target.vocab_multiple) * mesh.tp
+        checkpoint = _padded(checkpoint, origin.args if origin else Args(), unit)
     keys = [parse(name) for name in names]
     layers = 1 + max((k.layer or 0 for k in keys if k.block.endswith("decoder")), default=-1)
     stated = origin and origin.args.size("num_layers")
@@ -210,19 +210,22 @@ def _iteration(checkpoint: Checkpoint, origin: Origin | None) -> int | None:
     return checkpoint.training.step if checkpoint.training else None
 
 
-def _padded(checkpoint: Checkpoint, origin: Origin, unit: int) -> Checkpoint:
+def _vocabulary_rows(checkpoint: Checkpoint) -> int:
+    """As stored, with any padding. A critic's output layer has other rows than the embedding."""
+    tensors = [entry for entry in checkpoint.tensors() if len(entry.tensor.shape) == 2]
+    for name in (EMBEDDING, OUTPUT):
+        rows = (e.tensor.shape[0] for e in tensors if (e.parameter or e.name) == name)
+        if (most := max(rows, default=0)) > 1:
+            return most
+    return 0
+
+
+def _padded(checkpoint: Checkpoint, args: Args, unit: int) -> Checkpoint:
     """The stored padding stays as far as it reaches, since training has changed it."""
     model = model_of(checkpoint.config)
     stated = checkpoint.config and checkpoint.config.values.get("vocab_size")
-    stored = max(
-        (
-            e.tensor.shape[0]
-            for e in checkpoint.tensors()
-            if (e.parameter or e.name) == EMBEDDING and e.tensor.shape
-        ),
-        default=0,
-    )
-    vocab = model.vocab if model else stated if type(stated) is int else origin.args.vocab
+    stored = _vocabulary_rows(checkpoint)
+    vocab = model.vocab if model else stated if type(stated) is int else args.vocab
     rows = (vocab or stored) + -(vocab or stored) % unit
     entries = [
         entry._replace(content=ops.with_rows(entry.tensor, rows), shards=())
@@ -262,11 +265,7 @@ def _shared(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
         yield Shared(groups, "key/value heads", may_repeat=True)
     for key in {key._replace(layer=None, expert=None): key for key in keys}.values():
         cut, ranks = plan.cut_of(key)
-        if (
-            cut.axis is not None
-            and ranks == plan.mesh.tp
-            and key.spelled() not in (EMBEDDING, OUTPUT)
-        ):
+        if cut.axis is not None and ranks == plan.mesh.tp:
             length = plan.cuts.shapes[key.spelled()][cut.axis] // cut.parts
             yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.spelled()}")
 
