@@ -9,10 +9,11 @@ REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 # With neither weed nor micromamba, the tests use moto's S3 server and say so.
 SEAWEEDFS := $(if $(shell command -v weed),,$(if $(shell command -v micromamba),$(VENV)/seaweedfs/bin/weed))
 DEMO := build/demo
+SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick lint bench fuzz setup browser
+.PHONY: demo test test-quick lint bench fuzz fuzz-jobs fuzz-parsers setup browser
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -36,7 +37,12 @@ lint: setup
 bench: setup
 	$(BIN)/python -m bench $(ARGS)
 
-fuzz: setup
+fuzz: fuzz-jobs fuzz-parsers
+
+fuzz-jobs: setup
+	RESHARD_SEEDS=$(SEEDS) $(BIN)/pytest -n 2 tests/seeded
+
+fuzz-parsers: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 setup: $(VENV)/tests.done $(APART) $(SEAWEEDFS)
