@@ -4,6 +4,7 @@ from reshard._api.naming import read_names
 from reshard._api.options import Options
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, UsageError, some_of
+from reshard._edits.rank_order import misordered, order_for
 from reshard._edits.slots import counters_in
 from reshard._formats.contract import Target
 from reshard._formats.rank_files import read_layout_file
@@ -55,6 +56,10 @@ def with_layout_warnings(checkpoint: Checkpoint, options: Options, target: Targe
     if options.layout is not None:
         for warning in read_layout_file(options.layout, target.reader).unused(checkpoint.tensors()):
             checkpoint = checkpoint.warn(warning)
+    layout = target.layout
+    assert layout is not None
+    if wrong := misordered(checkpoint, lambda weight: order_for(layout.blocks(weight))):
+        return checkpoint.warn(wrong)
     return checkpoint
 
 

@@ -60,6 +60,8 @@ class LoadTarget:
                 f"{where} is an optimizer that has no state yet. Fill the result of torch's "
                 "get_state_dict, and pass that to set_state_dict."
             )
+        if not state and not _is_module(owner):
+            self.values.append(".".join(path))
         if not found or (_is_module(owner) and _are_own(found, owner)):
             return
         if hasattr(owner, "load_state_dict") or hasattr(owner, "set_state_dict"):

@@ -17,6 +17,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, some_of, suggestion
 from reshard._core.graph import Node
+from reshard._edits.rank_order import COLUMNS, misordered, rank_order
 from reshard._formats.keys import unwrapped
 from reshard._layout.placements import Cut, held_ranges
 from reshard._storage.reader import Reader
@@ -62,6 +63,7 @@ def load(
         log_warnings(checkpoint.warnings)
         found = _matched(wanted, checkpoint)
         fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
+        _warn_of_rank_order(checkpoint, fills)
         engine = Engine(reader, options.max_memory, options.workers)
         with reader.objects_checked():
             for name, local, node in fills:
@@ -81,6 +83,18 @@ _FILLERS = {
     "numpy": frameworks.fill_numpy,
     "paddle": frameworks.fill_paddle,
 }
+
+
+def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:
+    parts = {fill.name: fill.node for fill in fills if len(fill.node.shape) == 2}
+
+    def ranks(weight: Entry) -> int | None:
+        if weight.name not in parts:
+            return rank_order(checkpoint, weight.tensor)
+        return weight.tensor.shape[COLUMNS] // parts[weight.name].shape[COLUMNS]
+
+    if wrong := misordered(checkpoint, ranks):
+        log_warnings([wrong])
 
 
 def _by_key(checkpoint: Checkpoint) -> dict[str, Entry]:

@@ -9,7 +9,6 @@ from reshard._api.comparing import are_equal
 from reshard._api.options import Options
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
-from reshard._edits.rank_order import rank_order
 from reshard._formats.contract import Target
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.spelling import as_saved_in, vocab_multiple
@@ -107,7 +106,7 @@ def _kept(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     reading = model and read_names(checkpoint, model, job.opened)
     is_as_stored = options.names == "keep" and not (job.twin or options.mesh or options.layout)
     if not reading or is_as_stored:
-        return _warned_of_rank_order(checkpoint, bool(reading)) if target else checkpoint
+        return checkpoint
     if not any(match.spelling.order is Order.BY_RANK for match in reading.matches.values()):
         return checkpoint
     reading.require_fitting_config()
@@ -122,22 +121,6 @@ def _keeps_cuts(checkpoint: Checkpoint, job: Job) -> bool:
     target = job.target
     asks_for_layout = target is None or target.mesh or target.file or job.options.layout
     return target is not None and not asks_for_layout and target.keeps_containers(checkpoint)
-
-
-def _warned_of_rank_order(checkpoint: Checkpoint, has_model: bool) -> Checkpoint:
-    fused = [
-        weight.name
-        for weight in checkpoint.of_kind(Kind.WEIGHT)
-        if any(word in weight.name for word in ("up_gate_proj", "gate_up_"))
-        if (rank_order(checkpoint, weight.tensor) or 1) > 1
-    ]
-    if not fused:
-        return checkpoint
-    advice = "--names paddle" if has_model else "A known model's --config with --names paddle"
-    return checkpoint.warn(
-        f"The columns of {some_of(fused, 1)} stay in the order of the source's ranks, which suits "
-        f"only that tensor parallelism. {advice}, or a fused_ffn rule, reorders them."
-    )
 
 
 def _warned_of_rival(result: Checkpoint, reading: Reading, opened: Checkpoint) -> Checkpoint:

@@ -4,12 +4,12 @@ Shards show that order only until the tensor is cut anew, so it is noted on open
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from reshard._core.box import Box
-from reshard._core.checkpoint import Checkpoint, Entry
-from reshard._core.errors import ConversionError
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._core.ops import uncast
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
@@ -17,7 +17,8 @@ from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 COLUMNS = 1
 _ORDERS = "rank orders"
 """In `Checkpoint.extras`: a number of ranks by node, which a new name or a cast leaves valid."""
-_FUSED = re.compile(r"up_gate_proj|gate_up_|qkv_proj")
+_GATE_AND_UP = re.compile(r"up_gate_proj|gate_up_")
+_FUSED = re.compile(f"{_GATE_AND_UP.pattern}|qkv_proj")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -42,12 +43,37 @@ def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, int]) -> C
     for module, members in _by_module(entries).items():
         count = recorded.get(_pattern(module))
         if count is None and _FUSED.search(module) and (matrix := _matrix(members)):
-            blocks = [Block(shard.box, (shard.rank,)) for shard in matrix.shards]
-            is_whole = ranks_gather_parts(blocks, COLUMNS)
-            count = 1 if is_whole else even_count((box for box, _ in blocks), COLUMNS)
+            count = order_for([Block(shard.box, (shard.rank,)) for shard in matrix.shards])
         if count is not None:
             orders |= {member.tensor: count for member in members}
     return with_rank_orders(checkpoint, orders)
+
+
+def order_for(blocks: Sequence[Block]) -> int | None:
+    """The order in which ranks with these blocks of a matrix need its columns."""
+    if ranks_gather_parts(blocks, COLUMNS):
+        return 1
+    return even_count((block.box for block in blocks), COLUMNS)
+
+
+def misordered(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
+    """A warning, if any weight of gate and up is in another order than the one that is needed."""
+    if _ORDERS not in checkpoint.extras:
+        return None
+    wrong = {
+        weight.name: order
+        for weight in checkpoint.of_kind(Kind.WEIGHT)
+        if len(weight.tensor.shape) == 2 and _GATE_AND_UP.search(weight.name)
+        if (order := rank_order(checkpoint, weight.tensor)) and order != needed(weight)
+    }
+    if not wrong:
+        return None
+    advice = "--names paddle" if checkpoint.config else "--config with --names paddle"
+    return (
+        f"The columns of {some_of(wrong, 1)} stay in the order of the source's ranks, which suits "
+        f"only a tensor parallelism of {next(iter(wrong.values()))}. {advice}, or a fused_ffn "
+        "rule, reorders them."
+    )
 
 
 def orders_to_record(

@@ -126,6 +126,29 @@ def test_a_rule_reads_the_recorded_order(tmp_path):
     assert torch.equal(weights["up"][...].T, stored(saved("qwen2"))[f"{mlp}.up_proj.weight"])
 
 
+@pytest.mark.parametrize("how", ["rules", "like"])
+def test_whole_columns_that_are_cut_for_two_ranks_get_a_warning(tmp_path, how):
+    source = saved("qwen2")
+    for name, tp in (("one", 1), ("two", 2)):
+        reshard.convert(source, tmp_path / name, to="paddle", tp=tp)
+    options = {"rules": ["model.norm.weight -> model.norm.weight"], "tp": 2}
+    if how == "like":
+        (tmp_path / "one/config.json").unlink()
+        options = {"like": tmp_path / "two"}
+    [warning] = reshard.convert(tmp_path / "one", tmp_path / "cut", **options).warnings
+    assert "tensor parallelism of 1" in warning
+    assert_same(hf_weights(tmp_path / "cut", source), source)
+
+
+def test_loading_columns_in_the_order_of_two_ranks_gets_a_warning(tmp_path, caplog):
+    reshard.convert(saved("qwen2"), tmp_path, to="paddle", tp=2)
+    target = {name: torch.empty(lazy.shape) for name, lazy in reshard.open(tmp_path).items()}
+    reshard.load(target, tmp_path, names="paddle")
+    assert not caplog.text
+    reshard.load(target, tmp_path)
+    assert "tensor parallelism of 2" in caplog.text
+
+
 def test_a_digest_file_keeps_the_rank_order(tmp_path):
     reshard.convert(saved("qwen2"), tmp_path / "two", to="paddle", tp=2)
     reshard.merge(tmp_path / "two", tmp_path / "one", names="keep")
