@@ -55,7 +55,7 @@ class Stage:
         self.folder = Run.new(self.root, order.fingerprint, order.source_identity).folder
         self.notes: list[str] = []
         self.replaced: list[str] = []
-        """As of the last check: every file that goes or is written anew."""
+        """Every file that goes or is written anew, with what an interrupted job has left."""
         self._abilities = writing.Abilities(*[not files.is_url(place.folder)] * 2)
         self._is_publishing = False
         self._numbers = sorted(range(len(self._outputs)), key=lambda n: self._outputs[n].commits)
@@ -70,7 +70,11 @@ class Stage:
             self._outputs, order.sources, order.overwrite, self._abilities.renames
         )
         in_the_way = self.destination.in_the_way(self._outputs)
-        self.replaced = list(dict.fromkeys([*self.destination.old_files, *in_the_way]))
+        names = {output.name for output in self._outputs}
+        left_over = [n for n in own if n not in names and files.exists(self.destination.path_of(n))]
+        self.replaced = list(
+            dict.fromkeys([*self.replaced, *self.destination.old_files, *in_the_way, *left_over])
+        )
 
     def check_space(self) -> None:
         if not files.is_url(self.root):
@@ -166,9 +170,12 @@ class Stage:
         place, progress = self.destination, self._progress()
         moved_in = progress.moved_in if progress else set()
         names = {output.name for output in self._outputs}
-        is_one_swap = len(names) == 1 and names.issuperset(place.old_files)
-        indexes = [] if is_one_swap else place.old_indexes
-        data = [] if is_one_swap else [*place.old_data, *(progress.to_remove if progress else ())]
+        indexes, data = (
+            place.old_indexes,
+            [*place.old_data, *(progress.to_remove if progress else ())],
+        )
+        if len(names) == 1 and names.issuperset([*indexes, *data]):
+            indexes, data = [], []  # One rename does it all.
         removed = {name: seal for name in (*indexes, *data) if (seal := place.seal_of(name))}
         staged = self._seals(moved_in) if self._abilities.renames else []
         swapped = [name for name in place.in_the_way(self._outputs) if name not in removed]

@@ -63,7 +63,7 @@ class Survey:
             gone = {*now.gone, *indexes, *data}
             then = Preview(self._folder, reader, gone=gone, added=self._result.sizes)
             warnings = list(self._check_outcome(then))
-            stale = stale_side_files(then, self._result.inner) if indexes or data else []
+            stale = stale_side_files(then, self._result.inner) if indexes or data or own else []
         warnings += (
             f"{then.path(name)} stays as it was, and may not suit the new weights."
             for name in stale
@@ -123,7 +123,11 @@ class Survey:
         if known != state(saves):
             saves = saves_in(folder)
             self._known[folder.folder] = state(saves), saves
-        return saves
+        # A lone torch file is a bystander, unless it is all that the folder holds or is in the way.
+        is_in_the_way = torch_files.WHOLE in self._result.sizes and folder.folder == self._folder
+        if is_in_the_way or (len(saves) == 1 and not _marked_steps(folder)):
+            return saves
+        return [save for save in saves if save.files != [torch_files.WHOLE]]
 
     def _check_outcome(self, then: Source) -> Iterator[str]:
         """Refuse a result that would be mixed up with what stays. Yields warnings."""
@@ -151,7 +155,7 @@ def check_single_file(folder: str, name: str) -> None:
     if not any(re.fullmatch(pattern, name) for pattern in patterns):
         return
     with Reader() as reader:
-        saves = saves_in(Source(folder, reader))
+        saves = [s for s in saves_in(Source(folder, reader)) if s.files != [torch_files.WHOLE]]
         then = detected(Preview(folder, reader, added={name: 1}))
     for save in saves:
         if name in save.files and len(save.files) > 1:
@@ -173,7 +177,7 @@ def _hides(name: str, found_then: Format, save: Save) -> bool:
         patterns = found_then.index_files
         return next((n for n, p in enumerate(patterns) if re.fullmatch(p, file)), len(patterns))
 
-    if save.files == [torch_files.WHOLE] or position(save.files[0]) == len(found_then.index_files):
+    if position(save.files[0]) == len(found_then.index_files):
         return found_then is not save.format and save.format is not torch_files.FORMAT
     return position(name) < position(save.files[0])
 

@@ -1,17 +1,20 @@
 """The checkpoints that lie in a folder, each with the files that its own index gives it."""
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from reshard._containers.torch_load import is_torch_file
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from reshard._formats import hf, torch_files
 from reshard._formats.configs import find_config
 from reshard._formats.contract import Format, Source
 from reshard._formats.registry import all_formats
+from reshard._formats.single_files import first_bytes
 from reshard._storage import files
 
 
@@ -89,7 +92,8 @@ def saves_in(source: Source) -> list[Save]:
     if ADAPTER_WEIGHTS in source.listing:  # transformers would add it to any model beside it.
         settings = [ADAPTER_CONFIG] if ADAPTER_CONFIG in source.listing else []
         found.append(Save(hf.FORMAT, [ADAPTER_WEIGHTS], settings))
-    if not found and torch_files.WHOLE in source.listing:
+    whole = replace(source, file=torch_files.WHOLE)
+    if source.matching(re.escape(torch_files.WHOLE)) and is_torch_file(first_bytes(whole)):
         found.append(Save(torch_files.FORMAT, [torch_files.WHOLE], []))
     return found
 

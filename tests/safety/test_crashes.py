@@ -138,10 +138,14 @@ def test_a_real_signal(cli, large, sent, status):
 
 
 @pytest.fixture
-def stopped(cli, tmp_path, monkeypatch, request):
+def source(tmp_path):
+    return dcp.save({"model": weights(0, rows=4000)}, tmp_path / "in")
+
+
+@pytest.fixture
+def stopped(cli, source, tmp_path, monkeypatch, request):
     """A command that a full disk has stopped halfway. With one worker, always at the same byte."""
     workers = getattr(request, "param", 1)
-    source = dcp.save({"model": weights(0, rows=4000)}, tmp_path / "in")
     command = "convert", source, tmp_path / "out", "--fsdp", 2, "--max-memory", "256KiB"
     room, write = [2_500_000], os.pwritev
 
@@ -182,13 +186,12 @@ def test_a_changed_source_starts_afresh(cli, stopped, tmp_path):
     assert_same(dict(reshard.open(tmp_path / "out").full()), weights(1, rows=4000))
 
 
-def test_a_checksum_that_the_first_run_began_is_finished(cli, stopped, tmp_path):
-    [file] = (tmp_path / "in").glob("*.distcp")
-    status, content = file.stat(), bytearray(file.read_bytes())
+def test_a_checksum_that_the_first_run_began_is_finished(cli, source, request):
+    [file] = source.glob("*.distcp")
+    content = bytearray(file.read_bytes())
     content[len(content) // 3 + 5000] ^= 1
     file.write_bytes(content)
-    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert "CRC-32" in cli(*stopped, status=1).stderr
+    assert "CRC-32" in cli(*request.getfixturevalue("stopped"), status=1).stderr
 
 
 def test_a_source_that_changes_during_the_job(cli, tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """A machine that loses power at a chosen write, sync or rename, and with it what was not synced."""
 
+import itertools
 import os
 import shutil
 import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from reshard._engine.journal import records_in
@@ -120,6 +122,54 @@ def at_every_call(root, monkeypatch, prepare, job):
             if not machine.is_dead:
                 assert point > 10
                 break
+
+
+def killed_at_every_call(monkeypatch, prepare, job):
+    """Yields after each kill of `job`, and at last after its end. Nothing written is lost."""
+    for point in itertools.count(1):
+        prepare()
+        was_killed = killed(monkeypatch, job, lambda count, *_, point=point: count == point)
+        yield not was_killed
+        if not was_killed:
+            return
+
+
+def killed(monkeypatch, job, is_due):
+    """Whether `job` came to a change for which `is_due(count, name of the call, arguments)`."""
+    counter, dead = itertools.count(1), []
+
+    def watched(name, real):
+        def call(*arguments, **keywords):
+            is_change = name != "open" or arguments[1] & os.O_CREAT
+            is_change = is_change and not (name == "mkdir" and os.path.isdir(arguments[0]))
+            if is_change and (dead or is_due(next(counter), name, arguments)):
+                dead.append(name)
+                raise PowerLoss
+            return real(*arguments, **keywords)
+
+        return call
+
+    with monkeypatch.context() as patch, suppress(PowerLoss):
+        for name in {*CALLS, "open", "mkdir", "chmod"} - {"fsync"}:
+            patch.setattr(os, name, watched(name, getattr(os, name)))
+        job()
+    return bool(dead)
+
+
+def at_move_to(name):
+    """For `killed`: just before a file is moved to a path with this ending, or one of these."""
+    return lambda count, call, arguments: call == "replace" and str(arguments[1]).endswith(name)
+
+
+def contents_of(folder):
+    """Each file's bytes and each link's target, by its relative path. No link is followed."""
+    found = {}
+    for inner, folders, files in os.walk(folder):
+        for path in (Path(inner, name) for name in (*folders, *files)):
+            if path.is_symlink() or path.is_file():
+                content = os.readlink(path) if path.is_symlink() else path.read_bytes()
+                found[path.relative_to(folder).as_posix()] = content
+    return found
 
 
 def written_records(destination):

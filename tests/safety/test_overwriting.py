@@ -1,0 +1,334 @@
+"""--overwrite deletes the one checkpoint that it replaces, all of it, and nothing else."""
+
+import json
+import os
+import shutil
+import stat
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reshard
+from tests.support import dcp
+from tests.support.corpus import CORPUS, checkpoint, copy_of, truth
+from tests.support.crashes import at_move_to, contents_of, killed
+from tests.support.tensors import assert_same, stored
+
+LLAMA, ZERO, LEGACY = "hf-safetensors", "deepspeed-zero1-bf16", "megatron-legacy-llama-tp2pp2"
+TRACKER = "latest_checkpointed_iteration.txt"
+WEIGHTS = {"a.weight": torch.arange(12.0).view(4, 3), "b.weight": torch.ones(4)}
+
+
+@pytest.fixture
+def model(tmp_path):
+    save_file(WEIGHTS, tmp_path / "new.safetensors")
+    return tmp_path / "new.safetensors"
+
+
+def copied(case, folder):
+    return shutil.copytree(checkpoint(case), folder)
+
+
+def step_of(case):
+    [step] = (path for path in checkpoint(case).iterdir() if path.is_dir())
+    return step
+
+
+def run_of(case, folder, steps, marker):
+    """The marker names the last step."""
+    for name in steps:
+        shutil.copytree(step_of(case), folder / name)
+    (folder / marker).write_text(steps[-1])
+    return folder
+
+
+def refusal(cli, watched, *command):
+    """The message of a command that fails alike as a dry run, and changes nothing."""
+    before = contents_of(watched)
+    cli(*command, "--dry-run", status=1)
+    message = cli(*command, status=1).stderr
+    assert contents_of(watched) == before
+    return message
+
+
+def assert_holds(folder, weights):
+    assert_same(dict(reshard.open(folder).full()), weights)
+
+
+@pytest.mark.parametrize("flags", [["--overwrite"], []], ids=["overwrite", "plain"])
+@pytest.mark.parametrize(
+    "steps", [("step_1000", "step_2000"), ("best", "last"), ("global_step1", "global_step2")]
+)
+def test_a_zero_run_would_hide_the_merged_model(cli, tmp_path, model, steps, flags):
+    run = run_of(ZERO, tmp_path / "run", steps, "latest")
+    assert "would go on reading" in refusal(cli, run, "merge", model, run, *flags)
+
+
+@pytest.mark.parametrize(
+    ("case", "marker"), [(LEGACY, TRACKER), ("deepspeed-universal", "latest_universal")]
+)
+def test_steps_stay_whatever_they_are_called(cli, tmp_path, model, case, marker):
+    run = run_of(case, tmp_path / "run", ("warm", "release"), marker)
+    before = contents_of(run)
+    cli("convert", model, run, "--to", "dcp", "--overwrite")
+    assert before.items() <= contents_of(run).items()
+    assert_holds(run, WEIGHTS)
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-legacy"])
+def test_release_is_replaced_and_the_trained_step_stays(cli, tmp_path, to):
+    run = copied(LEGACY, tmp_path / "run")
+    shutil.copytree(step_of(LEGACY), run / "release")
+    cli("convert", checkpoint(LLAMA), tmp_path / "alone", "--to", to)
+    cli("convert", checkpoint(LLAMA), run, "--to", to, "--overwrite")
+    assert contents_of(run) == contents_of(checkpoint(LEGACY)) | contents_of(tmp_path / "alone")
+
+
+def second_paddle_save(folder):
+    copied("paddle-two-ids", folder)
+
+
+def both_hugging_face_forms(folder):
+    shutil.copy(truth(LLAMA), copied("hf-bin-tied", folder) / "model.safetensors")
+
+
+def export_beside_shards(folder):
+    shutil.copy(truth(LLAMA), copied("dcp-fsdp2-tp2", folder) / "model.safetensors")
+
+
+def adapter_beside_its_base(folder):
+    save_file(WEIGHTS, copied(LLAMA, folder) / "adapter_model.safetensors")
+
+
+def torch_file_beside_shards(folder):
+    torch.save(WEIGHTS, copied("dcp-fsdp2-tp2", folder) / "model.pt")
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        second_paddle_save,
+        both_hugging_face_forms,
+        export_beside_shards,
+        adapter_beside_its_base,
+        torch_file_beside_shards,
+    ],
+)
+def test_two_saves_in_one_folder(cli, tmp_path, model, fill):
+    fill(out := tmp_path / "out")
+    command = "convert", model, out, "--to", "torch", "--overwrite"
+    assert "holds 2 checkpoints" in refusal(cli, out, *command)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        (LLAMA, "model.pt"),
+        (LLAMA, "model-00001-of-00077.safetensors"),
+        ("dcp-fsdp2-tp2", "pytorch_model-00001-of-00002.bin"),
+        ("dcp-fsdp2-tp2", "__9_0.distcp"),
+        (LEGACY, "model.pt"),
+    ],
+)
+def test_a_name_alone_does_not_make_a_file_part_of_the_checkpoint(cli, tmp_path, model, case, name):
+    out = copied(case, tmp_path / "out")
+    torch.save({"mine": torch.ones(1)}, out / name)
+    mine = (out / name).read_bytes()
+    report = cli("convert", model, out, "--to", "dcp", "--overwrite", "--json").json
+    assert contents_of(out).keys() - report["files"].keys() - {name} <= {
+        "config.json",
+        "generation_config.json",
+    }
+    assert (out / name).read_bytes() == mine
+    assert any(name in warning for warning in report["warnings"])
+    assert_holds(out, WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("case", "linked"),
+    [
+        (LEGACY, "iter_0000001"),
+        (LEGACY, "iter_0000001/mp_rank_00_000"),
+        (ZERO, "global_step2"),
+        ("dcp-accelerate", "optimizer_0"),
+    ],
+)
+def test_only_the_link_to_a_folder_goes(cli, tmp_path, model, case, linked):
+    out = copied(case, tmp_path / "out")
+    (out / linked).rename(tmp_path / "elsewhere")
+    (out / linked).symlink_to(tmp_path / "elsewhere")
+    before = contents_of(tmp_path / "elsewhere")
+    cli("merge", model, out, "--overwrite")
+    assert contents_of(tmp_path / "elsewhere") == before
+    assert os.listdir(out) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("to", "linked"), [("megatron", "release"), ("verl", "huggingface"), ("hf", ".reshard-staging")]
+)
+def test_nothing_is_written_through_a_link(cli, tmp_path, to, linked):
+    cli("convert", checkpoint(LLAMA), tmp_path / "other", "--to", "megatron")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / linked).symlink_to("../other/release")
+    before = contents_of(tmp_path)
+    command = "convert", checkpoint(LLAMA), tmp_path / "out", "--to", to, "--overwrite"
+    assert "is a link" in cli(*command, status=1).stderr
+    assert contents_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("case", sorted(path.parent.name for path in CORPUS.glob("*/ckpt")))
+def test_every_real_checkpoint_goes_whole_as_the_dry_run_says(cli, tmp_path, model, case):
+    out = copy_of(case, tmp_path)
+    before, command = contents_of(out), ("merge", model, out, "--overwrite", "--json")
+    if case == "paddle-two-ids":
+        refusal(cli, out, *command)
+        return
+    announced = cli(*command, "--dry-run").json["replaced"]
+    assert contents_of(out) == before
+    assert cli(*command).json["replaced"] == announced
+    after = contents_of(out)
+    assert sorted(announced) == sorted(name for name in before if before[name] != after.get(name))
+    left = after.keys() - {"model.safetensors"}
+    assert all(name.endswith(("config.json", ".py")) for name in left), left
+    assert_holds(out, WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "merges.txt", "chat_template.jinja", "generation_config.json"]
+)
+def test_a_side_file_of_the_old_model_is_named(cli, tmp_path, name):
+    old, new = (copied(LLAMA, tmp_path / which) for which in ("old", "new"))
+    (old / name).write_text("{}")
+    (new / "generation_config.json").unlink()
+    (new / "tokenizer.model").write_text("new")
+    cli("merge", old, tmp_path / "out")
+    assert f"{name} stays as it was" in cli("merge", new, tmp_path / "out", "--overwrite").stderr
+
+
+@pytest.mark.parametrize("next_format", ["hf", "dcp"])
+@pytest.mark.parametrize("case", [LEGACY, "megatron-dist-llama-tp2pp2", ZERO])
+def test_a_step_that_has_lost_its_marker_in_a_crash_still_goes(
+    cli, tmp_path, monkeypatch, model, case, next_format
+):
+    out = copied(case, tmp_path / "out")
+    assert killed(
+        monkeypatch,
+        lambda: reshard.convert(model, out, to="hf", overwrite=True),
+        lambda count, call, arguments: call == "unlink" and step_of(case).name in arguments[0],
+    )
+    old = [name for name in contents_of(out) if not name.startswith(".")]
+    command = "convert", model, out, "--to", next_format, "--overwrite", "--json"
+    assert sorted(cli(*command, "--dry-run").json["replaced"]) == sorted(old)
+    report = cli(*command).json
+    assert sorted(report["replaced"]) == sorted(old)
+    assert sorted(os.listdir(out)) == sorted(report["files"])
+
+
+@pytest.mark.parametrize(
+    ("options", "unmoved"),
+    [
+        ({"to": "megatron-legacy", "pp": 2}, "mp_rank_00_001/model_optim_rng.pt"),
+        ({"to": "megatron-legacy", "tp": 2}, "mp_rank_01/model_optim_rng.pt"),
+        ({"to": "vllm", "tp": 2}, "model-rank-0-part-0.safetensors"),
+    ],
+    ids=["stages", "halves", "vllm"],
+)
+def test_a_crash_between_two_rank_files_is_visible(cli, tmp_path, monkeypatch, options, unmoved):
+    new, out = tmp_path / "new", tmp_path / "out"
+    new.mkdir()
+    shutil.copy(checkpoint(LLAMA) / "config.json", new)
+    save_file({k: v + 1 for k, v in stored(checkpoint(LLAMA)).items()}, new / "model.safetensors")
+    reshard.convert(checkpoint(LLAMA), out, **options)
+
+    def job():
+        reshard.convert(new, out, overwrite=True, **options)
+
+    assert killed(monkeypatch, job, at_move_to(unmoved))
+    for path in (out, *out.glob("release")):
+        assert "has not finished" in cli("verify", path, status=1).stdout
+    job()
+    cli("verify", out, new)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [("merge", "merged.pt"), ("merge", "merged.pdparams"), ("convert", "mg", "--to", "megatron")],
+    ids=lambda earlier: earlier[1],
+)
+def test_earlier_results_inside_the_source_are_not_copied(cli, tmp_path, earlier):
+    source = tmp_path / "source"
+    cli("convert", checkpoint(LLAMA), source, "--to", "dcp")
+    torch.save({"step": 3}, source / "dataloader.pt")
+    cli("convert", source, tmp_path / "expected", "--fsdp", 2)
+    cli(earlier[0], source, source / earlier[1], *earlier[2:])
+    cli("convert", source, source / "two", "--fsdp", 2)
+    assert contents_of(source / "two") == contents_of(tmp_path / "expected")
+    assert (source / "two/dataloader.pt").exists()
+
+
+@pytest.mark.parametrize(("name", "mode"), [("run.sh", 0o755), ("tokenizer.json", 0o400)])
+def test_side_files_keep_their_permissions(cli, tmp_path, name, mode):
+    source = copied(LLAMA, tmp_path / "source")
+    (source / name).write_text("{}")
+    (source / name).chmod(mode)
+    cli("convert", source, tmp_path / "out")
+    assert stat.S_IMODE((tmp_path / "out" / name).stat().st_mode) == mode
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        (LLAMA, "model.safetensors"),
+        ("hf-bin-tied", "model.safetensors"),
+        ("hf-bin-tied", "pytorch_model.bin"),
+    ],
+)
+def test_one_file_may_not_hide_the_model_beside_it(cli, tmp_path, case, name):
+    source = copied(case, tmp_path / "m")
+    assert "would hide" in refusal(
+        cli, source, "merge", source, source / name, "--include", "*.0.*"
+    )
+    cli("merge", source, source / f"part-{name}", "--include", "*.0.*")
+
+
+def test_one_file_may_not_replace_a_shard_of_another_model(cli, tmp_path, model):
+    shard = min(copied(LLAMA, tmp_path / "m").glob("*.safetensors"))
+    assert "is a part of" in refusal(cli, tmp_path, "merge", model, shard, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("flag", "text"), [("--rules", "a.weight -> c.weight\n"), ("--config", '{"a": 1}')]
+)
+def test_the_destination_is_a_file_of_the_command(cli, tmp_path, model, flag, text):
+    (given := tmp_path / "given.bin").write_text(text)
+    command = "merge", model, given, flag, given, "--overwrite"
+    assert "part of the source" in refusal(cli, tmp_path, *command)
+
+
+def test_the_destination_is_the_middle_of_a_chain_of_links(cli, tmp_path, model):
+    (middle := tmp_path / "middle.safetensors").symlink_to(model.name)
+    (first := tmp_path / "first.safetensors").symlink_to(middle.name)
+    command = "merge", first, middle, "--include", "a.*", "--overwrite"
+    assert "part of the source" in refusal(cli, tmp_path, *command)
+
+
+def test_the_destination_is_a_folder_of_links_that_the_source_goes_through(cli, tmp_path):
+    data = dcp.save(WEIGHTS, tmp_path / "data")
+    for folder, target in (("middle", "data"), ("first", "middle")):
+        (tmp_path / folder).mkdir()
+        for name in os.listdir(data):
+            (tmp_path / folder / name).symlink_to(f"../{target}/{name}")
+    command = "merge", tmp_path / "first", tmp_path / "middle", "--overwrite"
+    assert "part of the source" in refusal(cli, tmp_path, *command)
+
+
+@pytest.mark.parametrize(
+    "name", ["a\ud800.weight", "a" * 300, "a\0.weight"], ids=["surrogate", "long", "nul"]
+)
+def test_a_tensor_whose_name_no_file_can_have(cli, tmp_path, name):
+    header = json.dumps({name: {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+    source = tmp_path / "in.safetensors"
+    source.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    refusal(cli, tmp_path, "convert", source, tmp_path / "out", "--to", "deepspeed-universal")
+    assert not (tmp_path / "out").exists()
