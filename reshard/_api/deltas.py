@@ -180,9 +180,9 @@ def _require_stream_of_its_own(stream: Source, sides: Sequence[Checkpoint]) -> N
         for side in sides
     )
     own = {files.resolved(files.join(s.folder, name)) for s in sides for name in s.files}
+    lone = [files.resolved(stream.path(name)) for name in lone_files(stream)]
     holds_checkpoint = not is_stream(stream) and (
-        is_other_checkpoint(stream)
-        or any(files.resolved(stream.path(name)) not in own for name in lone_files(stream))
+        is_other_checkpoint(stream) or (bool(lone) and own.isdisjoint(lone))
     )
     if is_a_side or holds_checkpoint:
         raise DestinationError(

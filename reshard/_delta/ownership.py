@@ -3,12 +3,20 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 
 from reshard._core.errors import CheckpointError, DestinationError, some_of
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL
-from reshard._delta.replica import Replica, holds_weights, seem_alike, stamps_in
-from reshard._delta.rewriting import Folder, Rewriter, open_folder
+from reshard._delta.replica import (
+    Replica,
+    Stamps,
+    holds_weights,
+    may_be_one_file,
+    seem_alike,
+    stamps_in,
+)
+from reshard._delta.rewriting import Folder, Rewriter, open_folder, tensors_in
 from reshard._delta.stream import Stream, Version
 from reshard._formats.contract import Source
 from reshard._formats.discovery import MARKERS, detected, is_stream
@@ -22,7 +30,7 @@ class Ownership:
     def __init__(self, replica: Replica, base: Source, stream: Stream, rewriter: Rewriter) -> None:
         self._replica, self._base, self._stream, self._rewriter = replica, base, stream, rewriter
         self._state, self._marker = replica.state(), replica.marker()
-        recorded = self._state.files if self._state else {}
+        self._recorded = recorded = self._state.files if self._state else {}
         self._stamps = stamps_in(replica.folder, recorded)
         self._changed = {n for n, now in self._stamps.items() if not seem_alike(now, recorded[n])}
         self.weights = self._own_weights()
@@ -36,6 +44,13 @@ class Ownership:
         has_marker = any(marker in rest.listing for marker in MARKERS)
         if detected(rest) or has_marker or is_stream(rest):
             raise self._other_checkpoint()
+
+    def edited(self, new: Mapping[str, Span]) -> Stamps:
+        """The side files among `new` that the user has changed since, each as it was made."""
+        if not self.weights:  # With the copy gone, they may be those of another model.
+            return {}
+        names = [name for name in new if name in self._changed and name not in self.weights]
+        return {n: self._recorded[n] for n in names if not self._is_copy(n, new[n])}
 
     def replaced_by(self, new: Mapping[str, Span], is_whole: bool) -> list[str]:
         """The files that make way for `new`: with `is_whole`, all of the copy's own."""
@@ -55,16 +70,34 @@ class Ownership:
         if state is not None and recorded and self._replica.is_as_left(state):
             return recorded
         self._base.reader.forget(self._replica.folder)
+        source = Source(self._replica.folder, self._base.reader)
         try:
-            local = open_folder(Source(self._replica.folder, self._base.reader))
+            local = open_folder(source)
         except CheckpointError:
-            # A copy that is damaged, or one that SGLang had begun to make.
-            is_sglangs = self._marker is not None and state is None
-            present = set(files.names_in(self._replica.folder))
-            return present & _weights_of(self._base) if is_sglangs else recorded
+            return self._own_parts(source)
         if not self._is_a_version(local):
             raise self._other_checkpoint()
-        return recorded | local.weight_files
+        return local.weight_files
+
+    def _own_parts(self, local: Source) -> set[str]:
+        """Of a copy that is damaged, or that was never finished."""
+        present = _weights_of(local)
+        if not present or (self._marker is not None and self._state is None):
+            return present & _weights_of(self._base)  # SGLang had begun to make it.
+        own = set(filter(self._may_be_as_made, present))
+        known = {*self._recorded, *(n for origin in self._origins() for n in origin.weight_files)}
+        tensors: dict[str, tuple[str, Span]] = {}
+        for name in present & known - own:
+            if self._is_start_of_copy(name):
+                own.add(name)
+            elif name.endswith(".safetensors"):
+                with suppress(CheckpointError):
+                    tensors |= tensors_in(local, name)
+        unknown = self._unknown_tensors(Folder({}, tensors, set()), allowed=0)
+        return own | {file for file, _ in tensors.values()} - {tensors[n][0] for n in unknown}
+
+    def _may_be_as_made(self, name: str) -> bool:
+        return name in self._stamps and may_be_one_file(self._stamps[name], self._recorded[name])
 
     def _is_a_version(self, local: Folder) -> bool:
         """Whether LOCAL holds the base or a version of it, if perhaps a damaged one."""
@@ -74,14 +107,19 @@ class Ownership:
             return False
         if self._marker is not None and (self._state is None or self._marker != self._state.at):
             return True  # SGLang has patched it since, and may have followed another run.
-        # Damage hits a few tensors, while another model differs in most.
-        allowed = 0 if self._state is None else len(sizes) // 2
-        unknown = set(sizes)
-        for found, known in self._comparisons(local):
+        # Damage hits a few tensors in place. A fine-tune may differ in no more than a fifth.
+        few = min(len(sizes) // 2, max(len(sizes) // 8, 3))
+        allowed = few if all(map(self._may_be_as_made, local.weight_files)) else 0
+        return len(self._unknown_tensors(local, allowed)) <= allowed
+
+    def _unknown_tensors(self, local: Folder, allowed: int) -> set[str]:
+        """Those that no version has. The search ends once no more than `allowed` are left."""
+        unknown = set(local.tensors)
+        for found, known in self._comparisons(local) if unknown else ():
             unknown -= {name for name, checksum in known.items() if found.get(name) == checksum}
             if len(unknown) <= allowed:
-                return True
-        return False
+                break
+        return unknown
 
     def _comparisons(self, local: Folder) -> Iterator[tuple[Mapping[str, str], Mapping[str, str]]]:
         """LOCAL's checksums, each time with those of what it may hold, the cheapest first."""
@@ -111,16 +149,24 @@ class Ownership:
                 readable.append(self._stream.version(number))
         return readable
 
-    def _is_copy(self, name: str, new: Span) -> bool:
-        """Whether LOCAL's file has just the bytes of the new one, or of the base's."""
+    def _is_copy(self, name: str, *new: Span) -> bool:
+        """Whether LOCAL's file has just the bytes of the new one, or of an origin's."""
         path = files.join(self._replica.folder, name)
         size = files.file_size(path)
-        originals = [new]
-        if (length := self._base.reader.size_of(self._base.path(name))) is not None:
-            originals.append(Span(self._base.path(name), 0, length))
         return size is not None and any(
-            self._rewriter.are_equal(Span(path, 0, size), span) for span in originals
+            self._rewriter.are_equal(Span(path, 0, size), span)
+            for span in chain(new, self._originals(name))
         )
+
+    def _is_start_of_copy(self, name: str) -> bool:
+        size = files.file_size(files.join(self._replica.folder, name)) or 0
+        starts = (span.part(0, size) for span in self._originals(name) if size < span.length)
+        return self._is_copy(name, *starts)
+
+    def _originals(self, name: str) -> Iterator[Span]:
+        for source in (self._base, *(v.source for v in self._versions if v.encoding is None)):
+            if (length := source.reader.size_of(source.path(name))) is not None:
+                yield Span(source.path(name), 0, length)
 
     def _other_checkpoint(self) -> DestinationError:
         return DestinationError(

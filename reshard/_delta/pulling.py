@@ -10,7 +10,15 @@ from reshard._core.errors import CheckpointError, DestinationError, Error
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.ownership import Ownership
-from reshard._delta.replica import FOLDER, Replica, Stamps, State, holds_weights, stamps_in
+from reshard._delta.replica import (
+    FOLDER,
+    Replica,
+    Stamps,
+    State,
+    holds_weights,
+    seem_alike,
+    stamps_in,
+)
 from reshard._delta.rewriting import (
     Changed,
     Folder,
@@ -23,7 +31,7 @@ from reshard._delta.stream import Patch, Stream, VersionError
 from reshard._engine.beacons import exclusive
 from reshard._engine.destination import Destination
 from reshard._formats.contract import Source
-from reshard._storage import files, writing
+from reshard._storage import files, links, writing
 
 
 class Puller:
@@ -94,30 +102,54 @@ class Puller:
         names = sorted({folder.tensors[name][0] for name in patches})
         lacking = self._lacking(state)
         folder = folder._replace(files={**folder.files, **lacking})
-        self._rewrite(folder, [*names, *lacking], patches, state, target)
+        self._rewrite(folder, [*names, *lacking], patches, state, target, is_whole=False)
 
     def _lacking(self, state: State) -> dict[str, Span]:
-        """The files in the base's subfolders that the copy has never had."""
+        """The files in the base's subfolders that the copy has never had, and has room for."""
         if state.base_digest is None:
             return {}
-        return {n: span for n, span in self._subfolders.files.items() if n not in state.files}
+        local = self._replica.folder
+        return {
+            name: span
+            for name, span in self._subfolders.files.items()
+            if name not in state.files
+            and not files.exists(files.join(local, name))
+            and not links.linked_folder(local, name)
+        }
 
     def _rebuild(self, start: int, target: int) -> None:
         source = self._stream.version(start).source if start else self._base
         folder = open_folder(source)
         below = self._subfolders_of(source) if start else self._subfolders
-        folder = folder._replace(files={**folder.files, **below.files})
-        if below.left_out:
-            self.warnings.append(
-                f"{self._replica.folder} does not get {', '.join(below.left_out)}: each is a "
-                f"checkpoint of its own in {source.folder}."
-            )
+        copied = {n: span for n, span in below.files.items() if not self._is_linked(n, span)}
+        folder = folder._replace(files={**folder.files, **copied})
         patches = self._patches(folder, start, target)
-        state = State(start, {}, {}, {}, {}, None)
+        side_files = {n: span for n, span in folder.files.items() if n not in folder.weight_files}
+        edited = self._checked_ownership().edited(side_files)
+        state = State(start, {}, {}, edited, {}, None)
         if not start:
             base = self._rewriter.digests(folder, {}) if patches else {}
             state = state._replace(base_files=self._base_stamps(), base_digest=_digest(base))
-        self._rewrite(folder, list(folder.files), patches, state, target)
+        names = [name for name in folder.files if name not in edited]
+        self._rewrite(folder, names, patches, state, target, is_whole=True)
+        local = self._replica.folder
+        if below.left_out:
+            self.warnings.append(
+                f"{local} does not get {', '.join(below.left_out)}: each is a checkpoint of its "
+                f"own in {source.folder}."
+            )
+        self.warnings += (
+            f"{files.join(local, name)} was edited, so it stays as it is. Remove it to get "
+            f"{source.path(name)}."
+            for name in edited
+        )
+
+    def _is_linked(self, name: str, original: Span) -> bool:
+        """Whether LOCAL already has the file, through a link to the folder that it is in."""
+        local = self._replica.folder
+        return links.linked_folder(local, name) is not None and (
+            files.resolved(files.join(local, name)) == files.resolved(original.file)
+        )
 
     def _rewrite(
         self,
@@ -126,11 +158,12 @@ class Puller:
         patches: Mapping[str, list[Patch]],
         state: State,
         target: int,
+        is_whole: bool,
     ) -> None:
         replica = self._replica
         place, new = Destination(replica.folder), {name: folder.files[name] for name in names}
         place.check_names(names)
-        self._replaced_by(new, state)
+        self._replaced_by(new, is_whole)
         place.check_space(sum(span.length for span in new.values()))
         try:
             self._base.reader.forget(replica.staging)
@@ -143,7 +176,8 @@ class Puller:
             reader = self._base.reader
             reader.sources.require_unchanged(span.file for span in folder.files.values())
             self._lease.require()
-            replaced = self._replaced_by(new, state)  # Something may have been put there meanwhile.
+            # Something may have been put there meanwhile.
+            replaced = self._replaced_by(new, is_whole)
         except Error:
             self._lease.require()
             replica.discard()
@@ -159,9 +193,9 @@ class Puller:
         )
         self.patched |= patches.keys()
 
-    def _replaced_by(self, new: Mapping[str, Span], state: State) -> list[str]:
-        """LOCAL's files that make way. A state with no files stands for a copy made anew."""
-        names = self._checked_ownership().replaced_by(new, is_whole=not state.files)
+    def _replaced_by(self, new: Mapping[str, Span], is_whole: bool) -> list[str]:
+        """LOCAL's files that make way."""
+        names = self._checked_ownership().replaced_by(new, is_whole)
         reader, local = self._base.reader, self._replica.folder
         inputs = [self._base.path(name) for name in self._base_stamps()]
         inputs += (path for path in reader.sources.seen if not path.startswith(f"{local}/"))
@@ -219,7 +253,8 @@ class Puller:
             if (stamps := self._base_stamps()) != state.base_files:
                 if at == 0:
                     return None
-                self._require_same_base(state)
+                if any(stamps[n] != state.base_files.get(n) for n in filter(holds_weights, stamps)):
+                    self._require_same_base(state)
                 state = state._replace(base_files=stamps)
                 replica.remember(state)
             if (last := stream.last_change(state.at)) not in (None, state.history):
@@ -275,8 +310,11 @@ class Puller:
         for name in stamps:  # SGLang does not sync what it patches.
             with closing(writing.FileWriter(files.join(self._replica.folder, name), 0)) as writer:
                 writer.sync()
-        # A side file keeps its old stamp: once it has been edited, it is the user's.
-        stamps |= {name: state.files[name] for name in present if not holds_weights(name)}
+        for name in present.keys() - stamps.keys():
+            if seem_alike(present[name], state.files[name]):
+                stamps[name] = present[name]
+            elif not holds_weights(name):  # Its old stamp shows that it has been edited.
+                stamps[name] = state.files[name]
         state = state._replace(digests=digests, files=stamps, history=self._history(state, at))
         self._replica.remember(state)
         return state

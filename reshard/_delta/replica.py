@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ FOLDER = ".weight_sync"
 STATE_VERSION = 2
 _MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", "reshard-next.json", "staging"
 _LONGEST_RECORD = 1 << 30
+_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 Stamps = Mapping[str, Sequence[object]]
 """Each file's size and mtime, and from version 2 on its ctime and inode, by its relative path."""
@@ -54,6 +56,11 @@ def stamps_in(folder: str, names: Iterable[str]) -> dict[str, Sequence[object]]:
 def seem_alike(one: Sequence[object] | None, other: Sequence[object] | None) -> bool:
     """Whether two stamps have the same size and mtime, which a rename or a copy keeps."""
     return one is not None and other is not None and one[:2] == other[:2]
+
+
+def may_be_one_file(now: Sequence[object], recorded: Sequence[object]) -> bool:
+    """Whether nothing says that another file has taken the name. Version 1 has no inodes."""
+    return seem_alike(now, recorded) or recorded[3:] in ([], now[3:])
 
 
 def holds_weights(name: str) -> bool:
@@ -119,7 +126,8 @@ class Replica:
         wanted = switch.state.files
         present, staged = stamps_in(self.folder, wanted), stamps_in(switch.staging, wanted)
         in_the_way = staged.keys() & present.keys()
-        return all(seem_alike((present | staged).get(n), wanted[n]) for n in wanted) and all(
+        needed = {*staged, *filter(holds_weights, wanted)}  # A side file that stays may be edited.
+        return all(seem_alike((present | staged).get(n), wanted[n]) for n in needed) and all(
             seem_alike(present[name], switch.replaces.get(name)) for name in in_the_way
         )
 
@@ -167,13 +175,13 @@ class Replica:
             return None
 
     def _migrated(self, name: str, state: State, staging: str) -> _Switch:
-        if name == _NEXT:
-            old = self.state()
-            return _Switch(state, staging, old.files if old else {})
-        if state.base_digest is not None:  # Version 1 counted whatever it found beside the weights.
-            own = {n: stamp for n, stamp in state.files.items() if n in state.base_files}
-            state = state._replace(files=own)
-        return _Switch(state, staging, {})
+        """Version 1 counted among the copy's files whatever it found beside the weights."""
+        old = self.state() if name == _NEXT else None
+        made = {*state.base_files, *(files.names_in(staging) if name == _NEXT else ())}
+        own = {
+            n: stamp for n, stamp in state.files.items() if n in made or _MODEL_FILE.fullmatch(n)
+        }
+        return _Switch(state._replace(files=own), staging, old.files if old else {})
 
     def _path(self, name: str) -> str:
         return files.join(self.records, name)

@@ -52,17 +52,19 @@ def open_folder(source: Source) -> Folder:
             f"{source.folder} has weights that are not in safetensors files. `reshard merge` "
             "converts them."
         )
-    tensors = {
-        name: (file, view.span)
-        for file in weights
-        for name, view in read_safetensors(source.reader.open(source.path(file))).tensors.items()
-    }
+    tensors = {name: at for file in weights for name, at in tensors_in(source, file).items()}
     own = [name for name, at in source.listing.items() if not at.is_folder]
     return Folder(
         {n: Span(source.path(n), 0, source.reader.size_of(source.path(n)) or 0) for n in own},
         tensors,
         set(checkpoint.files),
     )
+
+
+def tensors_in(source: Source, file: str) -> dict[str, tuple[str, Span]]:
+    """As in `Folder.tensors`."""
+    views = read_safetensors(source.reader.open(source.path(file))).tensors
+    return {name: (file, view.span) for name, view in views.items()}
 
 
 class Subfolders(NamedTuple):
