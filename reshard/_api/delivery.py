@@ -75,7 +75,7 @@ def deliver(
         if target.file is not None:
             check_single_file(destination.folder, target.file)
             return destination
-        indexes, data, warnings = folder.replacement(destination.own)
+        indexes, data, warnings = folder.replacement(destination.own, destination.has_switched)
         return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
 
     order = Order(

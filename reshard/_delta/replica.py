@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from reshard._core.errors import CheckpointError
 from reshard._engine.destination import Destination
 from reshard._storage import files, links, writing
+from reshard._storage.publications import DELTA_RECORDS, DELTA_SWITCH
 
-FOLDER = ".weight_sync"
+FOLDER = DELTA_RECORDS
 STATE_VERSION = 2
-_MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", "reshard-next.json", "staging"
+_MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", DELTA_SWITCH, "staging"
 _LONGEST_RECORD = 1 << 30
 _MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 

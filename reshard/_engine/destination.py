@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import OutputFile
@@ -24,6 +24,8 @@ class Destination:
     """With `old_indexes`, the files of the checkpoint that is being replaced."""
     own: Collection[str] = ()
     """Files that an interrupted job put there, or had begun to remove."""
+    has_switched: bool = False
+    """Whether such a job has already taken the old checkpoint, so that the rest is bystanders."""
     warnings: Sequence[str] = ()
     """About what stays beside the result."""
 
@@ -36,9 +38,6 @@ class Destination:
 
     def path_of(self, name: str) -> str:
         return files.join(self.folder, name)
-
-    def owning(self, names: Iterable[str]) -> Destination:
-        return replace(self, own=frozenset(names))
 
     def seal_of(self, name: str) -> seals.Seal | None:
         return seals.seal_of(self.path_of(name))

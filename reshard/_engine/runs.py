@@ -10,6 +10,8 @@ from reshard._engine.journal import Record, records_by_path, records_in
 from reshard._storage import files, publications
 
 _NAME = re.compile(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
+HEIR = "heir"
+"""A file in the folder of a run that has cleared away another's unfinished publication."""
 
 
 class Run(NamedTuple):
@@ -50,6 +52,16 @@ def leftovers(
         commits = {output.name for output in outputs if output.commits}
         names += sorted(own, key=lambda name: (name in commits, name))
     return [name for name in names if _stays_inside(name)]
+
+
+def has_switched(run: Run, destination: str, fingerprint: str) -> bool:
+    """Whether the checkpoint that `run` was to replace is gone, or nothing but `leftovers`."""
+    if files.exists(files.join(run.folder, HEIR)):
+        return True
+    progress = publications.progress_of(run.folder, destination)
+    if progress is None or not progress.has_begun:
+        return False
+    return run.fingerprint == fingerprint or not progress.is_all_in
 
 
 def _claimed(records: Sequence[Record], destination: str, is_same_job: bool) -> list[str]:

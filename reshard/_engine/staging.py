@@ -6,6 +6,7 @@ their own names, and those that make the folder a checkpoint come last.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from reshard._core.errors import (
@@ -20,7 +21,7 @@ from reshard._core.output import STAGING, OutputFile
 from reshard._engine.beacons import HOLDER, exclusive
 from reshard._engine.destination import Destination
 from reshard._engine.journal import Journal, Record, records_in, release_claims
-from reshard._engine.runs import Run, leftovers, runs_in
+from reshard._engine.runs import HEIR, Run, has_switched, leftovers, runs_in
 from reshard._engine.share import Share
 from reshard._storage import files, publications, sinks, stores, writing
 from reshard._storage.publications import Publication, staged_path
@@ -64,8 +65,10 @@ class Stage:
         """Changes nothing, so it also serves a dry run."""
         order = self._order
         stores.forget()
-        own = [name for run in runs_in(self.root) for name in self._leftovers(run)]
-        self.destination = order.survey(order.destination.owning(own))
+        runs, place = runs_in(self.root), order.destination
+        own = [name for run in runs for name in self._leftovers(run)]
+        switched = any(has_switched(run, place.folder, order.fingerprint) for run in runs)
+        self.destination = order.survey(replace(place, own=frozenset(own), has_switched=switched))
         self.destination.check(
             self._outputs, order.sources, order.overwrite, self._abilities.renames
         )
@@ -220,13 +223,16 @@ class Stage:
             self._is_publishing = self._progress() is not None
         elif others:
             self.notes.append(_why_afresh(others[0]))
+        writing.make_folder(self.folder)
+        if others and self.destination.has_switched:
+            writing.put(files.join(self.folder, HEIR), b"")
+            writing.sync_folder(self.folder)
+        for folder in (self.root, files.parent(self.root), *map(files.parent, created)):
+            writing.sync_folder(folder)
         self._discard(
             [run.folder for run in others],
             [name for run in others for name in self._leftovers(run)],
         )
-        writing.make_folder(self.folder)
-        for folder in (self.root, files.parent(self.root), *map(files.parent, created)):
-            writing.sync_folder(folder)
         if not self._abilities.renames:
             claims = self._order_of_claims()
             if self.destination.own or records_in(self.folder):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, Error, some_of
+from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._formats import mistakes
 from reshard._formats.configs import find_config, folders_for_side_files
@@ -169,15 +170,15 @@ def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[
     level, unfinished = [source], list[str]()
     for _ in range(_DEEPEST_SEARCH + 1):
         unfinished += [f"{folder.folder}/" for folder in level if mistakes.is_unfinished(folder)]
-        found = [
+        found = [one for folder in level for one in _in_folder(folder, formats, folder is source)]
+        # One file of a job that was stopped while it moved them in would pass for a model.
+        sure = [
             (kind, inner)
-            for folder in level
-            for kind, inner in _in_folder(folder, formats)
-            # One file of a job that was stopped while it moved them in would pass for a model.
+            for kind, inner in found
             if inner.file is None or not inner.path(inner.file).startswith(tuple(unfinished))
         ]
         if found:
-            return found
+            return found if sure and mistakes.is_unfinished(source) else sure
         level = [
             folder.child(name)
             for folder in level
@@ -187,10 +188,25 @@ def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[
     return []
 
 
-def _in_folder(source: Source, formats: Sequence[Format] | None) -> list[tuple[Format, Source]]:
+def _refuse_stand_in(source: Source) -> None:
+    """While a folder's checkpoint is being replaced, another model in it must not pass for that."""
+    if STAGING in source.listing and (awaited := publications.awaited_files(source.folder)):
+        is_still_marked = not awaited.isdisjoint(MARKERS) and _marked(source)
+        if not is_still_marked:
+            raise CheckpointError(mistakes.unfinished_job(source.folder))
+    records = publications.DELTA_RECORDS
+    if records in source.listing and publications.DELTA_SWITCH in source.child(records).listing:
+        raise CheckpointError(mistakes.unfinished_job(source.folder))
+
+
+def _in_folder(
+    source: Source, formats: Sequence[Format] | None, is_named: bool
+) -> list[tuple[Format, Source]]:
     if found := detected(source, formats):
         whole_state = whole_state_beside(source, formats) if found.name == "hf" else None
         return [whole_state or (found, source)]
+    if is_named:
+        _refuse_stand_in(source)
     if marked := _marked(source):
         return [locate(marked, formats)]
     names = lone_files(source)

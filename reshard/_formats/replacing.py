@@ -53,17 +53,26 @@ class Survey:
         self._holds_source = files.is_within(files.parent(source_folder), folder)
         self._known: dict[str, tuple[object, list[Save]]] = {}
 
-    def replacement(self, own: Collection[str]) -> Replacement:
-        """Raises where that is in doubt. `own` are files that an interrupted job has left."""
+    def replacement(self, own: Collection[str], has_switched: bool) -> Replacement:
+        """Raises where that is in doubt.
+
+        `own` are files that an interrupted job has left. If it `has_switched`, it has taken the
+        old checkpoint, and what now looks like the only one is not to follow it.
+        """
         if not files.is_folder(self._folder):
             return Replacement()
         with Reader() as reader:
-            now = Preview(self._folder, reader, gone={*own, STAGING})
-            indexes, data = self._old_files(now)
-            gone = {*now.gone, *indexes, *data}
+            spared = {torch_files.WHOLE} - self._result.sizes.keys() if has_switched else ()
+            now = Preview(self._folder, reader, gone={*own, *spared, STAGING})
+            indexes, data = self._old_files(now, has_switched)
+            gone = {*own, STAGING, *indexes, *data}
             then = Preview(self._folder, reader, gone=gone, added=self._result.sizes)
             warnings = list(self._check_outcome(then))
-            stale = stale_side_files(then, self._result.inner) if indexes or data or own else []
+            stale = (
+                stale_side_files(then, self._result.inner)
+                if indexes or data or has_switched
+                else []
+            )
         warnings += (
             f"{then.path(name)} stays as it was, and may not suit the new weights."
             for name in stale
@@ -71,11 +80,11 @@ class Survey:
         )
         return Replacement(indexes, data, warnings)
 
-    def _old_files(self, now: Source) -> tuple[list[str], list[str]]:
+    def _old_files(self, now: Source, has_switched: bool) -> tuple[list[str], list[str]]:
         inner, marked = self._result.inner, _marked_steps(now)
         place: str | None = inner
         if not (inner and inner in now.listing) and not (not inner and self._saves(now)):
-            place = self._sole_checkpoint(now, marked)
+            place = None if has_switched else self._sole_checkpoint(now, marked)
         indexes = [marker for marker, step in marked.items() if step == place]
         data: list[str] = []
         if place and links.is_link(now.path(place)):

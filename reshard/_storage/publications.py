@@ -12,6 +12,8 @@ from reshard._storage.seals import Seal, seal_of
 
 VERSION = 2
 PREFIX = "publication-"
+DELTA_RECORDS, DELTA_SWITCH = ".weight_sync", "reshard-next.json"
+"""A folder within LOCAL, and the record in it while `delta apply` moves its files in."""
 _LONGEST = 1 << 30
 _DEEPEST_CHECKPOINT = 3
 
@@ -102,14 +104,29 @@ def unfinished_destination(folder: str, names: Collection[str]) -> str | None:
         return None  # In a store no file is moved in, and none takes another's place.
     destination, prefix = files.resolved(folder), ""
     for _ in range(_DEEPEST_CHECKPOINT):
-        root = files.join(destination, STAGING)
-        for run in files.names_in(root) if files.may_list(root) else ():
-            path = files.join(root, run)
-            progress = progress_of(path, destination) if files.may_list(path) else None
-            if progress and not progress.fragments.isdisjoint(prefix + name for name in names):
+        for progress in _progresses_in(destination):
+            if not progress.fragments.isdisjoint(prefix + name for name in names):
                 return destination
         destination, prefix = files.parent(destination), f"{files.basename(destination)}/{prefix}"
     return None
+
+
+def awaited_files(destination: str) -> set[str]:
+    """All the files of a new checkpoint that is not yet whole, if the old one no longer is."""
+    return {
+        name
+        for progress in _progresses_in(destination)
+        if len(progress.to_remove) < len(progress.publication.removed) and not progress.is_all_in
+        for name, _ in progress.publication.staged
+    }
+
+
+def _progresses_in(destination: str) -> Iterator[Progress]:
+    root = files.join(destination, STAGING)
+    for run in files.names_in(root) if files.may_list(root) else ():
+        path = files.join(root, run)
+        if files.may_list(path) and (progress := progress_of(path, destination)):
+            yield progress
 
 
 def _records_in(run: str) -> Iterator[Publication]:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import reshard
 from tests.support import dcp
 from tests.support.corpus import CORPUS, checkpoint, copy_of, truth
-from tests.support.crashes import at_move_to, contents_of, killed
+from tests.support.crashes import at_move_to, contents_of, killed, killed_at_every_call
 from tests.support.tensors import assert_same, stored
 
 LLAMA, ZERO, LEGACY = "hf-safetensors", "deepspeed-zero1-bf16", "megatron-legacy-llama-tp2pp2"
@@ -83,6 +83,31 @@ def test_release_is_replaced_and_the_trained_step_stays(cli, tmp_path, to):
     cli("convert", checkpoint(LLAMA), tmp_path / "alone", "--to", to)
     cli("convert", checkpoint(LLAMA), run, "--to", to, "--overwrite")
     assert contents_of(run) == contents_of(checkpoint(LEGACY)) | contents_of(tmp_path / "alone")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source_changes", [False, True], ids=["resumed", "afresh"])
+@pytest.mark.parametrize("to", ["megatron-legacy", "hf"])
+def test_after_a_crash_the_trained_step_does_not_pass_for_the_only_checkpoint(
+    tmp_path, monkeypatch, to, source_changes
+):
+    source, run = copied(LLAMA, tmp_path / "source"), tmp_path / "run"
+    reshard.convert(source, tmp_path / "earlier", to=to)
+    step = contents_of(step_of(LEGACY))
+
+    def prepare():
+        shutil.rmtree(run, ignore_errors=True)
+        shutil.copytree(tmp_path / "earlier", run)
+        shutil.copytree(checkpoint(LEGACY), run, dirs_exist_ok=True)
+
+    def job():
+        reshard.convert(source, run, to=to, overwrite=True, workers=1)
+
+    for _ in killed_at_every_call(monkeypatch, prepare, job):
+        if source_changes:
+            (source / "config.json").touch()
+        job()
+        assert contents_of(run / "iter_0000001") == step
 
 
 def second_paddle_save(folder):
