@@ -167,7 +167,7 @@ class Replica:
             staging = files.join(self._path(_STAGING), files.basename(fields.pop("staging", "")))
             replaces = fields.pop("replaces", {})
             state = State(**fields)
-            if any(file.startswith("/") or ".." in file.split("/") for file in state.files):
+            if not all(map(links.stays_inside, [*state.files, *replaces])):
                 return None
             if version == 1:
                 return self._migrated(name, state, staging)

@@ -98,8 +98,10 @@ class Destination:
             )
 
     def remove(self, names: Sequence[str]) -> None:
-        """Durably, and with the folders that this leaves empty. Never through a link."""
-        names = [name for name in names if not links.linked_folder(self.folder, name)]
+        """Durably, and with the folders that this leaves empty. Never outside the folder."""
+        names = [
+            n for n in filter(links.stays_inside, names) if not links.linked_folder(self.folder, n)
+        ]
         folders = {folder for name in names for folder in links.folders_of(name)}
         for name in names:
             writing.remove(self.path_of(name))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from reshard._core.output import OutputFile
 from reshard._engine.journal import Record, records_by_path, records_in
-from reshard._storage import files, publications
+from reshard._storage import files, links, publications
 
 _NAME = re.compile(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
 HEIR = "heir"
@@ -51,7 +51,7 @@ def leftovers(
             own = own | progress.moved_in
         commits = {output.name for output in outputs if output.commits}
         names += sorted(own, key=lambda name: (name in commits, name))
-    return [name for name in names if _stays_inside(name)]
+    return list(filter(links.stays_inside, names))
 
 
 def has_switched(run: Run, destination: str, fingerprint: str) -> bool:
@@ -113,7 +113,3 @@ def _moved_in_by_version_1(run: Run, destination: str, outputs: Sequence[OutputF
         if found is None or found.size != output.size or int(found.stamp) > int(announced.stamp):
             return []
     return moved if len(moved) < len(outputs) else []
-
-
-def _stays_inside(name: str) -> bool:
-    return not name.startswith("/") and ".." not in name.split("/")

@@ -35,6 +35,11 @@ def places_leading_to(paths: Iterable[str]) -> set[Hashable]:
     return places
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a relative path, as it is spelled, leads to something within its folder."""
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
 def linked_folder(folder: str, name: str) -> str | None:
     """The first of the folders in the relative path `name` that is a link."""
     return next((inner for inner in folders_of(name) if is_link(files.join(folder, inner))), None)
