@@ -171,6 +171,14 @@ def test_the_staged_files_are_removed_after_a_crash(run, monkeypatch, start):
     run.go_to(2)
 
 
+def test_after_a_crash_a_head_does_not_pass_for_the_model(run, monkeypatch):
+    run.go_to(1)
+    save_file({"head": torch.ones(2)}, run.local / "value_head.safetensors")
+    assert killed(monkeypatch, lambda: run.go_to(0), at_move_to("model-00001-of-00002.safetensors"))
+    with pytest.raises(reshard.Error, match="has not finished"):
+        reshard.open(run.local)
+
+
 @pytest.mark.parametrize("version", [None, 1])
 @pytest.mark.parametrize("through", ["local", "between"])
 def test_a_base_of_links_to_local(run, through, version):

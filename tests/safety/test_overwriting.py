@@ -276,6 +276,20 @@ def test_a_crash_between_two_rank_files_is_visible(cli, tmp_path, monkeypatch, o
     cli("verify", out, new)
 
 
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_after_a_crash_a_step_does_not_pass_for_the_model_beside_it(
+    cli, tmp_path, monkeypatch, model, is_marked
+):
+    out = copied(LEGACY, tmp_path / "out")
+    shutil.copytree(checkpoint(LLAMA), out, dirs_exist_ok=True)
+    if not is_marked:
+        (out / TRACKER).unlink()
+    the_move = at_move_to("model.safetensors")
+    assert killed(monkeypatch, lambda: reshard.merge(model, out, overwrite=True), the_move)
+    assert "has not finished" in cli("inspect", out, status=1).stderr
+    cli("verify", out / "iter_0000001")
+
+
 @pytest.mark.parametrize(
     "earlier",
     [("merge", "merged.pt"), ("merge", "merged.pdparams"), ("convert", "mg", "--to", "megatron")],

@@ -128,7 +128,7 @@ def killed_at_every_call(monkeypatch, prepare, job):
     """Yields after each kill of `job`, and at last after its end. Nothing written is lost."""
     for point in itertools.count(1):
         prepare()
-        was_killed = killed(monkeypatch, job, lambda count, *_, point=point: count == point)
+        was_killed = killed(monkeypatch, job, at_call(point))
         yield not was_killed
         if not was_killed:
             return
@@ -154,6 +154,11 @@ def killed(monkeypatch, job, is_due):
             patch.setattr(os, name, watched(name, getattr(os, name)))
         job()
     return bool(dead)
+
+
+def at_call(number):
+    """For `killed`."""
+    return lambda count, call, arguments: count == number
 
 
 def at_move_to(name):
