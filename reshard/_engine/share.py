@@ -39,11 +39,11 @@ class Share(NamedTuple):
     """By number: each file, and the path at which to write it."""
     journal: str
     is_sequential: bool
-    is_staged: bool
-    """If not, the mount is too plain to be trusted with mtimes either."""
     max_memory: int
     workers: int | None
     verify: bool
+    is_staged: bool = True
+    """If not, the mount is too plain to be trusted with mtimes either."""
     is_one_of_many: bool = False
 
     def part(self, numbers: Sequence[int]) -> "Share":

@@ -145,10 +145,10 @@ class Stage:
                 {n: (self._outputs[n], self._path(n)) for n in phase},
                 self.folder,
                 not all(self._abilities),
-                self._abilities.renames,
                 order.max_memory,
                 order.workers,
                 order.verify,
+                is_staged=self._abilities.renames,
             )
             for phase in phases
         ]
