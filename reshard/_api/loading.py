@@ -17,7 +17,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, some_of, suggestion
 from reshard._core.graph import Node
-from reshard._edits.rank_order import COLUMNS, misordered, rank_order
+from reshard._edits.rank_order import COLUMNS, misordered
 from reshard._formats.keys import unwrapped
 from reshard._layout.placements import Cut, held_ranges
 from reshard._storage.reader import Reader
@@ -88,12 +88,12 @@ _FILLERS = {
 def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:
     parts = {fill.name: fill.node for fill in fills if len(fill.node.shape) == 2}
 
-    def ranks(weight: Entry) -> int | None:
-        if weight.name not in parts:
-            return rank_order(checkpoint, weight.tensor)
+    loaded = checkpoint.with_entries(checkpoint.entries[name] for name in parts)
+
+    def ranks(weight: Entry) -> int:
         return weight.tensor.shape[COLUMNS] // parts[weight.name].shape[COLUMNS]
 
-    if wrong := misordered(checkpoint, ranks):
+    if wrong := misordered(loaded, ranks):
         log_warnings([wrong])
 
 

@@ -55,9 +55,10 @@ def apply_rules(
 
 
 def has_stored_matrices(result: Checkpoint, source: Checkpoint) -> bool:
-    """Whether each is one of the source's, at most renamed or cast, and so in its packing."""
+    """Whether most are the source's, only renamed or cast, and so still in its packing."""
     stored = {uncast(entry.tensor) for entry in source.tensors()}
-    return all(uncast(e.tensor) in stored for e in result.tensors() if len(e.tensor.shape) > 1)
+    matrices = [uncast(entry.tensor) for entry in result.tensors() if len(entry.tensor.shape) > 1]
+    return 2 * sum(matrix not in stored for matrix in matrices) < max(len(matrices), 1)
 
 
 def _program(rules: object, reader: Reader) -> Program:

@@ -4,48 +4,60 @@ Shards show that order only until the tensor is cut anew, so it is noted on open
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.errors import ConversionError, some_of
-from reshard._core.graph import Node
-from reshard._core.ops import uncast
+from reshard._core.errors import some_of
+from reshard._core.graph import Cast, Node, Permute
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 
 COLUMNS = 1
 _ORDERS = "rank orders"
-"""In `Checkpoint.extras`: a number of ranks by node, which a new name or a cast leaves valid."""
+"""In `Checkpoint.extras`. They go by node, so they follow a new name, a cast or a transpose."""
 _GATE_AND_UP = re.compile(r"up_gate_proj|gate_up_")
 _FUSED = re.compile(f"{_GATE_AND_UP.pattern}|qkv_proj")
+_ALSO_TORCHS = re.compile(r"gate_up_proj|qkv_proj")
 _NUMBER = re.compile(r"\d+")
 
 
-def rank_order(checkpoint: Checkpoint, tensor: Node) -> int | None:
+class RankOrder(NamedTuple):
+    ranks: int
+    axis: int = COLUMNS
+    """The fused one, if the tensor is a matrix."""
+
+
+def rank_order(checkpoint: Checkpoint, tensor: Node) -> RankOrder | None:
     """For how many ranks a fused tensor is laid out. None if only its shards can tell."""
-    orders: Mapping[Node, int] = checkpoint.extras.get(_ORDERS, {})
-    return orders.get(uncast(tensor))
+    orders: Mapping[Node, RankOrder] = checkpoint.extras.get(_ORDERS, {})
+    base, is_turned = _base_of(tensor)
+    return _turned(orders[base], is_turned) if base in orders else None
 
 
-def with_rank_orders(checkpoint: Checkpoint, orders: Mapping[Node, int]) -> Checkpoint:
+def with_rank_orders(checkpoint: Checkpoint, orders: Mapping[Node, RankOrder]) -> Checkpoint:
     if not orders:
         return checkpoint
-    added = {uncast(tensor): count for tensor, count in orders.items()}
-    known = {**checkpoint.extras.get(_ORDERS, {}), **added}
+    known = dict(checkpoint.extras.get(_ORDERS, {}))
+    for tensor, order in orders.items():
+        base, is_turned = _base_of(tensor)
+        known[base] = _turned(order, is_turned)
     return replace(checkpoint, extras={**checkpoint.extras, _ORDERS: known})
 
 
-def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, int]) -> Checkpoint:
+def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, RankOrder]) -> Checkpoint:
     """`recorded` is what `orders_to_record` gave the job that wrote the checkpoint."""
-    orders: dict[Node, int] = {}
+    orders: dict[Node, RankOrder] = {}
     entries = (e for e in checkpoint.tensors() if recorded or _FUSED.search(e.name))
     for module, members in _by_module(entries).items():
-        count = recorded.get(_pattern(module))
-        if count is None and _FUSED.search(module) and (matrix := _matrix(members)):
-            count = order_for([Block(shard.box, (shard.rank,)) for shard in matrix.shards])
-        if count is not None:
-            orders |= {member.tensor: count for member in members}
+        order = recorded.get(module) or recorded.get(_pattern(module))
+        if order is None and (matrix := _paddles_matrix(module, members)):
+            ranks = order_for([Block(shard.box, (shard.rank,)) for shard in matrix.shards])
+            order = RankOrder(ranks) if ranks else None
+        if order is not None:
+            orders |= {member.tensor: order for member in members}
     return with_rank_orders(checkpoint, orders)
 
 
@@ -57,14 +69,15 @@ def order_for(blocks: Sequence[Block]) -> int | None:
 
 
 def misordered(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
-    """A warning, if any weight of gate and up is in another order than the one that is needed."""
+    """A warning, if any weight of gate and up is in another order than its columns need."""
     if _ORDERS not in checkpoint.extras:
         return None
     wrong = {
-        weight.name: order
+        weight.name: order.ranks
         for weight in checkpoint.of_kind(Kind.WEIGHT)
         if len(weight.tensor.shape) == 2 and _GATE_AND_UP.search(weight.name)
-        if (order := rank_order(checkpoint, weight.tensor)) and order != needed(weight)
+        if (order := rank_order(checkpoint, weight.tensor))
+        if order.ranks != (needed(weight) if order.axis == COLUMNS else 1)
     }
     if not wrong:
         return None
@@ -78,23 +91,31 @@ def misordered(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) ->
 
 def orders_to_record(
     checkpoint: Checkpoint, boxes: Callable[[Entry], Iterable[Box]]
-) -> dict[str, int]:
-    """The orders that would not show in shards with these boxes, by patterns of module names."""
+) -> dict[str, RankOrder]:
+    """The orders that names, and shards with these boxes, would not show.
+
+    A key is a module's name, with `*` for its numbers if all such modules are alike.
+    """
     if _ORDERS not in checkpoint.extras:
         return {}
-    orders: dict[str, int] = {}
+    alike: dict[str, dict[str, RankOrder]] = {}
     hidden = set()
-    fused = (e for e in checkpoint.tensors() if rank_order(checkpoint, e.tensor) is not None)
+    fused = (entry for entry in checkpoint.tensors() if rank_order(checkpoint, entry.tensor))
     for module, members in _by_module(fused).items():
-        count, matrix = rank_order(checkpoint, members[0].tensor) or 1, _matrix(members)
-        if orders.setdefault(_pattern(module), count) != count:
-            raise ConversionError(
-                f"{module} is fused for {count} ranks, but the same module of another layer for "
-                f"{orders[_pattern(module)]}. Pass --config with --names paddle to reorder them."
-            )
-        if count != (even_count(boxes(matrix), COLUMNS) if matrix else 1):
+        order = rank_order(checkpoint, (_matrix(members) or members[0]).tensor)
+        assert order is not None
+        alike.setdefault(_pattern(module), {})[module] = order
+        matrix = _paddles_matrix(module, members)
+        if matrix is None or order != (even_count(boxes(matrix), COLUMNS), COLUMNS):
             hidden.add(_pattern(module))
-    return {pattern: orders[pattern] for pattern in sorted(hidden)}
+    modules = _by_module(checkpoint.tensors()) if hidden else ()
+    counts = Counter(map(_pattern, modules))
+    recorded: dict[str, RankOrder] = {}
+    for pattern in sorted(hidden):
+        orders = alike[pattern]
+        is_uniform = len(orders) == counts[pattern] and len(set(orders.values())) == 1
+        recorded |= {pattern: next(iter(orders.values()))} if is_uniform else orders
+    return recorded
 
 
 def _by_module(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
@@ -111,5 +132,27 @@ def _matrix(members: Iterable[Entry]) -> Entry | None:
     return next((entry for entry in members if len(entry.tensor.shape) == 2), None)
 
 
+def _paddles_matrix(module: str, members: Iterable[Entry]) -> Entry | None:
+    """If the module looks like one that Paddle fuses. Under the same names, torch's is tall."""
+    matrix = _matrix(members)
+    if matrix is None or not _FUSED.search(module):
+        return None
+    rows, columns = matrix.tensor.shape
+    return None if _ALSO_TORCHS.search(module) and rows >= columns else matrix
+
+
 def _pattern(module: str) -> str:
     return _NUMBER.sub("*", module)
+
+
+def _base_of(tensor: Node) -> tuple[Node, bool]:
+    """The node under any casts and transposes, and whether those leave it transposed."""
+    is_turned = False
+    while isinstance(tensor, Cast) or (isinstance(tensor, Permute) and len(tensor.shape) == 2):
+        is_turned ^= isinstance(tensor, Permute)
+        tensor = tensor.inner
+    return tensor, is_turned
+
+
+def _turned(order: RankOrder, is_turned: bool) -> RankOrder:
+    return order._replace(axis=1 - order.axis) if is_turned else order

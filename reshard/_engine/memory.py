@@ -16,6 +16,7 @@ _BLOCK = MIB  # Fits a core's own cache, where a block is read, checked and copi
 _BLOCKS = 4
 _LEAST_SHARE = 2 * _BLOCKS * ALIGNMENT
 _MOST_SHARE = GIB
+_MOST_WORKERS = 1024
 
 
 class Workspace(NamedTuple):
@@ -38,6 +39,7 @@ class Pool:
         if max_memory < _LEAST_SHARE:
             raise UsageError(f"--max-memory must be at least {_LEAST_SHARE} bytes.")
         band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
+        workers = min(workers, _MOST_WORKERS)
         self.workers = max(min(workers, max_memory // (3 * band if is_remote else _LEAST_SHARE)), 1)
         share = min(max_memory // self.workers, max(_MOST_SHARE, 3 * band))
         self.block = _aligned_down(min(block, share // (2 * _BLOCKS)))

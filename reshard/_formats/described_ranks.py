@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Damaged
 from reshard._edits.slots import counters_in
@@ -48,15 +48,24 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
             )
             first = _joined(first, pieces, names, layout, placement, inventory)
         entries.append(first)
-    shells = {path: shell for rank in ranks for path, shell in rank.nesting.shells.items()}
     return inventory.checkpoint(
         "torch",
         entries,
-        replace(ranks[0].nesting, shells=shells),
+        _nesting(ranks),
         ranks=len(names),
         extras=ranks[0].extras,
         warnings=tuple(layout.unused([entry for entry in entries if entry.is_tensor])),
     )
+
+
+def _nesting(ranks: Sequence[Checkpoint]) -> Nesting:
+    """A rank without weights, or without state, does not show their containers."""
+    with_weights, with_state = (
+        next((rank for rank in ranks if rank.of_kind(kind)), ranks[0]).nesting
+        for kind in (Kind.WEIGHT, Kind.OPTIMIZER)
+    )
+    shells = {path: shell for rank in ranks for path, shell in rank.nesting.shells.items()}
+    return replace(with_state, weights=with_weights.weights, shells=shells)
 
 
 def _counters(ranks: Sequence[Checkpoint]) -> set[str]:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from reshard._containers import trailers
 from reshard._containers.json_files import parse_object
+from reshard._core.box import is_shape
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.output import OutputFile
-from reshard._edits.rank_order import with_stored_orders
+from reshard._edits.rank_order import RankOrder, with_stored_orders
 from reshard._formats.contract import Format, Source
 from reshard._formats.headers import HEADER, REMARKS_KEY
 from reshard._layout.limits import MOST_RANKS
@@ -30,7 +31,7 @@ KEEPS_NAMES = "keeps names"
 
 class Remarks(NamedTuple):
     naming: str | None = None
-    rank_orders: Mapping[str, int] = {}
+    rank_orders: Mapping[str, RankOrder] = {}
     """From `orders_to_record`."""
     rotary_interleaved: bool = False
     keeps_names: bool = False
@@ -55,10 +56,14 @@ def parsed_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
     if (
         remarks.naming not in (None, *NAMINGS)
         or not isinstance(orders, dict)
-        or not all(type(count) is int and 0 < count <= MOST_RANKS for count in orders.values())
+        or not all(map(_is_order, orders.values()))
     ):
         raise CheckpointError(f"{where}: reshard's remarks are damaged. Copy the file again.")
-    return remarks
+    return remarks._replace(rank_orders={name: RankOrder(*pair) for name, pair in orders.items()})
+
+
+def _is_order(pair: Any) -> bool:
+    return is_shape(pair) and len(pair) == 2 and 0 < pair[0] <= MOST_RANKS and pair[1] < 2
 
 
 def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:

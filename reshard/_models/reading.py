@@ -60,7 +60,8 @@ class Reading:
             return 1
         own = shaped_alike(self.entries.get(self.lexicon.name(match), {})).values()
         noted = (rank_order(self.checkpoint, entry.tensor) for entry in own)
-        return next(filter(None, noted), None) or self.cuts(match)
+        order = next(filter(None, noted), None)
+        return order.ranks if order else self.cuts(match)
 
     def cuts(self, match: Match) -> int:
         """How many tensor ranks share a fused tensor now. A bias goes by its weight."""

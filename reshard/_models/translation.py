@@ -13,7 +13,7 @@ from reshard._core.graph import Node
 from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
 from reshard._edits.casting import WIDE_WEIGHTS
 from reshard._edits.quantization import packed_tensors
-from reshard._edits.rank_order import with_rank_orders
+from reshard._edits.rank_order import RankOrder, with_rank_orders
 from reshard._models.lexicon import Lexicon, Match
 from reshard._models.packing import Packing, packed, unpacked
 from reshard._models.reading import DERIVED, Reading
@@ -59,7 +59,7 @@ class _Translation:
         self._taken: set[str] = set()
         self._dropped: dict[str, str] = {}
         self._wide: set[str] = set()
-        self._rank_orders: dict[Node, int] = {}
+        self._rank_orders: dict[Node, RankOrder] = {}
 
     def run(self) -> Checkpoint:
         for name, slots in self._source.entries.items():
@@ -217,7 +217,7 @@ class _Translation:
             tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
             self._wide.add(name)
         if match.spelling.order is Order.BY_RANK:
-            self._rank_orders |= dict.fromkeys(tensors.values(), packing.ranks)
+            self._rank_orders |= dict.fromkeys(tensors.values(), RankOrder(packing.ranks))
         self._keep(name, self._moved(bundles, tensors).strands)
 
     def _keep(self, name: str, strands: Mapping[Slot, Strand]) -> None:

@@ -8,7 +8,7 @@ from reshard._core.dtypes import needs_scale
 from reshard._core.errors import some_of
 from reshard._core.graph import Node
 from reshard._edits.bundles import OWN, ScalarReader, Slot, bundle_of, entries_by_key, shaped_alike
-from reshard._edits.rank_order import rank_order
+from reshard._edits.rank_order import RankOrder, rank_order
 from reshard._layout.blocks import Block, Layout, even_count
 from reshard._rules.counts import Count, Stored, count_written
 from reshard._rules.evaluation import Evaluation, Inputs
@@ -125,14 +125,16 @@ def _stored(side: str, checkpoint: Checkpoint, by_key: _ByKey, setting: Setting)
     return Stored(side, by_key, blocks)
 
 
-def _in_rank_order(entry: Entry, order: int | None) -> list[Block]:
+def _in_rank_order(entry: Entry, order: RankOrder | None) -> list[Block]:
     """Its shards or, if it has been cut anew since it was fused, those that it had then."""
     blocks = [Block(shard.box, (shard.rank,)) for shard in entry.shards]
-    axis = len(entry.tensor.shape) - 1
-    is_uncut_bias = axis == 0 and order == 1  # Its module may be fused along its rows instead.
-    if order is None or is_uncut_bias or even_count((box for box, _ in blocks), axis) == order:
+    if order is None:
         return blocks
-    return [Block(box, (rank,)) for rank, box in enumerate(entry.tensor.box.split(axis, order))]
+    axis = order.axis if len(entry.tensor.shape) == 2 else 0
+    if even_count((box for box, _ in blocks), axis) == order.ranks:
+        return blocks
+    boxes = entry.tensor.box.split(axis, order.ranks)
+    return [Block(box, (rank,)) for rank, box in enumerate(boxes)]
 
 
 def _written_counts(

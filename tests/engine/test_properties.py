@@ -158,11 +158,7 @@ def write(files, folder, is_sequential, cap, workers):
         (folder / file.name).unlink(missing_ok=True)
     outputs = {number: (file, str(folder / file.name)) for number, file in enumerate(files)}
     with Reader() as reader, tempfile.TemporaryDirectory() as journal:
-        produce(
-            Share(outputs, journal, is_sequential, True, cap, workers, False),
-            reader,
-            lambda n: None,
-        )
+        produce(Share(outputs, journal, is_sequential, cap, workers, False), reader, lambda n: None)
         return reader.bytes_read
 
 

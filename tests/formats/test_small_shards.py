@@ -37,6 +37,18 @@ def test_moments_are_cut_like_their_weight(tmp_path, length, ranks, make, select
     assert comparable(found["optimizer"]) == comparable(state["optimizer"])
 
 
+def test_a_first_rank_that_holds_nothing(tmp_path):
+    torch.save(trained(2, torch.ones(2)), tmp_path / "in.pt")
+    layout = tmp_path / "layout.toml"
+    layout.write_text('[mesh]\npp = 2\n[[tensors]]\nmatch = "*"\nat = {pp = 1}')
+    reshard.convert(tmp_path / "in.pt", tmp_path / "ranks", layout=layout)
+    reshard.convert(
+        tmp_path / "ranks", tmp_path / "out.pt", from_layout=layout, rules=["a.bias -> c"]
+    )
+    found = torch.load(tmp_path / "out.pt")
+    assert found["model"].keys() == found["optimizer"]["state"].keys() == {"c", "b.bias"}
+
+
 def test_each_ranks_moments_have_the_shape_of_its_weight(tmp_path):
     round_trip(tmp_path, trained(1, torch.ones(1)), 2)
     last = torch.load(tmp_path / "ranks/rank_00001.pt")

@@ -149,6 +149,25 @@ def test_loading_columns_in_the_order_of_two_ranks_gets_a_warning(tmp_path, capl
     assert "tensor parallelism of 2" in caplog.text
 
 
+@pytest.mark.parametrize(("tp", "between"), [(2, {"to": "hf"}), (1, {"fsdp": 2}), (1, {"fsdp": 3})])
+def test_the_order_follows_a_rule_that_transposes(tmp_path, tp, between):
+    source, rules = saved("qwen2"), ["model.layers.1.mlp.up_gate_proj.weight^T -> x"]
+    reshard.convert(source, tmp_path / "a", to="paddle", tp=tp)
+    reshard.convert(tmp_path / "a", tmp_path / "b", rules=rules, **between)
+    reshard.convert(tmp_path / "b", tmp_path / "c", to="dcp", fsdp=2, names="keep")
+    assert_same(hf_weights(tmp_path / "c", source, rules=rules, reverse=True), source)
+
+
+def test_torchs_fused_weights_have_no_rank_order(tmp_path):
+    entries = [("*layers.1.*", 0), ("*proj*", 1)]
+    tables = "".join(f'[[tensors]]\nmatch = "{g}"\nsplit = {{tp = {a}}}\n' for g, a in entries)
+    (tmp_path / "layout.toml").write_text(f"[mesh]\ntp = 2\n{tables}")
+    reshard.convert(saved("phi3"), tmp_path / "a", to="dcp", layout=tmp_path / "layout.toml")
+    assert not reshard.merge(tmp_path / "a", tmp_path / "out", names="keep").warnings
+    assert b"rank_orders" not in (tmp_path / "out/model.safetensors").read_bytes()
+    assert_same(tmp_path / "out", saved("phi3"))
+
+
 def test_a_digest_file_keeps_the_rank_order(tmp_path):
     reshard.convert(saved("qwen2"), tmp_path / "two", to="paddle", tp=2)
     reshard.merge(tmp_path / "two", tmp_path / "one", names="keep")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 import reshard
 from reshard._storage import stores
@@ -91,6 +91,15 @@ def test_a_bucket_gets_the_bytes_that_a_folder_gets(bucket, source, expected, op
     assert bucket.tree() == expected(**options)
     assert not bucket.uploads()
     assert reshard.verify(source, bucket.url("out")).ok
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_an_object_that_is_saved_again_while_it_is_open(bucket, length):
+    bucket.put("m.safetensors", save({"a": torch.zeros(9000), "b": torch.zeros(length)}))
+    weights = reshard.open(bucket.url("m.safetensors"))
+    bucket.put("m.safetensors", save({"a": torch.ones(9000), "b": torch.ones(length)}))
+    with pytest.raises(reshard.Error, match="changed while"):
+        weights["b"][...]
 
 
 @pytest.mark.parametrize(
