@@ -10,7 +10,7 @@ from xxhash import xxh3_128
 
 from reshard._api.options import Options
 from reshard._api.progress import progress
-from reshard._core.checkpoint import Checkpoint
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, DestinationError, UsageError
 from reshard._core.output import OutputFile
 from reshard._core.version import VERSION
@@ -73,8 +73,9 @@ def deliver(
 
     def survey(destination: Destination) -> Destination:
         if target.file is not None:
-            check_single_file(destination.folder, target.file)
-            return destination
+            repeated = _repeated_files(source, written.checkpoint)
+            warned = check_single_file(destination.folder, target.file, repeated)
+            return replace(destination, warnings=warned)
         indexes, data, warnings = folder.replacement(destination.own, destination.has_switched)
         return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
 
@@ -93,6 +94,15 @@ def deliver(
     order = order._replace(outputs=[output.made() for output in outputs])
     action = "Merging" if target.merging else "Converting"
     return carry_out(order, reader, options, action, planning_seconds)
+
+
+def _repeated_files(source: Checkpoint, result: Checkpoint) -> set[str]:
+    """Those of the source, if the result has all its weights under their names. Ties may go."""
+    lost = [w for w in source.of_kind(Kind.WEIGHT) if w.name not in result.entries]
+    kept = {w.content for w in source.of_kind(Kind.WEIGHT) if w.name in result.entries}
+    if not all(weight.content in kept for weight in lost):
+        return set()
+    return {files.resolved(files.join(source.folder, name)) for name in source.files}
 
 
 def _with_permissions(output: OutputFile, reader: Reader) -> OutputFile:

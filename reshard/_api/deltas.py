@@ -27,10 +27,12 @@ from reshard._core.graph import Node
 from reshard._core.output import STAGING, copied_file
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.stream import ENCODINGS, INDEX, Stream, folder_name
+from reshard._formats import hf
 from reshard._formats.contract import Source, Target
 from reshard._formats.discovery import detected, is_stream, lone_files, read_checkpoint
 from reshard._formats.registry import format_named
 from reshard._formats.side_files import is_other_checkpoint
+from reshard._formats.steps import step_folders
 from reshard._storage import files, writing
 from reshard._storage.reader import Reader
 
@@ -182,7 +184,9 @@ def _require_stream_of_its_own(stream: Source, sides: Sequence[Checkpoint]) -> N
     own = {files.resolved(files.join(s.folder, name)) for s in sides for name in s.files}
     lone = [files.resolved(stream.path(name)) for name in lone_files(stream)]
     holds_checkpoint = not is_stream(stream) and (
-        is_other_checkpoint(stream) or (bool(lone) and own.isdisjoint(lone))
+        is_other_checkpoint(stream)
+        or (bool(lone) and own.isdisjoint(lone))
+        or any(detected(stream.child(name)) is not hf.FORMAT for name in step_folders(stream))
     )
     if is_a_side or holds_checkpoint:
         raise DestinationError(

@@ -21,6 +21,8 @@ from reshard._delta.stream import Stream, Version
 from reshard._formats.contract import Source
 from reshard._formats.discovery import MARKERS, detected, is_stream
 from reshard._formats.saves import Preview
+from reshard._formats.steps import model_files
+from reshard._formats.torch_files import WHOLE
 from reshard._storage import files
 
 
@@ -32,7 +34,8 @@ class Ownership:
         self._state, self._marker = replica.state(), replica.marker()
         self._recorded = recorded = self._state.files if self._state else {}
         self._stamps = stamps_in(replica.folder, recorded)
-        self._changed = {n for n, now in self._stamps.items() if not seem_alike(now, recorded[n])}
+        touched = (n for n, now in self._stamps.items() if not seem_alike(now, recorded[n]))
+        self._changed = {name for name in touched if not self._has_recorded_digest(name)}
         self.weights = self._own_weights()
 
     def require_no_other_checkpoint(self) -> None:
@@ -42,7 +45,8 @@ class Ownership:
             own |= self._base.listing.keys() - _weights_of(self._base)
         rest = Preview(self._replica.folder, self._base.reader, gone=own)
         has_marker = any(marker in rest.listing for marker in MARKERS)
-        if detected(rest) or has_marker or is_stream(rest):
+        has_one_file = not self.weights and WHOLE in model_files(rest)
+        if detected(rest) or has_marker or has_one_file or is_stream(rest):
             raise self._other_checkpoint()
 
     def edited(self, new: Mapping[str, Span]) -> Stamps:
@@ -50,6 +54,9 @@ class Ownership:
         if not self.weights:  # With the copy gone, they may be those of another model.
             return {}
         names = [name for name in new if name in self._changed and name not in self.weights]
+        made = self._state.side_digests if self._state else {}
+        # An edit of another model's config must not stay beside these weights.
+        names = [n for n in names if made.get(n) in (None, self._rewriter.digest_of(new[n]))]
         return {n: self._recorded[n] for n in names if not self._is_copy(n, new[n])}
 
     def replaced_by(self, new: Mapping[str, Span], is_whole: bool) -> list[str]:
@@ -96,6 +103,12 @@ class Ownership:
         unknown = self._unknown_tensors(Folder({}, tensors, set()), allowed=0)
         return own | {file for file, _ in tensors.values()} - {tensors[n][0] for n in unknown}
 
+    def _has_recorded_digest(self, name: str) -> bool:
+        path = files.join(self._replica.folder, name)
+        digest = self._state.side_digests.get(name) if self._state else None
+        span = Span(path, 0, files.file_size(path) or 0)
+        return digest is not None and self._rewriter.digest_of(span) == digest
+
     def _may_be_as_made(self, name: str) -> bool:
         return name in self._stamps and may_be_one_file(self._stamps[name], self._recorded[name])
 
@@ -109,7 +122,11 @@ class Ownership:
             return True  # SGLang has patched it since, and may have followed another run.
         # Damage hits a few tensors in place. A fine-tune may differ in no more than a fifth.
         few = min(len(sizes) // 2, max(len(sizes) // 8, 3))
-        allowed = few if all(map(self._may_be_as_made, local.weight_files)) else 0
+        # A model that is copied in may get the same inodes, but its other files are new too.
+        others = [name for name in self._stamps if not name.endswith(".safetensors")]
+        is_copied_in = any(not seem_alike(self._stamps[n], self._recorded[n]) for n in others)
+        is_in_place = all(map(self._may_be_as_made, local.weight_files)) and not is_copied_in
+        allowed = few if is_in_place else 0
         return len(self._unknown_tensors(local, allowed)) <= allowed
 
     def _unknown_tensors(self, local: Folder, allowed: int) -> set[str]:

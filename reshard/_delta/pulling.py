@@ -7,6 +7,7 @@ from functools import cached_property
 from hashlib import sha256
 
 from reshard._core.errors import CheckpointError, DestinationError, Error
+from reshard._core.sizes import MIB
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.ownership import Ownership
@@ -32,6 +33,8 @@ from reshard._engine.beacons import exclusive
 from reshard._engine.destination import Destination
 from reshard._formats.contract import Source
 from reshard._storage import files, links, writing
+
+_LARGEST_SIDE_FILE = 256 * MIB
 
 
 class Puller:
@@ -126,7 +129,8 @@ class Puller:
         patches = self._patches(folder, start, target)
         side_files = {n: span for n, span in folder.files.items() if n not in folder.weight_files}
         edited = self._checked_ownership().edited(side_files)
-        state = State(start, {}, {}, edited, {}, None)
+        made = (self._replica.state() or State(0, {}, {}, {}, {}, None)).side_digests
+        state = State(start, {}, {}, edited, {}, None, {n: made[n] for n in edited if n in made})
         if not start:
             base = self._rewriter.digests(folder, {}) if patches else {}
             state = state._replace(base_files=self._base_stamps(), base_digest=_digest(base))
@@ -135,8 +139,8 @@ class Puller:
         local = self._replica.folder
         if below.left_out:
             self.warnings.append(
-                f"{local} does not get {', '.join(below.left_out)}: each is a checkpoint of its "
-                f"own in {source.folder}."
+                f"{local} does not get {', '.join(below.left_out)}: each holds logs, or a "
+                f"checkpoint of its own, in {source.folder}."
             )
         self.warnings += (
             f"{files.join(local, name)} was edited, so it stays as it is. Remove it to get "
@@ -185,6 +189,12 @@ class Puller:
         if not state.at and not patches and not state.digests:
             state = state._replace(base_digest=_digest(digests))
         stamps = {**state.files, **stamps_in(replica.staging, names)}
+        side_digests = {
+            name: self._rewriter.digest_of(folder.files[name])
+            for name in names
+            if name not in folder.weight_files and folder.files[name].length <= _LARGEST_SIDE_FILE
+        }
+        state = state._replace(side_digests={**state.side_digests, **side_digests})
         replica.commit(
             state._replace(
                 at=target, history=self._history(state, target), digests=digests, files=stamps

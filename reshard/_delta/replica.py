@@ -36,6 +36,8 @@ class State(NamedTuple):
     base_files: Stamps
     base_digest: str | None
     """Of all the base's tensors. None once a full version has taken its place."""
+    side_digests: Mapping[str, str] = {}
+    """Of the side files as they were made, so that a new mtime alone does not pass for an edit."""
 
 
 class _Switch(NamedTuple):

@@ -1,5 +1,6 @@
 """Copying a checkpoint's files with their tensors patched, and checked, on the way."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from reshard._formats.side_files import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._storage import files, writing
 
 _FILES_AT_ONCE = 32
+_LOGS = re.compile(r"runs|(lightning_|tb_)?logs?|wandb|tensorboard|mlruns|swanlog")
 
 
 class Folder(NamedTuple):
@@ -70,7 +72,7 @@ def tensors_in(source: Source, file: str) -> dict[str, tuple[str, Span]]:
 class Subfolders(NamedTuple):
     files: dict[str, Span]
     left_out: list[str]
-    """Those that hold checkpoints of their own."""
+    """Those that hold checkpoints of their own, or the logs of a trainer that may still run."""
 
 
 def subfolders_of(source: Source, skipped: Collection[str]) -> Subfolders:
@@ -87,7 +89,7 @@ def subfolders_of(source: Source, skipped: Collection[str]) -> Subfolders:
                     found.files[prefix + name] = Span(path, 0, source.reader.size_of(path) or 0)
             elif files.resolved(path) not in visited and files.may_list(path):
                 visited.add(files.resolved(path))
-                if is_other_checkpoint(folder.child(name)):
+                if _LOGS.fullmatch(name) or is_other_checkpoint(folder.child(name)):
                     found.left_out.append(f"{prefix}{name}/")
                 else:
                     walk(folder.child(name), f"{prefix}{name}/")
@@ -124,10 +126,11 @@ class Rewriter:
         run_all(folder.tensors, read, self._engine.pool.workers)
         return found
 
+    def digest_of(self, span: Span) -> str:
+        return self._checksum(span.file, span, USUAL)
+
     def are_equal(self, one: Span, other: Span) -> bool:
-        return one.length == other.length and (
-            self._checksum(one.file, one, USUAL) == self._checksum(other.file, other, USUAL)
-        )
+        return one.length == other.length and self.digest_of(one) == self.digest_of(other)
 
     def _checksum(self, name: str, span: Span, kind: str) -> str:
         hashers = Hashers([kind])

@@ -77,6 +77,11 @@ class Destination:
             held = "a checkpoint" if old else "files of the same names"
             what = "exists" if self.file else f"already holds {held} ({some_of(old or replaced)})"
             raise DestinationError(f"{self} {what}. Pass --overwrite to replace it.")
+        for folder in sorted({files.parent(self.path_of(name)) for name in (*old, *replaced)}):
+            if not files.may_change(folder):
+                raise DestinationError(
+                    f"{folder} is write-protected, so --overwrite cannot replace its files."
+                )
 
     def spare(self, sources: Collection[str], names: Sequence[str]) -> None:
         """Refuse to change a file of `sources`, or a link on the way to one."""

@@ -16,6 +16,7 @@ from reshard._formats.contract import Format, Source
 from reshard._formats.hf import NUMBERED_PART
 from reshard._formats.registry import all_formats, format_named
 from reshard._formats.remarks import stored_remarks, with_remarks
+from reshard._formats.saves import Preview
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
 
@@ -90,7 +91,7 @@ def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, So
             "inspect` lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the "
             "weights."
         )
-    candidates = _candidates(source, formats)
+    candidates = _candidates(_without_additions(source), formats)
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -197,6 +198,14 @@ def _refuse_stand_in(source: Source) -> None:
     records = publications.DELTA_RECORDS
     if records in source.listing and publications.DELTA_SWITCH in source.child(records).listing:
         raise CheckpointError(mistakes.unfinished_job(source.folder))
+
+
+def _without_additions(source: Source) -> Source:
+    """A job that stopped while it put a checkpoint beside a run's steps has left those whole."""
+    added = publications.added_fragments(source.folder) if STAGING in source.listing else set()
+    if not added or source.layout_file is not None:
+        return source
+    return Preview(source.folder, source.reader, gone=added)
 
 
 def _in_folder(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
 from reshard._formats import hf, torch_files
+from reshard._formats.configs import CONFIG
 from reshard._formats.contract import Format, Source
 from reshard._formats.discovery import (
     MARKERS,
@@ -19,10 +20,10 @@ from reshard._formats.discovery import (
 from reshard._formats.registry import all_formats
 from reshard._formats.saves import Preview, Save, named_like, named_like_any, saves_in
 from reshard._formats.side_files import stale_side_files
+from reshard._formats.steps import model_files, step_folders
 from reshard._storage import files, links
 from reshard._storage.reader import Reader
 
-_STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
 _WAY_OUT = "Choose another destination, or move that away."
 
 
@@ -68,11 +69,10 @@ class Survey:
             gone = {*own, STAGING, *indexes, *data}
             then = Preview(self._folder, reader, gone=gone, added=self._result.sizes)
             warnings = list(self._check_outcome(then))
-            stale = (
-                stale_side_files(then, self._result.inner)
-                if indexes or data or has_switched
-                else []
+            had_model = bool(indexes or data or has_switched) or any(
+                files.basename(name) == CONFIG and _is_in(now, name) for name in self._result.sizes
             )
+            stale = stale_side_files(then, self._result.inner) if had_model else []
         warnings += (
             f"{then.path(name)} stays as it was, and may not suit the new weights."
             for name in stale
@@ -108,7 +108,7 @@ class Survey:
         if len(steps) != 1 or self._holds_source:
             return None
         [step] = steps
-        if any(_is_step_beside(now, name, step) for name in now.listing if name != step):
+        if any(name != step for name in step_folders(now)):
             return None
         return step if links.is_link(now.path(step)) or self._saves(now.child(step)) else None
 
@@ -134,9 +134,11 @@ class Survey:
             self._known[folder.folder] = state(saves), saves
         # A lone torch file is a bystander, unless it is all that the folder holds or is in the way.
         is_in_the_way = torch_files.WHOLE in self._result.sizes and folder.folder == self._folder
-        if is_in_the_way or (len(saves) == 1 and not _marked_steps(folder)):
+        others = [save for save in saves if save.files != [torch_files.WHOLE]]
+        if is_in_the_way or others == saves:
             return saves
-        return [save for save in saves if save.files != [torch_files.WHOLE]]
+        is_alone = not others and not _marked_steps(folder) and len(model_files(folder)) == 1
+        return saves if is_alone else others
 
     def _check_outcome(self, then: Source) -> Iterator[str]:
         """Refuse a result that would be mixed up with what stays. Yields warnings."""
@@ -151,21 +153,28 @@ class Survey:
             )
         if rival := _read_instead(then, result):
             hidden = f"reshard would go on reading {then.folder} as {rival}, not as this result."
-            if not self._holds_source:
-                raise DestinationError(f"{hidden} Choose a folder of its own for it.")
+            # A framework goes by its own marker, whatever other markers there are.
+            if not self._holds_source and not _is_behind_marker(then, result):
+                raise DestinationError(f"{hidden} {_WAY_OUT}")
             yield hidden
+        elif not result.inner:
+            yield from _hidden_steps(then)
         if unused := sorted(named_like_any(place) - new):
             yield f"{place.folder} keeps {some_of(unused)}, which the new checkpoint does not use."
 
 
-def check_single_file(folder: str, name: str) -> None:
-    """Refuse a DST file that is a part of the checkpoint in its folder, or that would hide it."""
+def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list[str]:
+    """Refuse a DST file that is a part of the checkpoint in its folder, or that would hide it.
+
+    `repeated` are the resolved paths of a source that the file holds whole. Returns warnings.
+    """
     patterns = (p for kind in all_formats() for p in (*kind.index_files, *kind.data_files))
     if not any(re.fullmatch(pattern, name) for pattern in patterns):
-        return
+        return []
     with Reader() as reader:
         saves = [s for s in saves_in(Source(folder, reader)) if s.files != [torch_files.WHOLE]]
         then = detected(Preview(folder, reader, added={name: 1}))
+        warnings = list(_hidden_steps(Preview(folder, reader, added={name: 1})))
     for save in saves:
         if name in save.files and len(save.files) > 1:
             raise DestinationError(
@@ -173,10 +182,27 @@ def check_single_file(folder: str, name: str) -> None:
                 "name, or pass the folder to replace all of it."
             )
     if saves and then is not None and name not in saves[0].files and _hides(name, then, saves[0]):
-        raise DestinationError(
-            f"{files.join(folder, name)} would hide the checkpoint {saves[0]} that lies beside "
-            "it. Choose another name or another folder."
+        hiding = (
+            f"{files.join(folder, name)} would hide the checkpoint {saves[0]} that lies beside it."
         )
+        if not all(files.resolved(files.join(folder, file)) in repeated for file in saves[0].files):
+            raise DestinationError(f"{hiding} Choose another name or another folder.")
+        warnings.append(f"{hiding} It holds the same weights.")
+    return warnings
+
+
+def _hidden_steps(then: Source) -> Iterator[str]:
+    """Warnings for a result at the top of a run folder."""
+    if detected(then) and not whole_state_beside(then):
+        for marker, step in _marked_steps(then).items():
+            yield (
+                f"reshard will read {then.folder} as this result, and no longer as the step that "
+                f"{marker} names. That is still {then.path(step)}."
+            )
+
+
+def _is_behind_marker(then: Source, result: Result) -> bool:
+    return bool(result.inner) and not is_stream(then) and detected(then) is None
 
 
 def _hides(name: str, found_then: Format, save: Save) -> bool:
@@ -200,17 +226,6 @@ def _marked_steps(source: Source) -> dict[str, str]:
             if step is not None and step in source.listing and kind.detect(source.child(step)):
                 steps[kind.marker] = step
     return steps
-
-
-def _is_step_beside(run: Source, name: str, marked: str) -> bool:
-    """Whatever it is called, a folder is a step if it holds the files of a trainer."""
-    if not run.listing[name].is_folder:
-        return False
-    if _STEP_FOLDER.fullmatch(name):
-        return True
-    if not files.may_list(run.path(name)):
-        return False
-    return detected(run.child(name)) not in (None, hf.FORMAT)
 
 
 def _is_in(source: Source, name: str) -> bool:

@@ -60,10 +60,21 @@ def info(path: str) -> Info | None:
         return Info(True, 0)
     if not stat.S_ISREG(status.st_mode):
         return None
+    return info_from(status)
+
+
+def info_from(status: os.stat_result) -> Info:
+    """Of a regular file."""
     # FUSE mounts of buckets have no device and no ctime, and may renumber a file at any time.
     is_renumbered = os.major(status.st_dev) == 0 and status.st_ctime_ns == status.st_mtime_ns
-    inode = 0 if is_renumbered else status.st_ino
-    return Info(False, status.st_size, str(status.st_mtime_ns), status.st_ctime_ns, inode)
+    return Info(
+        False,
+        status.st_size,
+        str(status.st_mtime_ns),
+        status.st_ctime_ns,
+        0 if is_renumbered else status.st_ino,
+        (status.st_nlink, status.st_mode, status.st_uid, status.st_gid),
+    )
 
 
 def exists(path: str) -> bool:
@@ -92,6 +103,10 @@ def is_folder(path: str) -> bool:
 def may_list(folder: str) -> bool:
     """A mount point has folders such as `lost+found`, which only root may look into."""
     return is_url(folder) or os.access(folder, os.R_OK | os.X_OK)
+
+
+def may_change(folder: str) -> bool:
+    return is_url(folder) or os.access(folder, os.W_OK | os.X_OK)
 
 
 def listing(folder: str) -> dict[str, Info]:

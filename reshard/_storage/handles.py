@@ -5,7 +5,8 @@ import threading
 from dataclasses import dataclass
 
 from reshard._core.errors import CheckpointError
-from reshard._storage.sources import Sources, changed
+from reshard._storage import files
+from reshard._storage.sources import Sources
 
 _MOST_OPEN = 48
 
@@ -13,7 +14,7 @@ _MOST_OPEN = 48
 @dataclass(slots=True)
 class _Handle:
     descriptor: int
-    opened_as: os.stat_result
+    checked_as: os.stat_result
     users: int = 0
 
 
@@ -44,8 +45,9 @@ class ReadHandles:
                     self.bytes_read += done
         except OSError as cause:
             raise CheckpointError(f"Cannot read {path}: {cause.strerror}.") from cause
-        if _was_written(handle.opened_as, status) and path in self._sources.seen:
-            raise changed(path)
+        if path in self._sources.seen and _may_have_changed(handle.checked_as, status):
+            self._sources.require_same(path, files.info_from(status))
+            handle.checked_as = status
         if done < wanted:
             raise CheckpointError(
                 f"{path} has {status.st_size:,} bytes, but {offset + wanted:,} are needed. Copy "
@@ -82,7 +84,7 @@ class ReadHandles:
             os.close(self._open.pop(path).descriptor)
 
 
-def _was_written(before: os.stat_result, now: os.stat_result) -> bool:
+def _may_have_changed(before: os.stat_result, now: os.stat_result) -> bool:
     """Removing a file also sets its ctime, but an open one keeps its bytes."""
     if now.st_mtime_ns != before.st_mtime_ns or now.st_size != before.st_size:
         return True

@@ -11,3 +11,13 @@ class Info(NamedTuple):
     ctime_ns: int = 0
     inode: int = 0
     """With `ctime_ns`, what no program can set. Both may differ from one mount to the next."""
+    attributes: tuple[int, ...] = ()
+    """The count of links, the mode and the owners."""
+
+    def is_unchanged_since(self, earlier: "Info") -> bool:
+        """A new ctime is the sign of a write, unless a hard link or a chmod explains it."""
+        if (self.size, self.stamp) != (earlier.size, earlier.stamp):
+            return False
+        if self.inode and earlier.inode and self.inode != earlier.inode:
+            return False
+        return self.ctime_ns == earlier.ctime_ns or self.attributes != earlier.attributes

@@ -121,6 +121,12 @@ def awaited_files(destination: str) -> set[str]:
     }
 
 
+def added_fragments(destination: str) -> set[str]:
+    """The files that are in place of a checkpoint which is not yet whole, and replaces none."""
+    progresses = (p for p in _progresses_in(destination) if not p.publication.removed)
+    return {name for progress in progresses for name in progress.fragments}
+
+
 def _progresses_in(destination: str) -> Iterator[Progress]:
     root = files.join(destination, STAGING)
     for run in files.names_in(root) if files.may_list(root) else ():

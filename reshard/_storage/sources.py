@@ -23,6 +23,7 @@ class Sources:
     def __init__(self) -> None:
         self.seen: dict[str, files.Info] = {}
         """Each file as it was before any of it was read."""
+        self._checked: dict[str, files.Info] = {}
         self._real_paths: dict[str, str] = {}
         self._real_folders: dict[str, str] = {}
         self._parsed: dict[str, int] = {}
@@ -51,6 +52,7 @@ class Sources:
         for path in [path for path in self.seen if path.startswith(f"{folder}/")]:
             del self.seen[path]
             self._real_paths.pop(path, None)
+            self._checked.pop(path, None)
 
     def require_unchanged(self, paths: Iterable[str]) -> None:
         paths = list(paths)
@@ -61,13 +63,19 @@ class Sources:
                 with suppress(StoreError):
                     files.listing(folder)
         for path in paths:
-            if files.info(path) != self.seen[path]:
-                raise changed(path)
+            self.require_same(path, files.info(path))
 
     def require_in_place(self, path: str) -> None:
         """Require that a noted local file is still at its real path."""
-        if path in self.seen and files.info(self.real_path(path)) != self.seen[path]:
+        if path in self.seen:
+            self.require_same(path, files.info(self.real_path(path)))
+
+    def require_same(self, path: str, now: files.Info | None) -> None:
+        """Require that `now` describes the file that was noted, with the bytes that it had."""
+        if now is None or not now.is_unchanged_since(self._checked.get(path, self.seen[path])):
             raise changed(path)
+        if now != self.seen[path]:
+            self._checked[path] = now
 
     def shared_identity(self) -> str:
         """A digest of what every machine sees alike: sizes, mtimes, ETags and the indexes."""

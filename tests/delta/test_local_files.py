@@ -251,3 +251,45 @@ def test_no_version_is_added_to_a_checkpoints_folder(cli, run, case):
     result = cli("delta", "create", run.base, run.folder / "v1", folder, status=1)
     assert "a folder of its own" in result.stderr
     assert contents_of(folder) == before
+
+
+def test_a_copy_with_new_mtimes_is_not_taken_for_edited(run):
+    run.go_to(1)
+    os.utime(run.local / "config.json", (1, 1))
+    (run.base / "config.json").write_text('{"name": "newer"}')
+    assert not run.go_to(0)
+    assert (run.local / "config.json").read_text() == '{"name": "newer"}'
+
+
+def test_a_head_only_fine_tune_that_is_copied_over_the_files(run):
+    run.go_to(1)
+    mine = write_model(weights(1) | {NAMES[-1]: torch.zeros(8)}, run.folder / "mine")
+    for path in mine.iterdir():
+        shutil.copyfile(path, run.local / path.name)
+    assert "holds another checkpoint" in run.refusal()
+
+
+def test_a_local_that_holds_one_torch_file(run):
+    run.local.mkdir()
+    torch.save(weights(7), run.local / "model.pt")
+    assert "holds another checkpoint" in run.refusal()
+
+
+def test_the_logs_of_a_running_trainer_stay_behind(run):
+    put(run.base / "runs/today/events.out", "")
+    assert "runs/" in run.go_to(1)
+    assert not (run.local / "runs").exists()
+
+
+@pytest.mark.parametrize("step", ["step-1", "global_step_1/actor"])
+def test_a_run_without_a_marker_is_no_stream(run, step):
+    dcp.save({"model": weights(1)}, run.folder / "run" / step)
+    with pytest.raises(reshard.Error, match="folder of its own"):
+        reshard.create_delta(run.base, run.folder / "v1", run.folder / "run")
+
+
+def test_an_edit_of_another_bases_config_is_neither_lost_nor_kept(run):
+    run.go_to(1)
+    put(run.local / "config.json", '{"name": "mine"}')
+    put(run.base / "config.json", '{"name": "another model"}')
+    assert "has its own config.json" in run.refusal(version=0)

@@ -45,6 +45,23 @@ def test_a_file_that_is_saved_again(tmp_path, how, was_closed):
     old_or_an_error(weights)
 
 
+@pytest.mark.parametrize("was_closed", [False, True])
+@pytest.mark.parametrize("touch", [lambda p: os.link(p, f"{p}.bak"), lambda p: p.chmod(0o640)])
+def test_a_hard_link_or_a_new_mode_is_no_change(tmp_path, touch, was_closed):
+    path = tmp_path / "model.safetensors"
+    save_file(OLD, path)
+    weights, status = reshard.open(path), path.stat()
+    if was_closed:
+        weights.close()
+    touch(path)
+    assert_same(dict(weights.full()), OLD)
+    touched = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == touched:  # The clock of files moves in ticks.
+        path.write_bytes(save(NEW))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    old_or_an_error(weights)
+
+
 @pytest.fixture
 def two_runs(tmp_path):
     for run, weights in (("old", OLD), ("new", NEW)):

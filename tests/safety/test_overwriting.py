@@ -371,3 +371,79 @@ def test_a_tensor_whose_name_no_file_can_have(cli, tmp_path, name):
     source.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     refusal(cli, tmp_path, "convert", source, tmp_path / "out", "--to", "deepspeed-universal")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "other", ["step_1000/model.pt", "best/last.ckpt", "checkpoint-1/model.safetensors", "old/1/2"]
+)
+def test_a_step_of_another_kind_makes_a_folder_a_run(cli, tmp_path, model, other):
+    run = run_of(ZERO, tmp_path / "run", ["step_2000"], "latest")
+    (run / other).parent.mkdir(parents=True)
+    if other.endswith(".safetensors"):
+        save_file(WEIGHTS, run / other)
+    elif "." in other:
+        torch.save(WEIGHTS, run / other)
+    else:
+        shutil.copytree(step_of(ZERO), run / other)
+    assert "move that away" in refusal(cli, run, "merge", model, run, "--overwrite")
+
+
+def test_a_torch_file_among_others_is_no_checkpoint_of_the_folder(cli, tmp_path, model):
+    (folder := tmp_path / "out").mkdir()
+    for name in ("model.pt", "best.pt"):
+        torch.save(WEIGHTS, folder / name)
+    before = contents_of(folder)
+    cli("merge", model, folder, "--overwrite")
+    assert before.items() <= contents_of(folder).items()
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors"])
+def test_a_result_that_hides_a_run_says_so(cli, tmp_path, model, name):
+    run = run_of(LEGACY, tmp_path / "run", ["iter_0000001", "release"], TRACKER)
+    assert "no longer as the step" in cli("merge", model, run / name).stderr
+
+
+@pytest.mark.parametrize("has_marker", [True, False])
+def test_a_merge_into_its_own_run_goes_on_after_a_crash(tmp_path, monkeypatch, has_marker):
+    run = copied(LEGACY, tmp_path / "run")
+    if not has_marker:
+        (run / TRACKER).unlink()
+    options = {"config": CORPUS / LEGACY, "max_shard_size": "30kB"}
+    assert killed(monkeypatch, lambda: reshard.merge(run, run, **options), at_move_to("index.json"))
+    assert reshard.verify(run).ok
+    reshard.merge(run, run, **options)
+    assert_same(run, truth(LEGACY))
+
+
+def test_safetensors_beside_the_same_model_in_torch_files(cli, tmp_path):
+    folder = copied("hf-bin-tied", tmp_path / "model")
+    command = "merge", folder, folder / "model.safetensors"
+    assert "would hide" in refusal(cli, folder, *command, "--include", "*norm*")
+    assert "the same weights" in cli(*command).stderr
+    assert reshard.verify(checkpoint("hf-bin-tied"), folder).ok
+
+
+def test_a_universal_checkpoint_for_the_run_that_will_resume_from_it(cli, tmp_path):
+    run = run_of(ZERO, tmp_path / "run", ["step_1", "step_2"], "latest")
+    before = contents_of(run)
+    assert "would go on reading" in cli("convert", checkpoint(ZERO), run).stderr
+    assert before.items() <= contents_of(run).items()
+    assert (run / "latest_universal").exists()
+
+
+def test_a_tokenizer_that_has_outlived_its_weights(cli, tmp_path):
+    folder = copied(LLAMA, tmp_path / "out")
+    (folder / "tokenizer.json").write_text("{}")
+    for path in folder.glob("model*"):
+        path.unlink()
+    assert "tokenizer.json stays" in cli("merge", checkpoint(LLAMA), folder, "--overwrite").stderr
+
+
+def test_a_write_protected_step_is_refused_before_anything_goes(cli, tmp_path, model, monkeypatch):
+    run, access = copied(LEGACY, tmp_path / "run"), os.access
+    monkeypatch.setattr(
+        os,
+        "access",
+        lambda path, mode: access(path, mode) and not (mode & os.W_OK and "mp_" in path),
+    )
+    assert "write-protected" in refusal(cli, run, "merge", model, run, "--overwrite")

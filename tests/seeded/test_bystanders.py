@@ -163,7 +163,8 @@ def test_applying_deltas(tmp_path, monkeypatch, shelf, seed):
         (local / "config.json").write_text(json.dumps({"edited": True}))
         may_change -= {"local/config.json"}
     before, old_reading, restore = contents_of(world), reading_of(local), restorer(world)
-    if (local / "pytorch_model.bin").exists():
+    opens_as_torch_file = (local / "model.pt").exists() and not (local / ".weight_sync").exists()
+    if opens_as_torch_file or (local / "pytorch_model.bin").exists():
         with pytest.raises(reshard.Error, match="another checkpoint"):
             job()
         assert contents_of(world) == before
