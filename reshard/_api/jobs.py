@@ -9,7 +9,7 @@ from reshard._api.pipeline import edited, log_warnings, notes_of, read_source
 from reshard._api.remarking import remarks_on
 from reshard._api.results import Report
 from reshard._api.targets import target_for
-from reshard._core.checkpoint import Checkpoint
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.collector import collector_paused, leave_to_exit
 from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet
@@ -156,27 +156,27 @@ def _described(
     written = target.format.write(with_layout_warnings(checkpoint, options, target), target)
     require_tensors(written.checkpoint, state)
     beside, left_out = side_files(written, target, destination)
-    result = _warned_of_side_tensors(written.checkpoint, source, options, state)
+    learned = [*side_tensors(source), *side_tensors(checkpoint)]
+    result = _warned_of_side_tensors(written.checkpoint, learned, options, state)
     return written._replace(checkpoint=result.without(left_out | lost_header)), beside
 
 
 def _warned_of_side_tensors(
-    result: Checkpoint, source: Checkpoint, options: Options, state: str
+    result: Checkpoint, learned: list[Entry], options: Options, state: str
 ) -> Checkpoint:
-    """Unless the user has chosen what to take, they may well be a part of the model."""
-    if options.include or options.state not in (None, "all"):
-        return result
-    excluded = GlobSet(options.exclude)
-    lost = [
-        entry.name
-        for entry in side_tensors(source)
+    """Unless the user has left them out, they may well be a part of the model."""
+    included, excluded = GlobSet(options.include), GlobSet(options.exclude)
+    lost = {
+        entry.name: None
+        for entry in learned
         if entry.name in result.dropped and not is_average(entry)
+        if not options.include or included.match(entry.name)
         if not excluded.match(entry.name, entry.parameter)
-    ]
-    if not lost:
+    }
+    if not lost or options.state not in (None, "all"):
         return result
     advice = " --state all takes them along." if state != "all" else ""
     return result.warn(
-        f"{source.path} has tensors beside the model, which the result lacks: "
+        f"{result.path} has tensors beside the model, which the result lacks: "
         f"{some_of(lost, 8)}.{advice}"
     )

@@ -1,6 +1,7 @@
 """Finding every tensor in what a caller gives `load`, however it is nested."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -8,6 +9,7 @@ from reshard._api.frameworks import FRAMEWORKS
 from reshard._core.errors import UsageError
 
 _DEEPEST_ATTRIBUTE = 4
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _CODE = (type, ModuleType, FunctionType, MethodType)
 
 
@@ -18,6 +20,7 @@ class LoadTarget:
         self.tensors: dict[str, Any] = {}
         self.values: list[str] = []
         """The keys of all else."""
+        self.fresh_optimizers: list[str] = []
         self.is_nested = False
         self._detached: list[tuple[Any, Any]] = []
         self._walk(target, (), ())
@@ -42,7 +45,9 @@ class LoadTarget:
             return
         elif _is_stateful(value):
             self._walk_stateful(value, path, (*around, id(value)))
-        elif isinstance(value, Mapping) or _holds_tensors(value, _DEEPEST_ATTRIBUTE, set()):
+        elif (isinstance(value, Mapping) and value) or _holds_tensors(
+            value, _DEEPEST_ATTRIBUTE, set()
+        ):
             for step, child in _children(value, key):
                 self._walk(child, (*path, str(step)), (*around, id(value)))
         elif isinstance(value, Iterator):
@@ -52,16 +57,11 @@ class LoadTarget:
 
     def _walk_stateful(self, owner: Any, path: tuple[str, ...], around: tuple[int, ...]) -> None:
         state, before = owner.state_dict(), len(self.tensors)
-        self._walk(state, path, around)
+        if state or not _is_module(owner):
+            self._walk(state, path, around)
         found = list(self.tensors.values())[before:]
-        where = f"The target's {'.'.join(path)}" if path else "The target"
         if hasattr(owner, "param_groups") and not _is_module(owner) and not found:
-            raise UsageError(
-                f"{where} is an optimizer that has no state yet. Fill the result of torch's "
-                "get_state_dict, and pass that to set_state_dict."
-            )
-        if not state and not _is_module(owner):
-            self.values.append(".".join(path))
+            self.fresh_optimizers.append(".".join(path))
         if not found or (_is_module(owner) and _are_own(found, owner)):
             return
         if hasattr(owner, "load_state_dict") or hasattr(owner, "set_state_dict"):
@@ -75,7 +75,8 @@ def framework_of(value: Any) -> str:
     for kind in type(value).__mro__:
         package = kind.__module__.partition(".")[0]
         if package in FRAMEWORKS and kind.__name__ in ("Tensor", "ndarray"):
-            return package
+            is_numeric = package != "numpy" or value.dtype.kind not in "OSU"
+            return package if is_numeric else ""
     return ""
 
 
@@ -84,7 +85,11 @@ def memory_of(tensor: Any) -> object:
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     if hasattr(tensor, "local_shards") or not hasattr(local, "data_ptr"):
         return id(tensor)
-    return local.data_ptr(), tuple(tensor.shape)
+    return (
+        local.data_ptr(),
+        tuple(tensor.shape),
+        tuple(local.stride()) if hasattr(local, "stride") else (),
+    )
 
 
 def _is_stateful(value: Any) -> bool:
@@ -97,14 +102,21 @@ def _is_module(value: Any) -> bool:
 
 def _are_own(tensors: Iterable[Any], module: Any) -> bool:
     """A hook, or FSDP1, may put copies in a module's state dict."""
-    own = {memory_of(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    return all(memory_of(tensor) in own for tensor in tensors)
+    held = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    views = [tensor for tensor in tensors if id(tensor) not in held]
+    own = set()
+    for tensor in held.values() if views else ():
+        with suppress(RuntimeError, ValueError):  # A sparse or an uninitialized one has no address.
+            own.add(memory_of(tensor))
+    return all(memory_of(tensor) in own for tensor in views)
 
 
 def _holds_tensors(value: Any, attributes_left: int, seen: set[int]) -> bool:
+    if type(value) in _PLAIN:
+        return False
     if framework_of(value) or _is_stateful(value):
         return True
-    if id(value) in seen or isinstance(value, (str, bytes, range, Iterator, *_CODE)):
+    if id(value) in seen or isinstance(value, (str, bytes, bytearray, range, Iterator, *_CODE)):
         return False
     seen.add(id(value))
     if isinstance(value, Mapping):

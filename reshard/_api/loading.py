@@ -15,10 +15,12 @@ from reshard._core import ops
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import ConversionError, some_of, suggestion
+from reshard._core.errors import ConversionError, UsageError, some_of, suggestion
 from reshard._core.graph import Node
 from reshard._edits.rank_order import COLUMNS, misordered
+from reshard._formats.held_tensors import held_tensors
 from reshard._formats.keys import unwrapped
+from reshard._formats.trees import value_of
 from reshard._layout.placements import Cut, held_ranges
 from reshard._storage.reader import Reader
 
@@ -61,7 +63,8 @@ def load(
         state = "all" if given.is_nested else "model"
         checkpoint = edited(source, options, state, reader, also=beside)
         log_warnings(checkpoint.warnings)
-        found = _matched(wanted, checkpoint)
+        _require_room_for_state(given, source)
+        found = _matched(wanted, checkpoint, _within_values(wanted, source, reader))
         fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
         _warn_of_rank_order(checkpoint, fills)
         engine = Engine(reader, options.max_memory, options.workers)
@@ -88,7 +91,7 @@ _FILLERS = {
 def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:
     parts = {fill.name: fill.node for fill in fills if len(fill.node.shape) == 2}
 
-    loaded = checkpoint.with_entries(checkpoint.entries[name] for name in parts)
+    loaded = checkpoint.with_entries(e for e in checkpoint.tensors() if e.name in parts)
 
     def ranks(weight: Entry) -> int:
         return weight.tensor.shape[COLUMNS] // parts[weight.name].shape[COLUMNS]
@@ -107,20 +110,49 @@ def _by_key(checkpoint: Checkpoint) -> dict[str, Entry]:
     }
 
 
-def _matched(wanted: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Entry]:
+def _require_room_for_state(given: LoadTarget, source: Checkpoint) -> None:
+    if given.fresh_optimizers and source.of_kind(Kind.OPTIMIZER):
+        raise UsageError(
+            f"The target's {given.fresh_optimizers[0]} is an optimizer that has no state yet, so "
+            "it cannot be filled. Pass the result of torch's get_state_dict if the checkpoint was "
+            "saved from that, or else let the optimizer take one step first."
+        )
+
+
+def _within_values(
+    wanted: Mapping[str, Any], source: Checkpoint, reader: Reader
+) -> dict[str, Entry]:
+    """The wanted tensors that lie in a tuple or the like, which the source holds as one value."""
+    values = {e.place.key: e for e in source.of_kind(Kind.OTHER) if e.place and not e.is_tensor}
+    depths: dict[str, int] = {}
+    for steps in (key.split(".") for key in wanted if values):
+        for length in range(1, len(steps) + 1):
+            if (start := ".".join(steps[:length])) in values:
+                depths[start] = max(depths.get(start, 0), len(steps) - length)
+    return {
+        key: Entry(key, Kind.OTHER, node)
+        for start, depth in depths.items()
+        for key, node in held_tensors(value_of(values[start], reader), start, depth)
+    }
+
+
+def _matched(
+    wanted: Mapping[str, Any], checkpoint: Checkpoint, within_values: Mapping[str, Entry]
+) -> dict[str, Entry]:
     by_name = {entry.name: entry for entry in checkpoint.tensors()}
     # One spelling serves all keys: `model.x` may be a name, or `x` within the container `model`.
-    lookup = max(
+    spelled = max(
         (by_name, _by_key(checkpoint)),
         key=lambda known: sum(unwrapped(key) in known for key in wanted),
     )
+    lookup = {**within_values, **spelled}
     found = {key: lookup[unwrapped(key)] for key in wanted if unwrapped(key) in lookup}
     filled = {memory_of(wanted[key]) for key in found}
     if missing := [
         key for key in wanted if key not in found and memory_of(wanted[key]) not in filled
     ]:
         raise ConversionError(
-            f"{checkpoint.folder} lacks {some_of(missing)}.{suggestion(missing[0], lookup)} "
+            f"{checkpoint.path} lacks {some_of(missing)}.{suggestion(missing[0], lookup)} "
             "Nothing was loaded. The arguments names and rules can rename."
         )
     return found

@@ -14,6 +14,7 @@ from reshard._edits.rank_order import orders_to_record
 from reshard._formats.contract import Format
 from reshard._formats.registry import format_named
 from reshard._formats.remarks import RECORDED_NAMING, Remarks
+from reshard._formats.side_tensors import side_containers
 from reshard._models.lexicon import Lexicon, rival_of
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS
@@ -35,6 +36,7 @@ def remarks_on(
         orders_to_record(result, boxes),
         has_megatrons_rows and "rotary_interleaved" in result.extras,
         has_megatrons_rows and "naming_refusal" in result.extras,
+        side_containers(result) if kind.is_flat else (),
     )
 
 

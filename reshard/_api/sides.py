@@ -10,7 +10,8 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.globs import GlobSet
 from reshard._edits.selection import select_state
 from reshard._formats.digests import DIGESTS_ALONE
-from reshard._formats.side_tensors import side_tensors
+from reshard._formats.side_files import files_of_other_weights
+from reshard._formats.side_tensors import container_of, side_tensors
 from reshard._storage.reader import Reader
 
 _LABELS = ("SRC", "OTHER")
@@ -56,6 +57,8 @@ def sides_of(source: Checkpoint, other: Checkpoint, options: Options, reader: Re
         sides.not_compared.update(
             _passed_over(entries, opened, partner, state, beside[number], number)
         )
+        for name in files_of_other_weights(opened, reader):
+            sides.not_compared[name] = f"a file of other weights in {_LABELS[number]}"
     sides.checkpoints[0] = _with_notes(ours, source, other, options, state)
     return sides
 
@@ -71,21 +74,14 @@ def _side_tensors(side: Checkpoint, partner: Checkpoint, options: Options) -> se
     own = side_tensors(side)
     if options.state == "all" and DIGESTS_ALONE not in partner.extras:
         return {entry.name for entry in own}
-    shared = {_container(entry) for entry in side_tensors(partner)} if not options.state else ()
-    # A merged file has them among its weights.
+    shared = {container_of(entry) for entry in side_tensors(partner)} if not options.state else ()
+    # A file from elsewhere may have them among its weights.
     weights = {weight.name for weight in partner.of_kind(Kind.WEIGHT)} - _weight_names(side)
-    return {e.name for e in own if e.name in weights or _container(e) in shared}
+    return {e.name for e in own if e.name in weights or container_of(e) in shared}
 
 
 def _weight_names(checkpoint: Checkpoint) -> set[str]:
     return {weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)}
-
-
-def _container(entry: Entry) -> str:
-    if entry.slot is not None:
-        return entry.slot
-    path = entry.name.split(".")
-    return ".".join(path[:2]) if path[0] in ("app", "state") else path[0]
 
 
 def _without_side_tensors(result: Checkpoint, opened: Checkpoint, kept: set[str]) -> Checkpoint:

@@ -152,7 +152,7 @@ def _check_saving(path: str, options: Options, reader: Reader) -> None:
 def _digest_file(
     result: Checkpoint, opened: Checkpoint, digests: Mapping[str, str], options: Options
 ) -> bytes:
-    kind = format_named(result.format)._replace(needs_own_names=False)
+    kind = format_named(result.format)._replace(needs_own_names=False, is_flat=False)
     remarks = remarks_on(result, opened, options, kind, partial(recorded_boxes, result))
     return digest_file(result, digests, remarks)
 

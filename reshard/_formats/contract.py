@@ -128,6 +128,8 @@ class Format(NamedTuple):
     """Whether tensors under other names could not be written."""
     has_header: bool = False
     """Whether its writer stores `Target.header`."""
+    is_flat: bool = False
+    """Whether it puts the tensors beside the model among the weights, where remarks name them."""
 
 
 ANY_LAYOUT = (*Mesh._fields, "layout")

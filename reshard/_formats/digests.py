@@ -22,12 +22,13 @@ from reshard._storage.reader import Reader
 VERSIONS = _PLAIN, _EXTENDED = 1, 2
 """A file has version 2 only if it needs it: for tensors beside the model, for optimizer state that
 has no digest, or for remarks."""
-DIGESTS_ALONE = "digests of version 1"
+DIGESTS_ALONE = "digests alone"
 """In `Checkpoint.extras`: set if it would not show whether its source had anything but weights and
 optimizer tensors."""
 DIGESTS = "digests"
 """In `Checkpoint.extras`: the digests by name, if it stands for a digest file."""
 
+_IS_COMPLETE = "lists_all_tensors"
 _KIND_OF_FILE = "reshard-digests"
 _MOST_COLUMN_BLOCKS = 4096
 
@@ -55,6 +56,7 @@ def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str], remarks: Rem
             "version": _PLAIN if is_plain else _EXTENDED,
             "algorithm": "xxh3-128",
             "source_format": checkpoint.format,
+            _IS_COMPLETE: True,
             **additions,
             "tensors": tensors,
         }
@@ -102,7 +104,7 @@ def read_digests(path: str, reader: Reader) -> Checkpoint:
         raise CheckpointError(f"{path} is a damaged digest file: {cause!r}.") from cause
     source = saved.get("source_format")
     extras: dict[str, Any] = {DIGESTS: digests}
-    if saved["version"] == _PLAIN:
+    if saved["version"] == _PLAIN and not saved.get(_IS_COMPLETE):
         extras[DIGESTS_ALONE] = True
     format_name = source if source in FORMAT_NAMES else "hf"
     return with_remarks(Checkpoint(format_name, path, entries, {}, extras=extras), remarks)

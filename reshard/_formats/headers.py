@@ -39,7 +39,7 @@ def carried_header(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The source's keys that still hold for `result`, and the rest as `Checkpoint.dropped`."""
     header = source.extras.get(HEADER, {})
-    own = {key: value for key, value in header.items() if key not in (*USUAL, REMARKS_KEY)}
+    own = {key: value for key, value in header.items() if not _is_made_anew(key, value)}
     if not own:
         return {}, {}
     changes = _Changes(source, result)
@@ -47,6 +47,8 @@ def carried_header(
     for key, value in own.items():
         if not has_header:
             reason = "header text, which only the format hf has a place for"
+        elif key in (*USUAL, REMARKS_KEY):
+            reason = "a header key that reshard sets itself"
         elif not (isinstance(value, str) and is_unicode(key) and is_unicode(value)):
             reason = "a header value that is no text, or not the same in all files"
         elif changes.falsify(key, value):
@@ -56,6 +58,15 @@ def carried_header(
             continue
         dropped[f"__metadata__.{key}"] = reason
     return kept, dropped
+
+
+def is_remarks(value: object) -> bool:
+    """Another tool may use the same key."""
+    return isinstance(value, str) and value.startswith('{"version":')
+
+
+def _is_made_anew(key: str, value: object) -> bool:
+    return (key, value) in USUAL.items() or (key == REMARKS_KEY and is_remarks(value))
 
 
 class _Changes:
@@ -71,4 +82,5 @@ class _Changes:
             return True
         if self._is_cast and _OF_THE_DTYPE.fullmatch(key):
             return True
-        return self._is_any and bool(_OF_THE_BYTES.fullmatch(key))
+        is_of_training = key.startswith("ss_")  # kohya's scripts record the hashes of their inputs.
+        return self._is_any and not is_of_training and bool(_OF_THE_BYTES.fullmatch(key))

@@ -15,7 +15,7 @@ from reshard._formats.contract import Format, Source, Target, Written
 from reshard._formats.headers import HEADER, REMARKS_KEY, USUAL, WithHeader, joined_headers
 from reshard._formats.inventory import Inventory
 from reshard._formats.keys import Item, classify
-from reshard._formats.side_tensors import is_average, side_tensors
+from reshard._formats.side_tensors import side_tensors
 from reshard._formats.single_files import (
     first_bytes,
     load_tree,
@@ -153,10 +153,10 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 def tensors_only(
     checkpoint: Checkpoint, container: str, keeps_side_tensors: bool = False
 ) -> Checkpoint:
-    """For a flat file, in which any tensor that is no optimizer state reads back as a weight."""
+    """For a flat file, in which any other tensor would read back as a weight."""
     reason = f"{container} hold only weights and optimizer tensors"
     beside = side_tensors(checkpoint) if keeps_side_tensors else []
-    kept = {entry.name for entry in beside if not is_average(entry)}
+    kept = {entry.name for entry in beside}
     return checkpoint.without(
         {
             entry.name: reason
@@ -190,4 +190,5 @@ FORMAT = Format(
     saves=saves,
     default_state="model",
     has_header=True,
+    is_flat=True,
 )

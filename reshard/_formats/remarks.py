@@ -6,7 +6,7 @@ need none.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.output import OutputFile
 from reshard._edits.rank_order import RankOrder, with_stored_orders
 from reshard._formats.contract import Format, Source
-from reshard._formats.headers import HEADER, REMARKS_KEY
+from reshard._formats.headers import HEADER, REMARKS_KEY, is_remarks
+from reshard._formats.side_tensors import with_side_tensors
 from reshard._layout.limits import MOST_RANKS
 from reshard._models.namings import NAMINGS
 
@@ -35,6 +36,8 @@ class Remarks(NamedTuple):
     """From `orders_to_record`."""
     rotary_interleaved: bool = False
     keeps_names: bool = False
+    side_tensors: Sequence[str] = ()
+    """From `side_containers`."""
 
     def fields(self) -> dict[str, Any]:
         """Empty if there is nothing to say."""
@@ -57,6 +60,8 @@ def parsed_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
         remarks.naming not in (None, *NAMINGS)
         or not isinstance(orders, dict)
         or not all(map(_is_order, orders.values()))
+        or not isinstance(remarks.side_tensors, list | tuple)
+        or not all(type(name) is str for name in remarks.side_tensors)
     ):
         raise CheckpointError(f"{where}: reshard's remarks are damaged. Copy the file again.")
     return remarks._replace(rank_orders={name: RankOrder(*pair) for name, pair in orders.items()})
@@ -69,13 +74,14 @@ def _is_order(pair: Any) -> bool:
 def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:
     """Of a checkpoint that has just been read from `source`."""
     text: str | bytes | None = None
-    where = source.folder
+    where = checkpoint.path
     if HEADER in checkpoint.extras:
-        text = checkpoint.extras[HEADER].get(REMARKS_KEY)
+        value = checkpoint.extras[HEADER].get(REMARKS_KEY)
+        text = value if is_remarks(value) else None
     elif (name := _index_of(checkpoint, kind)) is not None:
         where = source.path(name)
         text = trailers.trailer_in(source.reader.open(where))
-    if not isinstance(text, str | bytes):
+    if text is None:
         return Remarks()
     return parsed_remarks(parse_object(text, f"reshard's remarks in {where}"), where)
 
@@ -88,7 +94,8 @@ def with_remarks(checkpoint: Checkpoint, remarks: Remarks) -> Checkpoint:
     if remarks.keeps_names:
         facts |= {KEEPS_NAMES: True, "naming_refusal": inherited_refusal(checkpoint.path)}
     extras = {**checkpoint.extras, **{key: fact for key, fact in facts.items() if fact}}
-    return with_stored_orders(replace(checkpoint, extras=extras), remarks.rank_orders)
+    checkpoint = with_side_tensors(replace(checkpoint, extras=extras), remarks.side_tensors)
+    return with_stored_orders(checkpoint, remarks.rank_orders)
 
 
 def inherited_refusal(folder: str) -> str:
@@ -102,8 +109,8 @@ def remarked(file: OutputFile, remarks: str) -> OutputFile:
     """For a zip or a pickle that is an index, or that holds a whole model."""
     if len(remarks) > trailers.LONGEST:
         raise ConversionError(
-            f"{file.name} has no room to record the order of so many kinds of fused weights. Pass "
-            "--config with --names paddle to reorder them."
+            f"{file.name} has no room for {len(remarks):,} bytes of remarks on the order of fused "
+            "weights, and on tensors beside the model. Write safetensors, or leave those out."
         )
     return trailers.with_trailer(file, remarks.encode()) if remarks else file
 

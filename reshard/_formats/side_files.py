@@ -12,12 +12,13 @@ from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
 from reshard._formats.configs import CONFIG
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.discovery import detected, is_stream
+from reshard._formats.discovery import detected, is_stream, lone_files
 from reshard._formats.mistakes import foreign_file
 from reshard._formats.registry import all_formats
 from reshard._formats.saves import named_like_any
 from reshard._formats.torch_files import WHOLE
 from reshard._storage import files
+from reshard._storage.reader import Reader
 
 _MODEL_FILES = (
     r"generation_config\.json|(special_tokens_map|added_tokens|normalizer|tekken)\.json",
@@ -48,10 +49,15 @@ class SideFiles(NamedTuple):
 def side_files(written: Written, target: Target, destination: str) -> SideFiles:
     """Within one format, all in the checkpoint's folder; else what describes the model."""
     checkpoint, own = written.checkpoint, {file.name for file in written.files}
+    beside = files_of_other_weights(checkpoint, target.reader)
+    left_out = {
+        name: "a file of other weights"
+        for name in beside
+        if files.resolved(files.join(checkpoint.folder, name)) != files.resolved(destination)
+    }
     if target.file is not None:
-        return SideFiles([], {})
+        return SideFiles([], left_out)
     copies: dict[str, OutputFile] = {}
-    left_out: dict[str, str] = {}
     if checkpoint.config is not None:
         for file in _model_files(checkpoint.config, target, left_out):
             name = files.join(target.format.config_folder, file.name)
@@ -62,8 +68,16 @@ def side_files(written: Written, target: Target, destination: str) -> SideFiles:
             name = files.join(written.inner, file.name)
             if file.name not in copies:
                 copies[name] = replace(file, name=name)
-    lost = {name: why for name, why in left_out.items() if name not in own}
+    copied = {files.basename(name) for name in copies}.intersection(beside)
+    lost = {name: why for name, why in left_out.items() if name not in own and name not in copied}
     return SideFiles([file for name, file in copies.items() if name not in own], lost)
+
+
+def files_of_other_weights(checkpoint: Checkpoint, reader: Reader) -> list[str]:
+    """Those in a checkpoint's own folder that it does not use, such as `mm_projector.bin`."""
+    if not checkpoint.owns_folder or not checkpoint.files:
+        return []
+    return [n for n in lone_files(Source(checkpoint.folder, reader)) if n not in checkpoint.files]
 
 
 def stale_side_files(folder: Source, inner: str) -> list[str]:

@@ -1,12 +1,13 @@
 """Naming many tensors in a few lines."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
+from functools import reduce
 from textwrap import wrap
 
 from reshard._report.folding import fold
 
 _MOST_PATTERNS = 20
+_MOST_FOLDED = 10_000
 _WIDTH = 100
 
 
@@ -33,7 +34,9 @@ def named_by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
 
 def _patterns(names: Sequence[str]) -> list[str]:
     """Together they cover every name. Past a few, names that start or end alike share a `*`."""
-    exact = [folded.pattern for folded, _ in fold((name, None) for name in names)]
+    exact = list(names)
+    if len(names) <= _MOST_FOLDED:
+        exact = [folded.pattern for folded, _ in fold((name, None) for name in names)]
     if len(exact) <= _MOST_PATTERNS:
         return exact
     groups = _grouped(names, lambda name: name.rpartition(".")[2])
@@ -53,12 +56,12 @@ def _grouped(names: Sequence[str], key: Callable[[str], str]) -> dict[str, list[
 def _starred(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
-    parts = [name.split(".") for name in names]
-    start = _common_start(parts)
-    end = _common_start([own[len(start) :][::-1] for own in parts])[::-1]
-    return ".".join([*start, "*", *end])
+    start = reduce(_common_start, (name.split(".") for name in names))
+    end = reduce(_common_start, (name.split(".")[len(start) :][::-1] for name in names))
+    return ".".join([*start, "*", *reversed(end)])
 
 
-def _common_start(names: Sequence[Sequence[str]]) -> list[str]:
-    columns = takewhile(lambda column: len(set(column)) == 1, zip(*names, strict=False))
-    return [column[0] for column in columns]
+def _common_start(one: list[str], other: list[str]) -> list[str]:
+    while one != other[: len(one)]:
+        one = one[:-1]
+    return one

@@ -3,6 +3,7 @@
 import dataclasses
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -95,7 +96,6 @@ def test_the_stateful_object_of_torchs_tutorial(tmp_path, caplog):
     [
         (lambda m: {}, "has none"),
         (lambda m: {"step": 0}, "has none"),
-        (lambda m: {"model": m, "optim": torch.optim.AdamW(m.parameters())}, "no state yet"),
         (lambda m: {"model": m, "more": m.parameters()}, "no names"),
         (lambda m: {"model": m, "more": {torch.ones(1)}}, "no names"),
         (lambda m: {"model": m, "head": torch.nn.Linear(1, 1)}, "lacks head.weight"),
@@ -108,3 +108,61 @@ def test_what_cannot_be_filled_raises_and_changes_nothing(tmp_path, target, said
     with pytest.raises(reshard.Error, match=said):
         reshard.load(target(model), tmp_path)
     assert_same(model.state_dict(), before)
+
+
+def test_an_optimizer_without_state_cannot_take_the_checkpoints(tmp_path):
+    model = module()
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.save({"model": model.state_dict()}, tmp_path / "bare.pt")
+    report = reshard.load({"model": model, "optimizer": optimizer}, tmp_path / "bare.pt")
+    assert "optimizer.state" in report.not_filled
+    model(torch.rand(4, 2)).square().sum().backward()
+    optimizer.step()
+    torch.save(
+        {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "a.pt"
+    )
+    fresh = torch.optim.AdamW(model.parameters())
+    with pytest.raises(reshard.Error, match="no state yet"):
+        reshard.load({"model": model, "optimizer": fresh}, tmp_path / "a.pt")
+    fresh.step()
+    fresh.step()
+    reshard.load({"model": model, "optimizer": fresh}, tmp_path / "a.pt")
+    assert comparable(fresh.state_dict()) == comparable(optimizer.state_dict())
+
+
+@pytest.mark.parametrize("save", [torch.save, dcp.save])
+def test_tensors_and_arrays_within_a_saved_tuple(tmp_path, save):
+    def state(seed):
+        rng = np.random.RandomState(seed).get_state()
+        return {"model": module().state_dict(), "rng": rng, "stats": (torch.rand(2), torch.rand(3))}
+
+    old, new = state(0), state(1)
+    save(old, tmp_path / "saved.pt")
+    reshard.load(new, tmp_path / "saved.pt")
+    assert np.array_equal(new["rng"][1], old["rng"][1])
+    assert comparable(new["stats"]) == comparable(old["stats"])
+
+
+def test_buffers_that_have_no_address(tmp_path):
+    old, new = module(), module()
+    new.register_buffer("adjacency", torch.eye(3).to_sparse(), persistent=False)
+    new.register_buffer("lazy", torch.nn.UninitializedBuffer(), persistent=False)
+    reshard.load(new, dcp.save(old.state_dict(), tmp_path))
+    assert_same(new.state_dict(), old.state_dict())
+
+
+def test_a_transposed_view_is_no_tied_name(tmp_path):
+    weight = torch.zeros(2, 2)
+    with pytest.raises(reshard.Error, match="lacks b"):
+        reshard.load({"a": weight, "b": weight.T}, dcp.save({"a": torch.ones(2, 2)}, tmp_path))
+
+
+@pytest.mark.framework
+def test_a_paddle_layer_within_a_dict(tmp_path):
+    import paddle
+
+    old, new = paddle.nn.LSTM(3, 4), paddle.nn.LSTM(3, 4)
+    paddle.save({"model": old.state_dict()}, str(tmp_path / "lstm.pdparams"))
+    reshard.load({"model": new}, tmp_path / "lstm.pdparams")
+    inputs = paddle.ones([1, 2, 3])
+    assert np.array_equal(new(inputs)[0].numpy(), old(inputs)[0].numpy())

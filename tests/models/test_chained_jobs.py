@@ -280,7 +280,7 @@ def test_the_frameworks_load_files_with_remarks(tmp_path):
     [
         ('{"version":2}', "Upgrade reshard"),
         ('{"version":1,"naming":"x"}', "damaged"),
-        ("{", "JSON"),
+        ('{"version":', "JSON"),
     ],
 )
 def test_remarks_that_cannot_be_read(tmp_path, remarks, said):

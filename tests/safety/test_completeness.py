@@ -16,6 +16,7 @@ MODEL = {"a.weight": torch.ones(2, 2), "a.bias": torch.ones(2)}
 BESIDE = {
     "projector": {"weight": torch.rand(3, 2), "bias": torch.rand(3)},
     "value_head": {"a.weight": torch.rand(2, 2)},
+    "random_projection": torch.rand(2, 2),
     "queries": torch.rand(4, 2),
     "logit_scale": torch.tensor(2.5),
 }
@@ -78,11 +79,57 @@ def test_verify_names_them_where_only_one_side_has_them(cli, tmp_path, key):
     assert found["differences"] == dict.fromkeys(flat(key), "only in SRC")
 
 
-def test_an_average_that_a_file_cannot_hold_is_named(cli, tmp_path):
-    source = saved(tmp_path / "in.pt", ema={name: tensor + 1 for name, tensor in MODEL.items()})
-    assert "ema.a.weight" in cli("merge", source, tmp_path / "out", "--state", "all").stdout
-    assert_same(tmp_path / "out", MODEL)
-    cli("verify", source, tmp_path / "out", "--state", "all", status=1)
+@pytest.mark.parametrize("to", ["hf", "paddle", "one.pdparams"])
+@pytest.mark.parametrize("key", ["projector", "teacher", "ema"])
+def test_in_a_flat_file_they_do_not_become_weights(cli, tmp_path, key, to):
+    model = corpus.checkpoint("hf-safetensors")
+    weights, config = stored(model), ("--config", model)
+    beside = BESIDE.get(key) or {name: tensor + 1 for name, tensor in weights.items()}
+    source = dcp.save({"model": weights, key: beside}, tmp_path / "in")
+    target = ("--to", to) if "." not in to else ()
+    cli("convert", source, tmp_path / to, *target, "--state", "all", *config)
+    cli("verify", tmp_path / to, source, "--state", "all", *config)
+    cli("merge", tmp_path / to, tmp_path / "model", *config)
+    assert_same(tmp_path / "model", weights)
+    cli("merge", tmp_path / to, tmp_path / "all", "--state", "all", *config)
+    assert_same(tmp_path / "all", weights | {f"{key}.{n}": t for n, t in beside.items()})
+
+
+def test_a_teacher_that_megatron_has_no_place_for(cli, tmp_path):
+    model = corpus.checkpoint("hf-safetensors")
+    source = dcp.save({"model": stored(model), "teacher": stored(model)}, tmp_path / "in")
+    said = cli("convert", source, tmp_path / "out", "--to", "megatron", "--config", model).stderr
+    assert "beside the model" in said
+
+
+def test_a_trainers_statistics_are_not_learned(cli, tmp_path):
+    def statistics():
+        numbers = {key: torch.rand(()) for key in ("val_ppl", "grad_norm", "reward")}
+        return {**numbers, "train_losses": torch.rand(9), "gen_state": torch.rand(8).mul(99).byte()}
+
+    one, other = (saved(tmp_path / name, **statistics()) for name in ("1.pt", "2.pt"))
+    assert not cli("merge", one, tmp_path / "out").stderr
+    assert "grad_norm" in cli("verify", one, other).stdout
+
+
+def test_a_digest_file_shows_that_its_source_had_no_projector(cli, tmp_path):
+    cli("verify", saved(tmp_path / "bare.pt"), "--save", tmp_path / "digests.json")
+    source = saved(tmp_path / "in.pt", projector=BESIDE["projector"])
+    cli("verify", source, tmp_path / "digests.json", "--state", "all", status=1)
+
+
+def test_a_file_of_other_weights_is_named(cli, tmp_path):
+    source = corpus.copy_of("hf-safetensors", tmp_path)
+    torch.save(BESIDE["projector"], source / "mm_projector.bin")
+    assert "mm_projector.bin" in cli("merge", source, tmp_path / "out").stdout
+    assert "mm_projector.bin" in cli("verify", source, tmp_path / "out").stdout
+    assert not cli("convert", source, tmp_path / "same", "--json").json["dropped"]
+
+
+def test_header_keys_that_reshard_sets_itself_are_named(cli, tmp_path):
+    save_file(MODEL, tmp_path / "in.safetensors", {"format": "mlx", "reshard": "by hand"})
+    report = cli("merge", tmp_path / "in.safetensors", tmp_path / "out", "--json").json
+    assert report["dropped"].keys() == {"__metadata__.format", "__metadata__.reshard"}
 
 
 def test_a_long_list_is_named_by_patterns(cli, tmp_path):

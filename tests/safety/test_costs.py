@@ -99,6 +99,13 @@ def test_long_values_reach_other_formats_and_are_checked(tmp_path):
         reshard.convert(tmp_path / "in.pt", tmp_path / "damaged.pt")
 
 
+def test_a_long_key_in_a_large_pickle(tmp_path):
+    cache = {"x" * 5000: 1}
+    torch.save({"model": MODEL, "array": np.zeros(300_000), "cache": cache}, tmp_path / "in.pt")
+    reshard.convert(tmp_path / "in.pt", tmp_path / "dcp", to="dcp")
+    assert dcp.tree_in(tmp_path / "dcp")["cache"] == cache
+
+
 @pytest.mark.slow
 def test_many_verl_ranks(tmp_path):
     weights = {f"{n}.weight": torch.rand(2048, 4) for n in range(4)}

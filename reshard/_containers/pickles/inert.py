@@ -109,6 +109,10 @@ class Tensor(Sealed):
         self.is_parameter, self.requires_grad = is_parameter, requires_grad
 
 
+class RunAsKey(Exception):
+    """A pickle uses an `Unread` as the key of a dict, or as the member of a set."""
+
+
 class Unread(Sealed):
     """A long run of bytes or of UTF-8 text that was left in its file."""
 
@@ -117,6 +121,9 @@ class Unread(Sealed):
     def __init__(self, span: Span, opcode: bytes) -> None:
         self.span, self.opcode = span, opcode
         """The one that precedes the run's length. With none, the run is itself opcodes."""
+
+    def __hash__(self) -> int:
+        raise RunAsKey
 
     @property
     def is_text(self) -> bool:

@@ -11,6 +11,7 @@ from reshard._containers.pickles.inert import (
     Builder,
     Global,
     Ordered,
+    RunAsKey,
     Size,
     Unread,
     checked_shape,
@@ -55,6 +56,8 @@ def load(window: Window, dialect: Dialect, start: int = 0) -> tuple[Any, int]:
     unpickler = _Unpickler(io.BufferedReader(_Blocks(scanner.blocks())), scanner, window, dialect)
     try:
         return unpickler.load(), scanner.position
+    except RunAsKey:
+        return load(window, dialect._replace(left_from={}), start)
     except Error:
         raise
     except EOFError:

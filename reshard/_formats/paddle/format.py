@@ -13,6 +13,7 @@ FORMAT = Format(
     write,
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
     naming="paddle",
+    is_flat=True,
     data_files=[r"\d+_\d+\.distcp", f"{PART_FOLDERS}/{DATA_FILES}"],
     companions=[r"\d{1,6}_\d+\.safetensors"],
     saves=saves,
