@@ -153,8 +153,7 @@ class Survey:
             )
         if rival := _read_instead(then, result):
             hidden = f"reshard would go on reading {then.folder} as {rival}, not as this result."
-            # A framework goes by its own marker, whatever other markers there are.
-            if not self._holds_source and not _is_behind_marker(then, result):
+            if not self._holds_source and not _is_in_own_run(then, result):
                 raise DestinationError(f"{hidden} {_WAY_OUT}")
             yield hidden
         elif not result.inner:
@@ -201,8 +200,12 @@ def _hidden_steps(then: Source) -> Iterator[str]:
             )
 
 
-def _is_behind_marker(then: Source, result: Result) -> bool:
-    return bool(result.inner) and not is_stream(then) and detected(then) is None
+def _is_in_own_run(then: Source, result: Result) -> bool:
+    """DeepSpeed has a marker for each of its formats, and its config says which one to load."""
+    if not result.inner or is_stream(then) or detected(then):
+        return False
+    marked = [kind for kind in all_formats() if kind.marker and kind.marker in then.listing]
+    return all(kind.framework == result.format.framework for kind in marked)
 
 
 def _hides(name: str, found_then: Format, save: Save) -> bool:

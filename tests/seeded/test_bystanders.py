@@ -104,11 +104,14 @@ def test_overwriting(tmp_path, monkeypatch, shelf, seed):
             job()
         assert contents_of(world) == before
         return
-    job()
+    is_hidden = any("would go on reading" in warning for warning in job().warnings)
     after, new_reading = contents_of(world), reading_of(out)
     assert contents_of(new).items() <= contents_of(out).items()
     assert changed(before, after) <= {f"out/{name}" for name in announced} <= may_change
-    assert new_reading == reading_of(new) or form == "torch"  # Beside others, it is one of many.
+    assert not is_hidden or (form == "universal" and (out / "latest").exists())
+    assert (
+        new_reading == reading_of(new) or is_hidden or form == "torch"
+    )  # Beside others, it is one of many.
 
     for _ in killed_at_every_call(monkeypatch, restore, job):
         assert changed(before, contents_of(world)) <= may_change
