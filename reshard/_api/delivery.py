@@ -70,10 +70,10 @@ def deliver(
     sizes = {output.name: output.size for output in everything}
     result = Result(target.format, written.inner, place.lacking(written.files), sizes)
     folder = Survey(path, result, source.folder)
+    repeated = () if target.file is None else _repeated_files(source, written.checkpoint)
 
     def survey(destination: Destination) -> Destination:
         if target.file is not None:
-            repeated = _repeated_files(source, written.checkpoint)
             warned = check_single_file(destination.folder, target.file, repeated)
             return replace(destination, warnings=warned)
         indexes, data, warnings = folder.replacement(destination.own, destination.has_switched)

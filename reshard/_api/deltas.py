@@ -88,10 +88,8 @@ def create_delta(
         log_warnings(after.warnings)
         tensors = _weights(before), _weights(after)
         _require_patchable(*tensors, encoding)
-        engine, sources = (
-            Engine(reader, options.max_memory, options.workers),
-            list(reader.sources.seen),
-        )
+        engine = Engine(reader, options.max_memory, options.workers)
+        sources = list(reader.sources.seen)
         with _workplace(folder) as (scratch, is_beside, lease):
             draft = _draft(Stream(Source(folder, reader)), *tensors, encoding, engine)
             total = sum(tensor.nbytes for tensor in draft.old.values())

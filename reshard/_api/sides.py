@@ -14,7 +14,7 @@ from reshard._formats.side_files import files_of_other_weights
 from reshard._formats.side_tensors import container_of, side_tensors
 from reshard._storage.reader import Reader
 
-_LABELS = ("SRC", "OTHER")
+LABELS = ("SRC", "OTHER")
 _SUBJECTS = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer state"}
 
 
@@ -51,16 +51,15 @@ def sides_of(source: Checkpoint, other: Checkpoint, options: Options, reader: Re
                 if not (name in ours.entries if name in everything else is_selected(entry))
             }
         )
-    sides = Sides([ours, theirs], {})
-    for number, (opened, partner) in enumerate(((source, other), (other, source))):
-        entries = list(filter(is_selected, opened.entries.values()))
-        sides.not_compared.update(
-            _passed_over(entries, opened, partner, state, beside[number], number)
-        )
+    not_compared: dict[str, str] = {}
+    for label, opened, partner, compared in zip(
+        LABELS, (source, other), (other, source), beside, strict=True
+    ):
+        entries = filter(is_selected, opened.entries.values())
+        not_compared |= _passed_over(entries, opened, partner, state, compared, label)
         for name in files_of_other_weights(opened, reader):
-            sides.not_compared[name] = f"a file of other weights in {_LABELS[number]}"
-    sides.checkpoints[0] = _with_notes(ours, source, other, options, state)
-    return sides
+            not_compared[name] = f"a file of other weights in {label}"
+    return Sides([_with_notes(ours, source, other, options, state), theirs], not_compared)
 
 
 def _shared_state(source: Checkpoint, other: Checkpoint) -> str:
@@ -76,7 +75,7 @@ def _side_tensors(side: Checkpoint, partner: Checkpoint, options: Options) -> se
         return {entry.name for entry in own}
     shared = {container_of(entry) for entry in side_tensors(partner)} if not options.state else ()
     # A file from elsewhere may have them among its weights.
-    weights = {weight.name for weight in partner.of_kind(Kind.WEIGHT)} - _weight_names(side)
+    weights = _weight_names(partner) - _weight_names(side)
     return {e.name for e in own if e.name in weights or container_of(e) in shared}
 
 
@@ -101,17 +100,13 @@ def _passed_over(
     partner: Checkpoint,
     state: str,
     beside: set[str],
-    number: int,
+    label: str,
 ) -> dict[str, str]:
     learned = {entry.name for entry in side_tensors(side)}
     skipped = {"model": Kind.OPTIMIZER, "optimizer": Kind.WEIGHT}.get(state)
     reasons = {}
     if skipped is not None:
-        why = (
-            f"with --state {state}"
-            if partner.of_kind(skipped)
-            else f"which only {_LABELS[number]} has"
-        )
+        why = f"with --state {state}" if partner.of_kind(skipped) else f"which only {label} has"
         reasons[skipped] = f"{_SUBJECTS[skipped]}, {why}"
     found = {}
     for entry in entries:
@@ -119,7 +114,7 @@ def _passed_over(
             found[entry.name] = reasons[entry.kind]
         elif entry.name in learned:
             if entry.name not in beside:
-                found[entry.name] = f"tensors beside the model in {_LABELS[number]}"
+                found[entry.name] = f"tensors beside the model in {label}"
         elif entry.kind is Kind.OTHER:
             found[entry.name] = "other values, which have no digests"
         elif not entry.is_tensor:
@@ -132,7 +127,7 @@ def _with_notes(
 ) -> Checkpoint:
     holders = [
         label
-        for label, side in zip(_LABELS, (source, other), strict=True)
+        for label, side in zip(LABELS, (source, other), strict=True)
         if side.of_kind(Kind.OPTIMIZER)
     ]
     if options.state is None and state == "model" and len(holders) == 1:

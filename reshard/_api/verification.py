@@ -15,7 +15,7 @@ from reshard._api.pipeline import edited, log_warnings, notes_of, read_source, w
 from reshard._api.progress import progress
 from reshard._api.remarking import remarks_on
 from reshard._api.results import VerifyReport
-from reshard._api.sides import sides_of
+from reshard._api.sides import LABELS, sides_of
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
@@ -164,7 +164,7 @@ def _lone_values(sides: list[Checkpoint]) -> dict[str, str]:
         return {}
     return {
         entry.name: f"only in {label}"
-        for label, own in zip(("SRC", "OTHER"), states, strict=True)
+        for label, own in zip(LABELS, states, strict=True)
         for entry in own
         if not entry.is_tensor
     }

@@ -57,9 +57,8 @@ def _framing(dtype: DType, shape: Shape) -> tuple[bytes, bytes, tuple[int, ...]]
 def _lay_out(name: str, root: Any) -> zips.Laid:
     emitter = _TorchEmitter(name)
     emitter.value(root)
-    pickled: bytes | tuple[str, Node] = emitter.finish()
-    if emitter.payloads:
-        pickled = name, _joined(emitter.payloads, emitter.finish())
+    end = emitter.finish()
+    pickled = (name, _joined(emitter.payloads, end)) if emitter.payloads else end
     storages = [(f"archive/data/{key}", named) for key, named in emitter.storages.values()]
     return zips.lay_out(
         [

@@ -129,7 +129,8 @@ class Puller:
         patches = self._patches(folder, start, target)
         side_files = {n: span for n, span in folder.files.items() if n not in folder.weight_files}
         edited = self._checked_ownership().edited(side_files)
-        made = (self._replica.state() or State(0, {}, {}, {}, {}, None)).side_digests
+        earlier = self._replica.state()
+        made = earlier.side_digests if earlier else {}
         state = State(start, {}, {}, edited, {}, None, {n: made[n] for n in edited if n in made})
         if not start:
             base = self._rewriter.digests(folder, {}) if patches else {}

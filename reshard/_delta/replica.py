@@ -109,8 +109,7 @@ class Replica:
 
     def commit(self, state: State, replaced: Iterable[str]) -> None:
         """`state` describes the staged files, and those in place that stay."""
-        for folder in {"", *(inner for name in state.files for inner in links.folders_of(name))}:
-            writing.sync_folder(files.join(self.staging, folder))
+        _sync_folders(self.staging, state.files)
         writing.sync_folder(files.parent(self.staging))
         switch = _Switch(state, self.staging, stamps_in(self.folder, replaced))
         about = {"staging": files.basename(self.staging), "replaces": switch.replaces}
@@ -147,8 +146,7 @@ class Replica:
         for name in sorted(staged, key=lambda name: (holds_weights(name), name.endswith(".json"))):
             writing.make_folder(files.parent(place.path_of(name)))
             writing.move(files.join(staging, name), place.path_of(name))
-        for folder in {"", *(inner for name in staged for inner in links.folders_of(name))}:
-            writing.sync_folder(place.path_of(folder))
+        _sync_folders(self.folder, staged)
         # A move sets a file's ctime.
         self.remember(state._replace(files={**state.files, **stamps_in(self.folder, staged)}))
         writing.replace_file(
@@ -188,3 +186,9 @@ class Replica:
 
     def _path(self, name: str) -> str:
         return files.join(self.records, name)
+
+
+def _sync_folders(root: str, names: Iterable[str]) -> None:
+    """`root`, and each folder on the way to one of its files."""
+    for folder in {"", *(inner for name in names for inner in links.folders_of(name))}:
+        writing.sync_folder(files.join(root, folder))

@@ -13,7 +13,8 @@ def matched(globs: Sequence[str], names: Collection[str], option: str) -> set[st
     patterns = GlobSet(globs)
     hits = {name: positions for name in names if (positions := patterns.match(name))}
     used = set[int]().union(*hits.values())
-    for glob in (glob for position, glob in enumerate(globs) if position not in used):
+    if idle := [glob for position, glob in enumerate(globs) if position not in used]:
+        glob = idle[0]
         is_inside = any(glob in name for name in names)
         hint = (
             f" A glob matches whole names: try '*{glob}*'."

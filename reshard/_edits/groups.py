@@ -100,8 +100,8 @@ def covering(training: Training, checkpoint: Checkpoint) -> Training:
     unnamed = [group for group in training.groups if group.parameters is None]
     placed = {name for group in groups for name in group.parameters or ()}
     trained = slots_of(checkpoint)
-    in_order = dict.fromkeys([*(name for name in checkpoint.entries if name in trained), *trained])
-    rest = tuple(name for name in in_order if name not in placed)
+    names = dict.fromkeys([*(name for name in checkpoint.entries if name in trained), *trained])
+    rest = tuple(name for name in names if name not in placed)
     doubts = training.doubts
     candidates = unnamed or groups
     if rest and (differing := [key for key in _differences(candidates) if key in _ADAM]):

@@ -62,8 +62,8 @@ class Destination:
         sources: Collection[str],
         overwrite: bool,
         renames: bool,
-    ) -> None:
-        """Refuse what would lose a file, or could not be finished."""
+    ) -> list[str]:
+        """Refuse what would lose a file, or could not be finished. Returns the files that go."""
         self.check_names([output.name for output in outputs])
         old, replaced = self.old_files, self.in_the_way(outputs)
         self.spare(sources, [*old, *replaced, *self.own])
@@ -82,6 +82,7 @@ class Destination:
                 raise DestinationError(
                     f"{folder} is write-protected, so --overwrite cannot replace its files."
                 )
+        return [*old, *replaced]
 
     def spare(self, sources: Collection[str], names: Sequence[str]) -> None:
         """Refuse to change a file of `sources`, or a link on the way to one."""
@@ -118,7 +119,7 @@ class Destination:
     def check_names(self, names: Sequence[str]) -> None:
         """Require that files of these names can be put in the folder, and nowhere else."""
         for name in names:
-            if name.startswith("/") or {"..", "."} & set(name.split("/")):
+            if not links.stays_inside(name) or "." in name.split("/"):
                 raise DestinationError(f"The file {name!r} would lie outside {self.folder}.")
             if not _is_file_name(name, self.folder):
                 raise DestinationError(f"{self.folder} cannot hold a file named {name!r:.300}.")

@@ -69,15 +69,12 @@ class Stage:
         own = [name for run in runs for name in self._leftovers(run)]
         switched = any(has_switched(run, place.folder, order.fingerprint) for run in runs)
         self.destination = order.survey(replace(place, own=frozenset(own), has_switched=switched))
-        self.destination.check(
+        replaced = self.destination.check(
             self._outputs, order.sources, order.overwrite, self._abilities.renames
         )
-        in_the_way = self.destination.in_the_way(self._outputs)
         names = {output.name for output in self._outputs}
         left_over = [n for n in own if n not in names and files.exists(self.destination.path_of(n))]
-        self.replaced = list(
-            dict.fromkeys([*self.replaced, *self.destination.old_files, *in_the_way, *left_over])
-        )
+        self.replaced = list(dict.fromkeys([*self.replaced, *replaced, *left_over]))
 
     def check_space(self) -> None:
         if not files.is_url(self.root):

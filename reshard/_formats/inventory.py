@@ -11,6 +11,7 @@ from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard, assemble
 from reshard._core.spans import Span, Window
 from reshard._formats.contract import Source
+from reshard._storage.links import stays_inside
 from reshard._storage.reader import absence
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class Inventory:
         )
 
     def _find(self, name: str) -> tuple[str, int | None]:
-        if name.startswith("/") or ".." in name.split("/") or "\0" in name or not name:
+        if not stays_inside(name) or "\0" in name or not name:
             raise CheckpointError(
                 f"The index in {self.source.folder} names the file {name!r}, which lies outside "
                 "that folder. Do not trust this checkpoint."

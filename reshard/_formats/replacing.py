@@ -172,8 +172,8 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
         return []
     with Reader() as reader:
         saves = [s for s in saves_in(Source(folder, reader)) if s.files != [torch_files.WHOLE]]
-        then = detected(Preview(folder, reader, added={name: 1}))
-        warnings = list(_hidden_steps(Preview(folder, reader, added={name: 1})))
+        preview = Preview(folder, reader, added={name: 1})
+        then, warnings = detected(preview), list(_hidden_steps(preview))
     for save in saves:
         if name in save.files and len(save.files) > 1:
             raise DestinationError(

@@ -27,14 +27,20 @@ def old_or_an_error(weights):
         assert_same(found, OLD)
 
 
-@pytest.mark.parametrize("was_closed", [False, True])
-@pytest.mark.parametrize("how", ["longer", "same size and mtime", "renamed over"])
-def test_a_file_that_is_saved_again(tmp_path, how, was_closed):
+@pytest.fixture(params=["open", "closed"])
+def opened(request, tmp_path):
+    """A file of the old values, its status, and its `Weights`."""
     path = tmp_path / "model.safetensors"
     save_file(OLD, path)
     weights, status = reshard.open(path), path.stat()
-    if was_closed:
+    if request.param == "closed":
         weights.close()
+    return path, status, weights
+
+
+@pytest.mark.parametrize("how", ["longer", "same size and mtime", "renamed over"])
+def test_a_file_that_is_saved_again(tmp_path, opened, how):
+    path, status, weights = opened
     if how == "renamed over":
         save_file(NEW, tmp_path / "next")
         (tmp_path / "next").replace(path)
@@ -45,14 +51,9 @@ def test_a_file_that_is_saved_again(tmp_path, how, was_closed):
     old_or_an_error(weights)
 
 
-@pytest.mark.parametrize("was_closed", [False, True])
 @pytest.mark.parametrize("touch", [lambda p: os.link(p, f"{p}.bak"), lambda p: p.chmod(0o640)])
-def test_a_hard_link_or_a_new_mode_is_no_change(tmp_path, touch, was_closed):
-    path = tmp_path / "model.safetensors"
-    save_file(OLD, path)
-    weights, status = reshard.open(path), path.stat()
-    if was_closed:
-        weights.close()
+def test_a_hard_link_or_a_new_mode_is_no_change(opened, touch):
+    path, status, weights = opened
     touch(path)
     assert_same(dict(weights.full()), OLD)
     touched = path.stat().st_ctime_ns

@@ -54,6 +54,7 @@ class _LegacyReader:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._source = inventory, inventory.source
         self._files, self._args, self._mesh, self._expert_tp = open_rank_files(inventory)
+        self._first = next(iter(self._files.values()), RankFile("", {}, {}))
         self._pieces: dict[Key, list[_Piece]] = {}
         self._others: list[Entry] = []
         self._stages: list[int] = []
@@ -69,8 +70,9 @@ class _LegacyReader:
         weights = [self._joined(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
         self._check_layers()
         own = [entry for file in self._files.values() for entry in self._own_values(file)]
-        first = next(iter(self._files.values()), RankFile("", {}, {}))
-        common = {key: value for key, value in first.values.items() if key not in _OF_ONE_RANK}
+        common = {
+            key: value for key, value in self._first.values.items() if key not in _OF_ONE_RANK
+        }
         unnamed = (
             f"The optimizer state in {self._source.folder} records no parameter names, so it "
             f"serves only the model, format and layout that saved it. {WEIGHTS_ALONE}"
@@ -101,8 +103,7 @@ class _LegacyReader:
             stages.setdefault(rank.stage, []).append((rank, file))
         before: Counter[str] = Counter()
         chunks = self._mesh.vpp * self._mesh.pp
-        first = next(iter(self._files.values()), RankFile("", {}, {}))
-        recorded = Numbering.within(first.values, chunks, self._source.path(first.name))
+        recorded = Numbering.within(self._first.values, chunks, self._source.path(self._first.name))
         for chunk in range(chunks):
             local, stage = divmod(chunk, self._mesh.pp)
             held = [

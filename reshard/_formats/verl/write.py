@@ -175,16 +175,14 @@ def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | 
     if not is_sure and (model := model_of(checkpoint.config)):
         reading = reading_of(checkpoint, model, "hf")
         order, is_sure = (in_registered_order(reading), True) if reading else (order, False)
-    positions = {name: position for position, name in enumerate(order)}
     alike: dict[str, Group] = {}
     for settings, members in found:
         key = repr(sorted(settings.items()))
         names = *(alike[key].parameters or () if key in alike else ()), *(members or ())
-        alike[key] = Group(
-            settings, tuple(sorted(names, key=lambda n: positions.get(n, len(order))))
-        )
+        alike[key] = Group(settings, names)
+    ordered = groups.in_order(Training(None, tuple(alike.values())), order).groups
     doubt = f"in {len(alike)} groups" if len(alike) > 1 else "in the source's order"
-    return list(alike.values()), None if is_sure and len(alike) == 1 else (
+    return list(ordered), None if is_sure and len(alike) == 1 else (
         f"The optimizer's state is numbered {doubt}, and the run that loads it must do the same. "
         "--like a checkpoint of that run takes its groups and order."
     )
