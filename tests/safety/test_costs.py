@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 import reshard
 from reshard._core.globs import GlobSet
+from reshard._engine.memory import Pool
 from tests.support import dcp
 from tests.support.processes import failure_and_peak_mib, peak_mib
 from tests.support.tensors import assert_same
@@ -131,6 +132,28 @@ def test_many_verl_ranks(tmp_path):
 def test_too_many_ranks_are_refused_before_the_source_is_read(cli, tmp_path, layout):
     result = cli("convert", tmp_path / "absent", tmp_path / "out", *layout.split(), status=2)
     assert "at most 100,000" in result.stderr
+
+
+def test_too_many_ranks_for_verl(cli, tmp_path):
+    source, out = tmp_path / "in.safetensors", tmp_path / "out"
+    save_file(MODEL, source)
+    result = cli("convert", source, out, "--to", "verl", "--fsdp", 100_000, status=1)
+    assert "at most 99,999 ranks" in result.stderr
+    assert not out.exists()
+
+
+def test_no_more_than_1024_workers_are_used():
+    assert [Pool(1 << 40, asked).workers for asked in (1000, 100_000)] == [1000, 1024]
+
+
+def test_the_advice_when_memory_runs_out(cli, tmp_path, monkeypatch):
+    def exhausted(*arguments, **options):
+        raise MemoryError
+
+    save_file(MODEL, tmp_path / "in.safetensors")
+    monkeypatch.setattr(Pool, "__init__", exhausted)
+    said = cli("merge", tmp_path / "in.safetensors", tmp_path / "out", status=1).stderr
+    assert all(advice in said for advice in ("Out of memory", "--max-memory", "fewer ranks"))
 
 
 @pytest.mark.slow
