@@ -56,6 +56,7 @@ def select(listed, options):
 def workplace(options):
     """Work in a folder that links to the inputs, so that jobs name the same paths everywhere."""
     links = {"corpus": HERE.parent / "corpus", "models": models.built(), "given": HERE / "given"}
+    links["stored"] = HERE.parent / "stored"
     if options.extra:
         links["extra"] = options.extra.resolve()
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # Where fsync costs nothing.

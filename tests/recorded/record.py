@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 
 def _hash(details):
-    return hashlib.sha256(json.dumps(details).encode()).hexdigest()[:10]
+    return hashlib.sha256(json.dumps(details).encode()).hexdigest()[:8]
 
 
 def read(path):

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from tests.recorded import calls, edits
+
 _WORDING = ("notes", "warnings", "problems", "dropped", "differences", "not_compared")
 _READABLE = (".json", ".txt", ".yaml", ".toml")
 _INTERRUPTED = 130
@@ -27,7 +29,8 @@ class Outcome(NamedTuple):
 
 
 def source_path(source):
-    return Path(source) / "ckpt"
+    path = Path(source)
+    return path / "ckpt" if (path / "ckpt").exists() else path
 
 
 def run_step(step, source, previous, folder):
@@ -37,26 +40,39 @@ def run_step(step, source, previous, folder):
     """
     config = source_path(source) / "config.json"
     if not config.exists():
-        config = Path(source) / "config.json"
-    step = step.replace("SOURCE", str(source_path(source))).replace("CONFIG", str(config))
-    command, *options = shlex.split(step.replace("HERE", str(folder)))
-    destination = folder / "dst"
-    if options and options[0].startswith("."):
-        destination = destination.with_suffix(options.pop(0))
+        config = source_path(source).parent / "config.json"
+    places = {"SOURCE": source_path(source), "CONFIG": config, "PREVIOUS": previous, "HERE": folder}
+    read = places["SOURCE"] if "PREVIOUS" in step else previous
+    command, *options = shlex.split(re.sub("|".join(places), lambda m: str(places[m[0]]), step))
+    if command == "edit":
+        return Outcome(0, {}, {}), edits.edit_copy(read, folder, *options)
+    if command in calls.CALLS:
+        status, printed, errors = calls.run_call(command, read, edits.settings_in(options))
+        return _outcome(status, printed, errors, folder), read
+    arguments, written = _command_line(command, options, read, folder)
+    return _outcome(*_run_command(arguments), folder), written
 
-    arguments = [command, previous]
-    if command in ("merge", "convert"):
-        arguments.append(destination)
-    else:
-        destination = previous
+
+def _command_line(command, options, read, folder):
+    """Return the arguments for reshard, and the path that the next step reads."""
+    written = folder / "dst"
+    if options and options[0].startswith("."):
+        written = written.with_suffix(options.pop(0))
+    if "--onto" in options:
+        at = options.index("--onto")
+        shutil.copytree(options[at + 1], written)
+        del options[at : at + 2]
     if command != "inspect" and "--workers" not in options:
         options += ["--workers", "1"]
     if "--plain" in options:
         options.remove("--plain")
     else:
         options.append("--json")
-    status, stdout, stderr = _run_command([*arguments, *options])
-    return _outcome(status, stdout, stderr, folder), destination
+    if command in ("merge", "convert"):
+        return [command, read, written, *options], written
+    if command == "delta":
+        return [command, *options], folder
+    return [command, read, *options], Path(options[1]) if options[:1] == ["--save"] else read
 
 
 def _run_command(arguments):

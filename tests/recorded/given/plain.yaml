@@ -1,0 +1,3 @@
+model:
+  # rotary_interleaved: true
+  rotary_interleaved: false

@@ -1,0 +1,3 @@
+model:
+  num_layers: 2
+  layernorm_zero_centered_gamma: True  # A comment.
