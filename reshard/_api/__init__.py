@@ -1,1 +1,1 @@
-"""The public functions, and the pipeline of edits that they share."""
+"""The public signatures. Each imports its work when it is called, to keep `import` quick."""

@@ -1,27 +1,7 @@
 """`merge` and `convert`."""
 
-import time
-from dataclasses import replace
-
-from reshard._api.layouts import check_layout_options, layout_for, with_layout_warnings
-from reshard._api.options import Globs, Options, PathLike, Rules, Size, options_from
-from reshard._api.pipeline import edited, log_warnings, notes_of, read_source
-from reshard._api.remarking import remarks_on
-from reshard._api.results import Report
-from reshard._api.targets import target_for
-from reshard._core.checkpoint import Checkpoint, Entry
-from reshard._core.collector import collector_paused, leave_to_exit
-from reshard._core.errors import some_of
-from reshard._core.globs import GlobSet
-from reshard._core.output import OutputFile
-from reshard._core.sizes import format_size
-from reshard._edits.selection import require_tensors
-from reshard._formats.contract import Target, Written
-from reshard._formats.headers import carried_header
-from reshard._formats.side_files import side_files
-from reshard._formats.side_tensors import is_average, side_tensors
-from reshard._storage import files
-from reshard._storage.reader import Reader
+from reshard._core.arguments import Globs, PathLike, Rules, Size
+from reshard._core.reports import Report
 
 
 def merge(
@@ -52,9 +32,35 @@ def merge(
 ) -> Report:
     """Write full parameters: a Hugging Face folder, or one file if `dst` is named like one.
 
-    The arguments are the options of `reshard merge`.
+    Args:
+        src: The checkpoint: its folder, a folder above it, an index, a single file, or a URL.
+        dst: A folder or a URL, or a file ending in .safetensors, .pt, .pth, .bin or .pdparams.
+        from_: The source's format. Default: detected.
+        from_layout: A layout file that says how a folder of plain rank files was cut.
+        config: The model's `config.json`, or its folder. Default: found near the source.
+        state: What to take: "model" (the default), "optimizer" or "all".
+        include: Globs of the source names to take. A weight takes its optimizer state along.
+        exclude: Globs of the source names to leave out.
+        lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
+        dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
+        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        reverse: Run the rules backwards.
+        names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
+        dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
+        keep_dtype: Globs of the weights that are not cast.
+        max_shard_size: The largest safetensors file, in bytes or as text.
+        max_memory: The most tensor data that a process holds at once, in bytes or as text.
+        workers: How many threads move data. Default: from the cores that this process may use.
+        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        verify: Read the result back and compare it, before it is published.
+        dry_run: Make every check and report the plan, but write nothing.
+        overwrite: Replace the checkpoint in `dst`, once the new one is complete.
+        quiet: Show no progress.
     """
-    return _run(src, dst, options_from(locals()), merging=True)
+    from reshard._pipeline.request import Request
+    from reshard._pipeline.writing import write_checkpoint
+
+    return write_checkpoint(src, dst, Request(locals()), merging=True)
 
 
 def convert(
@@ -93,90 +99,40 @@ def convert(
 ) -> Report:
     """Write the checkpoint in another parallel layout, another format, or both.
 
-    The arguments are the options of `reshard convert`.
+    Args:
+        src: The checkpoint: its folder, a folder above it, an index, a single file, or a URL.
+        dst: A folder or a URL, or a file ending in .safetensors, .pt, .pth, .bin or .pdparams.
+        to: The format to write. Default: the source's.
+        tp: Tensor-parallel ranks.
+        pp: Pipeline stages.
+        vpp: Model chunks on each stage.
+        ep: Expert-parallel ranks.
+        fsdp: Ranks that share axis 0 of every tensor.
+        vocab_multiple: Pad Megatron's vocabulary to a multiple of this times `tp`.
+        like: A checkpoint whose format, names, dtypes and shards the result takes.
+        layout: A layout file that says how each tensor is to be cut.
+        state: "model", "optimizer" or "all". Default: "model" for hf and vllm, else "all".
+        names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
+        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        reverse: Run the rules backwards.
+        from_: The source's format. Default: detected.
+        from_layout: A layout file that says how a folder of plain rank files was cut.
+        config: The model's `config.json`, or its folder. Default: found near the source.
+        dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
+        keep_dtype: Globs of the weights that are not cast.
+        dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
+        include: Globs of the source names to take. A weight takes its optimizer state along.
+        exclude: Globs of the source names to leave out.
+        max_shard_size: The largest safetensors file, in bytes or as text.
+        max_memory: The most tensor data that a process holds at once, in bytes or as text.
+        workers: How many threads move data. Default: from the cores that this process may use.
+        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        verify: Read the result back and compare it, before it is published.
+        dry_run: Make every check and report the plan, but write nothing.
+        overwrite: Replace the checkpoint in `dst`, once the new one is complete.
+        quiet: Show no progress.
     """
-    return _run(src, dst, options_from(locals()), merging=False)
+    from reshard._pipeline.request import Request
+    from reshard._pipeline.writing import write_checkpoint
 
-
-def _run(src: PathLike, dst: PathLike, options: Options, merging: bool) -> Report:
-    from reshard._api.delivery import deliver  # Brings in numpy, which `inspect` does without.
-
-    started, destination = time.perf_counter(), files.normalized(dst)
-    with Reader() as reader, collector_paused():
-        source = read_source(src, options, reader)
-        source.require_sound()
-        target = target_for(source, destination, options, reader, merging)
-        written, beside = _described(source, destination, options, target)
-        log_warnings(written.checkpoint.warnings)
-        planning = time.perf_counter() - started
-        delivered = deliver(written, beside, source, destination, options, target, planning)
-        leave_to_exit(source, written)
-        result, warnings = written.checkpoint, delivered.warnings
-        for note in delivered.notes:
-            result = result.note(note)
-        if delivered.replaced:
-            result = result.note(f"Replacing {some_of(delivered.replaced)} in {destination}")
-        log_warnings(warnings)
-        if delivered.resumed:
-            result = result.note(
-                f"Resumed after the {format_size(delivered.resumed)} of an earlier run"
-            )
-        return Report(
-            format=target.format.name,
-            destination=destination,
-            tensors=len(result.tensors()),
-            bytes_read=reader.bytes_read + delivered.read_elsewhere,
-            bytes_written=delivered.written,
-            seconds=time.perf_counter() - started,
-            files={file.name: file.size for file in (*beside, *written.files)},
-            dropped=dict(result.dropped),
-            renamed={name: old for name, old in result.origins.items() if name in result.entries},
-            notes=notes_of(result),
-            warnings=(*result.warnings, *warnings),
-            dry_run=options.dry_run,
-            replaced=tuple(delivered.replaced),
-        )
-
-
-def _described(
-    source: Checkpoint, destination: str, options: Options, target: Target
-) -> tuple[Written, list[OutputFile]]:
-    """The checkpoint's files and the side files, before any tensor data has moved."""
-    state = options.state or ("model" if target.merging else target.format.default_state)
-    check_layout_options(options, target)
-    checkpoint = edited(source, options, state, target.reader, target)
-    require_tensors(checkpoint, state)
-    layout = layout_for(checkpoint, options, target)
-    remarks = remarks_on(
-        checkpoint, source, options, target.format, lambda e: (b.box for b in layout.blocks(e))
-    )
-    header, lost_header = carried_header(source, checkpoint, target.format.has_header)
-    target = replace(target, layout=layout, remarks=remarks.text(), header=header)
-    assert target.format.write is not None
-    written = target.format.write(with_layout_warnings(checkpoint, options, target), target)
-    require_tensors(written.checkpoint, state)
-    beside, left_out = side_files(written, target, destination)
-    learned = [*side_tensors(source), *side_tensors(checkpoint)]
-    result = _warned_of_side_tensors(written.checkpoint, learned, options, state)
-    return written._replace(checkpoint=result.without(left_out | lost_header)), beside
-
-
-def _warned_of_side_tensors(
-    result: Checkpoint, learned: list[Entry], options: Options, state: str
-) -> Checkpoint:
-    """Unless the user has left them out, they may well be a part of the model."""
-    included, excluded = GlobSet(options.include), GlobSet(options.exclude)
-    lost = {
-        entry.name: None
-        for entry in learned
-        if entry.name in result.dropped and not is_average(entry)
-        if not options.include or included.match(entry.name)
-        if not excluded.match(entry.name, entry.parameter)
-    }
-    if not lost or options.state not in (None, "all"):
-        return result
-    advice = " --state all takes them along." if state != "all" else ""
-    return result.warn(
-        f"{result.path} has tensors beside the model, which the result lacks: "
-        f"{some_of(lost, 8)}.{advice}"
-    )
+    return write_checkpoint(src, dst, Request(locals()), merging=False)

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from reshard._api import deltas
-from reshard._api.results import DeltaReport
 from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
+from reshard._core.reports import DeltaReport
 from reshard._delta.stream import ENCODINGS
 from reshard._report.jobs import delta_lines
 

@@ -4,16 +4,16 @@ from typing import Any
 
 import click
 
-from reshard._api.inspection import Overview, overview_of, stream_overview
-from reshard._api.options import options_from
 from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
-from reshard._core.collector import collector_paused, leave_to_exit
+from reshard._core.collector import leave_to_exit
 from reshard._core.errors import DestinationError, UsageError
+from reshard._pipeline.request import Request
 from reshard._report.checkpoints import checkpoint_json, checkpoint_lines, stream_json, stream_lines
 from reshard._report.tensors import only_tensor, sources_json, tensor_lines
 from reshard._storage import files
 from reshard._storage.reader import Reader
+from reshard._verify.inspection import Overview, overview_of, stream_overview
 
 
 @click.command(short_help="Show what a checkpoint is, and what is wrong with it.")
@@ -31,19 +31,19 @@ def inspect(src: str, tensor: str | None, html: str | None, as_json: bool, **arg
     Example:
       reshard inspect run/step-1000 --tensor lm_head.weight
     """
-    chosen = options_from({**arguments, "names": arguments["names"] or "keep"})
-    with Reader() as reader, collector_paused():
+    request = Request({**arguments, "names": arguments["names"] or "keep"})
+    with Reader() as reader:
         if (stream := stream_overview(src, reader)) is not None:
             if tensor or html:
                 raise UsageError(f"{src} is a delta stream, which has no shards to draw.")
             if as_json:
                 print_json(stream_json(stream))
-            elif stream.problems or not chosen.quiet:
+            elif stream.problems or not request.settings.quiet:
                 print_lines(stream_lines(stream))
             return 1 if stream.problems else 0
-        overview = overview_of(src, chosen, reader)
+        overview = overview_of(src, request, reader)
         leave_to_exit(overview)
-        problems = overview.checkpoint.problems
+        problems = overview.checkpoint.source.problems
         if html is not None:
             _write_page(overview, files.normalized(html))
         if tensor is not None:
@@ -53,7 +53,7 @@ def inspect(src: str, tensor: str | None, html: str | None, as_json: bool, **arg
             print_json(checkpoint_json(overview) | sources)
         elif tensor is not None:
             print_lines(tensor_lines(overview, tensor, reader))
-        elif problems or not chosen.quiet:
+        elif problems or not request.settings.quiet:
             print_lines([*checkpoint_lines(overview), *[f"Wrote {html}"] * bool(html)])
     return 1 if problems else 0
 

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from reshard._api import jobs
-from reshard._api.options import ENGINES, LORA_MODES
-from reshard._api.results import Report
 from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
+from reshard._core.arguments import ENGINES, LORA_MODES
+from reshard._core.reports import Report
 from reshard._formats.registry import FORMAT_NAMES
 from reshard._report.jobs import job_lines
 

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import click
 
-from reshard._api.options import NAMINGS
-from reshard._edits.selection import STATES
+from reshard._core.arguments import STATES
 from reshard._formats.registry import FORMAT_NAMES
+from reshard._models.namings import NAMING_CHOICES
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[F], F]
@@ -57,7 +57,7 @@ def word(
 from_format = word("--from", FORMAT_NAMES, f"Skip detection: {', '.join(FORMAT_NAMES)}.", "FORMAT")
 naming = together(
     path("--config", "PATH", "The model's config.json, or its folder. Default: found near SRC."),
-    word("--names", NAMINGS, f"Names and packing: {', '.join(NAMINGS)}.", "NAMING"),
+    word("--names", NAMING_CHOICES, f"Names and packing: {', '.join(NAMING_CHOICES)}.", "NAMING"),
     path("--rules", "FILE", "AOA statements that rename, split, fuse, transpose and cast."),
     flag("--reverse", "Run the rules backwards."),
 )

@@ -13,7 +13,7 @@ from reshard._containers.pickles.inert import (
     checked_shape,
     stand_in,
 )
-from reshard._containers.pickles.load import LONG_RUNS, Dialect, builders
+from reshard._containers.pickles.load import LONG_RUNS, PickleOptions, builders
 from reshard._containers.pickles.scan import BYTES
 from reshard._core.box import row_major_strides
 from reshard._core.dtypes import DTYPES, DType
@@ -92,7 +92,7 @@ def _integer_scalar(kind: Any, content: Any) -> int:
     return int.from_bytes(content, "little", signed=not name.startswith("u"))
 
 
-ARRAYS = Dialect(left_from=LONG_RUNS | dict.fromkeys(BYTES, 0))
+ARRAYS = PickleOptions(left_from=LONG_RUNS | dict.fromkeys(BYTES, 0))
 INTEGER_SCALARS = builders({f"{module}.scalar": _integer_scalar for module in _MULTIARRAY})
 
 

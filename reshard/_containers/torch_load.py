@@ -14,7 +14,7 @@ from reshard._containers.pickles.inert import (
     global_of,
     stand_in,
 )
-from reshard._containers.pickles.load import LONG_RUNS, Dialect, builders, load
+from reshard._containers.pickles.load import LONG_RUNS, PickleOptions, builders, load
 from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import View
@@ -119,7 +119,7 @@ def _load_legacy(window: Window) -> Any:
     """Five pickles, then the storages. Their places follow from sizes in the fourth pickle."""
     position = 0
     for _ in range(3):
-        header, position = load(window, Dialect(), position)
+        header, position = load(window, PickleOptions(), position)
     if not isinstance(header, dict) or header.get("little_endian") is not True:
         raise _big_endian(window)
     sizes: dict[str, int] = {}
@@ -129,7 +129,7 @@ def _load_legacy(window: Window) -> Any:
         return window.span.part(0, size)
 
     end = load(window, _dialect(measure)._replace(left_from=LONG_RUNS), position)[1]
-    keys, at = load(window, Dialect(), end)
+    keys, at = load(window, PickleOptions(), end)
     if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(sizes):
         raise CheckpointError(f"{window.span.file} is damaged: its list of storages is wrong.")
     spans = {}
@@ -151,7 +151,7 @@ def _big_endian(window: Window) -> CheckpointError:
     return CheckpointError(f"{window.span.file} is not little-endian, which reshard does not read.")
 
 
-def _dialect(locate: Callable[[str, int], Span]) -> Dialect:
+def _dialect(locate: Callable[[str, int], Span]) -> PickleOptions:
     storages: dict[tuple[str, int], Span] = {}
 
     def persistent_load(reference: Any) -> Any:
@@ -169,7 +169,7 @@ def _dialect(locate: Callable[[str, int], Span]) -> Dialect:
             storages[identity] = locate(*identity)
         return _Storage(dtype, storages[identity])
 
-    return Dialect(_BUILDERS, persistent_load)
+    return PickleOptions(_BUILDERS, persistent_load)
 
 
 def _tensor(storage: Any, offset: Any, size: Any, stride: Any, dtype: DType, flags: Any) -> View:

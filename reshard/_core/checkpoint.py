@@ -9,14 +9,13 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from reshard._core.errors import CheckpointError
+from reshard._core.facts import Log, ModelConfig, ModelInfo, SourceInfo
 from reshard._core.graph import Node
+from reshard._core.optimizer import OptimizerInfo
 from reshard._core.shards import Shard
 from reshard._core.spans import Span
-from reshard._core.training import Training
 
 KeyPath = tuple[Hashable, ...]
-UNLISTED = "not listed in the index"
-"""The one reason for leaving a tensor out that is not the user's choice."""
 
 
 class IntegerKey(int):
@@ -105,7 +104,7 @@ class Nesting:
     """If `<parameter>.<slot>` is one key there, not two nested ones: what precedes it."""
     folders: Mapping[str, str] = field(default_factory=dict)
     """The folder of the weights (under the key "") and of each optimizer slot."""
-    shells: Mapping[KeyPath, Any] = field(default_factory=dict)
+    empty_containers: Mapping[KeyPath, Any] = field(default_factory=dict)
     """An empty copy of each container on the way to an entry, if the format keeps their types."""
 
     def is_optimizer_setting(self, entry: Entry) -> bool:
@@ -137,55 +136,31 @@ class Nesting:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    """A Hugging Face `config.json`."""
-
-    values: Mapping[str, Any]
-    path: str | None = None
-    edited: bool = False
-    """Whether `values` differ from the file at `path`."""
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     """A description of where a checkpoint's bytes lie. An edit makes a new one."""
 
-    format: str
-    folder: str
     entries: Mapping[str, Entry]
-    files: Mapping[str, int]
-    """The size of each index and data file, by its path from `folder`."""
-    ranks: int = 1
-    writer: str | None = None
-    """What the files say of the software that wrote them."""
-    layout: str | None = None
-    """The parallel sizes, if the files record them."""
-    owns_folder: bool = True
-    """False for a single file, whose neighbours have nothing to do with it."""
-    surroundings: Sequence[str] = ()
-    """The folders in which its config and the like may lie, the likeliest first."""
-    nesting: Nesting = Nesting()
-    config: ModelConfig | None = None
-    training: Training | None = None
-    """Set while optimizer state is on its way to another format."""
-    problems: tuple[str, ...] = ()
-    """Damage found on opening. Only `inspect` goes on when there is any."""
-    warnings: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    """Choices made for the user, which are printed but need no action."""
-    dropped: Mapping[str, str] = field(default_factory=dict)
-    """What edits have left out, each with the reason."""
-    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each entry that an edit named, the entries of the source that it is made of."""
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    """What a format's reader keeps for that format's writer."""
+    source: SourceInfo
+    nesting: Nesting = field(default_factory=Nesting)
+    model: ModelInfo = field(default_factory=ModelInfo)
+    optimizer: OptimizerInfo | None = None
+    """The step and the groups, for a writer that puts them in places of its own."""
+    log: Log = field(default_factory=Log)
+
+    @property
+    def folder(self) -> str:
+        return self.source.folder
 
     @property
     def path(self) -> str:
         """Its folder or, if it is a single file, that."""
-        if self.owns_folder:
+        if self.source.owns_folder:
             return self.folder
-        return posixpath.join(self.folder, next(iter(self.files), "")).removeprefix("./")
+        return posixpath.join(self.folder, next(iter(self.source.files), "")).removeprefix("./")
+
+    @property
+    def config(self) -> ModelConfig | None:
+        return self.model.config
 
     def of_kind(self, kind: Kind) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.kind is kind]
@@ -193,8 +168,11 @@ class Checkpoint:
     def tensors(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.is_tensor]
 
-    def followers(self) -> dict[str, list[Entry]]:
-        """The optimizer state and the copies of each weight that has any."""
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {weight.name: weight.tensor.shape for weight in self.of_kind(Kind.WEIGHT)}
+
+    def attached(self) -> dict[str, list[Entry]]:
+        """Group the optimizer state and the copies, such as an EMA, by their weight."""
         found: dict[str, list[Entry]] = {}
         for entry in self.entries.values():
             if entry.parameter is not None:
@@ -204,17 +182,23 @@ class Checkpoint:
     def with_entries(self, entries: Iterable[Entry]) -> Checkpoint:
         return replace(self, entries={entry.name: entry for entry in entries})
 
+    def with_source(self, **facts: Any) -> Checkpoint:
+        return replace(self, source=replace(self.source, **facts))
+
+    def with_model(self, **facts: Any) -> Checkpoint:
+        return replace(self, model=replace(self.model, **facts))
+
     def derived(self, entries: Iterable[Entry], made_of: Mapping[str, Iterable[str]]) -> Checkpoint:
-        """With new entries, of which those in `made_of` come from the named present ones."""
-        result = self.with_entries(entries)
-        origins = {name: old for name, old in self.origins.items() if name in result.entries}
+        """Take new entries, of which those in `made_of` come from the named present ones."""
+        result, known = self.with_entries(entries), self.log.origins
+        origins = {name: old for name, old in known.items() if name in result.entries}
         for name, parts in made_of.items():
-            sources = (source for part in parts for source in self.origins.get(part, (part,)))
+            sources = (source for part in parts for source in known.get(part, (part,)))
             origins[name] = tuple(dict.fromkeys(sources))
-        return replace(result, origins=origins)
+        return replace(result, log=replace(self.log, origins=origins))
 
     def unnested(self) -> Checkpoint:
-        """Each entry at the top level, under its name."""
+        """Put each entry at the top level, under its name."""
         entries = (entry._replace(place=None) for entry in self.entries.values())
         return replace(self.with_entries(entries), nesting=Nesting(flat_optimizer=""))
 
@@ -223,19 +207,20 @@ class Checkpoint:
         if not reasons:
             return self
         kept = {name: entry for name, entry in self.entries.items() if name not in reasons}
-        return replace(self, entries=kept, dropped={**self.dropped, **reasons})
+        log = replace(self.log, dropped={**self.log.dropped, **reasons})
+        return replace(self, entries=kept, log=log)
 
-    def warn(self, warning: str) -> Checkpoint:
-        return replace(self, warnings=(*self.warnings, warning))
+    def warn(self, *warnings: str) -> Checkpoint:
+        return replace(self, log=replace(self.log, warnings=(*self.log.warnings, *warnings)))
 
-    def note(self, note: str) -> Checkpoint:
-        return replace(self, notes=(*self.notes, note))
+    def note(self, *notes: str) -> Checkpoint:
+        return replace(self, log=replace(self.log, notes=(*self.log.notes, *notes)))
 
     def require_sound(self) -> None:
-        if self.problems:
-            more = len(self.problems) - 1
+        if problems := self.source.problems:
+            more = len(problems) - 1
             rest = f" `reshard inspect` lists {more:,} more." if more else ""
-            raise CheckpointError(self.problems[0] + rest)
+            raise CheckpointError(problems[0] + rest)
 
 
 def dotted(path: KeyPath) -> str:

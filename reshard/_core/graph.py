@@ -65,7 +65,7 @@ class View(Leaf):
         return self.offset + reach + self.dtype.itemsize
 
 
-class Packed(Leaf):
+class LazyView(Leaf):
     """A stored block whose span has a header of its own, which `unpack` reads on first use.
 
     The view that `unpack` returns lies inside the span.
@@ -74,7 +74,7 @@ class Packed(Leaf):
     __slots__ = ("unpack",)
 
     def __init__(
-        self, dtype: DType, shape: Shape, span: Span, unpack: Callable[[Packed, Window], View]
+        self, dtype: DType, shape: Shape, span: Span, unpack: Callable[[LazyView, Window], View]
     ) -> None:
         self.dtype, self.shape, self.span, self.unpack = dtype, shape, span, unpack
 
@@ -116,7 +116,7 @@ class Mosaic(Node):
         for (offset, shape), part in zip(self.index.boxes, self.parts, strict=True):
             if 0 in shape:
                 continue
-            if type(part) is Packed or type(part) is View:
+            if type(part) is LazyView or type(part) is View:
                 found.append(Copy(part, origin, offset, box_factors(shape)))
             else:
                 found += [copy.shifted(offset) for copy in part.copies(Box.whole(shape))]

@@ -19,9 +19,9 @@ from reshard._delta.replica import (
 from reshard._delta.rewriting import Folder, Rewriter, open_folder, tensors_in
 from reshard._delta.stream import Stream, Version
 from reshard._formats.contract import Source
-from reshard._formats.discovery import MARKERS, detected, is_stream
-from reshard._formats.saves import Preview
-from reshard._formats.steps import model_files
+from reshard._formats.folders.discovery import MARKERS, detected, is_stream
+from reshard._formats.folders.saves import Preview
+from reshard._formats.folders.steps import model_files
 from reshard._formats.torch_files import WHOLE
 from reshard._storage import files
 

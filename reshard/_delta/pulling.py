@@ -29,8 +29,8 @@ from reshard._delta.rewriting import (
     subfolders_of,
 )
 from reshard._delta.stream import Patch, Stream, VersionError
-from reshard._engine.beacons import exclusive
 from reshard._engine.destination import Destination
+from reshard._engine.heartbeats import exclusive
 from reshard._formats.contract import Source
 from reshard._storage import files, links, writing
 

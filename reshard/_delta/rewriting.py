@@ -19,7 +19,7 @@ from reshard._engine.positioned import Advance
 from reshard._engine.threads import run_all
 from reshard._formats import hf
 from reshard._formats.contract import Source
-from reshard._formats.side_files import NOT_PART_OF_IT, is_other_checkpoint
+from reshard._formats.folders.side_files import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._storage import files, writing
 
 _FILES_AT_ONCE = 32
@@ -48,7 +48,7 @@ def open_folder(source: Source) -> Folder:
         )
     checkpoint = hf.read(source)
     checkpoint.require_sound()
-    weights = [name for name in checkpoint.files if not name.endswith(".json")]
+    weights = [name for name in checkpoint.source.files if not name.endswith(".json")]
     if not all(name.endswith(".safetensors") and "/" not in name for name in weights):
         raise CheckpointError(
             f"{source.folder} has weights that are not in safetensors files. `reshard merge` "
@@ -59,7 +59,7 @@ def open_folder(source: Source) -> Folder:
     return Folder(
         {n: Span(source.path(n), 0, source.reader.size_of(source.path(n)) or 0) for n in own},
         tensors,
-        set(checkpoint.files),
+        set(checkpoint.source.files),
     )
 
 

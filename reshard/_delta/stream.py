@@ -15,8 +15,8 @@ from reshard._containers.safetensors import read_safetensors
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Span
 from reshard._delta.checksums import FORMATS, USUAL, Checksum
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 ENCODINGS = ("xor", "overwrite")
@@ -174,9 +174,10 @@ def _read_version(number: int, source: Source) -> Version:
             wanted = values[0] if "version" in key else " or ".join(values)
             raise CheckpointError(f"{path} has the {key} {about.get(key)!r:.40}, not {wanted}.")
     weight_map = weight_map_in(saved, path)
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     shards = {
-        file: read_safetensors(inventory.index(file)) for file in sorted(set(weight_map.values()))
+        file: read_safetensors(source_files.index(file))
+        for file in sorted(set(weight_map.values()))
     }
     patches = {}
     for name, file in weight_map.items():

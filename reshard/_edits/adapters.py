@@ -16,7 +16,6 @@ from reshard._core.ties import HEAD
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-"""Also a key of `Checkpoint.extras`: the path of that file, if the result is an adapter."""
 
 _ROOT = "base_model.model."
 _PART = re.compile(
@@ -135,7 +134,7 @@ def adapter_alone(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
         (entry._replace(name=_ROOT + name, place=None) for name, entry in kept.items()),
         {_ROOT + name: [entry.name] for name, entry in kept.items()},
     )
-    return replace(result, config=None, extras={**result.extras, ADAPTER_CONFIG: settings.path})
+    return result.with_model(config=None, adapter_config=settings.path)
 
 
 def _sorted(checkpoint: Checkpoint, settings: Settings) -> _Model:
@@ -267,6 +266,6 @@ def _untied(
     elif are_equal(entries[head].tensor, entries[embedding].tensor):
         return checkpoint
     untied = replace(config, values={**config.values, "tie_word_embeddings": False}, edited=True)
-    return replace(checkpoint, config=untied).note(
+    return checkpoint.with_model(config=untied).note(
         "The adapter changed a tied weight, so it is now untied"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
@@ -12,15 +12,27 @@ from reshard._core.graph import Node
 from reshard._edits.globs import matched
 from reshard._edits.quantization import packed_tensors, scale_tensors
 
-WIDE_WEIGHTS = "wide weights"
-"""In `Checkpoint.extras`: weights that the target's framework keeps in float32 in any model."""
-
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")
+
+
+class Casting(NamedTuple):
+    """The dtype that weights are to have, if any, and the globs of those that keep theirs."""
+
+    dtype: DType | None = None
+    keep: Sequence[str] = ()
+
+    def dtypes_of(self, checkpoint: Checkpoint) -> dict[str, DType]:
+        """Give the dtype that each weight will have."""
+        spared = matched(self.keep, checkpoint.entries, "--keep-dtype")
+        return {
+            w.name: self.dtype if self.dtype and w.name not in spared else w.tensor.dtype
+            for w in checkpoint.of_kind(Kind.WEIGHT)
+        }
 
 
 def cast_weights(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ()) -> Checkpoint:
     spared = matched(keep, checkpoint.entries, "--keep-dtype") | scale_tensors(checkpoint)
-    spared |= checkpoint.extras.get(WIDE_WEIGHTS, set())
+    spared |= set(checkpoint.model.keep_fp32)
     for name, method in packed_tensors(checkpoint).items():
         if name not in spared:
             raise ConversionError(
@@ -51,7 +63,7 @@ def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
         values |= dict.fromkeys(_DTYPE_SETTINGS, dtype.name)
     if values == config.values:
         return checkpoint
-    return replace(checkpoint, config=replace(config, values=values, edited=True))
+    return checkpoint.with_model(config=replace(config, values=values, edited=True))
 
 
 def _with_dtype(values: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

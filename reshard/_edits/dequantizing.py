@@ -71,8 +71,8 @@ def dequantized(
         result = result.note(f"No config gives the size of the FP8 blocks. Taking {_USUAL_BLOCK}")
     result = result.without(dict.fromkeys(unused, "a scale of FP8 activations"))
     if (config := result.config) is not None:
-        result = replace(
-            result, config=replace(config, values=_unquantized(config.values), edited=True)
+        result = result.with_model(
+            config=replace(config, values=_unquantized(config.values), edited=True)
         )
     return with_config_dtype(result, dtype)
 

@@ -6,33 +6,24 @@ Shards show that order only until the tensor is cut anew, so it is noted on open
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
 
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
+from reshard._core.facts import RankOrder
 from reshard._core.graph import Cast, Node, Permute
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 
 COLUMNS = 1
-_ORDERS = "rank orders"
-"""In `Checkpoint.extras`. They go by node, so they follow a new name, a cast or a transpose."""
 _GATE_AND_UP = re.compile(r"up_gate_proj|gate_up_")
 _FUSED = re.compile(f"{_GATE_AND_UP.pattern}|qkv_proj")
 _ALSO_TORCHS = re.compile(r"gate_up_proj|qkv_proj")
 _NUMBER = re.compile(r"\d+")
 
 
-class RankOrder(NamedTuple):
-    ranks: int
-    axis: int = COLUMNS
-    """The fused one, if the tensor is a matrix."""
-
-
 def rank_order(checkpoint: Checkpoint, tensor: Node) -> RankOrder | None:
     """For how many ranks a fused tensor is laid out. None if only its shards can tell."""
-    orders: Mapping[Node, RankOrder] = checkpoint.extras.get(_ORDERS, {})
+    orders = checkpoint.model.rank_orders
     base, is_turned = _base_of(tensor)
     return _turned(orders[base], is_turned) if base in orders else None
 
@@ -40,11 +31,11 @@ def rank_order(checkpoint: Checkpoint, tensor: Node) -> RankOrder | None:
 def with_rank_orders(checkpoint: Checkpoint, orders: Mapping[Node, RankOrder]) -> Checkpoint:
     if not orders:
         return checkpoint
-    known = dict(checkpoint.extras.get(_ORDERS, {}))
+    known = dict(checkpoint.model.rank_orders)
     for tensor, order in orders.items():
         base, is_turned = _base_of(tensor)
         known[base] = _turned(order, is_turned)
-    return replace(checkpoint, extras={**checkpoint.extras, _ORDERS: known})
+    return checkpoint.with_model(rank_orders=known)
 
 
 def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, RankOrder]) -> Checkpoint:
@@ -70,7 +61,7 @@ def order_for(blocks: Sequence[Block]) -> int | None:
 
 def misordered(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
     """A warning, if any weight of gate and up is in another order than its columns need."""
-    if _ORDERS not in checkpoint.extras:
+    if not checkpoint.model.rank_orders:
         return None
     wrong = {
         weight.name: order.ranks
@@ -96,7 +87,7 @@ def orders_to_record(
 
     A key is a module's name, with `*` for its numbers if all such modules are alike.
     """
-    if _ORDERS not in checkpoint.extras:
+    if not checkpoint.model.rank_orders:
         return {}
     alike: dict[str, dict[str, RankOrder]] = {}
     hidden = set()

@@ -1,19 +1,52 @@
 """--state, --include and --exclude."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import ConversionError
+from reshard._core.globs import GlobSet
 from reshard._edits.globs import matched
 
-STATES = ("model", "optimizer", "all")
 _NOUNS = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer state", Kind.OTHER: "other values"}
 
 
-def select_names(
+@dataclass(frozen=True)
+class Selection:
+    """The entries that a job takes."""
+
+    state: str
+    is_state_asked: bool = False
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    also: Collection[str] = ()
+    """Names that are taken whatever `state` says."""
+
+    @property
+    def has_globs(self) -> bool:
+        return bool(self.include or self.exclude)
+
+    def includes(self, *names: str | None) -> bool:
+        return not self.include or bool(self._globs[0].match(*names))
+
+    def excludes(self, *names: str | None) -> bool:
+        return bool(self._globs[1].match(*names))
+
+    @cached_property
+    def _globs(self) -> tuple[GlobSet, GlobSet]:
+        return GlobSet(self.include), GlobSet(self.exclude)
+
+
+def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
+    checkpoint = _select_names(checkpoint, selection.include, selection.exclude)
+    return select_state(checkpoint, selection.state, selection.also)
+
+
+def _select_names(
     checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]
 ) -> Checkpoint:
-    """A weight takes its state along. --include leaves settings such as the step in place."""
+    """Apply the globs. A weight takes its state along, and --include spares settings."""
     if not include and not exclude:
         return checkpoint
     entries = checkpoint.entries.values()
@@ -52,6 +85,6 @@ def require_tensors(checkpoint: Checkpoint, state: str) -> None:
     if any(entry.is_tensor for entry in checkpoint.entries.values()):
         return
     wanted = {"model": "weights", "optimizer": "optimizer state", "all": "tensors"}[state]
-    reasons = sorted(set(checkpoint.dropped.values()))
+    reasons = sorted(set(checkpoint.log.dropped.values()))
     left_out = f" Left out: {'; '.join(reasons)}." if reasons else ""
     raise ConversionError(f"Found no {wanted} to take from {checkpoint.folder}.{left_out}")

@@ -27,7 +27,7 @@ def shaped_like(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Che
     source = {_meaning(entry, checkpoint): entry for entry in checkpoint.entries.values()}
     pairs = [(source.pop(_meaning(entry, template), None), entry) for entry in wanted]
     pairs = [(own or _engine_default(entry), entry) for own, entry in pairs]
-    lacking = [e for own, e in pairs if own is None and e.name not in checkpoint.dropped]
+    lacking = [e for own, e in pairs if own is None and e.name not in checkpoint.log.dropped]
     _require_present([e for e in lacking if e.kind is not Kind.OTHER], checkpoint, template)
     result = checkpoint.without({e.name: "not in the --like checkpoint" for e in source.values()})
     if lacking:
@@ -36,7 +36,8 @@ def shaped_like(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Che
             f"{some_of(entry.name for entry in lacking)}."
         )
     filled = [_filled(own, entry, template) for own, entry in pairs if own is not None]
-    result = replace(result.with_entries(filled), nesting=template.nesting, ranks=template.ranks)
+    result = replace(result.with_entries(filled), nesting=template.nesting)
+    result = result.with_source(ranks=template.source.ranks)
     dtypes = {entry.tensor.dtype for entry in result.of_kind(Kind.WEIGHT)} & CASTABLE
     were = {entry.tensor.dtype for entry in checkpoint.of_kind(Kind.WEIGHT)} & CASTABLE
     return with_config_dtype(result, *dtypes) if len(dtypes) == 1 and dtypes != were else result

@@ -17,7 +17,7 @@ from reshard._core.box import Box, Shape, row_major_strides
 from reshard._core.copies import Copy, Factor
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.graph import Leaf, Node, Packed, View
+from reshard._core.graph import LazyView, Leaf, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
 from reshard._engine.checksums import StoredChecksums, check_crc
@@ -119,7 +119,7 @@ class Filler:
     def view_of(self, leaf: Leaf) -> View:
         if isinstance(leaf, View):
             return leaf
-        assert isinstance(leaf, Packed)
+        assert isinstance(leaf, LazyView)
         if leaf not in self._unpacked:
             self._unpacked[leaf] = leaf.unpack(leaf, self.reader.window(leaf.span))
         return self._unpacked[leaf]
@@ -141,7 +141,7 @@ class Filler:
             wanted = [
                 leaf
                 for leaf in leaves
-                if isinstance(leaf, Packed) and isinstance(leaf.span.source, str)
+                if isinstance(leaf, LazyView) and isinstance(leaf.span.source, str)
                 if leaf.span.length > self._small
             ]
             wanted.sort(key=lambda leaf: leaf.span[:2])
@@ -234,7 +234,7 @@ def _copy_small(
 ) -> None:
     """Carry out a copy whose leaf's whole span is in `content`."""
     view = copy.leaf
-    if isinstance(view, Packed):
+    if isinstance(view, LazyView):
         outer = view.span
         view = view.unpack(view, MemoryWindow(outer, content))
         inside = view.span.offset - outer.offset

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from reshard._core.errors import DestinationError, Error, UsageError, some_of
-from reshard._engine.beacons import BEAT_SECONDS, Beacon, Signal, signals_in
-from reshard._engine.share import Share, balanced
+from reshard._engine.assignments import Assignment, balanced
+from reshard._engine.heartbeats import BEAT_SECONDS, Beacon, Signal, signals_in
 from reshard._engine.staging import Stage
 from reshard._storage import files
 
@@ -35,7 +35,7 @@ def place_in_launch() -> tuple[int, int]:
     )
 
 
-class Crew:
+class RankGroup:
     """One rank's view of the others."""
 
     def __init__(self, stage: Stage, job: str, planning_seconds: float) -> None:
@@ -52,7 +52,7 @@ class Crew:
         self._heard: dict[int, tuple[Signal | None, float]] = {}
         self._failure: Error | None = None
 
-    def own(self, share: Share) -> Share:
+    def own(self, share: Assignment) -> Assignment:
         sizes = {number: file.size for number, (file, _) in share.outputs.items()}
         return share.part(balanced(sizes, self._count)[self.rank])
 
@@ -103,7 +103,7 @@ class Crew:
             self._beacon.say(point)
             self._wait(lambda state: state in (point, _PUBLISHED))
 
-    def await_files(self, share: Share) -> None:
+    def await_files(self, share: Assignment) -> None:
         """On NFS, another machine's file may show up late."""
         deadline = time.monotonic() + self._timeout
         while self.rank == 0 and (lacking := share.lacking()):

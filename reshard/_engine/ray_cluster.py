@@ -11,9 +11,9 @@ from reshard._core.collector import collector_paused
 from reshard._core.errors import DestinationError, Error, UsageError
 from reshard._core.grouping import groups_reaching
 from reshard._core.sizes import GIB
+from reshard._engine.assignments import Assignment, produce
 from reshard._engine.journal import records_in
 from reshard._engine.positioned import Advance
-from reshard._engine.share import Share, produce
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -28,7 +28,7 @@ class Cluster:
         self._ray, self._reader = ray, reader
         self.bytes_read = 0
 
-    def produce(self, share: Share, advance: Advance) -> None:
+    def produce(self, share: Assignment, advance: Advance) -> None:
         ray = self._ray
         task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
         cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
@@ -92,7 +92,7 @@ def _connect(ray: Any, address: str) -> None:
         raise DestinationError(f"Cannot join the Ray cluster at {address}: {cause}") from cause
 
 
-def _groups(share: Share, cores: int) -> Iterator[list[int]]:
+def _groups(share: Assignment, cores: int) -> Iterator[list[int]]:
     """Neighbours, which are often cut from the same tensors and so are read together."""
     records = records_in(share.journal)
     is_settled = not share.verify and not any(record.unchecked for record in records)
@@ -103,7 +103,7 @@ def _groups(share: Share, cores: int) -> Iterator[list[int]]:
 
 
 def _run(
-    share: Share, folder: str, source: tuple[Mapping[str, files.Info], str]
+    share: Assignment, folder: str, source: tuple[Mapping[str, files.Info], str]
 ) -> tuple[int, int] | Error:
     """Returns the bytes read and written."""
     counts: list[int] = []

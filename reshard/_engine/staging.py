@@ -18,11 +18,11 @@ from reshard._core.errors import (
     VerificationError,
 )
 from reshard._core.output import STAGING, OutputFile
-from reshard._engine.beacons import HOLDER, exclusive
+from reshard._engine.assignments import Assignment
 from reshard._engine.destination import Destination
+from reshard._engine.heartbeats import HOLDER, exclusive
 from reshard._engine.journal import Journal, Record, records_in, release_claims
 from reshard._engine.runs import HEIR, Run, has_switched, leftovers, runs_in
-from reshard._engine.share import Share
 from reshard._storage import files, publications, sinks, stores, writing
 from reshard._storage.publications import Publication, staged_path
 from reshard._storage.seals import Seal, seal_of
@@ -30,7 +30,7 @@ from reshard._storage.seals import Seal, seal_of
 _HOPELESS = (CheckpointError, ConversionError, UsageError, VerificationError)
 
 
-class Order(NamedTuple):
+class WriteJob(NamedTuple):
     """What a job is to deliver."""
 
     outputs: Sequence[OutputFile]
@@ -49,7 +49,7 @@ class Order(NamedTuple):
 
 
 class Stage:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: WriteJob) -> None:
         self._order, self._outputs = order, order.outputs
         self.destination = place = order.destination
         self.root = place.path_of(f".{place.file}{STAGING}" if place.file else STAGING)
@@ -129,7 +129,7 @@ class Stage:
         self._abilities = writing.abilities_of(self.root)
         self._is_publishing = self._progress() is not None
 
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[Assignment]:
         """One for each phase. All of one must be complete before the next begins."""
         numbers, order = self._numbers, self._order
         if self._abilities.renames:
@@ -138,7 +138,7 @@ class Stage:
             data = sum(not output.commits for output in self._outputs)
             phases = [numbers[:data], numbers[data:-1], numbers[max(data, len(numbers) - 1) :]]
         return [
-            Share(
+            Assignment(
                 {n: (self._outputs[n], self._path(n)) for n in phase},
                 self.folder,
                 not all(self._abilities),
@@ -154,7 +154,7 @@ class Stage:
     def last_phase_publishes(self) -> bool:
         return not self._abilities.renames
 
-    def require_written(self, share: Share) -> None:
+    def require_written(self, share: Assignment) -> None:
         """Require that the files of a phase that has ended are all still there, and this job's."""
         self._lease.require()
         if lost := share.lacking():

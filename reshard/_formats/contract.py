@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from reshard._core.checkpoint import Checkpoint, ModelConfig
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.facts import ModelConfig
+from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
-from reshard._core.training import Training
-from reshard._layout.blocks import Layout
+from reshard._edits.casting import Casting
+from reshard._layout.blocks import ONE_RANK, Layout
+from reshard._layout.files import LayoutFile
 from reshard._layout.mesh import Mesh
+from reshard._models.namings import USUAL_NAMING
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -69,7 +73,8 @@ class Target:
     mesh: Mesh | None = None
     """The sizes that were asked for, if any were."""
     like: Checkpoint | None = None
-    layout: Layout | None = None
+    layout_file: LayoutFile | None = None
+    layout: Layout = ONE_RANK
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
@@ -80,7 +85,15 @@ class Target:
 
     def keeps_containers(self, checkpoint: Checkpoint) -> bool:
         """Whether entries go back to the places that they record."""
-        return not self.merging and (self.like is not None or checkpoint.format == self.format.name)
+        return not self.merging and (self.like is not None or self.has_format_of(checkpoint))
+
+    def has_format_of(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.source.format == self.format.name
+
+    def keeps_cuts(self, checkpoint: Checkpoint) -> bool:
+        """Whether tensors keep the shards that they record, since nothing asks for others."""
+        asks_for_layout = self.mesh or self.file or self.layout_file
+        return not asks_for_layout and self.keeps_containers(checkpoint)
 
 
 class Written(NamedTuple):
@@ -91,45 +104,116 @@ class Written(NamedTuple):
     """The folder within the destination that a marker file points to, if there is one."""
 
 
-class Format(NamedTuple):
+class Export(NamedTuple):
+    """What a framework needs to put optimizer state in its own form."""
+
+    source: Checkpoint
+    """As it was opened."""
+    saved: OptimizerInfo
+    """The source's step and groups, under the source's names."""
+    is_own: bool
+    """Whether the source is of the same framework."""
+    target: Target
+    casting: Casting
+
+
+@dataclass(frozen=True, eq=False)
+class Framework:
+    """The program behind one or several formats, which share their names and optimizer state."""
+
     name: str
-    framework: str
-    """Formats of one framework share their parameter names."""
+    read_optimizer: Callable[[Checkpoint, Reader], OptimizerInfo] | None = None
+    """Reads the step and the groups of a checkpoint as it was opened. None: as torch has them."""
+    export_optimizer: Callable[[Checkpoint, Export], Checkpoint] | None = None
+    """Puts state with torch's slots in the form that the framework loads."""
+    regroup: Callable[[Checkpoint, Checkpoint, Reader], Checkpoint] | None = None
+    """Brings the groups up to date with the edits of a source whose state stays as stored."""
+    slot_sets: Sequence[Set[str]] = (frozenset(MOMENTS),)
+    """What each optimizer that it can be given keeps for a weight."""
+    takes_any_state: bool = False
+    """Whether it also loads any other slots that have torch's names, ties and masters included."""
+    keeps_masters: bool = False
+    """Whether it stores float32 masters beside the weights, and not as the weights."""
+    keeps_one_step: bool = False
+    """Whether all weights share a step, which its writers take from `Checkpoint.optimizer`."""
+    has_own_slot_names: bool = False
+    has_own_extra_state: bool = False
+    """Whether the `_extra_state` of its modules means nothing to other frameworks."""
+    keeps_parameter_order: bool = False
+    """Whether its readers list the weights in the order of the model's own state dict."""
+    rejoins_fused: bool = False
+    """Whether its readers put a fused tensor's parts together, which its ranks held in shares."""
+    saves_beside_merged: bool = False
+    """Whether a trainer saves rounded weights beside its folder, which has the whole state."""
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A way to store a checkpoint. Other code asks these fields, and never compares the name."""
+
+    name: str
+    framework: Framework
     detect: Callable[[Source], bool]
     """Looks at file names alone, and also claims a checkpoint that has lost its index."""
     read: Callable[[Source], Checkpoint]
-    """Records damage to data files in `Checkpoint.problems`. Raises if the index is unusable."""
+    """Records damage to data files in `SourceInfo.problems`. Raises if the index is unusable."""
     write: Callable[[Checkpoint, Target], Written] | None = None
+    default_target: str | None = None
+    """The format to convert to by default, for one that is only read."""
+
     index_files: Sequence[str] = ()
     """Patterns for `Source.matching`: the files that make a folder look like this format."""
     data_files: Sequence[str] = ()
     """Patterns for the rest. A name proves nothing: --overwrite goes by `saves`."""
     companions: Sequence[str] = ()
     """Data files with names so common that they count only where `detect` finds the format."""
+    suffixes: tuple[str, ...] = ()
+    """A destination that ends in one of these is a single file of this format."""
     has_index: bool = False
     """Whether an index names each data file, so that a stray one beside it is never read."""
     saves: Callable[[Source], Iterable[Collection[str]]] | None = None
     """The files of each save in a folder, where those are not just the ones that `read` uses."""
     marker: str | None = None
     """The file that names the folder, beside it, which holds the checkpoint."""
-    default_target: str | None = None
-    """For a format that is only read."""
-    naming: str = "hf"
-    """The names and packing that the format's own framework loads."""
-    training: Callable[[Checkpoint, Reader], Training | None] | None = None
-    """Reads the step and the groups from a checkpoint of this format, as it was opened."""
-    default_state: str = "all"
-    """What `convert` writes to this format when --state is not given."""
     config_folder: str = ""
     """Where in the checkpoint's folder the config and the tokenizer go."""
-    axes: Sequence[str] = ()
-    """The layout options that its writer takes."""
-    needs_own_names: bool = False
-    """Whether tensors under other names could not be written."""
+    is_merged: bool = False
+    """Whether it holds a finished model in whole tensors, and so is what `merge` writes."""
+    is_plain: bool = False
+    """Whether its files take any tensors as they are, so that any one of them can be read alone."""
     has_header: bool = False
     """Whether its writer stores `Target.header`."""
     is_flat: bool = False
     """Whether it puts the tensors beside the model among the weights, where remarks name them."""
+
+    naming: str = USUAL_NAMING
+    """The names and packing that the format's own framework loads."""
+    needs_own_names: bool = False
+    """Whether tensors under other names could not be written."""
+    holds_live_model: bool = False
+    """Whether a trainer loads it straight into its model, and so needs the naming in memory."""
+    respell: Callable[[Checkpoint], Checkpoint] | None = None
+    """Renames the weights that it stores under other names than its framework's other formats."""
+
+    default_state: str = "all"
+    """What `convert` writes to this format when --state is not given."""
+    holds_optimizer: bool = False
+    """Whether its optimizer state says which weights it belongs to, and so can be translated."""
+    numbers_state: bool = False
+    """Whether it keys optimizer state by position, so that the order in a group matters."""
+    drops_foreign_values: bool = False
+    """Whether another framework's arguments, loss scaler and RNG state must be kept out of it."""
+
+    axes: Sequence[str] = ()
+    """The layout options that its writer takes."""
+    place: Callable[[Checkpoint, Target], Layout] | None = None
+    """Gives the boxes of each rank, where the format has a rule of its own for that."""
+    needs_layout_file: bool = False
+    """Whether its rank files record no cuts, so that a rank loads its own as it is."""
+
+    def claim(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Mark a checkpoint as being of this format."""
+        return checkpoint.with_source(format=self.name).with_model(usual_naming=self.naming)
 
 
 ANY_LAYOUT = (*Mesh._fields, "layout")

@@ -17,9 +17,10 @@ from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
 from reshard._core.sizes import MIB
 from reshard._core.spans import Window, start_of
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Source
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item, classify
+from reshard._formats.torch_framework import TORCH
 from reshard._storage.reader import absence
 
 _FILES = r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors"
@@ -38,24 +39,26 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     numbered = {name: _numbers(name) for name in source.matching(_FILES)}
     shards: dict[str, list[Shard]] = {}
     for name, (shard_number, _, _) in numbered.items():
-        for key, (box, view) in (inventory.parsed(name, _slices) or {}).items():
+        for key, (box, view) in (source_files.parsed(name, _slices) or {}).items():
             known = shards.setdefault(key, [])
             known.append(Shard(box, name, shard_number - 1, view, None, _is_held(box, known)))
     ranks = max(number for number, _, _ in numbered.values())
     for name in _missing(set(numbered.values()), shards.values()):
-        inventory.damage(name, absence(source.path(name), None))
-    items = [Item(Place(key), _whole(key, own, inventory), own) for key, own in shards.items()]
+        source_files.damage(name, absence(source.path(name), None))
+    items = [Item(Place(key), _whole(key, own, source_files), own) for key, own in shards.items()]
     warnings = []
-    if source.config is None or not _compared_with_config(items, source.config.values, inventory):
+    if source.config is None or not _compared_with_config(
+        items, source.config.values, source_files
+    ):
         warnings.append(
             "This format records neither global shapes nor the number of ranks. With no "
             f"config.json that tells them, reshard takes the {ranks} ranks found for all."
         )
-    return inventory.checkpoint("dcp-hf", *classify(items), ranks=ranks, warnings=tuple(warnings))
+    return source_files.checkpoint(*classify(items), ranks=ranks).warn(*warnings)
 
 
 def _numbers(name: str) -> tuple[int, ...]:
@@ -102,14 +105,14 @@ def _missing(present: set[tuple[int, ...]], tensors: Iterable[list[Shard]]) -> I
     return (f"shard-{r:05d}-model-{p:05d}-of-{total:05d}.safetensors" for r, p in sorted(due))
 
 
-def _whole(key: str, shards: list[Shard], inventory: Inventory) -> Node:
+def _whole(key: str, shards: list[Shard], source_files: SourceFiles) -> Node:
     first = shards[0]
     alike = [shard.box for shard in shards if len(shard.box.shape) == len(first.box.shape)]
-    return inventory.tensor(key, first.data.dtype, Box.around(alike).stop, shards)
+    return source_files.tensor(key, first.data.dtype, Box.around(alike).stop, shards)
 
 
 def _compared_with_config(
-    items: list[Item], config: Mapping[str, Any], inventory: Inventory
+    items: list[Item], config: Mapping[str, Any], source_files: SourceFiles
 ) -> bool:
     """Whether there was anything to compare."""
     compared = False
@@ -122,12 +125,12 @@ def _compared_with_config(
             is_sized = bool(re.fullmatch(pattern, place.key)) and "vis" not in place.key
             compared |= is_sized
             if is_sized and shape < expected:
-                inventory.damage(
+                source_files.damage(
                     "config",
                     f"{place.key} has the shape {shape}, but config.json makes it {expected}. "
-                    f"The files of the last rank may be missing from {inventory.source.folder}.",
+                    f"The files of the last rank may be missing from {source_files.source.folder}.",
                 )
     return compared
 
 
-FORMAT = Format("dcp-hf", "torch", detect, read, data_files=[_FILES], default_target="dcp")
+FORMAT = Format("dcp-hf", TORCH, detect, read, data_files=[_FILES], default_target="dcp")

@@ -2,27 +2,29 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from reshard._containers.json_files import json_bytes, read_object, weight_map_in
 from reshard._containers.safetensors import is_safetensors, safetensors_file
-from reshard._core.checkpoint import UNLISTED, Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, some_of
+from reshard._core.facts import Log
 from reshard._core.grouping import groups_within
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from reshard._formats.contract import Format, Source, Target, Written
-from reshard._formats.headers import HEADER, REMARKS_KEY, USUAL, WithHeader, joined_headers
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item, classify
-from reshard._formats.side_tensors import side_tensors
-from reshard._formats.single_files import (
+from reshard._formats.common.headers import REMARKS_KEY, USUAL, WithHeader, joined_headers
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.side_tensors import side_tensors
+from reshard._formats.common.single_files import (
     first_bytes,
     load_tree,
     read_single_file,
     refuse_wrapped_tensors,
 )
-from reshard._formats.trees import flatten
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.trees import flatten
+from reshard._formats.contract import Format, Framework, Source, Target, Written
 from reshard._storage import files
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -41,6 +43,12 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
+    version = source.config.values.get("transformers_version") if source.config else None
+    writer = f"transformers {version:.30}" if type(version) is str else None
+    return _read_entry_point(source).with_source(writer=writer)
+
+
+def _read_entry_point(source: Source) -> Checkpoint:
     present = [source.file] if source.file else [n for n in _ENTRY_POINTS if n in source.listing]
     if not present:
         index = _ENTRY_POINTS[3] if source.names(r"pytorch_model-.*") else _INDEX
@@ -52,7 +60,7 @@ def read(source: Source) -> Checkpoint:
         return _read_indexed(source, present[0])
     if re.fullmatch(r"weight_v\d+", files.basename(source.folder)) and _INDEX in source.listing:
         _read_indexed(source, _INDEX)  # Refuses a delta, whose shards would pass for weights.
-    checkpoint = read_single_file(source, present[0], "hf")
+    checkpoint = read_single_file(source, present[0])
     if f"{present[0]}.index.json" in present:
         return checkpoint.warn(
             f"{source.folder} has both {present[0]} and an index of other files. Like "
@@ -66,12 +74,12 @@ def read(source: Source) -> Checkpoint:
 def saves(source: Source) -> Iterator[Collection[str]]:
     """Each file that transformers would start from is a model of its own."""
     for name in filter(source.listing.__contains__, _ENTRY_POINTS):
-        yield _read_indexed(source, name).files if name.endswith(".index.json") else [name]
+        yield _read_indexed(source, name).source.files if name.endswith(".index.json") else [name]
 
 
 def _read_indexed(source: Source, index: str) -> Checkpoint:
-    inventory = Inventory(source)
-    saved = read_object(inventory.index(index).span.file, source.reader)
+    source_files = SourceFiles(source)
+    saved = read_object(source_files.index(index).span.file, source.reader)
     if isinstance(about := saved.get("metadata"), dict) and "delta_encoding" in about:
         raise CheckpointError(
             f"{source.folder} is version {about.get('version')} of a delta stream. It holds only "
@@ -90,27 +98,25 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
             refuse_wrapped_tensors(found, window.span.file)
             return held.setdefault(file, {item.place.key: item for item in found})
 
-        if (contents := inventory.parsed(file, parse, key)) is None:
+        if (contents := source_files.parsed(file, parse, key)) is None:
             continue
         if key in contents:
             items.append(contents[key])
         else:
             reason = f"{source.path(file)} lacks what {index} says that it holds."
-            inventory.damage(file, f"{reason} The two may come from different saves.", key)
-    unlisted = {
-        key: UNLISTED for contents in held.values() for key in contents if key not in weight_map
-    }
+            source_files.damage(file, f"{reason} The two may come from different saves.", key)
+    unlisted = [key for contents in held.values() for key in contents if key not in weight_map]
     series = {NUMBERED_PART.sub(r"-\1", file) for file in set(weight_map.values())}
-    for file in source.listing.keys() - inventory.named:
+    for file in source.listing.keys() - source_files.named:
         if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
             reason = f"{source.path(index)} does not list {file}, so it is older than the data."
-            inventory.damage(file, f"{reason} Copy the index again.")
-    extras = {HEADER: joined_headers(headers)} if headers else {}
-    checkpoint = inventory.checkpoint("hf", *classify(items), dropped=unlisted, extras=extras)
+            source_files.damage(file, f"{reason} Copy the index again.")
+    header = joined_headers(headers) if headers else None
+    checkpoint = source_files.checkpoint(*classify(items), header=header)
     if unlisted:
-        return checkpoint.warn(
-            f"{source.path(index)} does not list {some_of(unlisted)}. It may be older than the "
-            "data."
+        dropped = dict.fromkeys(unlisted, "not listed in the index")
+        return replace(checkpoint, log=Log(dropped=dropped, unlisted=dropped)).warn(
+            f"{source.path(index)} does not list {some_of(dropped)}. It may be older than the data."
         )
     return checkpoint
 
@@ -127,7 +133,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
     if target.file is not None:
         return Written([file(target.file, entries, commits=True)], checkpoint)
-    if settings := checkpoint.extras.get(ADAPTER_CONFIG):
+    if settings := checkpoint.model.adapter_config:
         copy = copied_file(ADAPTER_CONFIG, settings, files.file_size(settings) or 0)
         return Written([copy, file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
     if target.like is not None:
@@ -180,12 +186,15 @@ def _grouped_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 FORMAT = Format(
     "hf",
-    "transformers",
+    Framework("transformers"),
     detect,
     read,
     write,
     index_files=[re.escape(name) for name in _ENTRY_POINTS],
     data_files=[_PARTS],
+    suffixes=(".safetensors",),
+    is_merged=True,
+    is_plain=True,
     has_index=True,
     saves=saves,
     default_state="model",

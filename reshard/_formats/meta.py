@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from reshard._containers.json_files import read_object
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box, replaced
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, ModelConfig, Nesting
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
+from reshard._core.facts import ModelConfig
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Window
-from reshard._formats.configs import llama3_rope_scaling
-from reshard._formats.contract import Format, Source
-from reshard._formats.inventory import Inventory
-from reshard._formats.rank_files import Local, shards_of
+from reshard._formats.common.rank_files import Local, shards_of
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.contract import Format, Framework, Source
+from reshard._formats.folders.configs import llama3_rope_scaling
 from reshard._layout.grids import Split
 
 _FILES = r"consolidated\.(\d\d)\.pth"
@@ -37,27 +37,30 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     ranks = 1 + max(int(name.split(".")[1]) for name in source.matching(_FILES))
-    params = _params(inventory)
+    params = _params(source_files)
     pieces: dict[str, list[Local]] = {}
     for rank in range(ranks):
         file = f"consolidated.{rank:02d}.pth"
-        for name, tensor in (inventory.parsed(file, _tensors) or {}).items():
+        for name, tensor in (source_files.parsed(file, _tensors) or {}).items():
             pieces.setdefault(name, []).append(Local(rank, file, tensor))
-    entries = {name: _joined(name, held, ranks, params, inventory) for name, held in pieces.items()}
+    entries = {
+        name: _joined(name, held, ranks, params, source_files) for name, held in pieces.items()
+    }
     dim, queries = params["dim"], entries.get("layers.0.attention.wq.weight")
     rows = params["n_heads"] * params["head_dim"]
     if queries and queries.tensor.shape != (rows, dim):
-        inventory.damage(
+        source_files.damage(
             "ranks",
             f"{queries.name} is {list(queries.tensor.shape)} in {ranks} files, but {_PARAMS} makes "
             f"it {[rows, dim]}. The last files may be missing from {source.folder}.",
         )
     config = source.config or _config(params, entries)
-    checkpoint = inventory.checkpoint(
-        "meta", entries.values(), Nesting(), ranks=ranks, layout=f"tp={ranks}", config=config
+    checkpoint = source_files.checkpoint(
+        entries.values(), Nesting(), ranks=ranks, layout=f"tp={ranks}"
     )
+    checkpoint = checkpoint.with_model(config=config)
     for own, name in (("n_heads", "num_attention_heads"), ("n_kv_heads", "num_key_value_heads")):
         if (
             source.config
@@ -67,7 +70,7 @@ def read(source: Source) -> Checkpoint:
                 f"{source.config.path} is not the config of {source.folder}: {name} is {stated} "
                 f"there, but {params[own]} in {_PARAMS}. Pass the right one with --config."
             )
-            return replace(checkpoint, extras={"naming_refusal": refusal})
+            return checkpoint.with_model(naming_refusal=refusal)
     if source.config or not config:
         return checkpoint
     return checkpoint.warn(
@@ -77,9 +80,9 @@ def read(source: Source) -> Checkpoint:
     )
 
 
-def _params(inventory: Inventory) -> dict[str, Any]:
-    path = inventory.index(_PARAMS).span.file
-    params = read_object(path, inventory.source.reader)
+def _params(source_files: SourceFiles) -> dict[str, Any]:
+    path = source_files.index(_PARAMS).span.file
+    params = read_object(path, source_files.source.reader)
     params = params["model"] if isinstance(params.get("model"), dict) else params
     params = {key: value for key, value in params.items() if value is not None}
     for name in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim"):
@@ -100,7 +103,7 @@ def _tensors(window: Window) -> dict[str, Node]:
 
 
 def _joined(
-    name: str, pieces: list[Local], ranks: int, params: Mapping[str, Any], inventory: Inventory
+    name: str, pieces: list[Local], ranks: int, params: Mapping[str, Any], source_files: SourceFiles
 ) -> Entry:
     first = pieces[0].data
     axis = next((axis for pattern, axis in _AXES.items() if pattern.fullmatch(name)), None)
@@ -121,7 +124,7 @@ def _joined(
             piece._replace(boxes=list(split.boxes(whole, ranks, piece.rank))) for piece in pieces
         ]
     shards = shards_of(held)
-    return Entry(name, Kind.WEIGHT, inventory.tensor(name, first.dtype, shape, shards), shards)
+    return Entry(name, Kind.WEIGHT, source_files.tensor(name, first.dtype, shape, shards), shards)
 
 
 def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelConfig | None:
@@ -162,5 +165,5 @@ def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelCon
 
 
 FORMAT = Format(
-    "meta", "meta", detect, read, data_files=[_FILES], default_target="hf", naming="meta"
+    "meta", Framework("meta"), detect, read, data_files=[_FILES], default_target="hf", naming="meta"
 )

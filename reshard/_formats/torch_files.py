@@ -8,21 +8,23 @@ from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
+from reshard._formats.common.described_ranks import read_described_ranks
+from reshard._formats.common.remarks import remarked
+from reshard._formats.common.single_files import first_bytes, read_single_file
+from reshard._formats.common.trees import tree_of, under_trainer_containers
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
-from reshard._formats.described_ranks import read_described_ranks
-from reshard._formats.remarks import remarked
-from reshard._formats.single_files import first_bytes, read_single_file
-from reshard._formats.trees import tree_of, under_trainer_containers
+from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
 
 WHOLE = "model.pt"
+_SUFFIXES = (".pt", ".pth", ".bin")
 _RANKS = r"rank_\d{5}\.pt"
 
 
 def detect(source: Source) -> bool:
     if source.file is None:
         return source.names(_RANKS) or source.layout_file is not None
-    return source.file.endswith((".pt", ".pth", ".bin")) or is_torch_file(first_bytes(source))
+    return source.file.endswith(_SUFFIXES) or is_torch_file(first_bytes(source))
 
 
 def read(source: Source) -> Checkpoint:
@@ -37,7 +39,7 @@ def read(source: Source) -> Checkpoint:
             f"The rank files in {source.folder} do not record how their tensors were cut. "
             "Describe that with --from-layout."
         )
-    return read_single_file(source, source.file, "torch")
+    return read_single_file(source, source.file)
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
@@ -60,7 +62,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             placed = checkpoint.unnested()
         else:
             placed = under_trainer_containers(checkpoint)
-    if target.layout is None or target.layout.ranks == 1:
+    if target.layout.ranks == 1:
         file = _file(target.file or WHOLE, placed.entries.values(), placed.nesting, target)
         return Written([file], checkpoint)
     if target.file is not None:
@@ -79,11 +81,15 @@ def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target)
 
 FORMAT = Format(
     "torch",
-    "torch",
+    TORCH,
     detect,
     read,
     write,
     index_files=[r"model\.pt", _RANKS],
+    suffixes=_SUFFIXES,
     saves=saves,
+    is_plain=True,
+    holds_live_model=True,
+    needs_layout_file=True,
     axes=ANY_LAYOUT,
 )

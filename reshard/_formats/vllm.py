@@ -9,17 +9,18 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Damaged, Node
 from reshard._edits.quantization import PACKED_SUFFIXES
-from reshard._formats.contract import Format, Source, Target, Written
+from reshard._formats.common.rank_files import Local, shards_of
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.contract import Format, Framework, Source, Target, Written
 from reshard._formats.hf import grouped_by_size, tensors_only
-from reshard._formats.inventory import Inventory
-from reshard._formats.rank_files import Local, shards_of
-from reshard._layout.blocks import fsdp_layout, local_entries
+from reshard._layout.blocks import Layout, local_entries
 from reshard._layout.grids import Grid, Placement
-from reshard._models.lexicon import Lexicon, Match
+from reshard._layout.mesh import Mesh
+from reshard._models.matching import DERIVED
 from reshard._models.model import model_of, why_unknown
+from reshard._models.name_maps import Match, NameMap
 from reshard._models.namings import NAMINGS
-from reshard._models.parallel import tensor_split
-from reshard._models.reading import DERIVED
+from reshard._models.parallel import match_for_layout, model_layout, tensor_split
 from reshard._models.roles import MODULES, SCALES
 from reshard._storage.reader import absence
 
@@ -31,7 +32,7 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     found = {tuple(map(int, re.findall(r"\d+", name))): name for name in source.matching(_FILES)}
     last_parts = dict(sorted((rank, part) for rank, part in found))
     ranks = 1 + max(last_parts)
@@ -39,7 +40,7 @@ def read(source: Source) -> Checkpoint:
     for rank in range(ranks):
         for part in range(1 + last_parts.get(rank, 0)):
             file = found.get((rank, part)) or _file_name(rank, part)
-            contents = inventory.parsed(file, read_safetensors)
+            contents = source_files.parsed(file, read_safetensors)
             for name, view in contents.tensors.items() if contents else ():
                 pieces.setdefault(name, []).append(Local(rank, file, view))
     model = model_of(source.config)
@@ -48,48 +49,49 @@ def read(source: Source) -> Checkpoint:
             f"The rank files in {source.folder} do not record how they were cut, and "
             f"{why_unknown(source.config)}. Pass --config, or describe them with --from-layout."
         )
-    lexicon = Lexicon(model, NAMINGS["vllm"]) if model else None
+    name_map = NameMap(model, NAMINGS["vllm"]) if model else None
     entries = []
     for name, held in pieces.items():
         if lacking := sorted(set(range(ranks)) - {piece.rank for piece in held}):
             lost = source.path(_file_name(lacking[0], last_parts.get(lacking[0], -1) + 1))
-            inventory.damage(f"rank {lacking[0]}", absence(lost, None), name)
-        entries.append(_joined(name, held, ranks, lexicon, inventory))
-    return inventory.checkpoint("vllm", entries, Nesting(), ranks=ranks, layout=f"tp={ranks}")
+            source_files.damage(f"rank {lacking[0]}", absence(lost, None), name)
+        entries.append(_joined(name, held, ranks, name_map, source_files))
+    return source_files.checkpoint(entries, Nesting(), ranks=ranks, layout=f"tp={ranks}")
 
 
 def _joined(
-    name: str, pieces: list[Local], ranks: int, lexicon: Lexicon | None, inventory: Inventory
+    name: str, pieces: list[Local], ranks: int, name_map: NameMap | None, source_files: SourceFiles
 ) -> Entry:
     first = pieces[0].data
     shape, placement = first.shape, Placement()
-    match = lexicon and lexicon.match(name)
+    match = name_map and name_map.match(name)
     if ranks > 1 and not DERIVED.fullmatch(name) and (not match or name.endswith(PACKED_SUFFIXES)):
         reason = f"It is not known how {ranks} ranks share {name}. Leave it out with --exclude."
         return Entry(name, Kind.WEIGHT, Damaged(first.dtype, shape, reason))
-    if lexicon and match and not name.endswith(PACKED_SUFFIXES):
-        shape = _whole_shape(first, match, ranks, lexicon)
+    if name_map and match and not name.endswith(PACKED_SUFFIXES):
+        shape = _whole_shape(first, match, ranks, name_map)
         try:
-            split = tensor_split(match, shape, lexicon.model)
+            split = tensor_split(match, shape, name_map.model)
         except ConversionError:
             split = None
         placement = Placement((split,) if split else ())
     grid = Grid((("tp", ranks),))
-    if lexicon and match and not lexicon.fits(match.spelling, match.parameter, shape):
+    if name_map and match and not name_map.fits(match.spelling, match.parameter, shape):
         reason = (
-            f"The {ranks} ranks in {inventory.source.folder} do not make up the {lexicon.model}. "
-            "The files of the last ranks may be missing, or the config may be another model's."
+            f"The {ranks} ranks in {source_files.source.folder} do not make up the "
+            f"{name_map.model}. The files of the last ranks may be missing, or the config may be "
+            "another model's."
         )
-        inventory.damage("ranks", reason, name)
+        source_files.damage("ranks", reason, name)
         return Entry(name, Kind.WEIGHT, Damaged(first.dtype, shape, reason))
     shards = shards_of(
         [p._replace(boxes=grid.boxes(placement, shape, {"tp": p.rank})) for p in pieces]
     )
-    return Entry(name, Kind.WEIGHT, inventory.tensor(name, first.dtype, shape, shards), shards)
+    return Entry(name, Kind.WEIGHT, source_files.tensor(name, first.dtype, shape, shards), shards)
 
 
-def _whole_shape(local: Node, match: Match, ranks: int, lexicon: Lexicon) -> Shape:
-    model, cut = lexicon.model, MODULES[match.module].cut
+def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Shape:
+    model, cut = name_map.model, MODULES[match.module].cut
     axis = (cut or 0) + match.spelling.stacked
     if cut is None or axis >= len(local.shape):
         return local.shape
@@ -101,15 +103,21 @@ def _whole_shape(local: Node, match: Match, ranks: int, lexicon: Lexicon) -> Sha
     return local.shape if is_one_scale else replaced(local.shape, axis, length)
 
 
+def place(checkpoint: Checkpoint, target: Target) -> Layout:
+    """Cut by the model's own plan even for one rank, since the names must be the engine's."""
+    recorded = checkpoint.source.ranks if target.keeps_containers(checkpoint) else 1
+    asked = f"The format {target.format.name}"
+    weights = match_for_layout(checkpoint, asked, target.format.naming, takes_any_naming=False)
+    return model_layout(weights, target.mesh or Mesh(tp=recorded), is_local=True)
+
+
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError("The format vllm holds only weights. Pass --state model.")
     checkpoint = tensors_only(checkpoint, "vLLM's files")
     files = [
         safetensors_file(_file_name(rank, part), _by_name(group), {}, commits=rank == 0)
-        for rank, local in enumerate(
-            local_entries(checkpoint.tensors(), target.layout or fsdp_layout(1))
-        )
+        for rank, local in enumerate(local_entries(checkpoint.tensors(), target.layout))
         for part, group in enumerate(grouped_by_size(local, target.max_shard_size))
     ]
     return Written(files[::-1], checkpoint)
@@ -125,7 +133,7 @@ def _file_name(rank: int, part: int) -> str:
 
 FORMAT = Format(
     "vllm",
-    "vllm",
+    Framework("vllm"),
     detect,
     read,
     write,
@@ -134,5 +142,6 @@ FORMAT = Format(
     naming="vllm",
     default_state="model",
     axes=["tp"],
+    place=place,
     needs_own_names=True,
 )

@@ -42,6 +42,9 @@ def fsdp_layout(ranks: int) -> Layout:
     return Layout(ranks, blocks)
 
 
+ONE_RANK = fsdp_layout(1)
+
+
 def is_cut_by_fsdp(entry: Entry) -> bool:
     if not entry.tensor.shape:
         return False
@@ -52,13 +55,13 @@ def is_cut_by_fsdp(entry: Entry) -> bool:
 
 def recorded_layout(checkpoint: Checkpoint) -> Layout:
     """The cuts that the entries remember. One that an edit has reshaped is cut on axis 0."""
-    fallback = fsdp_layout(checkpoint.ranks)
+    fallback = fsdp_layout(checkpoint.source.ranks)
 
     def blocks(entry: Entry) -> Sequence[Block]:
         return recorded_blocks(entry.shards) if entry.shards else fallback.blocks(entry)
 
     replicas = any(shard.replica for entry in checkpoint.entries.values() for shard in entry.shards)
-    return Layout(checkpoint.ranks, blocks, replicas)
+    return Layout(checkpoint.source.ranks, blocks, replicas)
 
 
 def recorded_blocks(shards: Iterable[Shard]) -> list[Block]:

@@ -31,7 +31,7 @@ def inferred_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     are_cut = tp * fsdp > 1  # Whole tensors are dealt to ranks at will, which says nothing.
     pp, ep = (_apart(list(ranks.values())) if are_cut else 1 for ranks in (layers, experts))
     return Mesh(
-        tp=tp, pp=pp, ep=ep, fsdp=max(checkpoint.ranks // (tp * pp), 1) if is_flat else fsdp
+        tp=tp, pp=pp, ep=ep, fsdp=max(checkpoint.source.ranks // (tp * pp), 1) if is_flat else fsdp
     )
 
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._models import roles
-from reshard._models.namings import IN_MEMORY, LAYER, LINEARS, NORMS, paddle_fused
-from reshard._models.spellings import (
+from reshard._models.name_rules import (
+    NameRule,
     Order,
-    Spelling,
     each,
     fused_mlp,
     mlp,
@@ -15,6 +14,7 @@ from reshard._models.spellings import (
     transposed,
     under,
 )
+from reshard._models.namings import IN_MEMORY, LAYER, LINEARS, NORMS, paddle_fused
 
 
 class Family(NamedTuple):
@@ -22,7 +22,7 @@ class Family(NamedTuple):
     model_types: tuple[str, ...]
     """As in `config.json`."""
     modules: frozenset[str]
-    spellings: Mapping[str, Sequence[Spelling]] = {}
+    spellings: Mapping[str, Sequence[NameRule]] = {}
     """By naming. They come before the naming's own."""
     defaults: Mapping[str, Any] = {}
     """What transformers takes for a setting that the config lacks, if that is unusual."""

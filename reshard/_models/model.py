@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from reshard._core.checkpoint import ModelConfig
 from reshard._core.errors import ConversionError
+from reshard._core.facts import ModelConfig
 from reshard._models.families import FAMILIES, Family
 from reshard._models.roles import MODULES
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reshard._models.spellings import (
+from reshard._models.name_rules import (
+    NameRule,
     Order,
-    Spelling,
     each,
     fused_mlp,
     mlp,
@@ -21,7 +21,7 @@ class Naming(NamedTuple):
     name: str
     framework: str
     """Namings of one framework read each other's spellings."""
-    spellings: Sequence[Spelling]
+    spellings: Sequence[NameRule]
     tied_names: tuple[str, ...] = ("embedding", "head")
     """Which of a tied weight's modules are stored. The first has the optimizer state."""
     vocab_multiple: int = 1
@@ -30,6 +30,25 @@ class Naming(NamedTuple):
     """Whether rotary pairs are neighbouring rows, not half a head apart. None: as the family."""
     takes_scales: bool = False
     """Whether the framework loads FP8 weights with scales beside them."""
+    title: str = ""
+    """The value of --names that gives it, if that is not its name."""
+    in_memory: str | None = None
+    """The naming that takes its place in a format that a trainer loads."""
+    sign: str | None = None
+    """A pattern for names that no other framework has, by which any model's naming is told."""
+    rank_order_sign: str | None = None
+    """A part of the names that it fuses rank by rank, if it fuses any so."""
+    transposes: bool = False
+    """Whether matrices are [in, out]."""
+    keeps_root: bool = False
+    """Whether each class of model has its own first word in the names, which a result keeps."""
+    refuses_unknown: bool = False
+    """Whether the framework fails on a tensor that its model does not have."""
+    keeps_trained_rows: bool = False
+    """Whether what its rows mean depends on the trainer's settings, as `ModelInfo` records."""
+
+    def __str__(self) -> str:
+        return self.title or self.name
 
 
 MLPS = {"": "mlp.", "expert_": "mlp.experts.{expert}.", "shared_": "mlp.shared_experts."}
@@ -80,7 +99,7 @@ _VLLM_LAYER = [
 ]
 
 
-def paddle_fused(fused: str = "up_gate_proj.") -> list[Spelling]:
+def paddle_fused(fused: str = "up_gate_proj.") -> list[NameRule]:
     """Within a layer."""
     mlps = (fused_mlp(prefix, role, fused, order=Order.BY_RANK) for role, prefix in MLPS.items())
     qkv = spelled("self_attn.qkv_proj.", "q k v", Order.BY_KV_HEAD)
@@ -143,7 +162,7 @@ _LOCAL_NORMS = each(
 )
 
 
-def _megatron(name: str, norms: Sequence[Spelling]) -> Naming:
+def _megatron(name: str, norms: Sequence[NameRule]) -> Naming:
     layer = [*norms, *_MEGATRON_LAYER]
     multi_token = each(
         mtp_embedding_norm="enorm.",
@@ -160,7 +179,17 @@ def _megatron(name: str, norms: Sequence[Spelling]) -> Naming:
         *under("mtp.layers.{mtp}.mtp_model_layer.", layer),
         *under("decoder.layers.{layer}.", layer),
     ]
-    return Naming(name, "megatron", spellings, ("embedding",), 128, True, False)
+    return Naming(
+        name,
+        "megatron",
+        spellings,
+        ("embedding",),
+        128,
+        True,
+        False,
+        keeps_trained_rows=True,
+        sign=r"decoder\.layers\.\d+\.self_attention\.linear_",
+    )
 
 
 _META_LAYER = [
@@ -173,25 +202,43 @@ _META = [
     *under("layers.{layer}.", _META_LAYER),
 ]
 
+USUAL_NAMING = "hf"
+"""That of a merged model, and of a format that states no other."""
 IN_MEMORY = "hf-in-memory"
 """What transformers 5 holds, and so what a trainer saves."""
 
 NAMINGS = {
     naming.name: naming
     for naming in (
-        Naming("hf", "hf", _HF, ("embedding",), takes_scales=True),
-        Naming(IN_MEMORY, "hf", [*_STACKED, *_HF], takes_scales=True),
+        Naming(
+            "hf", "hf", _HF, ("embedding",), takes_scales=True, in_memory=IN_MEMORY, keeps_root=True
+        ),
+        Naming(IN_MEMORY, "hf", [*_STACKED, *_HF], takes_scales=True, title="hf", keeps_root=True),
         _megatron("megatron", _ENGINE_NORMS),
         _megatron("megatron-local", _LOCAL_NORMS),
-        Naming("paddle", "paddle", _PADDLE),
-        Naming("meta", "meta", _META, rotates_neighbours=True),
+        Naming(
+            "paddle",
+            "paddle",
+            _PADDLE,
+            sign=r"\.up_gate_proj\.",
+            rank_order_sign="up_gate_proj",
+            transposes=True,
+        ),
+        Naming(
+            "meta", "meta", _META, rotates_neighbours=True, sign=r"^layers\.\d+\.attention\.wq\."
+        ),
         Naming(
             "vllm",
             "vllm",
             [*_ENDS, *_EXTRA_HEADS, *under(LAYER, _VLLM_LAYER)],
             ("head",),
             vocab_multiple=64,
+            sign=r"\.experts\.w13_weight",
+            refuses_unknown=True,
             takes_scales=True,
         ),
     )
 }
+
+NAMING_CHOICES = ("auto", "keep", *(name for name, naming in NAMINGS.items() if not naming.title))
+"""The values of --names."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._models.lexicon import Match
 from reshard._models.model import Model
+from reshard._models.name_maps import Match
+from reshard._models.name_rules import Order
 from reshard._models.roles import MODULES, ROTATED, SCALES, Role
-from reshard._models.spellings import Order
 
 
 class Packing(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Entry
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.quantization import packed_tensors
 from reshard._layout.blocks import Block, Layout, is_cut_by_fsdp
@@ -11,12 +11,12 @@ from reshard._layout.grids import Grid, Placement, Split, blocks_on
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_of_each_layer, chunk_sizes
-from reshard._models.lexicon import Match
-from reshard._models.model import Model
+from reshard._models.matching import MatchedWeights, match_weights
+from reshard._models.model import Model, model_of, why_unknown
+from reshard._models.name_maps import Match
+from reshard._models.name_rules import Order
 from reshard._models.packing import part_lengths
-from reshard._models.reading import Reading
 from reshard._models.roles import MODULES, SCALES
-from reshard._models.spellings import Order
 
 _KEYS = "keys"
 _NOUNS = {
@@ -27,9 +27,31 @@ _NOUNS = {
 }
 
 
-def model_layout(reading: Reading, mesh: Mesh, is_local: bool) -> Layout:
+def match_for_layout(
+    checkpoint: Checkpoint, asked: str, naming: str, takes_any_naming: bool
+) -> MatchedWeights:
+    """Match the weights that are to be cut, or refuse. `asked` names what needs the cuts."""
+    other_way = ", or describe the cuts with --layout" if takes_any_naming else ""
+    model = model_of(checkpoint.config)
+    if model is None:
+        raise ConversionError(
+            f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. "
+            f"Pass --config{other_way}."
+        )
+    weights = match_weights(checkpoint, model)
+    if weights is None or not (takes_any_naming or weights.name_map.naming.name == naming):
+        raise ConversionError(
+            f"{asked} needs {'known' if takes_any_naming else 'its own'} names for the weights of "
+            f"the {model}, not {some_of(checkpoint.weight_shapes())}. Pass --names {naming}"
+            f"{other_way}."
+        )
+    weights.require_fitting_config()
+    return weights
+
+
+def model_layout(reading: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
     """`is_local`: whether a rank's file is loaded as it is, so that every cut must be right."""
-    model = reading.lexicon.model
+    model = reading.name_map.model
     _require_possible(reading, mesh, is_local)
     chunks = chunk_of_each_layer(chunk_sizes(model.layers, mesh))
     grid = Grid(tuple((axis, getattr(mesh, axis)) for axis in ("pp", "ep", "fsdp", "tp")))
@@ -80,8 +102,8 @@ def require_fusable(match: Match, model: Model, ranks: int) -> None:
     require_shareable("--tp", ranks, things)
 
 
-def _require_possible(reading: Reading, mesh: Mesh, is_local: bool) -> None:
-    model = reading.lexicon.model
+def _require_possible(reading: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
+    model = reading.name_map.model
     if mesh.ep > 1:
         if not any("router" in modules for modules in reading.modules.values()):
             raise ConversionError(f"--ep {mesh.ep} needs experts, and the {model} has none.")
@@ -95,7 +117,7 @@ def _require_possible(reading: Reading, mesh: Mesh, is_local: bool) -> None:
         )
     for name, method in packed_tensors(reading.checkpoint).items():
         raise ConversionError(f"{name} is packed by {method}, so --tp cannot cut it.")
-    is_even = is_local or reading.lexicon.naming.framework != "hf"
+    is_even = is_local or reading.name_map.naming.framework != "hf"
     kinds = {
         (match._replace(layer=None, expert=None), reading.shapes[name]): name
         for name, match in reading.matches.items()
@@ -109,13 +131,13 @@ def _require_possible(reading: Reading, mesh: Mesh, is_local: bool) -> None:
 
 
 def _shared(
-    name: str, match: Match, shape: Shape | None, reading: Reading, is_even: bool
+    name: str, match: Match, shape: Shape | None, reading: MatchedWeights, is_even: bool
 ) -> Iterator[Shared]:
-    model, cut = reading.lexicon.model, MODULES[match.module].cut
+    model, cut = reading.name_map.model, MODULES[match.module].cut
     split = None if shape is None else tensor_split(match, shape, model)
     if cut is None or shape is None:
         return
-    naming = reading.lexicon.naming
+    naming = reading.name_map.naming
     for module in match.spelling.modules:
         dimension, (length, heads) = MODULES[module][cut], model.size(module, cut)
         is_keys = dimension == _KEYS

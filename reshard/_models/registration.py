@@ -1,6 +1,6 @@
 """The order of transformers' `model.parameters()`, by which an optimizer numbers its state."""
 
-from reshard._models.reading import Reading
+from reshard._models.matching import MatchedWeights
 
 _USUAL = (
     *("embedding", "q", "q_down", "q_down_norm", "q_up", "k", "v", "kv_down", "kv_down_norm"),
@@ -10,9 +10,9 @@ _USUAL = (
 )
 
 
-def in_registered_order(reading: Reading) -> list[str]:
+def in_registered_order(reading: MatchedWeights) -> list[str]:
     """The names of the weights. Those that the family does not have come last."""
-    model, modules = reading.lexicon.model, list(_USUAL)
+    model, modules = reading.name_map.model, list(_USUAL)
     for module, follower in model.family.registered_before.items():
         modules.remove(module)
         modules.insert(modules.index(follower), module)

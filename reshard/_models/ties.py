@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._edits.bundles import OWN, Bundle
-from reshard._models.lexicon import Lexicon
-from reshard._models.reading import Reading
+from reshard._edits.attached import OWN, Bundle
+from reshard._models.matching import MatchedWeights
+from reshard._models.name_maps import NameMap
 from reshard._models.roles import Role
 
 AreEqual = Callable[[Node, Node], bool]
@@ -15,13 +15,13 @@ _ENDS = ("embedding", "head")
 
 def with_shared_weights(
     parts: dict[Role, Bundle],
-    source: Reading,
-    target: Lexicon,
+    source: MatchedWeights,
+    target: NameMap,
     tied_names: Sequence[str],
     are_equal: AreEqual,
 ) -> dict[str, str]:
     """Change `parts` to the copies that the target stores. Returns what that leaves out."""
-    model, dropped = source.lexicon.model, dict[str, str]()
+    model, dropped = source.name_map.model, dict[str, str]()
     ends = [parts[Role(module)] for module in _ENDS if Role(module) in parts]
     originals = dict(zip(_ENDS, (parts.get(Role(module)) for module in _ENDS), strict=True))
     if model.is_tied and ends and tied_names:
@@ -29,7 +29,7 @@ def with_shared_weights(
         modules = source.modules.get(None, {})
         has_head = "head" in modules or (
             model.predicts_tokens is not False
-            and source.lexicon.root != ""
+            and source.name_map.root != ""
             and "score" not in modules
         )
         is_left_out = len(ends) == 1 and all(module in modules for module in _ENDS)
@@ -44,7 +44,7 @@ def with_shared_weights(
             if copy in parts and not has_place:
                 why = f"the {target.naming.name} naming has one for both"
                 dropped |= _as_repeat(parts.pop(copy), original, why, are_equal)
-            elif has_place and original and source.lexicon.spell(copy, modules) is None:
+            elif has_place and original and source.name_map.spell(copy, modules) is None:
                 _put_weight(parts, copy, original)
     return dropped
 

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Saved, Tree
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
+from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
-from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
-from reshard._edits.casting import WIDE_WEIGHTS
+from reshard._edits.attached import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
 from reshard._edits.quantization import packed_tensors
-from reshard._edits.rank_order import RankOrder, with_rank_orders
-from reshard._models.lexicon import Lexicon, Match
+from reshard._edits.rank_order import with_rank_orders
+from reshard._models.matching import DERIVED, MatchedWeights
+from reshard._models.name_maps import Match, NameMap
+from reshard._models.name_rules import Order
+from reshard._models.namings import Naming
 from reshard._models.packing import Packing, packed, unpacked
-from reshard._models.reading import DERIVED, Reading
 from reshard._models.roles import MODULES, ROTATED, SCALES, Role
-from reshard._models.spellings import Order
 from reshard._models.ties import AreEqual, with_shared_weights
 
 
 class Wanted(NamedTuple):
-    lexicon: Lexicon
+    name_map: NameMap
     tied_names: Sequence[str]
     """As `Naming.tied_names`. With none, a tied weight stays as it is stored."""
     vocab_rows: int | None
@@ -39,8 +39,30 @@ class Values(NamedTuple):
     are_equal: AreEqual
 
 
-def translated(
-    source: Reading, rotates_neighbours: bool | None, wanted: Wanted, values: Values
+def wanted_like(reference: MatchedWeights) -> Wanted:
+    """Ask for the names, ties, padding and order of ranks that another checkpoint has."""
+    model, naming = reference.name_map.model, reference.name_map.naming
+    ends = {m.module: n for n, m in reference.matches.items() if m.module in ("embedding", "head")}
+    rows = model.vocab
+    if naming.vocab_multiple > 1 and ends:
+        rows = max(rows, (reference.shapes[next(iter(ends.values()))] or (0,))[0])
+    tied = sorted(ends, key=lambda module: (-len(reference.entries[ends[module]]), module))
+    return Wanted(
+        reference.name_map.preferring(reference.matches.values()),
+        tied or naming.tied_names,
+        rows,
+        reference.ranks,
+        rotary_order(reference.checkpoint, naming),
+    )
+
+
+def rotary_order(checkpoint: Checkpoint, naming: Naming) -> bool | None:
+    """Say whether rotary pairs are neighbouring rows. None leaves that to the family."""
+    return checkpoint.model.rotary_interleaved or naming.rotates_neighbours
+
+
+def translate(
+    source: MatchedWeights, rotates_neighbours: bool | None, wanted: Wanted, values: Values
 ) -> Checkpoint:
     """`rotates_neighbours` is the source's rotary order, or None for the family's."""
     return _Translation(source, rotates_neighbours, wanted, values).run()
@@ -48,11 +70,11 @@ def translated(
 
 class _Translation:
     def __init__(
-        self, source: Reading, rotates: bool | None, wanted: Wanted, values: Values
+        self, source: MatchedWeights, rotates: bool | None, wanted: Wanted, values: Values
     ) -> None:
         self._source, self._rotates, self._wanted, self._values = source, rotates, wanted, values
-        self._model, self._checkpoint = source.lexicon.model, source.checkpoint
-        self._is_foreign = source.lexicon.naming.framework != wanted.lexicon.naming.framework
+        self._model, self._checkpoint = source.name_map.model, source.checkpoint
+        self._is_foreign = source.name_map.naming.framework != wanted.name_map.naming.framework
         self._packed = packed_tensors(self._checkpoint)
         self._results: dict[str, Mapping[Slot, Strand]] = {}
         self._parts: dict[Role, Bundle] = {}
@@ -70,7 +92,7 @@ class _Translation:
         self._dropped |= with_shared_weights(
             self._parts,
             self._source,
-            self._wanted.lexicon,
+            self._wanted.name_map,
             self._wanted.tied_names,
             self._values.are_equal,
         )
@@ -79,11 +101,11 @@ class _Translation:
         return self._result()
 
     def _spell(self, role: Role) -> Match | None:
-        return self._wanted.lexicon.spell(role, self._source.modules.get(role.layer, ()))
+        return self._wanted.name_map.spell(role, self._source.modules.get(role.layer, ()))
 
     def _take(self, name: str, match: Match, slots: Mapping[Slot, Entry]) -> None:
         target, shape = self._spell(match.roles()[0]), self._source.shapes[name]
-        naming = self._wanted.lexicon.naming
+        naming = self._wanted.name_map.naming
         if naming.name == "vllm" and (match.layer or 0) >= self._model.layers:
             reason = "a multi-token layer, which vLLM's main model does not have"
             self._dropped |= {entry.name: reason for entry in slots.values()}
@@ -105,7 +127,7 @@ class _Translation:
             match, self._source.ranks, self._rotates, rows if self._trims(match) else None
         )
         if target is not None and not is_vocabulary and old.is_like(self._new_packing(target)):
-            if (new_name := self._wanted.lexicon.name(target)) != name:
+            if (new_name := self._wanted.name_map.name(target)) != name:
                 self._keep(new_name, self._bundle(name, slots).strands)
             return
         bundle = self._bundle(name, slots)
@@ -184,17 +206,17 @@ class _Translation:
                 self._parts[role] = self._parts[role]._replace(moving=moving)
 
     def _pack(self, match: Match) -> None:
-        name, packing = self._wanted.lexicon.name(match), self._new_packing(match)
+        name, packing = self._wanted.name_map.name(match), self._new_packing(match)
         experts = range(self._model.experts) if match.spelling.stacked else [None]
         roles = [role for expert in experts for role in match.roles(expert)]
         bundles = [self._parts[role] for role in roles if role in self._parts]
         firsts = [next(iter(bundle.strands.values())).entry.name for bundle in bundles]
         if len(bundles) < len(roles):
             role = next(role for role in roles if role not in self._parts)
-            lacking = self._source.lexicon.spell(role, self._source.modules.get(role.layer, ()))
+            lacking = self._source.name_map.spell(role, self._source.modules.get(role.layer, ()))
             raise ConversionError(
                 f"{name} is made of {firsts[0]} and others, but "
-                f"{self._source.lexicon.name(lacking) if lacking else role.module} is not there"
+                f"{self._source.name_map.name(lacking) if lacking else role.module} is not there"
                 f"{' or has no optimizer state' * (OWN not in bundles[0].moving)}."
             )
         for first, bundle in zip(firsts, bundles, strict=True):
@@ -244,7 +266,7 @@ class _Translation:
             )
         ]
         result = with_rank_orders(kept.derived(entries, origins), self._rank_orders)
-        return replace(result, extras={**result.extras, WIDE_WEIGHTS: self._wide})
+        return result.with_model(keep_fp32=self._wide)
 
 
 @contextmanager

@@ -5,16 +5,16 @@ from collections import Counter
 from functools import lru_cache
 from typing import Any
 
-from reshard._api.inspection import Overview, StreamOverview
-from reshard._api.pipeline import notes_of
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
 from reshard._core.graph import Damaged, Mosaic
 from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
+from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold
 from reshard._report.tables import counted, shortened, table
+from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
 _INDEX = re.compile(r".*(\.metadata|\.json|common\.pt)")
@@ -24,7 +24,7 @@ _TITLES = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer", Kind.OTHER: "oth
 def checkpoint_json(overview: Overview) -> dict[str, Any]:
     checkpoint = overview.checkpoint
     return {
-        "format": checkpoint.format,
+        "format": checkpoint.source.format,
         "path": checkpoint.folder,
         "config": checkpoint.config and checkpoint.config.path,
         "writer": overview.writer,
@@ -33,10 +33,10 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "naming": overview.naming,
         "layout": overview.layout,
         "layout_recorded": overview.is_layout_recorded,
-        "ranks": checkpoint.ranks,
-        "files": dict(checkpoint.files),
-        "problems": checkpoint.problems,
-        "warnings": checkpoint.warnings,
+        "ranks": checkpoint.source.ranks,
+        "files": dict(checkpoint.source.files),
+        "problems": checkpoint.source.problems,
+        "warnings": checkpoint.log.warnings,
         "tensors": {entry.name: _tensor_json(entry) for entry in checkpoint.tensors()},
         "values": [entry.name for entry in checkpoint.entries.values() if not entry.is_tensor],
     }
@@ -75,9 +75,11 @@ def checkpoint_lines(overview: Overview) -> list[str]:
         "No problems found.",
         *[f"Next: {overview.next_command}"] * bool(overview.next_command),
     ]
-    if checkpoint.problems:
-        listed = shortened([f"  {p}" for p in checkpoint.problems], _MOST_PROBLEMS, " (see --json)")
-        ending = [f"{counted(len(checkpoint.problems), 'problem')}:", *listed]
+    if checkpoint.source.problems:
+        listed = shortened(
+            [f"  {p}" for p in checkpoint.source.problems], _MOST_PROBLEMS, " (see --json)"
+        )
+        ending = [f"{counted(len(checkpoint.source.problems), 'problem')}:", *listed]
     room = max(_SCREEN - len(lines) - len(ending) - 1, _LEAST_TENSOR_LINES)
     return [*lines, *shortened(table(rows), room, " (--include or --json shows them)"), "", *ending]
 
@@ -85,11 +87,11 @@ def checkpoint_lines(overview: Overview) -> list[str]:
 def facts(overview: Overview) -> list[tuple[str, str]]:
     checkpoint = overview.checkpoint
     naming = f", in the {overview.naming} naming" if overview.naming else ""
-    ranks = f" on {checkpoint.ranks:,} ranks" if checkpoint.ranks > 1 else ""
+    ranks = f" on {checkpoint.source.ranks:,} ranks" if checkpoint.source.ranks > 1 else ""
     basis = "recorded" if overview.is_layout_recorded else "inferred from the cuts"
     layout = overview.layout.replace("one rank", "whole tensors") if ranks else overview.layout
     rows = [
-        ("format", checkpoint.format + (f" ({overview.writer})" if overview.writer else "")),
+        ("format", checkpoint.source.format + (f" ({overview.writer})" if overview.writer else "")),
         ("step", None if overview.step is None else f"{overview.step:,}"),
         ("model", overview.architecture and overview.architecture + naming),
         ("layout", f"{layout}{ranks} ({basis})"),
@@ -100,7 +102,7 @@ def facts(overview: Overview) -> list[tuple[str, str]]:
 
 
 def _balance(checkpoint: Checkpoint) -> str:
-    sizes = checkpoint.files
+    sizes = checkpoint.source.files
     text = f"{len(sizes):,}, with {format_size(sum(sizes.values()))}"
     data = sorted(size for name, size in sizes.items() if not _INDEX.fullmatch(name))
     if len(data) < 2 or not sum(data):

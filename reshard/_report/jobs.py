@@ -1,6 +1,6 @@
 """The closing summaries of the commands that move data, and the plan of a dry run."""
 
-from reshard._api.results import DeltaReport, Report, VerifyReport
+from reshard._core.reports import DeltaReport, Report, VerifyReport
 from reshard._core.sizes import format_size
 from reshard._report.folding import fold, without_numbers
 from reshard._report.naming import named_by_reason

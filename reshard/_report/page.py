@@ -4,10 +4,10 @@ import json
 from importlib.resources import files
 from typing import Any
 
-from reshard._api.inspection import Overview
 from reshard._core.graph import is_damaged
 from reshard._core.printing import escaped
 from reshard._report.checkpoints import facts
+from reshard._verify.inspection import Overview
 
 
 def page(overview: Overview) -> bytes:
@@ -26,8 +26,8 @@ def page(overview: Overview) -> bytes:
 
 def _data(overview: Overview) -> dict[str, Any]:
     """Renamed and repacked tensors have no shards of their own, so then it shows the source's."""
-    checkpoint = overview.opened if overview.checkpoint.origins else overview.checkpoint
-    has_problems = bool(checkpoint.problems)
+    checkpoint = overview.opened if overview.checkpoint.log.origins else overview.checkpoint
+    has_problems = bool(checkpoint.source.problems)
     names: dict[str, int] = {}
     cuts: dict[tuple[Any, ...], int] = {}
     tensors = []
@@ -59,8 +59,8 @@ def _data(overview: Overview) -> dict[str, Any]:
     return {
         "title": escaped(checkpoint.folder),
         "facts": [(title, escaped(text)) for title, text in facts(overview)],
-        "problems": list(map(escaped, checkpoint.problems)),
-        "ranks": checkpoint.ranks,
+        "problems": list(map(escaped, checkpoint.source.problems)),
+        "ranks": checkpoint.source.ranks,
         "files": list(map(escaped, names)),
         "cuts": list(cuts),
         "tensors": tensors,

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from operator import mul
 from typing import Any
 
-from reshard._api.inspection import Overview
-from reshard._api.provenance import Stretch, stretches
 from reshard._core.box import Box, Shape, row_major_strides
 from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
@@ -15,6 +13,8 @@ from reshard._core.graph import is_damaged
 from reshard._core.shards import Shard
 from reshard._report.tables import shortened, table
 from reshard._storage.reader import Reader
+from reshard._verify.inspection import Overview
+from reshard._verify.provenance import Stretch, stretches
 
 _ROWS, _COLUMNS, _MOST_LINES = 12, 48, 64
 _LABELS = string.ascii_uppercase + string.ascii_lowercase + string.digits
@@ -46,7 +46,7 @@ def sources_json(overview: Overview, name: str, reader: Reader) -> list[dict[str
 def tensor_lines(overview: Overview, name: str, reader: Reader) -> list[str]:
     entry = overview.checkpoint.entries[name]
     lines = [f"{name}: {entry.kind}, {entry.tensor.dtype} {list(entry.tensor.shape)}"]
-    made_of = overview.checkpoint.origins.get(name)
+    made_of = overview.checkpoint.log.origins.get(name)
     if made_of is not None:
         lines.append(f"Made from {', '.join(made_of[:8]) or 'zeros'}{', ...' * (len(made_of) > 8)}")
     if made_of is None and entry.shards:
@@ -69,7 +69,7 @@ def tensor_lines(overview: Overview, name: str, reader: Reader) -> list[str]:
         *lines,
         "",
         *shortened(table(rows), _MOST_LINES, " (see --json)"),
-        *overview.checkpoint.problems,
+        *overview.checkpoint.source.problems,
     ]
 
 

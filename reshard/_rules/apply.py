@@ -6,9 +6,10 @@ from typing import NamedTuple
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import needs_scale
 from reshard._core.errors import some_of
+from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
-from reshard._edits.bundles import OWN, ScalarReader, Slot, bundle_of, entries_by_key, shaped_alike
-from reshard._edits.rank_order import RankOrder, rank_order
+from reshard._edits.attached import OWN, ScalarReader, Slot, bundle_of, entries_by_key, shaped_alike
+from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import Block, Layout, even_count
 from reshard._rules.counts import Count, Stored, count_written
 from reshard._rules.evaluation import Evaluation, Inputs
@@ -40,7 +41,7 @@ class Setting(NamedTuple):
     """Whether `layout` goes by the shards that entries remember."""
     has_row_cuts: bool = False
     """Whether `layout` has FSDP in it."""
-    twin: Checkpoint | None = None
+    reference: Checkpoint | None = None
     """What the result is to be compared with. Only its shard counts are taken."""
 
 
@@ -60,7 +61,7 @@ def applied(program: Program, checkpoint: Checkpoint, setting: Setting) -> Check
         _stored("source", checkpoint, have, setting),
         setting.packed,
         setting.scalar,
-        checkpoint.dropped,
+        checkpoint.log.dropped,
         setting.keeps_cuts,
     )
     # Shapes do not depend on shard counts, but a layout depends on shapes: so a draft comes first.
@@ -75,7 +76,7 @@ def applied(program: Program, checkpoint: Checkpoint, setting: Setting) -> Check
         result = with_results(checkpoint, flow, evaluation.bundles)
     if setting.template is not None:
         result = fitted(result, flow, setting.template, wanted)
-    idle = [step.statement for term, step in flow.idle if term.key not in checkpoint.dropped]
+    idle = [step.statement for term, step in flow.idle if term.key not in checkpoint.log.dropped]
     _warn_of_scales(flow, evaluation, have)
     result = _with_counts(result, checkpoint, flow, evaluation, written, setting)
     for first, *more in evaluation.warnings.values():
@@ -92,7 +93,7 @@ class _Names:
         if not term.key:
             raise term.name.mark.error("A split that drops a part cannot be reversed.")
         self.refuse_state(term)
-        if term.key not in self._checkpoint.dropped:
+        if term.key not in self._checkpoint.log.dropped:
             hint = Keys([*self._have, *flow.latest]).suggestion(term.key)
             if not hint and all(other.key in self._have for other in step.outputs):
                 hint = " The source has the other side: is --reverse right?"
@@ -103,7 +104,7 @@ class _Names:
     def refuse_state(self, term: Term) -> None:
         entry = self._checkpoint.entries.get(term.key)
         owner = entry.parameter if entry else None
-        if entry is None and term.key in self._checkpoint.dropped:
+        if entry is None and term.key in self._checkpoint.log.dropped:
             stem = term.key.rpartition(".")[0]
             owner = stem if stem in self._have else None
         if owner is not None:
@@ -143,8 +144,10 @@ def _written_counts(
     fusing = [link for link in flow.links if link.outputs[0] in evaluation.written]
     if fusing and setting.template is not None:
         destination = _stored("destination", setting.template, wanted, setting)
-    elif fusing and setting.twin is not None:
-        destination = _stored("destination", setting.twin, entries_by_key(setting.twin), setting)
+    elif fusing and setting.reference is not None:
+        destination = _stored(
+            "destination", setting.reference, entries_by_key(setting.reference), setting
+        )
     elif fusing and setting.layout is not None and (layout := setting.layout(draft)).ranks > 1:
         by_key = entries_by_key(draft)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, suggestion
-from reshard._edits.bundles import Bundle
+from reshard._edits.attached import Bundle
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 from reshard._rules.flow import Link, Value
 from reshard._rules.operations import Verb

@@ -7,7 +7,7 @@ from reshard._core import ops
 from reshard._core.box import Box, Shape, replaced
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
-from reshard._edits.bundles import Strand
+from reshard._edits.attached import Strand
 from reshard._layout.blocks import even_count
 from reshard._rules.expansion import Step, Term
 from reshard._rules.moves import Weave

@@ -8,7 +8,7 @@ from reshard._core import ops
 from reshard._core.checkpoint import Kind
 from reshard._core.dtypes import FLOAT4_PAIR, needs_scale
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
-from reshard._edits.bundles import OWN, Bundle, ScalarReader, Slot, Strand
+from reshard._edits.attached import OWN, Bundle, ScalarReader, Slot, Strand
 from reshard._rules.counts import Count, Stored, count_read
 from reshard._rules.cuts import carried, present_count
 from reshard._rules.flow import Link, Value

@@ -1,17 +1,22 @@
 """Rules as people keep them: a text file, Paddle's JSON `aoa_config`, or a list."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import parse_object
-from reshard._core.errors import suggestion
+from reshard._core.errors import UsageError, suggestion
+from reshard._core.sizes import MIB
 from reshard._rules.lines import Line, RuleError
 from reshard._rules.syntax import Statement, parse
+from reshard._storage import files
+from reshard._storage.reader import Reader
 
 _STATEMENTS, _REVERSE = "aoa_statements", "aoa_config_reverse"
 _SETTINGS = (_STATEMENTS, _REVERSE, "enable_traceback")
+_MOST_RULE_BYTES = 256 * MIB
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _WIDE_ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -68,3 +73,24 @@ def program_in_lines(texts: Iterable[object], file: str, unit: str = "line") -> 
             # Files that were joined with cat have a byte-order mark in the middle.
             statements += parse(Line(file, number, line.removeprefix("\ufeff"), unit))
     return Program(file, statements)
+
+
+def read_program(rules: object, reader: Reader) -> Program:
+    """Parse what a caller gives as rules: a file, statements, or Paddle's `aoa_config`."""
+    if isinstance(rules, Mapping):
+        return program_in_config(rules, "rules")
+    if not isinstance(rules, str | os.PathLike):
+        if not isinstance(rules, Iterable) or isinstance(rules, bytes):
+            raise UsageError(f"rules is a path or a list of statements, not {rules!r}.")
+        return program_in_lines(rules, "rules")
+    path = files.normalized(rules)
+    size = None if "\n" in path else files.file_size(path)
+    if size is None:
+        if "->" in path:
+            raise UsageError("--rules takes a file. In Python, statements go in a list.")
+        raise RuleError(
+            f"--rules {path} is {'a folder' if files.is_folder(path) else 'not a file'}."
+        )
+    if size > _MOST_RULE_BYTES:
+        raise RuleError(f"{path} has {size:,} bytes: too many for a file of rules.")
+    return program_in_file(reader.open(path).read(0, size) if size else b"", path)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError
-from reshard._core.training import MASTER
-from reshard._edits.bundles import OWN, Bundle, Slot, entry_of
+from reshard._core.optimizer import MASTER
+from reshard._edits.attached import OWN, Bundle, Slot, entry_of
 from reshard._rules.cuts import holding
 from reshard._rules.flow import Flow, Value
 from reshard._rules.operations import Verb
@@ -90,8 +90,8 @@ def fitted(
     unfilled: dict[str, str] = {}
     for key, slots in wanted.items():
         own, model = result.entries.get(key), slots.get(OWN)
-        if own is None and key in flow.latest and key in result.dropped:
-            unfilled |= {entry.name: result.dropped[key] for entry in slots.values()}
+        if own is None and key in flow.latest and key in result.log.dropped:
+            unfilled |= {entry.name: result.log.dropped[key] for entry in slots.values()}
         if own is None or model is None or not own.kind is model.kind is Kind.WEIGHT:
             continue
         value, have, want = flow.latest.get(key, Value(key)), own.tensor, model.tensor
@@ -114,6 +114,6 @@ def fitted(
 
 def _has_master(result: Checkpoint, key: str, template: Checkpoint) -> bool:
     """On the way to another framework, a master copy may yet take the weight's place."""
-    return result.format != template.format and any(
+    return result.source.format != template.source.format and any(
         f"{key}.{slot}" in result.entries for slot in (MASTER, "w_0")
     )

@@ -22,8 +22,8 @@ from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.shards import Shard, assemble
 from reshard._core.spans import Span
+from reshard._engine.assignments import Assignment, produce
 from reshard._engine.local import Engine
-from reshard._engine.share import Share, produce
 from reshard._storage.reader import Reader
 
 FLOATS = {"float32": np.float32, "float64": np.float64, "float16": np.float16}
@@ -158,7 +158,9 @@ def write(files, folder, is_sequential, cap, workers):
         (folder / file.name).unlink(missing_ok=True)
     outputs = {number: (file, str(folder / file.name)) for number, file in enumerate(files)}
     with Reader() as reader, tempfile.TemporaryDirectory() as journal:
-        produce(Share(outputs, journal, is_sequential, cap, workers, False), reader, lambda n: None)
+        produce(
+            Assignment(outputs, journal, is_sequential, cap, workers, False), reader, lambda n: None
+        )
         return reader.bytes_read
 
 

@@ -56,7 +56,7 @@ def test_a_slice_reads_only_itself(tmp_path):
     weight = torch.rand(4096, 1024)
     weights = reshard.open(dcp.save({"weight": weight}, tmp_path))
     assert torch.equal(weights["weight"][128:256], weight[128:256])
-    assert weights._reader.bytes_read < 1.1 * weight[128:256].nbytes
+    assert weights._opened.reader.bytes_read < 1.1 * weight[128:256].nbytes
 
 
 def test_load_fills_in_place_and_casts(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reshard._api import progress
+from reshard._pipeline import progress
 from tests.support import corpus
 from tests.support.processes import ENVIRONMENT, python
 from tests.support.tensors import assert_same, stored

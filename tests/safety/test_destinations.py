@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import beacons
+from reshard._engine import heartbeats
 from tests.support.corpus import checkpoint, copy_of, truth
 from tests.support.mounts import LACKS, without
 from tests.support.processes import python
@@ -46,7 +46,7 @@ def test_without_rename_the_old_files_cannot_be_replaced(cli, tmp_path, monkeypa
 @pytest.mark.parametrize("lacks", [[], ["flock"]])
 def test_a_second_job_is_refused(tmp_path, monkeypatch, lacks):
     without(monkeypatch, *lacks)
-    monkeypatch.setattr(beacons, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 0.05)
     started, may_go_on, sync = threading.Event(), threading.Event(), os.fsync
 
     def slow(descriptor):

@@ -14,7 +14,7 @@ import pytest
 
 import reshard
 from reshard._engine import positioned
-from reshard._engine.beacons import Signal
+from reshard._engine.heartbeats import Signal
 from tests.support.crashes import killed, written_records
 from tests.support.processes import ENVIRONMENT, free_port, python, started
 from tests.support.tensors import tree_of

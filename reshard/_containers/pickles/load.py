@@ -37,7 +37,7 @@ _HOSTILE_MODULES = frozenset(
 _HOSTILE_BUILTINS = frozenset(("eval", "exec", "execfile", "compile", "open", "__import__"))
 
 
-class Dialect(NamedTuple):
+class PickleOptions(NamedTuple):
     """How one kind of file's pickles are read. Other globals become stand-ins."""
 
     known: Mapping[tuple[str, str], Any] = {}
@@ -50,7 +50,7 @@ class Dialect(NamedTuple):
 LONG_RUNS = dict.fromkeys(RUNS, LONG_RUN)
 
 
-def load(window: Window, dialect: Dialect, start: int = 0) -> tuple[Any, int]:
+def load(window: Window, dialect: PickleOptions, start: int = 0) -> tuple[Any, int]:
     """The object pickled at `start`, and the position after it."""
     scanner = Scanner(window, start, dialect.left_from)
     unpickler = _Unpickler(io.BufferedReader(_Blocks(scanner.blocks())), scanner, window, dialect)
@@ -70,7 +70,7 @@ def load(window: Window, dialect: Dialect, start: int = 0) -> tuple[Any, int]:
 
 
 def builders(functions: Mapping[str, Callable[..., Any]]) -> dict[tuple[str, str], Any]:
-    """Entries for `Dialect.known`, from functions by the dotted name that they replace."""
+    """Entries for `PickleOptions.known`, from functions by the dotted name that they replace."""
     origins = {name: Global(*name.rsplit(".", 1)) for name in functions}
     return {origin: Builder(origin, functions[name]) for name, origin in origins.items()}
 
@@ -95,7 +95,7 @@ _ALWAYS_KNOWN = {
 
 class _Unpickler(pickle.Unpickler):
     def __init__(
-        self, file: io.BufferedReader, scanner: Scanner, window: Window, dialect: Dialect
+        self, file: io.BufferedReader, scanner: Scanner, window: Window, dialect: PickleOptions
     ) -> None:
         super().__init__(file, encoding="utf-8")
         self._scanner, self._span, self._dialect = scanner, window.span, dialect

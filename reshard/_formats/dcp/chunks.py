@@ -8,7 +8,7 @@ from reshard._containers.torch_load import load_archive, load_torch
 from reshard._core.box import Shape
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
-from reshard._core.graph import Packed, View
+from reshard._core.graph import LazyView, View
 from reshard._core.spans import Span, Window, start_of
 
 _LONGEST_HEAD = 4096
@@ -29,7 +29,7 @@ class ChunkUnpacker:
     def __init__(self) -> None:
         self._templates: dict[tuple[DType, Shape, int], _Template] = {}
 
-    def unpack(self, chunk: Packed, window: Window) -> View:
+    def unpack(self, chunk: LazyView, window: Window) -> View:
         source, start, length, _ = window.span
         template = self._templates.get((chunk.dtype, chunk.shape, length))
         if template is None or window.read(0, len(template.head)) != template.head:
@@ -39,7 +39,7 @@ class ChunkUnpacker:
         data = Span(source, start + len(head), size, crc)
         return View(chunk.dtype, chunk.shape, data, offset, strides)
 
-    def _parse(self, chunk: Packed, window: Window) -> View:
+    def _parse(self, chunk: LazyView, window: Window) -> View:
         is_zip = start_of(window, 4) == zips.MAGIC
         archive = zips.Archive(window) if is_zip else None
         value = load_archive(archive) if archive else load_torch(window)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, checked_shape
-from reshard._containers.pickles.load import Dialect, load
+from reshard._containers.pickles.load import PickleOptions, load
 from reshard._containers.torch_load import dtype_named
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import IntegerKey, KeyPath, dotted
@@ -59,7 +59,7 @@ def read_index(window: Window) -> Index:
     }
     # Equal sizes become one object, which saves much of a large index's memory.
     sizes = lru_cache(maxsize=1 << 16)(checked_shape)
-    root, _ = load(window, Dialect({**plain, ("torch", "Size"): sizes}))
+    root, _ = load(window, PickleOptions({**plain, ("torch", "Size"): sizes}))
     attributes = root.fields if isinstance(root, Record) else {}
     if "state_dict_metadata" not in attributes:
         raise CheckpointError(f"{window.span.file} is not the index of a PyTorch DCP checkpoint.")

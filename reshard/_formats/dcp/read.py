@@ -10,14 +10,14 @@ from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, some_of
-from reshard._core.graph import Node, Packed, View
+from reshard._core.graph import LazyView, Node, View
 from reshard._core.shards import Shard
 from reshard._core.spans import Encoded, Span, Window
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.chunks import ChunkUnpacker
 from reshard._formats.dcp.index import Described, Stored, read_index
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item, classify
 from reshard._storage import files
 
 INDEX = ".metadata"
@@ -34,7 +34,7 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     is_plain = source.names(f"{INDEX_FILES}|{DATA_FILES}") or source.file is not None
     folders = [""] if is_plain else _part_folders(source)
     models = [folder for folder in folders if folder.startswith("pytorch_model")]
@@ -42,16 +42,17 @@ def read(source: Source) -> Checkpoint:
         raise CheckpointError(
             f"{source.folder} holds {len(models)} models: {', '.join(models)}. Pass one of them."
         )
-    readers = [FolderReader(inventory, folder) for folder in folders]
+    readers = [FolderReader(source_files, folder) for folder in folders]
     items = [item for reader in readers for item in reader.items()]
     version = readers[0].attributes.get("version")
     writer = f"torch, index version {version:.20}" if type(version) is str else "torch"
     for part in () if is_plain else source.listing.keys() - set(folders):
         if re.fullmatch(PART_FOLDERS, part) and not source.child(part).listing:
-            inventory.damage(part, f"{source.path(part)} is empty. Let the save finish.")
-    checkpoint = inventory.checkpoint(
-        "dcp", *classify(items), ranks=count_ranks(inventory), writer=writer
+            source_files.damage(part, f"{source.path(part)} is empty. Let the save finish.")
+    checkpoint = source_files.checkpoint(
+        *classify(items), ranks=count_ranks(source_files), writer=writer
     )
+    checkpoint = checkpoint.with_model(may_leave_buffers_whole=True)
     others = [entry.place.key for entry in checkpoint.of_kind(Kind.OTHER) if entry.place]
     if own := [key for key in others if any(reader.ranks_differ(key) for reader in readers)]:
         return checkpoint.warn(
@@ -60,15 +61,15 @@ def read(source: Source) -> Checkpoint:
     return checkpoint
 
 
-def count_ranks(inventory: Inventory) -> int:
+def count_ranks(source_files: SourceFiles) -> int:
     """A rank that had nothing to save still leaves an empty file."""
-    source = inventory.source
-    for folder in {name.rpartition("/")[0] for name in inventory.sizes}:
+    source = source_files.source
+    for folder in {name.rpartition("/")[0] for name in source_files.sizes}:
         inside = source.child(folder)
         for name in inside.matching(DATA_FILES):
             if not inside.listing[name].size:
-                inventory.sizes.setdefault(files.join(folder, name), 0)
-    return 1 + max(map(rank_of, inventory.named), default=0)
+                source_files.sizes.setdefault(files.join(folder, name), 0)
+    return 1 + max(map(rank_of, source_files.named), default=0)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -85,8 +86,8 @@ def _part_folders(source: Source) -> list[str]:
 class FolderReader:
     """The items of one folder with an index. `folder` is relative to the checkpoint's."""
 
-    def __init__(self, inventory: Inventory, folder: str = "") -> None:
-        self._inventory, self._folder = inventory, folder
+    def __init__(self, source_files: SourceFiles, folder: str = "") -> None:
+        self._source_files, self._folder = source_files, folder
         self._prefix = f"{folder}/" if folder else ""
         self._unpack = ChunkUnpacker().unpack
         self.attributes: dict[str, Any] = {}
@@ -95,7 +96,9 @@ class FolderReader:
 
     def ranks_differ(self, key: str) -> bool:
         """Whether the first and the last rank that saved all of a small `key` saved other bytes."""
-        windows = (self._inventory.source.reader.window(s) for s in self._copies.get(key, ()) if s)
+        windows = (
+            self._source_files.source.reader.window(s) for s in self._copies.get(key, ()) if s
+        )
         return len({window.read(0, window.span.length) for window in windows}) > 1
 
     def items(self) -> Iterator[Item]:
@@ -119,10 +122,10 @@ class FolderReader:
                     shards.append(self._shard(key, dtype, box, stored, box in seen))
                     if self._has_rank_indexes:
                         seen.add(box)
-            yield Item(place, self._inventory.tensor(key, dtype, shape, shards), shards)
+            yield Item(place, self._source_files.tensor(key, dtype, shape, shards), shards)
 
     def _described(self) -> list[Described]:
-        source = self._inventory.source.child(self._folder)
+        source = self._source_files.source.child(self._folder)
         names = sorted(source.matching(INDEX_FILES), key=rank_of)
         if INDEX in names or (source.file and not names):
             names = [INDEX if INDEX in names else source.file or INDEX]
@@ -134,7 +137,7 @@ class FolderReader:
         self._has_rank_indexes = len(names) > 1
         merged: dict[str, Described] = {}
         for name in names:
-            keys, self.attributes = read_index(self._inventory.index(self._prefix + name))
+            keys, self.attributes = read_index(self._source_files.index(self._prefix + name))
             for found in keys:
                 known = merged.setdefault(found.key, found)
                 if (known.dtype, known.shape) != (found.dtype, found.shape):
@@ -154,7 +157,7 @@ class FolderReader:
         highest = max(ranks | {rank_of(name) for name in source.matching(DATA_FILES)})
         if (lost := next((r for r in range(highest + 1) if r not in ranks), None)) is not None:
             path = source.path(f"__{lost}{INDEX}")
-            self._inventory.damage(path, f"{path} is missing. Copy the checkpoint again.")
+            self._source_files.damage(path, f"{path} is missing. Copy the checkpoint again.")
 
     def _value(self, key: str, stored: Stored | None) -> Saved | Tree:
         span = self._span(key, stored, _LARGEST_VALUE)
@@ -162,10 +165,12 @@ class FolderReader:
 
     def _span(self, key: str, stored: Stored | None, most: int) -> Span | None:
         if stored is None:
-            index = self._inventory.source.path(self._prefix + INDEX)
-            self._inventory.damage(INDEX, f"{index} does not say where all its data lies.", key)
+            index = self._source_files.source.path(self._prefix + INDEX)
+            self._source_files.damage(INDEX, f"{index} does not say where all its data lies.", key)
             return None
-        span = self._inventory.span(self._prefix + stored.file, stored.offset, stored.length, key)
+        span = self._source_files.span(
+            self._prefix + stored.file, stored.offset, stored.length, key
+        )
         return (
             Span.decoding(Encoded(span, "zstd", most=most))
             if span and stored.is_compressed
@@ -181,9 +186,9 @@ class FolderReader:
             if stored.length == box.volume * dtype.itemsize:
                 data = self._in_blob(key, file, stored)
             if data is None:
-                data = Packed(dtype, box.shape, span, self._unpack)
+                data = LazyView(dtype, box.shape, span, self._unpack)
         if data is None:
-            data = self._inventory.lost(file, dtype, box.shape)
+            data = self._source_files.lost(file, dtype, box.shape)
         return Shard(box, file, rank_of(file), data, None, again)
 
     def _in_blob(self, key: str, file: str, stored: Stored) -> View | None:
@@ -193,4 +198,4 @@ class FolderReader:
             start = window.read(stored.offset, min(window.span.length - stored.offset, 16))
             return read_safetensors(window, stored.offset).tensors if is_safetensors(start) else {}
 
-        return (self._inventory.parsed(file, parse, key) or {}).get(key)
+        return (self._source_files.parsed(file, parse, key) or {}).get(key)

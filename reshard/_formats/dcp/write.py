@@ -14,12 +14,12 @@ from reshard._core.checkpoint import Checkpoint, Entry, Nesting, Saved
 from reshard._core.dtypes import DType
 from reshard._core.output import Deferred, OutputFile, Payload
 from reshard._core.spans import Span
+from reshard._formats.common.remarks import remarked
+from reshard._formats.common.trees import by_folder, under_trainer_containers, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
-from reshard._formats.remarks import remarked
-from reshard._formats.trees import by_folder, under_trainer_containers, value_of
-from reshard._layout.blocks import Layout, dealing, fsdp_layout
+from reshard._layout.blocks import Layout, dealing
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -30,9 +30,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     outputs = [
         remarked(file, target.remarks) if file.commits else file
         for folder, entries in by_folder(placed).items()
-        for file in folder_files(
-            folder, entries, placed.nesting, target.layout or fsdp_layout(1), target.reader
-        )
+        for file in folder_files(folder, entries, placed.nesting, target.layout, target.reader)
     ]
     return Written(outputs, checkpoint)
 

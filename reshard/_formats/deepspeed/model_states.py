@@ -10,14 +10,13 @@ from reshard._core.box import Box, Shape, is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
+from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.shards import Shard, sole_shard
 from reshard._core.spans import Window
-from reshard._core.training import STEP, UNNAMED, Group, Training
-from reshard._formats.buffers import BUFFERS
+from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.scalars import is_step, plain
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import unwrapped
-from reshard._formats.scalars import is_step, plain
 from reshard._storage.reader import Reader
 
 WHOLE_STATES = "mp_rank_00_model_states.pt"
@@ -28,7 +27,6 @@ STRUCTURE = (
 )
 """The keys that describe tensors. The others are the run's own values."""
 SCALER_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
-ORIGIN = "deepspeed"
 
 _EXPERT_FILES = r"(layer_\d+_)?expert_\d+_mp_rank_00_model_states\.pt"
 _UNSUPPORTED_FILES = {
@@ -39,7 +37,7 @@ _MOST_RANKS = 100_000
 
 
 class Origin(NamedTuple):
-    training: Training
+    training: OptimizerInfo
     scaler: Mapping[str, Any]
 
 
@@ -91,17 +89,17 @@ def piece_of(count: int, ranks: int, rank: int) -> range:
 
 
 class ModelStates:
-    def __init__(self, inventory: Inventory, is_partitioned: bool) -> None:
+    def __init__(self, source_files: SourceFiles, is_partitioned: bool) -> None:
         """`is_partitioned`: whether each rank has its own file, as in stage 3."""
-        self.inventory, self.is_partitioned = inventory, is_partitioned
-        _refuse_unsupported_files(inventory.source)
+        self.source_files, self.is_partitioned = source_files, is_partitioned
+        _refuse_unsupported_files(source_files.source)
         self.file = rank_states(0) if is_partitioned else WHOLE_STATES
-        self.path = inventory.source.path(self.file)
-        self.root = saved_dict(inventory.index(self.file))
+        self.path = source_files.source.path(self.file)
+        self.root = saved_dict(source_files.index(self.file))
         if self.root.get("ds_autoep_layers") or self.root.get("autoep_layers"):
-            raise _unsupported(inventory.source, "AutoEP")
+            raise _unsupported(source_files.source, "AutoEP")
         if self.root.get("mp_world_size", 1) != 1:
-            raise _unsupported(inventory.source, "tensor or pipeline parallelism")
+            raise _unsupported(source_files.source, "tensor or pipeline parallelism")
         ranks = self.root.get("dp_world_size")
         if type(ranks) is not int or not 0 < ranks <= _MOST_RANKS:
             raise CheckpointError(f"{self.path} does not say how many ranks saved it.")
@@ -117,8 +115,8 @@ class ModelStates:
         self.module = self._module()
         self.aliases = self._aliases()
 
-    def checkpoint(self, format_name: str, gathered: Gathered) -> Checkpoint:
-        reader = self.inventory.source.reader
+    def checkpoint(self, gathered: Gathered, is_universal: bool) -> Checkpoint:
+        reader = self.source_files.source.reader
         weights = self._weights(gathered.masters)
         entries = [
             Entry(unwrapped(name), Kind.WEIGHT, tensor, shards, Place(name, (name,)))
@@ -143,30 +141,24 @@ class ModelStates:
             Group(_settings(saved, reader), tuple(map(unwrapped, names)))
             for saved, names in gathered.groups
         )
-        extras: dict[str, Any] = {
-            ORIGIN: Origin(Training(step, groups), gathered.scaler),
-            BUFFERS: set(map(unwrapped, self.buffers)),
-            **({UNNAMED: gathered.unnamed} if gathered.unnamed else {}),
-        }
-        nesting = Nesting(flat_optimizer="")
         version = self.root.get("ds_version")
         stage = table(table(self.root.get("ds_config")).get("zero_optimization")).get("stage")
-        is_zero = format_name == "deepspeed" and type(stage) is int
-        return self.inventory.checkpoint(
-            format_name,
+        is_zero = not is_universal and type(stage) is int
+        return self.source_files.checkpoint(
             entries,
-            nesting,
-            ranks=self.ranks if format_name == "deepspeed" else 1,
+            Nesting(flat_optimizer=""),
+            ranks=1 if is_universal else self.ranks,
             writer=f"DeepSpeed {version:.30}" if type(version) is str else None,
             layout=f"ZeRO stage {stage}, dp={self.ranks}" if is_zero else None,
-            extras=extras,
-        )
+            why_unnamed=gathered.unnamed,
+            native=Origin(OptimizerInfo(step, groups), gathered.scaler),
+        ).with_model(buffers=set(map(unwrapped, self.buffers)))
 
     def _module(self) -> dict[str, tuple[Node, str]]:
         """Each tensor with its file. Experts have files of their own, under global numbers."""
         files = {self.file: self.root.get("module")}
-        for name in self.inventory.source.matching(_EXPERT_FILES):
-            files[name] = self.inventory.parsed(name, saved_dict)
+        for name in self.source_files.source.matching(_EXPERT_FILES):
+            files[name] = self.source_files.parsed(name, saved_dict)
         return {
             name: (value.node, file)
             for file, state in files.items()
@@ -194,7 +186,7 @@ class ModelStates:
             if name not in found and name not in self.aliases:
                 if self.is_partitioned and tensor.shape == (0,) and name not in self.buffers:
                     reason = f"{self.path} names parameters whose values are in no file."
-                    self.inventory.damage("parameters", reason, name)
+                    self.source_files.damage("parameters", reason, name)
                 found[name] = tensor, sole_shard(file, tensor)
         found |= {name: found[first] for name, first in self.aliases.items() if first in found}
         return {name: found[name] for name in (*self.module, *found) if name in found}
@@ -222,21 +214,21 @@ class ModelStates:
             if shards:
                 yield (
                     name,
-                    (self.inventory.tensor(name, shards[0].data.dtype, shape, shards), shards),
+                    (self.source_files.tensor(name, shards[0].data.dtype, shape, shards), shards),
                 )
 
     def _fragments(self) -> Iterable[dict[str, Any]]:
         for rank in range(self.ranks):
-            root = self.inventory.parsed(rank_states(rank), saved_dict) if rank else self.root
+            root = self.source_files.parsed(rank_states(rank), saved_dict) if rank else self.root
             steps = [own.get("global_steps") for own in (root or self.root, self.root)]
             if steps[0] != steps[1] and all(type(step) is int for step in steps):
-                self.inventory.mixed_saves(rank_states(rank), steps[0], self.file, steps[1])
+                self.source_files.mixed_saves(rank_states(rank), steps[0], self.file, steps[1])
             yield table((root or {}).get("frozen_param_fragments"))
 
 
-def deepspeed_training(checkpoint: Checkpoint, reader: Reader) -> Training:
-    training: Training = checkpoint.extras[ORIGIN].training
-    return training
+def origin_of(checkpoint: Checkpoint) -> Origin | None:
+    native = checkpoint.source.native
+    return native if isinstance(native, Origin) else None
 
 
 def _settings(group: Any, reader: Reader) -> dict[str, Any]:

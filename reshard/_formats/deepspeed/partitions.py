@@ -10,9 +10,10 @@ from reshard._core.box import Shape, is_shape
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
+from reshard._core.optimizer import STEP
 from reshard._core.shards import Shard
 from reshard._core.spans import Window
-from reshard._core.training import STEP
+from reshard._formats.common.scalars import plain
 from reshard._formats.deepspeed.model_states import (
     SCALER_KEYS,
     Gathered,
@@ -22,7 +23,6 @@ from reshard._formats.deepspeed.model_states import (
     saved_dict,
     table,
 )
-from reshard._formats.scalars import plain
 
 OPTIM_STATES = r"(bf16_|fp16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt"
 _MASTER = ""
@@ -46,19 +46,19 @@ class _Layout(NamedTuple):
 
 
 def gather_partitions(states: ModelStates) -> Gathered:
-    inventory = states.inventory
-    found = inventory.source.matching(OPTIM_STATES)
+    source_files = states.source_files
+    found = source_files.source.matching(OPTIM_STATES)
     prefixes = sorted({name.partition("zero_")[0] for name in found}) or [""]
     names = [
         f"{prefixes[-1]}zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(states.ranks)
     ]
     for stray in sorted(set(found) - set(names))[:1]:
-        inventory.damage(
+        source_files.damage(
             stray,
-            f"{inventory.source.path(stray)} is no rank of a save by {states.ranks}. It may be "
+            f"{source_files.source.path(stray)} is no rank of a save by {states.ranks}. It may be "
             "left from another save: move it away.",
         )
-    ranks = [inventory.parsed(name, lambda window: _rank(window, states)) for name in names]
+    ranks = [source_files.parsed(name, lambda window: _rank(window, states)) for name in names]
     first = next(filter(None, ranks), None)
     if first is None:
         lost = {
@@ -79,7 +79,7 @@ def gather_partitions(states: ModelStates) -> Gathered:
                 continue
             if not _is_elementwise(flat.node, own[_MASTER].node, len(layout.holders)):
                 unnamed = (
-                    f"The {slot} in {inventory.source.folder} is {flat.node.dtype} "
+                    f"The {slot} in {source_files.source.folder} is {flat.node.dtype} "
                     f"{list(flat.node.shape)} for a flat partition, so it has no element for each "
                     f"weight. {WEIGHTS_ALONE}"
                 )
@@ -141,12 +141,12 @@ def _step(ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates) -> A
     def step_of(rank: _Rank) -> Any:
         groups = rank.param_groups if isinstance(rank.param_groups, list) else []
         found = (own[STEP] for own in (*rank.flats, *map(table, groups)) if STEP in own)
-        return plain(next(found, None), states.inventory.source.reader)
+        return plain(next(found, None), states.source_files.source.reader)
 
     step = step_of(first)
     for rank in filter(None, ranks):
         if (own := step_of(rank)) != step and {type(own), type(step)} <= {int, float}:
-            states.inventory.mixed_saves(rank.file, int(own), first.file, int(step))
+            states.source_files.mixed_saves(rank.file, int(own), first.file, int(step))
     if step is None and type(taken := states.root.get("global_steps")) is int:
         skipped = states.root.get("skipped_steps")
         return taken - (skipped if type(skipped) is int else 0)
@@ -223,9 +223,9 @@ def _shards(
         ):
             flats[part] = rank.file, number, flat.node
         else:
-            states.inventory.damage(
+            states.source_files.damage(
                 rank.file,
-                f"{states.inventory.source.path(rank.file)} lacks the partition of {length:,} "
+                f"{states.source_files.source.path(rank.file)} lacks the partition of {length:,} "
                 f"elements that {states.file} implies. They may come from different saves.",
             )
     start = 0
@@ -276,5 +276,5 @@ def _whole(
 ) -> Node:
     """A file's damage is reported once, with the tensors that it costs."""
     if sum(len(shard.flat or ()) for shard in shards) == prod(shape):
-        return states.inventory.tensor(name, flat.dtype, shape, shards)
-    return states.inventory.cost(name, flat.dtype, shape)
+        return states.source_files.tensor(name, flat.dtype, shape, shards)
+    return states.source_files.cost(name, flat.dtype, shape)

@@ -10,15 +10,15 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
+from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.sizes import MIB
-from reshard._core.training import STEP, Group, Training
-from reshard._edits.masters import widened
-from reshard._edits.slots import slots_of
-from reshard._formats.buffers import buffer_names
+from reshard._formats.common.buffers import buffer_names
+from reshard._formats.common.remarks import remarked
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.deepspeed.model_states import ORIGIN, WHOLE_STATES, rank_states
-from reshard._formats.remarks import remarked
+from reshard._formats.deepspeed.model_states import WHOLE_STATES, origin_of, rank_states
+from reshard._optimizer.masters import widened
+from reshard._optimizer.slots import slots_of
 from reshard._storage import files
 
 MARKER, GLOBAL_STATE, MASTER_SLOT = "latest_universal", "zero/optimizer_state.pt", "fp32"
@@ -31,7 +31,7 @@ _TRAINERS_FILES = (
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    origin = checkpoint.extras.get(ORIGIN)
+    origin = origin_of(checkpoint)
     if origin is None:
         others = checkpoint.of_kind(Kind.OTHER)
         checkpoint = checkpoint.without({e.name: "DeepSpeed has no place for it" for e in others})
@@ -47,7 +47,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     trained = [name for name in weights if name in slots] or [
         n for n in firsts.values() if n not in buffers
     ]
-    training = checkpoint.training or Training(None, (Group({}, tuple(trained)),))
+    training = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(trained)),))
     keys = {name: w.place.key if origin and w.place else name for name, w in weights.items()}
     values = {
         e.name: e.content.root

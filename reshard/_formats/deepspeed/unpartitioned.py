@@ -9,10 +9,10 @@ from reshard._containers.pickles.inert import Tensor
 from reshard._core import ops
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node
+from reshard._core.optimizer import STEP
 from reshard._core.shards import Shard, sole_shard
-from reshard._core.training import STEP
+from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.deepspeed.model_states import Gathered, ModelStates, table
-from reshard._formats.positions import member_lists, names_by_position
 
 
 def gather_unpartitioned(states: ModelStates) -> Gathered:

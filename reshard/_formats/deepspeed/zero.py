@@ -1,16 +1,12 @@
 """What DeepSpeed's `save_checkpoint` writes, at ZeRO stages 0 to 3."""
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Source
-from reshard._formats.deepspeed.model_states import (
-    MODEL_STATES,
-    WHOLE_STATES,
-    ModelStates,
-    deepspeed_training,
-)
+from reshard._formats.deepspeed.framework import DEEPSPEED
+from reshard._formats.deepspeed.model_states import MODEL_STATES, WHOLE_STATES, ModelStates
 from reshard._formats.deepspeed.partitions import OPTIM_STATES, gather_partitions
 from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
-from reshard._formats.inventory import Inventory
 
 _FILES = [MODEL_STATES, OPTIM_STATES, r"expp_rank_\d+_mp_rank_\d+_optim_states\.pt"]
 
@@ -21,10 +17,10 @@ def detect(source: Source) -> bool:
 
 def read(source: Source) -> Checkpoint:
     is_partitioned = WHOLE_STATES not in source.listing and source.names(f"zero_pp.*{WHOLE_STATES}")
-    states = ModelStates(Inventory(source), is_partitioned)
+    states = ModelStates(SourceFiles(source), is_partitioned)
     is_zero = states.flat_groups and (is_partitioned or not states.root.get("optimizer"))
     gathered = gather_partitions(states) if is_zero else gather_unpartitioned(states)
-    checkpoint = states.checkpoint("deepspeed", gathered)
+    checkpoint = states.checkpoint(gathered, is_universal=False)
     if (
         gathered.unnamed
         and not gathered.masters
@@ -38,11 +34,11 @@ def read(source: Source) -> Checkpoint:
 
 FORMAT = Format(
     "deepspeed",
-    "deepspeed",
+    DEEPSPEED,
     detect,
     read,
     data_files=_FILES,
     marker="latest",
     default_target="deepspeed-universal",
-    training=deepspeed_training,
+    holds_optimizer=True,
 )

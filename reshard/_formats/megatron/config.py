@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from reshard._formats.configs import llama3_rope_scaling
+from reshard._formats.folders.configs import llama3_rope_scaling
 from reshard._formats.megatron.args import Args
 
 T = TypeVar("T")

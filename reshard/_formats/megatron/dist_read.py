@@ -15,12 +15,12 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged, Node
+from reshard._core.optimizer import MASTER
 from reshard._core.shards import Shard, assemble
-from reshard._core.training import MASTER
+from reshard._formats.common.keys import Item
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import (
@@ -71,7 +71,7 @@ def _backend(source: Source) -> Any:
         return None
 
 
-class _Unassembled(Inventory):
+class _Unassembled(SourceFiles):
     """Tensors are put together once they are unstacked. Flat buckets may have gaps."""
 
     def tensor(self, key: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
@@ -95,9 +95,9 @@ def read(source: Source) -> Checkpoint:
 
 
 class _DistReader:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._source = inventory, inventory.source
-        folder = FolderReader(inventory)
+    def __init__(self, source_files: SourceFiles) -> None:
+        self._source_files, self._source = source_files, source_files.source
+        folder = FolderReader(source_files)
         self._items = {item.place.key: item for item in folder.items()}
         self._true_shapes = folder.attributes.get("mcore_data")
         wrapped = [found[1] for key in self._items if (found := _WRAPPERS.match(key))]
@@ -144,10 +144,10 @@ class _DistReader:
         )
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
-        ranks = count_ranks(self._inventory)
-        checkpoint = megatron_checkpoint(self._inventory, "megatron", entries, origin, ranks=ranks)
+        ranks = count_ranks(self._source_files)
+        checkpoint = megatron_checkpoint(self._source_files, entries, origin, ranks)
         if is_marked:
-            self._inventory.index(BACKENDS)
+            self._source_files.index(BACKENDS)
             return checkpoint
         return checkpoint.warn(
             f"{self._source.path(BACKENDS)} is missing or damaged. Only Megatron needs it."
@@ -156,7 +156,7 @@ class _DistReader:
     def _common(self) -> Mapping[Any, Any]:
         inside = self._items.pop(_COMMON_INSIDE, None)
         if inside is None or COMMON in self._source.listing:
-            common = self._inventory.parsed(COMMON, load_torch)
+            common = self._source_files.parsed(COMMON, load_torch)
         else:
             common = self._object(inside)
         return common if isinstance(common, dict) else {}
@@ -168,7 +168,7 @@ class _DistReader:
         try:
             value = load_torch(self._source.reader.window(item.content.span))
         except CheckpointError as error:
-            self._inventory.damage(item.content.span.file, str(error), item.place.key)
+            self._source_files.damage(item.content.span.file, str(error), item.place.key)
             return None
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
@@ -242,7 +242,9 @@ class _DistReader:
         for name, slot in [pair for pair in tensors if re.search(r"linear_fc1\.\w+_w$", pair[0])]:
             gate, up = tensors[name, slot], tensors.get((f"{name[:-2]}_v", slot))
             if up is None or gate[:2] != up[:2] or not gate.shape:
-                self._inventory.damage(name, f"{name} has no {name[:-2]}_v of its shape beside it.")
+                self._source_files.damage(
+                    name, f"{name} has no {name[:-2]}_v of its shape beside it."
+                )
                 continue
             down = replaced((0,) * len(gate.shape), 0, gate.shape[0])
             moved = [shard._replace(box=shard.box.shifted(down)) for shard in up.shards]
@@ -256,7 +258,7 @@ class _DistReader:
         for parameter, slot in sorted(tensors, key=lambda pair: _order(*pair)):
             dtype, shape, shards = tensors[parameter, slot]
             name = parameter if slot is None else f"{parameter}.{slot}"
-            tensor = Inventory.tensor(self._inventory, name, dtype, shape, shards)
+            tensor = SourceFiles.tensor(self._source_files, name, dtype, shape, shards)
             if slot is None:
                 yield Entry(name, Kind.WEIGHT, tensor, shards)
             else:

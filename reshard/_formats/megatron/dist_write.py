@@ -9,8 +9,8 @@ from reshard._core import ops
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree
 from reshard._core.graph import Mosaic, Node
+from reshard._core.optimizer import MASTER
 from reshard._core.output import OutputFile
-from reshard._core.training import MASTER
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
 from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
@@ -31,7 +31,7 @@ _NO_STATE = Tree([None])
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    plan = planned(checkpoint, target, splits_latent=False)
+    plan = planned(checkpoint, target, splits_latent=False, is_dist=True)
     writer = _DistWriter(plan)
     entries = list(writer.entries())
     ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from reshard._containers.torch_load import load_torch
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
-from reshard._formats.inventory import Inventory
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.origin import refuse_old_order
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, Rank, numbers_in, saving_ranks
@@ -41,8 +41,8 @@ class RankFiles(NamedTuple):
     expert_tp: int
 
 
-def open_rank_files(inventory: Inventory) -> RankFiles:
-    source = inventory.source
+def open_rank_files(source_files: SourceFiles) -> RankFiles:
+    source = source_files.source
     folders = [n for n, at in source.listing.items() if at.is_folder and re.fullmatch(FOLDERS, n)]
     opened: dict[str, RankFile] = {}
     for folder in sorted(folders, key=numbers_in):
@@ -50,10 +50,10 @@ def open_rank_files(inventory: Inventory) -> RankFiles:
         def parse(window: Window, folder: str = folder) -> RankFile:
             return _rank_file(folder, window, next(iter(opened.values()), None))
 
-        if file := inventory.parsed(f"{folder}/{MODEL_FILE}", parse):
+        if file := source_files.parsed(f"{folder}/{MODEL_FILE}", parse):
             opened[folder] = file
     if not opened:
-        _rank_file("", inventory.index(f"{min(folders)}/{MODEL_FILE}"), None)
+        _rank_file("", source_files.index(f"{min(folders)}/{MODEL_FILE}"), None)
     args = Args.within(next(iter(opened.values())).values)
     if args.size("tensor_model_parallel_size"):
         mesh, expert_tp = args.mesh, args.expert_tp
@@ -70,14 +70,14 @@ def open_rank_files(inventory: Inventory) -> RankFiles:
     ranks = {folder: _rank_named(folder, mesh) for folder in folders}
     for folder, rank in ranks.items():
         if rank is None:
-            inventory.damage(
+            source_files.damage(
                 folder,
                 f"{source.path(folder)} is no rank of a checkpoint saved with {mesh}. "
                 "It may be left from another save: move it away.",
             )
     for rank in saving_ranks(mesh, expert_tp):
         if (folder := rank.folder(mesh)) not in ranks:
-            inventory.damage(folder, absence(source.path(folder, MODEL_FILE), None))
+            source_files.damage(folder, absence(source.path(folder, MODEL_FILE), None))
     files = {rank: file for name, file in opened.items() if (rank := ranks[name]) is not None}
     return RankFiles(dict(sorted(files.items())), args, mesh, expert_tp)
 

@@ -12,8 +12,9 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place, Saved, Tree
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Span
+from reshard._formats.common.rank_files import Local, look_alike, shards_of
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
@@ -25,7 +26,6 @@ from reshard._formats.megatron.origin import (
     megatron_checkpoint,
 )
 from reshard._formats.megatron.ranks import FOLDERS, OPTIMIZER_FILES, Rank
-from reshard._formats.rank_files import Local, look_alike, shards_of
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
 _OLD_GROUPED = re.compile(r"((?:.*\.)?mlp\.experts)\.weight([12])")
@@ -47,13 +47,13 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    return _LegacyReader(Inventory(source)).checkpoint()
+    return _LegacyReader(SourceFiles(source)).checkpoint()
 
 
 class _LegacyReader:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._source = inventory, inventory.source
-        self._files, self._args, self._mesh, self._expert_tp = open_rank_files(inventory)
+    def __init__(self, source_files: SourceFiles) -> None:
+        self._source_files, self._source = source_files, source_files.source
+        self._files, self._args, self._mesh, self._expert_tp = open_rank_files(source_files)
         self._first = next(iter(self._files.values()), RankFile("", {}, {}))
         self._pieces: dict[Key, list[_Piece]] = {}
         self._others: list[Entry] = []
@@ -89,9 +89,7 @@ class _LegacyReader:
         )
         entries = [*weights, *common_entries(common), *own, *self._others]
         ranks = self._mesh.pp * self._mesh.ep * self._mesh.tp
-        result = megatron_checkpoint(
-            self._inventory, "megatron-legacy", entries, origin, ranks=ranks
-        )
+        result = megatron_checkpoint(self._source_files, entries, origin, ranks)
         if self._unknown:
             return result.warn(f"It is not known how the ranks divide {some_of(self._unknown)}.")
         return result
@@ -224,7 +222,7 @@ class _LegacyReader:
                 for rank, file, _, data in pieces
             ]
         )
-        tensor = self._inventory.tensor(name, first.dtype, shape, shards)
+        tensor = self._source_files.tensor(name, first.dtype, shape, shards)
         return Entry(name, Kind.WEIGHT, tensor, shards)
 
     def _check_layers(self) -> None:
@@ -244,7 +242,7 @@ class _LegacyReader:
             reason = f"The rank files in {folder} lack decoder.final_layernorm."
         else:
             return
-        self._inventory.damage("layers", f"{reason} A pipeline stage may be missing.")
+        self._source_files.damage("layers", f"{reason} A pipeline stage may be missing.")
 
     def _own_values(self, file: RankFile) -> Iterator[Entry]:
         for key in _OF_ONE_RANK:
@@ -255,7 +253,7 @@ class _LegacyReader:
                 yield entry
         inside = self._source.child(file.folder)
         for name in inside.matching(OPTIMIZER_FILES):
-            size = self._inventory.sizes[f"{file.folder}/{name}"] = (
+            size = self._source_files.sizes[f"{file.folder}/{name}"] = (
                 inside.reader.size_of(inside.path(name)) or 0
             )
             content, place = Saved(Span(inside.path(name), 0, size)), Place(name, None, file.folder)

@@ -23,7 +23,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     splits_latent = model.splits_latent if model else None
     if splits_latent is None:  # Only the local layer spec cuts them, and has this norm apart.
         splits_latent = any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
-    plan = planned(checkpoint, target, splits_latent)
+    plan = planned(checkpoint, target, splits_latent, is_dist=False)
     if plan.model and plan.model.expert_style == "old-grouped":
         raise ConversionError(
             "reshard reads the old grouped GEMM's weight1 and weight2, but writes experts one by "
@@ -72,7 +72,7 @@ def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
         has_head = any(name.startswith((OUTPUT, "score.")) for name in entries)
         config = plan.checkpoint.config.values if plan.checkpoint.config else {}
         is_tied = config.get("tie_word_embeddings") or (plan.origin and plan.origin.args.is_tied)
-        if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.dropped)):
+        if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.log.dropped)):
             yield parse(OUTPUT), entries[EMBEDDING]
         if any(parse(name).is_mtp for name in entries):
             yield parse(EMBEDDING), entries[EMBEDDING]

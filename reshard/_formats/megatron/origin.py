@@ -8,21 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
-from reshard._core.checkpoint import (
-    Checkpoint,
-    Entry,
-    Kind,
-    ModelConfig,
-    Nesting,
-    Place,
-    Tree,
-    dotted,
-)
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree, dotted
 from reshard._core.errors import CheckpointError
+from reshard._core.facts import ModelConfig
 from reshard._core.graph import Node
-from reshard._core.training import UNNAMED
+from reshard._formats.common.remarks import inherited_refusal
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
 from reshard._formats.megatron.args import OWN_KEY, Args
 from reshard._formats.megatron.config import (
     FOREIGN_FLAGS,
@@ -31,7 +23,6 @@ from reshard._formats.megatron.config import (
     derived_config,
     foreign_setting,
 )
-from reshard._formats.remarks import KEEPS_NAMES, inherited_refusal
 from reshard._layout.mesh import Mesh
 from reshard._storage import files
 
@@ -81,7 +72,8 @@ class Origin:
 
 
 def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
-    return checkpoint.extras.get("megatron") if checkpoint else None
+    native = checkpoint and checkpoint.source.native
+    return native if isinstance(native, Origin) else None
 
 
 def common_entries(common: Mapping[Any, Any]) -> Iterator[Entry]:
@@ -110,42 +102,37 @@ def refuse_old_order(common: Mapping[Any, Any], where: str) -> None:
 
 
 def megatron_checkpoint(
-    inventory: Inventory,
-    format_name: str,
-    entries: Sequence[Entry],
-    origin: Origin,
-    **fields: Any,
+    source_files: SourceFiles, entries: Sequence[Entry], origin: Origin, ranks: int
 ) -> Checkpoint:
-    source, args = inventory.source, origin.args
+    source, args = source_files.source, origin.args
     origin = replace(
         origin,
         is_release=files.basename(source.folder) == RELEASE,
         weights={entry.name: entry.tensor for entry in entries if entry.kind is Kind.WEIGHT},
     )
-    extras: dict[str, Any] = {
-        "megatron": origin,
-        "vocab_multiple": args.size("make_vocab_size_divisible_by"),
-        UNNAMED: origin.unnamed_optimizer,
-    }
-    config, version = source.config, origin.common.get("checkpoint_version")
+    config, version, why_no_config = source.config, origin.common.get("checkpoint_version"), ""
     if config is None:
         try:
             config = ModelConfig(derived_config(args))
         except Undetermined as lack:
-            extras["config_lacks"] = f"Megatron's args {lack}."
+            why_no_config = f"Megatron's args {lack}."
     settings = args if args.saved is not None else Args({**args.fields, **_yaml_flags(source)})
-    extras["rotary_interleaved"] = settings.flag("rotary_interleaved")
-    extras[KEEPS_NAMES] = settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings))
-    extras["naming_refusal"] = _naming_refusal(settings, source)
-    checkpoint = inventory.checkpoint(
-        format_name,
+    checkpoint = source_files.checkpoint(
         entries,
         _NESTING,
-        config=config,
+        ranks=ranks,
+        tp=origin.mesh.tp,
         writer=f"checkpoint_version {version}" if type(version) is float else None,
         layout=origin.mesh.sizes if args.size("tensor_model_parallel_size") else None,
-        extras={key: value for key, value in extras.items() if value},
-        **fields,
+        why_unnamed=origin.unnamed_optimizer,
+        native=origin,
+    ).with_model(
+        config=config,
+        why_no_config=why_no_config,
+        vocab_multiple=args.size("make_vocab_size_divisible_by"),
+        rotary_interleaved=settings.flag("rotary_interleaved"),
+        keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings)),
+        naming_refusal=_naming_refusal(settings, source),
     )
     if source.config is not None or config is None:
         return checkpoint

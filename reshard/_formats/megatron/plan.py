@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,18 +9,17 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.output import OutputFile
+from reshard._formats.common.trees import rebuild
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, is_megatron_name, parse
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG, RELEASE, TRACKER, Origin, origin_of
-from reshard._formats.megatron.spelling import vocab_multiple
-from reshard._formats.remarks import KEEPS_NAMES
-from reshard._formats.trees import rebuild
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 from reshard._models.model import model_of
+from reshard._models.namings import NAMINGS
 
 _OTHER_HEADS = ("score.", "value_head.", "v_head.")
 
@@ -65,7 +63,7 @@ class Plan(NamedTuple):
         return self.cuts.of(key) or WHOLE, self.expert_tp if key.experts else self.mesh.tp
 
 
-def planned(checkpoint: Checkpoint, target: Target, splits_latent: bool) -> Plan:
+def planned(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_dist: bool) -> Plan:
     origin = origin_of(checkpoint)
     model = origin_of(target.like) or origin
     names = list(dict.fromkeys(e.parameter or e.name for e in checkpoint.tensors() if is_named(e)))
@@ -74,7 +72,7 @@ def planned(checkpoint: Checkpoint, target: Target, splits_latent: bool) -> Plan
             f"Megatron would load none of {some_of(names or checkpoint.entries)}. "
             "Pass --config with --names megatron, or name the tensors with --rules."
         )
-    recorded = model if target.like or checkpoint.format == target.format.name else None
+    recorded = model if target.like or target.has_format_of(checkpoint) else None
     if target.mesh is not None or recorded is None:
         mesh, recorded = target.mesh or Mesh(), None
         same = origin and (origin.mesh.tp, origin.mesh.ep) == (mesh.tp, mesh.ep)
@@ -84,12 +82,13 @@ def planned(checkpoint: Checkpoint, target: Target, splits_latent: bool) -> Plan
     keeps_layout = origin is not None and (origin.mesh, origin.expert_tp) == (mesh, expert_tp)
     is_recut = origin is not None and (not keeps_layout or target.vocab_multiple)
     if target.like is None and (is_recut or _vocabulary_rows(checkpoint) % mesh.tp):
-        unit = vocab_multiple(checkpoint, target.vocab_multiple) * mesh.tp
+        usual = NAMINGS[target.format.naming].vocab_multiple
+        unit = (target.vocab_multiple or checkpoint.model.vocab_multiple or usual) * mesh.tp
         checkpoint = _padded(checkpoint, origin.args if origin else Args(), unit)
     keys = [parse(name) for name in names]
     layers = 1 + max((k.layer or 0 for k in keys if k.block.endswith("decoder")), default=-1)
     stated = origin and origin.args.size("num_layers")
-    if stated and layers < stated and target.format.name == "megatron-legacy":
+    if stated and layers < stated and not is_dist:
         raise ConversionError(
             f"Megatron's args say {stated} layers, but only {layers} are left, so nothing could "
             "load these rank files. Write another format."
@@ -156,16 +155,16 @@ def common_state(plan: Plan, is_dist: bool) -> dict[Any, Any]:
     }
     if EMBEDDING in plan.cuts.shapes:
         layout["padded_vocab_size"] = plan.cuts.shapes[EMBEDDING][0]
-    own = {**layout, "make_vocab_size_divisible_by": checkpoint.extras.get("vocab_multiple")}
+    own = {**layout, "make_vocab_size_divisible_by": checkpoint.model.vocab_multiple}
     own["untie_embeddings_and_output_weights"] = OUTPUT in plan.cuts.shapes
     if plan.origin is None:  # What decides the order of the rows, for whoever reads them back.
         own["rotary_interleaved"] = bool(plan.model and plan.model.args.flag("rotary_interleaved"))
         if (model := model_of(checkpoint.config)) and "k" in model.family.modules:
             heads = {"num_attention_heads": model.heads, "num_query_groups": model.kv_heads}
             own |= {**heads, "group_query_attention": True}
-    if "rotary_interleaved" in checkpoint.extras:
+    if checkpoint.model.rotary_interleaved:
         own["rotary_interleaved"] = True
-    if KEEPS_NAMES in checkpoint.extras:
+    if checkpoint.model.keeps_names:
         own[KEEPS_NAMES_FLAG] = True
     changes: dict[str, Any] = {
         "ckpt_format": "torch_dist" if is_dist else "torch",
@@ -207,7 +206,7 @@ def _iteration(checkpoint: Checkpoint, origin: Origin | None) -> int | None:
     if origin is not None and "iteration" in checkpoint.entries and not origin.is_release:
         iteration = origin.common.get("iteration")
         return iteration if type(iteration) is int and iteration >= 0 else None
-    return checkpoint.training.step if checkpoint.training else None
+    return checkpoint.optimizer.step if checkpoint.optimizer else None
 
 
 def _vocabulary_rows(checkpoint: Checkpoint) -> int:
@@ -274,10 +273,8 @@ def _fit_to_resume(plan: Plan, target: Target) -> Checkpoint:
     """Without what only the source's own ranks could load."""
     checkpoint, origin = plan.checkpoint, plan.origin
     if target.vocab_multiple:
-        checkpoint = replace(
-            checkpoint, extras={**checkpoint.extras, "vocab_multiple": target.vocab_multiple}
-        )
-    is_same = plan.keeps_layout and checkpoint.format == target.format.name
+        checkpoint = checkpoint.with_model(vocab_multiple=target.vocab_multiple)
+    is_same = plan.keeps_layout and target.has_format_of(checkpoint)
     unnamed = [entry for entry in checkpoint.of_kind(Kind.OPTIMIZER) if not is_named(entry)]
     weights = {weight.name: weight.tensor.shape for weight in checkpoint.of_kind(Kind.WEIGHT)}
     if unnamed and origin and origin.unnamed_optimizer:

@@ -5,11 +5,11 @@ from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
-from reshard._core.training import Group, Training
+from reshard._core.optimizer import Group, OptimizerInfo
+from reshard._formats.common.scalars import is_step, plain
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan
-from reshard._formats.scalars import is_step, plain
 from reshard._storage.reader import Reader
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -29,7 +29,7 @@ _TORCH_SWITCHES = {
 }
 
 
-def megatron_training(checkpoint: Checkpoint, reader: Reader) -> Training:
+def megatron_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     """Its groups list no members: biases and vectors are in the one without weight decay."""
     origin = origin_of(checkpoint)
     common = origin.common if origin else {}
@@ -61,12 +61,12 @@ def megatron_training(checkpoint: Checkpoint, reader: Reader) -> Training:
         Group({key: group[key] for key in _SETTINGS if key in group}, tuple(names))
         for group, names in sorted(members.values(), key=lambda pair: not pair[0].get("wd_mult", 1))
     )
-    return Training(next(map(int, known), None), groups)
+    return OptimizerInfo(next(map(int, known), None), groups)
 
 
 def optimizer_settings(common: dict[Any, Any], plan: Plan) -> dict[Any, Any]:
     """`common`, with what Megatron's optimizer loads beside its tensors."""
-    training, old = plan.checkpoint.training, plan.origin
+    training, old = plan.checkpoint.optimizer, plan.origin
     if training is None or (
         old and "optimizer" in common and (old.mesh.ep > 1) == (plan.mesh.ep > 1)
     ):
@@ -95,7 +95,7 @@ def optimizer_settings(common: dict[Any, Any], plan: Plan) -> dict[Any, Any]:
     return {**common, "optimizer": optimizers if len(kinds) > 1 else optimizers[0]}
 
 
-def _new_groups(checkpoint: Checkpoint, training: Training) -> list[dict[str, Any]]:
+def _new_groups(checkpoint: Checkpoint, training: OptimizerInfo) -> list[dict[str, Any]]:
     decays = _trained(checkpoint)
     groups = []
     for decaying in (True, False):

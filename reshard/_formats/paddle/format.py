@@ -1,13 +1,13 @@
 """Paddle as the registry sees it."""
 
 from reshard._formats.contract import ANY_LAYOUT, Format
+from reshard._formats.paddle.framework import PADDLE
 from reshard._formats.paddle.read import DATA_FILES, INDEX_FILES, PART_FOLDERS, detect, read, saves
-from reshard._formats.paddle.training import paddle_training
 from reshard._formats.paddle.write import write
 
 FORMAT = Format(
     "paddle",
-    "paddle",
+    PADDLE,
     detect,
     read,
     write,
@@ -17,6 +17,7 @@ FORMAT = Format(
     data_files=[r"\d+_\d+\.distcp", f"{PART_FOLDERS}/{DATA_FILES}"],
     companions=[r"\d{1,6}_\d+\.safetensors"],
     saves=saves,
-    training=paddle_training,
+    suffixes=(".pdparams",),
+    holds_optimizer=True,
     axes=ANY_LAYOUT,
 )

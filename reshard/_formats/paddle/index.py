@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from reshard._containers.numpy_pickles import INTEGER_SCALARS
 from reshard._containers.pickles.emit import Emitter, new
 from reshard._containers.pickles.inert import Global, Record, checked_shape
-from reshard._containers.pickles.load import Dialect, load
+from reshard._containers.pickles.load import PickleOptions, load
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import KeyPath, dotted
 from reshard._core.dtypes import DTYPES, DType
@@ -33,7 +33,7 @@ class Described(NamedTuple):
 
 
 def read_index(window: Window) -> list[Described]:
-    root, _ = load(window, Dialect(INTEGER_SCALARS))
+    root, _ = load(window, PickleOptions(INTEGER_SCALARS))
     fields = root.fields if isinstance(root, Record) else {}
     if "storage_metadata" not in fields:
         raise CheckpointError(f"{window.span.file} is not the index of a Paddle checkpoint.")

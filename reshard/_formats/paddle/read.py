@@ -1,8 +1,8 @@
 """Reading a FlexCheckpoint, the three of a PaddleFormers trainer, or a `.pdparams` file."""
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from reshard._containers.numpy_pickles import pickled_as
 from reshard._containers.pickles.inert import Tensor
@@ -15,12 +15,12 @@ from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
 from reshard._core.spans import Window, start_of
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.single_files import first_bytes, load_tree, tree_checkpoint
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item, classify
 from reshard._formats.paddle.index import Described, Piece, read_index
 from reshard._formats.paddle.saved import load_saved
-from reshard._formats.single_files import first_bytes, load_tree, tree_checkpoint
 from reshard._storage import files
 
 INDEX_FILES = r"\d+\.metadata"
@@ -28,8 +28,20 @@ DATA_FILES = r"\d+_\d+\.(distcp|safetensors)"
 _PARTS = ("model_state", "optimizer_state", "master_weight")
 PART_FOLDERS = f"({'|'.join(_PARTS)})"
 _SECOND_SAVE = "A second save into one folder keeps the old index: save to a new folder."
-INTERNAL_NAMES = "paddle internal names"
-"""In `Checkpoint.extras`: Paddle's own name for each key, where the files have one."""
+
+
+class Origin(NamedTuple):
+    """What the reader keeps for the writer."""
+
+    internal_names: Mapping[str, str] = {}
+    """Paddle's own name for each key, where the files have one."""
+    only_masters: Collection[str] = ()
+    """The weights that are stored only as their masters."""
+
+
+def origin_of(checkpoint: Checkpoint) -> Origin:
+    native = checkpoint.source.native
+    return native if isinstance(native, Origin) else Origin()
 
 
 def detect(source: Source) -> bool:
@@ -53,21 +65,19 @@ def _is_flex(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory = Inventory(source)
+    source_files = SourceFiles(source)
     if source.file is not None and not source.names(INDEX_FILES):
-        root, names = load_saved(inventory.index(source.file))
-        checkpoint = tree_checkpoint(inventory, source.file, root, "paddle")
-        return replace(checkpoint, extras={INTERNAL_NAMES: names})
+        root, names = load_saved(source_files.index(source.file))
+        checkpoint = tree_checkpoint(source_files, source.file, root)
+        return checkpoint.with_source(native=Origin(names))
     folders = [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
-    reader = _Reader(inventory)
+    reader = _Reader(source_files)
     items = [item for folder in folders for item in reader.items(folder)]
-    checkpoint = inventory.checkpoint(
-        "paddle",
+    checkpoint = source_files.checkpoint(
         *classify(items),
-        ranks=1 + max(map(_rank_of, inventory.named)),
-        notes=tuple(reader.notes),
-        extras={INTERNAL_NAMES: reader.internal_names},
-    )
+        ranks=1 + max(map(_rank_of, source_files.named)),
+        native=Origin(reader.internal_names),
+    ).note(*reader.notes)
     return _with_masters_for_absent_weights(checkpoint) if "model_state" in folders else checkpoint
 
 
@@ -107,16 +117,11 @@ def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:
         master._replace(name=name, kind=Kind.WEIGHT, place=None, parameter=None, slot=None)
         for name, master in lacking.items()
     ]
-    extras = {**checkpoint.extras, MASTERS_AS_WEIGHTS: frozenset(lacking)}
-    return replace(
-        checkpoint.with_entries([*weights, *checkpoint.entries.values()]), extras=extras
-    ).warn(
+    origin = origin_of(checkpoint)._replace(only_masters=frozenset(lacking))
+    checkpoint = checkpoint.with_entries([*weights, *checkpoint.entries.values()])
+    return checkpoint.with_source(native=origin).warn(
         f"model_state lacks {some_of(lacking)}, so their float32 masters are taken as the weights."
     )
-
-
-MASTERS_AS_WEIGHTS = "paddle masters as weights"
-"""In `Checkpoint.extras`: the weights that are stored only as their masters."""
 
 
 def _rank_of(file: str) -> int:
@@ -125,13 +130,13 @@ def _rank_of(file: str) -> int:
 
 
 class _Reader:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    def __init__(self, source_files: SourceFiles) -> None:
+        self._source_files = source_files
         self.internal_names: dict[str, str] = {}
         self.notes: list[str] = []
 
     def items(self, folder: str) -> Iterator[Item]:
-        source = self._inventory.source.child(folder)
+        source = self._source_files.source.child(folder)
         indexes = sorted(source.matching(INDEX_FILES), key=lambda name: int(name.partition(".")[0]))
         if not indexes:
             raise CheckpointError(
@@ -141,24 +146,26 @@ class _Reader:
         index = source.file or indexes[-1]
         if source.file is None:
             self._check_newest(source, indexes)
-        keys = list(read_index(self._inventory.index(files.join(folder, index))))
+        keys = list(read_index(self._source_files.index(files.join(folder, index))))
         yield from (self._item(described, folder) for described in keys)
         self._check_not_stale(source, folder, keys)
         # A rank with nothing to save still has a file, which the index does not name.
         for name in source.matching(rf"\d+_{index.partition('.')[0]}\.(distcp|safetensors)"):
-            self._inventory.sizes.setdefault(files.join(folder, name), source.listing[name].size)
+            self._source_files.sizes.setdefault(files.join(folder, name), source.listing[name].size)
 
     def _check_not_stale(self, source: Source, folder: str, keys: list[Described]) -> None:
         listed = {described.key for described in keys}
         for name in {file for key in keys for piece in key.pieces for file in piece.files}:
             file, stem = files.join(folder, name), name.rpartition(".")[0]
-            if more := sorted((self._inventory.parsed(file, self._arrays) or {}).keys() - listed):
+            if more := sorted(
+                (self._source_files.parsed(file, self._arrays) or {}).keys() - listed
+            ):
                 reason = f"{source.path(name)} holds {some_of(more)}, which the index lacks."
             elif all(f"{stem}.{end}" in source.listing for end in ("distcp", "safetensors")):
                 reason = f"{source.path(stem)} is there both as .distcp and as .safetensors."
             else:
                 continue
-            self._inventory.damage(file, f"{reason} {_SECOND_SAVE}")
+            self._source_files.damage(file, f"{reason} {_SECOND_SAVE}")
 
     def _check_newest(self, source: Source, indexes: list[str]) -> None:
         newest = int(indexes[-1].partition(".")[0])
@@ -183,18 +190,18 @@ class _Reader:
         for piece, is_replica, name, array in found:
             if array is None:
                 size = piece.box.shape if piece.flat is None else (len(piece.flat),)
-                array = self._inventory.lost(name, dtype, size)
+                array = self._source_files.lost(name, dtype, size)
             data = _as_described(array, dtype, piece)
             shards.append(Shard(piece.box, name, _rank_of(name), data, piece.flat, is_replica))
-        tensor = self._inventory.tensor(key, dtype, shape, shards)
+        tensor = self._source_files.tensor(key, dtype, shape, shards)
         return Item(Place(key, path, folder), tensor, shards)
 
     def _array(self, file: str, key: str) -> Node | None:
-        arrays = self._inventory.parsed(file, self._arrays, key)
+        arrays = self._source_files.parsed(file, self._arrays, key)
         if arrays is not None and key not in arrays:
-            self._inventory.damage(
+            self._source_files.damage(
                 file,
-                f"{self._inventory.source.path(file)} lacks what the index says that it holds. "
+                f"{self._source_files.source.path(file)} lacks what the index says that it holds. "
                 + _SECOND_SAVE,
                 key,
             )

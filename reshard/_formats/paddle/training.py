@@ -7,11 +7,11 @@ from reshard._containers.json_files import read_object
 from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.training import Group, Training, counted
-from reshard._edits.slots import POWERS, torch_slot
+from reshard._core.optimizer import Group, OptimizerInfo, counted
+from reshard._formats.common.scalars import is_step, number_in
 from reshard._formats.paddle.powers import Pair, Reading, reading_of
 from reshard._formats.paddle.saved import load_saved
-from reshard._formats.scalars import is_step, number_in
+from reshard._optimizer.slots import POWERS, torch_slot
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -19,7 +19,7 @@ _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _SETTINGS = {"learning_rate": "lr", "adam_epsilon": "eps", "weight_decay": "weight_decay"}
 
 
-def paddle_training(checkpoint: Checkpoint, reader: Reader) -> Training:
+def paddle_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     arguments = _arguments(checkpoint, reader)
     settings = {_SETTINGS[key]: value for key, value in arguments.items() if key in _SETTINGS}
     betas = None
@@ -72,7 +72,7 @@ def _powers(checkpoint: Checkpoint, reader: Reader) -> dict[str, Pair]:
 
 def _beside(checkpoint: Checkpoint, name: str) -> str | None:
     path = files.join(checkpoint.folder, name)
-    return path if checkpoint.owns_folder and files.file_size(path) else None
+    return path if checkpoint.source.owns_folder and files.file_size(path) else None
 
 
 def _recorded_step(checkpoint: Checkpoint, reader: Reader) -> int | None:

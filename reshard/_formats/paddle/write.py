@@ -11,14 +11,14 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.dtypes import DTYPES, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
+from reshard._formats.common.remarks import remarked
+from reshard._formats.common.trees import by_folder, tree_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.hf import tensors_only
 from reshard._formats.paddle.index import Described, Piece, index_bytes
-from reshard._formats.paddle.read import INTERNAL_NAMES, MASTERS_AS_WEIGHTS
+from reshard._formats.paddle.read import origin_of
 from reshard._formats.paddle.saved import NAME_TABLE
-from reshard._formats.remarks import remarked
-from reshard._formats.trees import by_folder, tree_of
-from reshard._layout.blocks import Layout, deal, fsdp_layout, holdings
+from reshard._layout.blocks import Layout, deal, holdings
 from reshard._storage import files
 
 _UNKNOWN_TO_PADDLE = {DTYPES[name] for name in ("uint16", "uint32", "uint64")}
@@ -26,13 +26,13 @@ _UNKNOWN_TO_PADDLE = {DTYPES[name] for name in ("uint16", "uint32", "uint64")}
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     keeps = target.keeps_containers(checkpoint)
-    layout = target.layout or fsdp_layout(1)
+    layout = target.layout
     if not keeps:
         checkpoint = tensors_only(checkpoint, "Paddle's files", keeps_side_tensors=True)
     for entry in checkpoint.tensors():
         _check_dtype(entry, has_index=target.file is None)
     placed = checkpoint if keeps else checkpoint.unnested()
-    names = (target.like or checkpoint).extras.get(INTERNAL_NAMES, {})
+    names = origin_of(target.like or checkpoint).internal_names
     if target.file is not None:
         if layout.ranks > 1:
             raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
@@ -67,7 +67,7 @@ def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
     return [
         entry.parameter
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
-        if entry.slot == "w_0" and entry.parameter in checkpoint.extras.get(MASTERS_AS_WEIGHTS, ())
+        if entry.slot == "w_0" and entry.parameter in origin_of(checkpoint).only_masters
         if entry.parameter is not None
     ]
 

@@ -1,19 +1,16 @@
 """Giving the optimizer's positions the names of their weights."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from math import prod
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node, Slice
-from reshard._core.training import UNNAMED
-from reshard._formats.buffers import BUFFERS
-from reshard._formats.keys import unwrapped
-from reshard._formats.param_groups import group_entries
-from reshard._formats.positions import member_lists, names_by_position
-from reshard._formats.rank_files import look_alike
+from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.param_groups import group_entries
+from reshard._formats.common.positions import member_lists, names_by_position
+from reshard._formats.common.rank_files import look_alike
 from reshard._storage.reader import Reader
 
 
@@ -24,14 +21,14 @@ def with_named_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
         if key.endswith(".params") and isinstance(e.content, Tree)
     }
     groups = member_lists([{"params": members} for members in lists.values()])
-    if not groups or checkpoint.problems:
+    if not groups or checkpoint.source.problems:
         return checkpoint
     shapes: dict[int, Shape] = {}
     for entry in checkpoint.of_kind(Kind.OPTIMIZER):
         if entry.is_tensor and entry.slot != "step" and (entry.parameter or "").isdecimal():
             at = int(entry.parameter or 0)
             shapes[at] = max(entry.tensor.shape, shapes.get(at, ()), key=prod)
-    buffers = checkpoint.extras.get(BUFFERS, ())
+    buffers = checkpoint.model.buffers or ()
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.name not in buffers]
     first_pieces = {w.tensor: _stored(w.shards[0].data) for w in weights if w.shards}
 
@@ -47,7 +44,7 @@ def with_named_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
             f"nothing says which of the {len(weights):,} weights are frozen or in which group. "
             f"{WEIGHTS_ALONE}"
         )
-        return replace(checkpoint, extras={**checkpoint.extras, UNNAMED: reason})
+        return checkpoint.with_source(why_unnamed=reason)
     entries = []
     for entry in checkpoint.entries.values():
         if entry.name in lists:

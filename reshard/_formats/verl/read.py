@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, Tensor
@@ -13,21 +13,18 @@ from reshard._core.dtypes import DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
-from reshard._core.training import UNNAMED
-from reshard._formats.buffers import BUFFERS
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.rank_files import look_alike
+from reshard._formats.common.scalars import plain
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
-from reshard._formats.inventory import Inventory
-from reshard._formats.keys import Item, classify
-from reshard._formats.rank_files import look_alike
-from reshard._formats.scalars import plain
-from reshard._formats.trees import flatten
 from reshard._formats.verl.naming import with_named_state
 from reshard._formats.verl.wrapped import kind_of, mesh_shape, unwrap
 from reshard._storage.reader import Reader
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
-ORIGIN = "verl"
 SETTINGS = "fsdp_config.json"
 _OTHER_FILES = r"(?!\.|rank_\d{5}\.pt|rng_|random_)(.*rank[_-]?)(\d{1,5})(\D*\.(?:pt|pth|bin))"
 _CONTAINERS = {"model": ("model",), "optim": ("optimizer",), "extra_state": ()}
@@ -50,6 +47,11 @@ class Origin:
     """Their names, sorted."""
 
 
+def origin_of(checkpoint: Checkpoint) -> Origin | None:
+    native = checkpoint.source.native
+    return native if isinstance(native, Origin) else None
+
+
 def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
     """Of the DTensors in one rank's model file, by their paths within it."""
     items = _items_of(load_torch(reader.open(path)), path)
@@ -66,23 +68,31 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
-    inventory, origin = Inventory(source), Origin()
+    source_files, origin = SourceFiles(source), Origin()
     series = _verl_series(source) or _plain_series(source)
     items = [
-        item for root, names in series for item in _Series(inventory, origin, root, names).items()
+        item
+        for root, names in series
+        for item in _Series(source_files, origin, root, names).items()
     ]
     entries, nesting = classify(items)
     ranks = len(series[0][1])
     wrapped = origin.dtensors.keys() | origin.sharded_tensors
     weights = [entry for entry in entries if entry.kind is Kind.WEIGHT and entry.place]
     origin.weights = sorted(weight.name for weight in weights)
-    extras: dict[str, Any] = {ORIGIN: origin}
-    if wrapped:
-        extras[BUFFERS] = {w.name for w in weights if w.place and w.place.path not in wrapped}
-    checkpoint = inventory.checkpoint(
-        "verl", entries, nesting, ranks=ranks, layout=_layout(origin, ranks), extras=extras
+    layout = _layout(origin, ranks)
+    checkpoint = source_files.checkpoint(
+        entries, nesting, ranks=ranks, layout=layout, native=origin
     )
-    if ranks > 1 and not wrapped and not checkpoint.problems and not _is_uncut(checkpoint, source):
+    if wrapped:
+        buffers = {w.name for w in weights if w.place and w.place.path not in wrapped}
+        checkpoint = checkpoint.with_model(buffers=buffers)
+    if (
+        ranks > 1
+        and not wrapped
+        and not checkpoint.source.problems
+        and not _is_uncut(checkpoint, source)
+    ):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
@@ -106,7 +116,7 @@ def read(source: Source) -> Checkpoint:
         else e
         for e in entries
     )
-    return replace(checkpoint.with_entries(lost), extras={**extras, UNNAMED: reason})
+    return checkpoint.with_entries(lost).with_source(why_unnamed=reason)
 
 
 def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
@@ -117,7 +127,7 @@ def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
         and source.names(MODEL_FILES)
         and not any(entry.tensor.shape for entry in states)
         and all(
-            len(weight.shards) == checkpoint.ranks
+            len(weight.shards) == checkpoint.source.ranks
             and all(look_alike(weight.shards[0].data, s.data, source.reader) for s in weight.shards)
             for weight in checkpoint.of_kind(Kind.WEIGHT)
         )
@@ -190,16 +200,21 @@ class _Series:
     """The files of all ranks that hold one state dict."""
 
     def __init__(
-        self, inventory: Inventory, origin: Origin, root: KeyPath, names: Sequence[str]
+        self, source_files: SourceFiles, origin: Origin, root: KeyPath, names: Sequence[str]
     ) -> None:
-        self._inventory, self._origin, self._root, self._names = inventory, origin, root, names
-        self._paths = [inventory.source.path(name) for name in names]
+        self._source_files, self._origin, self._root, self._names = (
+            source_files,
+            origin,
+            root,
+            names,
+        )
+        self._paths = [source_files.source.path(name) for name in names]
 
     def items(self) -> Iterator[Item]:
         by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
         readable = []
         for rank, name in enumerate(self._names):
-            saved = self._inventory.parsed_once(name, load_torch)
+            saved = self._source_files.parsed_once(name, load_torch)
             if saved is None:
                 continue
             readable.append(rank)
@@ -215,14 +230,14 @@ class _Series:
     def _compare_steps(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
         counters = (held for path, held in by_path.items() if path[-1] in ("step", "last_epoch"))
         steps = {
-            rank: plain(_value(item), self._inventory.source.reader)
+            rank: plain(_value(item), self._source_files.source.reader)
             for rank, item in next(counters, {}).items()
             if isinstance(item, Item)
         }
         numbers = {rank: step for rank, step in steps.items() if type(step) in (int, float)}
         for rank, step in numbers.items():
             if step != numbers[first := min(numbers)]:
-                self._inventory.mixed_saves(
+                self._source_files.mixed_saves(
                     self._names[rank], f"{step:g}", self._names[first], f"{numbers[first]:g}"
                 )
 
@@ -248,7 +263,7 @@ class _Series:
                 for shard in item.shards
             ]
             dtype, shape = first.content.dtype, first.content.shape
-            return Item(place, self._inventory.tensor(place.key, dtype, shape, shards), shards)
+            return Item(place, self._source_files.tensor(place.key, dtype, shape, shards), shards)
         return first._replace(place=place)
 
     def _from_parts(self, place: Place, parts: Mapping[int, _Part]) -> Item:
@@ -261,7 +276,7 @@ class _Series:
         shards, seen = [], set[Box]()
         for rank, part in parts.items():
             if part.shape != shape:
-                self._inventory.damage(
+                self._source_files.damage(
                     self._names[rank],
                     f"{self._paths[rank]} has other shapes than the first rank's file. They come "
                     "from different saves.",
@@ -272,8 +287,8 @@ class _Series:
                     shards.append(Shard(box, self._names[rank], rank, data, None, box in seen))
                     seen.add(box)
         if not self._is_whole and sum(box.volume for box in seen) < Box.whole(shape).volume:
-            return Item(place, self._inventory.cost(place.key, dtype, shape), shards)
-        return Item(place, self._inventory.tensor(place.key, dtype, shape, shards), shards)
+            return Item(place, self._source_files.cost(place.key, dtype, shape), shards)
+        return Item(place, self._source_files.tensor(place.key, dtype, shape, shards), shards)
 
     def _part(self, item: Item, rank: int) -> _Part:
         try:

@@ -9,27 +9,28 @@ from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
+from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.output import OutputFile
-from reshard._core.training import STEP, UNNAMED, Group, Training
-from reshard._edits import groups
-from reshard._formats import param_groups
-from reshard._formats.buffers import buffer_names
+from reshard._formats.common import param_groups
+from reshard._formats.common.buffers import buffer_names
+from reshard._formats.common.remarks import remarked
+from reshard._formats.common.trees import rebuild, under_trainer_containers, value_of
 from reshard._formats.contract import Target, Written
-from reshard._formats.remarks import remarked
-from reshard._formats.trees import rebuild, under_trainer_containers, value_of
-from reshard._formats.verl.read import ORIGIN, SETTINGS, Origin, specs_in
+from reshard._formats.registry import format_of
+from reshard._formats.verl.read import SETTINGS, Origin, origin_of, specs_in
 from reshard._formats.verl.wrapping import RowMesh, dtensor, row_spec, sharded_tensor
+from reshard._models.matching import match_weights
 from reshard._models.model import model_of
-from reshard._models.reading import reading_of
 from reshard._models.registration import in_registered_order
+from reshard._optimizer import groups
 from reshard._storage import files
 
 _MOST_RANKS = 99_999
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    if checkpoint.of_kind(Kind.OPTIMIZER) and UNNAMED in checkpoint.extras:
-        raise ConversionError(checkpoint.extras[UNNAMED])
+    if checkpoint.of_kind(Kind.OPTIMIZER) and checkpoint.source.why_unnamed:
+        raise ConversionError(checkpoint.source.why_unnamed)
     writer = _Writer(checkpoint, target)
     if writer.ranks > _MOST_RANKS:
         raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
@@ -38,7 +39,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     settings = {"FSDP_version": writer.fsdp_version(model), "world_size": writer.ranks}
     if writer.doubt:
         checkpoint = checkpoint.warn(writer.doubt)
-    if ORIGIN not in model.extras:
+    if origin_of(model) is None:
         checkpoint = checkpoint.note(
             f"The DTensors are on a {writer.mesh.device} mesh named fsdp, in the form of torch "
             "2.13. --like takes these from a checkpoint of the run that is to load them"
@@ -48,13 +49,13 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 class _Writer:
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
-        self._target, self.ranks = target, target.layout.ranks if target.layout else 1
+        self._target, self.ranks = target, target.layout.ranks
         model = target.like or checkpoint
-        self._origin: Origin = model.extras.get(ORIGIN, Origin())
-        self._own: Origin = checkpoint.extras.get(ORIGIN, Origin())
-        self._keeps_meshes = target.mesh is None or self.ranks == model.ranks == 1
+        self._origin = origin_of(model) or Origin()
+        self._own = origin_of(checkpoint) or Origin()
+        self._keeps_meshes = target.mesh is None or self.ranks == model.source.ranks == 1
         self._is_plain = (
-            ORIGIN in model.extras
+            origin_of(model) is not None
             and self.ranks == 1
             and not (self._origin.dtensors or self._origin.sharded_tensors)
         )
@@ -66,7 +67,7 @@ class _Writer:
         self._keys = {
             name: str(path[-1])
             for name, path in self._paths.items()
-            if path and ORIGIN in model.extras
+            if path and origin_of(model) is not None
         }
         self._checkpoint = under_trainer_containers(checkpoint)
         self._groups, self.doubt = _groups(checkpoint, target)
@@ -98,7 +99,7 @@ class _Writer:
 
     def fsdp_version(self, model: Checkpoint) -> int:
         path = files.join(model.folder, SETTINGS)
-        if ORIGIN in model.extras and files.file_size(path):
+        if origin_of(model) is not None and files.file_size(path):
             return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
         return 1 if self._origin.sharded_tensors else 2
 
@@ -157,9 +158,9 @@ class _Writer:
 
 def _is_as_read(checkpoint: Checkpoint) -> bool:
     """Whether positions alone will name the optimizer's state, as they did in the source."""
-    origin: Origin | None = checkpoint.extras.get(ORIGIN)
+    origin = origin_of(checkpoint)
     weights = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
-    return origin is not None and not checkpoint.origins and sorted(weights) == origin.weights
+    return origin is not None and not checkpoint.log.origins and sorted(weights) == origin.weights
 
 
 def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | None]:
@@ -167,20 +168,23 @@ def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | 
     if not checkpoint.of_kind(Kind.OPTIMIZER):
         return [], None
     saved = param_groups.read_groups(checkpoint, target.reader)
-    found = groups.covering(Training(None, saved), checkpoint).groups
-    if target.like is not None or checkpoint.format in ("verl", "dcp"):
+    found = groups.covering(OptimizerInfo(None, saved), checkpoint).groups
+    own = format_of(checkpoint)
+    if target.like is not None or (
+        own.framework is target.format.framework and own.holds_optimizer
+    ):
         return list(found), None
     order = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
-    is_sure = checkpoint.format.startswith("deepspeed")  # It keeps the model's own state dict.
+    is_sure = own.framework.keeps_parameter_order
     if not is_sure and (model := model_of(checkpoint.config)):
-        reading = reading_of(checkpoint, model, "hf")
+        reading = match_weights(checkpoint, model)
         order, is_sure = (in_registered_order(reading), True) if reading else (order, False)
     alike: dict[str, Group] = {}
     for settings, members in found:
         key = repr(sorted(settings.items()))
         names = *(alike[key].parameters or () if key in alike else ()), *(members or ())
         alike[key] = Group(settings, names)
-    ordered = groups.in_order(Training(None, tuple(alike.values())), order).groups
+    ordered = groups.in_order(OptimizerInfo(None, tuple(alike.values())), order).groups
     doubt = f"in {len(alike)} groups" if len(alike) > 1 else "in the source's order"
     return list(ordered), None if is_sure and len(alike) == 1 else (
         f"The optimizer's state is numbered {doubt}, and the run that loads it must do the same. "

@@ -1,0 +1,107 @@
+"""What is known of a checkpoint beside its entries: of its files, its model and its edits."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from reshard._core.graph import Node
+
+
+@dataclass(frozen=True)
+class SourceInfo:
+    """The files that a checkpoint was read from."""
+
+    folder: str
+    files: Mapping[str, int]
+    """The size of each index and data file, by its path from `folder`."""
+    format: str = ""
+    """The name under which the format is registered. Discovery sets it, and no reader does."""
+    ranks: int = 1
+    tp: int = 1
+    """The tensor-parallel ranks for which a vocabulary was padded, if the files record them."""
+    writer: str | None = None
+    """What the files say of the software that wrote them."""
+    layout: str | None = None
+    """The parallel sizes, if the files record them."""
+    owns_folder: bool = True
+    """False for a single file, whose neighbours have nothing to do with it."""
+    config_folders: Sequence[str] = ()
+    """The folders in which its config and the like may lie, the likeliest first."""
+    header: Mapping[str, Any] | None = None
+    """The `__metadata__` of its files, if they are safetensors."""
+    problems: tuple[str, ...] = ()
+    """Damage found on opening. Only `inspect` and `verify` go on when there is any."""
+    why_unnamed: str | None = None
+    """The refusal to give for optimizer state that does not say which weights it belongs to."""
+    native: object = None
+    """What a format's reader keeps for its writer. Its type is that format's own."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A Hugging Face `config.json`."""
+
+    values: Mapping[str, Any]
+    path: str | None = None
+    edited: bool = False
+    """Whether `values` differ from the file at `path`."""
+
+
+class RankOrder(NamedTuple):
+    """The layout that a tensor was fused for, where each rank's share of all parts is one block."""
+
+    ranks: int
+    axis: int = 1
+    """The fused one, if the tensor is a matrix."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the tensors mean. An edit that changes a fact updates it."""
+
+    config: ModelConfig | None = None
+    why_no_config: str = ""
+    """Why none could be derived from the trainer's own settings."""
+    adapter_config: str | None = None
+    """The path of peft's settings, if the tensors are an adapter alone."""
+    usual_naming: str = ""
+    """The naming of the source's format."""
+    recorded_naming: str | None = None
+    """The naming that the job which wrote the source knew it to have."""
+    given_naming: str | None = None
+    """The naming that this job has given it."""
+    naming_refusal: str | None = None
+    """Why it cannot take another framework's naming."""
+    keeps_names: bool = False
+    """Whether that refusal is for the model's own settings, and so passes on to a result."""
+    rotary_interleaved: bool = False
+    """Whether rotary pairs are neighbouring rows, in a naming where that is unusual."""
+    vocab_multiple: int | None = None
+    rank_orders: Mapping[Node, RankOrder] = field(default_factory=dict)
+    """They go by node, so they follow a new name, a cast or a transpose."""
+    keep_fp32: Collection[str] = ()
+    """Weights that the target's framework keeps in float32 in any model."""
+    buffers: Collection[str] | None = None
+    """Their names in the source, if it records them."""
+    may_leave_buffers_whole: bool = False
+    """Whether FSDP may have saved it, which cuts every parameter and no buffer."""
+
+    @property
+    def likely_naming(self) -> str:
+        """The naming to assume where names and shapes leave a doubt."""
+        return self.given_naming or self.recorded_naming or self.usual_naming
+
+
+@dataclass(frozen=True)
+class Log:
+    """What a job has to tell the user."""
+
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Choices made for the user, which are printed but need no action."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """What was left out, each with the reason."""
+    unlisted: Collection[str] = ()
+    """Those of them that the source's index lacks. The user chose to leave out the rest."""
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each entry that an edit named, the entries of the source that it is made of."""

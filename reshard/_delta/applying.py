@@ -1,0 +1,76 @@
+"""`delta apply`, from top to bottom."""
+
+import time
+
+from reshard._core.arguments import PathLike
+from reshard._core.errors import CheckpointError, UsageError, some_of
+from reshard._core.reports import DeltaReport
+from reshard._delta.pulling import Puller
+from reshard._delta.replica import Replica
+from reshard._delta.rewriting import Rewriter
+from reshard._delta.stream import Stream, folder_name
+from reshard._engine.local import Engine
+from reshard._formats.contract import Source
+from reshard._formats.folders.discovery import detected, is_stream
+from reshard._pipeline.goal import RunSettings
+from reshard._pipeline.progress import progress
+from reshard._pipeline.steps import log_warnings
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+def apply_versions(
+    base: PathLike, stream: PathLike, local: PathLike, version: int | None, settings: RunSettings
+) -> DeltaReport:
+    started = time.perf_counter()
+    if version is not None and (type(version) is not int or version < 0):
+        raise UsageError(f"--version must be a whole number from 0 up, not {version!r}.")
+    paths = [files.normalized(path) for path in (base, stream, local)]
+    if files.is_url(paths[2]):
+        raise UsageError("LOCAL is what a server loads, so it must be a folder on this machine.")
+    with Reader() as reader:
+        for path in paths[: 1 if version == 0 else 2]:
+            if not files.is_folder(path):
+                raise CheckpointError(f"{path} is not a folder.")
+        versions = Stream(Source(paths[1], reader))
+        doubts = [] if version == 0 else _doubts_about(versions)
+        target = versions.newest() if version is None else version
+        engine = Engine(reader, max(settings.max_memory // 2, 256), settings.workers)
+        size = sum(at.size for at in files.listing(paths[0]).values())
+        with progress("Applying", size, settings.quiet) as advance:
+            rewriter = Rewriter(engine, advance, settings.max_memory)
+            puller = Puller(Source(paths[0], reader), versions, paths[2], rewriter)
+            try:
+                puller.pull(target, was_asked_for=version is not None)
+            finally:
+                log_warnings([*doubts, *puller.warnings])
+        reached = target if version is not None else max(target, Replica(paths[2]).marker() or 0)
+        seconds = time.perf_counter() - started
+        return DeltaReport(
+            reached,
+            paths[2],
+            len(puller.patched),
+            reader.bytes_read,
+            rewriter.bytes_written,
+            seconds,
+            (*doubts, *puller.warnings),
+        )
+
+
+def _doubts_about(stream: Stream) -> list[str]:
+    """With no version in it, a wrong folder would keep a server on the base for good."""
+    source = stream.source
+    names = [name for name in source.listing if not name.startswith(".")]
+    if stream.numbers or not names:
+        return []
+    wanted = f"STREAM is the folder that holds {folder_name(1)} and the rest."
+    if source.names(r".*\.safetensors.*") or detected(source):
+        raise CheckpointError(f"{source.folder} is a checkpoint or a single version. {wanted}")
+    folders = [n for n in names if source.listing[n].is_folder and files.may_list(source.path(n))]
+    if inner := [source.path(name) for name in folders if is_stream(source.child(name))]:
+        raise CheckpointError(
+            f"{source.folder} has no versions, but {some_of(inner)} has. {wanted}"
+        )
+    return [
+        f"{source.folder} has {some_of(names)}, but no versions, so LOCAL is the base. {wanted}"
+    ]

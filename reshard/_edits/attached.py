@@ -1,0 +1,119 @@
+"""A weight with the optimizer state and the copies that go wherever it goes."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from reshard._core.box import Shape
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
+from reshard._core.dtypes import CASTABLE
+from reshard._core.errors import WEIGHTS_ALONE
+from reshard._core.graph import Node
+from reshard._core.shards import Shard
+
+Slot = tuple[Kind, str | None]
+OWN: Slot = (Kind.WEIGHT, None)
+"""The slot of what the key itself names."""
+_LONE_MASTER: Slot = (Kind.WEIGHT, "w_0")
+_COUNTER = re.compile(r"step|beta[12]_pow_acc(_\d+)?")
+
+ScalarReader = Callable[[Entry], Hashable | None]
+"""Something that is equal for equal values, or None if the entry is no single value."""
+
+
+class Strand(NamedTuple):
+    entry: Entry
+    """The first of the source's entries that this is made of."""
+    content: Node | Saved | Tree
+    shards: Sequence[Shard]
+    origins: tuple[str, ...]
+
+    @property
+    def tensor(self) -> Node:
+        assert isinstance(self.content, Node)
+        return self.content
+
+
+class Bundle(NamedTuple):
+    shape: Shape | None
+    moving: Mapping[Slot, Strand]
+    """Tensors of that shape."""
+    copied: Mapping[Slot, Strand]
+    obstacle: str | None = None
+    """Why it can only be renamed."""
+    depth: int = 0
+    """How many steps it has been through."""
+
+    @property
+    def strands(self) -> dict[Slot, Strand]:
+        return {**self.moving, **self.copied}
+
+
+def entries_by_key(checkpoint: Checkpoint) -> dict[str, dict[Slot, Entry]]:
+    """What rules can name. A weight counts even if only its state is there."""
+    found: dict[str, dict[Slot, Entry]] = {}
+    for entry in checkpoint.entries.values():
+        if entry.parameter is None:
+            found[entry.name] = {OWN: entry}
+    for key, attached in checkpoint.attached().items():
+        found.setdefault(key, {}).update({(e.kind, e.slot): e for e in attached})
+    # With nothing beside it, `x.w_0` may be the master of x or a weight. The rules tell which.
+    for key in [key for key in found if key.endswith(".w_0") and OWN in found[key]]:
+        found.setdefault(key.removesuffix(".w_0"), {_LONE_MASTER: found[key][OWN]})
+    return found
+
+
+def shaped_alike(entries: Mapping[Slot, Entry]) -> dict[Slot, Entry]:
+    """The weight, and the attached tensors that have an element for each of the weight's."""
+    tensors = {
+        slot: entry
+        for slot, entry in entries.items()
+        if entry.is_tensor and (slot == OWN or not _COUNTER.fullmatch(str(entry.slot)))
+    }
+    if len(tensors) <= 1:
+        return tensors
+    model = tensors.get(OWN) or max(tensors.values(), key=lambda entry: entry.tensor.box.volume)
+    return {
+        slot: entry
+        for slot, entry in tensors.items()
+        if entry.tensor.shape == model.tensor.shape
+        and (entry.kind is not Kind.OPTIMIZER or entry.tensor.dtype in CASTABLE)
+    }
+
+
+def bundle_of(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> Bundle:
+    alike = shaped_alike(entries)
+    shape = next((entry.tensor.shape for entry in alike.values()), None)
+    moving, copied, obstacle = {}, {}, None
+    for slot, entry in entries.items():
+        strand = Strand(entry, entry.content, entry.shards, (entry.name,))
+        if slot in alike:
+            moving[slot] = strand
+            continue
+        copied[slot] = strand
+        if slot == OWN:
+            obstacle = f"{key} is not a tensor, so it can only be renamed or removed."
+        elif not _is_scalar(entry, scalar):
+            held = f" ({entry.tensor.dtype} {list(entry.tensor.shape)})" if entry.is_tensor else ""
+            obstacle = (
+                f"{entry.name}{held} cannot follow {key}, since it does not hold a plain number "
+                f"for each of its elements. {WEIGHTS_ALONE}"
+            )
+    return Bundle(shape, moving, copied, obstacle)
+
+
+def entry_of(key: str, slot: Slot, strand: Strand, shards: Sequence[Shard]) -> Entry:
+    old = strand.entry
+    if slot in (OWN, _LONE_MASTER):
+        name = key if slot == OWN else f"{key}.w_0"
+        return Entry(
+            name, old.kind, strand.content, shards, old.place if name == old.name else None
+        )
+    entry = old.following(key, strand.content)
+    return entry if entry.shards is shards else entry._replace(shards=shards)
+
+
+def _is_scalar(entry: Entry, scalar: ScalarReader) -> bool:
+    if entry.is_tensor:
+        return entry.tensor.box.volume == 1
+    return bool(_COUNTER.fullmatch(str(entry.slot))) or scalar(entry) is not None

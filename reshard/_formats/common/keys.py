@@ -1,0 +1,260 @@
+"""Telling weights, optimizer state and other values apart by the keys that trainers give them."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from reshard._core.checkpoint import Entry, KeyPath, Kind, Nesting, Place, Saved, Tree, dotted
+from reshard._core.graph import Node
+from reshard._core.optimizer import MASTER
+from reshard._core.shards import Shard
+
+_WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+_MODEL = re.compile(
+    r"(model|module|net|network)(_?state(_dict)?|_sd|_?0)?|state_dict|weights|params"
+)
+_OPTIMIZER = re.compile(r"(.*[._])?(optim\w*|opt(_\w+)?)", re.IGNORECASE)
+EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
+TRAINER_STATE = re.compile(
+    r".*(rng|random|sched|loader|train_?state|trainer|loops|callbacks).*"
+    r"|.*(?<!re)(?<!up)(?<!down)(?<!geo)(sampler|scaler|metric).*",
+    re.IGNORECASE,
+)
+_NO_MODEL = re.compile(f"{TRAINER_STATE.pattern}|{EMA.pattern}", re.IGNORECASE)
+PARAMETER = re.compile(r"(.*[._])?(weight|bias)")
+_SURE_SLOTS = re.compile(
+    r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg"
+    r"|(moment[12]?(_max)?|beta[12]_pow_acc|velocity|inf_norm)_\d+"
+)
+_INTERNAL_STATE = re.compile(
+    r"(.+\.[wb]_\d+)(?:_fp32_master_\d+)?_((?:moment[12]?(?:_max)?|beta[12]_pow_acc|velocity)_\d+)"
+)
+"""Paddle's plain `optimizer.state_dict()`, which names no weight of the model."""
+_MASTER_SLOTS = (MASTER, "w_0")
+_MASTERS_FOLDER = "master_weight"
+
+
+class Item(NamedTuple):
+    """Something stored, before it is known what it is."""
+
+    place: Place
+    content: Node | Saved | Tree
+    shards: Sequence[Shard] = ()
+
+
+class _State(NamedTuple):
+    container: KeyPath
+    flat: str | None
+    parameter: str
+    slot: str
+
+
+def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
+    paths = _paths(items)
+    tensors = [at for at, item in enumerate(items) if isinstance(item.content, Node)]
+    states = _torch_states(paths) | _suffixed_states(items, paths, tensors)
+    settings = {state.container[:-1] for state in states.values() if state.flat is None} - {()}
+    candidates = {
+        at: paths[at] for at in tensors if at not in states and not _is_setting(paths[at], settings)
+    }
+    parameters = {state.parameter for state in states.values()}
+    container, names = _weights(candidates, parameters, _NO_MODEL)
+    if not any(map(PARAMETER.fullmatch, names.values())):  # The model may be in a `train_state`.
+        wider = _weights(candidates, parameters, EMA)
+        container, names = (
+            wider if any(map(PARAMETER.fullmatch, wider[1].values())) else (container, names)
+        )
+    shapes = {name: getattr(items[at].content, "shape", None) for at, name in names.items()}
+
+    entries: dict[str, Entry] = {}
+    for at in sorted(range(len(items)), key=lambda at: (at not in names, at not in states)):
+        place, content, shards = items[at]
+        kind, name, parameter, slot = Kind.OTHER, place.key, None, None
+        if at in names:
+            kind, name = Kind.WEIGHT, names[at]
+        elif at in states:
+            kind, (*_, parameter, slot) = Kind.OPTIMIZER, states[at]
+            name = f"{parameter}.{slot}"
+        elif at in candidates and len(paths[at]) > 1:
+            copied = unwrapped(str(paths[at][-1]))
+            if shapes.get(copied) == getattr(content, "shape", ()):
+                parameter, slot = copied, dotted(paths[at][:-1])
+        name = _unused(name, place, entries)
+        entries[name] = Entry(name, kind, content, shards, place, parameter, slot)
+    return list(entries.values()), _nesting(container, states.values(), entries.values())
+
+
+def unwrapped(name: str) -> str:
+    if "_mod" not in name:
+        return name
+    return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
+
+
+def _unused(name: str, place: Place, taken: Collection[str]) -> str:
+    for choice in (name, place.key, f"{place.folder}/{place.key}"):
+        if choice not in taken:
+            return choice
+    return _unused(f"{name}'", place, taken)
+
+
+def _within(path: KeyPath, containers: Iterable[KeyPath]) -> bool:
+    return any(path[: len(container)] == container for container in containers)
+
+
+def _is_setting(path: KeyPath, optimizers: Iterable[KeyPath]) -> bool:
+    """An optimizer's dict may also hold the model."""
+    inside = (path[len(root) :] for root in optimizers if path[: len(root)] == root)
+    return any(len(rest) < 2 or rest[0] != "model" for rest in inside)
+
+
+def _nesting(weights: KeyPath, states: Iterable[_State], entries: Iterable[Entry]) -> Nesting:
+    first = next(iter(states), _State((), "", "", ""))
+    folders: dict[str, str] = {}
+    for entry in entries:
+        if entry.kind is not Kind.OTHER and entry.place is not None:
+            folders.setdefault(entry.slot or "", entry.place.folder)
+    return Nesting(weights, first.container, first.flat, folders)
+
+
+def _paths(items: Sequence[Item]) -> list[KeyPath]:
+    """Each item's path. Where a format should record it and does not, only sure signs count."""
+    unknown = [item.place.key for item in items if item.place.path is None]
+    guessed: dict[str, KeyPath] = {}
+    for key in unknown:
+        root, found, rest = key.partition(".state.")
+        if found and "." in rest and _OPTIMIZER.fullmatch(root):
+            guessed[key] = (*root.split("."), "state", *rest.rsplit(".", 1))
+    keys = [key for key in unknown if key not in guessed]
+    parameters = {unwrapped(str(path[-2])) for path in guessed.values()}
+    if prefix := _container_prefix(keys, parameters):
+        for key in keys:
+            if key.startswith(prefix):
+                guessed[key] = (*prefix.split(".")[:-1], key[len(prefix) :])
+    return [item.place.path or guessed.get(item.place.key) or (item.place.key,) for item in items]
+
+
+def _container_prefix(keys: Sequence[str], parameters: Collection[str]) -> str:
+    """`model.` may be a container, or the start of the parameters' own names."""
+    if parameters:
+        sample = min(parameters)
+        found = [name for key in keys if (name := unwrapped(key)).endswith(sample)]
+        prefix = min(found, key=len, default=sample)[: -len(sample)]
+        return prefix if prefix.endswith(".") else ""
+    weights = [unwrapped(key) for key in keys if PARAMETER.fullmatch(key)]
+    for prefix in ("app.model.", "state_dict.", "model."):
+        inside = [key[len(prefix) :] for key in weights if key.startswith(prefix)]
+        is_sure = prefix != "model." or any(n.startswith(("model.", "lm_head.")) for n in inside)
+        if inside and len(inside) == len(weights) and is_sure:
+            return prefix
+    return ""
+
+
+def _torch_states(paths: Sequence[KeyPath]) -> dict[int, _State]:
+    """`<root>.state.<name>.<slot>`, nested or with the last three as one key."""
+    roots = {
+        path[:depth]
+        for path in paths
+        for depth, key in enumerate(path)
+        if isinstance(key, str) and key.startswith("param_groups")
+    }
+
+    def is_root(root: KeyPath) -> bool:
+        return root in roots or any(_OPTIMIZER.fullmatch(str(key)) for key in root[-2:])
+
+    states = {}
+    for at, path in enumerate(paths):
+        last = str(path[-1])
+        for depth in range(len(path) - 2):
+            if path[depth] == "state" and is_root(path[:depth]):
+                parameter, slot = unwrapped(str(path[depth + 1])), dotted(path[depth + 2 :])
+                states[at] = _State(path[: depth + 1], None, parameter, slot)
+                break
+        else:
+            if last.startswith("state.") and last.count(".") > 1 and is_root(path[:-1]):
+                parameter, _, slot = last.removeprefix("state.").rpartition(".")
+                states[at] = _State(path[:-1], "state.", unwrapped(parameter), slot)
+    return states
+
+
+def _suffixed_states(
+    items: Sequence[Item], paths: Sequence[KeyPath], tensors: Sequence[int]
+) -> dict[int, _State]:
+    """`<name>.<slot>` as one key, as in Paddle's checkpoints and in safetensors files."""
+    lasts = {at: str(paths[at][-1]) for at in tensors}
+    split = {
+        at: last.rpartition(".") for at, last in lasts.items() if not last.startswith("state.")
+    }
+    sure = {slot for slot in {slot for _, _, slot in split.values()} if _SURE_SLOTS.fullmatch(slot)}
+    trained = {name for name, _, slot in split.values() if slot in sure and name}
+    present = set(lasts.values())
+    internal = {at: _INTERNAL_STATE.fullmatch(last) for at, last in lasts.items() if "_0_" in last}
+    return {
+        at: _State(paths[at][:-1], "", found[1], found[2])
+        for at, found in internal.items()
+        if found
+    } | {
+        at: _State(paths[at][:-1], "", unwrapped(name), slot)
+        for at, (name, _, slot) in split.items()
+        if (name in trained and f"{name}.{slot}" not in trained)
+        # Paddle's internal names also end in .w_0, where it just means weight.
+        or (
+            slot in _MASTER_SLOTS and (name in present or items[at].place.folder == _MASTERS_FOLDER)
+        )
+    }
+
+
+def _weights(
+    candidates: dict[int, KeyPath], parameters: Collection[str], barred: re.Pattern[str]
+) -> tuple[KeyPath, dict[int, str]]:
+    """The model's container, and the name of each weight."""
+    container = _model_container(list(candidates.values()), parameters, barred)
+    if container is None:
+        inside = {
+            at: path
+            for at, path in candidates.items()
+            if not any(barred.fullmatch(str(key)) for key in path[:-1])
+        }
+    elif container:
+        inside = {
+            at: p[len(container) :] for at, p in candidates.items() if _within(p, [container])
+        }
+    else:
+        inside = {at: path for at, path in candidates.items() if len(path) == 1}
+    return container or (), {at: unwrapped(dotted(path)) for at, path in inside.items()}
+
+
+def _model_container(
+    paths: Sequence[KeyPath], parameters: Collection[str], barred: re.Pattern[str]
+) -> KeyPath | None:
+    """None if there are several models, whose weights then keep their containers as prefixes."""
+    parents = Counter(path[:-1] for path in paths)
+    if list(parents) == [()]:
+        return ()
+    usable = [p for p in parents if not any(barred.fullmatch(str(key)) for key in p)]
+    with_parameters = {
+        path[:-1]
+        for path in paths
+        if PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in parameters
+    }
+    named = {
+        parent[: depth + 1]
+        for parent in usable
+        for depth, key in enumerate(parent)
+        if _MODEL.fullmatch(str(key))
+        if not (depth and () in with_parameters)  # Such as a teacher's, beside the model itself.
+    }
+    if named:
+        depth = min(map(len, named))
+        highest = [container for container in named if len(container) == depth]
+        if len(highest) > 1:
+            return None
+        # A chain such as {"state_dict": {"module": ...}} is one container.
+        inner = [parent for parent in parents if _within(parent, highest)]
+        return inner[0] if len(inner) == 1 and inner[0] in named else highest[0]
+    models = [parent for parent in usable if parent in with_parameters]
+    if len(models) == 1:
+        return models[0]
+    if () in models and all(_MODEL.fullmatch(str(other[-1])) for other in models if other):
+        return ()
+    return () if () in parents and not models else None

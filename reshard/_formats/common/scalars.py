@@ -1,0 +1,88 @@
+"""Single numbers that checkpoints keep as tensors, such as a step count."""
+
+import struct
+from collections.abc import Hashable
+from operator import mul
+from typing import Any
+
+from reshard._containers.pickles.inert import Record, Tensor
+from reshard._core.checkpoint import Entry
+from reshard._core.dtypes import BFLOAT16
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
+from reshard._core.graph import LazyView, Node, View
+from reshard._formats.common.trees import value_of
+from reshard._storage.reader import Reader
+
+_CODES = {
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "bfloat16": "f",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+}
+_NUMPY_CODES = {"f4": "f", "f8": "d", "i4": "i", "i8": "q"}
+_MOST_STEPS = 1 << 53
+
+
+def plain(value: Any, reader: Reader) -> Any:
+    """A number as Python's own, if it is a tensor or numpy scalar; any other value as it is."""
+    if isinstance(value, Tensor) and value.node.box.volume == 1:
+        number = _element(value.node, reader)
+        return value if number is None else number
+    if isinstance(value, Record) and value.origin.name == "scalar" and len(value.args) == 2:
+        dtype, content = value.args
+        code = _NUMPY_CODES.get(str(next(iter(getattr(dtype, "args", ())), "")))
+        if code and isinstance(content, bytes) and len(content) == struct.calcsize(code):
+            return struct.unpack(f"<{code}", content)[0]
+    return value
+
+
+def scalar_of(reader: Reader, entry: Entry) -> Hashable | None:
+    """None for an entry that is no single value."""
+    try:
+        value = plain(value_of(entry, reader), reader)
+    except CheckpointError:
+        return None  # Whoever reads the value itself reports the damage.
+    return repr(value) if isinstance(value, int | float | str | None) else None
+
+
+def number_in(entry: Entry, reader: Reader) -> float:
+    number = plain(value_of(entry, reader), reader)
+    if type(number) not in (int, float):
+        raise CheckpointError(f"{entry.name} should be one number, but is not. {WEIGHTS_ALONE}")
+    result: float = number
+    return result
+
+
+def is_step(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _MOST_STEPS
+
+
+def count_in(entry: Entry, reader: Reader) -> int:
+    number = number_in(entry, reader)
+    if not is_step(number) or number % 1:
+        raise CheckpointError(
+            f"{entry.name} is {number}, which is no count of steps. {WEIGHTS_ALONE}"
+        )
+    return int(number)
+
+
+def _element(node: Node, reader: Reader) -> float | None:
+    [copy] = node.copies(node.box)
+    leaf = copy.leaf
+    view = leaf.unpack(leaf, reader.window(leaf.span)) if isinstance(leaf, LazyView) else leaf
+    if not isinstance(view, View) or view.dtype.name not in _CODES:
+        return None
+    start = view.offset + sum(map(mul, copy.source, view.strides))
+    content = reader.window(view.span).read(start, view.dtype.itemsize)
+    if view.dtype == BFLOAT16:
+        content = b"\0\0" + content
+    number: float = struct.unpack(f"<{_CODES[view.dtype.name]}", content)[0]
+    return number

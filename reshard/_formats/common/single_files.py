@@ -1,0 +1,87 @@
+"""Reading a file that holds whole tensors, in any of the three containers."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from reshard._containers.pickles.inert import Record, Tensor
+from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._containers.torch_load import is_torch_file, load_torch
+from reshard._core.checkpoint import Checkpoint, Tree
+from reshard._core.errors import CheckpointError
+from reshard._core.spans import Window, start_of
+from reshard._formats.common.headers import WithHeader
+from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.trees import flatten
+from reshard._formats.contract import Source
+from reshard._formats.paddle.saved import load_saved
+
+_SHARDED_TYPES = ("DTensor", "ShardedTensor")
+
+
+def first_bytes(source: Source) -> bytes:
+    """The start of the file that SRC names; nothing if SRC is a folder."""
+    if source.file is None:
+        return b""
+    window = source.reader.open(source.path(source.file))
+    return start_of(window, 32)
+
+
+def load_tree(window: Window) -> Any:
+    """The file's content, with `Tensor` leaves."""
+    start, file = start_of(window, 32), window.span.file
+    if is_torch_file(start):
+        return load_torch(window)
+    if is_safetensors(start) or file.endswith(".safetensors"):
+        tensors, header = read_safetensors(window)
+        root = WithHeader((name, Tensor(view)) for name, view in tensors.items())
+        root.header = header
+        return root
+    if start.startswith(b"\x80") and not file.endswith((".pt", ".pth", ".bin")):
+        return load_saved(window).root
+    return load_torch(window)
+
+
+def read_single_file(source: Source, file: str) -> Checkpoint:
+    source_files = SourceFiles(source)
+    root = load_tree(source_files.index(file))
+    return tree_checkpoint(source_files, file, root)
+
+
+def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoint:
+    path = source_files.source.path(file)
+    if isinstance(root, Record):
+        raise CheckpointError(
+            f"{path} holds a whole {root.origin} object, not a state dict. "
+            "Save its state_dict() instead."
+        )
+    if not isinstance(root, dict | list):
+        raise CheckpointError(f"{path} holds a single value, not a state dict.")
+    items, empty_containers = flatten(
+        root if isinstance(root, dict) else dict(enumerate(root)), file
+    )
+    refuse_wrapped_tensors(items, path)
+    entries, nesting = classify(items)
+    nesting = replace(nesting, empty_containers=empty_containers)
+    return source_files.checkpoint(
+        entries,
+        nesting,
+        owns_folder=source_files.source.file is None,
+        header=root.header if isinstance(root, WithHeader) else None,
+    )
+
+
+def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
+    """Such a tensor would pass for an other value, and the weights would be silently incomplete."""
+    for item in items:
+        value = item.content.root if isinstance(item.content, Tree) else None
+        if isinstance(value, Record) and value.origin.name.startswith("_rebuild_"):
+            named = [getattr(argument, "origin", None) for argument in value.args[1:2]]
+            kind = named[0].name if named and named[0] else value.origin.name
+            advice = (
+                "which is one rank's part. Pass the folder with the files of all ranks"
+                if kind in _SHARDED_TYPES
+                else "which reshard does not read. Save it as a plain dense tensor"
+            )
+            raise CheckpointError(f"{path}: {item.place.key} is a {kind}, {advice}.")

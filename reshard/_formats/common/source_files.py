@@ -1,0 +1,122 @@
+"""A reader's record of the files that it uses and of the damage that it finds."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from reshard._core.box import Shape
+from reshard._core.checkpoint import Checkpoint, Entry, Nesting
+from reshard._core.dtypes import DType
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.facts import SourceInfo
+from reshard._core.graph import Damaged, Node
+from reshard._core.shards import Shard, assemble
+from reshard._core.spans import Span, Window
+from reshard._formats.contract import Source
+from reshard._storage.links import stays_inside
+from reshard._storage.reader import absence
+
+T = TypeVar("T")
+
+
+class _Damage(NamedTuple):
+    reason: str
+    keys: dict[str, None]
+
+
+class SourceFiles:
+    """File names are relative to the checkpoint's folder."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.sizes: dict[str, int] = {}
+        self._paths: dict[str, tuple[str, int | None]] = {}
+        self._damage: dict[str, _Damage] = {}
+        self._parsed: dict[Any, Any] = {}
+
+    def index(self, name: str) -> Window:
+        """A file without which nothing can be read."""
+        self._find(name)
+        return self.source.reader.open(self.source.path(name))
+
+    def span(self, name: str, offset: int, length: int, key: str) -> Span | None:
+        """The bytes that an index gives for `key`, or None if the file does not have them."""
+        path, size = self._paths.get(name) or self._find(name)
+        if size is not None and offset + length <= size:
+            return Span(path, offset, length)
+        short = f"{path} has {size or 0:,} bytes, but {key} ends at byte {offset + length:,}."
+        self.damage(name, f"{short} Copy the file again." if size else absence(path, size), key)
+        return None
+
+    def parsed(self, name: str, parse: Callable[[Window], T], key: str = "") -> T | None:
+        """What `parse` makes of a data file, found once. None if the file is damaged."""
+        if name not in self._parsed:
+            self._parsed[name] = self.parsed_once(name, parse)
+        result: T | None = self._parsed[name]
+        if result is None and key:
+            self._damage[name].keys[key] = None
+        return result
+
+    def parsed_once(self, name: str, parse: Callable[[Window], T]) -> T | None:
+        """As `parsed`, but the result is not kept."""
+        path, _ = self._find(name)
+        try:
+            return parse(self.source.reader.open(path))
+        except CheckpointError as error:
+            self.damage(name, str(error))
+            return None
+
+    def damage(self, subject: str, reason: str, key: str = "") -> None:
+        """Only the first reason about one subject is kept, with all the keys that it costs."""
+        keys = self._damage.setdefault(subject, _Damage(reason, {})).keys
+        if key:
+            keys[key] = None
+
+    def mixed_saves(self, name: str, step: object, other: str, other_step: object) -> None:
+        self.damage(
+            name,
+            f"{self.source.path(name)} is of step {step}, but {other} of step {other_step}. The "
+            "files come from different saves: copy one checkpoint again, into an empty folder.",
+        )
+
+    @property
+    def named(self) -> set[str]:
+        """The files that were found, and those that an index names but that are missing."""
+        return {*self.sizes, *self._paths}
+
+    def lost(self, subject: str, dtype: DType, shape: Shape) -> Damaged:
+        return Damaged(dtype, shape, self._damage[subject].reason)
+
+    def cost(self, key: str, dtype: DType, shape: Shape) -> Damaged:
+        """A tensor that lacks a part because of the first damage that was found."""
+        subject = next(iter(self._damage), key)
+        self.damage(subject, f"A part of {key} is in no file.", key)
+        return self.lost(subject, dtype, shape)
+
+    def tensor(self, key: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
+        try:
+            return assemble(key, dtype, shape, shards)
+        except CheckpointError as error:
+            self.damage(f"tensor {key}", str(error))
+            return Damaged(dtype, shape, str(error))
+
+    def checkpoint(self, entries: Iterable[Entry], nesting: Nesting, **facts: Any) -> Checkpoint:
+        """Finish reading. `facts` are fields of `SourceInfo`."""
+        problems = tuple(
+            f"{reason} Affected: {some_of(keys)}." if keys else reason
+            for reason, keys in self._damage.values()
+        )
+        source = SourceInfo(self.source.folder, self.sizes, problems=problems, **facts)
+        return Checkpoint({entry.name: entry for entry in entries}, source, nesting)
+
+    def _find(self, name: str) -> tuple[str, int | None]:
+        if not stays_inside(name) or "\0" in name or not name:
+            raise CheckpointError(
+                f"The index in {self.source.folder} names the file {name!r}, which lies outside "
+                "that folder. Do not trust this checkpoint."
+            )
+        path = self.source.path(name)
+        size = self.source.reader.size_of(path)
+        if size is not None:
+            self.sizes[name] = size
+        self._paths[name] = path, size
+        return path, size

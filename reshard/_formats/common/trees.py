@@ -1,0 +1,177 @@
+"""Between a saved tree of dicts and lists, and the items at its leaves."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from reshard._containers.pickles.inert import Ordered, Tensor
+from reshard._containers.torch_load import load_torch
+from reshard._core.checkpoint import (
+    Checkpoint,
+    Entry,
+    IntegerKey,
+    KeyPath,
+    Kind,
+    Nesting,
+    Place,
+    Saved,
+    Tree,
+    dotted,
+)
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import Node, View
+from reshard._core.shards import sole_shard
+from reshard._formats.common.keys import Item
+from reshard._storage.reader import Reader
+
+_DEEPEST = 64
+_MOST_LEAVES = 10_000_000
+_MOST_REPEATS = 50_000
+_CONTAINER_TYPES = frozenset((dict, Ordered, list))
+_TAKEN_FROM_LISTS = frozenset((dict, Ordered, Tensor))
+
+TRAINER_NESTING = Nesting(("model",), ("optimizer", "state"))
+"""What torch's `get_state_dict` is commonly saved under."""
+
+
+def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
+    """List the leaves of a file's tree, with an empty copy of each container.
+
+    As in torch's DCP, a list is one value unless it holds tensors or dicts.
+    """
+    items: list[Item] = []
+    empty_containers: dict[KeyPath, Any] = {}
+    views: dict[Any, Node] = {}
+    _require_within_limits(root, file)
+    for path, leaf in _leaves(root, (), empty_containers):
+        place = Place(dotted(path), path)
+        if not isinstance(leaf, Tensor):
+            items.append(Item(place, Tree(leaf)))
+            continue
+        node = leaf.node
+        if isinstance(node, View):  # Tied weights become one node, so that they stay tied.
+            node = views.setdefault(
+                (node.dtype, node.shape, node.span, node.offset, node.strides), node
+            )
+        items.append(Item(place, node, sole_shard(file, node)))
+    return items, empty_containers
+
+
+def _require_within_limits(root: Any, file: str) -> None:
+    """Checked first, since a leaf may take one byte in the file, but its item takes hundreds."""
+    visits: Counter[int] = Counter()
+    leaves, repeats, pending = 1, 0, [(root, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if not _is_container(value):
+            continue
+        visits[id(value)] += 1
+        leaves += len(value) - 1
+        if visits[id(value)] > 2:  # A few bytes can repeat a value endlessly.
+            repeats += len(value)
+        if depth >= _DEEPEST:
+            raise CheckpointError(f"{file} nests its values more than {_DEEPEST} deep.")
+        if repeats > _MOST_REPEATS:
+            raise CheckpointError(
+                f"{file} repeats its own values more than {_MOST_REPEATS:,} times."
+            )
+        if leaves > _MOST_LEAVES:
+            raise CheckpointError(f"{file} holds more than {_MOST_LEAVES:,} values.")
+        children = value.values() if isinstance(value, dict) else value
+        if not _CONTAINER_TYPES.isdisjoint(map(type, children)):
+            pending += ((c, depth + 1) for c in children if type(c) in _CONTAINER_TYPES)
+
+
+def _is_container(value: Any) -> bool:
+    if type(value) is list:
+        return not _TAKEN_FROM_LISTS.isdisjoint(map(type, value))
+    return isinstance(value, dict) and bool(value)
+
+
+def _leaves(
+    value: Any, path: KeyPath, empty_containers: dict[KeyPath, Any]
+) -> Iterator[tuple[KeyPath, Any]]:
+    children: Iterable[tuple[Any, Any]]
+    if isinstance(value, dict) and (value or not path):
+        empty_containers[path] = Ordered((), value.attributes) if isinstance(value, Ordered) else {}
+        children = ((IntegerKey(k) if type(k) is int else k, v) for k, v in value.items())
+    elif _is_container(value):
+        empty_containers[path], children = [], enumerate(value)
+    else:
+        yield path, value
+        return
+    for key, child in children:
+        yield from _leaves(child, (*path, key), empty_containers)
+
+
+def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[KeyPath, Any]) -> Any:
+    """The tree with these leaves. Without a shell, a container of positions 0..n is a list."""
+    containers: dict[KeyPath, dict[Any, Any]] = {(): {}}
+    for path, leaf in leaves:
+        for depth in range(1, len(path) + 1):
+            parent, key = containers[path[: depth - 1]], path[depth - 1]
+            is_leaf = depth == len(path)
+            if key in parent and (is_leaf or path[:depth] not in containers):
+                raise ConversionError(f"Two values would be saved as {dotted(path[:depth])}.")
+            parent[key] = leaf if is_leaf else containers.setdefault(path[:depth], {})
+    done: Any = None
+    for path in sorted(containers, key=len, reverse=True):
+        children, shell = containers[path], empty_containers.get(path)
+        is_dict = isinstance(shell, dict) or IntegerKey in map(type, children)
+        done = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
+        if isinstance(shell, Ordered):
+            done = Ordered(done.items(), shell.attributes)
+        elif not is_dict and children and set(children) == set(range(len(children))):
+            done = [children[position] for position in range(len(children))]
+        if path:
+            containers[path[:-1]][path[-1]] = done
+    return done
+
+
+def value_of(entry: Entry, reader: Reader) -> Any:
+    """An entry as the leaf of a tree that an emitter can write."""
+    if isinstance(entry.content, Saved):
+        return load_torch(reader.window(entry.content.span))
+    if isinstance(entry.content, Tree):
+        return entry.content.root
+    return Tensor(entry.content, name=entry.name)
+
+
+def tree_of(entries: Iterable[Entry], nesting: Nesting, reader: Reader) -> Any:
+    """Each entry in its place."""
+    leaves = [(nesting.place_of(e).path or (e.name,), value_of(e, reader)) for e in entries]
+    return rebuild(leaves, nesting.empty_containers)
+
+
+def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
+    """The entries placed under `model` and `optimizer`, whatever containers they came from."""
+    old, entries = checkpoint.nesting, []
+    for entry in checkpoint.entries.values():
+        path = old.place_of(entry).path or (entry.name,)
+        if entry.kind is not Kind.OTHER:
+            entries.append(entry._replace(place=None))
+            continue
+        if entry.place is not None and entry.name == f"{entry.place.folder}.{entry.place.key}":
+            path = (entry.place.folder, *path)  # Each rank's folder has a value of this key.
+        elif old.is_optimizer_setting(entry):
+            path = ("optimizer", *path[len(old.optimizer_root) :])
+        elif old.weights and path[: len(old.weights)] == old.weights:
+            path = ("model", *path[len(old.weights) :])
+        entries.append(entry._replace(place=Place(dotted(path), path)))
+    nesting = TRAINER_NESTING
+    if old.flat_optimizer == "state.":
+        nesting = Nesting(("model",), ("optimizer",), old.flat_optimizer)
+    return replace(checkpoint.with_entries(entries), nesting=nesting)
+
+
+def by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:
+    """The folder with the weights comes last, so that its index is the last file to appear."""
+    folders: dict[str, list[Entry]] = {}
+    taken: dict[tuple[str, str], str] = {}
+    for entry in checkpoint.entries.values():
+        key, _, folder = checkpoint.nesting.place_of(entry)
+        if (other := taken.setdefault((folder, key), entry.name)) != entry.name:
+            raise ConversionError(f"{other} and {entry.name} would both be saved as {key}.")
+        folders.setdefault(folder, []).append(entry)
+    return dict(sorted(folders.items(), key=lambda f: any(e.kind is Kind.WEIGHT for e in f[1])))

@@ -1,0 +1,25 @@
+"""How DeepSpeed keeps optimizer state."""
+
+from functools import partial
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.optimizer import OptimizerInfo
+from reshard._formats.common.optimizer_export import export_with_one_step
+from reshard._formats.contract import Framework
+from reshard._formats.deepspeed.model_states import origin_of
+from reshard._storage.reader import Reader
+
+
+def _read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
+    origin = origin_of(checkpoint)
+    return origin.training if origin else OptimizerInfo(None)
+
+
+DEEPSPEED = Framework(
+    "deepspeed",
+    _read_optimizer,
+    partial(export_with_one_step, widens_weights=True),
+    keeps_one_step=True,
+    keeps_parameter_order=True,
+    saves_beside_merged=True,
+)

@@ -1,0 +1,60 @@
+"""Finding a model's `config.json`."""
+
+from reshard._containers.json_files import read_object
+from reshard._core.errors import CheckpointError, Error
+from reshard._core.facts import ModelConfig
+from reshard._formats.contract import Source
+from reshard._formats.folders.diagnosis import foreign_file
+from reshard._storage import files
+from reshard._storage.reader import absence
+
+CONFIG = "config.json"
+
+
+def find_config(source: Source, given_source: str, given: str | None) -> ModelConfig | None:
+    if given is not None:
+        path = files.join(given, CONFIG) if files.is_folder(given) else given
+        if files.file_size(path) is None:
+            raise CheckpointError(f"--config: {path} does not exist.")
+        return ModelConfig(read_object(path, source.reader), path)
+    for folder in folders_for_side_files(source.folder, given_source):
+        path = files.join(folder, CONFIG)
+        try:
+            size = files.file_size(path)
+        except Error:
+            continue  # The user may have no right to a folder that they did not name.
+        if size is None:
+            if files.link_target(path) is not None:
+                raise CheckpointError(absence(path, None))
+            continue
+        try:
+            values = read_object(path, source.reader)
+        except CheckpointError as error:
+            raise CheckpointError(
+                foreign_file(Source(folder, source.reader), [CONFIG]) or str(error)
+            ) from error
+        # Many programs call their settings config.json.
+        if folder == source.folder or "model_type" in values or "architectures" in values:
+            return ModelConfig(values, path)
+    return None
+
+
+def folders_for_side_files(folder: str, given_source: str) -> list[str]:
+    """The checkpoint's folder, its `huggingface/`, then the trainer's folders above."""
+    folders = [folder, files.join(folder, "huggingface")]
+    if files.is_folder(given_source):
+        while folder.startswith(given_source + "/"):
+            folder = files.parent(folder)
+            folders.append(folder)
+    return [*folders, files.parent(folder)]
+
+
+def llama3_rope_scaling(factor: float) -> dict[str, object]:
+    """Trainers record only the factor. Llama 3 fixes the rest."""
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }

@@ -1,0 +1,268 @@
+"""From whatever path a user has at hand to the checkpoint that it means."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.collector import collector_paused
+from reshard._core.errors import CheckpointError, Error, some_of
+from reshard._core.output import STAGING
+from reshard._core.spans import start_of
+from reshard._formats.common.remarks import stored_remarks, with_remarks
+from reshard._formats.contract import Format, Source
+from reshard._formats.folders import diagnosis
+from reshard._formats.folders.configs import find_config, folders_for_side_files
+from reshard._formats.folders.saves import Preview
+from reshard._formats.hf import NUMBERED_PART
+from reshard._formats.registry import all_formats, format_named
+from reshard._storage import files, publications
+from reshard._storage.reader import Reader, absence
+
+MARKERS = ("latest", "latest_checkpointed_iteration.txt", "latest_universal", "refs/main")
+_LONGEST_MARKER = 1000
+_DEEPEST_SEARCH = 3
+_MOST_FOLDERS_SEARCHED = 2000
+_LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
+_NOT_WEIGHTS = re.compile(r"(training_args|scheduler|optimizer|scaler|rng_state.*)\.\w+")
+
+
+def read_checkpoint(
+    path: str,
+    reader: Reader,
+    format_name: str | None = None,
+    config: str | None = None,
+    layout_file: str | None = None,
+) -> Checkpoint:
+    formats = [format_named(format_name)] if format_name else None
+    if layout_file and not formats:
+        formats = [next(kind for kind in all_formats() if kind.needs_layout_file)]
+    found, source = locate(_source_at(path, reader, layout_file), formats)
+    if formats is None and found.is_plain and source.file is not None:
+        _refuse_part(source, source.file)
+    source = replace(source, config=find_config(source, path, config))
+    try:
+        with collector_paused():
+            checkpoint = found.claim(found.read(source))
+    except CheckpointError as error:
+        raise CheckpointError(diagnosis.explanation(source, str(error)) or str(error)) from error
+    if unfinished := publications.unfinished_destination(source.folder, checkpoint.source.files):
+        raise CheckpointError(diagnosis.unfinished_job(unfinished))
+    if checkpoint.source.problems and (
+        better := diagnosis.explanation(source, checkpoint.source.problems[0])
+    ):
+        checkpoint = checkpoint.with_source(problems=(better, *checkpoint.source.problems[1:]))
+    checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
+    checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
+    checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
+    if (inner := source.path(source.file or "")) != path and files.is_folder(path):
+        checkpoint = checkpoint.note(f"Reading {inner}")
+    return checkpoint
+
+
+def detected(source: Source, formats: Sequence[Format] | None = None) -> Format | None:
+    return next((found for found in formats or all_formats() if found.detect(source)), None)
+
+
+def is_stream(source: Source) -> bool:
+    return any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing)
+
+
+def lone_files(source: Source) -> list[str]:
+    """The files in a folder that are named like a whole model."""
+    return [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
+
+
+def whole_state_beside(
+    source: Source, formats: Sequence[Format] | None = None
+) -> tuple[Format, Source] | None:
+    """The Trainer saves rounded weights beside DeepSpeed's folder, which has the whole state."""
+    for marker in filter(source.listing.__contains__, ("latest", "latest_universal")):
+        inner = source.child(marked_folder(source, marker) or "")
+        if (found := detected(inner, formats)) and found.framework.saves_beside_merged:
+            return found, inner
+    return None
+
+
+def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, Source]:
+    if source.file is not None:
+        return _locate_file(source, source.file, formats), source
+    if is_stream(source):
+        raise CheckpointError(
+            f"{source.folder} is a delta stream, which holds changes, not weights. `reshard "
+            "inspect` lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the "
+            "weights."
+        )
+    candidates = _candidates(_without_additions(source), formats)
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        paths = [inner.path(inner.file or "") for _, inner in candidates]
+        raise CheckpointError(
+            f"{source.folder} holds {len(paths)} checkpoints and nothing says which is meant: "
+            f"{some_of(paths, 20)}. Pass one of them."
+        )
+    if reason := diagnosis.why_nothing(source):
+        raise CheckpointError(reason)
+    above = Source(files.parent(source.folder), source.reader)
+    if formats is None and (around := _quietly_detected(above)):
+        raise CheckpointError(
+            f"{source.folder} holds no checkpoint, but the folder above it holds a {around.name} "
+            "one."
+        )
+    wanted = f"{formats[0].name} " if formats else ""
+    other = detected(source) if formats else None
+    held = f"It has {some_of(source.listing, 5)}." if source.listing else "It is empty."
+    raise CheckpointError(
+        f"{source.folder} holds no {wanted}checkpoint. "
+        + (f"It looks like the format {other.name}." if other else held)
+    )
+
+
+def _source_at(path: str, reader: Reader, layout_file: str | None) -> Source:
+    found = files.info(path)
+    if found is None:
+        is_link = files.link_target(path) is not None
+        raise CheckpointError(absence(path, None) if is_link else f"{path} does not exist.")
+    if found.is_folder:
+        return Source(path, reader, layout_file=layout_file)
+    return Source(files.parent(path), reader, files.basename(path), layout_file=layout_file)
+
+
+def _locate_file(source: Source, file: str, formats: Sequence[Format] | None) -> Format:
+    found = detected(source, formats) or (formats[0] if formats else None)
+    if found is None:
+        _refuse_part(source, file)
+        start = source.reader.open(source.path(file))
+        raise CheckpointError(
+            diagnosis.foreign_file(source, [file])
+            or f"{source.path(file)} is not a checkpoint that reshard knows: it starts with "
+            f"{start_of(start, 16)!r}."
+        )
+    return found
+
+
+def _refuse_part(source: Source, file: str) -> None:
+    """One rank's file would pass for a smaller model."""
+    folder = source.folder
+    for _ in range(_DEEPEST_SEARCH):
+        for around in all_formats():
+            patterns = *around.data_files, *around.index_files, *around.companions
+            is_named_so = not around.is_plain and any(re.fullmatch(p, file) for p in patterns)
+            if is_named_so and _quietly_detected(Source(folder, source.reader)) is around:
+                raise CheckpointError(
+                    f"{files.join(folder, file)} is only a part of a {around.name} checkpoint. "
+                    f"Pass its folder, {folder}."
+                )
+        folder = os.path.abspath(folder) if files.basename(folder) in (".", "..") else folder
+        folder, file = files.parent(folder), f"{files.basename(folder)}/{file}"
+
+
+def _quietly_detected(source: Source) -> Format | None:
+    """The user may have no right to list a folder that they did not name."""
+    try:
+        return detected(source)
+    except Error:
+        return None
+
+
+def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[Format, Source]]:
+    """The checkpoints on the highest level that has any."""
+    level, unfinished = [source], list[str]()
+    for _ in range(_DEEPEST_SEARCH + 1):
+        unfinished += [f"{folder.folder}/" for folder in level if diagnosis.is_unfinished(folder)]
+        found = [one for folder in level for one in _in_folder(folder, formats, folder is source)]
+        # One file of a job that was stopped while it moved them in would pass for a model.
+        sure = [
+            (kind, inner)
+            for kind, inner in found
+            if inner.file is None or not inner.path(inner.file).startswith(tuple(unfinished))
+        ]
+        if found:
+            return found if sure and diagnosis.is_unfinished(source) else sure
+        level = [
+            folder.child(name)
+            for folder in level
+            for name, at in folder.listing.items()
+            if at.is_folder and not name.startswith(".")
+        ][:_MOST_FOLDERS_SEARCHED]
+    return []
+
+
+def _refuse_stand_in(source: Source) -> None:
+    """While a folder's checkpoint is being replaced, another model in it must not pass for that."""
+    if STAGING in source.listing and (awaited := publications.awaited_files(source.folder)):
+        is_still_marked = not awaited.isdisjoint(MARKERS) and _marked(source)
+        if not is_still_marked:
+            raise CheckpointError(diagnosis.unfinished_job(source.folder))
+    records = publications.DELTA_RECORDS
+    if records in source.listing and publications.DELTA_SWITCH in source.child(records).listing:
+        raise CheckpointError(diagnosis.unfinished_job(source.folder))
+
+
+def _without_additions(source: Source) -> Source:
+    """A job that stopped while it put a checkpoint beside a run's steps has left those whole."""
+    added = publications.added_fragments(source.folder) if STAGING in source.listing else set()
+    if not added or source.layout_file is not None:
+        return source
+    return Preview(source.folder, source.reader, gone=added)
+
+
+def _in_folder(
+    source: Source, formats: Sequence[Format] | None, is_named: bool
+) -> list[tuple[Format, Source]]:
+    if found := detected(source, formats):
+        whole_state = whole_state_beside(source, formats) if found.is_merged else None
+        return [whole_state or (found, source)]
+    if is_named:
+        _refuse_stand_in(source)
+    if marked := _marked(source):
+        return [locate(marked, formats)]
+    names = lone_files(source)
+    indexes = [name for name in names if name.endswith(".index.json")]
+    if not indexes and len(parts := list(filter(NUMBERED_PART.search, names))) == len(names) > 0:
+        raise CheckpointError(
+            f"{source.folder} has parts of a model ({some_of(parts)}), but not their index.json. "
+            "Copy the checkpoint again, with all its files."
+        )
+    lone = [replace(source, file=name) for name in indexes or names]
+    beside = [(found, file) for file in lone if (found := detected(file, formats))]
+    if not beside:
+        return []
+    folders = [source.child(name) for name, at in source.listing.items() if at.is_folder]
+    return beside + [(found, inner) for inner in folders if (found := detected(inner, formats))]
+
+
+def _marked(source: Source) -> Source | None:
+    """The checkpoint that a run folder's marker, or a Hub cache's main branch, points to."""
+    for marker in MARKERS:
+        if marker == "latest" and files.is_folder(source.path(marker)):
+            return source.child(marker)
+        if folder := marked_folder(source, marker):
+            return source.child(folder)
+        if tag := _tag(source, marker):
+            raise CheckpointError(
+                f"{source.path(marker)} names {tag!r}, but {source.folder} has no such checkpoint. "
+                "Pass the folder of the one that you want."
+            )
+    return None
+
+
+def marked_folder(source: Source, marker: str) -> str | None:
+    tag = _tag(source, marker).rstrip("/").rpartition("/")[2]  # Some trainers write a whole path.
+    if not tag.strip("."):
+        return None
+    names = [tag, f"snapshots/{tag}", f"global_step_{tag}"]
+    if tag.isascii() and tag.isdigit():
+        names.append(f"iter_{int(tag):07d}")
+    return next((name for name in names if files.is_folder(source.path(name))), None)
+
+
+def _tag(source: Source, marker: str) -> str:
+    path = source.path(marker)
+    if not 0 < (size := files.file_size(path) or 0) <= _LONGEST_MARKER:
+        return ""
+    content = source.reader.open(path).read(0, size)
+    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()

@@ -1,0 +1,55 @@
+"""Telling a run folder, whose subfolders are steps, from a folder with one checkpoint."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reshard._containers.safetensors import is_safetensors
+from reshard._containers.torch_load import is_torch_file
+from reshard._formats.common.single_files import first_bytes
+from reshard._formats.contract import Source
+from reshard._formats.folders.discovery import detected, lone_files
+from reshard._storage import files
+
+_STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
+_DEEPEST = 3
+
+
+def step_folders(run: Source) -> Iterator[str]:
+    """Whatever it is called, a folder is a step if a trainer's files lie in it or below it.
+
+    A Hugging Face model counts only under a number, since it may be an export of the one step.
+    """
+    for name in _subfolders(run):
+        is_numbered = any(map(str.isdigit, name))
+        if _STEP_FOLDER.fullmatch(name) or _holds_checkpoint(run.child(name), is_numbered, 1):
+            yield name
+
+
+def model_files(folder: Source) -> list[str]:
+    """The files that are named like a whole model, and that start like one."""
+    names = [name for name in lone_files(folder) if folder.listing[name].size]
+    starts = ((name, first_bytes(replace(folder, file=name))) for name in names)
+    return [name for name, start in starts if is_safetensors(start) or _is_pickled(start)]
+
+
+def _is_pickled(start: bytes) -> bool:
+    return is_torch_file(start) or start.startswith(b"\x80")
+
+
+def _holds_checkpoint(folder: Source, counts_exports: bool, depth: int) -> bool:
+    if not files.may_list(folder.folder):
+        return False
+    kind = detected(folder)
+    if kind is not None and not kind.is_merged:
+        return True
+    if (counts_exports or kind is None) and model_files(folder):
+        return True
+    return depth < _DEEPEST and any(
+        _holds_checkpoint(folder.child(name), counts_exports, depth + 1)
+        for name in _subfolders(folder)
+    )
+
+
+def _subfolders(folder: Source) -> list[str]:
+    return [name for name, at in folder.listing.items() if at.is_folder and name[0] != "."]

@@ -1,0 +1,51 @@
+"""Megatron's two formats: torch_dist, and the legacy one of --ckpt-format torch."""
+
+import re
+from dataclasses import replace
+
+from reshard._formats.common.optimizer_export import export_with_one_step
+from reshard._formats.contract import Format, Framework
+from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy_write
+from reshard._formats.megatron.origin import TRACKER
+from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
+from reshard._formats.megatron.spelling import respell_for_dist, respell_for_legacy
+from reshard._formats.megatron.training import megatron_training
+from reshard._layout.blocks import ONE_RANK
+
+MEGATRON = Framework(
+    "megatron",
+    megatron_training,
+    export_with_one_step,
+    keeps_masters=True,
+    keeps_one_step=True,
+    has_own_extra_state=True,
+    rejoins_fused=True,
+)
+
+LEGACY = Format(
+    "megatron-legacy",
+    MEGATRON,
+    legacy_read.detect,
+    legacy_read.read,
+    legacy_write.write,
+    data_files=[f"{FOLDERS}/({re.escape(MODEL_FILE)}|{OPTIMIZER_FILES})"],
+    marker=TRACKER,
+    naming="megatron",
+    needs_own_names=True,
+    respell=respell_for_legacy,
+    axes=["tp", "pp", "vpp", "ep"],
+    place=lambda checkpoint, target: ONE_RANK,  # The writers cut by the names of the modules.
+)
+
+DIST = replace(
+    LEGACY,
+    name="megatron",
+    detect=dist_read.detect,
+    read=dist_read.read,
+    write=dist_write.write,
+    data_files=(),
+    companions=[re.escape(dist_read.BACKENDS), re.escape(dist_read.COMMON)],
+    has_index=True,
+    respell=respell_for_dist,
+    holds_optimizer=True,
+)

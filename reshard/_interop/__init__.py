@@ -1,0 +1,1 @@
+"""Handing tensors to torch, numpy and Paddle."""

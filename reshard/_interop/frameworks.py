@@ -1,0 +1,30 @@
+"""Finding the module that hands tensors to a framework.
+
+Each has `native_dtype`, `new_tensor`, `fill` and `local_parts`.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from reshard._core.dtypes import DTYPES, DType
+from reshard._core.errors import ConversionError, UsageError
+
+FRAMEWORKS = ("torch", "numpy", "paddle")
+
+
+def module_for(framework: str) -> Any:
+    return import_module(f"reshard._interop.{framework}")
+
+
+def import_framework(framework: str, pip_name: str) -> Any:
+    try:
+        return import_module(framework)
+    except ImportError as cause:
+        raise UsageError(f"This needs {framework}: pip install {pip_name}") from cause
+
+
+def dtype_of(tensor: Any, name: str) -> DType:
+    spelled = str(tensor.dtype).rpartition(".")[2]
+    if spelled not in DTYPES:
+        raise ConversionError(f"{name} has the dtype {tensor.dtype}, which reshard does not know.")
+    return DTYPES[spelled]

@@ -1,0 +1,78 @@
+"""Names that no description explains."""
+
+import re
+from collections.abc import Collection
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import ConversionError, some_of
+from reshard._edits.renaming import renamed
+from reshard._models.matching import MatchedWeights
+from reshard._models.model import Model
+from reshard._models.namings import NAMINGS, Naming
+
+_WRAPPER = re.compile(r"(module|_forward_module|pretrained_model|model(?=\.(model|lm_head)\.))\.")
+_BESIDE_WRAPPER = ("v_head.", "value_head.")
+_ADAPTER = re.compile(
+    r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)\.|^base_model\.model\."
+)
+
+
+def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
+    """Less the prefix that DistributedDataParallel, Lightning or trl gave every weight."""
+    while True:
+        names = [w.name for w in checkpoint.of_kind(Kind.WEIGHT)]
+        inside = [name for name in names if not name.startswith(_BESIDE_WRAPPER)]
+        found = _WRAPPER.match(inside[0]) if inside else None
+        if found is None or not all(name.startswith(found[0]) for name in inside):
+            return checkpoint
+        checkpoint = renamed(checkpoint, {name: name[found.end() :] for name in inside})
+
+
+def refuse_adapters(checkpoint: Checkpoint) -> None:
+    if found := [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if _ADAPTER.search(w.name)]:
+        raise ConversionError(
+            f"{checkpoint.folder} is a peft model ({found[0]}), whose names the base model would "
+            "not load. Merge it with --lora fold or --lora adapter, or pass --names keep."
+        )
+
+
+def apparent_framework(names: Collection[str], likely: str) -> str:
+    """For a model with no description: whose names these are."""
+    signs = (
+        n.name for n in NAMINGS.values() if n.sign and any(map(re.compile(n.sign).search, names))
+    )
+    return next(signs, likely)
+
+
+def require_known(reading: MatchedWeights, target: Naming) -> None:
+    """An unknown tensor passes where no framework would store it in another form."""
+    source, checkpoint = reading.name_map.naming, reading.checkpoint
+    if source.framework == target.framework:
+        return
+    turns = source.transposes or target.transposes
+    unsafe = [
+        name
+        for name in reading.unknown
+        if target.refuses_unknown
+        or re.search(r"\blayers\.\d", name)
+        or (turns and len(reading.shapes[name] or ()) > 1)
+    ]
+    if unsafe:
+        raise ConversionError(
+            f"{checkpoint.folder} has {some_of(unsafe)}, which the {reading.name_map.model} does "
+            f"not, so its form in the {target.name} naming is unknown. Leave it out with "
+            "--exclude, or convert with --rules."
+        )
+
+
+def require_naming(model: Model, naming: Naming) -> None:
+    """Refuse to bring a model from another framework to a naming that cannot express it."""
+    if model.config.values.get("rope_interleave") is False:
+        raise ConversionError(
+            f"{model.config.path} has rope_interleave off, and reshard does not know that order "
+            f"of the rotary rows in the {naming.name} naming. Pass --names keep."
+        )
+    if naming.name == "meta" and not model.family.has_meta_naming:
+        raise ConversionError(
+            f"The meta naming is for Llama and Mistral, not {model.family.title}."
+        )

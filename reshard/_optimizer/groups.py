@@ -1,0 +1,199 @@
+"""Hyperparameter groups, as the weights in them are renamed, fused, split and left out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
+from reshard._core.optimizer import MOMENTS, Group, OptimizerInfo
+from reshard._optimizer.slots import MAXIMUM, slots_of
+
+_COMMON = {"maximize": False, "foreach": None, "differentiable": False, "fused": None}
+_ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+_ADAM_SWITCHES = {"amsgrad": False, "capturable": False, "decoupled_weight_decay": True, **_COMMON}
+_SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.0}
+_SGD_SWITCHES = {"dampening": 0, "nesterov": False, **_COMMON}
+
+
+def followed(training: OptimizerInfo, before: Checkpoint, after: Checkpoint) -> OptimizerInfo:
+    """`training` names the weights of `before`, the source. The result names those of `after`."""
+    sources = _sources(before, after)
+    had_state, has_state = slots_of(before), slots_of(after)
+    numbers = _group_numbers(training)
+    members: list[list[str]] = [[] for _ in training.groups]
+    lagging: dict[str, int] = {}
+    for name, parts in sources.items():
+        if name not in has_state and any(part in had_state for part in parts):
+            continue  # The second name of a tied weight, or its state was left out.
+        if found := sorted({numbers[part] for part in parts if part in numbers}):
+            _require_alike(name, parts, [training.groups[number] for number in found])
+            members[found[0]].append(name)
+        counts = {training.lagging.get(part, training.step) for part in parts if part in had_state}
+        if len(counts) > 1:
+            raise ConversionError(
+                f"{name} is made of {some_of(parts)}, which have had different numbers of "
+                f"optimizer steps. {WEIGHTS_ALONE}"
+            )
+        if (count := next(iter(counts), None)) is not None and count != training.step:
+            lagging[name] = count
+    groups = tuple(
+        group
+        if group.parameters is None
+        else Group(group.settings, _ordered(new, group.parameters))
+        for group, new in zip(training.groups, members, strict=True)
+    )
+    return training._replace(groups=groups, lagging=lagging)
+
+
+def _group_numbers(training: OptimizerInfo) -> dict[str, int]:
+    return {name: n for n, group in enumerate(training.groups) for name in group.parameters or ()}
+
+
+def _sources(before: Checkpoint, after: Checkpoint) -> dict[str, tuple[str, ...]]:
+    """The source's weights that each weight is made of. Its state knows best: it may have moved."""
+    sources = {w.name: after.log.origins.get(w.name, (w.name,)) for w in after.of_kind(Kind.WEIGHT)}
+    for name, slots in slots_of(after).items():
+        parts = [part for state in slots.values() for part in after.log.origins.get(state.name, ())]
+        owners = (before.entries[part].parameter for part in parts if part in before.entries)
+        moved = tuple(dict.fromkeys(filter(None, owners)))
+        sources[name] = sources.get(name, (name,)) if moved in ((), (name,)) else moved
+    if not after.of_kind(Kind.WEIGHT):  # With --state optimizer, frozen members stay members.
+        frozen = {w.name for w in before.of_kind(Kind.WEIGHT)} - slots_of(before).keys()
+        sources |= {name: (name,) for name in sorted(frozen) if not after.log.origins}
+    return sources
+
+
+def _ordered(names: Sequence[str], old: Sequence[str]) -> tuple[str, ...]:
+    """In the old order if no name is new, else in the model's."""
+    present = set(names)
+    return tuple(n for n in old if n in present) if present <= set(old) else tuple(names)
+
+
+def _require_alike(name: str, parts: Iterable[str], groups: Sequence[Group]) -> None:
+    if differing := _differences(groups):
+        raise ConversionError(
+            f"{name} is made of {some_of(parts)}, whose optimizer groups differ in "
+            f"{some_of(differing)}. {WEIGHTS_ALONE}"
+        )
+
+
+def _differences(groups: Sequence[Group]) -> list[str]:
+    keys = dict.fromkeys(key for group in groups[1:] for key in group.settings)
+    return [k for k in keys if len({repr(group.settings.get(k)) for group in groups}) > 1]
+
+
+def in_order(training: OptimizerInfo, names: Sequence[str]) -> OptimizerInfo:
+    """With the members of each group in the order of `names`, and any others after them."""
+    positions = {name: position for position, name in enumerate(names)}
+    groups = (
+        Group(
+            settings, members and tuple(sorted(members, key=lambda n: positions.get(n, len(names))))
+        )
+        for settings, members in training.groups
+    )
+    return training._replace(groups=tuple(groups))
+
+
+def covering(training: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
+    """With each trained weight in a group."""
+    groups = [group for group in training.groups if group.parameters is not None]
+    unnamed = [group for group in training.groups if group.parameters is None]
+    placed = {name for group in groups for name in group.parameters or ()}
+    trained = slots_of(checkpoint)
+    names = dict.fromkeys([*(name for name in checkpoint.entries if name in trained), *trained])
+    rest = tuple(name for name in names if name not in placed)
+    doubts = training.doubts
+    candidates = unnamed or groups
+    if rest and (differing := [key for key in _differences(candidates) if key in _ADAM]):
+        doubts += (
+            f"The source does not say which of its {len(candidates)} optimizer groups has "
+            f"{some_of(rest)}, so they get the first one's {some_of(differing)}.",
+        )
+    if rest and groups and not unnamed:
+        groups[0] = Group(groups[0].settings, (*(groups[0].parameters or ()), *rest))
+    elif rest:
+        groups.append(Group(unnamed[0].settings if unnamed else {}, rest))
+    return training._replace(groups=tuple(groups), doubts=doubts)
+
+
+def grouped_like(training: OptimizerInfo, template: Sequence[Group], folder: str) -> OptimizerInfo:
+    """In the template's groups and order. Its settings stand in for those that the source lacks."""
+    numbers = _group_numbers(training)
+    groups, borrowed = [], set()
+    for position, (settings, parameters) in enumerate(template):
+        found = sorted({numbers[name] for name in parameters or () if name in numbers})
+        own = [training.groups[number] for number in found]
+        if differing := [key for key in _differences(own) if key in settings]:
+            raise ConversionError(
+                f"Optimizer group {position} of {folder} has weights that differ in "
+                f"{some_of(differing)} in the source. Leave out --like, or pass --state model."
+            )
+        known = own[0].settings if own else {}
+        borrowed |= (settings.keys() & _ADAM.keys()) - known.keys() if own else set()
+        groups.append(Group({**settings, **known}, parameters))
+    doubts = training.doubts
+    if borrowed:
+        doubts += (f"The source records no {', '.join(sorted(borrowed))}. Taking {folder}'s.",)
+    return training._replace(groups=tuple(groups), doubts=doubts)
+
+
+def with_defaults(training: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
+    """With the hyperparameters that every loader asks for."""
+    slots, groups = slots_of(checkpoint), []
+    invented: dict[str, Any] = {}
+    for number, group in enumerate(training.groups):
+        defaults = _ADAM if _is_adam(group, slots) else _SGD
+        invented |= {key: value for key, value in defaults.items() if key not in group.settings}
+        groups.append(group._replace(settings={**defaults, **group.settings}))
+        for key, default in defaults.items():
+            _require_number(groups[-1].settings[key], default, f"{key} of optimizer group {number}")
+    doubts = training.doubts
+    if invented:
+        listed = ", ".join(f"{key}={value}" for key, value in invented.items())
+        doubts += (
+            f"The source does not record all hyperparameters, so the result has the defaults "
+            f"{listed}. Set your own after loading it.",
+        )
+    return training._replace(groups=tuple(groups), doubts=doubts)
+
+
+def as_torch_keeps_them(
+    training: OptimizerInfo, checkpoint: Checkpoint, is_own: bool
+) -> OptimizerInfo:
+    """With every key that torch's loader asks for. Another framework's own keys mean nothing."""
+    slots, groups = slots_of(checkpoint), []
+    for group in training.groups:
+        numbers, switches = (
+            (_ADAM, _ADAM_SWITCHES) if _is_adam(group, slots) else (_SGD, _SGD_SWITCHES)
+        )
+        if is_own:
+            # Before torch 2.7 the class decided on the decay, and AdamW still does on loading.
+            older = {"decoupled_weight_decay": False} if numbers is _ADAM else {}
+            is_known = numbers.keys() <= group.settings.keys()
+            settings = {**group.settings}
+            for key, value in {**switches, **older}.items() if is_known else ():
+                settings.setdefault(key, value)
+        else:
+            settings = {**numbers, **switches}
+            settings |= {k: v for k, v in group.settings.items() if k in (*settings, "initial_lr")}
+            if any(MAXIMUM in slots.get(name, ()) for name in group.parameters or ()):
+                settings["amsgrad"] = True
+        groups.append(group._replace(settings=settings))
+    return training._replace(groups=tuple(groups))
+
+
+def _is_adam(group: Group, slots: Mapping[str, Mapping[str, Any]]) -> bool:
+    first = next((slots[name] for name in group.parameters or () if name in slots), None)
+    return MOMENTS[1] in first if first is not None else "momentum" not in group.settings
+
+
+def _require_number(value: Any, model: Any, what: str) -> None:
+    if isinstance(model, tuple):
+        is_sound = isinstance(value, tuple | list) and len(value) == len(model)
+        is_sound = is_sound and all(type(beta) in (int, float) and 0 <= beta < 1 for beta in value)
+    else:
+        is_sound = type(value) in (int, float)
+    if not is_sound:
+        raise ConversionError(
+            f"The {what} is {value!r:.60}, which is no such setting. {WEIGHTS_ALONE}"
+        )

@@ -1,0 +1,57 @@
+"""The float32 copies of 16-bit weights, which some optimizers keep and others do without."""
+
+from collections.abc import Collection, Iterable
+
+from reshard._core import ops
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from reshard._core.graph import Node
+from reshard._core.optimizer import MASTER
+from reshard._optimizer.slots import exchanged, slots_of, state_entry
+
+
+def widened(tensor: Node) -> Node:
+    """This loses nothing."""
+    return ops.cast(tensor, FLOAT32) if tensor.dtype in (BFLOAT16, FLOAT16) else tensor
+
+
+def with_masters(checkpoint: Checkpoint, opened: Checkpoint, slot: str) -> Checkpoint:
+    """A master for each trained weight, in `slot`. Where there is none, the weight is its own."""
+    lacking = [name for name, slots in slots_of(checkpoint).items() if MASTER not in slots]
+    weights = [opened.entries[name] for name in lacking if name in opened.entries]
+    return exchanged(
+        checkpoint, new=[state_entry(w.name, slot, widened(w.tensor)) for w in weights]
+    )
+
+
+def masters_as_weights(checkpoint: Checkpoint, parameters: Collection[str]) -> Checkpoint:
+    """These weights give way to their masters, and so do the names that are tied to them."""
+    masters = {
+        name: slots[MASTER]
+        for name, slots in slots_of(checkpoint).items()
+        if MASTER in slots and name in parameters
+    }
+    weights = {name: checkpoint.entries[name] for name in masters if name in checkpoint.entries}
+    better = {
+        weight.tensor: masters[name].tensor
+        for name, weight in weights.items()
+        if weight.tensor.dtype.itemsize < masters[name].tensor.dtype.itemsize
+    }
+    reason = "the target keeps masters only as its weights, which are not written"
+    result = checkpoint.without({m.name: reason for n, m in masters.items() if n not in weights})
+    result = exchanged(result, masters.values(), _with_nodes(result, better))
+    if not better:
+        return result
+    return result.note(f"Taking the float32 masters of {len(better):,} weights as the weights")
+
+
+def with_float32_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """The trained weights, widened."""
+    names = [name for name in slots_of(checkpoint) if name in checkpoint.entries]
+    nodes = (checkpoint.entries[name].tensor for name in names)
+    return exchanged(checkpoint, new=_with_nodes(checkpoint, {n: widened(n) for n in nodes}))
+
+
+def _with_nodes(checkpoint: Checkpoint, nodes: dict[Node, Node]) -> Iterable[Entry]:
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    return [w._replace(content=nodes[w.tensor]) for w in weights if w.tensor in nodes]

@@ -1,0 +1,1 @@
+"""From a command's options to one goal, and the steps that reach it."""

@@ -1,0 +1,46 @@
+"""The step that computes weights: --dequantize and --lora."""
+
+from reshard._containers.json_files import read_object
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.dtypes import BFLOAT16, DType
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.globs import GlobSet
+from reshard._edits.adapters import ADAPTER_CONFIG, Settings, adapter_alone, folded
+from reshard._edits.dequantizing import dequantized
+from reshard._pipeline.goal import Job
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    lora, (dtype, keep) = job.goal.lora, job.goal.casting
+    if job.goal.dequantize:
+        checkpoint = dequantized(checkpoint, job.source, dtype or BFLOAT16, keep)
+    if lora is None:
+        return checkpoint
+    if checkpoint.of_kind(Kind.OPTIMIZER):
+        raise ConversionError(
+            "--lora writes weights, which the optimizer state does not fit. Pass --state model."
+        )
+    if not lora.folds:
+        return adapter_alone(checkpoint, lora.settings)
+    spared = GlobSet(keep)
+
+    def dtype_for(weight: Entry) -> DType:
+        return weight.tensor.dtype if dtype is None or spared.match(weight.name) else dtype
+
+    return folded(checkpoint, lora.settings, dtype_for, job.are_equal)
+
+
+def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader) -> Settings:
+    """Find peft's settings beside the given config, or wherever the source's config may lie."""
+    folders = [*source.source.config_folders, files.join(source.folder, "lora_adapter")]
+    if config:
+        folders.insert(0, config if files.is_folder(config) else files.parent(config))
+    for path in (files.join(folder, ADAPTER_CONFIG) for folder in folders):
+        if files.file_size(path) is not None:
+            return Settings(read_object(path, reader), path)
+    raise CheckpointError(
+        f"--lora needs peft's {ADAPTER_CONFIG}, since the weights do not record alpha. Put it in "
+        f"{source.folder}, or beside the --config."
+    )

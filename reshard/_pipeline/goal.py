@@ -1,0 +1,123 @@
+"""What a job is to make of its source, with nothing left to work out from the options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from reshard._core import ops
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import ConversionError
+from reshard._core.graph import Node
+from reshard._core.sizes import MIB
+from reshard._edits.adapters import Settings
+from reshard._edits.casting import Casting
+from reshard._edits.selection import Selection
+from reshard._formats.contract import Target
+from reshard._models.namings import Naming
+from reshard._storage.reader import Reader
+
+if TYPE_CHECKING:
+    from reshard._engine.local import Engine
+    from reshard._rules.programs import Program
+
+
+class Lora(NamedTuple):
+    """What is to become of a LoRA adapter."""
+
+    folds: bool
+    """Whether it goes into the base weights. If not, it is written alone."""
+    settings: Settings
+
+
+class Names(NamedTuple):
+    """The naming of the result."""
+
+    naming: Naming | None
+    """None keeps the source's names."""
+    is_asked: bool
+    """Whether the user chose, and reshard did not."""
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the user named a naming, which then never falls back."""
+        return self.is_asked and self.naming is not None
+
+
+class Route(Enum):
+    """What becomes of optimizer state."""
+
+    AS_STORED = auto()
+    """Plain files take any tensors, and a format takes its own."""
+    REGROUPED = auto()
+    """It stays in its framework, whose writer needs the step and the groups."""
+    TRANSLATED = auto()
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The result that is wanted. Its fields are in the order of the steps that use them."""
+
+    selection: Selection
+    dequantize: bool
+    lora: Lora | None
+    rules: Program | None
+    names: Names
+    reference: Checkpoint | None
+    """A checkpoint whose names, padding and order of ranks the result is to have."""
+    trainer: Target | None
+    """Whose form optimizer state is to take: the target's, or that of a compared checkpoint."""
+    route: Route
+    casting: Casting
+    target: Target | None
+    """None if nothing is written."""
+
+
+class RunSettings(NamedTuple):
+    """How a job is run. None of this changes a byte of its result."""
+
+    max_memory: int = 256 * MIB
+    workers: int | None = None
+    engine: str = "local"
+    verify: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    quiet: bool = False
+
+    def local_engine(self, reader: Reader) -> Engine:
+        from reshard._engine.local import Engine  # Brings in numpy, which `inspect` does without.
+
+        return Engine(reader, self.max_memory, self.workers)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A source as it was opened, its goal, and the means to read the few values that decide."""
+
+    source: Checkpoint
+    goal: Goal
+    reader: Reader
+    settings: RunSettings
+
+    def selecting(self, **changes: Any) -> Job:
+        """Give the same job with other fields in its `Selection`."""
+        selection = replace(self.goal.selection, **changes)
+        return replace(self, goal=replace(self.goal, selection=selection))
+
+    def are_equal(self, one: Node, other: Node) -> bool:
+        """Compare the bytes of two tensors, by their first rows before the rest."""
+        if one is other:
+            return True
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        engine, pairs = self.settings.local_engine(self.reader), [[one, other]]
+        if one.shape and one.shape[0] > 1:
+            pairs.insert(0, [ops.narrow(tensor, 0, 0, 1) for tensor in (one, other)])
+        try:
+            return all(
+                len(set(engine.digests([("a tied weight", tensor) for tensor in pair]))) == 1
+                for pair in pairs
+            )
+        except ConversionError:  # A cast overflowed.
+            return False

@@ -1,0 +1,206 @@
+"""The step that renames: from the stored names, through the roles, to the goal's naming."""
+
+from functools import partial
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import ConversionError, some_of
+from reshard._formats.common.scalars import scalar_of
+from reshard._formats.contract import Target
+from reshard._formats.registry import format_of
+from reshard._models import foreign_names
+from reshard._models.matching import MatchedWeights, match_weights
+from reshard._models.model import model_of, why_unknown
+from reshard._models.name_maps import Match, NameMap, rival_of
+from reshard._models.namings import NAMINGS, Naming
+from reshard._models.parallel import require_fusable
+from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
+from reshard._pipeline.goal import Goal, Job
+
+
+def suits_as_stored(
+    source: Checkpoint, target: Target | None, reference: Checkpoint | None
+) -> bool:
+    """Decide for --names auto whether the source's names are the wanted ones already."""
+    if source.source.problems:
+        return True
+    if reference is not None:
+        own, wanted = source.weight_shapes(), reference.weight_shapes()
+        model, bare = model_of(source.config), foreign_names.without_wrappers(source)
+        if model and match_weights(bare, model) and match_weights(reference, model):
+            return bool(own) and (wanted.items() <= own.items() if target else wanted == own)
+        if target is None:
+            return source.config is None or own == wanted or bare.weight_shapes() != wanted
+    if target is None:
+        return True
+    return not target.merging and format_of(source).framework is target.format.framework
+
+
+def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    goal, naming = job.goal, job.goal.names.naming
+    if naming is None and checkpoint.source.problems:
+        return checkpoint
+    if naming is None:
+        checkpoint = _reorder_fused(checkpoint, job)
+    elif checkpoint.config is None:
+        checkpoint = _fall_back(checkpoint, naming, job)
+    else:
+        checkpoint = _give_naming(checkpoint, naming, job)
+    kind = goal.target.format if goal.target else goal.reference and format_of(goal.reference)
+    return kind.respell(checkpoint) if kind and kind.respell else checkpoint
+
+
+def _reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Keep the names, and put weights that are fused rank by rank in the new ranks' order."""
+    if not _may_need_reordering(checkpoint, job.goal):
+        return checkpoint
+    model = model_of(checkpoint.config)
+    weights = model and match_weights(checkpoint, model, job.source)
+    if not weights or not weights.fuses_by_rank:
+        return checkpoint
+    weights.require_fitting_config()
+    name_map = weights.name_map.preferring(weights.matches.values())
+    wanted = _wanted(weights, name_map, job.goal)._replace(
+        name_map=name_map, tied_names=(), vocab_rows=None, rotates_neighbours=None
+    )
+    return translate(weights, None, wanted, _values(job))
+
+
+def _may_need_reordering(checkpoint: Checkpoint, goal: Goal) -> bool:
+    target = goal.target
+    if goal.rules is not None:
+        return False
+    if goal.reference is None:
+        if target is None or target.keeps_cuts(checkpoint):
+            return False
+        if goal.names.is_asked and not (target.mesh or target.layout_file):
+            return False  # With no layout, --names keep means the values as stored.
+    signs = [naming.rank_order_sign for naming in NAMINGS.values() if naming.rank_order_sign]
+    is_likely = NAMINGS[checkpoint.model.likely_naming].rank_order_sign is not None
+    return is_likely or any(sign in name for sign in signs for name in checkpoint.entries)
+
+
+def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
+    """Keep the names for want of a config, or refuse where that will not do."""
+    target, why = job.goal.target, checkpoint.model.why_no_config
+    why = f"{why} " if why else ""
+    if job.goal.names.is_asked or (target is not None and target.format.needs_own_names):
+        raise ConversionError(
+            f"The {naming} naming needs the model's config.json, and {checkpoint.folder} has "
+            f"none. {why}Pass --config."
+        )
+    return checkpoint.note(
+        f"No config.json found, so the names stay as they are. {why}--config gives the {naming} "
+        "naming"
+    )
+
+
+def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
+    foreign_names.refuse_adapters(checkpoint)
+    checkpoint = foreign_names.without_wrappers(checkpoint)
+    model = model_of(checkpoint.config)
+    if model is None:
+        _require_named_so(checkpoint, naming)
+        return checkpoint
+    weights = match_weights(checkpoint, model, job.source)
+    if weights is None:
+        names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
+        raise ConversionError(
+            f"{checkpoint.folder} has {some_of(names)}, which no framework calls the weights of "
+            f"the {model}. Rename them with --rules, pass the right --config, or pass --names keep."
+        )
+    own, name_map = weights.name_map.naming, NameMap(model, naming)
+    if naming.keeps_root and own.framework == naming.framework:
+        name_map = NameMap(model, naming, weights.name_map.root)
+    wanted = _wanted(weights, name_map, job.goal)
+    naming = wanted.name_map.naming
+    _require_translatable(weights, naming, job.goal)
+    if own.framework == naming.framework:
+        result = translate(weights, None, wanted._replace(rotates_neighbours=None), _values(job))
+    else:
+        result = translate(weights, rotary_order(checkpoint, own), wanted, _values(job))
+    result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
+    return _report_translation(result, weights, wanted)
+
+
+def _require_named_so(checkpoint: Checkpoint, naming: Naming) -> None:
+    """Refuse a model with no description, unless its names are the wanted ones already."""
+    names, likely = checkpoint.weight_shapes(), checkpoint.model.likely_naming
+    own = foreign_names.apparent_framework(names, likely)
+    if NAMINGS[own].framework != naming.framework:
+        raise ConversionError(
+            f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
+            f"it cannot give it the {naming} naming. Use --rules, or pass --names keep."
+        )
+
+
+def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -> None:
+    checkpoint = weights.checkpoint
+    if weights.name_map.naming.framework != naming.framework:
+        for side in (checkpoint, goal.reference):
+            if side is not None and side.model.naming_refusal:
+                raise ConversionError(side.model.naming_refusal)
+        foreign_names.require_naming(weights.name_map.model, naming)
+    weights.require_fitting_config()
+    if goal.target and checkpoint.of_kind(Kind.WEIGHT) and not goal.selection.has_globs:
+        weights.require_whole_model()
+    foreign_names.require_known(weights, naming)
+
+
+def _wanted(weights: MatchedWeights, name_map: NameMap, goal: Goal) -> Wanted:
+    """Work out the ties, the padding and the order of ranks that go with the new names."""
+    model, naming, target = name_map.model, name_map.naming, goal.target
+    like = goal.reference and match_weights(goal.reference, model)
+    if like and (not goal.names.is_required or like.name_map.naming.framework == naming.framework):
+        return wanted_like(like)
+    checkpoint = weights.checkpoint
+    tp = target.mesh.tp if target and target.mesh else 1
+    keeps_cuts = target is not None and target.keeps_cuts(checkpoint)
+    multiple = naming.vocab_multiple
+    if naming.pads_for_each_rank:
+        multiple = (target and target.vocab_multiple) or checkpoint.model.vocab_multiple or multiple
+        multiple *= checkpoint.source.tp if keeps_cuts else tp
+
+    def ranks(match: Match) -> int:
+        if keeps_cuts:
+            return weights.cuts(match)
+        count = tp
+        if target and target.layout_file:
+            name = name_map.name(match._replace(parameter="weight"))
+            count = target.layout_file.blocks_along(name, int(match.spelling.transposed))
+        require_fusable(match, model, count)
+        return count
+
+    rows = model.vocab + -model.vocab % multiple
+    return Wanted(name_map, naming.tied_names, rows, ranks, naming.rotates_neighbours)
+
+
+def _warn_of_rival(result: Checkpoint, weights: MatchedWeights, source: Checkpoint) -> Checkpoint:
+    """Warn if another framework's naming would explain the source just as well."""
+    if format_of(source).needs_own_names or weights.checkpoint.model.recorded_naming:
+        return result
+    own, rival = weights.name_map.naming, rival_of(weights.name_map, weights.shapes)
+    if rival and not weights.checkpoint.log.origins:  # What was left out may tell them apart.
+        rival = rival_of(weights.name_map, source.weight_shapes() | dict(weights.shapes))
+    if rival is None:
+        return result
+    return result.warn(
+        f"Shapes cannot tell whether {source.path} has the {own.framework} naming or the "
+        f"{rival.naming.framework} naming, which stores {rival.name} differently. Taking it for "
+        f"{own.framework}. If that is wrong, convert it with --rules."
+    )
+
+
+def _report_translation(result: Checkpoint, weights: MatchedWeights, wanted: Wanted) -> Checkpoint:
+    model, old, new = weights.name_map.model, weights.name_map.naming, wanted.name_map.naming
+    if weights.unknown and old.framework != new.framework:
+        unknown = some_of(weights.unknown)
+        result = result.warn(f"The {model} has no {unknown}. They stay as they are.")
+    if wanted.vocab_rows == model.vocab < weights.vocab_rows:
+        result = result.note(
+            f"Cut the vocabulary from {weights.vocab_rows:,} rows to the config's {model.vocab:,}"
+        )
+    return result.note(f"{model.family.title}, from the naming {old} to {new}")
+
+
+def _values(job: Job) -> Values:
+    return Values(partial(scalar_of, job.reader), job.are_equal)

@@ -1,0 +1,128 @@
+"""The options of all commands, checked and in one form."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, PathLike, Rules, choice
+from reshard._core.dtypes import DType, parse_cast_target
+from reshard._core.errors import UsageError
+from reshard._core.sizes import parse_size
+from reshard._layout.limits import MOST_RANKS
+from reshard._layout.mesh import Mesh
+from reshard._models.namings import NAMING_CHOICES
+from reshard._pipeline.goal import RunSettings
+from reshard._storage import files
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that bear on a job's result. Only `request.py` reads them."""
+
+    from_: str | None = None
+    from_layout: str | None = None
+    config: str | None = None
+    state: str | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    lora: str | None = None
+    dequantize: bool = False
+    rules: Rules | None = None
+    reverse: bool = False
+    names: str = "auto"
+    dtype: DType | None = None
+    keep_dtype: tuple[str, ...] = ()
+    to: str | None = None
+    like: str | None = None
+    layout: str | None = None
+    mesh: Mesh | None = None
+    vocab_multiple: int | None = None
+    max_shard_size: int = 5_000_000_000
+
+
+def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:
+    """Check a public function's arguments, given by name. None stands for the default."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+
+    def parse(names: Iterable[str]) -> dict[str, Any]:
+        return {n: _PARSERS.get(n, _as_given)(given[n], _flag(n)) for n in names if n in given}
+
+    values, settings = parse(field.name for field in fields(Options)), parse(RunSettings._fields)
+    if sizes := parse(Mesh._fields):
+        values["mesh"] = _mesh(sizes)
+    options = Options(**values)
+    _check_combination(options)
+    return options, RunSettings(**settings)
+
+
+def with_absolute_paths(options: Options) -> Options:
+    """Pin the paths of options that outlive the call, and so perhaps the working folder."""
+    rules = options.rules
+    if isinstance(rules, str | os.PathLike):
+        path = files.normalized(rules)
+        rules = files.absolute(path) if files.exists(path) else path
+    elif isinstance(rules, Iterator):
+        rules = list(rules)
+    return replace(
+        options,
+        config=options.config and files.absolute(options.config),
+        from_layout=options.from_layout and files.absolute(options.from_layout),
+        rules=rules,
+    )
+
+
+def _check_combination(options: Options) -> None:
+    layouts = {"--like": options.like, "--layout": options.layout, str(options.mesh): options.mesh}
+    if len(chosen := [flag for flag, value in layouts.items() if value is not None]) > 1:
+        raise UsageError(f"{' and '.join(chosen)} each set the layout. Give one of them.")
+    if options.keep_dtype and options.dtype is None and not options.dequantize:
+        raise UsageError("--keep-dtype spares tensors from --dtype, which is not given.")
+    if options.like is not None and options.dtype is not None:
+        raise UsageError("--like sets the dtypes, so --dtype cannot go with it.")
+    if options.reverse and options.rules is None:
+        raise UsageError("--reverse runs --rules backwards, but there are no --rules.")
+
+
+def _mesh(sizes: Mapping[str, int]) -> Mesh:
+    mesh = Mesh(**sizes)
+    ranks = mesh.tp * mesh.pp * mesh.ep * mesh.fsdp
+    if max(ranks, mesh.pp * mesh.vpp) > MOST_RANKS:
+        what = f"{ranks:,} ranks" if ranks > MOST_RANKS else f"{mesh.pp * mesh.vpp:,} model chunks"
+        raise UsageError(f"{mesh} makes {what}, and reshard writes at most {MOST_RANKS:,}.")
+    return mesh
+
+
+def _flag(name: str) -> str:
+    return "--" + name.strip("_").replace("_", "-")
+
+
+def _as_given(value: Any, flag: str) -> Any:
+    return value
+
+
+def _path(value: PathLike, flag: str) -> str:
+    return files.normalized(value)
+
+
+def _globs(value: Globs, flag: str) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _count(value: Any, flag: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{flag} must be a whole number from 1 up, not {value!r}.")
+    return int(value)
+
+
+_PARSERS: dict[str, Any] = {
+    **dict.fromkeys(("config", "from_layout", "layout", "like"), _path),
+    **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
+    **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
+    **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),
+    "dtype": lambda value, flag: parse_cast_target(value),
+    "state": lambda value, flag: choice(value, flag, STATES),
+    "names": lambda value, flag: choice(value, flag, NAMING_CHOICES),
+    "engine": lambda value, flag: choice(value, flag, ENGINES),
+    "lora": lambda value, flag: choice(value, flag, LORA_MODES),
+}

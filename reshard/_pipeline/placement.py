@@ -1,0 +1,32 @@
+"""The step that places the tensors on ranks."""
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._edits.rank_order import misordered, order_for
+from reshard._formats.contract import Target
+from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
+from reshard._models.parallel import match_for_layout, model_layout
+from reshard._optimizer.slots import counters_in
+
+
+def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
+    """Give the boxes of each rank, for entries that have their final names and shapes."""
+    mesh, kind = target.mesh, target.format
+    if target.layout_file is not None:
+        return target.layout_file.layout(counters_in(checkpoint))
+    if kind.place is not None:
+        return kind.place(checkpoint, target)
+    if mesh is None:
+        return recorded_layout(checkpoint) if target.keeps_cuts(checkpoint) else ONE_RANK
+    if not mesh.needs_architecture:
+        return fsdp_layout(mesh.fsdp)
+    asked = str(mesh._replace(fsdp=1))
+    weights = match_for_layout(checkpoint, asked, kind.naming, takes_any_naming=True)
+    return model_layout(weights, mesh, is_local=kind.needs_layout_file)
+
+
+def warn_of_layout(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Warn of idle entries in a layout file, and of weights that are fused for other ranks."""
+    if target.layout_file is not None:
+        checkpoint = checkpoint.warn(*target.layout_file.unused(checkpoint.tensors()))
+    wrong = misordered(checkpoint, lambda weight: order_for(target.layout.blocks(weight)))
+    return checkpoint.warn(wrong) if wrong else checkpoint

@@ -1,0 +1,163 @@
+"""The first two steps of a job: opening the source, and deciding the goal from the options."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from reshard._core.arguments import PathLike
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import UsageError
+from reshard._edits.casting import Casting
+from reshard._edits.selection import Selection
+from reshard._formats.common.rank_files import read_layout_file
+from reshard._formats.contract import Format, Target
+from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.registry import all_formats, format_named, format_of, merged_format
+from reshard._layout.mesh import Mesh
+from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._pipeline import fine_tunes, naming, optimizer, rules
+from reshard._pipeline.goal import Goal, Job, Lora, Names
+from reshard._pipeline.options import Options, parse_options, with_absolute_paths
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+class Request:
+    """A command's checked options, which no other code reads."""
+
+    def __init__(self, arguments: Mapping[str, Any], outlives_call: bool = False) -> None:
+        options, self.settings = parse_options(arguments)
+        self._options: Options = with_absolute_paths(options) if outlives_call else options
+
+    @property
+    def identity(self) -> list[tuple[str, object]]:
+        """The options by which an interrupted job is known again."""
+        return [(field.name, getattr(self._options, field.name)) for field in fields(Options)]
+
+    @property
+    def files(self) -> list[str]:
+        """The layout and rule files that the options name."""
+        options = self._options
+        named = [options.layout, options.from_layout]
+        if isinstance(options.rules, str | os.PathLike):
+            named.append(files.normalized(options.rules))
+        return list(filter(None, named))
+
+    @property
+    def gives_merged_names(self) -> bool:
+        """Whether the options leave the names as `merge` would give them."""
+        return self._options.names in ("auto", USUAL_NAMING) and self._options.rules is None
+
+    def open(self, path: PathLike, reader: Reader) -> Checkpoint:
+        """Read the index of the source, and find its config."""
+        options, source = self._options, files.normalized(path)
+        return read_checkpoint(source, reader, options.from_, options.config, options.from_layout)
+
+    def target(self, source: Checkpoint, destination: str, reader: Reader, merging: bool) -> Target:
+        """Decide what is to be written at `destination`."""
+        options = self._options
+        like = None if options.like is None else read_checkpoint(options.like, reader)
+        by_suffix = next((f for f in all_formats() if destination.endswith(f.suffixes)), None)
+        chosen = _agreed_format(
+            {
+                f"--to {options.to}": format_named(options.to) if options.to else None,
+                f"--like {options.like}": _written_form(like) if like else None,
+                f"the name {files.basename(destination)}": by_suffix,
+            }
+        )
+        chosen = chosen or (merged_format() if merging else _written_form(source))
+        _require_writable(chosen, options)
+        return Target(
+            chosen,
+            reader,
+            file=files.basename(destination) if by_suffix else None,
+            merging=merging,
+            mesh=options.mesh,
+            like=like,
+            layout_file=read_layout_file(options.layout, reader) if options.layout else None,
+            max_shard_size=options.max_shard_size,
+            vocab_multiple=options.vocab_multiple,
+        )
+
+    def decide(
+        self,
+        source: Checkpoint,
+        reader: Reader,
+        default_state: str,
+        target: Target | None = None,
+        reference: Checkpoint | None = None,
+    ) -> Job:
+        """Decide the goal of a job that writes `target`, or is compared with `reference`."""
+        options, reference = self._options, target.like if target else reference
+        state = options.state or default_state
+        trainer = target or optimizer.trainer_to_compare_with(reference, source, state, reader)
+        lora = None
+        if options.lora is not None:
+            settings = fine_tunes.read_adapter_settings(source, options.config, reader)
+            lora = Lora(options.lora == "fold", settings)
+        goal = Goal(
+            selection=Selection(state, options.state is not None, options.include, options.exclude),
+            dequantize=options.dequantize,
+            lora=lora,
+            rules=rules.read_rules(options.rules, options.reverse, reader),
+            names=self._names(source, target, reference),
+            reference=reference,
+            trainer=trainer,
+            route=optimizer.route_of(source, trainer),
+            casting=Casting(options.dtype, options.keep_dtype),
+            target=target,
+        )
+        return Job(source, goal, reader, self.settings)
+
+    def _names(
+        self, source: Checkpoint, target: Target | None, reference: Checkpoint | None
+    ) -> Names:
+        options = self._options
+        name, is_asked = options.names, options.names != "auto"
+        if not is_asked:
+            keeps = options.rules is not None or options.lora == "adapter"
+            if keeps or naming.suits_as_stored(source, target, reference):
+                return Names(None, is_asked)
+            name = target.format.naming if target else USUAL_NAMING
+        chosen = NAMINGS.get(name)
+        if chosen and chosen.in_memory and target and target.format.holds_live_model:
+            chosen = NAMINGS[chosen.in_memory]
+        return Names(chosen, is_asked)
+
+
+def _written_form(checkpoint: Checkpoint) -> Format:
+    own = format_of(checkpoint)
+    return format_named(own.default_target) if own.default_target else own
+
+
+def _agreed_format(wishes: Mapping[str, Format | None]) -> Format | None:
+    """Give the one format that all the arguments which name any mean."""
+    named = {argument: kind for argument, kind in wishes.items() if kind}
+    if len(set(named.values())) > 1:
+        meanings = (f"{argument} means the format {kind.name}" for argument, kind in named.items())
+        raise UsageError(f"{', but '.join(meanings)}.")
+    return next(iter(named.values()), None)
+
+
+def _require_writable(kind: Format, options: Options) -> None:
+    if kind.write is None:
+        raise UsageError(
+            f"reshard reads {kind.name} but does not write it. Try --to {kind.default_target}."
+        )
+    asked = [axis for axis, size in (options.mesh or Mesh())._asdict().items() if size > 1]
+    if options.layout is not None:
+        asked.append("layout")
+    if refused := [axis for axis in asked if axis not in kind.axes]:
+        has = "holds whole tensors, so it has no parallel layout"
+        if kind.axes:
+            has = f"takes only --{', --'.join(kind.axes)}"
+        raise UsageError(
+            f"The format {kind.name} {has}. Leave out --{refused[0]}, or choose another --to, such "
+            "as dcp."
+        )
+    namings = filter(None, map(NAMINGS.get, (kind.naming, options.names)))
+    if options.vocab_multiple and not any(own.pads_for_each_rank for own in namings):
+        raise UsageError(
+            "--vocab-multiple pads Megatron's vocabulary, but this writes other names."
+        )

@@ -1,0 +1,47 @@
+"""The steps from a source to the checkpoint that is to be written, compared or shown."""
+
+import logging
+from collections.abc import Iterable
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.collector import collector_paused
+from reshard._core.printing import escaped
+from reshard._edits.casting import cast_weights
+from reshard._edits.selection import select
+from reshard._edits.template import shaped_like
+from reshard._pipeline.fine_tunes import compute_weights
+from reshard._pipeline.goal import Job
+from reshard._pipeline.naming import rename
+from reshard._pipeline.optimizer import export_optimizer, import_optimizer
+from reshard._pipeline.rules import apply_rules
+
+_LOG = logging.getLogger("reshard")
+
+
+def apply_edits(job: Job) -> Checkpoint:
+    """Describe the goal's tensors as expressions over the source's bytes."""
+    goal = job.goal
+    with collector_paused():
+        checkpoint = select(job.source, goal.selection)
+        checkpoint = import_optimizer(checkpoint, job)
+        checkpoint = compute_weights(checkpoint, job)
+        checkpoint = apply_rules(checkpoint, job)
+        checkpoint = rename(checkpoint, job)
+        checkpoint = export_optimizer(checkpoint, job)
+        if goal.casting.dtype is not None:
+            checkpoint = cast_weights(checkpoint, goal.casting.dtype, goal.casting.keep)
+        if goal.target is not None and goal.target.like is not None:
+            checkpoint = shaped_like(checkpoint, goal.target.like, goal.selection.state)
+    return checkpoint
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        _LOG.warning("%s", escaped(warning))
+
+
+def notes_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """List the notes for a report, with the config that was used."""
+    config = checkpoint.config
+    used = [f"Using the config {config.path}"] if config and config.path else []
+    return (*checkpoint.log.notes, *used)

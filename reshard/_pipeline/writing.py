@@ -1,0 +1,104 @@
+"""`merge` and `convert`, from top to bottom."""
+
+import time
+from dataclasses import replace
+
+from reshard._core.arguments import PathLike
+from reshard._core.checkpoint import Checkpoint, Entry
+from reshard._core.collector import collector_paused, leave_to_exit
+from reshard._core.errors import some_of
+from reshard._core.output import OutputFile
+from reshard._core.reports import Report
+from reshard._edits.selection import Selection, require_tensors
+from reshard._formats.common.headers import carried_header
+from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
+from reshard._formats.contract import Target, Written
+from reshard._formats.folders.side_files import side_files
+from reshard._pipeline.goal import Job
+from reshard._pipeline.placement import layout_for, warn_of_layout
+from reshard._pipeline.remarks import remarks_on
+from reshard._pipeline.request import Request
+from reshard._pipeline.run import run_job
+from reshard._pipeline.steps import apply_edits, log_warnings, notes_of
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bool) -> Report:
+    started, destination = time.perf_counter(), files.normalized(dst)
+    with Reader() as reader:
+        source = request.open(src, reader)
+        source.require_sound()
+        target = request.target(source, destination, reader, merging)
+        state = "model" if merging else target.format.default_state
+        job = request.decide(source, reader, state, target)
+        written, beside = _describe_files(apply_edits(job), job, target, destination)
+        log_warnings(written.checkpoint.log.warnings)
+        planning = time.perf_counter() - started
+        outcome = run_job(written, beside, source, destination, request, target, planning)
+        log_warnings(outcome.warnings)
+        leave_to_exit(source, written)
+        result = written.checkpoint.note(*outcome.notes).warn(*outcome.warnings)
+        return Report(
+            format=target.format.name,
+            destination=destination,
+            tensors=len(result.tensors()),
+            bytes_read=reader.bytes_read + outcome.read_elsewhere,
+            bytes_written=outcome.written,
+            seconds=time.perf_counter() - started,
+            files={file.name: file.size for file in (*beside, *written.files)},
+            dropped=dict(result.log.dropped),
+            renamed={new: old for new, old in result.log.origins.items() if new in result.entries},
+            notes=notes_of(result),
+            warnings=result.log.warnings,
+            dry_run=request.settings.dry_run,
+            replaced=tuple(outcome.replaced),
+        )
+
+
+@collector_paused()
+def _describe_files(
+    checkpoint: Checkpoint, job: Job, target: Target, destination: str
+) -> tuple[Written, list[OutputFile]]:
+    """Place the tensors, and lay out the checkpoint's files and the side files. No data moves."""
+    selection = job.goal.selection
+    require_tensors(checkpoint, selection.state)
+    target = replace(target, layout=layout_for(checkpoint, target))
+    header, lost_header = carried_header(job.source, checkpoint, target.format.has_header)
+    target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)
+    assert target.format.write is not None
+    written = target.format.write(warn_of_layout(checkpoint, target), target)
+    require_tensors(written.checkpoint, selection.state)
+    beside, left_out = side_files(written, target, destination)
+    learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
+    result = _warn_of_side_tensors(written.checkpoint, learned, selection)
+    return written._replace(checkpoint=result.without(left_out | lost_header)), beside
+
+
+def _remarks_text(checkpoint: Checkpoint, job: Job, target: Target) -> str:
+    kind, blocks = target.format, target.layout.blocks
+    if kind.needs_own_names:
+        return ""
+    remarks = remarks_on(checkpoint, job, kind.naming, lambda e: (b.box for b in blocks(e)))
+    if kind.is_flat:
+        remarks = remarks._replace(side_tensors=side_containers(checkpoint))
+    return remarks.text()
+
+
+def _warn_of_side_tensors(
+    result: Checkpoint, learned: list[Entry], selection: Selection
+) -> Checkpoint:
+    """Warn of those that the user did not leave out, since they may be a part of the model."""
+    lost = {
+        entry.name: None
+        for entry in learned
+        if entry.name in result.log.dropped and not is_average(entry)
+        if selection.includes(entry.name) and not selection.excludes(entry.name, entry.parameter)
+    }
+    if not lost or (selection.is_state_asked and selection.state != "all"):
+        return result
+    advice = " --state all takes them along." if selection.state != "all" else ""
+    return result.warn(
+        f"{result.path} has tensors beside the model, which the result lacks: "
+        f"{some_of(lost, 8)}.{advice}"
+    )

@@ -1,0 +1,1 @@
+"""Inspecting a checkpoint, checking it, and comparing it with another."""

@@ -1,0 +1,23 @@
+"""The warning that the commands which write nothing give where `merge` would refuse."""
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import ConversionError
+from reshard._models.matching import match_weights
+from reshard._models.model import model_of
+from reshard._pipeline.goal import Goal
+
+
+def check_config(checkpoint: Checkpoint, goal: Goal) -> Checkpoint:
+    """Warn if the config does not fit the weights, or if any of them are missing."""
+    names = checkpoint.weight_shapes()
+    if checkpoint.source.problems or goal.rules or not names or any(".lora_" in n for n in names):
+        return checkpoint
+    try:
+        model = model_of(checkpoint.config)
+        if weights := model and match_weights(checkpoint, model):
+            weights.require_fitting_config()
+            if not goal.selection.has_globs:
+                weights.require_whole_model()
+    except ConversionError as misfit:
+        return checkpoint.warn(str(misfit).rpartition(" Pass the right")[0] or str(misfit))
+    return checkpoint

@@ -1,0 +1,129 @@
+"""What `reshard inspect` shows."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from reshard._containers.json_files import read_object
+from reshard._core.arguments import PathLike
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.dtypes import needs_scale
+from reshard._core.errors import CheckpointError, Error
+from reshard._delta.stream import Stream, Version, folder_name
+from reshard._formats.common.scalars import count_in
+from reshard._formats.contract import Source
+from reshard._formats.registry import format_of, merged_format
+from reshard._layout.inference import inferred_mesh
+from reshard._models.matching import match_weights
+from reshard._models.model import model_of
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
+from reshard._pipeline.request import Request
+from reshard._pipeline.steps import apply_edits, log_warnings
+from reshard._storage import files
+from reshard._storage.reader import Reader
+from reshard._verify.config_check import check_config
+
+_STEP = re.compile(r"(.*\.)?(iteration|global_steps?|steps?)")
+
+
+class Overview(NamedTuple):
+    checkpoint: Checkpoint
+    """With the options applied. Only an unusable index is an error; other damage is in it."""
+    opened: Checkpoint
+    writer: str | None
+    step: int | None
+    architecture: str | None
+    naming: str | None
+    layout: str
+    is_layout_recorded: bool
+    next_command: str | None
+
+
+class StreamOverview(NamedTuple):
+    folder: str
+    versions: list[Version]
+    problems: list[str]
+
+
+def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
+    opened = request.open(src, reader)
+    job = request.decide(opened, reader, "all")
+    checkpoint = check_config(apply_edits(job), job.goal)
+    log_warnings(checkpoint.log.warnings)
+    architecture, naming = _architecture(checkpoint)
+    namings = filter(None, [naming, NAMINGS[opened.model.usual_naming]])
+    layout = opened.source.layout
+    return Overview(
+        checkpoint,
+        opened,
+        opened.source.writer,
+        next(_steps(opened, reader), None),
+        architecture,
+        str(naming) if naming else None,
+        layout or inferred_mesh(opened, any(own.transposes for own in namings)).sizes,
+        layout is not None,
+        _next_command(opened, files.normalized(src)),
+    )
+
+
+def stream_overview(src: PathLike, reader: Reader) -> StreamOverview | None:
+    """None if `src` is no delta stream."""
+    path = files.normalized(src)
+    stream = Stream(Source(path, reader)) if files.is_folder(path) else None
+    if stream is None or not stream.numbers:
+        return None
+    versions, problems = [], list[str]()
+    for before, number in zip([None, *stream.numbers], stream.numbers, strict=False):
+        try:
+            versions.append(stream.version(number))
+            if versions[-1].encoding is None:
+                problems += merged_format().read(versions[-1].source).source.problems
+        except CheckpointError as error:
+            problems.append(str(error))
+        if before is not None and before != number - 1 and not stream.is_full(number):
+            problems.append(f"{stream.source.path(folder_name(number - 1))} is missing.")
+    return StreamOverview(path, versions, problems)
+
+
+def _architecture(checkpoint: Checkpoint) -> tuple[str | None, Naming | None]:
+    """Describe the model in a few words, and find the naming of its weights."""
+    with suppress(Error):
+        if model := model_of(checkpoint.config):
+            weights = match_weights(checkpoint, model)
+            experts = f", {model.experts} experts" if model.experts else ""
+            title = f"{model.family.title}, {model.layers} layers{experts}"
+            return title, weights.name_map.naming if weights else None
+    kind = checkpoint.config and checkpoint.config.values.get("model_type")
+    return (f"{kind:.60} (no description)" if type(kind) is str else None), None
+
+
+def _steps(checkpoint: Checkpoint, reader: Reader) -> Iterator[int]:
+    """The trainer's own count comes before the optimizer's."""
+    counters = [e for e in checkpoint.of_kind(Kind.OTHER) if _STEP.fullmatch(e.name)]
+    counters += [e for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.slot == "step"][:1]
+    for entry in counters[:4]:
+        with suppress(Error):
+            yield count_in(entry, reader)
+    with suppress(Error):
+        step = read_object(files.join(checkpoint.folder, "trainer_state.json"), reader).get(
+            "global_step"
+        )
+        yield from [step] if type(step) is int else []
+
+
+def _next_command(checkpoint: Checkpoint, src: str) -> str | None:
+    weights, quoted = checkpoint.of_kind(Kind.WEIGHT), shlex.quote(src)
+    if checkpoint.source.problems or not weights:
+        return None
+    if any(".lora_" in weight.name for weight in weights):
+        has_base = any(".base_layer." in weight.name for weight in weights)
+        return f"reshard merge {quoted} OUT --lora {'fold' if has_base else 'adapter'}"
+    if format_of(checkpoint).is_merged:
+        if any(needs_scale(weight.tensor.dtype) for weight in weights):
+            return f"reshard merge {quoted} OUT --dequantize"
+        return f"reshard convert {quoted} OUT --to dcp --fsdp 8"
+    if checkpoint.config is None and checkpoint.model.usual_naming != USUAL_NAMING:
+        return f"reshard merge {quoted} OUT --config HF_MODEL"
+    return f"reshard merge {quoted} OUT"

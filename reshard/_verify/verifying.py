@@ -1,0 +1,96 @@
+"""`verify`, from top to bottom."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from reshard._core.arguments import PathLike
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import CheckpointError, DestinationError
+from reshard._core.reports import VerifyReport
+from reshard._formats.folders.discovery import read_checkpoint
+from reshard._pipeline.goal import Job
+from reshard._pipeline.progress import progress
+from reshard._pipeline.remarks import remarks_on
+from reshard._pipeline.request import Request
+from reshard._pipeline.steps import apply_edits, log_warnings, notes_of
+from reshard._storage import files, links, writing
+from reshard._storage.reader import Reader
+from reshard._verify.audit import audit, bytes_to_read
+from reshard._verify.config_check import check_config
+from reshard._verify.differences import find_differences
+from reshard._verify.digests import digest_file, is_digest_file, read_digests, recorded_boxes
+from reshard._verify.sides import shared_state, sides_of
+
+
+def verify_checkpoint(
+    src: PathLike, other: PathLike | None, save: PathLike | None, request: Request
+) -> VerifyReport:
+    started = time.perf_counter()
+    with Reader() as reader:
+        try:
+            source = request.open(src, reader)
+            reference = None if other is None else _open_other(files.normalized(other), reader)
+        except CheckpointError as error:
+            if files.info(files.normalized(src)) is None:
+                raise
+            report = VerifyReport(False, (str(error),), {}, {}, (), (), 0, 0)
+        else:
+            if save is not None:
+                _require_savable(files.normalized(save), request.settings.overwrite, reader)
+            state = "all"
+            if reference is not None:
+                source = source.with_model(config=source.config or reference.config)
+                state = shared_state(source, reference)
+            report = _verify(request.decide(source, reader, state, reference=reference), save)
+        return replace(report, bytes_read=reader.bytes_read, seconds=time.perf_counter() - started)
+
+
+def _verify(job: Job, save: PathLike | None) -> VerifyReport:
+    """Read and compare the tensors. The report still lacks its bytes and seconds."""
+    reference, engine = job.goal.reference, job.settings.local_engine(job.reader)
+    sides, not_compared = sides_of(job, reference) if reference else ([apply_edits(job)], {})
+    opened = [job.source, reference] if reference else [job.source]
+    with progress("Verifying", sum(map(bytes_to_read, sides)), job.settings.quiet) as advance:
+        audits = [audit(*pair, engine, advance) for pair in zip(sides, opened, strict=True)]
+    digests, problems, warnings = zip(*audits, strict=True)
+    damage = tuple(dict.fromkeys(chain(*problems)))
+    differences = find_differences(sides, digests, engine) if reference else {}
+    job.reader.sources.require_unchanged(job.reader.sources.seen)
+    if not damage and not differences and not digests[0]:
+        damage = (f"Found no weights or optimizer state to verify in {job.source.folder}.",)
+    result = check_config(sides[0], job.goal).warn(*chain(*warnings))
+    if save is not None and damage:
+        result = result.warn(f"{save} was not written, since it would vouch for damage.")
+    elif save is not None:
+        boxes = partial(recorded_boxes, result)
+        remarks = remarks_on(result, job, result.model.usual_naming, boxes)
+        writing.replace_file(files.normalized(save), digest_file(result, digests[0], remarks))
+    log_warnings(warned := tuple(dict.fromkeys(result.log.warnings)))
+    return VerifyReport(
+        ok=not damage and not differences,
+        problems=damage,
+        differences=differences,
+        digests=digests[0],
+        notes=notes_of(result),
+        warnings=warned,
+        bytes_read=0,
+        seconds=0,
+        not_compared={name: why for name, why in not_compared.items() if name not in differences},
+    )
+
+
+def _open_other(path: str, reader: Reader) -> Checkpoint:
+    read = read_digests if is_digest_file(path, reader) else read_checkpoint
+    return read(path, reader)
+
+
+def _require_savable(path: str, overwrite: bool, reader: Reader) -> None:
+    if files.info(path) is None:
+        return
+    being_read = links.places_leading_to(reader.sources.seen)
+    if files.is_folder(path) or links.place_of(path) in being_read:
+        raise DestinationError(f"--save {path} is a folder, or a file that is being verified.")
+    if not overwrite:
+        raise DestinationError(f"{path} exists. Pass --overwrite to replace it.")
