@@ -104,7 +104,7 @@ def save_trained(family, kind, folder):
     for number, (name, weight) in enumerate(model.named_parameters()):
         slots = {slot: random(*weight.shape) for slot in _SLOTS.get(kind, _SLOTS["amsgrad"][:2])}
         if kind == "adafactor":
-            slots = {slot: random(len(weight)) for slot in slots}
+            slots["exp_avg_sq"] = random(len(weight))
         if kind not in ("sgd", "stepless"):
             slots["step"] = torch.tensor(3.0)
         state[number if kind == "numbered" else name] = slots

@@ -76,7 +76,7 @@ def format_jobs(source):
         source,
         "merge --plain --dtype fp16 --keep-dtype *norm*",
         "merge --plain --dry-run",
-        "merge --verify --max-shard-size 20kB --max-memory 4KiB --workers 3",
+        "merge --verify --max-shard-size 20kB --max-memory 4KiB",
         "merge .pt --state all",
         "merge .pdparams --state all",
         "merge --state all --names hf",

@@ -18,6 +18,7 @@ from tests.recorded import calls, edits
 
 _WORDING = ("notes", "warnings", "problems", "dropped", "differences", "not_compared")
 _READABLE = (".json", ".txt", ".yaml", ".toml")
+_UNSTABLE = ".weight_sync/reshard.json"  # It holds the inodes and times of files.
 _INTERRUPTED = 130
 
 
@@ -62,8 +63,8 @@ def _command_line(command, options, read, folder):
         at = options.index("--onto")
         shutil.copytree(options[at + 1], written)
         del options[at : at + 2]
-    if command != "inspect" and "--workers" not in options:
-        options += ["--workers", "1"]
+    if command != "inspect":
+        options += ["--workers", "1"]  # With more, bytes_read varies.
     if "--plain" in options:
         options.remove("--plain")
     else:
@@ -123,7 +124,7 @@ def _normalize(text):
 def _describe_files(folder):
     described = {}
     for path in sorted(folder.rglob("*")):
-        if path.is_file():
+        if path.is_file() and not path.match(_UNSTABLE):
             data = path.read_bytes()
             facts = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()[:16]}
             if path.suffix in _READABLE:
