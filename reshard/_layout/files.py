@@ -10,6 +10,7 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
 from reshard._core.globs import GlobSet
+from reshard._core.text import decode
 from reshard._layout.blocks import Block, Layout
 from reshard._layout.grids import Grid, Placement, Split, blocks_on
 from reshard._layout.limits import MOST_RANKS
@@ -90,9 +91,7 @@ class LayoutFile(NamedTuple):
 
 def parse_layout(content: bytes, path: str) -> LayoutFile:
     try:
-        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
-        document = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", decode(content)))
     except (ValueError, RecursionError) as cause:
         raise ConversionError(f"{path} is not valid TOML: {cause}.") from cause
     try:

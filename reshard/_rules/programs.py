@@ -1,6 +1,5 @@
 """Rules as people keep them: a text file, Paddle's JSON `aoa_config`, or a list."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from reshard._containers.json_files import parse_object
 from reshard._core.errors import UsageError, suggestion
 from reshard._core.sizes import MIB
+from reshard._core.text import decode
 from reshard._rules.lines import Line, RuleError
 from reshard._rules.syntax import Statement, parse
 from reshard._storage import files
@@ -18,12 +18,6 @@ _STATEMENTS, _REVERSE = "aoa_statements", "aoa_config_reverse"
 _SETTINGS = (_STATEMENTS, _REVERSE, "enable_traceback")
 _MOST_RULE_BYTES = 256 * MIB
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Program(NamedTuple):
@@ -33,9 +27,7 @@ class Program(NamedTuple):
 
 
 def program_in_file(content: bytes, file: str) -> Program:
-    wide = (name for mark, name in _WIDE_ENCODINGS.items() if content.startswith(mark))
-    # A comment may be in any encoding. Anywhere else the parser points at the replacement.
-    text = content.decode(next(wide, "utf-8-sig"), errors="replace")
+    text = decode(content)
     if text.lstrip().startswith("{"):
         return program_in_config(parse_object(text, file, unique_keys=True), file, "statement")
     if text.lstrip().startswith("["):

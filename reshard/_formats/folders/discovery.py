@@ -10,6 +10,7 @@ from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, Error, some_of
 from reshard._core.output import STAGING
 from reshard._core.spans import start_of
+from reshard._core.text import decode
 from reshard._formats.common.remarks import stored_remarks, with_remarks
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis
@@ -263,6 +264,4 @@ def _tag(source: Source, marker: str) -> str:
     path = source.path(marker)
     if not 0 < (size := files.file_size(path) or 0) <= _LONGEST_MARKER:
         return ""
-    content = source.reader.open(path).read(0, size)
-    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    return decode(source.reader.open(path).read(0, size)).strip()
