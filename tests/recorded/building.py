@@ -98,6 +98,15 @@ def save_quantized(name, folder):
     rewrite(folder, quantize, quantization_config={"quant_method": "fp8", **blocks})
 
 
+def flatten_optimizer(state, groups):
+    """Give it the keys of torch's `flatten_optimizer_state_dict`."""
+    flat = {f"state.{name}.{slot}": state[name][slot] for name in state for slot in state[name]}
+    for group in groups:
+        for name in group["params"]:
+            flat |= {f"param_groups.{name}.{k}": v for k, v in group.items() if k != "params"}
+    return flat
+
+
 def save_trained(family, kind, folder):
     model = tiny(family, num_hidden_layers=2)
     state = {}
@@ -106,9 +115,13 @@ def save_trained(family, kind, folder):
         if kind == "adafactor":
             slots["exp_avg_sq"] = random(len(weight))
         if kind not in ("sgd", "stepless"):
-            slots["step"] = torch.tensor(3.0)
+            slots["step"] = torch.tensor(2.0 if kind == "lagging" and "mlp" in name else 3.0)
+        if kind == "frozen" and "k_proj" in name:
+            continue
         state[number if kind == "numbered" else name] = slots
     settings = {"momentum": 0.9} if kind == "sgd" else {"betas": (0.9, 0.95), "eps": 1e-8}
+    if kind == "uncorrected":
+        settings["bias_correction"] = False
     norms = [key for key in state if "norm" in str(key)]
     groups = [
         {"lr": 0.001, **settings, "weight_decay": decay, "params": keys}
@@ -116,6 +129,8 @@ def save_trained(family, kind, folder):
         if keys
     ]
     saved = {"model": model.state_dict(), "optimizer": {"state": state, "param_groups": groups}}
+    if kind == "flattened":
+        saved["optimizer"] = flatten_optimizer(state, groups)
     if kind == "ema":
         saved["ema"] = {name: random(*weight.shape) for name, weight in model.named_parameters()}
         saved["epoch"] = 7

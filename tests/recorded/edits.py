@@ -91,6 +91,12 @@ def _rename(copy, before, after):
     _change_tensors(copy, lambda old: {n.replace(before, after, 1): old[n] for n in old})
 
 
+def _set_header(copy, word):
+    path = copy / "model.safetensors"
+    key, _, value = word.partition("=")
+    save_file(load_file(path), path, {key: value})
+
+
 def _give_args(copy, *words):
     """Turn reshard's torch_dist output into a trainer's: `args` in the place of the config."""
     config = json.loads(_files(copy, "config.json")[0].read_text())
@@ -168,5 +174,6 @@ _ACTIONS = {
     "drop": _drop,
     "add": _add,
     "rename": _rename,
+    "header": _set_header,
     "args": _give_args,
 }

@@ -8,7 +8,7 @@ a command line without SRC and DST, a call (see `calls`) or an edit (see `edits`
     --onto FOLDER               first copies FOLDER to DST
     SOURCE, CONFIG              are the chain's source and its config.json
     PREVIOUS                    is what the step before wrote; this step then reads SOURCE
-    HERE                        is a folder to write in
+    HERE                        is a folder to write in: stepN/in/here for the Nth step
 """
 
 from tests.recorded import models
@@ -470,6 +470,62 @@ def fine_tune_jobs():
         yield job("models/llama-fp8", edit, "merge --dequantize")
 
 
+def template_jobs():
+    """--like and verify, with another checkpoint that differs in one way."""
+    for target in ("dcp", "verl", "torch"):
+        for kind in ("frozen", "flattened", "sgd", "numbered"):
+            other = f"models/trained-{kind}", f"convert --to {target}"
+            yield from each(other, "convert --like models/llama-trained/ckpt")
+        made = ADAM, f"convert --to {target}", "convert --to paddle"
+        yield from each(made, "convert --like step1/in/here/dst", "convert --to dcp --names keep")
+    for kind in models.OPTIMIZERS:
+        yield job("models/llama-trained", f"convert --like models/trained-{kind}/ckpt")
+        yield job("models/llama-trained", f"verify models/trained-{kind}/ckpt")
+    for edit in (
+        "add model.norm.weight 31",
+        "add model.layers.0.self_attn.attn._k_scale 1",
+        "drop lm_head.*",
+        "put corpus/hf-safetensors/weights.safetensors other.safetensors",
+    ):
+        yield from each((LLAMA, f"edit {edit}"), "convert --like PREVIOUS", "verify PREVIOUS")
+    yield job(ADAM, "merge .pdparams --state all", "verify PREVIOUS")
+    yield job("models/trained-ema", "convert --to dcp", "verify SOURCE")
+    yield job("models/trained-ema", "merge", "verify PREVIOUS")
+    for options in ("", " --overwrite"):
+        save = "verify --save HERE/digests.json"
+        yield job(LLAMA, save, f"verify --save PREVIOUS{options}")
+
+
+def packing_jobs():
+    """Tensors that cannot simply be fused, cut or cast."""
+    uses = "merge --names megatron", "convert --to vllm --tp 2", "convert --to dcp --tp 2"
+    for edit in (
+        "rename 0.mlp.up_proj.weight 0.mlp.up_proj.qweight",
+        "add model.layers.0.mlp.up_proj.weight.absmax 4",
+        "add model.layers.0.mlp.up_proj.weight_scale_inv 5 4",
+        "add model.layers.0.mlp.up_proj.weight 48",
+        "add extra.weight 6 6",
+    ):
+        yield from each((LLAMA, f"edit {edit}"), *uses, "merge --dtype bf16", "merge --dequantize")
+    yield job(LLAMA, "edit add extra.weight 6 6", "convert --to torch --tp 2")
+    for glob in ("*k_proj*", "*0.mlp.up_proj*"):
+        yield from each(LLAMA, f"merge --names megatron --exclude {glob}")
+    for family in ("glm4_moe", "ernie4_5_moe", "qwen3_moe"):
+        yield job(f"models/{family}", "merge --dtype bf16", "convert --to paddle", "merge")
+    for family in ("qwen2", "phi3"):
+        cut = f"models/{family}", "convert --to paddle --tp 2"
+        yield from each(cut, "convert --names paddle", "convert --fsdp 3", "merge .pdparams")
+        yield job(*cut, NO_CONFIG, "convert --to dcp --fsdp 2", "merge --config CONFIG")
+    for glob in ("config.json", "*rank-1*", "*rank-0*"):
+        yield job(LLAMA, "convert --to vllm --tp 2", f"edit remove {glob}", "merge")
+    for text in ("author=someone", "dtype=float32", "lm_head.weight=tied"):
+        start = LLAMA, f"edit header {text}"
+        yield from each(start, "merge", "merge --dtype bf16 --names meta", "convert --to dcp")
+    yield job(LLAMA, "edit put given/tp.toml config.json", "merge")
+    drawn = "--tensor model.layers.0.self_attn.o_proj.weight --plain"
+    yield job("corpus/megatron-dist-llama-tp2pp2", f"inspect --names hf {drawn}")
+
+
 def usage_jobs():
     yield from each(
         LLAMA,
@@ -539,7 +595,7 @@ def all_jobs():
         yield from family_jobs(name)
     for group in (
         *(configured_jobs, optimizer_jobs, megatron_args_jobs, meta_jobs, naming_jobs),
-        *(layout_jobs, rules_jobs, fine_tune_jobs, usage_jobs),
+        *(layout_jobs, rules_jobs, fine_tune_jobs, template_jobs, packing_jobs, usage_jobs),
     ):
         yield from group()
 

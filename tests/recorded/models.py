@@ -40,7 +40,10 @@ VARIANTS = {
 """Each starts with its family. Those that end in -mtp get a multi-token layer."""
 TRAINED = ("llama", "qwen2", "phi3", "mixtral", "qwen3_moe", "deepseek_v3", "ernie4_5_moe")
 """Families that are also saved as FAMILY-trained: one torch file, with Adam's state by name."""
-OPTIMIZERS = ("sgd", "amsgrad", "rmsprop", "adafactor", "numbered", "stepless", "ema")
+OPTIMIZERS = (
+    *("sgd", "amsgrad", "rmsprop", "adafactor", "numbered", "stepless", "ema"),
+    *("uncorrected", "lagging", "frozen", "flattened"),
+)
 """Other contents of that file, saved as trained-NAME."""
 QUANTIZED = ("llama-fp8", "qwen3_moe-fp8", "deepseek_v3-fp8", "llama-fp8-rows")
 META = ("meta-one-rank", "meta-rows", "meta-columns")
