@@ -43,7 +43,7 @@ def path(name: str, metavar: str, text: str) -> Decorator[Any]:
 def word(
     name: str, choices: Sequence[str], text: str, metavar: str | None = None
 ) -> Decorator[Any]:
-    """The API checks the value, so that both give the same message. This only completes it."""
+    """Declare an option with completion. The API checks its value, so both give one message."""
 
     def complete(context: click.Context, option: click.Parameter, start: str) -> list[str]:
         return [choice for choice in choices if choice.startswith(start)]

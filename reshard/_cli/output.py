@@ -23,6 +23,6 @@ def print_json(value: Any) -> None:
 
 
 def red(text: str) -> str:
-    """click takes the colour out again where the output is no terminal."""
+    """Colour the text. click takes that out again where the output is no terminal."""
     is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return click.style(text, fg="red", bold=True) if is_wanted else text

@@ -19,7 +19,7 @@ KeyPath = tuple[Hashable, ...]
 
 
 class IntegerKey(int):
-    """In a `KeyPath`, the key of a dict. A plain integer there is a position in a list."""
+    """The integer key of a dict, in a `KeyPath`. A plain integer there is a list position."""
 
 
 class Kind(StrEnum):
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
     shards: Sequence[Shard] = ()
     """How the tensor was cut. An edit that changes its shape leaves this empty."""
     place: Place | None = None
-    """An edit that changes the name leaves this None."""
+    """Where it was stored. An edit that changes the name leaves this None."""
     parameter: str | None = None
     """The weight that this belongs to: set for optimizer state, and for copies such as an EMA."""
     slot: str | None = None
@@ -77,7 +77,7 @@ class Entry(NamedTuple):
         return not isinstance(self.content, (Saved, Tree))
 
     def following(self, parameter: str, content: Node | Saved | Tree) -> Entry:
-        """This state or copy, as it belongs to a weight that was made from its own."""
+        """Hand this state or copy over to a weight that was made from its own."""
         if parameter == self.parameter and content is self.content:
             return self
         place = self.place if parameter == self.parameter else None
@@ -101,7 +101,7 @@ class Nesting:
     optimizer: KeyPath = ()
     """The container of the state by parameter, such as ("optimizer", "state")."""
     flat_optimizer: str | None = None
-    """If `<parameter>.<slot>` is one key there, not two nested ones: what precedes it."""
+    """What precedes `<parameter>.<slot>`, if that is one key there and not two nested ones."""
     folders: Mapping[str, str] = field(default_factory=dict)
     """The folder of the weights (under the key "") and of each optimizer slot."""
     empty_containers: Mapping[KeyPath, Any] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class Nesting:
         return self.optimizer[:-1] if self.optimizer[-1:] == ("state",) else self.optimizer
 
     def place_of(self, entry: Entry) -> Place:
-        """Where `entry` was found or, if it has a new name, where it would have been."""
+        """Give the place where `entry` was found or, under a new name, would have been."""
         if entry.place is not None:
             return entry.place
         path: KeyPath = (entry.name,)

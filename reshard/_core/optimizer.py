@@ -12,6 +12,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Group(NamedTuple):
+    """Weights that share their hyperparameters."""
+
     settings: Mapping[str, Any]
     """As in torch's `param_groups`: `lr`, `betas`, `eps`, `weight_decay` and so on."""
     parameters: tuple[str, ...] | None
@@ -19,6 +21,8 @@ class Group(NamedTuple):
 
 
 class OptimizerInfo(NamedTuple):
+    """The step and the groups of an optimizer."""
+
     step: int | None
     """How many steps the optimizer has taken."""
     groups: tuple[Group, ...] = ()
@@ -29,7 +33,7 @@ class OptimizerInfo(NamedTuple):
 
 
 def counted(counts: Mapping[str, int], groups: tuple[Group, ...] = ()) -> OptimizerInfo:
-    """From an optimizer that counts the steps of each weight."""
+    """Describe an optimizer that counts the steps of each weight."""
     step = max(counts.values(), default=None)
     return OptimizerInfo(
         step, groups, {name: count for name, count in counts.items() if count != step}

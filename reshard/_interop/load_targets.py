@@ -14,12 +14,14 @@ _CODE = (type, ModuleType, FunctionType, MethodType)
 
 
 class LoadTarget:
+    """The tensors of a model or a state dict, by their dotted keys."""
+
     def __init__(self, target: Any) -> None:
         if not _is_stateful(target) and not isinstance(target, Mapping):
             raise UsageError(f"load fills a model or a state dict, not a {type(target).__name__}.")
         self.tensors: dict[str, Any] = {}
         self.values: list[str] = []
-        """The keys of all else."""
+        """The keys of what is no tensor."""
         self.fresh_optimizers: list[str] = []
         self.is_nested = False
         self._detached: list[tuple[Any, Any]] = []
@@ -69,7 +71,7 @@ class LoadTarget:
 
 
 def framework_of(value: Any) -> str:
-    """Empty for what is not a tensor. Asks the classes, so that no framework is imported."""
+    """Name a tensor's framework by its classes, which imports none. Empty for other values."""
     if hasattr(value, "local_tensor") and hasattr(value, "global_offset"):
         return "paddle"
     for kind in type(value).__mro__:
@@ -81,7 +83,7 @@ def framework_of(value: Any) -> str:
 
 
 def memory_of(tensor: Any) -> object:
-    """Equal for two tensors that are the same elements, such as the names of a tied weight."""
+    """Give a key that is equal for tensors that share their elements, as tied weights do."""
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     if hasattr(tensor, "local_shards") or not hasattr(local, "data_ptr"):
         return id(tensor)
@@ -101,7 +103,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _are_own(tensors: Iterable[Any], module: Any) -> bool:
-    """A hook, or FSDP1, may put copies in a module's state dict."""
+    """Whether these are the module's own memory. A hook, or FSDP1, may hand out copies."""
     held = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
     views = [tensor for tensor in tensors if id(tensor) not in held]
     own = set()

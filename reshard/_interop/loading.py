@@ -39,7 +39,7 @@ def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
         checkpoint = apply_edits(request.decide(source, reader, state).selecting(also=beside))
         log_warnings(checkpoint.log.warnings)
         _require_room_for_state(given, source)
-        found = _matched(wanted, checkpoint, _within_values(wanted, source, reader))
+        found = _match_keys(wanted, checkpoint, _within_values(wanted, source, reader))
         fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
         _warn_of_rank_order(checkpoint, fills)
         engine = request.settings.local_engine(reader)
@@ -69,7 +69,7 @@ def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:
 
 
 def _by_key(checkpoint: Checkpoint) -> dict[str, Entry]:
-    """Each tensor under its name, the trainer's key, and the key of torch's `get_state_dict`."""
+    """Index the tensors by the trainer's key, and by that of torch's `get_state_dict`."""
     tensors = checkpoint.tensors()
     containers = {Kind.WEIGHT: "model.", Kind.OPTIMIZER: "optimizer.state.", Kind.OTHER: ""}
     return {
@@ -90,7 +90,7 @@ def _require_room_for_state(given: LoadTarget, source: Checkpoint) -> None:
 def _within_values(
     wanted: Mapping[str, Any], source: Checkpoint, reader: Reader
 ) -> dict[str, Entry]:
-    """The wanted tensors that lie in a tuple or the like, which the source holds as one value."""
+    """Find wanted tensors in a tuple or the like, which the source holds as one value."""
     values = {e.place.key: e for e in source.of_kind(Kind.OTHER) if e.place and not e.is_tensor}
     depths: dict[str, int] = {}
     for steps in (key.split(".") for key in wanted if values):
@@ -104,7 +104,7 @@ def _within_values(
     }
 
 
-def _matched(
+def _match_keys(
     wanted: Mapping[str, Any], checkpoint: Checkpoint, within_values: Mapping[str, Entry]
 ) -> dict[str, Entry]:
     by_name = {entry.name: entry for entry in checkpoint.tensors()}

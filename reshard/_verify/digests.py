@@ -80,14 +80,14 @@ def digest_file(checkpoint: Checkpoint, digests: Mapping[str, str], remarks: Rem
 
 
 def recorded_boxes(checkpoint: Checkpoint, entry: Entry) -> list[Box]:
-    """The shards that a digest file keeps of a tensor."""
+    """Give the shards that a digest file keeps of a tensor."""
     if not _has_column_blocks(checkpoint, entry):
         return [entry.tensor.box]
     return entry.tensor.box.split(1, even_count((s.box for s in entry.shards), 1) or 1)
 
 
 def _has_column_blocks(checkpoint: Checkpoint, entry: Entry) -> bool:
-    """The order of Paddle's fused columns depends on them."""
+    """Whether its blocks of columns are kept, on which the order of fused ones depends."""
     return (
         bool(NAMINGS[checkpoint.model.usual_naming].rank_order_sign)
         and len(entry.tensor.shape) == 2
@@ -104,7 +104,7 @@ def is_digest_file(path: str, reader: Reader) -> bool:
 
 
 def read_digests(path: str, reader: Reader) -> Checkpoint:
-    """A checkpoint whose tensors cannot be read."""
+    """Read a digest file as a checkpoint whose tensors have no data."""
     saved = read_object(path, reader)
     if saved.get("format") != _KIND_OF_FILE:
         raise CheckpointError(f"{path} is neither a checkpoint nor a file from `verify --save`.")

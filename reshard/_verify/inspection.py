@@ -29,6 +29,8 @@ _STEP = re.compile(r"(.*\.)?(iteration|global_steps?|steps?)")
 
 
 class Overview(NamedTuple):
+    """The facts that `inspect` shows of a checkpoint."""
+
     checkpoint: Checkpoint
     """With the options applied. Only an unusable index is an error; other damage is in it."""
     opened: Checkpoint
@@ -69,7 +71,7 @@ def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
 
 
 def stream_overview(src: PathLike, reader: Reader) -> StreamOverview | None:
-    """None if `src` is no delta stream."""
+    """List a delta stream's versions and its damage. None if `src` is no stream."""
     path = files.normalized(src)
     stream = Stream(Source(path, reader)) if files.is_folder(path) else None
     if stream is None or not stream.numbers:
@@ -100,7 +102,7 @@ def _architecture(checkpoint: Checkpoint) -> tuple[str | None, Naming | None]:
 
 
 def _steps(checkpoint: Checkpoint, reader: Reader) -> Iterator[int]:
-    """The trainer's own count comes before the optimizer's."""
+    """Yield the steps that the checkpoint records, the trainer's before the optimizer's."""
     counters = [e for e in checkpoint.of_kind(Kind.OTHER) if _STEP.fullmatch(e.name)]
     counters += [e for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.slot == "step"][:1]
     for entry in counters[:4]:

@@ -14,7 +14,7 @@ from reshard._storage.reader import Reader
 
 class Stretch(NamedTuple):
     box: Box
-    """The smallest that holds the elements which come from here."""
+    """The smallest box that holds the elements which come from here."""
     file: str | None
     """None for padding."""
     start: int
@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(tensor: Node, reader: Reader) -> Iterator[Stretch]:
-    """A computed tensor has those of its inputs. A damaged one has none."""
+    """Yield the byte ranges behind a tensor, or behind its inputs if it is computed."""
     computed = set()
     try:
         copies = tensor.copies(tensor.box) if tensor.box.volume else []
