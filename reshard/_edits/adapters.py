@@ -71,7 +71,7 @@ class _Model:
     """What `_is_turned` has found, by the last part of a module's name."""
 
 
-def folded(
+def fold_adapters(
     checkpoint: Checkpoint,
     settings: Settings,
     dtype_for: Callable[[Entry], DType],
@@ -111,7 +111,7 @@ def folded(
     return _untied(result, model, changed, are_equal)
 
 
-def adapter_alone(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+def extract_adapter(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """With the names, and the base weights, that peft's own `save_pretrained` writes."""
     model = _sorted(checkpoint, settings)
     kept = {f"{m}.{part}": e for m, parts in model.adapters.items() for part, e in parts.items()}

@@ -21,7 +21,7 @@ ScalarReader = Callable[[Entry], Hashable | None]
 """Something that is equal for equal values, or None if the entry is no single value."""
 
 
-class Strand(NamedTuple):
+class Member(NamedTuple):
     entry: Entry
     """The first of the source's entries that this is made of."""
     content: Node | Saved | Tree
@@ -34,19 +34,19 @@ class Strand(NamedTuple):
         return self.content
 
 
-class Bundle(NamedTuple):
+class Attached(NamedTuple):
     shape: Shape | None
-    moving: Mapping[Slot, Strand]
+    elementwise: Mapping[Slot, Member]
     """Tensors of that shape."""
-    copied: Mapping[Slot, Strand]
+    others: Mapping[Slot, Member]
     obstacle: str | None = None
     """Why it can only be renamed."""
     depth: int = 0
     """How many steps it has been through."""
 
     @property
-    def strands(self) -> dict[Slot, Strand]:
-        return {**self.moving, **self.copied}
+    def members(self) -> dict[Slot, Member]:
+        return {**self.elementwise, **self.others}
 
 
 def entries_by_key(checkpoint: Checkpoint) -> dict[str, dict[Slot, Entry]]:
@@ -81,16 +81,16 @@ def shaped_alike(entries: Mapping[Slot, Entry]) -> dict[Slot, Entry]:
     }
 
 
-def bundle_of(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> Bundle:
+def attach(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> Attached:
     alike = shaped_alike(entries)
     shape = next((entry.tensor.shape for entry in alike.values()), None)
-    moving, copied, obstacle = {}, {}, None
+    elementwise, others, obstacle = {}, {}, None
     for slot, entry in entries.items():
-        strand = Strand(entry, entry.content, entry.shards, (entry.name,))
+        member = Member(entry, entry.content, entry.shards, (entry.name,))
         if slot in alike:
-            moving[slot] = strand
+            elementwise[slot] = member
             continue
-        copied[slot] = strand
+        others[slot] = member
         if slot == OWN:
             obstacle = f"{key} is not a tensor, so it can only be renamed or removed."
         elif not _is_scalar(entry, scalar):
@@ -99,17 +99,17 @@ def bundle_of(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> 
                 f"{entry.name}{held} cannot follow {key}, since it does not hold a plain number "
                 f"for each of its elements. {WEIGHTS_ALONE}"
             )
-    return Bundle(shape, moving, copied, obstacle)
+    return Attached(shape, elementwise, others, obstacle)
 
 
-def entry_of(key: str, slot: Slot, strand: Strand, shards: Sequence[Shard]) -> Entry:
-    old = strand.entry
+def entry_of(key: str, slot: Slot, member: Member, shards: Sequence[Shard]) -> Entry:
+    old = member.entry
     if slot in (OWN, _LONE_MASTER):
         name = key if slot == OWN else f"{key}.w_0"
         return Entry(
-            name, old.kind, strand.content, shards, old.place if name == old.name else None
+            name, old.kind, member.content, shards, old.place if name == old.name else None
         )
-    entry = old.following(key, strand.content)
+    entry = old.following(key, member.content)
     return entry if entry.shards is shards else entry._replace(shards=shards)
 
 

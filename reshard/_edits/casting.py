@@ -9,7 +9,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._edits.globs import matched
+from reshard._edits.globs import match_globs
 from reshard._edits.quantization import packed_tensors, scale_tensors
 
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")
@@ -23,7 +23,7 @@ class Casting(NamedTuple):
 
     def dtypes_of(self, checkpoint: Checkpoint) -> dict[str, DType]:
         """Give the dtype that each weight will have."""
-        spared = matched(self.keep, checkpoint.entries, "--keep-dtype")
+        spared = match_globs(self.keep, checkpoint.entries, "--keep-dtype")
         return {
             w.name: self.dtype if self.dtype and w.name not in spared else w.tensor.dtype
             for w in checkpoint.of_kind(Kind.WEIGHT)
@@ -31,7 +31,7 @@ class Casting(NamedTuple):
 
 
 def cast_weights(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ()) -> Checkpoint:
-    spared = matched(keep, checkpoint.entries, "--keep-dtype") | scale_tensors(checkpoint)
+    spared = match_globs(keep, checkpoint.entries, "--keep-dtype") | scale_tensors(checkpoint)
     spared |= set(checkpoint.model.keep_fp32)
     for name, method in packed_tensors(checkpoint).items():
         if name not in spared:

@@ -13,7 +13,7 @@ from reshard._core.dtypes import CASTABLE, FLOAT32, DType, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.casting import with_config_dtype
-from reshard._edits.globs import matched
+from reshard._edits.globs import match_globs
 from reshard._edits.quantization import packed_tensors
 
 _OF_ACTIVATIONS = re.compile(r".*[._](input|activation|q|k|v|kv|prob)_scale(_ub)?")
@@ -21,17 +21,17 @@ _OF_OTHER_METHODS = re.compile(r".*\.weight_(packed|zero_point|global_scale|scal
 _USUAL_BLOCK = 128
 
 
-def dequantized(
-    checkpoint: Checkpoint, opened: Checkpoint, dtype: DType, keep: Sequence[str]
+def dequantize(
+    checkpoint: Checkpoint, source: Checkpoint, dtype: DType, keep: Sequence[str]
 ) -> Checkpoint:
-    """`opened` has the scales even if a glob took only their weights."""
+    """`source` has the scales even if a glob took only their weights."""
     for name, method in packed_tensors(checkpoint).items():
         raise ConversionError(f"{name} is packed by {method}. --dequantize knows only FP8.")
     for name in filter(_OF_OTHER_METHODS.fullmatch, checkpoint.entries):
         raise ConversionError(
             f"{name} is no part of plain FP8, which is all that --dequantize knows."
         )
-    spared = matched(keep, checkpoint.entries, "--keep-dtype")
+    spared = match_globs(keep, checkpoint.entries, "--keep-dtype")
     quantized = [
         weight
         for weight in checkpoint.of_kind(Kind.WEIGHT)
@@ -42,7 +42,7 @@ def dequantized(
         return checkpoint.warn(f"{checkpoint.folder} has no FP8 weights to dequantize.")
     entries, used, shapes = dict(checkpoint.entries), {}, list[tuple[Shape, Shape]]()
     for weight in (weight for weight in quantized if weight.name not in spared):
-        scale = _scale_of(weight, opened)
+        scale = _scale_of(weight, source)
         scaled = _scaled(weight, scale, _stated_block(checkpoint))
         shapes.append((weight.tensor.shape[-2:], scale.tensor.shape[-2:]))
         entries[weight.name] = weight._replace(content=ops.cast(scaled, dtype))
@@ -96,17 +96,17 @@ def _unquantized(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _scale_of(weight: Entry, opened: Checkpoint) -> Entry:
+def _scale_of(weight: Entry, source: Checkpoint) -> Entry:
     name = weight.name
     if weight.tensor.dtype.name.startswith("float4"):
         raise ConversionError(f"{name} is FP4. --dequantize knows only FP8.")
     names = f"{name}_scale_inv", f"{name}_scale", name.removesuffix("weight") + "scale"
     found = [
-        opened.entries[n] for n in names if n in opened.entries and opened.entries[n].is_tensor
+        source.entries[n] for n in names if n in source.entries and source.entries[n].is_tensor
     ]
     if len(found) != 1:
         raise ConversionError(
-            f"{name} is FP8, so it needs exactly one of {', '.join(names)}, but {opened.folder} "
+            f"{name} is FP8, so it needs exactly one of {', '.join(names)}, but {source.folder} "
             f"has {len(found)}. Spare it with --keep-dtype."
         )
     return found[0]

@@ -6,7 +6,7 @@ from reshard._core.errors import ConversionError, suggestion
 from reshard._core.globs import GlobSet
 
 
-def matched(globs: Sequence[str], names: Collection[str], option: str) -> set[str]:
+def match_globs(globs: Sequence[str], names: Collection[str], option: str) -> set[str]:
     """The names that any glob matches."""
     if not globs:
         return set()

@@ -59,7 +59,7 @@ def order_for(blocks: Sequence[Block]) -> int | None:
     return even_count((block.box for block in blocks), COLUMNS)
 
 
-def misordered(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
+def order_warning(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
     """A warning, if any weight of gate and up is in another order than its columns need."""
     if not checkpoint.model.rank_orders:
         return None

@@ -6,7 +6,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
 
 
-def renamed(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
+def rename_weights(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
     """`names` gives the new name for each old one that changes."""
     entries, made_of = {}, {}
     for old in checkpoint.entries.values():

@@ -7,7 +7,7 @@ from functools import cached_property
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import ConversionError
 from reshard._core.globs import GlobSet
-from reshard._edits.globs import matched
+from reshard._edits.globs import match_globs
 
 _NOUNS = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer state", Kind.OTHER: "other values"}
 
@@ -51,7 +51,10 @@ def _select_names(
         return checkpoint
     entries = checkpoint.entries.values()
     names = {*checkpoint.entries, *(entry.parameter for entry in entries if entry.parameter)}
-    included, excluded = matched(include, names, "--include"), matched(exclude, names, "--exclude")
+    included, excluded = (
+        match_globs(include, names, "--include"),
+        match_globs(exclude, names, "--exclude"),
+    )
     reasons = {}
     for entry in entries:
         own = {entry.name, entry.parameter}

@@ -21,7 +21,7 @@ from reshard._layout.blocks import recorded_blocks
 _ATTENTION_SCALE = re.compile(r".*attn\._(q|k|v|prob)_scale")
 
 
-def shaped_like(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Checkpoint:
+def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Checkpoint:
     """The template's entries with the checkpoint's values. Its data files need not be there."""
     wanted = [e for e in template.entries.values() if belongs_to(state, e, template.nesting)]
     source = {_meaning(entry, checkpoint): entry for entry in checkpoint.entries.values()}

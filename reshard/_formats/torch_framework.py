@@ -35,7 +35,7 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
         checkpoint = widen_state(checkpoint, like)
     if not has_own_groups:
         info = groups.with_defaults(info, checkpoint)
-    info = groups.as_torch_keeps_them(info, checkpoint, has_own_groups or like is not None)
+    info = groups.with_torch_settings(info, checkpoint, has_own_groups or like is not None)
     placed = under_trainer_containers(with_step_slots(checkpoint, info))
     placed = replace(placed, nesting=TRAINER_NESTING)
     return param_groups.with_groups(placed, info.groups, form).warn(*info.doubts)
@@ -46,7 +46,7 @@ def _regroup(checkpoint: Checkpoint, source: Checkpoint, reader: Reader) -> Chec
     if form is None:
         return checkpoint
     old = param_groups.read_groups(source, reader)
-    followed = groups.followed(OptimizerInfo(None, old), source, checkpoint)
+    followed = groups.follow_edits(OptimizerInfo(None, old), source, checkpoint)
     new = _in_registered_order(followed, checkpoint, source).groups
     if new == old or any(group.parameters is None for group in old):
         return checkpoint
@@ -62,7 +62,7 @@ def _in_registered_order(
         return info
     weights = try_matching(checkpoint)
     if weights and weights.name_map.naming.framework == USUAL_NAMING:
-        return groups.in_order(info, in_registered_order(weights))
+        return groups.sort_members(info, in_registered_order(weights))
     return info
 
 
@@ -80,7 +80,7 @@ def _in_groups_of(
     except CheckpointError:
         template = ()
     if template and all(group.parameters is not None for group in template):
-        return groups.grouped_like(info, template, like.folder)
+        return groups.group_like(info, template, like.folder)
     if not fits:
         raise ConversionError(
             f"{like.folder} has {count} optimizer groups and the source {len(info.groups)}, "

@@ -11,7 +11,7 @@ from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, UsageError, some_of, suggestion
 from reshard._core.graph import Node
 from reshard._core.reports import LoadReport
-from reshard._edits.rank_order import COLUMNS, misordered
+from reshard._edits.rank_order import COLUMNS, order_warning
 from reshard._formats.common.held_tensors import held_tensors
 from reshard._formats.common.keys import unwrapped
 from reshard._formats.common.trees import value_of
@@ -64,7 +64,7 @@ def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:
     def ranks(weight: Entry) -> int:
         return weight.tensor.shape[COLUMNS] // parts[weight.name].shape[COLUMNS]
 
-    if wrong := misordered(loaded, ranks):
+    if wrong := order_warning(loaded, ranks):
         log_warnings([wrong])
 
 

@@ -96,14 +96,14 @@ def ranks_gather_parts(blocks: Iterable[Block], axis: int) -> bool:
     return len(starts) > 1 and all(len(held) > 1 for held in starts.values())
 
 
-class Dealt(NamedTuple):
+class Owners(NamedTuple):
     """Who stores each block of a tensor. Tensors that are cut alike have the same object."""
 
     boxes: tuple[Box, ...]
     ranks: tuple[int, ...]
 
 
-def dealing(entries: Sequence[Entry], layout: Layout) -> list[Dealt]:
+def choose_owners(entries: Sequence[Entry], layout: Layout) -> list[Owners]:
     """For each entry, when a block that several ranks hold is stored once.
 
     Such a block goes to the holder with the fewest bytes, largest first, which balances the files.
@@ -133,18 +133,18 @@ def dealing(entries: Sequence[Entry], layout: Layout) -> list[Dealt]:
 
 
 @lru_cache(maxsize=4096)
-def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Dealt, dict[int, Sequence[int]]]:
+def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Owners, dict[int, Sequence[int]]]:
     """The blocks that have elements, and the holders of those that have several."""
     filled = [block for block in blocks if 0 not in block.box.shape]
     filled = filled or [Block(Box.whole(shape), blocks[0].ranks)]
-    dealt = Dealt(tuple(block.box for block in filled), tuple(block.ranks[0] for block in filled))
+    dealt = Owners(tuple(block.box for block in filled), tuple(block.ranks[0] for block in filled))
     return dealt, {at: block.ranks for at, block in enumerate(filled) if len(block.ranks) > 1}
 
 
 def deal(entries: Sequence[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
     """What each rank's file gets."""
     shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
-    for entry, (boxes, ranks) in zip(entries, dealing(entries, layout), strict=True):
+    for entry, (boxes, ranks) in zip(entries, choose_owners(entries, layout), strict=True):
         for box, rank in zip(boxes, ranks, strict=True):
             shares[rank].append((entry, box))
     return shares
@@ -167,11 +167,13 @@ def local_entries(entries: Iterable[Entry], layout: Layout) -> list[list[Entry]]
         held: dict[str, tuple[Entry, list[Box]]] = {}
         for entry, box in share:
             held.setdefault(entry.name, (entry, []))[1].append(box)
-        ranks.append([e._replace(content=joined(e.tensor, boxes)) for e, boxes in held.values()])
+        ranks.append(
+            [e._replace(content=join_boxes(e.tensor, boxes)) for e, boxes in held.values()]
+        )
     return ranks
 
 
-def joined(tensor: Node, boxes: Sequence[Box]) -> Node:
+def join_boxes(tensor: Node, boxes: Sequence[Box]) -> Node:
     """Boxes that lie along one axis, end to end."""
     parts = [ops.crop(tensor, box) for box in sorted(boxes)]
     return parts[0] if len(parts) == 1 else ops.concat(parts, axis_along(boxes))

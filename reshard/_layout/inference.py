@@ -8,7 +8,7 @@ from reshard._layout.mesh import Mesh
 _LAYER = re.compile(r"(?:layers|blocks|\bh)\.(\d{1,9})\.(?:.*experts\.(\d{1,9})\.)?")
 
 
-def inferred_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
+def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     """Only tensor parallelism cuts columns, and only FSDP cuts a norm."""
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.shards]
     layers: dict[str, set[int]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
-from reshard._edits.renaming import renamed
+from reshard._edits.renaming import rename_weights
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
 from reshard._models.namings import NAMINGS, Naming
@@ -25,7 +25,7 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
         found = _WRAPPER.match(inside[0]) if inside else None
         if found is None or not all(name.startswith(found[0]) for name in inside):
             return checkpoint
-        checkpoint = renamed(checkpoint, {name: name[found.end() :] for name in inside})
+        checkpoint = rename_weights(checkpoint, {name: name[found.end() :] for name in inside})
 
 
 def refuse_adapters(checkpoint: Checkpoint) -> None:

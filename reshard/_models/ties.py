@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._edits.attached import OWN, Bundle
+from reshard._edits.attached import OWN, Attached
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import NameMap
 from reshard._models.roles import Role
@@ -14,7 +14,7 @@ _ENDS = ("embedding", "head")
 
 
 def with_shared_weights(
-    parts: dict[Role, Bundle],
+    parts: dict[Role, Attached],
     source: MatchedWeights,
     target: NameMap,
     tied_names: Sequence[str],
@@ -50,7 +50,7 @@ def with_shared_weights(
 
 
 def _tie(
-    parts: dict[Role, Bundle], kept: Sequence[str], why: str, are_equal: AreEqual
+    parts: dict[Role, Attached], kept: Sequence[str], why: str, are_equal: AreEqual
 ) -> dict[str, str]:
     """The first name that stays gets the optimizer state."""
     ends = {module: parts.pop(Role(module)) for module in _ENDS if Role(module) in parts}
@@ -60,39 +60,39 @@ def _tie(
         dropped = _as_repeat(other, first, why, are_equal)
         dropped = {
             s.entry.name: dropped[s.entry.name]
-            for slot, s in other.strands.items()
-            if slot in first.strands
+            for slot, s in other.members.items()
+            if slot in first.members
         }
         first = first._replace(
-            moving={**other.moving, **first.moving},
-            copied={**other.copied, **first.copied},
+            elementwise={**other.elementwise, **first.elementwise},
+            others={**other.others, **first.others},
             obstacle=first.obstacle or other.obstacle,
         )
     parts[Role(kept[0])] = first
     for module in kept[1:]:
         _put_weight(parts, Role(module), first)
-        if module in ends and OWN in ends[module].moving:
-            own = ends[module].moving[OWN]
-            parts[Role(module)] = Bundle(
-                None, {OWN: own._replace(content=first.moving.get(OWN, own).content)}, {}
+        if module in ends and OWN in ends[module].elementwise:
+            own = ends[module].elementwise[OWN]
+            parts[Role(module)] = Attached(
+                None, {OWN: own._replace(content=first.elementwise.get(OWN, own).content)}, {}
             )
             dropped.pop(own.entry.name, None)
     return dropped
 
 
-def _put_weight(parts: dict[Role, Bundle], role: Role, original: Bundle) -> None:
-    if OWN in original.moving:
-        parts[role] = Bundle(None, {OWN: original.moving[OWN]}, {})
+def _put_weight(parts: dict[Role, Attached], role: Role, original: Attached) -> None:
+    if OWN in original.elementwise:
+        parts[role] = Attached(None, {OWN: original.elementwise[OWN]}, {})
 
 
 def _as_repeat(
-    copy: Bundle, original: Bundle | None, why: str, are_equal: AreEqual
+    copy: Attached, original: Attached | None, why: str, are_equal: AreEqual
 ) -> dict[str, str]:
-    one, other = copy.moving.get(OWN), original and original.moving.get(OWN)
+    one, other = copy.elementwise.get(OWN), original and original.elementwise.get(OWN)
     if one and not (other and are_equal(one.tensor, other.tensor)):
         raise ConversionError(
             f"{one.entry.name} differs from {other.entry.name if other else 'the embedding'}, but "
             f"{why}. Correct the config, --exclude one of the two, or pass --names keep."
         )
     reason = f"tied to {other.entry.name}" if other else "the state of a tied weight"
-    return {strand.entry.name: reason for strand in copy.strands.values()}
+    return {strand.entry.name: reason for strand in copy.members.values()}

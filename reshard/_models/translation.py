@@ -10,7 +10,7 @@ from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
-from reshard._edits.attached import OWN, Bundle, ScalarReader, Slot, Strand, bundle_of, entry_of
+from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, attach, entry_of
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import with_rank_orders
 from reshard._models.matching import DERIVED, MatchedWeights
@@ -76,8 +76,8 @@ class _Translation:
         self._model, self._checkpoint = source.name_map.model, source.checkpoint
         self._is_foreign = source.name_map.naming.framework != wanted.name_map.naming.framework
         self._packed = packed_tensors(self._checkpoint)
-        self._results: dict[str, Mapping[Slot, Strand]] = {}
-        self._parts: dict[Role, Bundle] = {}
+        self._results: dict[str, Mapping[Slot, Member]] = {}
+        self._parts: dict[Role, Attached] = {}
         self._taken: set[str] = set()
         self._dropped: dict[str, str] = {}
         self._wide: set[str] = set()
@@ -128,14 +128,14 @@ class _Translation:
         )
         if target is not None and not is_vocabulary and old.is_like(self._new_packing(target)):
             if (new_name := self._wanted.name_map.name(target)) != name:
-                self._keep(new_name, self._bundle(name, slots).strands)
+                self._keep(new_name, self._bundle(name, slots).members)
             return
         bundle = self._bundle(name, slots)
         if len(match.spelling.modules) > 1:
             self._require_movable([bundle])
         with _naming(name):
             moved = {
-                slot: unpacked(s.tensor, old, self._model) for slot, s in bundle.moving.items()
+                slot: unpacked(s.tensor, old, self._model) for slot, s in bundle.elementwise.items()
             }
         first = next(iter(moved.values()), [(role, None) for role in match.roles()])
         for at, (role, _) in enumerate(first):
@@ -163,32 +163,35 @@ class _Translation:
         _, _, rows, ranks, rotates = self._wanted
         return self._packing(match, ranks, rotates, rows if self._trims(match) else None)
 
-    def _bundle(self, name: str, slots: Mapping[Slot, Entry]) -> Bundle:
+    def _bundle(self, name: str, slots: Mapping[Slot, Entry]) -> Attached:
         self._taken.update(entry.name for entry in slots.values())
-        return bundle_of(name, slots, self._values.scalar)
+        return attach(name, slots, self._values.scalar)
 
-    def _moved(self, bundles: Sequence[Bundle], tensors: Mapping[Slot, Node]) -> Bundle:
+    def _moved(self, bundles: Sequence[Attached], tensors: Mapping[Slot, Node]) -> Attached:
         first = bundles[0]
-        if len(bundles) == 1 and all(first.moving[s].content is t for s, t in tensors.items()):
+        if len(bundles) == 1 and all(first.elementwise[s].content is t for s, t in tensors.items()):
             return first
         self._require_movable(bundles)
 
-        def strand(slot: Slot, content: Node | Saved | Tree) -> Strand:
-            origins = (name for bundle in bundles for name in bundle.strands[slot].origins)
-            return first.strands[slot]._replace(
+        def strand(slot: Slot, content: Node | Saved | Tree) -> Member:
+            origins = (name for bundle in bundles for name in bundle.members[slot].origins)
+            return first.members[slot]._replace(
                 content=content, shards=(), origins=tuple(dict.fromkeys(origins))
             )
 
         moving = {slot: strand(slot, tensor) for slot, tensor in tensors.items()}
-        return Bundle(
-            None, moving, {slot: strand(slot, s.content) for slot, s in first.copied.items()}
+        return Attached(
+            None, moving, {slot: strand(slot, s.content) for slot, s in first.others.items()}
         )
 
-    def _require_movable(self, bundles: Sequence[Bundle]) -> None:
+    def _require_movable(self, bundles: Sequence[Attached]) -> None:
         for bundle in bundles:
             if bundle.obstacle is not None:
                 raise ConversionError(bundle.obstacle)
-            if OWN in bundle.moving and (name := bundle.moving[OWN].entry.name) in self._packed:
+            if (
+                OWN in bundle.elementwise
+                and (name := bundle.elementwise[OWN].entry.name) in self._packed
+            ):
                 raise ConversionError(
                     f"{name} is packed by {self._packed[name]}, so it cannot be fused, split or "
                     "transposed. It can be merged as it is, with --names hf or keep."
@@ -196,31 +199,31 @@ class _Translation:
 
     def _narrow(self, role: Role) -> None:
         """Undo a widening to float32, if that loses nothing."""
-        own, settings = self._parts[role].moving.get(OWN), self._model.config.values
+        own, settings = self._parts[role].elementwise.get(OWN), self._model.config.values
         stated = settings.get("dtype") or settings.get("torch_dtype")
         dtype = next((d for d in (BFLOAT16, FLOAT16) if d.name == stated), None)
         if own and dtype and own.tensor.dtype == FLOAT32:
             narrow = ops.cast(own.tensor, dtype)
             if self._values.are_equal(own.tensor, ops.cast(narrow, FLOAT32)):
-                moving = {**self._parts[role].moving, OWN: own._replace(content=narrow)}
-                self._parts[role] = self._parts[role]._replace(moving=moving)
+                moving = {**self._parts[role].elementwise, OWN: own._replace(content=narrow)}
+                self._parts[role] = self._parts[role]._replace(elementwise=moving)
 
     def _pack(self, match: Match) -> None:
         name, packing = self._wanted.name_map.name(match), self._new_packing(match)
         experts = range(self._model.experts) if match.spelling.stacked else [None]
         roles = [role for expert in experts for role in match.roles(expert)]
         bundles = [self._parts[role] for role in roles if role in self._parts]
-        firsts = [next(iter(bundle.strands.values())).entry.name for bundle in bundles]
+        firsts = [next(iter(bundle.members.values())).entry.name for bundle in bundles]
         if len(bundles) < len(roles):
             role = next(role for role in roles if role not in self._parts)
             lacking = self._source.name_map.spell(role, self._source.modules.get(role.layer, ()))
             raise ConversionError(
                 f"{name} is made of {firsts[0]} and others, but "
                 f"{self._source.name_map.name(lacking) if lacking else role.module} is not there"
-                f"{' or has no optimizer state' * (OWN not in bundles[0].moving)}."
+                f"{' or has no optimizer state' * (OWN not in bundles[0].elementwise)}."
             )
         for first, bundle in zip(firsts, bundles, strict=True):
-            if bundle.strands.keys() != bundles[0].strands.keys():
+            if bundle.members.keys() != bundles[0].members.keys():
                 raise ConversionError(
                     bundle.obstacle
                     or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
@@ -231,18 +234,18 @@ class _Translation:
         with _naming(name):
             tensors = {
                 slot: packed(
-                    [bundle.moving[slot].tensor for bundle in bundles], packing, self._model
+                    [bundle.elementwise[slot].tensor for bundle in bundles], packing, self._model
                 )
-                for slot in bundles[0].moving
+                for slot in bundles[0].elementwise
             }
         if match.spelling.widened and OWN in tensors:
             tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
             self._wide.add(name)
         if match.spelling.order is Order.BY_RANK:
             self._rank_orders |= dict.fromkeys(tensors.values(), RankOrder(packing.ranks))
-        self._keep(name, self._moved(bundles, tensors).strands)
+        self._keep(name, self._moved(bundles, tensors).members)
 
-    def _keep(self, name: str, strands: Mapping[Slot, Strand]) -> None:
+    def _keep(self, name: str, strands: Mapping[Slot, Member]) -> None:
         if name in self._results:
             raise ConversionError(f"Two tensors would be named {name}. --exclude one of them.")
         self._results[name] = strands

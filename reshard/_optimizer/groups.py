@@ -15,38 +15,38 @@ _SGD = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.0}
 _SGD_SWITCHES = {"dampening": 0, "nesterov": False, **_COMMON}
 
 
-def followed(training: OptimizerInfo, before: Checkpoint, after: Checkpoint) -> OptimizerInfo:
-    """`training` names the weights of `before`, the source. The result names those of `after`."""
+def follow_edits(info: OptimizerInfo, before: Checkpoint, after: Checkpoint) -> OptimizerInfo:
+    """`info` names the weights of `before`, the source. The result names those of `after`."""
     sources = _sources(before, after)
     had_state, has_state = slots_of(before), slots_of(after)
-    numbers = _group_numbers(training)
-    members: list[list[str]] = [[] for _ in training.groups]
+    numbers = _group_numbers(info)
+    members: list[list[str]] = [[] for _ in info.groups]
     lagging: dict[str, int] = {}
     for name, parts in sources.items():
         if name not in has_state and any(part in had_state for part in parts):
             continue  # The second name of a tied weight, or its state was left out.
         if found := sorted({numbers[part] for part in parts if part in numbers}):
-            _require_alike(name, parts, [training.groups[number] for number in found])
+            _require_alike(name, parts, [info.groups[number] for number in found])
             members[found[0]].append(name)
-        counts = {training.lagging.get(part, training.step) for part in parts if part in had_state}
+        counts = {info.lagging.get(part, info.step) for part in parts if part in had_state}
         if len(counts) > 1:
             raise ConversionError(
                 f"{name} is made of {some_of(parts)}, which have had different numbers of "
                 f"optimizer steps. {WEIGHTS_ALONE}"
             )
-        if (count := next(iter(counts), None)) is not None and count != training.step:
+        if (count := next(iter(counts), None)) is not None and count != info.step:
             lagging[name] = count
     groups = tuple(
         group
         if group.parameters is None
         else Group(group.settings, _ordered(new, group.parameters))
-        for group, new in zip(training.groups, members, strict=True)
+        for group, new in zip(info.groups, members, strict=True)
     )
-    return training._replace(groups=groups, lagging=lagging)
+    return info._replace(groups=groups, lagging=lagging)
 
 
-def _group_numbers(training: OptimizerInfo) -> dict[str, int]:
-    return {name: n for n, group in enumerate(training.groups) for name in group.parameters or ()}
+def _group_numbers(info: OptimizerInfo) -> dict[str, int]:
+    return {name: n for n, group in enumerate(info.groups) for name in group.parameters or ()}
 
 
 def _sources(before: Checkpoint, after: Checkpoint) -> dict[str, tuple[str, ...]]:
@@ -82,27 +82,27 @@ def _differences(groups: Sequence[Group]) -> list[str]:
     return [k for k in keys if len({repr(group.settings.get(k)) for group in groups}) > 1]
 
 
-def in_order(training: OptimizerInfo, names: Sequence[str]) -> OptimizerInfo:
+def sort_members(info: OptimizerInfo, names: Sequence[str]) -> OptimizerInfo:
     """With the members of each group in the order of `names`, and any others after them."""
     positions = {name: position for position, name in enumerate(names)}
     groups = (
         Group(
             settings, members and tuple(sorted(members, key=lambda n: positions.get(n, len(names))))
         )
-        for settings, members in training.groups
+        for settings, members in info.groups
     )
-    return training._replace(groups=tuple(groups))
+    return info._replace(groups=tuple(groups))
 
 
-def covering(training: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
+def group_the_rest(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
     """With each trained weight in a group."""
-    groups = [group for group in training.groups if group.parameters is not None]
-    unnamed = [group for group in training.groups if group.parameters is None]
+    groups = [group for group in info.groups if group.parameters is not None]
+    unnamed = [group for group in info.groups if group.parameters is None]
     placed = {name for group in groups for name in group.parameters or ()}
     trained = slots_of(checkpoint)
     names = dict.fromkeys([*(name for name in checkpoint.entries if name in trained), *trained])
     rest = tuple(name for name in names if name not in placed)
-    doubts = training.doubts
+    doubts = info.doubts
     candidates = unnamed or groups
     if rest and (differing := [key for key in _differences(candidates) if key in _ADAM]):
         doubts += (
@@ -113,16 +113,16 @@ def covering(training: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
         groups[0] = Group(groups[0].settings, (*(groups[0].parameters or ()), *rest))
     elif rest:
         groups.append(Group(unnamed[0].settings if unnamed else {}, rest))
-    return training._replace(groups=tuple(groups), doubts=doubts)
+    return info._replace(groups=tuple(groups), doubts=doubts)
 
 
-def grouped_like(training: OptimizerInfo, template: Sequence[Group], folder: str) -> OptimizerInfo:
+def group_like(info: OptimizerInfo, template: Sequence[Group], folder: str) -> OptimizerInfo:
     """In the template's groups and order. Its settings stand in for those that the source lacks."""
-    numbers = _group_numbers(training)
+    numbers = _group_numbers(info)
     groups, borrowed = [], set()
     for position, (settings, parameters) in enumerate(template):
         found = sorted({numbers[name] for name in parameters or () if name in numbers})
-        own = [training.groups[number] for number in found]
+        own = [info.groups[number] for number in found]
         if differing := [key for key in _differences(own) if key in settings]:
             raise ConversionError(
                 f"Optimizer group {position} of {folder} has weights that differ in "
@@ -131,38 +131,36 @@ def grouped_like(training: OptimizerInfo, template: Sequence[Group], folder: str
         known = own[0].settings if own else {}
         borrowed |= (settings.keys() & _ADAM.keys()) - known.keys() if own else set()
         groups.append(Group({**settings, **known}, parameters))
-    doubts = training.doubts
+    doubts = info.doubts
     if borrowed:
         doubts += (f"The source records no {', '.join(sorted(borrowed))}. Taking {folder}'s.",)
-    return training._replace(groups=tuple(groups), doubts=doubts)
+    return info._replace(groups=tuple(groups), doubts=doubts)
 
 
-def with_defaults(training: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
+def with_defaults(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
     """With the hyperparameters that every loader asks for."""
     slots, groups = slots_of(checkpoint), []
     invented: dict[str, Any] = {}
-    for number, group in enumerate(training.groups):
+    for number, group in enumerate(info.groups):
         defaults = _ADAM if _is_adam(group, slots) else _SGD
         invented |= {key: value for key, value in defaults.items() if key not in group.settings}
         groups.append(group._replace(settings={**defaults, **group.settings}))
         for key, default in defaults.items():
             _require_number(groups[-1].settings[key], default, f"{key} of optimizer group {number}")
-    doubts = training.doubts
+    doubts = info.doubts
     if invented:
         listed = ", ".join(f"{key}={value}" for key, value in invented.items())
         doubts += (
             f"The source does not record all hyperparameters, so the result has the defaults "
             f"{listed}. Set your own after loading it.",
         )
-    return training._replace(groups=tuple(groups), doubts=doubts)
+    return info._replace(groups=tuple(groups), doubts=doubts)
 
 
-def as_torch_keeps_them(
-    training: OptimizerInfo, checkpoint: Checkpoint, is_own: bool
-) -> OptimizerInfo:
+def with_torch_settings(info: OptimizerInfo, checkpoint: Checkpoint, is_own: bool) -> OptimizerInfo:
     """With every key that torch's loader asks for. Another framework's own keys mean nothing."""
     slots, groups = slots_of(checkpoint), []
-    for group in training.groups:
+    for group in info.groups:
         numbers, switches = (
             (_ADAM, _ADAM_SWITCHES) if _is_adam(group, slots) else (_SGD, _SGD_SWITCHES)
         )
@@ -179,7 +177,7 @@ def as_torch_keeps_them(
             if any(MAXIMUM in slots.get(name, ()) for name in group.parameters or ()):
                 settings["amsgrad"] = True
         groups.append(group._replace(settings=settings))
-    return training._replace(groups=tuple(groups))
+    return info._replace(groups=tuple(groups))
 
 
 def _is_adam(group: Group, slots: Mapping[str, Mapping[str, Any]]) -> bool:

@@ -7,24 +7,24 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
-from reshard._optimizer.slots import exchanged, slots_of, state_entry
+from reshard._optimizer.slots import slots_of, state_entry, swap_entries
 
 
-def widened(tensor: Node) -> Node:
+def widen(tensor: Node) -> Node:
     """This loses nothing."""
     return ops.cast(tensor, FLOAT32) if tensor.dtype in (BFLOAT16, FLOAT16) else tensor
 
 
-def with_masters(checkpoint: Checkpoint, opened: Checkpoint, slot: str) -> Checkpoint:
+def with_masters(checkpoint: Checkpoint, source: Checkpoint, slot: str) -> Checkpoint:
     """A master for each trained weight, in `slot`. Where there is none, the weight is its own."""
     lacking = [name for name, slots in slots_of(checkpoint).items() if MASTER not in slots]
-    weights = [opened.entries[name] for name in lacking if name in opened.entries]
-    return exchanged(
-        checkpoint, new=[state_entry(w.name, slot, widened(w.tensor)) for w in weights]
+    weights = [source.entries[name] for name in lacking if name in source.entries]
+    return swap_entries(
+        checkpoint, new=[state_entry(w.name, slot, widen(w.tensor)) for w in weights]
     )
 
 
-def masters_as_weights(checkpoint: Checkpoint, parameters: Collection[str]) -> Checkpoint:
+def promote_masters(checkpoint: Checkpoint, parameters: Collection[str]) -> Checkpoint:
     """These weights give way to their masters, and so do the names that are tied to them."""
     masters = {
         name: slots[MASTER]
@@ -39,7 +39,7 @@ def masters_as_weights(checkpoint: Checkpoint, parameters: Collection[str]) -> C
     }
     reason = "the target keeps masters only as its weights, which are not written"
     result = checkpoint.without({m.name: reason for n, m in masters.items() if n not in weights})
-    result = exchanged(result, masters.values(), _with_nodes(result, better))
+    result = swap_entries(result, masters.values(), _with_nodes(result, better))
     if not better:
         return result
     return result.note(f"Taking the float32 masters of {len(better):,} weights as the weights")
@@ -49,7 +49,7 @@ def with_float32_weights(checkpoint: Checkpoint) -> Checkpoint:
     """The trained weights, widened."""
     names = [name for name in slots_of(checkpoint) if name in checkpoint.entries]
     nodes = (checkpoint.entries[name].tensor for name in names)
-    return exchanged(checkpoint, new=_with_nodes(checkpoint, {n: widened(n) for n in nodes}))
+    return swap_entries(checkpoint, new=_with_nodes(checkpoint, {n: widen(n) for n in nodes}))
 
 
 def _with_nodes(checkpoint: Checkpoint, nodes: dict[Node, Node]) -> Iterable[Entry]:

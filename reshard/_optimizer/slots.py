@@ -64,7 +64,7 @@ def state_entry(parameter: str, slot: str, content: Node | Tree) -> Entry:
     return Entry(f"{parameter}.{slot}", Kind.OPTIMIZER, content, parameter=parameter, slot=slot)
 
 
-def respelled(checkpoint: Checkpoint, spelling: Callable[[str | None], str]) -> Checkpoint:
+def rename_slots(checkpoint: Checkpoint, spelling: Callable[[str | None], str]) -> Checkpoint:
     entries, made_of = [], {}
     for entry in checkpoint.entries.values():
         slot = spelling(entry.slot)
@@ -76,7 +76,7 @@ def respelled(checkpoint: Checkpoint, spelling: Callable[[str | None], str]) -> 
     return checkpoint.derived(entries, made_of) if made_of else checkpoint
 
 
-def exchanged(
+def swap_entries(
     checkpoint: Checkpoint, old: Iterable[Entry] = (), new: Iterable[Entry] = ()
 ) -> Checkpoint:
     """With `new` for `old`. Nothing counts as dropped, since its meaning lives on."""
@@ -96,4 +96,4 @@ def with_step_slots(checkpoint: Checkpoint, info: OptimizerInfo) -> Checkpoint:
         for name, slots in slots_of(checkpoint).items()
         if info.step is not None and MOMENTS[1] in slots and STEP not in slots
     ]
-    return exchanged(checkpoint, in_slots(checkpoint, POWERS) if steps else (), steps)
+    return swap_entries(checkpoint, in_slots(checkpoint, POWERS) if steps else (), steps)

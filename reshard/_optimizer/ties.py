@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.graph import Node
 from reshard._core.ties import EMBEDDING, HEAD
-from reshard._optimizer.slots import exchanged, slots_of
+from reshard._optimizer.slots import slots_of, swap_entries
 
 
 def with_ties_found(checkpoint: Checkpoint, are_equal: Callable[[Node, Node], bool]) -> Checkpoint:
@@ -24,7 +24,7 @@ def with_ties_found(checkpoint: Checkpoint, are_equal: Callable[[Node, Node], bo
         equal = (p for p in partners if are_equal(alias.tensor, p.tensor))
         if partner := next(equal, None):
             tied.append(alias._replace(content=partner.content))
-    return exchanged(checkpoint, new=tied)
+    return swap_entries(checkpoint, new=tied)
 
 
 def with_tied_state_under(checkpoint: Checkpoint, choose: Callable[[list[str]], str]) -> Checkpoint:

@@ -5,8 +5,8 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, DType
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.globs import GlobSet
-from reshard._edits.adapters import ADAPTER_CONFIG, Settings, adapter_alone, folded
-from reshard._edits.dequantizing import dequantized
+from reshard._edits.adapters import ADAPTER_CONFIG, Settings, extract_adapter, fold_adapters
+from reshard._edits.dequantizing import dequantize
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -15,7 +15,7 @@ from reshard._storage.reader import Reader
 def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     lora, (dtype, keep) = job.goal.lora, job.goal.casting
     if job.goal.dequantize:
-        checkpoint = dequantized(checkpoint, job.source, dtype or BFLOAT16, keep)
+        checkpoint = dequantize(checkpoint, job.source, dtype or BFLOAT16, keep)
     if lora is None:
         return checkpoint
     if checkpoint.of_kind(Kind.OPTIMIZER):
@@ -23,13 +23,13 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
             "--lora writes weights, which the optimizer state does not fit. Pass --state model."
         )
     if not lora.folds:
-        return adapter_alone(checkpoint, lora.settings)
+        return extract_adapter(checkpoint, lora.settings)
     spared = GlobSet(keep)
 
     def dtype_for(weight: Entry) -> DType:
         return weight.tensor.dtype if dtype is None or spared.match(weight.name) else dtype
 
-    return folded(checkpoint, lora.settings, dtype_for, job.are_equal)
+    return fold_adapters(checkpoint, lora.settings, dtype_for, job.are_equal)
 
 
 def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader) -> Settings:

@@ -9,7 +9,7 @@ from reshard._formats.contract import Export, Target
 from reshard._formats.registry import all_formats, format_of
 from reshard._optimizer import groups, slots
 from reshard._optimizer.checks import refusal, require_known_slots, require_named, unnamed_state
-from reshard._optimizer.masters import masters_as_weights, with_masters
+from reshard._optimizer.masters import promote_masters, with_masters
 from reshard._optimizer.slots import has_paddle_slots, slots_of
 from reshard._optimizer.ties import with_ties_found
 from reshard._pipeline.goal import Job, Route
@@ -114,7 +114,7 @@ def _settle_masters(checkpoint: Checkpoint, source: Checkpoint, trainer: Target)
         return checkpoint
     if _takes_as_saved(trainer, source) and param_groups.form_of(source):
         return checkpoint
-    return masters_as_weights(checkpoint, slots_of(checkpoint))
+    return promote_masters(checkpoint, slots_of(checkpoint))
 
 
 def _read_optimizer(job: Job) -> OptimizerInfo:
@@ -138,8 +138,8 @@ def _keep_as_stored(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         keeps_slot_names = not job.goal.names.is_required and not checkpoint.model.given_naming
     if keeps_slot_names or (trainer is not None and not _takes_any_tensors(trainer)):
         return checkpoint
-    info = groups.followed(_read_optimizer(job), source, checkpoint)
-    checkpoint = slots.respelled(checkpoint, slots.torch_slot)
+    info = groups.follow_edits(_read_optimizer(job), source, checkpoint)
+    checkpoint = slots.rename_slots(checkpoint, slots.torch_slot)
     return slots.with_step_slots(checkpoint, info).warn(*info.doubts)
 
 
@@ -153,7 +153,7 @@ def _translate(checkpoint: Checkpoint, trainer: Target, job: Job) -> Checkpoint:
     is_own = format_of(source).framework is framework
     export = Export(source, saved, is_own, trainer, job.goal.casting)
     assert framework.export_optimizer is not None
-    return framework.export_optimizer(slots.respelled(checkpoint, slots.torch_slot), export)
+    return framework.export_optimizer(slots.rename_slots(checkpoint, slots.torch_slot), export)
 
 
 def _weights_changed(source: Checkpoint, checkpoint: Checkpoint) -> bool:

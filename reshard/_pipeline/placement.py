@@ -1,7 +1,7 @@
 """The step that places the tensors on ranks."""
 
 from reshard._core.checkpoint import Checkpoint
-from reshard._edits.rank_order import misordered, order_for
+from reshard._edits.rank_order import order_for, order_warning
 from reshard._formats.contract import Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
 from reshard._models.parallel import match_for_layout, model_layout
@@ -28,5 +28,5 @@ def warn_of_layout(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Warn of idle entries in a layout file, and of weights that are fused for other ranks."""
     if target.layout_file is not None:
         checkpoint = checkpoint.warn(*target.layout_file.unused(checkpoint.tensors()))
-    wrong = misordered(checkpoint, lambda weight: order_for(target.layout.blocks(weight)))
+    wrong = order_warning(checkpoint, lambda weight: order_for(target.layout.blocks(weight)))
     return checkpoint.warn(wrong) if wrong else checkpoint

@@ -31,7 +31,7 @@ def apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     goal, target = job.goal, job.goal.target
     if goal.rules is None:
         return checkpoint
-    from reshard._rules.apply import Setting, applied
+    from reshard._rules.apply import Setting, apply_program
 
     setting = Setting(
         partial(scalar_of, job.reader),
@@ -48,7 +48,7 @@ def apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
             keeps_cuts=target.like is None and target.keeps_cuts(checkpoint),
             has_row_cuts=target.mesh is not None and target.mesh.fsdp > 1,
         )
-    result = applied(goal.rules, checkpoint, setting)
+    result = apply_program(goal.rules, checkpoint, setting)
     if result.model.recorded_naming and not has_stored_matrices(result, checkpoint):
         return result.with_model(recorded_naming=None)
     return result

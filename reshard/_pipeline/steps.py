@@ -8,7 +8,7 @@ from reshard._core.collector import collector_paused
 from reshard._core.printing import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.selection import select
-from reshard._edits.template import shaped_like
+from reshard._edits.template import fit_to_template
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
 from reshard._pipeline.naming import rename
@@ -31,7 +31,7 @@ def apply_edits(job: Job) -> Checkpoint:
         if goal.casting.dtype is not None:
             checkpoint = cast_weights(checkpoint, goal.casting.dtype, goal.casting.keep)
         if goal.target is not None and goal.target.like is not None:
-            checkpoint = shaped_like(checkpoint, goal.target.like, goal.selection.state)
+            checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)
     return checkpoint
 
 

@@ -8,7 +8,7 @@ from reshard._core.dtypes import needs_scale
 from reshard._core.errors import some_of
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
-from reshard._edits.attached import OWN, ScalarReader, Slot, bundle_of, entries_by_key, shaped_alike
+from reshard._edits.attached import OWN, ScalarReader, Slot, attach, entries_by_key, shaped_alike
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import Block, Layout, even_count
 from reshard._rules.counts import Count, Stored, count_written
@@ -18,7 +18,7 @@ from reshard._rules.flow import Flow, Link, Value, flow_of
 from reshard._rules.operations import Verb
 from reshard._rules.patterns import Keys
 from reshard._rules.programs import Program
-from reshard._rules.results import fitted, with_results
+from reshard._rules.results import require_fit, with_results
 from reshard._rules.reversal import with_shapes
 from reshard._rules.syntax import Statement
 
@@ -45,7 +45,7 @@ class Setting(NamedTuple):
     """What the result is to be compared with. Only its shard counts are taken."""
 
 
-def applied(program: Program, checkpoint: Checkpoint, setting: Setting) -> Checkpoint:
+def apply_program(program: Program, checkpoint: Checkpoint, setting: Setting) -> Checkpoint:
     have = entries_by_key(checkpoint)
     wanted = {} if setting.template is None else entries_by_key(setting.template)
     steps, unmatched = expand(program, have, None if setting.template is None else wanted)
@@ -57,7 +57,7 @@ def applied(program: Program, checkpoint: Checkpoint, setting: Setting) -> Check
     for term, _ in flow.idle:
         names.refuse_state(term)
     inputs = Inputs(
-        {value: bundle_of(key, have[key], setting.scalar) for key, value in flow.sources.items()},
+        {value: attach(key, have[key], setting.scalar) for key, value in flow.sources.items()},
         _stored("source", checkpoint, have, setting),
         setting.packed,
         setting.scalar,
@@ -66,16 +66,16 @@ def applied(program: Program, checkpoint: Checkpoint, setting: Setting) -> Check
     )
     # Shapes do not depend on shard counts, but a layout depends on shapes: so a draft comes first.
     evaluation = Evaluation(inputs, {}).run(flow.links)
-    result = with_results(checkpoint, flow, evaluation.bundles)
+    result = with_results(checkpoint, flow, evaluation.weights)
     if setting.template is not None:
-        fitted(result, flow, setting.template, wanted)
+        require_fit(result, flow, setting.template, wanted)
     written = _written_counts(result, flow, evaluation, setting, wanted)
     if any(count.number != evaluation.written[value] for value, count in written.items()):
         numbers = {value: count.number for value, count in written.items()}
         evaluation = Evaluation(inputs, numbers).run(flow.links)
-        result = with_results(checkpoint, flow, evaluation.bundles)
+        result = with_results(checkpoint, flow, evaluation.weights)
     if setting.template is not None:
-        result = fitted(result, flow, setting.template, wanted)
+        result = require_fit(result, flow, setting.template, wanted)
     idle = [step.statement for term, step in flow.idle if term.key not in checkpoint.log.dropped]
     _warn_of_scales(flow, evaluation, have)
     result = _with_counts(result, checkpoint, flow, evaluation, written, setting)
@@ -161,7 +161,7 @@ def _written_counts(
     counts: dict[Value, Count] = {}
 
     def count(link: Link) -> None:
-        counts[link.outputs[0]] = count_written(link, evaluation.bundles, destination)
+        counts[link.outputs[0]] = count_written(link, evaluation.weights, destination)
 
     for link in fusing:
         evaluation.attempt(link, count)
@@ -220,7 +220,7 @@ def _warn_of_scales(flow: Flow, evaluation: Evaluation, have: _ByKey) -> None:
         ):
             for scale in (f"{key}_scale_inv", f"{key}_scale"):
                 made = value.readers[0].outputs[0]
-                is_changed = made.key != key or evaluation.bundles[made].depth
+                is_changed = made.key != key or evaluation.weights[made].depth
                 if is_changed and scale in have and scale not in flow.sources:
                     message = f"A rule moves {key}, but none moves {scale}"
                     evaluation.warn("scales", value.readers[0], message)

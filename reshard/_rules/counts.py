@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, suggestion
-from reshard._edits.attached import Bundle
+from reshard._edits.attached import Attached
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 from reshard._rules.flow import Link, Value
 from reshard._rules.operations import Verb
@@ -41,20 +41,20 @@ class _Stop(NamedTuple):
 
 
 def count_read(
-    link: Link, bundles: Mapping[Value, Bundle], source: Stored, woven: Mapping[Value, int]
+    link: Link, weights: Mapping[Value, Attached], source: Stored, woven: Mapping[Value, int]
 ) -> Count:
     """`woven` holds the counts with which earlier steps wrote fused tensors."""
-    stops = [_start(link, bundles, forwards=False)]
+    stops = [_start(link, weights, forwards=False)]
     while (maker := stops[-1].value.maker) is not None and len(maker.inputs) == 1:
         value, axis, _ = stops[-1]
-        if value in woven and axis == _start(maker, bundles, forwards=True).axis:
+        if value in woven and axis == _start(maker, weights, forwards=True).axis:
             return Count(woven[value])
-        stops.append(_crossed(stops[-1], maker, bundles, forwards=False))
+        stops.append(_crossed(stops[-1], maker, weights, forwards=False))
     return _counted(link, stops, maker, source)
 
 
-def count_written(link: Link, bundles: Mapping[Value, Bundle], destination: Stored) -> Count:
-    stops = [_start(link, bundles, forwards=True)]
+def count_written(link: Link, weights: Mapping[Value, Attached], destination: Stored) -> Count:
+    stops = [_start(link, weights, forwards=True)]
     while True:
         value = stops[-1].value
         if value.is_result and value.key in destination.keys:
@@ -64,7 +64,7 @@ def count_written(link: Link, bundles: Mapping[Value, Bundle], destination: Stor
             return _counted(link, [], None, destination)
         if len(readers[-1].outputs) > 1:
             return _counted(link, stops, readers[-1], destination)
-        stops.append(_crossed(stops[-1], readers[-1], bundles, forwards=True))
+        stops.append(_crossed(stops[-1], readers[-1], weights, forwards=True))
 
 
 def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stored) -> Count:
@@ -125,20 +125,20 @@ def _along(name: str, blocks: Sequence[Block], axis: int | None) -> int:
     return count
 
 
-def _start(link: Link, bundles: Mapping[Value, Bundle], forwards: bool) -> _Stop:
+def _start(link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _Stop:
     value = link.outputs[0] if forwards else link.inputs[0]
     term = link.step.outputs[0] if forwards else link.step.inputs[0]
-    axes = len(bundles[value].shape or (1,))
+    axes = len(weights[value].shape or (1,))
     axis = link.step.operation.axis % axes
     return _Stop(value, axes - 1 - axis if term.name.turned else axis, False)
 
 
-def _crossed(stop: _Stop, link: Link, bundles: Mapping[Value, Bundle], forwards: bool) -> _Stop:
+def _crossed(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _Stop:
     """The same axis, on the other side of a step that has one name there."""
     step, operation = link.step, link.step.operation
     sides = [(link.inputs, step.inputs), (link.outputs, step.outputs)]
     (near, near_terms), ([value], [term]) = sides if forwards else sides[::-1]
-    old, new = bundles[stop.value].shape or (), bundles[value].shape or ()
+    old, new = weights[stop.value].shape or (), weights[value].shape or ()
     axis, is_borrowed = stop.axis, stop.is_borrowed
     if axis is None or not old:
         return _Stop(value, None, is_borrowed)

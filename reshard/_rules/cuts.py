@@ -7,7 +7,7 @@ from reshard._core import ops
 from reshard._core.box import Box, Shape, replaced
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
-from reshard._edits.attached import Strand
+from reshard._edits.attached import Member
 from reshard._layout.blocks import even_count
 from reshard._rules.expansion import Step, Term
 from reshard._rules.moves import Weave
@@ -16,22 +16,22 @@ from reshard._rules.operations import Verb
 _Shards = Sequence[Shard]
 
 
-def present_count(step: Step, strand: Strand) -> int:
+def present_count(step: Step, member: Member) -> int:
     """The shard count with which a fused tensor is cut like the first of its parts."""
-    axis = step.operation.axis % max(len(strand.tensor.shape), 1)
-    boxes = (shard.box for shard in _seen(step.inputs[0], strand.shards))
-    count = strand.tensor.shape and even_count(boxes, axis)
+    axis = step.operation.axis % max(len(member.tensor.shape), 1)
+    boxes = (shard.box for shard in _seen(step.inputs[0], member.shards))
+    count = member.tensor.shape and even_count(boxes, axis)
     if not count or (step.operation.tag == "fused_qkv_old" and step.operation.groups % count):
         return 1
     return count
 
 
-def carried(
-    step: Step, inputs: Sequence[Strand], outputs: Sequence[Node], weave: Weave
+def carry_cuts(
+    step: Step, inputs: Sequence[Member], outputs: Sequence[Node], weave: Weave
 ) -> list[_Shards]:
     """Each output's shards, or none where nothing corresponds. Their `data` is still the old."""
     operation = step.operation
-    parts = [_seen(term, strand.shards) for term, strand in zip(step.inputs, inputs, strict=True)]
+    parts = [_seen(term, member.shards) for term, member in zip(step.inputs, inputs, strict=True)]
     shapes = [
         tensor.shape[:: -1 if term.name.turned else 1]
         for term, tensor in zip(step.outputs, outputs, strict=True)
@@ -47,7 +47,7 @@ def carried(
     return [_seen(term, shards) for term, shards in zip(step.outputs, results, strict=True)]
 
 
-def holding(tensor: Node, shards: _Shards) -> list[Shard]:
+def fill_shards(tensor: Node, shards: _Shards) -> list[Shard]:
     """The shards, each with its part of `tensor` as its data."""
     result = []
     for box, file, rank, _, flat, replica in shards:

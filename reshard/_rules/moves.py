@@ -19,7 +19,7 @@ class Weave(NamedTuple):
     written: int = 1
 
 
-def moved(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
+def move(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
     """All of a step but its cast, which optimizer state does not share."""
     tensors = [
         ops.transpose(tensor) if term.name.turned else tensor

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError
 from reshard._core.optimizer import MASTER
-from reshard._edits.attached import OWN, Bundle, Slot, entry_of
-from reshard._rules.cuts import holding
+from reshard._edits.attached import OWN, Attached, Slot, entry_of
+from reshard._rules.cuts import fill_shards
 from reshard._rules.flow import Flow, Value
 from reshard._rules.operations import Verb
 
@@ -14,20 +14,22 @@ NO_SOURCE = "has no source in --rules"
 """The reason in `Checkpoint.dropped` for a name that `_ -> name` adds."""
 
 
-def with_results(checkpoint: Checkpoint, flow: Flow, bundles: Mapping[Value, Bundle]) -> Checkpoint:
+def with_results(
+    checkpoint: Checkpoint, flow: Flow, weights: Mapping[Value, Attached]
+) -> Checkpoint:
     """A result stands where the first of its sources stood."""
-    taken = {s.entry.name for v in flow.sources.values() for s in bundles[v].strands.values()}
+    taken = {s.entry.name for v in flow.sources.values() for s in weights[v].members.values()}
     names = checkpoint.entries.keys() - taken
     made: dict[str, list[Entry]] = {}
     origins = {}
     for key, value in flow.latest.items():
-        if not value.is_result or value not in bundles:
+        if not value.is_result or value not in weights:
             continue
-        for slot, strand in bundles[value].strands.items():
-            old, shards = strand.entry, strand.shards
+        for slot, member in weights[value].members.items():
+            old, shards = member.entry, member.shards
             if shards and shards is not old.shards:
-                shards = holding(strand.tensor, shards)
-            entry = entry_of(key, slot, strand, shards)
+                shards = fill_shards(member.tensor, shards)
+            entry = entry_of(key, slot, member, shards)
             if entry.name in names:
                 raise fault(
                     value,
@@ -37,13 +39,13 @@ def with_results(checkpoint: Checkpoint, flow: Flow, bundles: Mapping[Value, Bun
             names.add(entry.name)
             made.setdefault(old.name, []).append(entry)
             if entry.name != old.name or entry.content is not old.content:
-                origins[entry.name] = strand.origins
+                origins[entry.name] = member.origins
     entries = [
         entry
         for name, old in checkpoint.entries.items()
         for entry in (made.get(name, ()) if name in taken else (old,))
     ]
-    return checkpoint.without(dict(_losses(flow, bundles))).derived(entries, origins)
+    return checkpoint.without(dict(_losses(flow, weights))).derived(entries, origins)
 
 
 def fault(value: Value, message: str) -> ConversionError:
@@ -53,19 +55,19 @@ def fault(value: Value, message: str) -> ConversionError:
     return value.maker.step.outputs[value.maker.outputs.index(value)].name.mark.error(message)
 
 
-def _losses(flow: Flow, bundles: Mapping[Value, Bundle]) -> Iterator[tuple[str, str]]:
+def _losses(flow: Flow, weights: Mapping[Value, Attached]) -> Iterator[tuple[str, str]]:
     for value in flow.sources.values():
         if not value.is_needed:
             reason = _fate(value)
-            yield from ((strand.entry.name, reason) for strand in bundles[value].strands.values())
+            yield from ((member.entry.name, reason) for member in weights[value].members.values())
     for link in flow.links:
         if len(link.outputs) > 1 and any(value.is_needed for value in link.outputs):
             for number, value in enumerate(link.outputs, 1):
-                if not value.is_needed and value in bundles:
+                if not value.is_needed and value in weights:
                     part = f"part {number} of {len(link.outputs)} of {link.inputs[0].key}"
                     yield part, _fate(value)
     for key, value in flow.latest.items():
-        if value.is_result and value not in bundles and _is_added(value):
+        if value.is_result and value not in weights and _is_added(value):
             yield key, NO_SOURCE
 
 
@@ -83,7 +85,7 @@ def _is_added(value: Value) -> bool:
     return value.maker is not None
 
 
-def fitted(
+def require_fit(
     result: Checkpoint, flow: Flow, template: Checkpoint, wanted: Mapping[str, Mapping[Slot, Entry]]
 ) -> Checkpoint:
     """AOA's load mode: each weight must come out with the destination's shape and dtype."""

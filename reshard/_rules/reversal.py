@@ -7,7 +7,7 @@ from reshard._core.dtypes import UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Damaged
 from reshard._rules.expansion import Step
-from reshard._rules.moves import Weave, moved
+from reshard._rules.moves import Weave, move
 from reshard._rules.operations import Verb, operation_of
 
 
@@ -34,7 +34,7 @@ def _forwards(step: Step, shapes: Sequence[Shape]) -> list[Shape]:
     operation = operation_of(step.statement, len(step.outputs), len(step.inputs))
     blanks = [Damaged(UINT8, shape, "only a shape") for shape in shapes]
     try:
-        made = moved(Step(step.statement, operation, step.outputs, step.inputs), blanks, Weave())
+        made = move(Step(step.statement, operation, step.outputs, step.inputs), blanks, Weave())
     except ConversionError:
         return []  # The reversed step meets the same fault, with real tensors to show.
     return [tensor.shape for tensor in made]

@@ -15,7 +15,7 @@ from reshard._delta.stream import Stream, Version, folder_name
 from reshard._formats.common.scalars import count_in
 from reshard._formats.contract import Source
 from reshard._formats.registry import format_of, merged_format
-from reshard._layout.inference import inferred_mesh
+from reshard._layout.inference import infer_mesh
 from reshard._models.matching import match_weights
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -64,7 +64,7 @@ def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
         next(_steps(opened, reader), None),
         architecture,
         str(naming) if naming else None,
-        layout or inferred_mesh(opened, any(own.transposes for own in namings)).sizes,
+        layout or infer_mesh(opened, any(own.transposes for own in namings)).sizes,
         layout is not None,
         _next_command(opened, files.normalized(src)),
     )

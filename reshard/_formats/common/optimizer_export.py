@@ -10,14 +10,14 @@ from reshard._core.optimizer import MASTER, STEP, OptimizerInfo
 from reshard._formats.common.param_groups import group_entries
 from reshard._formats.contract import Export
 from reshard._optimizer import groups
-from reshard._optimizer.masters import masters_as_weights, widened, with_float32_weights
-from reshard._optimizer.slots import POWERS, exchanged, in_slots, slots_of
+from reshard._optimizer.masters import promote_masters, widen, with_float32_weights
+from reshard._optimizer.slots import POWERS, in_slots, slots_of, swap_entries
 from reshard._optimizer.ties import first_registered, with_tied_state_under
 
 
 def carry_groups(checkpoint: Checkpoint, source: Checkpoint, saved: OptimizerInfo) -> OptimizerInfo:
     """Give the source's groups the present names, with each trained weight in one of them."""
-    return groups.covering(groups.followed(saved, source, checkpoint), checkpoint)
+    return groups.group_the_rest(groups.follow_edits(saved, source, checkpoint), checkpoint)
 
 
 def with_optimizer(checkpoint: Checkpoint, info: OptimizerInfo) -> Checkpoint:
@@ -32,11 +32,11 @@ def export_with_one_step(
     like = export.target.like
     checkpoint = with_tied_state_under(checkpoint, first_registered)
     info = carry_groups(checkpoint, export.source, export.saved)
-    checkpoint = exchanged(checkpoint, group_entries(checkpoint).values())
+    checkpoint = swap_entries(checkpoint, group_entries(checkpoint).values())
     checkpoint = settle_masters(checkpoint, like, usually_masterless=())
     if widens_weights:
         checkpoint = with_float32_weights(checkpoint)
-    checkpoint = exchanged(checkpoint, in_slots(checkpoint, [STEP, *POWERS]))
+    checkpoint = swap_entries(checkpoint, in_slots(checkpoint, [STEP, *POWERS]))
     if info.lagging:
         checkpoint = checkpoint.warn(
             f"{some_of(info.lagging)} had fewer than {info.step:,} updates, but "
@@ -51,7 +51,7 @@ def settle_masters(
 ) -> Checkpoint:
     """Turn the masters into the weights wherever the target keeps no second copy."""
     if like is None:
-        return masters_as_weights(checkpoint, usually_masterless)
+        return promote_masters(checkpoint, usually_masterless)
     entries = checkpoint.entries
     kept = {name for name, slots in slots_of(like).items() if MASTER in slots}
     tied = {entries[name].content for name in kept if name in entries}
@@ -60,7 +60,7 @@ def settle_masters(
         for name in slots_of(checkpoint).keys() - kept
         if name not in entries or entries[name].content not in tied
     }
-    return masters_as_weights(checkpoint, masterless)
+    return promote_masters(checkpoint, masterless)
 
 
 def widen_state(checkpoint: Checkpoint, like: Checkpoint | None) -> Checkpoint:
@@ -72,4 +72,4 @@ def widen_state(checkpoint: Checkpoint, like: Checkpoint | None) -> Checkpoint:
         if entry.is_tensor and entry.tensor.dtype in CASTABLE and entry.tensor.dtype != FLOAT32
     }
     states = [e for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.is_tensor and e.slot not in narrow]
-    return exchanged(checkpoint, new=[e._replace(content=widened(e.tensor)) for e in states])
+    return swap_entries(checkpoint, new=[e._replace(content=widen(e.tensor)) for e in states])

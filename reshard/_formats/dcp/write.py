@@ -19,7 +19,7 @@ from reshard._formats.common.trees import by_folder, under_trainer_containers, v
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
-from reshard._layout.blocks import Layout, dealing
+from reshard._layout.blocks import Layout, choose_owners
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -48,7 +48,7 @@ def folder_files(
     names = [f"__{rank}_0.distcp" for rank in range(layout.ranks)]
     alike: dict[tuple[int, DType], Chunks] = {}
     chunks: dict[str, Chunks] = {}
-    dealt = dealing(tensors, layout)
+    dealt = choose_owners(tensors, layout)
     for entry, own in zip(tensors, dealt, strict=True):
         dtype = entry.tensor.dtype
         if (id(own), dtype) not in alike:

@@ -17,7 +17,7 @@ from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import remarked
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, origin_of, rank_states
-from reshard._optimizer.masters import widened
+from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
 from reshard._storage import files
 
@@ -142,7 +142,7 @@ def _parameter_files(
                 "one. Rename it with --rules."
             )
     contents: dict[str, Any] = {
-        MASTER_SLOT: {"param": Tensor(widened(weight.tensor), name=weight.name)}
+        MASTER_SLOT: {"param": Tensor(widen(weight.tensor), name=weight.name)}
     }
     contents |= {
         slot: {"param": Tensor(e.tensor, name=e.name)} for slot, e in slots.items() if e.is_tensor

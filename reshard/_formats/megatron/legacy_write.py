@@ -15,7 +15,7 @@ from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan, common_state, planned
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
-from reshard._layout.blocks import joined
+from reshard._layout.blocks import join_boxes
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
@@ -112,7 +112,7 @@ def _local_tensors(
             key = key._replace(layer=key.layer - first_layer)
         if key.expert is not None:
             key = key._replace(expert=key.expert % (plan.experts // plan.mesh.ep))
-        tensor = joined(weight.tensor, boxes) if ranks > 1 else weight.tensor
+        tensor = join_boxes(weight.tensor, boxes) if ranks > 1 else weight.tensor
         yield (
             key.grouped() if key.experts and is_grouped else key.spelled(),
             Tensor(tensor, name=weight.name),

@@ -1,7 +1,7 @@
 """The local layer spec's norms, which torch_dist saves under other keys than the model's own."""
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._edits.renaming import renamed
+from reshard._edits.renaming import rename_weights
 from reshard._formats.megatron.keys import local_norm_keys, parse
 from reshard._formats.megatron.origin import origin_of
 
@@ -9,7 +9,7 @@ from reshard._formats.megatron.origin import origin_of
 def respell_for_dist(checkpoint: Checkpoint) -> Checkpoint:
     names = _parameter_names(checkpoint)
     if any(parse(name).rest.endswith("input_layernorm.weight") for name in names):
-        return renamed(checkpoint, local_norm_keys(names, in_torch_dist=True))
+        return rename_weights(checkpoint, local_norm_keys(names, in_torch_dist=True))
     return checkpoint
 
 
@@ -26,7 +26,7 @@ def respell_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
         if name.endswith("mlp.router.weight")
     )
     if is_local:
-        return renamed(checkpoint, local_norm_keys(names, in_torch_dist=False))
+        return rename_weights(checkpoint, local_norm_keys(names, in_torch_dist=False))
     return checkpoint
 
 

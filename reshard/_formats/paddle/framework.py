@@ -26,9 +26,9 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
     wide = {name for name, dtype in dtypes.items() if dtype.itemsize >= FLOAT32.itemsize}
     checkpoint = widen_state(settle_masters(checkpoint, like, wide), like)
     steps = slots.in_slots(checkpoint, [STEP])
-    checkpoint = slots.exchanged(checkpoint, steps, _missing_powers(checkpoint, info))
+    checkpoint = slots.swap_entries(checkpoint, steps, _missing_powers(checkpoint, info))
     checkpoint = with_tied_state_under(checkpoint, min)
-    return slots.respelled(checkpoint, slots.paddle_slot).warn(*info.doubts)
+    return slots.rename_slots(checkpoint, slots.paddle_slot).warn(*info.doubts)
 
 
 def _missing_powers(checkpoint: Checkpoint, info: OptimizerInfo) -> Iterator[Entry]:

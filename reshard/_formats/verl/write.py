@@ -168,7 +168,7 @@ def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | 
     if not checkpoint.of_kind(Kind.OPTIMIZER):
         return [], None
     saved = param_groups.read_groups(checkpoint, target.reader)
-    found = groups.covering(OptimizerInfo(None, saved), checkpoint).groups
+    found = groups.group_the_rest(OptimizerInfo(None, saved), checkpoint).groups
     own = format_of(checkpoint)
     if target.like is not None or (
         own.framework is target.format.framework and own.holds_optimizer
@@ -184,7 +184,7 @@ def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | 
         key = repr(sorted(settings.items()))
         names = *(alike[key].parameters or () if key in alike else ()), *(members or ())
         alike[key] = Group(settings, names)
-    ordered = groups.in_order(OptimizerInfo(None, tuple(alike.values())), order).groups
+    ordered = groups.sort_members(OptimizerInfo(None, tuple(alike.values())), order).groups
     doubt = f"in {len(alike)} groups" if len(alike) > 1 else "in the source's order"
     return list(ordered), None if is_sure and len(alike) == 1 else (
         f"The optimizer's state is numbered {doubt}, and the run that loads it must do the same. "
