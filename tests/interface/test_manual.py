@@ -20,7 +20,7 @@ from tests.support import corpus, dcp, models
 from tests.support.processes import ENVIRONMENT
 
 ROOT = corpus.TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CASES = {
     "zero-run": "deepspeed-zero3-tied-uneven/ckpt",
     "verl-run": "verl-fsdp2/ckpt",
@@ -117,3 +117,18 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_code_that_it_names_is_there(page):
+    named = re.findall(r"`([\w./]+)`", (ROOT / page).read_text())
+    files = [path for top in ("reshard", "tests") for path in (ROOT / top).rglob("*")]
+    paths = "\n".join(f"/{path.relative_to(ROOT).as_posix()}" for path in files) + "\n"
+    code = "".join(path.read_text() for path in (ROOT / "reshard").rglob("*.py"))
+    for name in named:
+        if "/" in name or name.endswith(".py") or name.startswith("_"):
+            assert f"/{name}\n" in paths, name
+        elif re.fullmatch(r"([A-Z][a-z]+)+(\.\w+)?", name):
+            owner, _, member = name.partition(".")
+            assert re.search(rf"class {owner}\b", code), name
+            assert not member or re.search(rf"^    (def )?{member}[(:]", code, re.M), name
