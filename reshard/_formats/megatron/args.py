@@ -124,8 +124,8 @@ class Args(NamedTuple):
         is_full = bool(unit) and stated % unit == 0 and padded == stated + unit
         return stated + (is_full and self.text("tokenizer_type") == "NullTokenizer")
 
-    def written(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """The part of the common state that holds them. `own` is what matters without them."""
+    def to_state(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the args as common state: Megatron's with `changes`, or else `own`."""
         if self.saved is None:
             return {OWN_KEY: {"version": _PLAIN, "args": dict(own)}}
         fields = {**self.fields, **changes}

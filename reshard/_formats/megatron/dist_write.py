@@ -13,39 +13,31 @@ from reshard._core.optimizer import MASTER
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
+from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
 from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
 from reshard._formats.megatron.keys import Key
-from reshard._formats.megatron.plan import Plan, common_state, is_common, is_named, planned
+from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
 from reshard._formats.megatron.stacks import Stack, extra_state_keys, spelling_for, stacks_of
-from reshard._formats.megatron.training import optimizer_settings
+from reshard._formats.megatron.training import add_optimizer_settings
 from reshard._layout.blocks import Block, Layout
 
-_BACKENDS = {
-    "sharded_backend": "torch_dist",
-    "sharded_backend_version": 1,
-    "common_backend": "torch",
-    "common_backend_version": 1,
-}
 _NO_STATE = Tree([None])
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    plan = planned(checkpoint, target, splits_latent=False, is_dist=True)
+    plan = make_plan(checkpoint, target, splits_latent=False, is_dist=True)
     writer = _DistWriter(plan)
     entries = list(writer.entries())
     ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
     layout = Layout(ranks, lambda entry: writer.blocks[entry.name])
     attributes = {"planner_data": None, "mcore_data": writer.true_shapes}
-    files = [
-        *folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes),
-        torch_file(
-            f"{plan.folder}/{COMMON}", optimizer_settings(common_state(plan, is_dist=True), plan)
-        ),
-        OutputFile(f"{plan.folder}/{BACKENDS}", json.dumps(_BACKENDS).encode(), commits=True),
-        plan.tracker,
-    ]
-    return Written(files, plan.checkpoint, plan.folder)
+    files = [*folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes)]
+    common = add_optimizer_settings(common_state(plan, profile_table("dist_args")), plan)
+    files.append(torch_file(f"{plan.folder}/{COMMON}", common))
+    backends = json.dumps(profile_table("backends")).encode()
+    files.append(OutputFile(f"{plan.folder}/{BACKENDS}", backends, commits=True))
+    return Written([*files, plan.tracker], note_load_flags(plan), plan.folder)
 
 
 class _DistWriter:
@@ -97,7 +89,7 @@ class _DistWriter:
             is_cut = (
                 cut.axis is not None
                 and ranks > 1
-                and entry.tensor.shape == self._plan.cuts.shapes[member.spelled()]
+                and entry.tensor.shape == self._plan.shapes[member.spelled()]
             )
             for rank in range(ranks if is_cut else 1):
                 holders = self._holders(member, rank, ranks if is_cut else 1)

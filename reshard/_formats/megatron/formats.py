@@ -9,12 +9,12 @@ from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy
 from reshard._formats.megatron.origin import TRACKER
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
 from reshard._formats.megatron.spelling import respell_for_dist, respell_for_legacy
-from reshard._formats.megatron.training import megatron_training
+from reshard._formats.megatron.training import read_optimizer
 from reshard._layout.blocks import ONE_RANK
 
 MEGATRON = Framework(
     "megatron",
-    megatron_training,
+    read_optimizer,
     export_with_one_step,
     keeps_masters=True,
     keeps_one_step=True,

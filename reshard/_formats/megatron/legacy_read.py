@@ -28,7 +28,7 @@ from reshard._formats.megatron.origin import (
 from reshard._formats.megatron.ranks import FOLDERS, OPTIMIZER_FILES, Rank
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
-_OLD_GROUPED = re.compile(r"((?:.*\.)?mlp\.experts)\.weight([12])")
+_OLD_GROUPED = re.compile(r"(?:.*\.)?mlp\.experts\.weight[12]")
 _MOST_EXPERTS = 100_000
 
 
@@ -36,7 +36,7 @@ class _Piece(NamedTuple):
     rank: Rank
     file: str
     chunk: int
-    """In the model's order."""
+    """The model chunk, numbered in the model's order."""
     data: Node
 
 
@@ -55,6 +55,9 @@ class _LegacyReader:
         self._source_files, self._source = source_files, source_files.source
         self._files, self._args, self._mesh, self._expert_tp = open_rank_files(source_files)
         self._first = next(iter(self._files.values()), RankFile("", {}, {}))
+        self._files_by_stage: dict[int, list[tuple[Rank, RankFile]]] = {}
+        for rank, file in self._files.items():
+            self._files_by_stage.setdefault(rank.stage, []).append((rank, file))
         self._pieces: dict[Key, list[_Piece]] = {}
         self._others: list[Entry] = []
         self._stages: list[int] = []
@@ -67,12 +70,10 @@ class _LegacyReader:
         shapes = {key.spelled(): pieces[0].data.shape for key, pieces in self._pieces.items()}
         splits_latent = self._splits_latent(shapes)
         cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated)
-        weights = [self._joined(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
+        weights = [self._join(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
         self._check_layers()
         own = [entry for file in self._files.values() for entry in self._own_values(file)]
-        common = {
-            key: value for key, value in self._first.values.items() if key not in _OF_ONE_RANK
-        }
+        common = {k: v for k, v in self._first.values.items() if k not in _OF_ONE_RANK}
         unnamed = (
             f"The optimizer state in {self._source.folder} records no parameter names, so it "
             f"serves only the model, format and layout that saved it. {WEIGHTS_ALONE}"
@@ -95,37 +96,36 @@ class _LegacyReader:
         return result
 
     def _collect(self) -> None:
-        """Chunk 0 of every stage comes first in the model, then chunk 1 of every stage."""
-        stages: dict[int, list[tuple[Rank, RankFile]]] = {}
-        for rank, file in self._files.items():
-            stages.setdefault(rank.stage, []).append((rank, file))
-        before: Counter[str] = Counter()
+        """Gather each weight's pieces, under the model's own numbers for layers and experts."""
+        before: Counter[str] = Counter()  # The layers of each block in earlier chunks.
         chunks = self._mesh.vpp * self._mesh.pp
         recorded = Numbering.within(self._first.values, chunks, self._source.path(self._first.name))
         for chunk in range(chunks):
-            local, stage = divmod(chunk, self._mesh.pp)
-            held = [
-                (rank, file.name, key, data)
-                for rank, file in stages.get(stage, ())
-                for key, data in self._tensors(file, local)
-            ]
+            held = list(self._chunk_pieces(chunk))
             layers: Counter[str] = Counter()
-            experts = 1 + max((key.expert or 0 for _, _, key, _ in held), default=0)
+            experts = 1 + max((key.expert or 0 for key, _ in held), default=0)
             if recorded is not None:
                 experts = recorded.experts
-                for block in {key.block for _, _, key, _ in held if key.block.endswith("decoder")}:
+                for block in {key.block for key, _ in held if key.block.endswith("decoder")}:
                     before[block] = sum(recorded.layers[:chunk])
-            for rank, name, key, data in held:
+            for key, piece in held:
                 if key.layer is not None:
                     layers[key.block] = max(layers[key.block], key.layer + 1)
                     key = key._replace(layer=before[key.block] + key.layer)
                 if key.expert is not None:
-                    key = key._replace(expert=rank.expert * experts + key.expert)
-                self._pieces.setdefault(key, []).append(_Piece(rank, name, chunk, data))
+                    key = key._replace(expert=piece.rank.expert * experts + key.expert)
+                self._pieces.setdefault(key, []).append(piece)
             if not held:  # A lost stage must not give its numbers to the next.
                 before["decoder"] += (self._args.size("num_layers") or 0) // chunks
             before += layers
             self._stages.append(recorded.layers[chunk] if recorded else layers["decoder"])
+
+    def _chunk_pieces(self, chunk: int) -> Iterator[tuple[Key, _Piece]]:
+        # Chunk 0 of every stage comes first in the model, then chunk 1 of every stage.
+        local, stage = divmod(chunk, self._mesh.pp)
+        for rank, file in self._files_by_stage.get(stage, ()):
+            for key, data in self._tensors(file, local):
+                yield key, _Piece(rank, file.name, chunk, data)
 
     def _tensors(self, file: RankFile, chunk: int) -> Iterator[tuple[Key, Node]]:
         state = file.chunks.get(chunk, {})
@@ -133,48 +133,39 @@ class _LegacyReader:
             if "_extra_state" in name or not isinstance(value, Tensor):
                 if not is_empty_state(value):
                     path = ("model" if self._mesh.vpp == 1 else f"model{chunk}", name)
-                    self._others.append(_of_one_rank(file, path, value))
+                    self._others.append(_rank_entry(file, path, value))
                 continue
             key = parse(name)
-            if found := _OLD_GROUPED.fullmatch(key.rest):
+            if _OLD_GROUPED.fullmatch(key.rest):
                 self._expert_style = "old-grouped"
-                yield from self._old_experts(key, value.node, found[1], found[2], file, state)
+                yield from self._split_old_experts(key, value.node, file, state)
                 continue
             if key.experts and name == key.grouped():
                 self._expert_style = "grouped"
             yield key, value.node
 
-    def _old_experts(
-        self,
-        key: Key,
-        data: Node,
-        experts: str,
-        which: str,
-        file: RankFile,
-        state: Mapping[str, Any],
+    def _split_old_experts(
+        self, key: Key, data: Node, file: RankFile, state: Mapping[str, Any]
     ) -> Iterator[tuple[Key, Node]]:
-        """The old grouped GEMM keeps a rank's experts end to end, each as [in, out]."""
+        """Split the old grouped GEMM's tensor: a rank's experts end to end, each as [in, out]."""
+        experts, _, which = key.rest.rpartition(".weight")
         router = state.get(key.spelled().rpartition("experts.")[0] + "router.weight")
         total = router.node.shape[0] if isinstance(router, Tensor) and router.node.shape else 0
         count = total // self._mesh.ep
-        hidden_axis = 0 if which == "1" else 1
-        if (
-            len(data.shape) != 2
-            or not 0 < count <= _MOST_EXPERTS
-            or data.shape[1 - hidden_axis] % count
-        ):
+        axis = 1 if which == "1" else 0
+        if len(data.shape) != 2 or not 0 < count <= _MOST_EXPERTS or data.shape[axis] % count:
             raise CheckpointError(
                 f"{self._source.path(file.name)}: {key.spelled()} is {list(data.shape)}, "
                 f"which does not hold this rank's share of {total} experts."
             )
-        each = replaced(data.shape, 1 - hidden_axis, data.shape[1 - hidden_axis] // count)
+        each = replaced(data.shape, axis, data.shape[axis] // count)
         stack = ops.reshape(data, (count, *each))
         for expert in range(count):
             weight = ops.transpose(ops.select(stack, expert))
             yield Key(key.block, key.layer, experts, expert, f"linear_fc{which}.weight"), weight
 
     def _drop_copies(self) -> None:
-        """The last stage repeats the embedding: as a tied output layer, and for its MTP layers."""
+        """Drop the last stage's copies of the embedding: a tied output layer, and the MTP's."""
         embedding = self._pieces.get(parse(EMBEDDING), [])
         embedding[:] = [piece for piece in embedding if piece.chunk == embedding[0].chunk]
         is_tied = self._args.is_tied
@@ -187,16 +178,17 @@ class _LegacyReader:
                 del self._pieces[parse(OUTPUT)]
 
     def _splits_latent(self, shapes: Mapping[str, tuple[int, ...]]) -> bool | None:
-        """A whole down projection has a row for each latent, and more for the rotary key."""
+        """Whether ranks share the down projections of latent attention, or None if unknown."""
         name = next((name for name in shapes if name.endswith("linear_kv_down_proj.weight")), "")
         down, up = shapes.get(name, ()), shapes.get(name.replace("_down_", "_up_"), ())
         if self._mesh.tp == 1 or len(down) != 2 or len(up) != 2:
             return None
         config = self._source.config.values if self._source.config else {}
         rotary = self._args.size("qk_pos_emb_head_dim") or config.get("qk_rope_head_dim")
+        # A whole down projection has a row for each latent, and more for the rotary key.
         return down[0] < up[1] + (rotary if type(rotary) is int else 1)
 
-    def _joined(self, key: Key, pieces: list[_Piece], cut: Cut | None) -> Entry:
+    def _join(self, key: Key, pieces: list[_Piece], cut: Cut | None) -> Entry:
         name, first = key.spelled(), pieces[0].data
         ranks = self._expert_tp if key.experts else self._mesh.tp
         if cut is None and ranks > 1:
@@ -211,34 +203,22 @@ class _LegacyReader:
         shape = first.shape
         if cut.axis is not None:
             shape = replaced(shape, cut.axis, shape[cut.axis] * ranks)
-        shards = shards_of(
-            [
-                Local(
-                    rank.number(self._mesh),
-                    file,
-                    data,
-                    cut.boxes(shape, ranks, rank.tensor % ranks),
-                )
-                for rank, file, _, data in pieces
-            ]
-        )
+        parts = []
+        for rank, file, _, data in pieces:
+            boxes = cut.boxes(shape, ranks, rank.tensor % ranks)
+            parts.append(Local(rank.number(self._mesh), file, data, boxes))
+        shards = shards_of(parts)
         tensor = self._source_files.tensor(name, first.dtype, shape, shards)
         return Entry(name, Kind.WEIGHT, tensor, shards)
 
     def _check_layers(self) -> None:
-        """A lost stage leaves no gap in any tensor."""
-        stated, found, folder = (
-            self._args.size("num_layers"),
-            sum(self._stages),
-            self._source.folder,
-        )
+        """Look for a lost stage, which leaves no gap in any tensor."""
+        stated, found = self._args.size("num_layers"), sum(self._stages)
+        folder = self._source.folder
+        has_end = any(key.rest.startswith("decoder.final_layernorm") for key in self._pieces)
         if found and stated not in (None, found):
             reason = f"The rank files in {folder} hold {found} layers, but their args say {stated}."
-        elif (
-            found
-            and not self._args.fields
-            and not any(key.rest.startswith("decoder.final_layernorm") for key in self._pieces)
-        ):
+        elif found and not self._args.fields and not has_end:
             reason = f"The rank files in {folder} lack decoder.final_layernorm."
         else:
             return
@@ -247,21 +227,18 @@ class _LegacyReader:
     def _own_values(self, file: RankFile) -> Iterator[Entry]:
         for key in _OF_ONE_RANK:
             if file.values.get(key) is not None:
-                entry = _of_one_rank(file, (key,), file.values[key])
+                entry = _rank_entry(file, (key,), file.values[key])
                 if key == "optimizer":
                     entry = entry._replace(kind=Kind.OPTIMIZER, parameter=file.folder, slot=key)
                 yield entry
-        inside = self._source.child(file.folder)
+        folder, inside = file.folder, self._source.child(file.folder)
         for name in inside.matching(OPTIMIZER_FILES):
-            size = self._source_files.sizes[f"{file.folder}/{name}"] = (
-                inside.reader.size_of(inside.path(name)) or 0
-            )
-            content, place = Saved(Span(inside.path(name), 0, size)), Place(name, None, file.folder)
-            yield Entry(
-                f"{file.folder}.{name}", Kind.OPTIMIZER, content, (), place, file.folder, name
-            )
+            size = inside.reader.size_of(inside.path(name)) or 0
+            self._source_files.sizes[f"{folder}/{name}"] = size
+            content, place = Saved(Span(inside.path(name), 0, size)), Place(name, None, folder)
+            yield Entry(f"{folder}.{name}", Kind.OPTIMIZER, content, (), place, folder, name)
 
 
-def _of_one_rank(file: RankFile, path: tuple[str, ...], value: Any) -> Entry:
+def _rank_entry(file: RankFile, path: tuple[str, ...], value: Any) -> Entry:
     place = Place(dotted(path), path, file.folder)
     return Entry(f"{file.folder}.{place.key}", Kind.OTHER, Tree(value), place=place)

@@ -11,20 +11,19 @@ from reshard._core.errors import ConversionError, some_of
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
+from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.origin import origin_of
-from reshard._formats.megatron.plan import Plan, common_state, planned
+from reshard._formats.megatron.plan import Plan, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
 from reshard._layout.blocks import join_boxes
 
+_Weights = list[tuple[Key, Entry]]
+
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    model = origin_of(target.like) or origin_of(checkpoint)
-    splits_latent = model.splits_latent if model else None
-    if splits_latent is None:  # Only the local layer spec cuts them, and has this norm apart.
-        splits_latent = any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
-    plan = planned(checkpoint, target, splits_latent, is_dist=False)
-    if plan.model and plan.model.expert_style == "old-grouped":
+    plan = make_plan(checkpoint, target, _splits_latent(checkpoint, target), is_dist=False)
+    if plan.template and plan.template.expert_style == "old-grouped":
         raise ConversionError(
             "reshard reads the old grouped GEMM's weight1 and weight2, but writes experts one by "
             "one. Convert --to megatron, which any expert layer loads."
@@ -35,27 +34,33 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             f"It is not known how Megatron's ranks share {some_of(unknown)}. Leave that out with "
             "--exclude, or write --to torch with a --layout."
         )
-    chunks: list[list[tuple[Key, Entry]]] = [[] for _ in plan.stages]
+    chunks: list[_Weights] = [[] for _ in plan.stages]
     for key, weight in weights:
         chunks[plan.chunk_of(key)].append((key, weight))
     if plan.mesh.pp > 1:
         chunks[-1] += _copies_for_last_stage(plan)
-    common = common_state(plan, is_dist=False)
-    if _has_gaps([key for key, _ in weights], plan):
+    common = common_state(plan, profile_table("legacy_args"))
+    if _has_gaps(weights, plan):
         common = Numbering(plan.stages, plan.experts // plan.mesh.ep).added_to(common)
-    files = [
-        file
-        for rank in dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
-        for file in _rank_files(rank, chunks, common, plan)
-    ]
-    return Written([*files, plan.tracker], plan.checkpoint, plan.folder)
+    ranks = dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
+    files = [file for rank in ranks for file in _rank_files(rank, chunks, common, plan)]
+    return Written([*files, plan.tracker], note_load_flags(plan), plan.folder)
 
 
-def _has_gaps(keys: list[Key], plan: Plan) -> bool:
+def _splits_latent(checkpoint: Checkpoint, target: Target) -> bool:
+    """Whether ranks share the down projections of latent attention."""
+    template = origin_of(target.like) or origin_of(checkpoint)
+    if template and template.splits_latent is not None:
+        return template.splits_latent
+    # Only the local layer spec cuts them, and has this norm apart.
+    return any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
+
+
+def _has_gaps(weights: _Weights, plan: Plan) -> bool:
     """Whether any layer or expert before the last is missing."""
     layers: dict[str, set[int]] = {}
     experts: dict[tuple[str, int | None], set[int]] = {}
-    for key in keys:
+    for key, _ in weights:
         if key.block.endswith("decoder") and key.layer is not None:
             layers.setdefault(key.block, set()).add(key.layer)
         if key.expert is not None:
@@ -66,12 +71,12 @@ def _has_gaps(keys: list[Key], plan: Plan) -> bool:
 
 
 def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
-    """A tied output layer and multi-token layers each need the embedding there."""
+    """Yield the embedding for a tied output layer, and again for multi-token layers."""
     entries = plan.checkpoint.entries
     if EMBEDDING in entries:
         has_head = any(name.startswith((OUTPUT, "score.")) for name in entries)
         config = plan.checkpoint.config.values if plan.checkpoint.config else {}
-        is_tied = config.get("tie_word_embeddings") or (plan.origin and plan.origin.args.is_tied)
+        is_tied = config.get("tie_word_embeddings") or plan.args.is_tied
         if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.log.dropped)):
             yield parse(OUTPUT), entries[EMBEDDING]
         if any(parse(name).is_mtp for name in entries):
@@ -79,9 +84,10 @@ def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
 
 
 def _rank_files(
-    rank: Rank, chunks: list[list[tuple[Key, Entry]]], common: dict[Any, Any], plan: Plan
+    rank: Rank, chunks: list[_Weights], common: dict[Any, Any], plan: Plan
 ) -> Iterator[OutputFile]:
     mesh, own = plan.mesh, rank.folder(plan.mesh)
+    folder = f"{plan.folder}/{own}"
     root, first_layers = dict(common), list(accumulate(plan.stages, initial=0))
     for local in range(mesh.vpp):
         chunk = local * mesh.pp + rank.stage
@@ -91,18 +97,17 @@ def _rank_files(
         if place is None or place.folder != own:
             continue
         if isinstance(content, Saved):
-            yield copied_file(
-                f"{plan.folder}/{own}/{place.key}", content.span.file, content.span.length
-            )
+            yield copied_file(f"{folder}/{place.key}", content.span.file, content.span.length)
         elif isinstance(content, Tree) and place.path:
-            (root[place.path[0]] if len(place.path) > 1 else root)[place.path[-1]] = content.root
-    yield torch_file(f"{plan.folder}/{own}/{MODEL_FILE}", root)
+            container = root[place.path[0]] if len(place.path) > 1 else root
+            container[place.path[-1]] = content.root
+    yield torch_file(f"{folder}/{MODEL_FILE}", root)
 
 
 def _local_tensors(
-    rank: Rank, weights: list[tuple[Key, Entry]], first_layer: int, plan: Plan
+    rank: Rank, weights: _Weights, first_layer: int, plan: Plan
 ) -> Iterator[tuple[str, Tensor]]:
-    is_grouped = plan.model is not None and plan.model.expert_style == "grouped"
+    is_grouped = plan.template is not None and plan.template.expert_style == "grouped"
     for key, weight in weights:
         if plan.expert_rank(key) not in (None, rank.expert):
             continue
@@ -113,7 +118,5 @@ def _local_tensors(
         if key.expert is not None:
             key = key._replace(expert=key.expert % (plan.experts // plan.mesh.ep))
         tensor = join_boxes(weight.tensor, boxes) if ranks > 1 else weight.tensor
-        yield (
-            key.grouped() if key.experts and is_grouped else key.spelled(),
-            Tensor(tensor, name=weight.name),
-        )
+        name = key.grouped() if key.experts and is_grouped else key.spelled()
+        yield name, Tensor(tensor, name=weight.name)

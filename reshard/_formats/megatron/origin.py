@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
+from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree, dotted
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import ModelConfig
-from reshard._core.graph import Node
 from reshard._formats.common.remarks import inherited_refusal
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
@@ -68,7 +68,7 @@ class Origin:
     unnamed_optimizer: str | None = None
     """Why the optimizer state serves only this format and layout."""
     is_release: bool = False
-    weights: Mapping[str, Node] = field(default_factory=dict)
+    weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
 
 
 def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
@@ -108,7 +108,7 @@ def megatron_checkpoint(
     origin = replace(
         origin,
         is_release=files.basename(source.folder) == RELEASE,
-        weights={entry.name: entry.tensor for entry in entries if entry.kind is Kind.WEIGHT},
+        weight_shapes={e.name: e.tensor.shape for e in entries if e.kind is Kind.WEIGHT},
     )
     config, version, why_no_config = source.config, origin.common.get("checkpoint_version"), ""
     if config is None:

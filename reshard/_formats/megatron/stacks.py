@@ -50,14 +50,14 @@ class Stack(NamedTuple):
 
 def spelling_for(plan: Plan) -> DistSpelling:
     """Megatron stacks the layers unless its job lists which of them have experts."""
-    if plan.model and plan.model.dist:
-        return plan.model.dist
+    if plan.template and plan.template.dist:
+        return plan.template.dist
     layers: dict[int | None, set[str]] = {}
-    for key in map(parse, plan.cuts.shapes):
+    for key in map(parse, plan.shapes):
         if key.block == "decoder":
             layers.setdefault(key.layer, set()).add(key.rest)
     kinds = set(map(frozenset, layers.values()))
-    pattern = plan.origin.args.fields.get("moe_layer_freq") if plan.origin else None
+    pattern = plan.args.fields.get("moe_layer_freq")
     config = plan.checkpoint.config.values if plan.checkpoint.config else {}
     is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
     is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))

@@ -1,102 +1,89 @@
 """The step and the hyperparameters of Megatron's optimizer, which are in the common state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common.scalars import is_step, plain
+from reshard._formats.megatron.common_state import profile_table
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan
 from reshard._storage.reader import Reader
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
-_LAYOUT = "fully_reshardable"
-_CONTENT = {
-    "distrib_optim_sharding_type": _LAYOUT,
-    "distrib_optim_fully_reshardable_mem_efficient": False,
-    "singleton_local_shards": False,
-    "chained_optim_avoid_prefix": True,
-}
-_TORCH_SWITCHES = {
-    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
-    "foreach": None,
-    "fused": None,
-    "decoupled_weight_decay": True,
-    "bias_correction": True,
-}
 
 
-def megatron_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
-    """Its groups list no members: biases and vectors are in the one without weight decay."""
+def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
+    """Read the step and the groups from the common state."""
     origin = origin_of(checkpoint)
     common = origin.common if origin else {}
+    optimizers = _optimizers(common.get("optimizer"))
     saved = [
         {key: plain(value, reader) for key, value in group.items()}
-        for optimizer in _optimizers(common.get("optimizer"))
+        for optimizer in optimizers
         for group in _groups(optimizer)
     ]
-    states = (one.get("optimizer", {}).get("state") for one in _optimizers(common.get("optimizer")))
-    steps: list[Any] = [
-        *(group.get("step") for group in saved),
-        *(plain(state.get("common_step"), reader) for state in states if isinstance(state, dict)),
-        common.get("iteration"),
-    ]
-    known = filter(is_step, steps)
+    steps: list[Any] = [group.get("step") for group in saved]
+    for optimizer in optimizers:
+        if isinstance(state := optimizer.get("optimizer", {}).get("state"), dict):
+            steps.append(plain(state.get("common_step"), reader))
+    steps.append(common.get("iteration"))
+    groups = _assign_members(saved, checkpoint) if saved else ()
+    return OptimizerInfo(next(map(int, filter(is_step, steps)), None), groups)
+
+
+def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tuple[Group, ...]:
+    """Put each weight in its group, which lists none. Biases and vectors have no weight decay."""
     by_kind = {
         (bool(group.get("wd_mult", 1)), bool(group.get("is_expert_parallel"))): group
         for group in reversed(saved)
     }
     members: dict[int, tuple[dict[str, Any], list[str]]] = {}
-    for name, decays in _trained(checkpoint).items() if saved else ():
+    for name, decays in _decays_by_weight(checkpoint).items():
         group = (
             by_kind.get((decays, bool(parse(name).experts)))
             or by_kind.get((decays, False))
             or saved[0]
         )
         members.setdefault(id(group), (group, []))[1].append(name)
-    groups = tuple(
+    return tuple(
         Group({key: group[key] for key in _SETTINGS if key in group}, tuple(names))
         for group, names in sorted(members.values(), key=lambda pair: not pair[0].get("wd_mult", 1))
     )
-    return OptimizerInfo(next(map(int, known), None), groups)
 
 
-def optimizer_settings(common: dict[Any, Any], plan: Plan) -> dict[Any, Any]:
-    """`common`, with what Megatron's optimizer loads beside its tensors."""
-    training, old = plan.checkpoint.optimizer, plan.origin
-    if training is None or (
-        old and "optimizer" in common and (old.mesh.ep > 1) == (plan.mesh.ep > 1)
-    ):
+def add_optimizer_settings(common: dict[Any, Any], plan: Plan) -> dict[Any, Any]:
+    """Return `common` with what Megatron's optimizer loads beside its tensors."""
+    if plan.checkpoint.optimizer is None:
         return common
-    kinds = (False, True) if plan.mesh.ep > 1 else (False,)
-    if old and "optimizer" in common:
-        first = next(_optimizers(common["optimizer"]))
+    if plan.origin and "optimizer" in common:
+        if (plan.origin.mesh.ep > 1) == (plan.mesh.ep > 1):
+            return common
+        first = _optimizers(common["optimizer"])[0]
         first = {key: value for key, value in first.items() if key != "param_state"}
         groups = _groups(first)
     else:
-        first, groups = (
-            {"param_state_sharding_type": _LAYOUT},
-            _new_groups(plan.checkpoint, training),
-        )
-        common = {**common, "content_metadata": _CONTENT, **_scheduler(groups[0])}
-    optimizers = {
-        number: {
-            **first,
-            "optimizer": {
-                **first.get("optimizer", {}),
-                "param_groups": [{**group, "is_expert_parallel": is_expert} for group in groups],
-            },
-        }
-        for number, is_expert in enumerate(kinds)
-    }
-    return {**common, "optimizer": optimizers if len(kinds) > 1 else optimizers[0]}
+        first = profile_table("optimizer")
+        groups = _new_groups(plan.checkpoint, plan.checkpoint.optimizer)
+        lr, wd = groups[0]["lr"], groups[0]["weight_decay"]
+        schedule = profile_table("scheduler", max_lr=lr, min_lr=lr, start_wd=wd, end_wd=wd)
+        common = common | {"content_metadata": profile_table("content_metadata")}
+        common["opt_param_scheduler"] = schedule
+
+    def optimizer(is_expert: bool) -> dict[Any, Any]:
+        own = [{**group, "is_expert_parallel": is_expert} for group in groups]
+        return {**first, "optimizer": {**first.get("optimizer", {}), "param_groups": own}}
+
+    dense = optimizer(is_expert=False)
+    return common | {"optimizer": {0: dense, 1: optimizer(True)} if plan.mesh.ep > 1 else dense}
 
 
 def _new_groups(checkpoint: Checkpoint, training: OptimizerInfo) -> list[dict[str, Any]]:
-    decays = _trained(checkpoint)
+    """Regroup another framework's weights into those that decay and those that do not."""
+    decays = _decays_by_weight(checkpoint)
     groups = []
     for decaying in (True, False):
         own = [
@@ -109,41 +96,12 @@ def _new_groups(checkpoint: Checkpoint, training: OptimizerInfo) -> list[dict[st
                 f"only by whether they decay. {WEIGHTS_ALONE}"
             )
         decay = max(s["weight_decay"] for s in settings) if decaying else 0.0
-        groups.append(
-            {
-                **_TORCH_SWITCHES,
-                **settings[0],
-                "weight_decay": decay,
-                "wd_mult": float(decaying),
-                "lr_mult": 1.0,
-                "is_decoupled_lr": False,
-                "default_config": True,
-                "step": training.step,
-            }
-        )
+        values = {**settings[0], "weight_decay": decay, "wd_mult": float(decaying)}
+        groups.append(profile_table("param_group", **values, step=training.step))
     return groups
 
 
-def _scheduler(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Megatron-LM loads one with the optimizer, unless it is told to override it."""
-    decay = group["weight_decay"]
-    return {
-        "opt_param_scheduler": {
-            "max_lr": group["lr"],
-            "min_lr": group["lr"],
-            "lr_decay_style": "constant",
-            "lr_warmup_steps": 0,
-            "lr_decay_steps": 1,
-            "num_steps": 0,
-            "start_wd": decay,
-            "end_wd": decay,
-            "wd_incr_style": "constant",
-            "wd_incr_steps": 1,
-        }
-    }
-
-
-def _trained(checkpoint: Checkpoint) -> dict[str, bool]:
+def _decays_by_weight(checkpoint: Checkpoint) -> dict[str, bool]:
     """Whether Megatron decays each weight that has optimizer state."""
     return {
         entry.parameter: len(entry.tensor.shape) > 1 and not entry.parameter.endswith(".bias")
@@ -152,18 +110,14 @@ def _trained(checkpoint: Checkpoint) -> dict[str, bool]:
     }
 
 
-def _optimizers(saved: Any) -> Iterator[dict[Any, Any]]:
-    """With expert parallelism there are two."""
+def _optimizers(saved: Any) -> list[dict[Any, Any]]:
+    """Return the saved optimizers, of which expert parallelism has two."""
     found = saved if isinstance(saved, list) else [saved]
     if isinstance(saved, dict) and 0 in saved:
         found = list(saved.values())
-    return (
-        one for one in found if isinstance(one, dict) and isinstance(one.get("optimizer", {}), dict)
-    )
+    return [o for o in found if isinstance(o, dict) and isinstance(o.get("optimizer", {}), dict)]
 
 
 def _groups(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
     groups = optimizer.get("optimizer", {}).get("param_groups")
-    return (
-        [group for group in groups if isinstance(group, dict)] if isinstance(groups, list) else []
-    )
+    return [one for one in groups if isinstance(one, dict)] if isinstance(groups, list) else []
