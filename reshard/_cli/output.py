@@ -2,20 +2,18 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from reshard._core.printing import escaped
-
-_BAD_NEWS = re.compile(r"[\d,]+ (problem|difference)s?:")
+from reshard._report.tables import BadNews
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    safe = map(escaped, lines)
-    click.echo("\n".join(red(line) if _BAD_NEWS.fullmatch(line) else line for line in safe))
+    shown = (red(line) if isinstance(line, BadNews) else escaped(line) for line in lines)
+    click.echo("\n".join(shown))
 
 
 def print_json(value: Any) -> None:

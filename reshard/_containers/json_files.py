@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from reshard._core.errors import CheckpointError
@@ -14,23 +15,25 @@ _SPARE_CONTAINERS, _BYTES_FOR_A_CONTAINER = 100_000, 12
 
 def read_object(path: str, reader: Reader) -> dict[str, Any]:
     window = reader.open(path)
-    if window.span.length > MOST_JSON_BYTES:
-        raise CheckpointError(f"{path} has {window.span.length:,} bytes: too many for JSON.")
-    return parse_object(window.read(0, window.span.length), path)
+    if (size := window.span.length) > MOST_JSON_BYTES:
+        raise CheckpointError(f"{path} has {size:,} bytes: too many for JSON.", file=path)
+    return parse_object(window.read(0, size), path, file=path)
 
 
-def parse_object(content: bytes | str, where: str, unique_keys: bool = False) -> dict[str, Any]:
-    """Bytes may have a byte-order mark, and be UTF-16."""
+def parse_object(
+    content: bytes | str, where: str, unique_keys: bool = False, file: str | None = None
+) -> dict[str, Any]:
+    """Parse a JSON object that messages call `where`. Bytes may be UTF-8, UTF-16 or UTF-32."""
     text = content.encode(errors="replace") if isinstance(content, str) else content
-    if (
-        text.count(b"[") + text.count(b"{")
-        > _SPARE_CONTAINERS + len(text) // _BYTES_FOR_A_CONTAINER
-    ):
-        raise CheckpointError(f"{where} has far more lists and objects than any real file.")
+    most = _SPARE_CONTAINERS + len(text) // _BYTES_FOR_A_CONTAINER
+    if text.count(b"[") + text.count(b"{") > most:
+        raise CheckpointError(
+            f"{where} has far more lists and objects than any real file.", file=file
+        )
     try:
         value = json.loads(content, object_pairs_hook=_unique if unique_keys else None)
     except (ValueError, RecursionError) as cause:
-        raise CheckpointError(f"{where} is not valid JSON: {cause}.") from cause
+        raise CheckpointError(f"{where} is not valid JSON: {cause}.", file=file) from cause
     if not isinstance(value, dict):
         raise CheckpointError(f"{where} must be a JSON object, not a {type(value).__name__}.")
     return value
@@ -41,6 +44,18 @@ def weight_map_in(index: dict[str, Any], path: str) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
         raise CheckpointError(f"{path} has no weight_map of names to files.")
     return weight_map
+
+
+def nested_items(value: Any) -> Iterator[tuple[str | None, Any]]:
+    """Yield `value` and all values within it, in order, each with its key if it has one."""
+    pending: list[tuple[str | None, Any]] = [(None, value)]
+    while pending:
+        key, value = pending.pop()
+        yield key, value
+        if isinstance(value, dict):
+            pending += reversed(value.items())
+        elif isinstance(value, list):
+            pending += ((None, item) for item in reversed(value))
 
 
 def json_bytes(value: Any) -> bytes:

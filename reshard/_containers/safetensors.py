@@ -42,7 +42,9 @@ def read_safetensors(window: Window, start: int = 0) -> Contents:
     first = window.read(start, min(available, 16))
     header_size = int.from_bytes(first[:8], "little")
     if not is_safetensors(first) or header_size > MOST_JSON_BYTES:
-        raise CheckpointError(f"{file} is not a safetensors file: it starts with {first!r}.")
+        raise CheckpointError(
+            f"{file} is not a safetensors file: it starts with {first!r}.", file=file
+        )
     header = parse_object(window.read(start + 8, header_size), f"The header of {file}", True)
     metadata = header.pop(_METADATA, None)
     data = window.span.part(start + 8 + header_size, available - 8 - header_size)

@@ -64,9 +64,9 @@ def load_torch(window: Window) -> Any:
     """The saved object, with `Tensor` leaves whose data stays in the file."""
     start = start_of(window, 32)
     if not is_torch_file(start):
+        file, offset = window.span.file, window.span.offset
         raise CheckpointError(
-            f"{window.span.file} is not a torch.save file: at byte {window.span.offset:,} "
-            f"it has {start[:16]!r}."
+            f"{file} is not a torch.save file: at byte {offset:,} it has {start[:16]!r}.", file=file
         )
     if not start.startswith(zips.MAGIC):
         return _load_legacy(window)

@@ -113,10 +113,11 @@ class Archive:
             raise self.damaged(f"{name} does not match its checksum (CRC-32)")
         return start, stop
 
-    def damaged(self, why: str) -> CheckpointError:
+    def damaged(self, why: str, is_missing: bool = False) -> CheckpointError:
         span = self.window.span
         at = f" at byte {span.offset:,}" if span.offset else ""
-        return CheckpointError(f"{span.file}: the zip{at} is damaged: {why}. Copy the file again.")
+        text = f"{span.file}: the zip{at} is damaged: {why}. Copy the file again."
+        return CheckpointError(text, file=span.file, is_missing=is_missing)
 
     def _directory(self) -> dict[str, Member]:
         count, size, offset = self._directory_extent()
@@ -146,7 +147,7 @@ class Archive:
             if at >= 0 and (at >= records - _END.size or reach >= length):
                 break
         else:
-            raise self.damaged("its end is missing, so it was probably cut short")
+            raise self.damaged("its end is missing, so it was probably cut short", is_missing=True)
         locator = end[max(at - _LOCATOR.size, 0) : at]
         if locator.startswith(_LOCATOR_MAGIC):
             magic, *_, count, size, offset = _END64.unpack(

@@ -220,7 +220,7 @@ class Checkpoint:
         if problems := self.source.problems:
             more = len(problems) - 1
             rest = f" `reshard inspect` lists {more:,} more." if more else ""
-            raise CheckpointError(problems[0] + rest)
+            raise CheckpointError(f"{problems[0]}{rest}")
 
 
 def dotted(path: KeyPath) -> str:

@@ -1,14 +1,55 @@
-"""The errors that reshard raises on purpose."""
+"""The errors that reshard raises on purpose, and the problems that they stand for."""
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 WEIGHTS_ALONE = "Pass --state model for the weights alone."
 """The way out of any refusal of optimizer state."""
 
 
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong, in words for people and in fields for code.
+
+    Two are equal if they state the same fault, wherever it was met and whatever it costs.
+    """
+
+    text: str
+    file: str | None = field(default=None, compare=False)
+    """The path of the file at fault."""
+    is_missing: bool = field(default=False, compare=False)
+    """Whether a file, or the end of one, is not there."""
+    hint: str = field(default="", compare=False)
+    """The way out, if it is kept apart because it does not suit every command."""
+    met_in: tuple[str, ...] = field(default=(), compare=False)
+    """The tensors that were being read, the outermost first."""
+    affected: tuple[str, ...] = field(default=(), compare=False)
+    """The keys that cannot be read because of it."""
+
+    def about(self, name: str) -> "Problem":
+        """Return this problem as it was met in the named tensor."""
+        return self if self.met_in[:1] == (name,) else replace(self, met_in=(name, *self.met_in))
+
+    def __str__(self) -> str:
+        affected = f"Affected: {some_of(self.affected)}." if self.affected else ""
+        return " ".join(filter(None, [": ".join([*self.met_in, self.text]), self.hint, affected]))
+
+
 class Error(Exception):
     """The base of every error that reshard raises on purpose."""
+
+    def __init__(
+        self, *args: object, file: str | None = None, is_missing: bool = False, hint: str = ""
+    ) -> None:
+        # The first argument is a message, which the keywords describe, or a whole `Problem`.
+        if args and isinstance(args[0], Problem):
+            self.problem = args[0]
+        else:
+            self.problem = Problem(str(args[0]) if args else "", file, is_missing, hint)
+        if args:
+            args = (str(self.problem), *args[1:])
+        super().__init__(*args)
 
 
 class CheckpointError(Error):
@@ -36,13 +77,13 @@ class UsageError(Error, ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence, led by a space, that names the nearest known word; empty if none is near."""
+    """Return a sentence, led by a space, that names the nearest known word, if any is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def some_of(names: Iterable[str], shown: int = 3) -> str:
-    """The first few names and a count of the rest."""
+    """List the first few names, and count the rest."""
     listed = list(names)
     rest = f" and {len(listed) - shown:,} more" if len(listed) > shown else ""
     return ", ".join(listed[:shown]) + rest

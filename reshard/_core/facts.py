@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from reshard._core.errors import Problem
 from reshard._core.graph import Node
 
 
@@ -29,7 +30,7 @@ class SourceInfo:
     """The folders in which its config and the like may lie, the likeliest first."""
     header: Mapping[str, Any] | None = None
     """The `__metadata__` of its files, if they are safetensors."""
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     """Damage found on opening. Only `inspect` and `verify` go on when there is any."""
     why_unnamed: str | None = None
     """The refusal to give for optimizer state that does not say which weights it belongs to."""

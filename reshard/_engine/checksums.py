@@ -127,7 +127,7 @@ class StoredChecksums:
         try:
             check_crc(span, crc)
         except CheckpointError as error:
-            raise CheckpointError(f"{progress.name}: {error}") from None
+            raise CheckpointError(error.problem.about(progress.name)) from None
         self._checked.add(span)
 
 

@@ -102,7 +102,7 @@ class Filler:
                         window = content[start - first : stop - first]
                         _copy_small(copy, window, target, position, strides, workspace)
         except (CheckpointError, ConversionError) as error:
-            raise type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}") from error
+            raise type(error)(error.problem.about(name)) from error
 
     def _computed(self, name: str, tile: Tile, workspace: Workspace) -> View:
         """A thread keeps its last tile, which the next band often starts in."""
@@ -162,7 +162,7 @@ class Filler:
                     extents[copy.leaf] = max(walk.extent, extents.get(copy.leaf, 0))
                     wanted += prod(walk.shape) * copy.leaf.dtype.itemsize
         except CheckpointError as error:
-            raise CheckpointError(f"{name}: {error}") from error
+            raise CheckpointError(error.problem.about(name)) from error
         return sum(extents.values()) > 1.5 * wanted
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import CheckpointError, ConversionError, Problem
 from reshard._core.graph import Node
 from reshard._core.grouping import groups_within
 from reshard._engine.fill import Region
@@ -24,7 +24,7 @@ _COMPARED_AT_ONCE = 1 << 15
 
 class Finding(NamedTuple):
     digest: str | None = None
-    problem: str | None = None
+    problem: Problem | None = None
     has_special_values: bool = False
 
 
@@ -60,7 +60,7 @@ def examine(
             try:
                 look_at(tensor, (band for _, band in engine.stream(name, tensor)))
             except (CheckpointError, ConversionError) as error:
-                findings[tensor] = Finding(None, str(error))
+                findings[tensor] = Finding(None, error.problem)
 
     names = dict(reversed({tensor: name for name, tensor in reversed(tensors)}.items()))
     engine.filler.fetch_headers(names)

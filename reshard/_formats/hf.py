@@ -54,7 +54,8 @@ def _read_entry_point(source: Source) -> Checkpoint:
         index = _ENTRY_POINTS[3] if source.names(r"pytorch_model-.*") else _INDEX
         raise CheckpointError(
             f"{source.path(index)} is missing, so the save or the download did not finish. "
-            "Copy the checkpoint again, with all its files."
+            "Copy the checkpoint again, with all its files.",
+            is_missing=True,
         )
     if present[0].endswith(".index.json"):
         return _read_indexed(source, present[0])

@@ -98,26 +98,24 @@ def parse_layout(content: bytes, path: str) -> LayoutFile:
         _allow(document, "the file", ("version", "mesh", "tensors"))
         if document.get("version", VERSION) != VERSION:
             raise ValueError(
-                f"its version is {document['version']!r}; this reshard reads {VERSION}"
+                f"its version is {document['version']!r}; this reshard reads {VERSION}."
             )
         sizes = _numbers(document.get("mesh"), "[mesh]")
         grid = Grid(tuple(sizes.items()))
         if not sizes or min(sizes.values()) < 1 or grid.ranks > MOST_RANKS:
-            raise ValueError(f"[mesh] needs sizes from 1 up, and at most {MOST_RANKS:,} ranks")
+            raise ValueError(f"[mesh] needs sizes from 1 up, and at most {MOST_RANKS:,} ranks.")
         tables = document.get("tensors", [])
         if not isinstance(tables, list):
-            raise ValueError("each entry must start with [[tensors]], in double brackets")
+            raise ValueError("each entry must start with [[tensors]], in double brackets.")
         rules = [_rule(table, number, sizes) for number, table in enumerate(tables, 1)]
     except ValueError as cause:
-        raise ConversionError(
-            f"{path}: {str(cause).rstrip('.')}" + "." * (str(cause)[-1] != "?")
-        ) from None
+        raise ConversionError(f"{path}: {cause}") from None
     return LayoutFile(path, grid, rules, GlobSet([rule.glob for rule in rules]))
 
 
 def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
     if not isinstance(table, dict) or type(glob := table.get("match")) is not str:
-        raise ValueError(f'entry {number} of [[tensors]] needs match = "a name or a glob"')
+        raise ValueError(f'entry {number} of [[tensors]] needs match = "a name or a glob".')
     where = f"the entry for {glob!r}"
     _allow(table, where, ("match", "split", "parts", "at"))
     split, at = (_numbers(table.get(key, {}), f"{key} of {where}") for key in ("split", "at"))
@@ -129,13 +127,13 @@ def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
         if axis in at and (axis in split or not 0 <= at[axis] < sizes[axis]):
             raise ValueError(
                 f"{where} is at {axis} = {at[axis]}, which must be from 0 to {sizes[axis] - 1}, "
-                "on an axis that does not split it"
+                "on an axis that does not split it."
             )
     parts = table.get("parts", [])
     if not isinstance(parts, list) or not all(type(part) is int and part > 0 for part in parts):
-        raise ValueError(f"parts of {where} must be a list of lengths")
+        raise ValueError(f"parts of {where} must be a list of lengths.")
     if parts and not split:
-        raise ValueError(f"{where} has parts, but no split")
+        raise ValueError(f"{where} has parts, but no split.")
     splits = [Split(along, split[along]) for along in sizes if along in split]
     if parts:
         fused = next(iter(split))
@@ -146,7 +144,7 @@ def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
 
 def _numbers(table: Any, where: str) -> dict[str, int]:
     if not isinstance(table, dict) or not all(type(value) is int for value in table.values()):
-        raise ValueError(f"{where} must give a whole number for each mesh axis, such as tp = 2")
+        raise ValueError(f"{where} must give a whole number for each mesh axis, such as tp = 2.")
     return table
 
 

@@ -104,7 +104,8 @@ class MatchedWeights:
                 continue
             raise ConversionError(
                 f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
-                f"{model}, {fault}. Pass the right one with --config, or pass --names keep."
+                f"{model}, {fault}.",
+                hint="Pass the right one with --config, or pass --names keep.",
             )
 
     def require_whole_model(self) -> None:
@@ -112,8 +113,8 @@ class MatchedWeights:
         if lacking := list(self._lacking()):
             raise ConversionError(
                 f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the "
-                f"{self.name_map.model} has. A file or a pipeline stage may be missing. "
-                "Pass the right --config, or --names keep to take what is there."
+                f"{self.name_map.model} has. A file or a pipeline stage may be missing.",
+                hint="Pass the right --config, or --names keep to take what is there.",
             )
         model = self.name_map.model
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")
@@ -124,7 +125,8 @@ class MatchedWeights:
                 else f"lacks the attention biases of the {model}"
             )
             raise ConversionError(
-                f"{self.checkpoint.folder} {fault}. Pass the right --config, or --names keep."
+                f"{self.checkpoint.folder} {fault}.",
+                hint="Pass the right --config, or --names keep.",
             )
 
     @cached_property

@@ -13,7 +13,7 @@ from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
 from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold
-from reshard._report.tables import counted, shortened, table
+from reshard._report.tables import bad_news, counted, shortened, table
 from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
@@ -35,7 +35,7 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "layout_recorded": overview.is_layout_recorded,
         "ranks": checkpoint.source.ranks,
         "files": dict(checkpoint.source.files),
-        "problems": checkpoint.source.problems,
+        "problems": list(map(str, checkpoint.source.problems)),
         "warnings": checkpoint.log.warnings,
         "tensors": {entry.name: _tensor_json(entry) for entry in checkpoint.tensors()},
         "values": [entry.name for entry in checkpoint.entries.values() if not entry.is_tensor],
@@ -79,7 +79,7 @@ def checkpoint_lines(overview: Overview) -> list[str]:
         listed = shortened(
             [f"  {p}" for p in checkpoint.source.problems], _MOST_PROBLEMS, " (see --json)"
         )
-        ending = [f"{counted(len(checkpoint.source.problems), 'problem')}:", *listed]
+        ending = [bad_news(len(checkpoint.source.problems), "problem"), *listed]
     room = max(_SCREEN - len(lines) - len(ending) - 1, _LEAST_TENSOR_LINES)
     return [*lines, *shortened(table(rows), room, " (--include or --json shows them)"), "", *ending]
 
@@ -194,7 +194,7 @@ def stream_lines(overview: StreamOverview) -> list[str]:
         f"{overview.folder}: a delta stream, {counted(len(overview.versions), 'version')}, {total}"
     )
     ending = [
-        f"{counted(len(overview.problems), 'problem')}:",
+        bad_news(len(overview.problems), "problem"),
         *(f"  {p}" for p in overview.problems),
     ]
     return [title, *table(rows), *(ending if overview.problems else ())]

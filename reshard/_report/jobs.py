@@ -4,7 +4,7 @@ from reshard._core.reports import DeltaReport, Report, VerifyReport
 from reshard._core.sizes import format_size
 from reshard._report.folding import fold, without_numbers
 from reshard._report.naming import named_by_reason
-from reshard._report.tables import counted, shortened, table
+from reshard._report.tables import bad_news, counted, shortened, table
 
 _MOST_FILES = 20
 
@@ -25,12 +25,12 @@ def verify_lines(report: VerifyReport, other: str | None) -> list[str]:
     lines = list(report.notes)
     if report.problems:
         lines += [
-            f"{counted(len(report.problems), 'problem')}:",
+            bad_news(len(report.problems), "problem"),
             *(f"  {p}" for p in report.problems),
         ]
     if report.differences:
         rows = [(folded.pattern, what) for folded, what in fold(report.differences.items())]
-        lines += [f"{counted(len(report.differences), 'difference')}:", *table(rows)]
+        lines += [bad_news(len(report.differences), "difference"), *table(rows)]
     if report.ok:
         same = "" if other is None else f", and the same as in {other}"
         lines.append(

@@ -59,7 +59,7 @@ def _data(overview: Overview) -> dict[str, Any]:
     return {
         "title": escaped(checkpoint.folder),
         "facts": [(title, escaped(text)) for title, text in facts(overview)],
-        "problems": list(map(escaped, checkpoint.source.problems)),
+        "problems": [escaped(str(problem)) for problem in checkpoint.source.problems],
         "ranks": checkpoint.source.ranks,
         "files": list(map(escaped, names)),
         "cuts": list(cuts),

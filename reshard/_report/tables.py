@@ -20,3 +20,11 @@ def shortened(lines: list[str], most: int, hint: str) -> list[str]:
     if len(lines) <= most:
         return lines
     return [*lines[: most - 1], f"  ... and {len(lines) - most + 1:,} more{hint}"]
+
+
+class BadNews(str):
+    """A line that a terminal shows in red."""
+
+
+def bad_news(count: int, noun: str) -> BadNews:
+    return BadNews(f"{counted(count, noun)}:")

@@ -69,7 +69,7 @@ def tensor_lines(overview: Overview, name: str, reader: Reader) -> list[str]:
         *lines,
         "",
         *shortened(table(rows), _MOST_LINES, " (see --json)"),
-        *overview.checkpoint.source.problems,
+        *map(str, overview.checkpoint.source.problems),
     ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import CheckpointError, Problem
 from reshard._core.spans import Encoded, Span
 from reshard._storage import files, stores
 from reshard._storage.decoding import Scratch
@@ -142,13 +142,15 @@ class MemoryWindow(NamedTuple):
         pass
 
 
-def absence(path: str, size: int | None) -> str:
-    """What to tell a user whose file is missing (`size` None) or empty."""
+def absence(path: str, size: int | None = None) -> Problem:
+    """Describe a file that is missing (`size` None) or empty."""
     if size is not None:
-        return f"{path} is empty. Copy the file again."
-    if target := files.link_target(path):
-        return f"{path} is a link to {target}, which is missing. Copy or download it again."
-    return f"{path} is missing. Copy the checkpoint again, with all its files."
+        text = f"{path} is empty. Copy the file again."
+    elif target := files.link_target(path):
+        text = f"{path} is a link to {target}, which is missing. Copy or download it again."
+    else:
+        text = f"{path} is missing. Copy the checkpoint again, with all its files."
+    return Problem(text, path, is_missing=size is None)
 
 
 def _check_range(span: Span, offset: int, length: int) -> None:
@@ -156,7 +158,8 @@ def _check_range(span: Span, offset: int, length: int) -> None:
         raise CheckpointError(
             f"{span.file} is cut short or damaged: it refers to byte "
             f"{span.offset + offset + length:,}, but the data ends at byte "
-            f"{span.offset + span.length:,}. Copy the file again."
+            f"{span.offset + span.length:,}. Copy the file again.",
+            file=span.file,
         )
 
 

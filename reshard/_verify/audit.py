@@ -10,10 +10,13 @@ from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
 from reshard._engine.local import Engine
 from reshard._engine.positioned import Advance
-from reshard._engine.scan import examine, remaining_checksums
+from reshard._engine.scan import Finding, examine, remaining_checksums
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.trees import value_of
 from reshard._verify.digests import saved_digests
+
+_Replica = tuple[str, Shard, Shard]
+"""A tensor's name, one of its shards, and a further copy of that."""
 
 
 class Audit(NamedTuple):
@@ -32,65 +35,71 @@ def bytes_to_read(checkpoint: Checkpoint) -> int:
     return sum(tensor.nbytes for tensor in readable)
 
 
-def audit(checkpoint: Checkpoint, opened: Checkpoint, engine: Engine, advance: Advance) -> Audit:
-    """`checkpoint` is `opened` with the options applied."""
+def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: Advance) -> Audit:
+    """Read all of `checkpoint`, which is `source` with the options applied, and list its faults."""
     compared = compared_entries(checkpoint)
     if saved := saved_digests(checkpoint):
         return Audit({name: saved.by_name[name] for name in compared}, [], [])
-    problems = list(opened.source.problems)
-    taken = [entry for entry in opened.entries.values() if entry.name not in checkpoint.log.dropped]
-    replicas = [(entry, *pair) for entry in taken for pair in _replicas(entry)]
-    tensors = [
-        (entry.name, entry.tensor) for entry in checkpoint.tensors() if not _is_in_pieces(entry)
-    ]
-    tensors += [(entry.name, shard.data) for entry, *pair in replicas for shard in pair]
-    tensors += [
-        (e.name, s.data) for e in checkpoint.tensors() if _is_in_pieces(e) for s in e.shards
-    ]
-    for entry in (entry for entry in taken if not entry.is_tensor):
+    problems, known = list(source.source.problems), set(source.source.problems)
+    taken = [entry for entry in source.entries.values() if entry.name not in checkpoint.log.dropped]
+    replicas = [replica for entry in taken for replica in _replicas(entry)]
+    tensors = _tensors_to_read(checkpoint, replicas)
+    for entry in taken:
         try:
             tensors += _tensors_within(entry, engine)
         except CheckpointError as error:
-            problems.append(f"{entry.name}: {error}")
+            problems.append(error.problem.about(entry.name))
     findings = examine(engine, tensors, advance)
-    known = [problem.partition(" Affected: ")[0] for problem in opened.source.problems]
     for name, tensor in tensors:
-        problem = findings[tensor].problem
-        if problem and not any(problem.endswith(reason) for reason in known):
-            problems.append(problem if problem.startswith(name) else f"{name}: {problem}")
-    for entry, first, copy in replicas:
+        if (problem := findings[tensor].problem) and problem not in known:
+            problems.append(problem.about(name))
+    texts = [*map(str, problems), *_differing(replicas, findings), *remaining_checksums(engine)]
+    digests, warnings = _digests_and_warnings(compared, findings)
+    return Audit(digests, list(dict.fromkeys(texts)), warnings)
+
+
+def _tensors_to_read(checkpoint: Checkpoint, replicas: list[_Replica]) -> list[tuple[str, Node]]:
+    entries = checkpoint.tensors()
+    return [
+        *((entry.name, entry.tensor) for entry in entries if not _is_in_pieces(entry)),
+        *((name, shard.data) for name, *pair in replicas for shard in pair),
+        *((e.name, shard.data) for e in filter(_is_in_pieces, entries) for shard in e.shards),
+    ]
+
+
+def _differing(replicas: list[_Replica], findings: dict[Node, Finding]) -> Iterator[str]:
+    for name, first, copy in replicas:
         digests = {findings[shard.data].digest for shard in (first, copy)}
         if len(digests) > 1 and None not in digests:
-            problems.append(
-                f"{entry.name}: the replicas of {first.box} in {first.file} and {copy.file} differ."
-            )
-    problems += remaining_checksums(engine)
-    found = {
-        name: findings[entry.tensor] for name, entry in compared.items() if entry.tensor in findings
-    }
+            yield f"{name}: the replicas of {first.box} in {first.file} and {copy.file} differ."
+
+
+def _digests_and_warnings(
+    entries: dict[str, Entry], findings: dict[Node, Finding]
+) -> tuple[dict[str, str], list[str]]:
+    found = {name: findings.get(entry.tensor, Finding()) for name, entry in entries.items()}
+    digests = {name: finding.digest for name, finding in found.items() if finding.digest}
     special = [name for name, finding in found.items() if finding.has_special_values]
-    return Audit(
-        {name: finding.digest for name, finding in found.items() if finding.digest},
-        list(dict.fromkeys(problems)),
-        [f"NaN or infinity in {some_of(special, 10)}."] * bool(special),
-    )
+    return digests, [f"NaN or infinity in {some_of(special, 10)}."] if special else []
 
 
 def _is_in_pieces(entry: Entry) -> bool:
-    """Megatron's flat buckets have gaps on purpose."""
+    """Whether only its shards can be read: Megatron's flat buckets have gaps on purpose."""
     return isinstance(entry.tensor, Damaged) and entry.kind is Kind.OPTIMIZER
 
 
-def _replicas(entry: Entry) -> Iterator[tuple[Shard, Shard]]:
+def _replicas(entry: Entry) -> Iterator[_Replica]:
     if entry.kind is not Kind.OTHER and any(shard.replica for shard in entry.shards):
         firsts = {(shard.box, shard.flat): shard for shard in entry.shards if not shard.replica}
         for shard in entry.shards:
             if shard.replica and (shard.box, shard.flat) in firsts:
-                yield firsts[shard.box, shard.flat], shard
+                yield entry.name, firsts[shard.box, shard.flat], shard
 
 
 def _tensors_within(entry: Entry, engine: Engine) -> list[tuple[str, Node]]:
-    """Such as an RNG state. Loading the value checks the rest of it."""
+    """Find the tensors in a value such as an RNG state. Loading it checks the rest of it."""
+    if entry.is_tensor:
+        return []
     try:
         payloads = torch_file(entry.name, value_of(entry, engine.reader)).payloads
     except ConversionError:

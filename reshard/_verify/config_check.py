@@ -19,5 +19,5 @@ def check_config(checkpoint: Checkpoint, goal: Goal) -> Checkpoint:
             if not goal.selection.has_globs:
                 weights.require_whole_model()
     except ConversionError as misfit:
-        return checkpoint.warn(str(misfit).rpartition(" Pass the right")[0] or str(misfit))
+        return checkpoint.warn(misfit.problem.text)  # Its hint is for a command that writes.
     return checkpoint

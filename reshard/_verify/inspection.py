@@ -81,7 +81,7 @@ def stream_overview(src: PathLike, reader: Reader) -> StreamOverview | None:
         try:
             versions.append(stream.version(number))
             if versions[-1].encoding is None:
-                problems += merged_format().read(versions[-1].source).source.problems
+                problems += map(str, merged_format().read(versions[-1].source).source.problems)
         except CheckpointError as error:
             problems.append(str(error))
         if before is not None and before != number - 1 and not stream.is_full(number):

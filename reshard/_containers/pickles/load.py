@@ -52,6 +52,7 @@ LONG_RUNS = dict.fromkeys(RUNS, LONG_RUN)
 
 def load(window: Window, dialect: PickleOptions, start: int = 0) -> tuple[Any, int]:
     """The object pickled at `start`, and the position after it."""
+    file = window.span.file
     scanner = Scanner(window, start, dialect.left_from)
     unpickler = _Unpickler(io.BufferedReader(_Blocks(scanner.blocks())), scanner, window, dialect)
     try:
@@ -61,12 +62,13 @@ def load(window: Window, dialect: PickleOptions, start: int = 0) -> tuple[Any, i
     except Error:
         raise
     except EOFError:
+        end = window.span.offset + window.span.length
         raise CheckpointError(
-            f"{window.span.file} is cut short: a pickle in it runs past byte "
-            f"{window.span.offset + window.span.length:,}. Copy the file again."
+            f"{file} is cut short: a pickle in it runs past byte {end:,}. Copy the file again.",
+            file=file,
         ) from None
     except Exception as cause:
-        raise CheckpointError(f"{window.span.file} has a damaged pickle: {cause}.") from cause
+        raise CheckpointError(f"{file} has a damaged pickle: {cause}.", file=file) from cause
 
 
 def builders(functions: Mapping[str, Callable[..., Any]]) -> dict[tuple[str, str], Any]:

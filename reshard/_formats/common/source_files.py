@@ -1,12 +1,14 @@
 """A reader's record of the files that it uses and of the damage that it finds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Nesting
 from reshard._core.dtypes import DType
-from reshard._core.errors import CheckpointError, some_of
+from reshard._core.errors import CheckpointError, Problem
 from reshard._core.facts import SourceInfo
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard, assemble
@@ -18,28 +20,24 @@ from reshard._storage.reader import absence
 T = TypeVar("T")
 
 
-class _Damage(NamedTuple):
-    reason: str
-    keys: dict[str, None]
-
-
 class SourceFiles:
-    """File names are relative to the checkpoint's folder."""
+    """The files that a reader uses, by their paths from the checkpoint's folder."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.sizes: dict[str, int] = {}
         self._paths: dict[str, tuple[str, int | None]] = {}
-        self._damage: dict[str, _Damage] = {}
+        self._damage: dict[str, Problem] = {}
+        self._affected: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._parsed: dict[Any, Any] = {}
 
     def index(self, name: str) -> Window:
-        """A file without which nothing can be read."""
+        """Open a file without which nothing can be read."""
         self._find(name)
         return self.source.reader.open(self.source.path(name))
 
     def span(self, name: str, offset: int, length: int, key: str) -> Span | None:
-        """The bytes that an index gives for `key`, or None if the file does not have them."""
+        """Return the bytes that an index gives for `key`, or None if the file lacks them."""
         path, size = self._paths.get(name) or self._find(name)
         if size is not None and offset + length <= size:
             return Span(path, offset, length)
@@ -48,28 +46,31 @@ class SourceFiles:
         return None
 
     def parsed(self, name: str, parse: Callable[[Window], T], key: str = "") -> T | None:
-        """What `parse` makes of a data file, found once. None if the file is damaged."""
+        """Parse a data file and remember the result, which is None if the file is damaged."""
         if name not in self._parsed:
             self._parsed[name] = self.parsed_once(name, parse)
         result: T | None = self._parsed[name]
         if result is None and key:
-            self._damage[name].keys[key] = None
+            self._affected[name][key] = None
         return result
 
     def parsed_once(self, name: str, parse: Callable[[Window], T]) -> T | None:
-        """As `parsed`, but the result is not kept."""
+        """Parse a data file as `parsed` does, but keep no result."""
         path, _ = self._find(name)
         try:
             return parse(self.source.reader.open(path))
         except CheckpointError as error:
-            self.damage(name, str(error))
+            self.damage(name, error.problem)
             return None
 
-    def damage(self, subject: str, reason: str, key: str = "") -> None:
-        """Only the first reason about one subject is kept, with all the keys that it costs."""
-        keys = self._damage.setdefault(subject, _Damage(reason, {})).keys
+    def damage(self, subject: str, reason: str | Problem, key: str = "") -> None:
+        """Record the first reason about a file or another subject, and each key that it costs."""
+        if subject not in self._damage:
+            if isinstance(reason, str):
+                reason = Problem(reason, self.source.path(subject))
+            self._damage[subject] = reason
         if key:
-            keys[key] = None
+            self._affected[subject][key] = None
 
     def mixed_saves(self, name: str, step: object, other: str, other_step: object) -> None:
         self.damage(
@@ -84,10 +85,10 @@ class SourceFiles:
         return {*self.sizes, *self._paths}
 
     def lost(self, subject: str, dtype: DType, shape: Shape) -> Damaged:
-        return Damaged(dtype, shape, self._damage[subject].reason)
+        return Damaged(dtype, shape, str(self._damage[subject]))
 
     def cost(self, key: str, dtype: DType, shape: Shape) -> Damaged:
-        """A tensor that lacks a part because of the first damage that was found."""
+        """Return a tensor that lacks a part because of the first damage that was found."""
         subject = next(iter(self._damage), key)
         self.damage(subject, f"A part of {key} is in no file.", key)
         return self.lost(subject, dtype, shape)
@@ -96,14 +97,14 @@ class SourceFiles:
         try:
             return assemble(key, dtype, shape, shards)
         except CheckpointError as error:
-            self.damage(f"tensor {key}", str(error))
+            self.damage(f"tensor {key}", error.problem)
             return Damaged(dtype, shape, str(error))
 
     def checkpoint(self, entries: Iterable[Entry], nesting: Nesting, **facts: Any) -> Checkpoint:
         """Finish reading. `facts` are fields of `SourceInfo`."""
         problems = tuple(
-            f"{reason} Affected: {some_of(keys)}." if keys else reason
-            for reason, keys in self._damage.values()
+            replace(problem, affected=tuple(self._affected[subject]))
+            for subject, problem in self._damage.items()
         )
         source = SourceInfo(self.source.folder, self.sizes, problems=problems, **facts)
         return Checkpoint({entry.name: entry for entry in entries}, source, nesting)

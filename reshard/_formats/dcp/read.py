@@ -9,7 +9,7 @@ from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
 from reshard._core.dtypes import DType
-from reshard._core.errors import CheckpointError, some_of
+from reshard._core.errors import CheckpointError, Problem, some_of
 from reshard._core.graph import LazyView, Node, View
 from reshard._core.shards import Shard
 from reshard._core.spans import Encoded, Span, Window
@@ -132,7 +132,8 @@ class FolderReader:
         if not names:
             raise CheckpointError(
                 f"{source.path(INDEX)} is missing. It is a hidden file, which `cp dir/*` and "
-                "uploads lose, and it is saved last: copy it too, or let the save finish."
+                "uploads lose, and it is saved last: copy it too, or let the save finish.",
+                is_missing=True,
             )
         self._has_rank_indexes = len(names) > 1
         merged: dict[str, Described] = {}
@@ -157,7 +158,8 @@ class FolderReader:
         highest = max(ranks | {rank_of(name) for name in source.matching(DATA_FILES)})
         if (lost := next((r for r in range(highest + 1) if r not in ranks), None)) is not None:
             path = source.path(f"__{lost}{INDEX}")
-            self._source_files.damage(path, f"{path} is missing. Copy the checkpoint again.")
+            text = f"{path} is missing. Copy the checkpoint again."
+            self._source_files.damage(path, Problem(text, path, is_missing=True))
 
     def _value(self, key: str, stored: Stored | None) -> Saved | Tree:
         span = self._span(key, stored, _LARGEST_VALUE)

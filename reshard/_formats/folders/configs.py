@@ -30,9 +30,7 @@ def find_config(source: Source, given_source: str, given: str | None) -> ModelCo
         try:
             values = read_object(path, source.reader)
         except CheckpointError as error:
-            raise CheckpointError(
-                foreign_file(Source(folder, source.reader), [CONFIG]) or str(error)
-            ) from error
+            raise CheckpointError(foreign_file(path, source.reader) or error.problem) from error
         # Many programs call their settings config.json.
         if folder == source.folder or "model_type" in values or "architectures" in values:
             return ModelConfig(values, path)

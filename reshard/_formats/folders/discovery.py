@@ -47,13 +47,12 @@ def read_checkpoint(
         with collector_paused():
             checkpoint = found.claim(found.read(source))
     except CheckpointError as error:
-        raise CheckpointError(diagnosis.explanation(source, str(error)) or str(error)) from error
+        raise CheckpointError(diagnosis.diagnose(source, error.problem)) from error
     if unfinished := publications.unfinished_destination(source.folder, checkpoint.source.files):
         raise CheckpointError(diagnosis.unfinished_job(unfinished))
-    if checkpoint.source.problems and (
-        better := diagnosis.explanation(source, checkpoint.source.problems[0])
-    ):
-        checkpoint = checkpoint.with_source(problems=(better, *checkpoint.source.problems[1:]))
+    if problems := checkpoint.source.problems:
+        first = diagnosis.diagnose(source, problems[0])
+        checkpoint = checkpoint.with_source(problems=(first, *problems[1:]))
     checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
     checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
@@ -137,7 +136,7 @@ def _locate_file(source: Source, file: str, formats: Sequence[Format] | None) ->
         _refuse_part(source, file)
         start = source.reader.open(source.path(file))
         raise CheckpointError(
-            diagnosis.foreign_file(source, [file])
+            diagnosis.foreign_file(source.path(file), source.reader)
             or f"{source.path(file)} is not a checkpoint that reshard knows: it starts with "
             f"{start_of(start, 16)!r}."
         )

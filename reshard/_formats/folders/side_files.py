@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from reshard._containers import numpy_pickles, torch_save
-from reshard._containers.json_files import json_bytes
+from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.folders.configs import CONFIG
-from reshard._formats.folders.diagnosis import foreign_file
+from reshard._formats.folders.diagnosis import is_lfs_pointer
 from reshard._formats.folders.discovery import detected, is_stream, lone_files
 from reshard._formats.folders.saves import named_like_any
 from reshard._formats.registry import all_formats
@@ -133,7 +133,7 @@ def _model_files(
         return
     beside = Source(files.parent(config.path), target.reader)
     names = {name for pattern in _MODEL_FILES for name in beside.matching(pattern)}
-    pending = [*(n for n in names if n.endswith(".py")), *_modules_named(config.values)]
+    pending = [*(n for n in names if n.endswith(".py")), *_modules_named(config)]
     seen = set()
     while pending:
         module = pending.pop()
@@ -145,16 +145,16 @@ def _model_files(
             left_out[name] = f"{name} is a link to a missing file"
     for name in sorted(names | seen):
         copy = _copy(name, beside.path(name))
-        if copy.size < _LONGEST_POINTER and "git-lfs" in (foreign_file(beside, [name]) or ""):
+        if copy.size < _LONGEST_POINTER and is_lfs_pointer(beside.path(name), beside.reader):
             left_out[name] = f"{name} is only a git-lfs pointer"
         else:
             yield copy
 
 
-def _modules_named(values: object) -> list[str]:
-    """The model's own code, which `auto_map` names as `module.Class`."""
-    auto_map = values.get("auto_map") if isinstance(values, dict) else None
-    return [f"{module}.py" for module in re.findall(r"(\w+)\.\w+", str(auto_map))]
+def _modules_named(config: ModelConfig) -> list[str]:
+    """List the files of the model's own code, which `auto_map` names as `module.Class`."""
+    classes = [v for _, v in nested_items(config.values.get("auto_map")) if isinstance(v, str)]
+    return [f"{module}.py" for name in classes for module in re.findall(r"(\w+)\.\w+", name)]
 
 
 def _imported_by(folder: Source, module: str) -> list[str]:

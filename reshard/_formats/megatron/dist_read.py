@@ -168,7 +168,7 @@ class _DistReader:
         try:
             value = load_torch(self._source.reader.window(item.content.span))
         except CheckpointError as error:
-            self._source_files.damage(item.content.span.file, str(error), item.place.key)
+            self._source_files.damage(item.content.span.file, error.problem, item.place.key)
             return None
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 

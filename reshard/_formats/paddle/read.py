@@ -141,7 +141,8 @@ class _Reader:
         if not indexes:
             raise CheckpointError(
                 f"{source.path('0.metadata')} is missing, so the save did not finish or the copy "
-                "is incomplete. Copy the checkpoint again, with all its files."
+                "is incomplete. Copy the checkpoint again, with all its files.",
+                is_missing=True,
             )
         index = source.file or indexes[-1]
         if source.file is None:
@@ -173,7 +174,8 @@ class _Reader:
         if max(ids, default=0) > newest:
             raise CheckpointError(
                 f"{source.path(f'{max(ids)}.metadata')} is missing, though that save has data "
-                f"files. Copy it too, or pass {source.path(indexes[-1])} for the save before."
+                f"files. Copy it too, or pass {source.path(indexes[-1])} for the save before.",
+                is_missing=True,
             )
         if len(indexes) > 1:
             self.notes.append(f"Reading {indexes[-1]}, the newest of {len(indexes)} saves")
