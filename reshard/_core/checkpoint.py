@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import Log, ModelConfig, ModelInfo, SourceInfo
@@ -16,6 +16,7 @@ from reshard._core.shards import Shard
 from reshard._core.spans import Span
 
 KeyPath = tuple[Hashable, ...]
+T = TypeVar("T")
 
 
 class IntegerKey(int):
@@ -161,6 +162,10 @@ class Checkpoint:
     @property
     def config(self) -> ModelConfig | None:
         return self.model.config
+
+    def native(self, kind: type[T]) -> T | None:
+        """Return what the source's reader kept for its writer, if that is of this type."""
+        return self.source.native if isinstance(self.source.native, kind) else None
 
     def of_kind(self, kind: Kind) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.kind is kind]

@@ -6,12 +6,12 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.optimizer import OptimizerInfo
 from reshard._formats.common.optimizer_export import export_with_one_step
 from reshard._formats.contract import Framework
-from reshard._formats.deepspeed.model_states import origin_of
+from reshard._formats.deepspeed.model_states import Origin
 from reshard._storage.reader import Reader
 
 
 def _read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
-    origin = origin_of(checkpoint)
+    origin = checkpoint.native(Origin)
     return origin.training if origin else OptimizerInfo(None)
 
 

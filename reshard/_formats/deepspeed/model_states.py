@@ -226,11 +226,6 @@ class ModelStates:
             yield table((root or {}).get("frozen_param_fragments"))
 
 
-def origin_of(checkpoint: Checkpoint) -> Origin | None:
-    native = checkpoint.source.native
-    return native if isinstance(native, Origin) else None
-
-
 def _settings(group: Any, reader: Reader) -> dict[str, Any]:
     settings = {k: plain(value, reader) for k, value in table(group).items() if k != "params"}
     if isinstance(settings.get("betas"), list):

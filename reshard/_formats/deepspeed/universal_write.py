@@ -16,7 +16,7 @@ from reshard._core.sizes import MIB
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import remarked
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.deepspeed.model_states import WHOLE_STATES, origin_of, rank_states
+from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
 from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
 from reshard._storage import files
@@ -31,7 +31,7 @@ _TRAINERS_FILES = (
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    origin = origin_of(checkpoint)
+    origin = checkpoint.native(Origin)
     if origin is None:
         others = checkpoint.of_kind(Kind.OTHER)
         checkpoint = checkpoint.without({e.name: "DeepSpeed has no place for it" for e in others})

@@ -39,11 +39,6 @@ class Origin(NamedTuple):
     """The weights that are stored only as their masters."""
 
 
-def origin_of(checkpoint: Checkpoint) -> Origin:
-    native = checkpoint.source.native
-    return native if isinstance(native, Origin) else Origin()
-
-
 def detect(source: Source) -> bool:
     if source.file is None:
         return _is_flex(source) or bool(
@@ -117,7 +112,7 @@ def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:
         master._replace(name=name, kind=Kind.WEIGHT, place=None, parameter=None, slot=None)
         for name, master in lacking.items()
     ]
-    origin = origin_of(checkpoint)._replace(only_masters=frozenset(lacking))
+    origin = (checkpoint.native(Origin) or Origin())._replace(only_masters=frozenset(lacking))
     checkpoint = checkpoint.with_entries([*weights, *checkpoint.entries.values()])
     return checkpoint.with_source(native=origin).warn(
         f"model_state lacks {some_of(lacking)}, so their float32 masters are taken as the weights."

@@ -16,7 +16,7 @@ from reshard._formats.common.trees import by_folder, tree_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.hf import tensors_only
 from reshard._formats.paddle.index import Described, Piece, index_bytes
-from reshard._formats.paddle.read import origin_of
+from reshard._formats.paddle.read import Origin
 from reshard._formats.paddle.saved import NAME_TABLE
 from reshard._layout.blocks import Layout, deal, holdings
 from reshard._storage import files
@@ -32,7 +32,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     for entry in checkpoint.tensors():
         _check_dtype(entry, has_index=target.file is None)
     placed = checkpoint if keeps else checkpoint.unnested()
-    names = origin_of(target.like or checkpoint).internal_names
+    origin = (target.like or checkpoint).native(Origin)
+    names = origin.internal_names if origin else {}
     if target.file is not None:
         if layout.ranks > 1:
             raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
@@ -63,13 +64,10 @@ def _check_dtype(entry: Entry, has_index: bool) -> None:
 
 
 def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
-    """Weights that the source had only as masters are not added, while those masters stay."""
-    return [
-        entry.parameter
-        for entry in checkpoint.of_kind(Kind.OPTIMIZER)
-        if entry.slot == "w_0" and entry.parameter in origin_of(checkpoint).only_masters
-        if entry.parameter is not None
-    ]
+    """Name the weights that the source had only as masters, while those masters stay."""
+    origin = checkpoint.native(Origin) or Origin()
+    masters = {e.parameter for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.slot == "w_0"}
+    return [name for name in origin.only_masters if name in masters]
 
 
 def _pdparams(

@@ -47,11 +47,6 @@ class Origin:
     """Their names, sorted."""
 
 
-def origin_of(checkpoint: Checkpoint) -> Origin | None:
-    native = checkpoint.source.native
-    return native if isinstance(native, Origin) else None
-
-
 def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
     """Of the DTensors in one rank's model file, by their paths within it."""
     items = _items_of(load_torch(reader.open(path)), path)

@@ -17,7 +17,7 @@ from reshard._formats.common.remarks import remarked
 from reshard._formats.common.trees import rebuild, under_trainer_containers, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.registry import format_of
-from reshard._formats.verl.read import SETTINGS, Origin, origin_of, specs_in
+from reshard._formats.verl.read import SETTINGS, Origin, specs_in
 from reshard._formats.verl.wrapping import RowMesh, dtensor, row_spec, sharded_tensor
 from reshard._models.matching import match_weights
 from reshard._models.model import model_of
@@ -39,7 +39,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     settings = {"FSDP_version": writer.fsdp_version(model), "world_size": writer.ranks}
     if writer.doubt:
         checkpoint = checkpoint.warn(writer.doubt)
-    if origin_of(model) is None:
+    if model.native(Origin) is None:
         checkpoint = checkpoint.note(
             f"The DTensors are on a {writer.mesh.device} mesh named fsdp, in the form of torch "
             "2.13. --like takes these from a checkpoint of the run that is to load them"
@@ -51,11 +51,11 @@ class _Writer:
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self._target, self.ranks = target, target.layout.ranks
         model = target.like or checkpoint
-        self._origin = origin_of(model) or Origin()
-        self._own = origin_of(checkpoint) or Origin()
+        self._origin = model.native(Origin) or Origin()
+        self._own = checkpoint.native(Origin) or Origin()
         self._keeps_meshes = target.mesh is None or self.ranks == model.source.ranks == 1
         self._is_plain = (
-            origin_of(model) is not None
+            model.native(Origin) is not None
             and self.ranks == 1
             and not (self._origin.dtensors or self._origin.sharded_tensors)
         )
@@ -67,7 +67,7 @@ class _Writer:
         self._keys = {
             name: str(path[-1])
             for name, path in self._paths.items()
-            if path and origin_of(model) is not None
+            if path and model.native(Origin) is not None
         }
         self._checkpoint = under_trainer_containers(checkpoint)
         self._groups, self.doubt = _groups(checkpoint, target)
@@ -99,7 +99,7 @@ class _Writer:
 
     def fsdp_version(self, model: Checkpoint) -> int:
         path = files.join(model.folder, SETTINGS)
-        if origin_of(model) is not None and files.file_size(path):
+        if model.native(Origin) is not None and files.file_size(path):
             return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
         return 1 if self._origin.sharded_tensors else 2
 
@@ -158,7 +158,7 @@ class _Writer:
 
 def _is_as_read(checkpoint: Checkpoint) -> bool:
     """Whether positions alone will name the optimizer's state, as they did in the source."""
-    origin = origin_of(checkpoint)
+    origin = checkpoint.native(Origin)
     weights = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
     return origin is not None and not checkpoint.log.origins and sorted(weights) == origin.weights
 
