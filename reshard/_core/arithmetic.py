@@ -1,10 +1,11 @@
-"""Nodes whose values are computed: float32 matrices, made tile by tile from boxes of others."""
+"""Nodes whose values are computed, tile by tile, from boxes of other nodes."""
 
 import itertools
 from abc import abstractmethod
+from typing import ClassVar
 
 from reshard._core import ops
-from reshard._core.box import Box
+from reshard._core.box import Box, Shape
 from reshard._core.copies import Copy
 from reshard._core.dtypes import FLOAT32
 from reshard._core.graph import Leaf, Node
@@ -16,29 +17,30 @@ _NO_BYTES = Span.of(b"")
 
 
 class Computed(Node):
-    """The tiles depend on the shape alone, since a matrix product depends on its tiling."""
+    """A tensor of any rank and dtype, of which a kernel makes one whole tile at a time."""
 
-    __slots__ = ()
+    __slots__ = ("tile",)
+    kernel: ClassVar[str]
+    """The name of the function in `_kernels.arithmetic.KERNELS`."""
+    tile: Shape
+    """The shape of a tile. Only the tensor may decide it, since rounding depends on it."""
 
     @abstractmethod
-    def inputs(self, tile: Box) -> list[tuple[Node, Box]]:
-        """What must be read to compute `tile`."""
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        """List what must be read to compute `box`."""
 
-    def copies(self, box: Box) -> list[Copy]:
-        width = min(self.shape[1], _WIDEST_TILE)
-        steps = _TILE_ELEMENTS // width, width
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         starts = (
             range(low - low % n, high, n)
-            for low, high, n in zip(box.offset, box.stop, steps, strict=True)
+            for low, high, n in zip(box.offset, box.stop, self.tile, strict=True)
         )
         found = []
         for corner in itertools.product(*starts):
-            tile = Box(corner, steps).intersect(self.box)
+            tile = Box(corner, self.tile).intersect(self.box)
             wanted = tile and tile.intersect(box)
             if tile and wanted:
-                found += [
-                    c.shifted(corner) for c in Tile(self, tile).copies(wanted.relative_to(tile))
-                ]
+                copies = Tile(self, tile).copies(wanted.relative_to(tile))
+                found += [copy.shifted(corner) for copy in copies]
         return found
 
 
@@ -46,35 +48,43 @@ class Tile(Leaf):
     __slots__ = ("region", "whole")
 
     def __init__(self, whole: Computed, region: Box) -> None:
-        self.dtype, self.shape, self.span = FLOAT32, region.shape, _NO_BYTES
+        self.dtype, self.shape, self.span = whole.dtype, region.shape, _NO_BYTES
         self.whole, self.region = whole, region
 
 
 class LowRankSum(Computed):
-    """`base + (left @ right) * factor`."""
+    """The float32 matrix `base + (left @ right) * factor`."""
 
     __slots__ = ("base", "factor", "left", "right")
+    kernel = "low_rank_sum"
 
     def __init__(self, base: Node, left: Node, right: Node, factor: float) -> None:
-        self.dtype, self.shape, self.factor = FLOAT32, base.shape, factor
+        self.dtype, self.shape, self.tile = FLOAT32, base.shape, _matrix_tile(base.shape)
+        self.factor = factor
         self.base, self.left, self.right = (ops.cast(part, FLOAT32) for part in (base, left, right))
 
-    def inputs(self, tile: Box) -> list[tuple[Node, Box]]:
-        rows = self.left.box.narrowed(0, tile.offset[0], tile.shape[0])
-        columns = self.right.box.narrowed(1, tile.offset[1], tile.shape[1])
-        return [(self.base, tile), (self.left, rows), (self.right, columns)]
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        rows = self.left.box.narrowed(0, box.offset[0], box.shape[0])
+        columns = self.right.box.narrowed(1, box.offset[1], box.shape[1])
+        return [(self.base, box), (self.left, rows), (self.right, columns)]
 
 
 class Scaled(Computed):
     """Each block of `values` times its element of `scales`. The last blocks may be partial."""
 
     __slots__ = ("block", "scales", "values")
+    kernel = "scale_blocks"
 
     def __init__(self, values: Node, scales: Node, block: tuple[int, int]) -> None:
-        self.dtype, self.shape = FLOAT32, values.shape
+        self.dtype, self.shape, self.tile = FLOAT32, values.shape, _matrix_tile(values.shape)
         self.values, self.scales, self.block = values, scales, block
 
-    def inputs(self, tile: Box) -> list[tuple[Node, Box]]:
-        starts = (start // size for start, size in zip(tile.offset, self.block, strict=True))
-        stops = (-(-stop // size) for stop, size in zip(tile.stop, self.block, strict=True))
-        return [(self.values, tile), (self.scales, Box.between(starts, stops))]
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        starts = (start // size for start, size in zip(box.offset, self.block, strict=True))
+        stops = (-(-stop // size) for stop, size in zip(box.stop, self.block, strict=True))
+        return [(self.values, box), (self.scales, Box.between(starts, stops))]
+
+
+def _matrix_tile(shape: Shape) -> Shape:
+    width = min(max(shape[1], 1), _WIDEST_TILE)
+    return _TILE_ELEMENTS // width, width

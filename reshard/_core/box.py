@@ -28,7 +28,7 @@ class Box(NamedTuple):
 
     @staticmethod
     def around(boxes: Iterable[Box]) -> Box:
-        """The smallest box that holds all of `boxes`."""
+        """Return the smallest box that holds all of `boxes`."""
         starts, stops = zip(*((box.offset, box.stop) for box in boxes), strict=True)
         return Box.between(map(min, zip(*starts, strict=True)), map(max, zip(*stops, strict=True)))
 
@@ -41,7 +41,7 @@ class Box(NamedTuple):
         return prod(self.shape)
 
     def intersect(self, other: Box) -> Box | None:
-        """The elements in both boxes, or None if there are none."""
+        """Return the elements in both boxes, or None if there are none."""
         overlap = Box.between(map(max, self.offset, other.offset), map(min, self.stop, other.stop))
         return overlap if min(overlap.shape, default=1) > 0 else None
 
@@ -55,11 +55,11 @@ class Box(NamedTuple):
         return Box(tuple(map(add, self.offset, by)), self.shape)
 
     def relative_to(self, outer: Box) -> Box:
-        """The same elements, counted from the first corner of `outer`."""
+        """Return the same elements, counted from the first corner of `outer`."""
         return Box(tuple(map(sub, self.offset, outer.offset)), self.shape)
 
     def narrowed(self, axis: int, start: int, length: int) -> Box:
-        """`length` steps along `axis`, from `start` steps inside this box."""
+        """Keep `length` steps along `axis`, from `start` steps inside this box."""
         return Box(
             replaced(self.offset, axis, self.offset[axis] + start),
             replaced(self.shape, axis, length),
@@ -73,7 +73,7 @@ class Box(NamedTuple):
         return [self.narrowed(axis, start, min(step, length - start)) for start in starts]
 
     def bands(self, most: int) -> Iterator[Box]:
-        """Consecutive row-major runs of this box, each a box of at most `most` elements."""
+        """Cut this box into consecutive row-major runs, each a box of at most `most` elements."""
         if self.volume <= most:
             yield self
             return
@@ -89,7 +89,7 @@ class Box(NamedTuple):
                 )
 
     def runs(self, start: int, stop: int) -> Iterator[Box]:
-        """The elements `start` to `stop` of this box in row-major order, as few boxes."""
+        """Cover the row-major elements `start` to `stop` of this box with few boxes."""
         strides = row_major_strides(self.shape) or (1,)
         while start < stop:
             axis = next(a for a, n in enumerate(strides) if start % n == 0 and n <= stop - start)
@@ -98,9 +98,8 @@ class Box(NamedTuple):
                 return
             corner = [start // n % size for n, size in zip(strides, self.shape, strict=True)]
             steps = min((stop - start) // strides[axis], self.shape[axis] - corner[axis])
-            yield Box(
-                tuple(map(add, self.offset, corner)), (*(1,) * axis, steps, *self.shape[axis + 1 :])
-            )
+            shape = (*(1,) * axis, steps, *self.shape[axis + 1 :])
+            yield Box(tuple(map(add, self.offset, corner)), shape)
             start += steps * strides[axis]
 
     def __str__(self) -> str:

@@ -1,8 +1,8 @@
 """Copies, the answers of the slice graph, and the arithmetic that carries them through its nodes.
 
 A copy moves a lattice of elements from a leaf to a node. The lattice is a product of factors,
-each of which walks one axis of the leaf and one axis of the node. The factors of one axis nest
-like the digits of a number. So a regular interleaving is one more factor, not one copy a row.
+each of which steps along one axis of the leaf and one axis of the node. The factors of one axis
+nest like the digits of a number. So a regular interleaving is one more factor, not one copy a row.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import gcd
 from operator import add, attrgetter, mul
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from reshard._core.box import Box, Shape, replaced, row_major_strides
 from reshard._core.dtypes import DType
 
-if TYPE_CHECKING:
-    from reshard._core.graph import Leaf
+LeafT = TypeVar("LeafT", covariant=True)
 
 
 class Factor(NamedTuple):
@@ -28,28 +27,28 @@ class Factor(NamedTuple):
     step: int
 
 
-class Copy(NamedTuple):
-    leaf: Leaf
+class Copy(NamedTuple, Generic[LeafT]):
+    leaf: LeafT
     source: Shape
     """The first element, in the leaf's coordinates."""
     target: Shape
     """The same element, in the coordinates of the node that was asked."""
     factors: tuple[Factor, ...]
-    """None has size 1, so a single element has no factors."""
+    """The loops of the lattice. None has size 1, so a single element has no factors."""
     casts: tuple[DType, ...] = ()
 
-    def shifted(self, by: Shape) -> Copy:
+    def shifted(self, by: Shape) -> Copy[LeafT]:
         leaf, source, target, factors, casts = self
         return Copy(leaf, source, tuple(map(add, target, by)), factors, casts)
 
-    def permuted(self, axes: Shape) -> Copy:
+    def permuted(self, axes: Shape) -> Copy[LeafT]:
         return self._replace(
             target=tuple(self.target[axis] for axis in axes),
             factors=tuple(f._replace(axis=axes.index(f.axis)) for f in self.factors),
         )
 
-    def reshaped(self, old: Shape, new: Shape) -> list[Copy]:
-        """The same elements after the node, of shape `old`, is read row-major as `new`."""
+    def reshaped(self, old: Shape, new: Shape) -> list[Copy[LeafT]]:
+        """Return the same elements once the node, of shape `old`, is read row-major as `new`."""
         if not new:
             return [self._replace(target=())]
         strides = row_major_strides(old)
@@ -59,17 +58,17 @@ class Copy(NamedTuple):
         )
         copies = [flat]
         for row in row_major_strides(new)[:-1]:
-            copies = [piece for copy in copies for piece in copy._folded(row)]
+            copies = [piece for copy in copies for piece in copy._fold(row)]
         return copies
 
-    def clipped(self, box: Box) -> list[Copy]:
-        """The part that lands inside `box`."""
+    def clipped(self, box: Box) -> list[Copy[LeafT]]:
+        """Return the part that lands inside `box`."""
         copies = [self]
         for axis, (start, stop) in enumerate(zip(box.offset, box.stop, strict=True)):
-            copies = [piece for copy in copies for piece in copy._within(axis, start, stop)]
+            copies = [piece for copy in copies for piece in copy._clip_axis(axis, start, stop)]
         return copies
 
-    def _within(self, axis: int, start: int, stop: int) -> Iterator[Copy]:
+    def _clip_axis(self, axis: int, start: int, stop: int) -> Iterator[Copy[LeafT]]:
         factors = [f for f in self.factors if f.axis == axis]
         low, high = start - self.target[axis], stop - self.target[axis]
         reach = _reach(factors)
@@ -88,9 +87,9 @@ class Copy(NamedTuple):
                 yield self._narrowed(outer, whole.start, len(whole))
             for edge in sorted({*touched[:1], *touched[-1:]}):
                 if edge not in whole:
-                    yield from self._narrowed(outer, edge, 1)._within(axis, start, stop)
+                    yield from self._narrowed(outer, edge, 1)._clip_axis(axis, start, stop)
 
-    def _folded(self, row: int) -> Iterator[Copy]:
+    def _fold(self, row: int) -> Iterator[Copy[LeafT]]:
         """Split the last axis in two, the second of length `row`."""
         axis = len(self.target) - 1
         line, column = divmod(self.target[axis], row)
@@ -98,7 +97,7 @@ class Copy(NamedTuple):
         if column + _reach(across) < row:
             yield self._replace(
                 target=(*self.target[:axis], line, column),
-                factors=tuple(_folded_factor(f, axis, row) for f in self.factors),
+                factors=tuple(_fold_factor(f, axis, row) for f in self.factors),
             )
             return
         outer = max(across, key=attrgetter("step"))
@@ -106,16 +105,16 @@ class Copy(NamedTuple):
         period = row // gcd(row, outer.step)
         if row % outer.step == 0 and column % outer.step + inner_reach < outer.step:
             head = min(-(column // outer.step) % period, outer.size)
-            pieces = self._grouped(outer, head, period)
+            pieces = self._group(outer, head, period)
         elif outer.size >= 2 * period:
-            pieces = self._grouped(outer, 0, period)
+            pieces = self._group(outer, 0, period)
         else:
             # The steps straddle rows at no regular place, and there are under two periods of them.
             pieces = [self._narrowed(outer, step, 1) for step in range(outer.size)]
         for piece in pieces:
-            yield from piece._folded(row)
+            yield from piece._fold(row)
 
-    def _grouped(self, factor: Factor, head: int, period: int) -> list[Copy]:
+    def _group(self, factor: Factor, head: int, period: int) -> list[Copy[LeafT]]:
         """Cut `factor` into `head` steps, whole groups of `period` steps, and the tail."""
         groups, tail = divmod(factor.size - head, period)
         pieces = [self._narrowed(factor, 0, head)] if head else []
@@ -129,7 +128,7 @@ class Copy(NamedTuple):
             pieces.append(self._narrowed(factor, factor.size - tail, tail))
         return pieces
 
-    def _narrowed(self, factor: Factor, start: int, size: int) -> Copy:
+    def _narrowed(self, factor: Factor, start: int, size: int) -> Copy[LeafT]:
         _, leaf_axis, leaf_step, axis, step = factor
         others = tuple(f for f in self.factors if f != factor)
         return self._replace(
@@ -141,16 +140,16 @@ class Copy(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def box_factors(shape: Shape) -> tuple[Factor, ...]:
-    """The factors of a copy that moves a box as it is."""
+    """Return the factors of a copy that moves a box as it is."""
     return tuple(Factor(size, axis, 1, axis, 1) for axis, size in enumerate(shape) if size > 1)
 
 
 def _reach(factors: list[Factor]) -> int:
-    """The distance from the first element to the last."""
+    """Return the distance from the first element to the last."""
     return sum((f.size - 1) * f.step for f in factors)
 
 
-def _folded_factor(factor: Factor, axis: int, row: int) -> Factor:
+def _fold_factor(factor: Factor, axis: int, row: int) -> Factor:
     if factor.axis != axis:
         return factor
     if factor.step % row:

@@ -53,7 +53,7 @@ CASTABLE = frozenset((BFLOAT16, FLOAT16, FLOAT32, FLOAT64))
 """The types whose values mean the same without a scale, so that a cast between them is sound."""
 
 _SHORT_NAMES = {
-    **dict.fromkeys(("bf16",), BFLOAT16),
+    "bf16": BFLOAT16,
     **dict.fromkeys(("fp16", "f16", "half"), FLOAT16),
     **dict.fromkeys(("fp32", "f32", "float"), FLOAT32),
     **dict.fromkeys(("fp64", "f64", "double"), FLOAT64),
@@ -65,7 +65,7 @@ def needs_scale(dtype: DType) -> bool:
 
 
 def parse_cast_target(dtype: object) -> DType:
-    """The type that `dtype` names: a string, or a dtype of torch, numpy or Paddle."""
+    """Return the type that `dtype` names: a string, or a dtype of torch, numpy or Paddle."""
     name = str(getattr(dtype, "__name__", dtype)).strip().lower().rpartition(".")[2]
     choices = _SHORT_NAMES | {known.name: known for known in CASTABLE}
     if name not in choices:

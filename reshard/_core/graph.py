@@ -1,6 +1,6 @@
 """The slice graph: a tensor as an expression over stored bytes.
 
-A node answers one question: which copies fill this box of me? Build nodes with `core.ops`,
+A node answers one question: which copies fill this box of me? Build nodes with `ops`,
 which checks the arguments; the classes here trust theirs.
 """
 
@@ -33,15 +33,15 @@ class Node(ABC):
         return prod(self.shape) * self.dtype.itemsize
 
     @abstractmethod
-    def copies(self, box: Box) -> list[Copy]:
-        """Copies that fill `box` exactly once. It lies inside the node and is not empty."""
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
+        """List copies that fill `box` exactly once. It lies inside the node and is not empty."""
 
 
 class Leaf(Node):
     __slots__ = ("span",)
     span: Span
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         return [Copy(self, box.offset, box.offset, box_factors(box.shape))]
 
 
@@ -87,7 +87,7 @@ class Damaged(Node):
     def __init__(self, dtype: DType, shape: Shape, reason: str) -> None:
         self.dtype, self.shape, self.reason = dtype, shape, reason
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         raise CheckpointError(self.reason)
 
 
@@ -101,7 +101,7 @@ class Mosaic(Node):
     ) -> None:
         self.dtype, self.shape, self.index, self.parts = dtype, shape, box_index(boxes), parts
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         boxes = self.index.boxes
         if box.shape == self.shape:
             return self._all_copies()
@@ -111,8 +111,9 @@ class Mosaic(Node):
             for copy in self.parts[position].copies(overlap.relative_to(boxes[position]))
         ]
 
-    def _all_copies(self) -> list[Copy]:
-        found, origin = [], (0,) * len(self.shape)
+    def _all_copies(self) -> list[Copy[Leaf]]:
+        found: list[Copy[Leaf]] = []
+        origin = (0,) * len(self.shape)
         for (offset, shape), part in zip(self.index.boxes, self.parts, strict=True):
             if 0 in shape:
                 continue
@@ -129,7 +130,7 @@ class Slice(Node):
     def __init__(self, inner: Node, region: Box) -> None:
         self.dtype, self.shape, self.inner, self.region = inner.dtype, region.shape, inner, region
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         back = tuple(map(neg, self.region.offset))
         return [copy.shifted(back) for copy in self.inner.copies(box.shifted(self.region.offset))]
 
@@ -141,7 +142,7 @@ class Permute(Node):
         self.dtype, self.inner, self.axes = inner.dtype, inner, axes
         self.shape = tuple(inner.shape[axis] for axis in axes)
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         undo = [self.axes.index(axis) for axis in range(len(self.axes))]
         wanted = Box(tuple(box.offset[i] for i in undo), tuple(box.shape[i] for i in undo))
         return [copy.permuted(self.axes) for copy in self.inner.copies(wanted)]
@@ -153,7 +154,7 @@ class Reshape(Node):
     def __init__(self, inner: Node, shape: Shape) -> None:
         self.dtype, self.shape, self.inner = inner.dtype, shape, inner
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         copies = [
             piece
             for copy in self.inner.copies(self._inner_bounds(box))
@@ -164,7 +165,7 @@ class Reshape(Node):
         return [piece for copy in copies for piece in copy.clipped(box)]
 
     def _inner_bounds(self, box: Box) -> Box:
-        """A box of the inner node that holds every element of `box`."""
+        """Return a box of the inner node that holds every element of `box`."""
         strides = row_major_strides(self.shape)
         first = sum(map(mul, box.offset, strides))
         last = sum(map(mul, box.stop, strides)) - sum(strides)
@@ -186,7 +187,7 @@ class Cast(Node):
     def __init__(self, inner: Node, dtype: DType) -> None:
         self.dtype, self.shape, self.inner = dtype, inner.shape, inner
 
-    def copies(self, box: Box) -> list[Copy]:
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
         return [
             Copy(leaf, source, target, factors, (*casts, self.dtype))
             for leaf, source, target, factors, casts in self.inner.copies(box)

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def groups_within(most: int, items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """An item that is larger than `most` gets a group of its own."""
+    """Group neighbours up to a size of `most`. A larger item gets a group of its own."""
     group: list[T] = []
     size = 0
     for item in items:
@@ -25,7 +25,7 @@ def groups_within(most: int, items: Iterable[T], size_of: Callable[[T], int]) ->
 def groups_reaching(
     least: float, items: Iterable[T], size_of: Callable[[T], int]
 ) -> Iterator[list[T]]:
-    """Only the last group may be smaller than `least`."""
+    """Group neighbours until their size is `least`. Only the last group may be smaller."""
     group, size = [], 0
     for item in items:
         group.append(item)

@@ -21,7 +21,7 @@ def zeros(dtype: DType, shape: Shape) -> View:
 
 
 def filled(value: float, shape: Shape = ()) -> View:
-    """A float32 tensor with one value throughout."""
+    """Make a float32 tensor with one value throughout."""
     return View(FLOAT32, shape, Span.of(struct.pack("<f", value)), 0, (0,) * len(shape))
 
 
@@ -46,9 +46,8 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     for part in parts:
         if part.dtype != first.dtype:
             raise ConversionError(f"Cannot join {first.dtype} and {part.dtype} tensors.")
-        if len(part.shape) != len(first.shape) or (
-            replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0)
-        ):
+        has_axes = len(part.shape) == len(first.shape)
+        if not has_axes or replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0):
             raise ConversionError(
                 f"Cannot join the shapes {list(first.shape)} and {list(part.shape)} on axis {axis}."
             )
@@ -93,14 +92,14 @@ def cast(tensor: Node, dtype: DType) -> Node:
 
 
 def uncast(tensor: Node) -> Node:
-    """The node that any casts were applied to."""
+    """Return the node that any casts were applied to."""
     while isinstance(tensor, Cast):
         tensor = tensor.inner
     return tensor
 
 
 def transpose(tensor: Node) -> Node:
-    """All axes, reversed."""
+    """Reverse all axes."""
     return permute(tensor, range(len(tensor.shape))[::-1])
 
 
@@ -109,24 +108,24 @@ def stack(parts: Sequence[Node]) -> Node:
 
 
 def select(tensor: Node, position: int) -> Node:
-    """One step of axis 0, without that axis."""
+    """Take one step of axis 0, without that axis."""
     return reshape(narrow(tensor, 0, position, 1), tensor.shape[1:])
 
 
 def taken(tensor: Node, axis: int, runs: Sequence[range]) -> Node:
-    """These runs of `axis`, end to end."""
+    """Join these runs of `axis`, end to end."""
     return concat([narrow(tensor, axis, run.start, len(run)) for run in runs or [range(0)]], axis)
 
 
 def with_rows(tensor: Node, rows: int) -> Node:
-    """Cut short, or padded with zeros."""
+    """Cut axis 0 short, or pad it with zeros."""
     if rows <= tensor.shape[0]:
         return narrow(tensor, 0, 0, rows)
     return concat([tensor, zeros(tensor.dtype, (rows - tensor.shape[0], *tensor.shape[1:]))], 0)
 
 
 def weave(parts: Sequence[Node], axis: int, rounds: int) -> Node:
-    """Each part in `rounds` equal blocks: the first block of every part, then the second, ..."""
+    """Interleave parts of `rounds` equal blocks: the first of every part, then the second, ..."""
     joined = concat(parts, axis)
     if rounds == 1:
         return joined
@@ -141,17 +140,13 @@ def unweave(tensor: Node, lengths: Sequence[int], axis: int, rounds: int) -> lis
     for length in lengths:
         _check_rounds(length, axis, rounds)
     blocks = _in_rounds(tensor, axis, rounds)
-    return [
-        reshape(
-            narrow(blocks, axis + 1, start // rounds, length // rounds),
-            replaced(tensor.shape, axis, length),
-        )
-        for start, length in runs
-    ]
+    parts = [narrow(blocks, axis + 1, start // rounds, length // rounds) for start, length in runs]
+    shapes = [replaced(tensor.shape, axis, length) for length in lengths]
+    return list(map(reshape, parts, shapes))
 
 
 def every_nth(tensor: Node, axis: int, step: int) -> Node:
-    """Elements 0, `step`, 2 x `step` and so on along `axis`."""
+    """Take elements 0, `step`, 2 x `step` and so on along `axis`."""
     length = tensor.shape[axis]
     if step == 1 or length <= 1:
         return tensor

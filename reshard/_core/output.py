@@ -31,7 +31,7 @@ class Payload(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputFile:
-    """`header`, then each payload, then `footer`."""
+    """A file made of `header`, then each payload, then `footer`."""
 
     name: str
     """The path from the destination folder, with forward slashes."""
@@ -46,7 +46,7 @@ class OutputFile:
     """The permissions of that file."""
     deferred: "Deferred | None" = None
 
-    def made(self) -> "OutputFile":
+    def lay_out(self) -> "OutputFile":
         return self if self.deferred is None else self.deferred.make()
 
     @cached_property

@@ -14,22 +14,22 @@ from reshard._core.tiling import coverage_fault
 class Shard(NamedTuple):
     box: Box
     file: str
-    """Relative to the checkpoint's folder."""
+    """The path from the checkpoint's folder."""
     rank: int
     data: Node
     flat: range | None = None
-    """If set, `data` is 1-D: these elements of `box` in row-major order."""
+    """The row-major elements of `box` that a 1-D `data` holds. None if it holds the box."""
     replica: bool = False
     """Whether this is a further copy of what another shard holds."""
 
 
 def sole_shard(file: str, tensor: Node) -> list[Shard]:
-    """The shards of a tensor that one file holds whole."""
+    """List the shards of a tensor that one file holds whole."""
     return [Shard(tensor.box, file, 0, tensor)]
 
 
 def assemble(name: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
-    """The tensor that `shards` make up, if they hold each of its elements exactly once."""
+    """Build the tensor that `shards` make up. They must hold each of its elements exactly once."""
     boxes, parts = [], []
     flat_blocks: dict[Box, list[Shard]] = {}
     for shard in shards:
@@ -48,14 +48,9 @@ def assemble(name: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> 
         else:
             flat_blocks.setdefault(box, []).append(shard)
     for block, pieces in flat_blocks.items():
-        runs = [Box((p.flat.start,), (len(p.flat),)) for p in pieces if p.flat is not None]
-        flattened = _tiled(
-            f"{name} (block {block}, flattened)",
-            dtype,
-            (block.volume,),
-            tuple(runs),
-            [piece.data for piece in pieces],
-        )
+        runs = tuple(Box((p.flat.start,), (len(p.flat),)) for p in pieces if p.flat is not None)
+        label = f"{name} (block {block}, flattened)"
+        flattened = _tiled(label, dtype, (block.volume,), runs, [piece.data for piece in pieces])
         boxes.append(block)
         parts.append(ops.reshape(flattened, block.shape))
     return _tiled(name, dtype, shape, tuple(boxes), parts)

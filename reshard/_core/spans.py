@@ -16,7 +16,7 @@ class Encoded(NamedTuple):
     size: int | None = None
     """The decoded size, where the format records it."""
     most: int = 1 << 30
-    """The limit, where it does not."""
+    """The largest decoded size that is accepted, where the format records none."""
 
 
 class Span(NamedTuple):
@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
     @staticmethod
     def decoding(encoded: Encoded) -> Span:
-        """All that `encoded` decodes to. The length is -1 where only decoding can tell."""
+        """Span all that `encoded` decodes to. The length is -1 where only decoding can tell."""
         return Span(encoded, 0, -1 if encoded.size is None else encoded.size)
 
     def part(self, offset: int, length: int, crc: int | None = None) -> Span:
@@ -55,7 +55,7 @@ class Window(Protocol):
     def span(self) -> Span: ...
 
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly `length` bytes from `offset` within the span, or a CheckpointError."""
+        """Read exactly `length` bytes from `offset` within the span, or raise CheckpointError."""
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Say which small ranges will be read next, so that a slow store can send them at once."""

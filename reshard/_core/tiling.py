@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from functools import cached_property, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
@@ -26,7 +27,7 @@ class BoxIndex:
         self.boxes = boxes
 
     def meeting(self, query: Box) -> list[tuple[int, Box]]:
-        """The position of each box that shares elements with `query`, and those elements."""
+        """List the position of each box that shares elements with `query`, and those elements."""
         found = []
         pending = [self._root] if self.boxes else []
         while pending:
@@ -51,13 +52,13 @@ class BoxIndex:
 
 @lru_cache(maxsize=1024)
 def box_index(boxes: tuple[Box, ...]) -> BoxIndex:
-    """One index for all the tensors that are cut alike, as most of a checkpoint's are."""
+    """Return one index for all tensors that are cut alike, as most of a checkpoint's are."""
     return BoxIndex(boxes)
 
 
 @lru_cache(maxsize=1024)
 def coverage_fault(shape: Shape, boxes: tuple[Box, ...]) -> str | None:
-    """Why `boxes` do not hold every element of `shape` exactly once, or None if they do.
+    """Say why `boxes` do not hold every element of `shape` exactly once. None if they do.
 
     The number of boxes over an element is the prefix sum of their signed corners. So they tile
     the shape exactly when those corners cancel, and the first one left over is the first fault.
@@ -76,8 +77,11 @@ def coverage_fault(shape: Shape, boxes: tuple[Box, ...]) -> str | None:
         if sum(len(end) == 2 for end in ends) > _MOST_CUT_AXES:
             return f"its shard {box} is cut on more than {_MOST_CUT_AXES} axes"
         for corner in itertools.product(*ends):
-            odd = sum(sign < 0 for _, sign in corner) % 2
-            corners[tuple(position for position, _ in corner)] += -1 if odd else 1
+            corners[tuple(position for position, _ in corner)] += prod(sign for _, sign in corner)
+    return _first_fault(shape, boxes, corners)
+
+
+def _first_fault(shape: Shape, boxes: tuple[Box, ...], corners: Counter[Shape]) -> str | None:
     first = min((corner for corner, excess in corners.items() if excess), default=None)
     if first is None:
         return None
@@ -85,7 +89,7 @@ def coverage_fault(shape: Shape, boxes: tuple[Box, ...]) -> str | None:
         held = sum(box.volume for box in boxes)
         return (
             f"there is a gap: no shard covers element {list(first)} of {list(shape)} "
-            f"(the shards hold {held:,} of {whole.volume:,} elements)"
+            f"(the shards hold {held:,} of {prod(shape):,} elements)"
         )
     element = Box(first, (1,) * len(shape))
     one, other, *_ = (box for box in boxes if box.contains(element))

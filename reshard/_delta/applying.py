@@ -10,9 +10,9 @@ from reshard._delta.replica import Replica
 from reshard._delta.rewriting import Rewriter
 from reshard._delta.stream import Stream, folder_name
 from reshard._engine.local import Engine
+from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import detected, is_stream
-from reshard._pipeline.goal import RunSettings
 from reshard._pipeline.progress import progress
 from reshard._pipeline.steps import log_warnings
 from reshard._storage import files
@@ -33,7 +33,7 @@ def apply_versions(
             if not files.is_folder(path):
                 raise CheckpointError(f"{path} is not a folder.")
         versions = Stream(Source(paths[1], reader))
-        doubts = [] if version == 0 else _doubts_about(versions)
+        doubts = [] if version == 0 else _check_stream(versions)
         target = versions.newest() if version is None else version
         engine = Engine(reader, max(settings.max_memory // 2, 256), settings.workers)
         size = sum(at.size for at in files.listing(paths[0]).values())
@@ -46,19 +46,13 @@ def apply_versions(
                 log_warnings([*doubts, *puller.warnings])
         reached = target if version is not None else max(target, Replica(paths[2]).marker() or 0)
         seconds = time.perf_counter() - started
-        return DeltaReport(
-            reached,
-            paths[2],
-            len(puller.patched),
-            reader.bytes_read,
-            rewriter.bytes_written,
-            seconds,
-            (*doubts, *puller.warnings),
-        )
+        read, written = reader.bytes_read, rewriter.bytes_written
+        warnings = (*doubts, *puller.warnings)
+        return DeltaReport(reached, paths[2], len(puller.patched), read, written, seconds, warnings)
 
 
-def _doubts_about(stream: Stream) -> list[str]:
-    """With no version in it, a wrong folder would keep a server on the base for good."""
+def _check_stream(stream: Stream) -> list[str]:
+    """Refuse or warn of a folder with no versions, which would keep a server on the base."""
     source = stream.source
     names = [name for name in source.listing if not name.startswith(".")]
     if stream.numbers or not names:

@@ -16,7 +16,7 @@ class Hashers:
     """Several checksums of one stream of bytes."""
 
     def __init__(self, formats: Iterable[str]) -> None:
-        self._hashers = {name: _hasher(name) for name in formats}
+        self._hashers = {name: _new_hasher(name) for name in formats}
 
     def update(self, data: memoryview) -> None:
         for hasher in self._hashers.values():
@@ -42,7 +42,7 @@ class _Adler:
         return f"{self._value:08x}"
 
 
-def _hasher(name: str) -> Any:
+def _new_hasher(name: str) -> Any:
     if name == "adler32":
         return _Adler()
     if name == "blake3":

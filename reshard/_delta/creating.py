@@ -27,7 +27,7 @@ from reshard._formats.folders.steps import step_folders
 from reshard._formats.registry import format_of, merged_format
 from reshard._pipeline.progress import progress
 from reshard._pipeline.request import Request
-from reshard._pipeline.run import carry_out
+from reshard._pipeline.run import Execution
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage import files, writing
 from reshard._storage.reader import Reader
@@ -51,8 +51,8 @@ def add_version(
         _require_patchable(*tensors, encoding)
         engine = request.settings.local_engine(reader)
         sources = list(reader.sources.seen)
-        with _workplace(folder) as (scratch, is_beside, lease):
-            draft = _draft(Stream(Source(folder, reader)), *tensors, encoding, engine)
+        with _scratch_folder(folder) as (scratch, is_beside, lease):
+            draft = _draft_version(Stream(Source(folder, reader)), *tensors, encoding, engine)
             total = sum(tensor.nbytes for tensor in draft.old.values())
             with progress("Comparing", total, request.settings.quiet) as advance:
                 changed, paths = write_version(draft, scratch, engine, advance)
@@ -71,7 +71,7 @@ def add_version(
 
 
 def _require_stream_of_its_own(stream: Source, sides: Sequence[Checkpoint]) -> None:
-    """A folder with a version in it no longer opens as a checkpoint."""
+    """Refuse a checkpoint's folder, which would no longer open once it had a version in it."""
     is_a_side = any(
         side.source.owns_folder and files.resolved(side.folder) == files.resolved(stream.folder)
         for side in sides
@@ -96,9 +96,8 @@ def _as_merged(old: Checkpoint, new: Checkpoint, request: Request, reader: Reade
         return old
     target = Target(merged_format(), reader, merging=True)
     source = old.with_model(config=old.config or new.config)
-    merged = apply_edits(
-        Request(request.settings._asdict()).decide(source, reader, "model", target)
-    )
+    plain = Request(request.settings._asdict())
+    merged = apply_edits(plain.decide(source, reader, "model", target))
     return target.format.claim(merged) if merged.config else old
 
 
@@ -108,10 +107,7 @@ def _weights(checkpoint: Checkpoint) -> dict[str, Node]:
 
 def _require_patchable(old: Mapping[str, Node], new: Mapping[str, Node], encoding: str) -> None:
     limit = "A delta cannot add, drop or resize a tensor"
-    for side, other, names in (
-        ("NEW", "OLD", old.keys() - new.keys()),
-        ("OLD", "NEW", new.keys() - old.keys()),
-    ):
+    for other, side, names in ("OLD", "NEW", old.keys() - new), ("NEW", "OLD", new.keys() - old):
         if names:
             raise ConversionError(
                 f"{other} has {some_of(sorted(names))}, which {side} lacks. {limit}; --names or "
@@ -119,7 +115,7 @@ def _require_patchable(old: Mapping[str, Node], new: Mapping[str, Node], encodin
             )
     for name, tensor in old.items():
         if (tensor.dtype, tensor.shape) != (new[name].dtype, new[name].shape):
-            advice = "; --dtype casts NEW" * (tensor.dtype != new[name].dtype)
+            advice = "; --dtype casts NEW" if tensor.dtype != new[name].dtype else ""
             raise ConversionError(
                 f"{name} is {tensor.dtype} {list(tensor.shape)} in OLD, but {new[name].dtype} "
                 f"{list(new[name].shape)} in NEW. {limit}, or change its dtype{advice}."
@@ -131,24 +127,19 @@ def _require_patchable(old: Mapping[str, Node], new: Mapping[str, Node], encodin
             )
 
 
-def _draft(
+def _draft_version(
     stream: Stream, old: dict[str, Node], new: dict[str, Node], encoding: str, engine: Engine
 ) -> Draft:
     newest = stream.newest()
-    taken = files.names_in(stream.source.path(folder_name(newest + 1)))
-    if taken and STAGING not in taken:
-        raise DestinationError(
-            f"{stream.source.path(folder_name(newest + 1))} is not complete. Let its publisher "
-            "finish, or remove it."
-        )
+    folder = stream.source.path(folder_name(newest + 1))
+    if (taken := files.names_in(folder)) and STAGING not in taken:
+        raise DestinationError(f"{folder} is not complete. Let its publisher finish, or remove it.")
     expected, origin = stream.checksums_at(newest)
     if origin:
         full = _weights(read_checkpoint(stream.version(origin).source.folder, engine.reader))
         untouched = [(name, tensor) for name, tensor in full.items() if name not in expected]
-        expected |= {
-            n: Checksum(USUAL, d)
-            for (n, _), d in zip(untouched, engine.digests(untouched), strict=True)
-        }
+        for (name, _), digest in zip(untouched, engine.digests(untouched), strict=True):
+            expected[name] = Checksum(USUAL, digest)
     if lacking := sorted(expected.keys() - old.keys()):
         raise not_newest(newest, f"it lacks {lacking[0]}")
     checksum_format = stream.version(newest).checksum_format if newest else USUAL
@@ -156,8 +147,8 @@ def _draft(
 
 
 @contextmanager
-def _workplace(stream: str) -> Iterator[tuple[str, bool, Lease]]:
-    """An empty folder, and whether it can be renamed into the stream. Keeps others out."""
+def _scratch_folder(stream: str) -> Iterator[tuple[str, bool, Lease]]:
+    """Lock the stream, and yield an empty folder and whether it can be renamed into it."""
     work = files.join(stream, STAGING)
     created, drafts = writing.make_folder(work), files.join(work, "version")
     # A name of its own, so that this job cannot take a later one's files for its own.
@@ -182,8 +173,9 @@ def _workplace(stream: str) -> Iterator[tuple[str, bool, Lease]]:
                     writing.remove_tree(drafts)
                     writing.remove(files.join(work, "lock"))
     finally:
-        for folder in dict.fromkeys([work, *created]) if is_own else ():
-            writing.remove_if_empty(folder)
+        if is_own:
+            for folder in dict.fromkeys([work, *created]):
+                writing.remove_if_empty(folder)
 
 
 def _move_in(paths: Mapping[str, str], scratch: str, version: str) -> None:
@@ -196,20 +188,11 @@ def _move_in(paths: Mapping[str, str], scratch: str, version: str) -> None:
 
 
 def _send(paths: Mapping[str, str], version: str, request: Request) -> None:
-    """Where there is no rename, the index goes last."""
+    """Publish a version where there is no rename, with the index last."""
     with Reader() as reader:
         outputs = [
             replace(copied_file(name, path, reader.size_of(path) or 0), commits=name == INDEX)
             for name, path in paths.items()
         ]
-        order = WriteJob(
-            outputs,
-            Destination(version),
-            survey=lambda destination: destination,
-            sources=(),
-            overwrite=False,
-            max_memory=request.settings.max_memory,
-            workers=request.settings.workers,
-            verify=False,
-        )
-        carry_out(order, reader, request, "Sending")
+        job = WriteJob(outputs, Destination(version), request.settings)
+        Execution(job, reader, request).run("Sending")

@@ -31,7 +31,7 @@ class Patcher:
                 self._take(self._values, min(_STEP, 4 + 4 * self._unread - skipped))
 
     def apply(self, band: memoryview) -> None:
-        """The next bytes of the tensor, changed in place."""
+        """Patch the next bytes of the tensor in place."""
         data = np.frombuffer(band, np.uint8)
         if self._patch.encoding == "xor":
             for start in range(0, len(data), _STEP):

@@ -9,8 +9,7 @@ import zstandard
 from reshard._core.graph import Node
 from reshard._core.sizes import KIB
 from reshard._delta.checksums import Hashers
-from reshard._engine.local import Engine
-from reshard._engine.positioned import Advance
+from reshard._engine.local import Advance, Engine
 from reshard._kernels.arrays import Array
 
 _STEP = 256 * KIB
@@ -28,7 +27,7 @@ class Pair(NamedTuple):
 
 
 def encode(encoding: str, pair: Pair, engine: Engine, emit: Emit, advance: Advance) -> None:
-    """Emits nothing if the two are equal. Either way, the hashers have seen both."""
+    """Hash both tensors, and emit their difference, or nothing if they are equal."""
     (_xor if encoding == "xor" else _overwrite)(pair, engine, emit, advance)
 
 
@@ -37,7 +36,7 @@ def _xor(pair: Pair, engine: Engine, emit: Emit, advance: Advance) -> None:
     for start, old, new in _steps(pair, engine, advance):
         old ^= new
         if frame is None and old.any():
-            frame = _frame(pair.old.nbytes)
+            frame = _begin_frame(pair.old.nbytes)
             for skipped in range(0, start, _STEP):
                 emit(frame.compress(bytes(min(_STEP, start - skipped))))
         if frame is not None:
@@ -47,14 +46,14 @@ def _xor(pair: Pair, engine: Engine, emit: Emit, advance: Advance) -> None:
 
 
 def _overwrite(pair: Pair, engine: Engine, emit: Emit, advance: Advance) -> None:
-    """The count comes first and the values last, so many changes take three passes."""
+    """Emit the count, the positions and then the values, so many changes take three passes."""
     count, kept = 0, []
     for change in _changes(pair, engine, advance):
         if (count := count + len(change[0])) <= _KEPT_CHANGES:
             kept.append(change)
     if not count:
         return
-    frame = _frame(4 + 5 * count)
+    frame = _begin_frame(4 + 5 * count)
     emit(frame.compress(count.to_bytes(4, "little")))
     for part in (0, 1):
         for change in kept if count <= _KEPT_CHANGES else _changes(pair, engine, None):
@@ -71,24 +70,20 @@ def _changes(pair: Pair, engine: Engine, advance: Advance | None) -> Iterator[tu
 def _steps(
     pair: Pair, engine: Engine, advance: Advance | None
 ) -> Iterator[tuple[int, Array, Array]]:
-    """With `advance`, this is the first pass, which also hashes."""
+    """Yield both tensors piece by piece. The first pass, which has `advance`, also hashes."""
     position = 0
     for _, (old, new) in engine.stream_together(pair.name, (pair.old, pair.new)):
         for start in range(0, len(old), _STEP):
-            parts = old[start : start + _STEP], new[start : start + _STEP]
+            before, after = old[start : start + _STEP], new[start : start + _STEP]
             if advance is not None:
-                pair.old_hashers.update(parts[0])
-                pair.new_hashers.update(parts[1])
-            yield (
-                position + start,
-                np.frombuffer(parts[0], np.uint8),
-                np.frombuffer(parts[1], np.uint8),
-            )
+                pair.old_hashers.update(before)
+                pair.new_hashers.update(after)
+            yield position + start, np.frombuffer(before, np.uint8), np.frombuffer(after, np.uint8)
         position += len(old)
         if advance is not None:
             advance(len(old))
 
 
-def _frame(size: int) -> "zstandard.ZstdCompressionObj":
-    """Receivers need the size in the frame's header."""
+def _begin_frame(size: int) -> "zstandard.ZstdCompressionObj":
+    """Begin a frame with its size in the header, which receivers need."""
     return zstandard.ZstdCompressor(level=1).compressobj(size=size)

@@ -8,14 +8,7 @@ from itertools import chain
 from reshard._core.errors import CheckpointError, DestinationError, some_of
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL
-from reshard._delta.replica import (
-    Replica,
-    Stamps,
-    holds_weights,
-    may_be_one_file,
-    seem_alike,
-    stamps_in,
-)
+from reshard._delta.replica import Replica, Stamps, holds_weights, seem_alike, stamps_in
 from reshard._delta.rewriting import Folder, Rewriter, open_folder, tensors_in
 from reshard._delta.stream import Stream, Version
 from reshard._formats.contract import Source
@@ -27,7 +20,7 @@ from reshard._storage import files
 
 
 class Ownership:
-    """As LOCAL is at the time of the call."""
+    """Whose files are whose, as LOCAL is when this is made."""
 
     def __init__(self, replica: Replica, base: Source, stream: Stream, rewriter: Rewriter) -> None:
         self._replica, self._base, self._stream, self._rewriter = replica, base, stream, rewriter
@@ -39,7 +32,7 @@ class Ownership:
         self.weights = self._own_weights()
 
     def require_no_other_checkpoint(self) -> None:
-        """One beside the copy would be hidden by it, or be loaded in its place."""
+        """Refuse a checkpoint beside the copy: it would be hidden, or loaded in its place."""
         own = {*self.weights, *self._stamps}
         if self.weights:  # The base may have its model in a second form too.
             own |= self._base.listing.keys() - _weights_of(self._base)
@@ -50,7 +43,7 @@ class Ownership:
             raise self._other_checkpoint()
 
     def edited(self, new: Mapping[str, Span]) -> Stamps:
-        """The side files among `new` that the user has changed since, each as it was made."""
+        """Find the side files among `new` that the user has changed, with their stamps as made."""
         if not self.weights:  # With the copy gone, they may be those of another model.
             return {}
         names = [name for name in new if name in self._changed and name not in self.weights]
@@ -60,7 +53,7 @@ class Ownership:
         return {n: self._recorded[n] for n in names if not self._is_copy(n, new[n])}
 
     def replaced_by(self, new: Mapping[str, Span], is_whole: bool) -> list[str]:
-        """The files that make way for `new`: with `is_whole`, all of the copy's own."""
+        """List the files that make way for `new`: with `is_whole`, all of the copy's own."""
         local = self._replica.folder
         own = {*self.weights, *(self._stamps.keys() - self._changed)}
         in_the_way = [name for name in new if files.exists(files.join(local, name))]
@@ -87,7 +80,7 @@ class Ownership:
         return local.weight_files
 
     def _own_parts(self, local: Source) -> set[str]:
-        """Of a copy that is damaged, or that was never finished."""
+        """Find the weight files of a copy that is damaged, or that was never finished."""
         present = _weights_of(local)
         if not present or (self._marker is not None and self._state is None):
             return present & _weights_of(self._base)  # SGLang had begun to make it.
@@ -110,7 +103,9 @@ class Ownership:
         return digest is not None and self._rewriter.digest_of(span) == digest
 
     def _may_be_as_made(self, name: str) -> bool:
-        return name in self._stamps and may_be_one_file(self._stamps[name], self._recorded[name])
+        """Whether nothing says that another file has taken the name. Version 1 has no inodes."""
+        now, made = self._stamps.get(name), self._recorded.get(name, ())
+        return now is not None and (seem_alike(now, made) or made[3:] in ([], now[3:]))
 
     def _is_a_version(self, local: Folder) -> bool:
         """Whether LOCAL holds the base or a version of it, if perhaps a damaged one."""
@@ -130,7 +125,7 @@ class Ownership:
         return len(self._unknown_tensors(local, allowed)) <= allowed
 
     def _unknown_tensors(self, local: Folder, allowed: int) -> set[str]:
-        """Those that no version has. The search ends once no more than `allowed` are left."""
+        """Find the tensors that no version has, until no more than `allowed` are left."""
         unknown = set(local.tensors)
         for found, known in self._comparisons(local) if unknown else ():
             unknown -= {name for name, checksum in known.items() if found.get(name) == checksum}
@@ -139,7 +134,7 @@ class Ownership:
         return unknown
 
     def _comparisons(self, local: Folder) -> Iterator[tuple[Mapping[str, str], Mapping[str, str]]]:
-        """LOCAL's checksums, each time with those of what it may hold, the cheapest first."""
+        """Pair LOCAL's checksums with those of each thing that it may hold, the cheapest first."""
         found = {USUAL: self._rewriter.digests(local, {})}
         if self._state is not None:
             yield found[USUAL], self._state.digests
@@ -151,7 +146,7 @@ class Ownership:
             yield found[kind], {n: patch.checksum.value for n, patch in version.patches.items()}
 
     def _origins(self) -> Iterator[Folder]:
-        """The base, and each version that is a whole checkpoint."""
+        """Yield the base, and each version that is a whole checkpoint."""
         yield open_folder(self._base)
         for version in self._versions:
             if version.encoding is None:

@@ -13,9 +13,7 @@ from reshard._core.sizes import GIB, MIB
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.encoding import Pair, encode
 from reshard._delta.stream import INDEX, MANIFEST, MANIFEST_VERSION
-from reshard._engine.local import Engine
-from reshard._engine.positioned import Advance
-from reshard._engine.threads import run_all
+from reshard._engine.local import Advance, Engine
 from reshard._storage import files, writing
 
 _SHARDS, _LEAST_SHARD, _LARGEST_SHARD = 16, 32 * MIB, 8 * GIB
@@ -32,35 +30,23 @@ class Draft(NamedTuple):
     """What the stream says that `old` holds."""
 
 
-class _Frame(NamedTuple):
-    start: int
-    stop: int
-    checksum: str
-
-
 def write_version(
     draft: Draft, folder: str, engine: Engine, advance: Advance
 ) -> tuple[int, dict[str, str]]:
-    """Into a scratch folder. Returns the number of changed tensors, and each file by its name."""
-    groups = list(_groups(draft.old))
-    frames: list[dict[str, _Frame]] = [{} for _ in groups]
+    """Fill a scratch folder. Return the number of changed tensors, and each file by its name."""
+    shards = {files.join(folder, str(n)): group for n, group in enumerate(_groups(draft.old))}
     digests: dict[str, str] = {}
 
-    def write(number: int) -> None:
-        frames[number] = _write_shard(
-            draft, groups[number], files.join(folder, str(number)), engine, advance, digests
-        )
+    def write(path: str) -> list[str]:
+        return _write_shard(draft, shards[path], path, engine, advance, digests)
 
     engine.filler.fetch_headers([*draft.old.values(), *draft.new.values()])
-    run_all(range(len(groups)), write, engine.pool.workers)
+    changed = dict(zip(shards, engine.map(write, list(shards)), strict=True))
     engine.finish_checksums()
-    used = [number for number, found in enumerate(frames) if found]
-    names = {
-        number: f"model-{at:05d}-of-{len(used):05d}.safetensors" for at, number in enumerate(used)
-    }
-    for number in range(len(groups)):
-        if number not in names:
-            writing.remove(files.join(folder, str(number)))
+    used = [path for path in shards if changed[path]]
+    paths = {f"model-{n:05d}-of-{len(used):05d}.safetensors": path for n, path in enumerate(used)}
+    for path in shards.keys() - used:
+        writing.remove(path)
     about = {
         "version": f"{draft.number:06d}",
         "base_version": f"{draft.number - 1:06d}",
@@ -68,24 +54,17 @@ def write_version(
         "compression_format": "zstd",
         "checksum_format": draft.checksum_format,
     }
-    weight_map = {name: names[number] for number in used for name in frames[number]}
-    manifest = {
-        "version": MANIFEST_VERSION,
-        "algorithm": USUAL,
-        "digests": dict(sorted(digests.items())),
-    }
-    writing.put(files.join(folder, MANIFEST), json_bytes(manifest))
-    writing.put(
-        files.join(folder, INDEX), json_bytes({"metadata": about, "weight_map": weight_map})
-    )
-    written = {name: str(number) for number, name in names.items()} | {
-        n: n for n in (MANIFEST, INDEX)
-    }
-    return len(weight_map), {name: files.join(folder, own) for name, own in written.items()}
+    weight_map = {name: file for file, path in paths.items() for name in changed[path]}
+    digests = dict(sorted(digests.items()))
+    manifest = {"version": MANIFEST_VERSION, "algorithm": USUAL, "digests": digests}
+    paths |= {name: files.join(folder, name) for name in (MANIFEST, INDEX)}
+    writing.put(paths[MANIFEST], json_bytes(manifest))
+    writing.put(paths[INDEX], json_bytes({"metadata": about, "weight_map": weight_map}))
+    return len(weight_map), paths
 
 
 def _groups(tensors: Mapping[str, Node]) -> Iterator[list[str]]:
-    """One shard each. They depend on the model alone, so any workers write the same files."""
+    """Group the tensors into shards by the model alone, so any workers write the same files."""
     total = sum(tensor.nbytes for tensor in tensors.values())
     size = min(max(total // _SHARDS, _LEAST_SHARD), _LARGEST_SHARD)
     return groups_reaching(size, sorted(tensors), lambda name: tensors[name].nbytes)
@@ -98,10 +77,11 @@ def _write_shard(
     engine: Engine,
     advance: Advance,
     digests: dict[str, str],
-) -> dict[str, _Frame]:
-    """The header's size is not known until the end, so it gets room for all, padded with spaces."""
+) -> list[str]:
+    """Write the frames of the tensors that have changed, and return their names."""
+    # The header's size is not known until the end, so it gets room for all, padded with spaces.
     room = sum(2 * len(json.dumps(name)) + _ROOM_FOR_AN_ENTRY for name in names) // 8 * 8
-    frames, position = {}, 0
+    entries, checksums, position = {}, {}, 0
     with closing(writing.FileWriter(path, 0)) as writer:
 
         def emit(content: bytes) -> None:
@@ -112,38 +92,21 @@ def _write_shard(
 
         for name in names:
             expected, start = draft.expected.get(name), position
-            old, new = (
-                Hashers([expected.format] if expected else ()),
-                Hashers({USUAL, draft.checksum_format}),
-            )
-            encode(
-                draft.encoding,
-                Pair(name, draft.old[name], draft.new[name], old, new),
-                engine,
-                emit,
-                advance,
-            )
+            old = Hashers([expected.format] if expected else ())
+            new = Hashers({USUAL, draft.checksum_format})
+            pair = Pair(name, draft.old[name], draft.new[name], old, new)
+            encode(draft.encoding, pair, engine, emit, advance)
             if expected and not old.matches(expected):
                 raise not_newest(draft.number - 1, f"its {name} differs")
             digests[name] = new.value()
             if position > start:
-                frames[name] = _Frame(start, position, new.value(draft.checksum_format))
-        header = {
-            "__metadata__": {name: frame.checksum for name, frame in frames.items()},
-            **{
-                n: {"dtype": "U8", "shape": [f.stop - f.start], "data_offsets": f[:2]}
-                for n, f in frames.items()
-            },
-        }
-        writer.write(
-            0,
-            [
-                room.to_bytes(8, "little"),
-                json.dumps(header, separators=(",", ":")).encode().ljust(room),
-            ],
-        )
+                shape, offsets = [position - start], [start, position]
+                entries[name] = {"dtype": "U8", "shape": shape, "data_offsets": offsets}
+                checksums[name] = new.value(draft.checksum_format)
+        header = json.dumps({"__metadata__": checksums, **entries}, separators=(",", ":"))
+        writer.write(0, [room.to_bytes(8, "little"), header.encode().ljust(room)])
         writer.sync()
-    return frames
+    return list(entries)
 
 
 def not_newest(number: int, why: str) -> ConversionError:

@@ -1,7 +1,7 @@
 """Bringing a local checkpoint to a version of a stream."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from hashlib import sha256
@@ -11,28 +11,14 @@ from reshard._core.sizes import MIB
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.ownership import Ownership
-from reshard._delta.replica import (
-    FOLDER,
-    Replica,
-    Stamps,
-    State,
-    holds_weights,
-    seem_alike,
-    stamps_in,
-)
-from reshard._delta.rewriting import (
-    Changed,
-    Folder,
-    Rewriter,
-    Subfolders,
-    open_folder,
-    subfolders_of,
-)
+from reshard._delta.replica import Replica, Stamps, State, holds_weights, seem_alike, stamps_in
+from reshard._delta.rewriting import Changed, Folder, Rewriter, Subfolders, open_folder
 from reshard._delta.stream import Patch, Stream, VersionError
 from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import exclusive
 from reshard._formats.contract import Source
 from reshard._storage import files, links, writing
+from reshard._storage.publications import DELTA_RECORDS
 
 _LARGEST_SIDE_FILE = 256 * MIB
 
@@ -46,7 +32,7 @@ class Puller:
         self._ownership: tuple[object, Ownership] | None = None
 
     def pull(self, target: int, was_asked_for: bool) -> None:
-        """Any number of processes may do this at once. One works, and the others wait for it."""
+        """Bring LOCAL to `target`. Of several processes, one works, and the others wait for it."""
         replica = self._replica
         self._refuse_early()
         for created in writing.make_folder(replica.records):
@@ -56,11 +42,11 @@ class Puller:
             self._checked_ownership()
             at = replica.marker()
             goes_back = at is not None and was_asked_for and target < at
-            state = None if goes_back else self._trusted(target)
+            state = None if goes_back else self._trusted_state(target)
             if state is not None and state.at > target:
                 return  # Another process has seen a newer version meanwhile.
             try:
-                self._go(state, target)
+                self._reach(state, target)
             except VersionError as error:
                 self._stop_before(error, state)
                 raise
@@ -70,37 +56,29 @@ class Puller:
         reached = self._replica.marker() or 0
         while error.version - 1 > reached:
             try:
-                self._go(state, error.version - 1)
+                self._reach(state, error.version - 1)
                 return
             except VersionError as earlier:
                 error = earlier
 
-    def _go(self, state: State | None, target: int) -> None:
+    def _reach(self, state: State | None, target: int) -> None:
         if state is not None and state.at == target and not self._lacking(state):
             return
         known = state.at if state else 0
-        start = next(
-            (
-                n
-                for n in reversed(self._stream.numbers)
-                if known < n <= target and self._stream.is_full(n)
-            ),
-            known,
-        )
-        if state is not None and start == state.at:
-            try:
-                self._advance(state, target)
-                return
-            except Changed as change:
-                self.warnings.append(
-                    f"{self._replica.folder} is damaged ({change}), so it is made anew."
-                )
-                self._go(None, target)
-                return
-        self._rebuild(start, target)
+        newer = (n for n in reversed(self._stream.numbers) if known < n <= target)
+        start = next(filter(self._stream.is_full, newer), known)
+        if state is None or start != state.at:
+            self._rebuild(start, target)
+            return
+        try:
+            self._patch(state, target)
+        except Changed as change:
+            local = self._replica.folder
+            self.warnings.append(f"{local} is damaged ({change}), so it is made anew.")
+            self._reach(None, target)
 
-    def _advance(self, state: State, target: int) -> None:
-        folder = self._open(self._replica.folder)
+    def _patch(self, state: State, target: int) -> None:
+        folder = self._open_local()
         patches = self._patches(folder, state.at, target)
         names = sorted({folder.tensors[name][0] for name in patches})
         lacking = self._lacking(state)
@@ -108,7 +86,7 @@ class Puller:
         self._rewrite(folder, [*names, *lacking], patches, state, target, is_whole=False)
 
     def _lacking(self, state: State) -> dict[str, Span]:
-        """The files in the base's subfolders that the copy has never had, and has room for."""
+        """Find the files in the base's subfolders that the copy never had, and has room for."""
         if state.base_digest is None:
             return {}
         local = self._replica.folder
@@ -137,10 +115,13 @@ class Puller:
             state = state._replace(base_files=self._base_stamps(), base_digest=_digest(base))
         names = [name for name in folder.files if name not in edited]
         self._rewrite(folder, names, patches, state, target, is_whole=True)
+        self._warn_of_gaps(source, below.left_out, edited)
+
+    def _warn_of_gaps(self, source: Source, left_out: list[str], edited: Stamps) -> None:
         local = self._replica.folder
-        if below.left_out:
+        if left_out:
             self.warnings.append(
-                f"{local} does not get {', '.join(below.left_out)}: each holds logs, or a "
+                f"{local} does not get {', '.join(left_out)}: each holds logs, or a "
                 f"checkpoint of its own, in {source.folder}."
             )
         self.warnings += (
@@ -173,13 +154,10 @@ class Puller:
         try:
             self._base.reader.forget(replica.staging)
             writing.make_folder(replica.staging)
-            digests = {
-                **state.digests,
-                **self._rewriter.rewrite(folder, names, replica.staging, patches, state.digests),
-            }
+            written = self._rewriter.rewrite(folder, names, replica.staging, patches, state.digests)
+            digests = {**state.digests, **written}
             self._compare_with_manifest(digests, state, target)
-            reader = self._base.reader
-            reader.sources.require_unchanged(span.file for span in folder.files.values())
+            self._base.reader.sources.require_unchanged(span.file for span in folder.files.values())
             self._lease.require()
             # Something may have been put there meanwhile.
             replaced = self._replaced_by(new, is_whole)
@@ -196,25 +174,22 @@ class Puller:
             if name not in folder.weight_files and folder.files[name].length <= _LARGEST_SIDE_FILE
         }
         state = state._replace(side_digests={**state.side_digests, **side_digests})
-        replica.commit(
-            state._replace(
-                at=target, history=self._history(state, target), digests=digests, files=stamps
-            ),
-            replaced,
-        )
+        history = self._history(state, target)
+        state = state._replace(at=target, history=history, digests=digests, files=stamps)
+        replica.commit(state, replaced)
         self.patched |= patches.keys()
 
     def _replaced_by(self, new: Mapping[str, Span], is_whole: bool) -> list[str]:
-        """LOCAL's files that make way."""
+        """List LOCAL's files that make way for `new`."""
         names = self._checked_ownership().replaced_by(new, is_whole)
         reader, local = self._base.reader, self._replica.folder
         inputs = [self._base.path(name) for name in self._base_stamps()]
         inputs += (path for path in reader.sources.seen if not path.startswith(f"{local}/"))
-        Destination(local).spare(inputs, names)
+        Destination(local).protect(inputs, names)
         return names
 
     def _checked_ownership(self) -> Ownership:
-        """Telling a changed copy from another model reads it, so that is kept for the next call."""
+        """Tell the copy from another model. That may read it, so the answer is cached."""
         now = files.listing(self._replica.folder), self._replica.marker(), self._replica.state()
         if self._ownership is None or self._ownership[0] != now:
             ownership = Ownership(self._replica, self._base, self._stream, self._rewriter)
@@ -236,10 +211,8 @@ class Puller:
         return patches
 
     def _compare_with_manifest(self, digests: Mapping[str, str], state: State, target: int) -> None:
-        manifest = self._stream.version(target).manifest if target else None
-        if wrong := [
-            name for name in manifest or () if manifest and digests.get(name) != manifest[name]
-        ]:
+        manifest = (self._stream.version(target).manifest if target else None) or {}
+        if wrong := [name for name, digest in manifest.items() if digests.get(name) != digest]:
             raise VersionError(
                 state.at + 1,
                 f"Version {target} would not have the {wrong[0]} that it was published with. The "
@@ -250,8 +223,8 @@ class Puller:
         known = self._stream.last_change(target)
         return state.history if known is None else known
 
-    def _trusted(self, target: int) -> State | None:
-        """None if the checkpoint must be made anew."""
+    def _trusted_state(self, target: int) -> State | None:
+        """Return LOCAL's state, or None if it must be made anew."""
         replica, at, state = self._replica, self._replica.marker(), self._replica.state()
         if at is None:
             return None
@@ -267,7 +240,7 @@ class Puller:
                 if any(stamps[n] != state.base_files.get(n) for n in filter(holds_weights, stamps)):
                     self._require_same_base(state)
                 state = state._replace(base_files=stamps)
-                replica.remember(state)
+                replica.save_state(state)
             if (last := stream.last_change(state.at)) not in (None, state.history):
                 if last and stream.is_full(int(next(iter(last)))):
                     return None  # Known only by its files' stamps, so it may just have been copied.
@@ -275,7 +248,7 @@ class Puller:
             if replica.is_as_left(state):
                 return state
         try:
-            return self._audited(at, state)
+            return self._audit(at, state)
         except CheckpointError as change:
             self.warnings.append(
                 f"{replica.folder} is not version {at}, as its marker says "
@@ -298,54 +271,48 @@ class Puller:
                 "Pass that one, or --version 0 to start afresh."
             )
 
-    def _audited(self, at: int, old: State | None) -> State:
-        """Another receiver has patched it, or something has written to it."""
+    def _audit(self, at: int, old: State | None) -> State:
+        """Hash LOCAL, which another receiver has patched or something has written to."""
         expected, origin = self._stream.checksums_at(at)
         state = old._replace(at=at) if old else State(at, {}, {}, {}, {}, None)
         known = old.digests if old and old.at == at else {}
         if origin is not None and not known:
-            known = self._rewriter.digests(
-                open_folder(self._stream.version(origin).source if origin else self._base), {}
-            )
-            state = state._replace(
-                base_files=self._base_stamps(), base_digest=None if origin else _digest(known)
-            )
-        folder = self._open(self._replica.folder)
+            source = self._stream.version(origin).source if origin else self._base
+            known = self._rewriter.digests(open_folder(source), {})
+            base_digest = None if origin else _digest(known)
+            state = state._replace(base_files=self._base_stamps(), base_digest=base_digest)
+        folder = self._open_local()
         present = stamps_in(self._replica.folder, state.files)
         if old is not None and old.at == at and present.keys() != old.files.keys():
             raise Changed(f"it lacks {min(old.files.keys() - present.keys())}")
         stamps = stamps_in(self._replica.folder, folder.weight_files)
-        digests = self._rewriter.digests(
-            folder, {n: Checksum(USUAL, d) for n, d in known.items()} | expected
-        )
+        expected = {name: Checksum(USUAL, digest) for name, digest in known.items()} | expected
+        digests = self._rewriter.digests(folder, expected)
         for name in stamps:  # SGLang does not sync what it patches.
             with closing(writing.FileWriter(files.join(self._replica.folder, name), 0)) as writer:
                 writer.sync()
-        for name in present.keys() - stamps.keys():
-            if seem_alike(present[name], state.files[name]):
-                stamps[name] = present[name]
-            elif not holds_weights(name):  # Its old stamp shows that it has been edited.
-                stamps[name] = state.files[name]
+        stamps = _stamps_to_keep(present, state.files) | stamps
         state = state._replace(digests=digests, files=stamps, history=self._history(state, at))
-        self._replica.remember(state)
+        self._replica.save_state(state)
         return state
 
     def _refuse_early(self) -> None:
-        """Before anything is made in LOCAL, if it has never been a copy."""
+        """Refuse a LOCAL that has never been a copy, before anything is made in it."""
         local = self._replica.folder
         for other in (self._base.folder, self._stream.source.folder):
             if files.resolved(local) == files.resolved(other):
                 raise DestinationError(f"LOCAL must be a folder of its own, not {other}.")
         names = files.names_in(local)
-        Destination(local).spare(
+        Destination(local).protect(
             [self._base.path(name) for name in self._base.listing],
             [name for name in names if not files.is_folder(files.join(local, name))],
         )
-        if names and FOLDER not in names:
+        if names and DELTA_RECORDS not in names:
             try:
                 self._checked_ownership()
             except Error:
-                if FOLDER not in files.names_in(local):  # Or another process has begun meanwhile.
+                # Another process may have begun meanwhile.
+                if DELTA_RECORDS not in files.names_in(local):
                     raise
 
     def _base_stamps(self) -> Stamps:
@@ -357,12 +324,17 @@ class Puller:
         return self._subfolders_of(self._base)
 
     def _subfolders_of(self, source: Source) -> Subfolders:
-        return subfolders_of(source, (self._replica.folder, self._stream.source.folder))
+        return Subfolders(source, (self._replica.folder, self._stream.source.folder))
 
-    def _open(self, folder: str) -> Folder:
-        reader = self._base.reader
-        reader.forget(folder)
-        return open_folder(Source(folder, reader))
+    def _open_local(self) -> Folder:
+        self._base.reader.forget(self._replica.folder)
+        return open_folder(Source(self._replica.folder, self._base.reader))
+
+
+def _stamps_to_keep(present: Stamps, recorded: Stamps) -> dict[str, Sequence[object]]:
+    """Renew the stamps of unchanged files. A side file's old stamp shows that it was edited."""
+    same = {name: now for name, now in present.items() if seem_alike(now, recorded[name])}
+    return {name: recorded[name] for name in present if not holds_weights(name)} | same
 
 
 def _digest(digests: Mapping[str, str]) -> str:

@@ -14,7 +14,6 @@ from reshard._engine.destination import Destination
 from reshard._storage import files, links, writing
 from reshard._storage.publications import DELTA_RECORDS, DELTA_SWITCH
 
-FOLDER = DELTA_RECORDS
 STATE_VERSION = 2
 _MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", DELTA_SWITCH, "staging"
 _LONGEST_RECORD = 1 << 30
@@ -32,12 +31,12 @@ class State(NamedTuple):
     """The identity of the last version that changed anything, by its number."""
     digests: Mapping[str, str]
     files: Stamps
-    """Those that are the copy's own. No other file in its folder is ever changed."""
+    """The copy's own files. No other file in its folder is ever changed."""
     base_files: Stamps
     base_digest: str | None
-    """Of all the base's tensors. None once a full version has taken its place."""
+    """The digest of all the base's tensors. None once a full version has taken its place."""
     side_digests: Mapping[str, str] = {}
-    """Of the side files as they were made, so that a new mtime alone does not pass for an edit."""
+    """The digests of side files as made, so that a new mtime alone does not pass for an edit."""
 
 
 class _Switch(NamedTuple):
@@ -49,21 +48,12 @@ class _Switch(NamedTuple):
 
 def stamps_in(folder: str, names: Iterable[str]) -> dict[str, Sequence[object]]:
     found = {name: files.info(files.join(folder, name)) for name in names}
-    return {
-        name: [at.size, at.stamp, at.ctime_ns, at.inode]
-        for name, at in found.items()
-        if at is not None
-    }
+    return {name: [at.size, at.stamp, at.ctime_ns, at.inode] for name, at in found.items() if at}
 
 
 def seem_alike(one: Sequence[object] | None, other: Sequence[object] | None) -> bool:
     """Whether two stamps have the same size and mtime, which a rename or a copy keeps."""
     return one is not None and other is not None and one[:2] == other[:2]
-
-
-def may_be_one_file(now: Sequence[object], recorded: Sequence[object]) -> bool:
-    """Whether nothing says that another file has taken the name. Version 1 has no inodes."""
-    return seem_alike(now, recorded) or recorded[3:] in ([], now[3:])
 
 
 def holds_weights(name: str) -> bool:
@@ -72,15 +62,13 @@ def holds_weights(name: str) -> bool:
 
 class Replica:
     def __init__(self, folder: str) -> None:
-        self.folder, self.records = folder, files.join(folder, FOLDER)
+        self.folder, self.records = folder, files.join(folder, DELTA_RECORDS)
         # A name of its own, so that a call cannot take a later one's files for its own.
         self.staging = files.join(self._path(_STAGING), os.urandom(6).hex())
 
     def marker(self) -> int | None:
         try:
-            return int(
-                json.loads(files.small_content(self._path(_MARKER), _LONGEST_RECORD))["version"]
-            )
+            return int(self._load(_MARKER)["version"])
         except (LookupError, TypeError, ValueError):
             return None
 
@@ -97,8 +85,8 @@ class Replica:
             and all(now[name] == state.files[name] for name in filter(holds_weights, now))
         )
 
-    def remember(self, state: State) -> None:
-        self._write(_STATE, state._asdict())
+    def save_state(self, state: State) -> None:
+        self._write(_STATE, {"version": STATE_VERSION, **state._asdict()})
 
     def recover(self) -> None:
         """Finish a switch that had begun, or else drop what was staged."""
@@ -108,12 +96,12 @@ class Replica:
         self.discard()
 
     def commit(self, state: State, replaced: Iterable[str]) -> None:
-        """`state` describes the staged files, and those in place that stay."""
+        """Switch to `state`, which describes the staged files and those in place that stay."""
         _sync_folders(self.staging, state.files)
         writing.sync_folder(files.parent(self.staging))
         switch = _Switch(state, self.staging, stamps_in(self.folder, replaced))
         about = {"staging": files.basename(self.staging), "replaces": switch.replaces}
-        self._write(_NEXT, {**state._asdict(), **about})
+        self._write(_NEXT, {"version": STATE_VERSION, **state._asdict(), **about})
         writing.remove(self._path(_MARKER))
         writing.sync_folder(self.records)
         self._finish(switch)
@@ -148,18 +136,18 @@ class Replica:
             writing.move(files.join(staging, name), place.path_of(name))
         _sync_folders(self.folder, staged)
         # A move sets a file's ctime.
-        self.remember(state._replace(files={**state.files, **stamps_in(self.folder, staged)}))
-        writing.replace_file(
-            self._path(_MARKER), json.dumps({"version": f"{state.at:06d}"}).encode()
-        )
+        self.save_state(state._replace(files={**state.files, **stamps_in(self.folder, staged)}))
+        self._write(_MARKER, {"version": f"{state.at:06d}"})
 
     def _write(self, name: str, fields: Mapping[str, Any]) -> None:
-        content = json.dumps({"version": STATE_VERSION, **fields}).encode()
-        writing.replace_file(self._path(name), content)
+        writing.replace_file(self._path(name), json.dumps(fields).encode())
+
+    def _load(self, name: str) -> Any:
+        return json.loads(files.small_content(self._path(name), _LONGEST_RECORD))
 
     def _read(self, name: str) -> _Switch | None:
         try:
-            fields = json.loads(files.small_content(self._path(name), _LONGEST_RECORD))
+            fields = self._load(name)
             if (version := fields.pop("version")) not in (1, STATE_VERSION):
                 raise CheckpointError(
                     f"{self._path(name)} has version {version!r:.20}. Upgrade reshard."
@@ -170,18 +158,16 @@ class Replica:
             if not all(map(links.stays_inside, [*state.files, *replaces])):
                 return None
             if version == 1:
-                return self._migrated(name, state, staging)
+                return self._migrate(name, state, staging)
             return _Switch(state, staging, replaces)
         except (AttributeError, LookupError, TypeError, ValueError):
             return None
 
-    def _migrated(self, name: str, state: State, staging: str) -> _Switch:
-        """Version 1 counted among the copy's files whatever it found beside the weights."""
+    def _migrate(self, name: str, state: State, staging: str) -> _Switch:
+        """Drop the strays from a version 1 state, which took all beside the weights as its own."""
         old = self.state() if name == _NEXT else None
         made = {*state.base_files, *(files.names_in(staging) if name == _NEXT else ())}
-        own = {
-            n: stamp for n, stamp in state.files.items() if n in made or _MODEL_FILE.fullmatch(n)
-        }
+        own = {n: at for n, at in state.files.items() if n in made or _MODEL_FILE.fullmatch(n)}
         return _Switch(state._replace(files=own), staging, old.files if old else {})
 
     def _path(self, name: str) -> str:
@@ -189,6 +175,6 @@ class Replica:
 
 
 def _sync_folders(root: str, names: Iterable[str]) -> None:
-    """`root`, and each folder on the way to one of its files."""
+    """Sync `root`, and each folder on the way to one of its files."""
     for folder in {"", *(inner for name in names for inner in links.folders_of(name))}:
         writing.sync_folder(files.join(root, folder))

@@ -1,7 +1,7 @@
 """Copying a checkpoint's files with their tensors patched, and checked, on the way."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
@@ -12,15 +12,14 @@ from reshard._core.sizes import MIB
 from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.decoding import MEMORY_OF_A_PATCH, Patcher
-from reshard._delta.replica import FOLDER
 from reshard._delta.stream import Patch, VersionError
-from reshard._engine.local import Engine
-from reshard._engine.positioned import Advance
+from reshard._engine.local import Advance, Engine
 from reshard._engine.threads import run_all
 from reshard._formats import hf
 from reshard._formats.contract import Source
 from reshard._formats.folders.side_files import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._storage import files, writing
+from reshard._storage.publications import DELTA_RECORDS
 
 _FILES_AT_ONCE = 32
 _LOGS = re.compile(r"runs|(lightning_|tb_)?logs?|wandb|tensorboard|mlruns|swanlog")
@@ -31,9 +30,9 @@ class Folder(NamedTuple):
 
     files: Mapping[str, Span]
     tensors: Mapping[str, tuple[str, Span]]
-    """Each with the name of its file."""
+    """Each tensor's file name and bytes."""
     weight_files: set[str]
-    """With the index."""
+    """The safetensors files and their index."""
 
 
 class Changed(CheckpointError):
@@ -55,47 +54,41 @@ def open_folder(source: Source) -> Folder:
             "converts them."
         )
     tensors = {name: at for file in weights for name, at in tensors_in(source, file).items()}
-    own = [name for name, at in source.listing.items() if not at.is_folder]
-    return Folder(
-        {n: Span(source.path(n), 0, source.reader.size_of(source.path(n)) or 0) for n in own},
-        tensors,
-        set(checkpoint.source.files),
-    )
+    paths = {name: source.path(name) for name, at in source.listing.items() if not at.is_folder}
+    spans = {name: Span(path, 0, source.reader.size_of(path) or 0) for name, path in paths.items()}
+    return Folder(spans, tensors, set(checkpoint.source.files))
 
 
 def tensors_in(source: Source, file: str) -> dict[str, tuple[str, Span]]:
-    """As in `Folder.tensors`."""
+    """List one file's part of `Folder.tensors`."""
     views = read_safetensors(source.reader.open(source.path(file))).tensors
     return {name: (file, view.span) for name, view in views.items()}
 
 
-class Subfolders(NamedTuple):
-    files: dict[str, Span]
-    left_out: list[str]
-    """Those that hold checkpoints of their own, or the logs of a trainer that may still run."""
-
-
-def subfolders_of(source: Source, skipped: Collection[str]) -> Subfolders:
+class Subfolders:
     """The files below a model's folder, but not those in the folders `skipped`."""
-    found, visited = Subfolders({}, []), {files.resolved(p) for p in (source.folder, *skipped)}
 
-    def walk(folder: Source, prefix: str) -> None:
+    def __init__(self, source: Source, skipped: Collection[str]) -> None:
+        self.files: dict[str, Span] = {}
+        self.left_out: list[str] = []
+        """Folders with checkpoints of their own, or the logs of a trainer that may still run."""
+        self._visited = {files.resolved(path) for path in (source.folder, *skipped)}
+        self._visit(source, "")
+
+    def _visit(self, folder: Source, prefix: str) -> None:
         for name, at in folder.listing.items():
             path = folder.path(name)
-            if NOT_PART_OF_IT.fullmatch(name) or name == FOLDER:
+            if NOT_PART_OF_IT.fullmatch(name) or name == DELTA_RECORDS:
                 continue
             if not at.is_folder:
                 if prefix:
-                    found.files[prefix + name] = Span(path, 0, source.reader.size_of(path) or 0)
-            elif files.resolved(path) not in visited and files.may_list(path):
-                visited.add(files.resolved(path))
+                    self.files[prefix + name] = Span(path, 0, folder.reader.size_of(path) or 0)
+            elif files.resolved(path) not in self._visited and files.may_list(path):
+                self._visited.add(files.resolved(path))
                 if _LOGS.fullmatch(name) or is_other_checkpoint(folder.child(name)):
-                    found.left_out.append(f"{prefix}{name}/")
+                    self.left_out.append(f"{prefix}{name}/")
                 else:
-                    walk(folder.child(name), f"{prefix}{name}/")
-
-    walk(source, "")
-    return found
+                    self._visit(folder.child(name), f"{prefix}{name}/")
 
 
 class Rewriter:
@@ -105,26 +98,19 @@ class Rewriter:
         self.bytes_written = 0
 
     def digests(self, folder: Folder, expected: Mapping[str, Checksum]) -> dict[str, str]:
-        """Of every tensor. Raises `Changed` for one that is not as expected."""
-        found: dict[str, str] = {}
-
-        def read(name: str) -> None:
-            found[name] = self._pass(name, folder.tensors[name][1], (), expected.get(name), None, 0)
-
+        """Digest every tensor. Raise `Changed` for one that is not as expected."""
         if lacking := sorted(expected.keys() - folder.tensors.keys()):
             raise Changed(f"it lacks {lacking[0]}")
-        run_all(folder.tensors, read, self._engine.pool.workers)
-        return found
+        return self._map(folder, lambda name, span: self._stream(name, span, expected.get(name)))
 
     def checksums(self, folder: Folder, kind: str) -> dict[str, str]:
-        """Of every tensor, in one of the protocol's formats."""
-        found: dict[str, str] = {}
+        """Hash every tensor in one of the protocol's formats."""
+        return self._map(folder, lambda name, span: self._checksum(name, span, kind))
 
-        def read(name: str) -> None:
-            found[name] = self._checksum(name, folder.tensors[name][1], kind)
-
-        run_all(folder.tensors, read, self._engine.pool.workers)
-        return found
+    def _map(self, folder: Folder, read: Callable[[str, Span], str]) -> dict[str, str]:
+        names = list(folder.tensors)
+        found = self._engine.map(lambda name: read(name, folder.tensors[name][1]), names)
+        return dict(zip(names, found, strict=True))
 
     def digest_of(self, span: Span) -> str:
         return self._checksum(span.file, span, USUAL)
@@ -156,12 +142,11 @@ class Rewriter:
             before = Checksum(USUAL, expected[name]) if name in expected and not chain else None
             for first in range(0, max(len(chain), 1), self._patches_at_once):
                 some = chain[first : first + self._patches_at_once]
-                found[name] = self._pass(name or file, span, some, before, writers[file], start)
+                found[name] = self._stream(name or file, span, before, some, writers[file], start)
                 span = Span(writers[file].path, start, span.length)
             # The pages of a file that is about to be replaced serve the next tensors instead.
-            if original.length >= MIB and into.startswith(
-                files.join(files.parent(original.file), FOLDER)
-            ):
+            records = files.join(files.parent(original.file), DELTA_RECORDS)
+            if original.length >= MIB and into.startswith(records):
                 writing.uncache(original.file, original.offset, original.length)
 
         for first in range(0, len(names), _FILES_AT_ONCE):
@@ -173,25 +158,24 @@ class Rewriter:
                     writer = writing.FileWriter(path, original.length)
                     writers[name] = stack.enter_context(closing(writer))
                     # Weights stay writable, since SGLang patches them in place.
-                    if name not in folder.weight_files and (
-                        mode := files.permissions(original.file)
-                    ):
+                    is_side_file = name not in folder.weight_files
+                    if is_side_file and (mode := files.permissions(original.file)):
                         writing.set_permissions(path, mode)
                 run_all(_pieces(folder, writers), write, self._engine.pool.workers)
                 run_all(writers.values(), writing.FileWriter.sync, self._engine.pool.workers)
             self.bytes_written += sum(folder.files[name].length for name in writers)
         return {name: digest for name, digest in found.items() if name in folder.tensors}
 
-    def _pass(
+    def _stream(
         self,
         name: str,
         span: Span,
-        chain: Sequence[Patch],
         expected: Checksum | None,
-        writer: writing.FileWriter | None,
-        position: int,
+        chain: Sequence[Patch] = (),
+        writer: writing.FileWriter | None = None,
+        position: int = 0,
     ) -> str:
-        """Returns the digest after the last patch."""
+        """Read, patch, check and write one tensor. Return its digest after the last patch."""
         patchers = [Patcher(name, patch, span.length, self._engine.reader) for patch in chain]
         wanted = [patch.checksum for patch in chain] or [expected or Checksum(USUAL, "")]
         hashers = [Hashers([checksum.format]) for checksum in wanted[:-1]]
@@ -220,7 +204,7 @@ class Rewriter:
 
 
 def _pieces(folder: Folder, names: Collection[str]) -> list[tuple[str, str, Span]]:
-    """Each tensor of these files and, with no name, what precedes them. The largest first."""
+    """List these files' tensors and, with no name, what precedes them, the largest first."""
     pieces = [(name, file, span) for name, (file, span) in folder.tensors.items() if file in names]
     ends = {file: folder.files[file].length for file in names}
     for _, file, span in pieces:

@@ -1,7 +1,5 @@
 """A stream folder, and the versions in it."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -31,7 +29,7 @@ class Patch(NamedTuple):
     encoding: str
     frame: Span
     checksum: Checksum
-    """Of the whole tensor afterwards."""
+    """The checksum of the whole tensor afterwards."""
 
 
 class VersionError(CheckpointError):
@@ -45,7 +43,7 @@ class Version:
     number: int
     source: Source
     encoding: str | None = None
-    """None for a full version, which is an ordinary checkpoint."""
+    """The encoding of the patches. None for a full version, which is an ordinary checkpoint."""
     checksum_format: str = USUAL
     patches: Mapping[str, Patch] = field(default_factory=dict)
 
@@ -66,7 +64,7 @@ class Version:
 
     @property
     def identity(self) -> str:
-        """Differs between the same version of two runs, unless it changes nothing in either."""
+        """A digest that differs between two runs, unless the version changes nothing in either."""
         facts: Any = sorted((name, *patch.checksum) for name, patch in self.patches.items())
         if self.encoding is None:
             facts = [(name, at.size, at.stamp) for name, at in self.source.listing.items()]
@@ -85,7 +83,7 @@ class Stream:
         self._versions: dict[int, Version] = {}
 
     def newest(self) -> int:
-        """The index comes last, so a version without one is still being published."""
+        """Find the newest version that has its index, which is published last."""
         return next((number for number in reversed(self.numbers) if self.is_published(number)), 0)
 
     def is_published(self, number: int) -> bool:
@@ -122,7 +120,7 @@ class Stream:
         return self._versions[number]
 
     def last_change(self, number: int) -> dict[str, str] | None:
-        """The identity, by its number, of the last version up to `number` that changed anything.
+        """Identify, under its number, the last version up to `number` that changed anything.
 
         None if that is not known, since old versions may have been deleted.
         """
@@ -136,7 +134,7 @@ class Stream:
         return {}
 
     def checksums_at(self, number: int) -> tuple[dict[str, Checksum], int | None]:
-        """What the versions up to `number` say that each tensor holds by then.
+        """Return what the versions up to `number` say that each tensor holds by then.
 
         Also the version that the other tensors are from: a full one, 0, or None if that is not
         needed or no longer in the stream.
@@ -149,9 +147,8 @@ class Stream:
             if version.encoding is None:
                 return known, earlier
             if version.manifest is not None:
-                return {
-                    name: Checksum(USUAL, d) for name, d in version.manifest.items()
-                } | known, None
+                listed = {name: Checksum(USUAL, d) for name, d in version.manifest.items()}
+                return listed | known, None
             known = {name: patch.checksum for name, patch in version.patches.items()} | known
         return known, 0
 
@@ -174,11 +171,8 @@ def _read_version(number: int, source: Source) -> Version:
             wanted = values[0] if "version" in key else " or ".join(values)
             raise CheckpointError(f"{path} has the {key} {about.get(key)!r:.40}, not {wanted}.")
     weight_map = weight_map_in(saved, path)
-    source_files = SourceFiles(source)
-    shards = {
-        file: read_safetensors(source_files.index(file))
-        for file in sorted(set(weight_map.values()))
-    }
+    source_files, names = SourceFiles(source), sorted(set(weight_map.values()))
+    shards = {file: read_safetensors(source_files.index(file)) for file in names}
     patches = {}
     for name, file in weight_map.items():
         tensors, checksums = shards[file]

@@ -15,7 +15,7 @@ from reshard._storage.reader import Reader
 
 _WORTH_RECORDING = 16 * KIB
 _COVERED = 0.9
-"""When a job reads this much of a span, the rest, often padding, is read to check it."""
+"""The part of a span that a job must read for the rest, often padding, to be read and checked."""
 
 
 class PartialCrc:
@@ -26,7 +26,7 @@ class PartialCrc:
         self._start_by_stop: dict[int, int] = {}
 
     def add(self, start: int, stop: int, crc: int) -> None:
-        """A piece that repeats the start or the stop of an earlier one is ignored."""
+        """Add a piece, unless it repeats the start or the stop of an earlier one."""
         if start in self._by_start or stop in self._start_by_stop:
             return
         if (earlier := self._start_by_stop.pop(start, None)) is not None:
@@ -43,7 +43,7 @@ class PartialCrc:
         return crc if stop == length else None
 
     def pieces(self) -> Iterator[tuple[int, int, int]]:
-        """Start, stop and CRC of known pieces that do not overlap, in order."""
+        """Yield the start, stop and CRC of known pieces that do not overlap, in order."""
         position = 0
         for start, (stop, crc) in sorted(self._by_start.items()):
             if start >= position:
@@ -64,14 +64,13 @@ class StoredChecksums:
     """Checks the CRCs that a source stores against the bytes that a job reads anyway."""
 
     def __init__(self, checks_begun: bool = False) -> None:
-        """`checks_begun`: other processes read the rest of a span, so whoever has its first byte
-        checks all of it."""
+        # If other processes read the rest of a span, whoever has its first byte checks all of it.
         self._checks_begun = checks_begun
         self._open: dict[Span, _Progress] = {}
         self._checked: set[Span] = set()
         self._lock = threading.Lock()
 
-    def saw(self, name: str, span: Span, offset: int, data: memoryview) -> None:
+    def observe(self, name: str, span: Span, offset: int, data: memoryview) -> None:
         if span.crc is None or span in self._checked:
             return
         if len(data) == span.length:
@@ -92,7 +91,7 @@ class StoredChecksums:
                 del self._open[span]
 
     def unfinished(self, everything: bool = False) -> list[Span]:
-        """Spans that were read, but in pieces that did not line up."""
+        """List the spans that were read, but in pieces that did not line up."""
         with self._lock:
             return [
                 span
@@ -100,8 +99,8 @@ class StoredChecksums:
                 if everything or at.is_due or at.seen >= _COVERED * span.length
             ]
 
-    def remembered(self) -> list[list[Any]]:
-        """What a job that resumes this one must still check, as plain data."""
+    def snapshot(self) -> list[list[Any]]:
+        """Return what a job that resumes this one must still check, as plain data."""
         with self._lock:
             return [
                 [*span, at.name, at.seen, at.is_due]
@@ -109,8 +108,8 @@ class StoredChecksums:
                 if isinstance(span.source, str)
             ]
 
-    def recall(self, remembered: Iterable[Sequence[Any]]) -> None:
-        for *fields, name, seen, is_due in remembered:
+    def restore(self, snapshot: Iterable[Sequence[Any]]) -> None:
+        for *fields, name, seen, is_due in snapshot:
             progress = self._open.setdefault(Span(*fields), _Progress(name))
             progress.seen, progress.is_due = max(progress.seen, seen), progress.is_due or is_due
 

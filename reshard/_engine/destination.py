@@ -1,7 +1,5 @@
 """What a job may do to its destination."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from dataclasses import dataclass
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
-from reshard._storage import files, links, seals, writing
+from reshard._storage import files, links, writing
 
 _LONGEST_NAME = 255
 
@@ -21,34 +19,27 @@ class Destination:
     """The name of the output, if it is a single file in `folder`."""
     old_indexes: Sequence[str] = ()
     old_data: Sequence[str] = ()
-    """With `old_indexes`, the files of the checkpoint that is being replaced."""
+    """The files of the checkpoint that is being replaced, other than `old_indexes`."""
     own: Collection[str] = ()
     """Files that an interrupted job put there, or had begun to remove."""
     has_switched: bool = False
     """Whether such a job has already taken the old checkpoint, so that the rest is bystanders."""
     warnings: Sequence[str] = ()
-    """About what stays beside the result."""
+    """Warnings about what stays beside the result."""
 
     def __str__(self) -> str:
         return files.join(self.folder, self.file or "")
 
-    @property
-    def old_files(self) -> list[str]:
-        return [*self.old_indexes, *self.old_data]
-
     def path_of(self, name: str) -> str:
         return files.join(self.folder, name)
 
-    def seal_of(self, name: str) -> seals.Seal | None:
-        return seals.seal_of(self.path_of(name))
-
     def in_the_way(self, outputs: Sequence[OutputFile]) -> list[str]:
-        """The files that have the names of outputs, and are not this job's own."""
+        """List the files that have the names of outputs, and are not this job's own."""
         names = (output.name for output in outputs if output.name not in self.own)
         return [name for name in names if files.exists(self.path_of(name))]
 
     def lacking(self, outputs: Sequence[OutputFile]) -> list[OutputFile]:
-        """`outputs`, less the copies whose original already is where they would go."""
+        """Return `outputs`, less the copies whose original already is where they would go."""
         return [
             output
             for output in outputs
@@ -57,16 +48,12 @@ class Destination:
         ]
 
     def check(
-        self,
-        outputs: Sequence[OutputFile],
-        sources: Collection[str],
-        overwrite: bool,
-        renames: bool,
+        self, outputs: Sequence[OutputFile], inputs: Collection[str], overwrite: bool, renames: bool
     ) -> list[str]:
         """Refuse what would lose a file, or could not be finished. Returns the files that go."""
         self.check_names([output.name for output in outputs])
-        old, replaced = self.old_files, self.in_the_way(outputs)
-        self.spare(sources, [*old, *replaced, *self.own])
+        old, replaced = [*self.old_indexes, *self.old_data], self.in_the_way(outputs)
+        self.protect(inputs, [*old, *replaced, *self.own])
         if replaced and not renames:
             raise DestinationError(
                 f"{self.folder} already holds {some_of(replaced)}, and has no rename, so "
@@ -84,7 +71,7 @@ class Destination:
                 )
         return [*old, *replaced]
 
-    def spare(self, sources: Collection[str], names: Sequence[str]) -> None:
+    def protect(self, sources: Collection[str], names: Sequence[str]) -> None:
         """Refuse to change a file of `sources`, or a link on the way to one."""
         protected = links.places_leading_to(sources) if names else set()
         for path in map(self.path_of, names):
@@ -97,21 +84,22 @@ class Destination:
     def check_space(self, needed: int) -> None:
         free = writing.free_space(self.folder)
         if free is not None and needed > free:
-            kept = " The old checkpoint stays until the new one is complete." * bool(self.old_data)
+            kept = " The old checkpoint stays until the new one is complete."
             raise DestinationError(
                 f"{self} needs {format_size(needed)}, but only {format_size(free)} of disk space "
-                f"is free there.{kept}"
+                f"is free there.{kept if self.old_data else ''}"
             )
 
     def remove(self, names: Sequence[str]) -> None:
-        """Durably, and with the folders that this leaves empty. Never outside the folder."""
-        names = [
-            n for n in filter(links.stays_inside, names) if not links.linked_folder(self.folder, n)
-        ]
+        """Durably remove files, and the folders that this leaves empty. Never outside `folder`."""
+        inside = filter(links.stays_inside, names)
+        names = [name for name in inside if not links.linked_folder(self.folder, name)]
+        if not names:
+            return
         folders = {folder for name in names for folder in links.folders_of(name)}
         for name in names:
             writing.remove(self.path_of(name))
-        for folder in [*sorted(folders, reverse=True), ""] if names else ():
+        for folder in [*sorted(folders, reverse=True), ""]:
             writing.sync_folder(self.path_of(folder))
             if folder:
                 writing.remove_if_empty(self.path_of(folder))
@@ -123,10 +111,11 @@ class Destination:
                 raise DestinationError(f"The file {name!r} would lie outside {self.folder}.")
             if not _is_file_name(name, self.folder):
                 raise DestinationError(f"{self.folder} cannot hold a file named {name!r:.300}.")
-            if files.is_folder(self.path_of(name)):
-                raise DestinationError(
-                    f"{self.path_of(name)} is a folder, but a file must go there."
-                )
+            if files.is_folder(path := self.path_of(name)):
+                raise DestinationError(f"{path} is a folder, but a file must go there.")
+        self._check_folders(names)
+
+    def _check_folders(self, names: Sequence[str]) -> None:
         for inner in sorted({folder for name in names for folder in links.folders_of(name)}):
             if links.is_link(self.path_of(inner)):
                 raise DestinationError(

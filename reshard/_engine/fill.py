@@ -1,11 +1,8 @@
 """Filling a buffer with boxes of tensors."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from functools import lru_cache
 from math import prod
 from operator import itemgetter, mul
 from typing import NamedTuple
@@ -14,27 +11,26 @@ from isal.isal_zlib import crc32
 
 from reshard._core.arithmetic import Tile
 from reshard._core.box import Box, Shape, row_major_strides
-from reshard._core.copies import Copy, Factor
-from reshard._core.dtypes import DType
+from reshard._core.copies import Copy
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import LazyView, Leaf, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
+from reshard._engine.byte_copies import ByteCopy, plan_byte_copy
 from reshard._engine.checksums import StoredChecksums, check_crc
 from reshard._engine.memory import Workspace, new_buffer
 from reshard._engine.threads import run_all
-from reshard._engine.walks import Walk, carry_out, walk_of
-from reshard._kernels.arithmetic import computed
+from reshard._kernels.arithmetic import compute
 from reshard._kernels.arrays import bits_view
 from reshard._storage.reader import MemoryWindow, Reader
 from reshard._storage.remote_reads import CONCURRENT_REQUESTS, NEAR
 
 _SMALL_SPAN = 64 * KIB
-"""A span up to this size is read whole, in one call with its neighbours."""
+"""The size up to which a span is read whole, in one call with its neighbours."""
 _GAP = 4 * KIB
-"""Unwanted bytes up to a page are read through, since the disk delivers them anyway."""
+"""The most unwanted bytes that are read through: a page, which the disk delivers anyway."""
 _TINY = 16 * KIB
-"""Threads that copy smaller spans side by side would only pass the GIL to and fro."""
+"""The size below which threads that copy side by side would only pass the GIL to and fro."""
 _WIDEST_CAST = 4
 
 
@@ -47,12 +43,13 @@ class Region(NamedTuple):
     at: int = 0
 
 
+_Copy = Copy[Leaf]
 # File, first byte, end, tensor name, copy, position and strides in the target.
-_SmallCopy = tuple[str, int, int, str, Copy, int, Shape]
+_SmallCopy = tuple[str, int, int, str, _Copy, int, Shape]
 
 
 class Filler:
-    """Shared by the workers of a job."""
+    """Reads boxes of tensors into buffers. A job's workers share one."""
 
     def __init__(self, reader: Reader, checksums: StoredChecksums) -> None:
         self.reader, self.checksums = reader, checksums
@@ -80,19 +77,19 @@ class Filler:
                         small.append((file, start, start + length, name, copy, position, strides))
                         continue
                     if isinstance(copy.leaf, Tile):
-                        view = self._computed(name, copy.leaf, workspace)
+                        view = self._compute(name, copy.leaf, workspace)
                     else:
                         view = self.view_of(copy.leaf)
                     source = _Source(self, name, view.span, target, workspace)
-                    walk, start = _walk(copy, view, strides), _first_byte(copy, view)
-                    if walk.is_plain and type(view.span.source) is str:
-                        _add_stretch(stretches, _Stretch(source, start, position, walk.extent))
+                    loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
+                    if loops.is_plain and type(view.span.source) is str:
+                        _add_stretch(stretches, _Stretch(source, start, position, loops.extent))
                     else:
-                        source.stream(walk, start, position)
+                        source.stream(loops, start, position)
             for source, start, position, length in stretches:
                 name = source.name
                 source.read_plainly(start, position, length)
-            for run in _runs(small, len(workspace.read), self.gap):
+            for run in _group_neighbours(small, len(workspace.read), self.gap):
                 name = run[0][3]
                 first, last = run[0][1], max(map(itemgetter(2), run))
                 content = workspace.read[: last - first]
@@ -104,8 +101,8 @@ class Filler:
         except (CheckpointError, ConversionError) as error:
             raise type(error)(error.problem.about(name)) from error
 
-    def _computed(self, name: str, tile: Tile, workspace: Workspace) -> View:
-        """A thread keeps its last tile, which the next band often starts in."""
+    def _compute(self, name: str, tile: Tile, workspace: Workspace) -> View:
+        """Compute a tile. A thread keeps its last one, which the next band often starts in."""
         key = tile.whole, tile.region
         if getattr(self._last_tile, "key", None) != key:
             inputs = []
@@ -113,7 +110,7 @@ class Filler:
                 buffer = new_buffer(box.volume * node.dtype.itemsize)
                 self.fill([Region(name, node, box)], buffer, workspace)
                 inputs.append(bits_view(buffer, node.dtype.itemsize, box.shape))
-            self._last_tile.key, self._last_tile.content = key, computed(tile, inputs).tobytes()
+            self._last_tile.key, self._last_tile.content = key, compute(tile, inputs)
         return View(tile.dtype, tile.shape, Span.of(self._last_tile.content))
 
     def view_of(self, leaf: Leaf) -> View:
@@ -125,12 +122,12 @@ class Filler:
         return self._unpacked[leaf]
 
     def fetch_headers(self, tensors: Iterable[Node]) -> None:
-        """From an object store, those of all large chunks at once, not each when it is reached.
+        """Fetch the headers of an object store's large chunks at once, not each when reached.
 
         A thread takes neighbours, so that one request has a chunk's end and the next one's start.
         """
 
-        def fetch(neighbours: list[Leaf]) -> None:
+        def fetch(neighbours: list[LazyView]) -> None:
             for leaf in neighbours:
                 with suppress(CheckpointError):  # It is reported when the chunk is read.
                     self.view_of(leaf)
@@ -138,15 +135,12 @@ class Filler:
         if self.reader.is_remote:
             large = (tensor for tensor in tensors if tensor.nbytes > self._small)
             leaves = {copy.leaf for tensor in large for copy in tensor.copies(tensor.box)}
-            wanted = [
-                leaf
-                for leaf in leaves
-                if isinstance(leaf, LazyView) and isinstance(leaf.span.source, str)
-                if leaf.span.length > self._small
-            ]
+            lazy = (leaf for leaf in leaves if isinstance(leaf, LazyView))
+            stored = (leaf for leaf in lazy if isinstance(leaf.span.source, str))
+            wanted = [leaf for leaf in stored if leaf.span.length > self._small]
             wanted.sort(key=lambda leaf: leaf.span[:2])
             step = len(wanted) // CONCURRENT_REQUESTS + 1
-            runs = (list[Leaf](wanted[at : at + step]) for at in range(0, len(wanted), step))
+            runs = (wanted[at : at + step] for at in range(0, len(wanted), step))
             run_all(runs, fetch, CONCURRENT_REQUESTS)
 
     def is_scattered(self, name: str, tensor: Node, box: Box) -> bool:
@@ -158,12 +152,19 @@ class Filler:
             for copy in tensor.copies(box):
                 # Unpacking an encoded span would decode all of it, which is a worker's job.
                 if isinstance(copy.leaf, View) or isinstance(copy.leaf.span.source, str):
-                    walk = _walk(copy, self.view_of(copy.leaf), strides)
-                    extents[copy.leaf] = max(walk.extent, extents.get(copy.leaf, 0))
-                    wanted += prod(walk.shape) * copy.leaf.dtype.itemsize
+                    loops = _byte_copy(copy, self.view_of(copy.leaf), strides)
+                    extents[copy.leaf] = max(loops.extent, extents.get(copy.leaf, 0))
+                    wanted += prod(loops.shape) * copy.leaf.dtype.itemsize
         except CheckpointError as error:
             raise CheckpointError(error.problem.about(name)) from error
         return sum(extents.values()) > 1.5 * wanted
+
+
+def lay_end_to_end(name: str, tensor: Node, boxes: Iterable[Box], at: int) -> Iterator[Region]:
+    """Lay boxes of a tensor end to end, from byte `at` of a buffer."""
+    for box in boxes:
+        yield Region(name, tensor, box, at)
+        at += box.volume * tensor.dtype.itemsize
 
 
 class _Source(NamedTuple):
@@ -175,13 +176,17 @@ class _Source(NamedTuple):
     target: memoryview
     workspace: Workspace
 
-    def stream(self, walk: Walk, start: int, at: int) -> None:
+    def stream(self, loops: ByteCopy, start: int, at: int) -> None:
         block = self.workspace.read
-        if walk.is_plain:
-            self.read_plainly(start, at, walk.extent)
+        if loops.is_plain:
+            self.read_plainly(start, at, loops.extent)
             return
-        steps, stride, target_stride = walk.shape[0], walk.source_strides[0], walk.target_strides[0]
-        inner = walk.inner
+        steps, stride, target_stride = (
+            loops.shape[0],
+            loops.source_strides[0],
+            loops.target_strides[0],
+        )
+        inner = loops.inner
         run = inner.extent
         if max(run, inner.working_size) > len(block) or _has_gaps(inner, self.filler.gap):
             for step in range(steps):
@@ -190,14 +195,14 @@ class _Source(NamedTuple):
         pitch = run if stride - run > self.filler.gap else stride
         most = min((len(block) - run) // max(pitch, 1) + 1, len(block) // inner.working_size)
         for step in range(0, steps, most):
-            part = walk.with_outer(min(most, steps - step), pitch)
+            part = loops.with_outer(min(most, steps - step), pitch)
             first = start + step * stride
             if pitch == stride:
                 self._read(first, block[: part.extent])
             else:
                 for row in range(part.shape[0]):
                     self._read(first + row * stride, block[row * run : (row + 1) * run])
-            carry_out(part, block, 0, self.target, at + step * target_stride, self.workspace)
+            part.run(block, 0, self.target, at + step * target_stride, self.workspace)
 
     def read_plainly(self, start: int, at: int, length: int) -> None:
         most = len(self.workspace.read) * (2 if self.filler.gap == NEAR else 1)  # Requests cost.
@@ -207,7 +212,7 @@ class _Source(NamedTuple):
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         self.filler.reader.read_into(self.span, offset, buffer)
-        self.filler.checksums.saw(self.name, self.span, offset, buffer)
+        self.filler.checksums.observe(self.name, self.span, offset, buffer)
 
 
 class _Stretch(NamedTuple):
@@ -220,7 +225,7 @@ class _Stretch(NamedTuple):
 
 
 def _add_stretch(stretches: list[_Stretch], new: _Stretch) -> None:
-    """A part that begins or ends inside a row has that row as a box of its own."""
+    """Append or join a stretch. A part that begins or ends in a row has a box for that row."""
     if stretches:
         source, start, at, length = stretches[-1]
         if (new.source.span, new.start, new.at) == (source.span, start + length, at + length):
@@ -230,7 +235,7 @@ def _add_stretch(stretches: list[_Stretch], new: _Stretch) -> None:
 
 
 def _copy_small(
-    copy: Copy, content: memoryview, target: memoryview, at: int, strides: Shape, space: Workspace
+    copy: _Copy, content: memoryview, target: memoryview, at: int, strides: Shape, space: Workspace
 ) -> None:
     """Carry out a copy whose leaf's whole span is in `content`."""
     view = copy.leaf
@@ -242,29 +247,16 @@ def _copy_small(
     assert isinstance(view, View)
     if view.span.crc is not None:
         check_crc(view.span, crc32(content))
-    walk, size = _small_walk(copy.factors, view.strides, strides, view.dtype, copy.casts)
+    loops = plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
     start = _first_byte(copy, view) if any(copy.source) else view.offset
-    if size:
-        target[at : at + size] = content[start : start + size]
+    if loops.is_plain:
+        target[at : at + loops.extent] = content[start : start + loops.extent]
     else:
-        carry_out(walk, content, start, target, at, space)
+        loops.run(content, start, target, at, space)
 
 
-@lru_cache(maxsize=4096)
-def _small_walk(
-    factors: tuple[Factor, ...],
-    source: Shape,
-    target: Shape,
-    dtype: DType,
-    casts: tuple[DType, ...],
-) -> tuple[Walk, int]:
-    """With its number of bytes if it is plain, and else 0."""
-    walk = walk_of(factors, source, target, (dtype, *casts))
-    return walk, walk.extent * walk.is_plain
-
-
-def _runs(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_SmallCopy]]:
-    """Groups of copies whose spans are neighbours in one file and fit in `most` bytes."""
+def _group_neighbours(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_SmallCopy]]:
+    """Group the copies whose spans are neighbours in one file and fit in `most` bytes."""
     copies.sort(key=itemgetter(0, 1))
     first, file, begin, end = 0, "", 0, 0
     for index, copy in enumerate(copies):
@@ -277,18 +269,18 @@ def _runs(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_Small
         yield copies[first:]
 
 
-def _walk(copy: Copy, view: View, strides: Shape) -> Walk:
-    return walk_of(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
+def _byte_copy(copy: _Copy, view: View, strides: Shape) -> ByteCopy:
+    return plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
 
 
-def _first_byte(copy: Copy, view: View) -> int:
+def _first_byte(copy: _Copy, view: View) -> int:
     first: int = view.offset + sum(map(mul, copy.source, view.strides))
     return first
 
 
-def _has_gaps(walk: Walk, gap: int) -> bool:
-    while walk.shape:
-        stride, walk = walk.source_strides[0], walk.inner
-        if stride - walk.extent > gap:
+def _has_gaps(loops: ByteCopy, gap: int) -> bool:
+    while loops.shape:
+        stride, loops = loops.source_strides[0], loops.inner
+        if stride - loops.extent > gap:
             return True
     return False

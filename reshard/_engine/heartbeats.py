@@ -1,7 +1,7 @@
 """Processes that share only a folder tell each other that they are alive, and how far they are.
 
-A beacon is a file whose name changes at each beat, so one listing shows all of them, and one that
-a killed process left behind is known by standing still.
+A heartbeat is a file whose name changes at each beat, so one listing shows all of them, and one
+that a killed process left behind is known by standing still.
 """
 
 import os
@@ -21,24 +21,24 @@ HOLDER = "holder-"
 _LEASE_SECONDS = 6.0
 
 
-class Signal(NamedTuple):
+class Beat(NamedTuple):
     sender: str
-    beat: int
+    number: int
     state: str
 
     @property
     def name(self) -> str:
-        return f"{self.sender}.{self.beat}.{self.state}"
+        return f"{self.sender}.{self.number}.{self.state}"
 
 
-def signals_in(folder: str) -> dict[str, Signal]:
-    """The latest of each sender."""
+def latest_beats(folder: str) -> dict[str, Beat]:
+    """Read the latest beat of each sender."""
     parts = (name.split(".") for name in files.names_in(folder))
-    found = [Signal(p[0], int(p[1]), p[2]) for p in parts if len(p) == 3 and p[1].isdecimal()]
-    return {signal.sender: signal for signal in sorted(found)}
+    found = [Beat(p[0], int(p[1]), p[2]) for p in parts if len(p) == 3 and p[1].isdecimal()]
+    return {beat.sender: beat for beat in sorted(found)}
 
 
-class Beacon:
+class Heartbeat:
     def __init__(
         self,
         folder: str,
@@ -47,38 +47,37 @@ class Beacon:
         pause: float,
         on_beat: Callable[[], object] = lambda: None,
     ) -> None:
-        self._folder, self._signal = folder, Signal(sender, 0, state)
+        self._folder, self._latest = folder, Beat(sender, 0, state)
         self._lock, self._ended = threading.Lock(), threading.Event()
         writing.make_folder(folder)
-        self.say(state)
-        self._thread = threading.Thread(target=self._beat, args=(pause, on_beat), daemon=True)
+        self.send(state)
+        self._thread = threading.Thread(
+            target=self._keep_beating, args=(pause, on_beat), daemon=True
+        )
         self._thread.start()
 
-    def say(self, state: str | None = None, text: str = "") -> None:
+    def send(self, state: str | None = None, text: str = "") -> None:
         with self._lock:
-            old = self._signal
-            self._signal = Signal(old.sender, old.beat + 1, state or old.state)
-            writing.put(
-                files.join(self._folder, self._signal.name),
-                text.encode(errors="replace"),
-                is_durable=False,
-            )
+            old = self._latest
+            self._latest = Beat(old.sender, old.number + 1, state or old.state)
+            path = files.join(self._folder, self._latest.name)
+            writing.put(path, text.encode(errors="replace"), is_durable=False)
             writing.remove(files.join(self._folder, old.name))
 
     def end(self, state: str | None = None, text: str = "") -> None:
-        """With no last state, the file goes."""
+        """Stop beating. With no last state, the file goes."""
         self._ended.set()
         self._thread.join()
         with suppress(Error):
             if state is None:
-                writing.remove(files.join(self._folder, self._signal.name))
+                writing.remove(files.join(self._folder, self._latest.name))
             else:
-                self.say(state, text)
+                self.send(state, text)
 
-    def _beat(self, pause: float, on_beat: Callable[[], object]) -> None:
+    def _keep_beating(self, pause: float, on_beat: Callable[[], object]) -> None:
         while not self._ended.wait(pause):
             with suppress(Error):  # The others notice a silence that lasts.
-                self.say()
+                self.send()
                 on_beat()
 
 
@@ -119,7 +118,7 @@ def exclusive(folder: str, what: str, waits: bool = False) -> Iterator[Lease]:
 
 @contextmanager
 def _locked(folder: str, what: str, waits: bool) -> Iterator[None]:
-    """With flock or, where there is none, with a beacon."""
+    """Lock `folder` with flock or, where there is none, with a heartbeat."""
     with writing.flocked(files.join(folder, "lock"), waits) as is_held:
         if is_held is False:
             raise _busy(what)
@@ -129,13 +128,13 @@ def _locked(folder: str, what: str, waits: bool) -> Iterator[None]:
         leases = files.join(folder, "leases")
         sender = f"{_host()}-{os.getpid()}-{os.urandom(6).hex()}"
         while True:
-            beacon = Beacon(leases, sender, "holds", 2 * BEAT_SECONDS)
+            heartbeat = Heartbeat(leases, sender, "holds", 2 * BEAT_SECONDS)
             try:
                 if not _has_living_rival(leases, sender):
                     yield
                     return
             finally:
-                beacon.end()
+                heartbeat.end()
                 writing.remove_if_empty(leases)
             if not waits:
                 raise _busy(what)
@@ -143,16 +142,16 @@ def _locked(folder: str, what: str, waits: bool) -> Iterator[None]:
 
 
 def _has_living_rival(folder: str, own: str) -> bool:
-    rivals = {sender: signal for sender, signal in signals_in(folder).items() if sender != own}
+    rivals = {sender: beat for sender, beat in latest_beats(folder).items() if sender != own}
     deadline = time.monotonic() + _LEASE_SECONDS
     watched = {sender for sender in rivals if not _is_known_dead(sender)}
     while watched and time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS)
-        now = signals_in(folder)
+        now = latest_beats(folder)
         if any(now.get(sender, rivals[sender]) != rivals[sender] for sender in watched):
             return True
-    for signal in rivals.values():
-        writing.remove(files.join(folder, signal.name))
+    for beat in rivals.values():
+        writing.remove(files.join(folder, beat.name))
     return False
 
 
@@ -171,7 +170,7 @@ def _is_known_dead(sender: str) -> bool:
 
 
 def _host() -> str:
-    """Containers on one host may have the same name, but not the same process ids."""
+    """Identify the host and its process ids, which containers of one name do not share."""
     space = files.link_target("/proc/self/ns/pid")
     return f"{crc32(f'{socket.gethostname()} {space}'.encode()):08x}"
 

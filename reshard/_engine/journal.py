@@ -18,7 +18,7 @@ VERSION = 2
 _LONGEST = 1 << 30
 
 
-class Witness(NamedTuple):
+class SyncedRange(NamedTuple):
     """A range of an unfinished file that was written and synced, and will not change."""
 
     offset: int
@@ -30,24 +30,26 @@ class Witness(NamedTuple):
 
 
 class Partial(NamedTuple):
+    """How far a batch of files has come."""
+
     files: Sequence[int]
     mark: Mark
     written: int
-    witnesses: Sequence[Witness] = ()
-    """One for each file."""
+    ranges: Sequence[SyncedRange] = ()
+    """A range of each file, by which it is recognized."""
 
 
 class Record(NamedTuple):
     done: Mapping[int, Seal] = {}
     partial: Partial | None = None
     unchecked: Sequence[Sequence[Any]] = ()
-    """From `StoredChecksums.remembered`."""
+    """The stored CRCs that are still to be checked, from `StoredChecksums.snapshot`."""
     claimed: Sequence[str] = ()
     """Files that are written under their final names, in order."""
     claimed_as: Mapping[str, tuple[int, int]] = {}
     """The number and the size of each. Version 1 has those of the last alone."""
     is_publishing: bool = False
-    """Only in version 1, which does not say what was being published."""
+    """Whether a version 1 run had begun to publish. It does not say what."""
 
 
 class Journal:
@@ -75,14 +77,13 @@ def records_in(folder: str) -> list[Record]:
 
 
 def records_by_path(folder: str) -> dict[str, Record]:
-    paths = (
-        files.join(folder, name)
-        for name in files.names_in(folder)
-        if name.endswith(".record") and not name.startswith(publications.PREFIX)
-    )
-    return {
-        path: found for path in paths if (found := _parsed(files.small_content(path, _LONGEST)))
-    }
+    records = {}
+    for name in files.names_in(folder):
+        if name.endswith(".record") and not name.startswith(publications.PREFIX):
+            path = files.join(folder, name)
+            if record := _parse(files.small_content(path, _LONGEST)):
+                records[path] = record
+    return records
 
 
 def withdraw(paths: Sequence[str]) -> None:
@@ -94,33 +95,30 @@ def withdraw(paths: Sequence[str]) -> None:
 
 
 def release_claims(folder: str) -> None:
-    """Before the other records go, or a rerun would write over a finished checkpoint."""
+    """Remove the claims. If they outlived the rest, a rerun would overwrite a finished result."""
     withdraw([path for path, record in records_by_path(folder).items() if record.claimed])
 
 
-def _parsed(content: bytes) -> Record | None:
+def _parse(content: bytes) -> Record | None:
     try:
         fields = json.loads(content)
         version = fields.pop("version")
         if version == 1:
-            return _migrated(fields)
+            return _migrate(fields)
         if version != VERSION:
             return None
         done = {int(number): Seal(*seal) for number, seal in fields["done"].items()}
         partial = None
         if fields["partial"]:
-            numbers, mark, written, witnesses = fields["partial"]
-            partial = Partial(numbers, Mark(*mark), written, [Witness(*w) for w in witnesses])
+            numbers, mark, written, ranges = fields["partial"]
+            partial = Partial(numbers, Mark(*mark), written, [SyncedRange(*r) for r in ranges])
         return Record(**{**fields, "done": done, "partial": partial})
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
 
 
-def _migrated(fields: Mapping[str, Any]) -> Record:
-    """Version 1 cannot prove its files, so all that counts is what it left in the destination."""
+def _migrate(fields: Mapping[str, Any]) -> Record:
+    """Keep only what version 1 left in the destination, since it cannot prove its files."""
     claimed = fields["claimed"]
-    return Record(
-        claimed=claimed,
-        claimed_as={claimed[-1]: fields["last_claimed"]} if claimed else {},
-        is_publishing=fields["is_publishing"],
-    )
+    claimed_as = {claimed[-1]: fields["last_claimed"]} if claimed else {}
+    return Record(claimed=claimed, claimed_as=claimed_as, is_publishing=fields["is_publishing"])

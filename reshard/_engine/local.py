@@ -1,6 +1,7 @@
 """The engine's buffers and threads in one process, and reading tensors through them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from xxhash import xxh3_128
 
@@ -8,11 +9,17 @@ from reshard._core.box import Box
 from reshard._core.graph import Node
 from reshard._core.spans import Span
 from reshard._engine.checksums import StoredChecksums
-from reshard._engine.fill import Filler, Region
+from reshard._engine.fill import Filler, Region, lay_end_to_end
 from reshard._engine.memory import ALIGNMENT, Pool
 from reshard._engine.plan import band_boxes
 from reshard._engine.threads import default_workers, run_all
 from reshard._storage.reader import Reader
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Advance = Callable[[int], object]
+"""A callback for each count of bytes that is done, from any thread. It may raise to stop."""
 
 _REMOTE_WORKERS = 16
 
@@ -26,7 +33,7 @@ class Engine:
         upload_part: int | None = None,
         checks_begun: bool = False,
     ) -> None:
-        """`upload_part` is the least part of an upload, if the output goes to an object store."""
+        """Split the memory. `upload_part` is the least part of an upload, if there is one."""
         is_remote = reader.is_remote or upload_part is not None
         workers = workers or (_REMOTE_WORKERS if is_remote else default_workers())
         self.reader, self.checksums = reader, StoredChecksums(checks_begun)
@@ -36,21 +43,17 @@ class Engine:
     def read_into(self, name: str, tensor: Node, target: memoryview) -> None:
         """Fill `target` with the tensor's row-major bytes."""
 
-        def regions() -> Iterator[Region]:
-            at = 0
-            for box in self.bands(name, tensor):
-                yield Region(name, tensor, box, at)
-                at += box.volume * tensor.dtype.itemsize
-
         def fill(region: Region) -> None:
             with self.pool.workspace() as workspace:
                 self.filler.fill([region], target, workspace)
 
-        run_all(regions(), fill, self.pool.workers if tensor.nbytes > self.pool.band else 1)
+        boxes = band_boxes(name, tensor, tensor.box, self.pool, self.filler.is_scattered)
+        regions = lay_end_to_end(name, tensor, boxes, 0)
+        run_all(regions, fill, self.pool.workers if tensor.nbytes > self.pool.band else 1)
         self.finish_checksums()
 
     def stream(self, name: str, tensor: Node) -> Iterator[tuple[Box, memoryview]]:
-        """The tensor's bands in row-major order. Each is valid until the next is asked for.
+        """Yield the tensor's bands in row-major order. Each is valid until the next is asked for.
 
         A stream holds one worker's buffers, so at most `pool.workers` can be under way at once.
         """
@@ -59,50 +62,43 @@ class Engine:
     def stream_together(
         self, name: str, tensors: Sequence[Node]
     ) -> Iterator[tuple[Box, list[memoryview]]]:
-        """The same bands of several tensors of one shape."""
+        """Yield the same bands of several tensors of one shape."""
         box, itemsize = tensors[0].box, max(tensor.dtype.itemsize for tensor in tensors)
         room = self.pool.band
         first = next(box.bands(max(room // len(tensors) // itemsize, 1)))
-        if first != box and any(
-            self.filler.is_scattered(name, tensor, first) for tensor in tensors
-        ):
+        if first != box and any(self.filler.is_scattered(name, t, first) for t in tensors):
             room = self.pool.wide_band
         step = room // len(tensors) // ALIGNMENT * ALIGNMENT
         with self.pool.workspace() as workspace:
             for band in box.bands(step // itemsize):
-                regions = [
-                    Region(name, tensor, band, at * step) for at, tensor in enumerate(tensors)
-                ]
+                regions = [Region(name, t, band, n * step) for n, t in enumerate(tensors)]
                 self.filler.fill(regions, workspace.band, workspace)
-                yield (
-                    band,
-                    [
-                        workspace.band[r.at : r.at + band.volume * r.tensor.dtype.itemsize]
-                        for r in regions
-                    ],
-                )
+                sizes = [(at, band.volume * tensor.dtype.itemsize) for _, tensor, _, at in regions]
+                yield band, [workspace.band[at : at + size] for at, size in sizes]
             for span in self.checksums.unfinished():
                 self.checksums.finish(span, self.reader, workspace.read)
 
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Call `function` for each item on the workers, and return the results in order."""
+        found: dict[int, Result] = {}
+        numbers = range(len(items))
+        run_all(numbers, lambda n: found.update({n: function(items[n])}), self.pool.workers)
+        return [found[number] for number in numbers]
+
     def digests(self, tensors: Sequence[tuple[str, Node]]) -> list[str]:
-        """The xxh3-128 of each named tensor's row-major bytes."""
-        found = [""] * len(tensors)
+        """Return the xxh3-128 of each named tensor's row-major bytes."""
 
-        def digest(number: int) -> None:
+        def digest(named: tuple[str, Node]) -> str:
             hasher = xxh3_128()
-            for _, band in self.stream(*tensors[number]):
+            for _, band in self.stream(*named):
                 hasher.update(band)
-            found[number] = hasher.hexdigest()
+            return hasher.hexdigest()
 
-        run_all(range(len(tensors)), digest, self.pool.workers)
-        return found
+        return self.map(digest, tensors)
 
-    def bands(self, name: str, tensor: Node) -> Iterator[Box]:
-        return band_boxes(name, tensor, tensor.box, self.pool, self.filler.is_scattered)
-
-    def finish_checksums(self, everything: bool = False) -> None:
+    def finish_checksums(self) -> None:
         def finish(span: Span) -> None:
             with self.pool.workspace() as workspace:
                 self.checksums.finish(span, self.reader, workspace.read)
 
-        run_all(self.checksums.unfinished(everything), finish, self.pool.workers)
+        run_all(self.checksums.unfinished(), finish, self.pool.workers)

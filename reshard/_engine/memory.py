@@ -14,8 +14,8 @@ ALIGNMENT = 16
 _BAND, _PART = 4 * MIB, 8 * MIB
 _BLOCK = MIB  # Fits a core's own cache, where a block is read, checked and copied.
 _BLOCKS = 4
-_LEAST_SHARE = 2 * _BLOCKS * ALIGNMENT
-_MOST_SHARE = GIB
+_LEAST_PER_WORKER = 2 * _BLOCKS * ALIGNMENT
+_MOST_PER_WORKER = GIB
 _MOST_WORKERS = 1024
 
 
@@ -35,17 +35,17 @@ class Pool:
     def __init__(
         self, max_memory: int, workers: int, is_remote: bool = False, least_band: int = 0
     ) -> None:
-        """For an object store, requests are larger, and each is copied once on its way."""
-        if max_memory < _LEAST_SHARE:
-            raise UsageError(f"--max-memory must be at least {_LEAST_SHARE} bytes.")
+        """Size the buffers. For an object store, requests are larger, and each is copied once."""
+        if max_memory < _LEAST_PER_WORKER:
+            raise UsageError(f"--max-memory must be at least {_LEAST_PER_WORKER} bytes.")
         band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
-        workers = min(workers, _MOST_WORKERS)
-        self.workers = max(min(workers, max_memory // (3 * band if is_remote else _LEAST_SHARE)), 1)
-        share = min(max_memory // self.workers, max(_MOST_SHARE, 3 * band))
-        self.block = _aligned_down(min(block, share // (2 * _BLOCKS)))
-        self.wide_band = _aligned_down(share - _BLOCKS * self.block)
+        affordable = max_memory // (3 * band if is_remote else _LEAST_PER_WORKER)
+        self.workers = max(min(workers, _MOST_WORKERS, affordable), 1)
+        each = min(max_memory // self.workers, max(_MOST_PER_WORKER, 3 * band))
+        self.block = _aligned_down(min(block, each // (2 * _BLOCKS)))
+        self.wide_band = _aligned_down(each - _BLOCKS * self.block)
         if is_remote:
-            self.wide_band = min(self.wide_band, _aligned_down(share // 2))
+            self.wide_band = min(self.wide_band, _aligned_down(each // 2))
         self.band = min(aligned(band), self.wide_band)
         self._idle: queue.LifoQueue[Workspace | None] = queue.LifoQueue()
         for _ in range(self.workers):

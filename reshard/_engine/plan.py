@@ -1,7 +1,5 @@
 """From output files to tasks: bands that are read once and written wherever they belong."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -52,10 +50,10 @@ class Task(NamedTuple):
     end: Mark
 
 
-def tasks_for(
+def plan_tasks(
     files: Sequence[OutputFile], pool: Pool, is_scattered: IsScattered, start: Mark
 ) -> Iterator[Task]:
-    """Small bands share a task, and with it their system calls."""
+    """Yield the tasks from `start` on. Small bands share one, and with it their system calls."""
     bands: list[Band] = []
     size = slots = 0
     reached = 0, 0
@@ -75,7 +73,7 @@ def tasks_for(
 
 
 def written_before(files: Sequence[OutputFile], mark: Mark) -> Iterator[tuple[Slot, int]]:
-    """Each slot that the work up to `mark` has reached, and how many of its elements."""
+    """Yield each slot that the work up to `mark` has reached, and how many of its elements."""
     for number, (_, bounds, slots) in enumerate(islice(_groups(files), mark.group + 1)):
         boxes = list(bounds.runs(0, mark.elements)) if number == mark.group else None
         for slot in slots:
@@ -88,7 +86,7 @@ def written_before(files: Sequence[OutputFile], mark: Mark) -> Iterator[tuple[Sl
 def band_boxes(
     name: str, tensor: Node, box: Box, pool: Pool, is_scattered: IsScattered
 ) -> Iterator[Box]:
-    """Row-major bands of `box`.
+    """Cut `box` into row-major bands.
 
     Each band of a transposed tensor touches all of its source, so those are as few as can be.
     """
@@ -99,7 +97,7 @@ def band_boxes(
     return box.bands(narrow)
 
 
-def slots_of(number: int, file: OutputFile) -> Iterator[Slot]:
+def _slots_of(number: int, file: OutputFile) -> Iterator[Slot]:
     position = len(file.header)
     for payload in file.payloads:
         tensor = payload.tensor
@@ -109,10 +107,10 @@ def slots_of(number: int, file: OutputFile) -> Iterator[Slot]:
 
 
 def _groups(files: Sequence[OutputFile]) -> Iterator[tuple[Node, Box, list[Slot]]]:
-    """Slots that are slices of one tensor, so that cutting it by columns reads it once."""
+    """Group the slots that are slices of one tensor, so that a cut by columns reads it once."""
     groups: dict[Node, list[Slot]] = {}
     for number, file in enumerate(files):
-        for slot in slots_of(number, file):
+        for slot in _slots_of(number, file):
             tensor = slot.payload.tensor
             if 0 in tensor.shape:
                 yield tensor, slot.region, [slot]
@@ -131,7 +129,7 @@ def _groups(files: Sequence[OutputFile]) -> Iterator[tuple[Node, Box, list[Slot]
 def _bands(
     tensor: Node, bounds: Box, slots: list[Slot], pool: Pool, is_scattered: IsScattered, done: int
 ) -> Iterator[tuple[Band, int | None]]:
-    """Each with the number of elements up to its end; None for the last."""
+    """Yield each band with the number of elements up to its end, or None for the last."""
     total = bounds.volume
     if not done and total * tensor.dtype.itemsize <= pool.band:
         yield Band(tensor, bounds, [(slot, slot.region) for slot in slots]), None

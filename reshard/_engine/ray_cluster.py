@@ -13,7 +13,7 @@ from reshard._core.grouping import groups_reaching
 from reshard._core.sizes import GIB
 from reshard._engine.assignments import Assignment, produce
 from reshard._engine.journal import records_in
-from reshard._engine.positioned import Advance
+from reshard._engine.local import Advance
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -28,14 +28,13 @@ class Cluster:
         self._ray, self._reader = ray, reader
         self.bytes_read = 0
 
-    def produce(self, share: Assignment, advance: Advance) -> None:
+    def produce(self, assignment: Assignment, advance: Advance) -> None:
         ray = self._ray
         task = ray.remote(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")(_run)
         cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         known = ray.put((self._reader.sources.seen, self._reader.sources.sampled_content()))
-        pending = [
-            task.remote(share.part(group), os.getcwd(), known) for group in _groups(share, cores)
-        ]
+        parts = map(assignment.part, _groups(assignment, cores))
+        pending = [task.remote(part, os.getcwd(), known) for part in parts]
         try:
             while pending:
                 [ready], pending = ray.wait(pending)
@@ -57,7 +56,7 @@ class Cluster:
 
 @contextmanager
 def ray_cluster(reader: Reader) -> Iterator[Cluster]:
-    """The one that this process has joined, the one that RAY_ADDRESS names, or a local one."""
+    """Use the cluster that this process has joined, the one at RAY_ADDRESS, or a local one."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":  # On any system, this keeps the cluster on the loopback address.
@@ -92,43 +91,41 @@ def _connect(ray: Any, address: str) -> None:
         raise DestinationError(f"Cannot join the Ray cluster at {address}: {cause}") from cause
 
 
-def _groups(share: Assignment, cores: int) -> Iterator[list[int]]:
-    """Neighbours, which are often cut from the same tensors and so are read together."""
-    records = records_in(share.journal)
-    is_settled = not share.verify and not any(record.unchecked for record in records)
-    done = share.done(records) if is_settled else set()
-    sizes = {number: file.size for number, (file, _) in share.outputs.items() if number not in done}
+def _groups(assignment: Assignment, cores: int) -> Iterator[list[int]]:
+    """Group neighbouring files, which are often cut from the same tensors and so read together."""
+    records = records_in(assignment.journal)
+    is_settled = not assignment.settings.verify and not any(record.unchecked for record in records)
+    done = assignment.done(records) if is_settled else set()
+    sizes = {number: size for number, size in assignment.sizes.items() if number not in done}
     size = min(sum(sizes.values()) / (_TASKS_FOR_EACH_CORE * cores), _LARGEST_GROUP)
     return groups_reaching(size, sizes, sizes.__getitem__)
 
 
 def _run(
-    share: Assignment, folder: str, source: tuple[Mapping[str, files.Info], str]
+    assignment: Assignment, folder: str, source: tuple[Mapping[str, files.Info], str]
 ) -> tuple[int, int] | Error:
-    """Returns the bytes read and written."""
+    """Produce files in a Ray worker, and return the bytes read and written."""
     counts: list[int] = []
     seen, samples = source
+    journal, settings = assignment.journal, assignment.settings
     try:
-        if not all(os.path.isabs(path) or files.is_url(path) for path in (*seen, share.journal)):
+        if not all(os.path.isabs(path) or files.is_url(path) for path in (*seen, journal)):
             with files.explained("work in", folder, DestinationError):
                 os.chdir(folder)
-        if not files.is_url(share.journal) and not files.is_folder(share.journal):
-            raise DestinationError(
-                f"A Ray worker does not see {share.journal}. All must share DST."
-            )
+        if not files.is_url(journal) and not files.is_folder(journal):
+            raise DestinationError(f"A Ray worker does not see {journal}. All must share DST.")
         with Reader() as reader, collector_paused():
             _require_same_source(reader, seen, samples)
-            threads = share.workers or (
-                None if reader.is_remote or share.is_sequential else _THREADS
-            )
-            produce(share._replace(workers=threads), reader, counts.append)
+            if not (settings.workers or reader.is_remote or assignment.is_sequential):
+                assignment = assignment._replace(settings=settings._replace(workers=_THREADS))
+            produce(assignment, reader, counts.append)
             return reader.bytes_read, sum(counts)
     except Error as error:
         return error
 
 
 def _require_same_source(reader: Reader, seen: Mapping[str, files.Info], samples: str) -> None:
-    """By what is alike on all machines, since each may have its own mount or its own copy."""
+    """Compare by what is alike on all machines, since each may have its own mount or copy."""
     reader.sources.seen |= {path: found for path, found in seen.items() if files.is_url(path)}
     has_sizes = all(files.is_url(p) or reader.size_of(p) == found.size for p, found in seen.items())
     if not has_sizes or reader.sources.sampled_content() != samples:

@@ -10,12 +10,12 @@ from reshard._engine.journal import Record, records_by_path, records_in
 from reshard._storage import files, links, publications
 
 _NAME = re.compile(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
-HEIR = "heir"
+SWITCHED_MARKER = "heir"
 """A file in the folder of a run that has cleared away another's unfinished publication."""
 
 
 class Run(NamedTuple):
-    """Its name is never used twice, so a job cannot take a later one's files for its own."""
+    """A working folder. No name is used twice, so a job cannot take a later one's files."""
 
     folder: str
     fingerprint: str
@@ -36,13 +36,13 @@ def runs_in(root: str) -> list[Run]:
 def leftovers(
     run: Run, destination: str, fingerprint: str, outputs: Sequence[OutputFile]
 ) -> list[str]:
-    """The files in `destination` that are `run`'s to remove, those that commit last.
+    """List the files in `destination` that are `run`'s to remove, those that commit last.
 
     A checkpoint that is complete is the user's, unless it is the result of this very command,
     which has `fingerprint` and writes `outputs`.
     """
     is_same_job = run.fingerprint == fingerprint
-    names = _claimed(records_in(run.folder), destination, is_same_job)
+    names = _claimed_files(records_in(run.folder), destination, is_same_job)
     if run.source is None:
         names += _moved_in_by_version_1(run, destination, outputs)
     if progress := publications.progress_of(run.folder, destination):
@@ -56,7 +56,7 @@ def leftovers(
 
 def has_switched(run: Run, destination: str, fingerprint: str) -> bool:
     """Whether the checkpoint that `run` was to replace is gone, or nothing but `leftovers`."""
-    if files.exists(files.join(run.folder, HEIR)):
+    if files.exists(files.join(run.folder, SWITCHED_MARKER)):
         return True
     progress = publications.progress_of(run.folder, destination)
     if progress is None or not progress.has_begun:
@@ -64,42 +64,42 @@ def has_switched(run: Run, destination: str, fingerprint: str) -> bool:
     return run.fingerprint == fingerprint or not progress.is_all_in
 
 
-def _claimed(records: Sequence[Record], destination: str, is_same_job: bool) -> list[str]:
-    """Where there is no rename. Something else may have been put there since the run stopped."""
+def _claimed_files(records: Sequence[Record], destination: str, is_same_job: bool) -> list[str]:
+    """List a run's files where there is no rename, less any that have been replaced since."""
     claim = next((record for record in records if record.claimed), None)
     if claim is None:
         return []
-
-    def is_recorded(name: str) -> bool | None:
-        """None if no record says what the file holds."""
-        number, _ = claim.claimed_as[name]
-        seals = [record.done[number] for record in records if number in record.done]
-        return any(seal.fits(files.join(destination, name)) for seal in seals) if seals else None
 
     def may_be_own(name: str) -> bool:
         path = files.join(destination, name)
         found = files.file_size(path)
         if found is None or name not in claim.claimed_as:
             return True
-        size = claim.claimed_as[name][1]
+        number, size = claim.claimed_as[name]
         if found < size:
             return not files.is_url(path)  # An object appears whole.
-        return found == size and is_recorded(name) is not False
+        return found == size and _is_recorded(records, number, path) is not False
 
     last = claim.claimed[-1]
     path = files.join(destination, last)
     found = files.file_size(path)
-    is_complete = found is not None and (found >= claim.claimed_as[last][1] or files.is_url(path))
-    if is_complete:
+    if found is not None and (found >= claim.claimed_as[last][1] or files.is_url(path)):
         # On a mount, a file that was never synced may have its size without its bytes.
-        is_own = is_recorded(last) if files.is_url(path) else may_be_own(last)
+        number, _ = claim.claimed_as[last]
+        is_own = _is_recorded(records, number, path) if files.is_url(path) else may_be_own(last)
         if not (is_same_job and is_own):
             return []
     return list(filter(may_be_own, claim.claimed))
 
 
+def _is_recorded(records: Sequence[Record], number: int, path: str) -> bool | None:
+    """Whether a file holds what a record says. None if no record says."""
+    seals = [record.done[number] for record in records if number in record.done]
+    return any(seal.fits(path) for seal in seals) if seals else None
+
+
 def _moved_in_by_version_1(run: Run, destination: str, outputs: Sequence[OutputFile]) -> list[str]:
-    """Its record names no file. So it counts only if every file is one that this job writes."""
+    """List what it moved in, if all its files are this job's, since its record names none."""
     record = next((p for p, r in records_by_path(run.folder).items() if r.is_publishing), None)
     announced = record and files.info(record)
     if not announced:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
+from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, ConversionError, Problem
 from reshard._core.graph import Node
 from reshard._core.grouping import groups_within
 from reshard._engine.fill import Region
-from reshard._engine.local import Engine
+from reshard._engine.local import Advance, Engine
 from reshard._engine.memory import aligned
-from reshard._engine.positioned import Advance
 from reshard._engine.threads import run_all
-from reshard._kernels.arrays import bits_view, numpy_dtype
+from reshard._kernels.arrays import Array, bits_view, numpy_dtype
 from reshard._kernels.casts import HAVE_SPECIAL_VALUES, has_special_values
 
 _COMPARED_AT_ONCE = 1 << 15
@@ -33,13 +33,13 @@ class Difference(NamedTuple):
     largest: float
 
 
-def examine(
+def scan(
     engine: Engine, tensors: Sequence[tuple[str, Node]], advance: Advance
 ) -> dict[Node, Finding]:
-    """Damage to one tensor does not stop the others. A node that occurs twice is read once."""
+    """Read and digest each node once. Damage to one does not stop the others."""
     findings: dict[Node, Finding] = {}
 
-    def look_at(tensor: Node, bands: Iterable[memoryview]) -> None:
+    def digest(tensor: Node, bands: Iterable[memoryview]) -> None:
         hasher, is_special, dtype = xxh3_128(), False, tensor.dtype
         for band in bands:
             hasher.update(band)
@@ -54,11 +54,11 @@ def examine(
             with suppress(CheckpointError, ConversionError), engine.pool.workspace() as workspace:
                 engine.filler.fill(batch, workspace.band, workspace)
                 for _, tensor, _, at in batch:
-                    look_at(tensor, [workspace.band[at : at + tensor.nbytes]])
+                    digest(tensor, [workspace.band[at : at + tensor.nbytes]])
                 return
         for name, tensor, _, _ in batch:  # One by one, so that damage is known by its tensor.
             try:
-                look_at(tensor, (band for _, band in engine.stream(name, tensor)))
+                digest(tensor, (band for _, band in engine.stream(name, tensor)))
             except (CheckpointError, ConversionError) as error:
                 findings[tensor] = Finding(None, error.problem)
 
@@ -69,13 +69,13 @@ def examine(
 
 
 def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:
-    """Small tensors share a band, and with it their reads."""
+    """Pack small tensors into one band, so that they share their reads."""
     for group in groups_within(room, names, lambda tensor: aligned(tensor.nbytes)):
         starts = accumulate((aligned(tensor.nbytes) for tensor in group), initial=0)
         yield [Region(names[t], t, t.box, at) for t, at in zip(group, starts, strict=False)]
 
 
-def remaining_checksums(engine: Engine) -> list[str]:
+def check_remaining_crcs(engine: Engine) -> list[str]:
     """Check every stored CRC of which any byte was read, and return the problems."""
     problems = []
     with engine.pool.workspace() as workspace:
@@ -88,22 +88,15 @@ def remaining_checksums(engine: Engine) -> list[str]:
 
 
 def difference(engine: Engine, name: str, one: Node, other: Node) -> Difference:
-    """Of two tensors of one shape. Within one dtype, elements differ if their bits do."""
+    """Compare two tensors of one shape. Within one dtype, elements differ if their bits do."""
     elements, largest = 0, 0.0
     for box, bands in engine.stream_together(name, (one, other)):
-        bits = [
-            bits_view(b, t.dtype.itemsize, (box.volume,))
-            for b, t in zip(bands, (one, other), strict=True)
-        ]
+        bits = bits_view(bands[0], one.dtype.itemsize, (box.volume,))
+        other_bits = bits_view(bands[1], other.dtype.itemsize, (box.volume,))
         for start in range(0, box.volume, _COMPARED_AT_ONCE):
-            parts = [side[start : start + _COMPARED_AT_ONCE] for side in bits]
+            parts = [side[start : start + _COMPARED_AT_ONCE] for side in (bits, other_bits)]
+            first, second = _as_numbers(parts[0], one.dtype), _as_numbers(parts[1], other.dtype)
             with np.errstate(all="ignore"):
-                first, second = (
-                    part
-                    if "x2" in t.dtype.name or t.dtype.name == "complex32"
-                    else part.view(numpy_dtype(t.dtype))
-                    for part, t in zip(parts, (one, other), strict=True)
-                )
                 wide = np.complex128 if "c" in (first.dtype.kind, second.dtype.kind) else np.float64
                 gaps = np.abs(first.astype(wide) - second.astype(wide))
                 differs = parts[0] != parts[1] if one.dtype == other.dtype else gaps > 0
@@ -111,3 +104,8 @@ def difference(engine: Engine, name: str, one: Node, other: Node) -> Difference:
                 elements += int(differs.sum())
                 largest = float(np.max([largest, gaps[differs].max()]))
     return Difference(elements, largest)
+
+
+def _as_numbers(bits: Array, dtype: DType) -> Array:
+    is_pair = "x2" in dtype.name or dtype.name == "complex32"  # numpy has no such types.
+    return bits if is_pair else bits.view(numpy_dtype(dtype))

@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32, crc32_combine
@@ -11,15 +11,14 @@ from reshard._core.errors import UsageError
 from reshard._core.output import OutputFile, Payload
 from reshard._core.sizes import format_size
 from reshard._engine.checksums import put_crc
-from reshard._engine.fill import Region
-from reshard._engine.local import Engine
+from reshard._engine.fill import Region, lay_end_to_end
+from reshard._engine.local import Advance, Engine
 from reshard._engine.memory import ALIGNMENT
-from reshard._engine.positioned import Advance
 from reshard._engine.threads import run_all
 from reshard._storage.sinks import Sink
 
 _MARGIN = ALIGNMENT
-"""An element that straddles the border of a part is filled whole, into this."""
+"""Room around a part, into which an element that straddles its border is filled whole."""
 
 
 class _Segment(NamedTuple):
@@ -34,13 +33,13 @@ class _Stopped(Exception):
 
 def write_in_parts(
     engine: Engine,
-    files: Sequence[OutputFile],
+    files: Mapping[int, OutputFile],
     open_sink: Callable[[int, int], Sink],
     advance: Advance,
-    finished: Callable[[int], object],
+    finished: Callable[[int], object] = lambda key: None,
     least_part: int = 1,
 ) -> None:
-    """`open_sink` is given a file's position and its number of parts; `finished` its position."""
+    """Produce each file into a sink, which `open_sink` makes from its key and count of parts."""
     size = min(engine.pool.band, engine.pool.wide_band - 2 * _MARGIN)
     if size < least_part:
         raise UsageError(
@@ -50,18 +49,18 @@ def write_in_parts(
     stop, started = threading.Event(), dict[int, _Producer]()
 
     def parts() -> Iterator[tuple[int, _Producer, int]]:
-        for position, file in enumerate(files):
+        for key, file in files.items():
             count = max(-(-file.size // size), 1)
-            started[position] = _Producer(file, size, count, open_sink(position, count), stop)
-            yield from ((position, started[position], number) for number in range(count))
+            started[key] = _Producer(file, size, count, open_sink(key, count), stop)
+            yield from ((key, started[key], number) for number in range(count))
 
     def run(part: tuple[int, _Producer, int]) -> None:
-        position, producer, number = part
+        key, producer, number = part
         written, is_last = producer.produce(number, engine)
         if is_last:
             producer.sink.finish()
-            del started[position]
-            finished(position)
+            del started[key]
+            finished(key)
         advance(written)
 
     try:
@@ -89,10 +88,10 @@ class _Producer:
             ]
             position += payload.size
         self._segments.append(_Segment(position, self._footer))
-        self._starts = [segment.start for segment in self._segments]
+        self._starts = [*(segment.start for segment in self._segments), file.size]
 
     def produce(self, number: int, engine: Engine) -> tuple[int, bool]:
-        """Returns the size of the part, and whether all parts are now written."""
+        """Write a part. Return its size, and whether all parts are now written."""
         start, stop = number * self._size, min((number + 1) * self._size, self._total)
         inside = list(self._overlaps(start, stop))
         with engine.pool.workspace() as workspace:
@@ -122,17 +121,15 @@ class _Producer:
             return stop - start, not self._left
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[_Segment, int, int]]:
-        for at in range(
-            bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
-        ):
-            end = self._starts[at + 1] if at + 1 < len(self._starts) else self._total
-            if (low := max(start, self._starts[at])) < (high := min(stop, end)):
+        first = bisect_right(self._starts, start) - 1
+        for at in range(first, bisect_right(self._starts, stop - 1)):
+            if (low := max(start, self._starts[at])) < (high := min(stop, self._starts[at + 1])):
                 yield self._segments[at], low, high
 
     def _complete(
         self, segment: _Segment, low: int, high: int, crc: int | None, into: memoryview
     ) -> None:
-        """In the file's order, so that each CRC is known before the place where it goes."""
+        """Put in literal bytes and CRCs. In the file's order, each CRC is known in time."""
         start, content, tail = segment
         if not isinstance(content, Payload):
             into[:] = memoryview(content)[low - start : high - start]
@@ -148,6 +145,5 @@ def _regions(inside: Sequence[tuple[_Segment, int, int]], shift: int) -> Iterato
             itemsize = payload.tensor.dtype.itemsize
             first, last = (low - start) // itemsize, -(-(high - start) // itemsize)
             at = start + first * itemsize + shift
-            for box in payload.tensor.box.runs(first, last):
-                yield Region(payload.name, payload.tensor, box, at)
-                at += box.volume * itemsize
+            boxes = payload.tensor.box.runs(first, last)
+            yield from lay_end_to_end(payload.name, payload.tensor, boxes, at)

@@ -22,12 +22,13 @@ from reshard._engine.assignments import Assignment
 from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import HOLDER, exclusive
 from reshard._engine.journal import Journal, Record, records_in, release_claims
-from reshard._engine.runs import HEIR, Run, has_switched, leftovers, runs_in
+from reshard._engine.runs import SWITCHED_MARKER, Run, has_switched, leftovers, runs_in
+from reshard._engine.settings import RunSettings
 from reshard._storage import files, publications, sinks, stores, writing
 from reshard._storage.publications import Publication, staged_path
 from reshard._storage.seals import Seal, seal_of
 
-_HOPELESS = (CheckpointError, ConversionError, UsageError, VerificationError)
+_PERMANENT_ERRORS = (CheckpointError, ConversionError, UsageError, VerificationError)
 
 
 class WriteJob(NamedTuple):
@@ -35,42 +36,43 @@ class WriteJob(NamedTuple):
 
     outputs: Sequence[OutputFile]
     destination: Destination
-    survey: Callable[[Destination], Destination]
-    """Adds what the destination holds at the time of the call, beside its `own` files."""
-    sources: Collection[str]
-    overwrite: bool
-    max_memory: int
-    workers: int | None
-    verify: bool
+    settings: RunSettings
+    sources: Collection[str] = ()
+    """The files that must not be replaced."""
+    survey: Callable[[Destination], Destination] = lambda destination: destination
+    """A function that adds what the destination holds at the time, beside its `own` files."""
     fingerprint: str = ""
-    """Equal on all machines for runs of one command that seem to have the same source."""
+    """A digest that all machines share for runs of one command that seem to have one source."""
     source_identity: str = ""
-    """Equal only if they do have it, as far as this machine can prove."""
+    """A digest that runs share only if they do have one source, as far as this machine knows."""
 
 
 class Stage:
-    def __init__(self, order: WriteJob) -> None:
-        self._order, self._outputs = order, order.outputs
-        self.destination = place = order.destination
+    """The working folder of a job, from the first check to publishing."""
+
+    def __init__(self, job: WriteJob) -> None:
+        self._job, self._outputs = job, job.outputs
+        self.destination = place = job.destination
         self.root = place.path_of(f".{place.file}{STAGING}" if place.file else STAGING)
-        self.folder = Run.new(self.root, order.fingerprint, order.source_identity).folder
+        self.folder = Run.new(self.root, job.fingerprint, job.source_identity).folder
         self.notes: list[str] = []
         self.replaced: list[str] = []
         """Every file that goes or is written anew, with what an interrupted job has left."""
-        self._abilities = writing.Abilities(*[not files.is_url(place.folder)] * 2)
+        is_local = not files.is_url(place.folder)
+        self._abilities = writing.Abilities(is_local, is_local)
         self._is_publishing = False
         self._numbers = sorted(range(len(self._outputs)), key=lambda n: self._outputs[n].commits)
 
     def check(self) -> None:
-        """Changes nothing, so it also serves a dry run."""
-        order = self._order
+        """Check the destination. This changes nothing, so it also serves a dry run."""
+        job = self._job
         stores.forget()
-        runs, place = runs_in(self.root), order.destination
+        runs, place = runs_in(self.root), job.destination
         own = [name for run in runs for name in self._leftovers(run)]
-        switched = any(has_switched(run, place.folder, order.fingerprint) for run in runs)
-        self.destination = order.survey(replace(place, own=frozenset(own), has_switched=switched))
+        switched = any(has_switched(run, place.folder, job.fingerprint) for run in runs)
+        self.destination = job.survey(replace(place, own=frozenset(own), has_switched=switched))
         replaced = self.destination.check(
-            self._outputs, order.sources, order.overwrite, self._abilities.renames
+            self._outputs, job.sources, job.settings.overwrite, self._abilities.renames
         )
         names = {output.name for output in self._outputs}
         left_over = [n for n in own if n not in names and files.exists(self.destination.path_of(n))]
@@ -78,19 +80,15 @@ class Stage:
 
     def check_space(self) -> None:
         if not files.is_url(self.root):
-            held = [
-                files.join(run.folder, name)
-                for run in runs_in(self.root)
-                for name in files.names_in(run.folder)
-            ]
+            folders = [run.folder for run in runs_in(self.root)]
+            held = [files.join(run, name) for run in folders for name in files.names_in(run)]
             held += map(self.destination.path_of, self.destination.own)
-            self.destination.check_space(
-                sum(o.size for o in self._outputs) - sum(map(writing.allocated, held))
-            )
+            needed = sum(output.size for output in self._outputs)
+            self.destination.check_space(needed - sum(map(writing.allocated, held)))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """For the one process that publishes. Progress stays if the same command could succeed."""
+        """Hold the destination, to publish. Progress stays if the same command could succeed."""
         created = writing.make_folder(self.root)
         is_over = False
         try:
@@ -108,10 +106,10 @@ class Stage:
                     is_over = self._lease.is_held()
                 except Error as error:
                     self._lease.require()
-                    is_over = isinstance(error, _HOPELESS) and not self._is_publishing
+                    is_over = isinstance(error, _PERMANENT_ERRORS) and not self._is_publishing
                     if is_over:
                         with suppress(Error):
-                            self._discard([self.folder], self._order_of_claims())
+                            self._discard([self.folder], self._claims())
                     raise
                 finally:
                     if is_over:
@@ -124,59 +122,46 @@ class Stage:
                 writing.sync_folder(files.parent(self.root))
 
     def follow(self, name: str) -> None:
-        """For the other processes: work in the folder that the one which publishes has chosen."""
+        """Work in the folder that another process, the one which publishes, has chosen."""
         self.folder = files.join(self.root, name)
         self._abilities = writing.abilities_of(self.root)
         self._is_publishing = self._progress() is not None
 
-    def shares(self) -> list[Assignment]:
-        """One for each phase. All of one must be complete before the next begins."""
-        numbers, order = self._numbers, self._order
-        if self._abilities.renames:
+    def assignments(self) -> list[Assignment]:
+        """List the files of each phase. One must be complete before the next begins."""
+        numbers, settings, renames = self._numbers, self._job.settings, self._abilities.renames
+        if renames:
             phases = [[] if self._is_publishing else sorted(numbers)]
         else:
             data = sum(not output.commits for output in self._outputs)
             phases = [numbers[:data], numbers[data:-1], numbers[max(data, len(numbers) - 1) :]]
-        return [
-            Assignment(
-                {n: (self._outputs[n], self._path(n)) for n in phase},
-                self.folder,
-                not all(self._abilities),
-                order.max_memory,
-                order.workers,
-                order.verify,
-                is_staged=self._abilities.renames,
-            )
-            for phase in phases
-        ]
+        is_sequential, found = not all(self._abilities), []
+        for phase in phases:
+            outputs, paths = {n: self._outputs[n] for n in phase}, {n: self._path(n) for n in phase}
+            found.append(Assignment(outputs, paths, self.folder, settings, is_sequential, renames))
+        return found
 
-    @property
-    def last_phase_publishes(self) -> bool:
-        return not self._abilities.renames
-
-    def require_written(self, share: Assignment) -> None:
+    def require_written(self, assignment: Assignment) -> None:
         """Require that the files of a phase that has ended are all still there, and this job's."""
         self._lease.require()
-        if lost := share.lacking():
+        if lost := assignment.lacking():
             raise DestinationError(
-                f"{share.outputs[lost[0]][1]} was removed or changed while this job ran, so "
-                "nothing was published. Run the command again."
+                f"{lost[0]} was removed or changed while this job ran, so nothing was published. "
+                "Run the command again."
             )
 
     def publish(self) -> None:
-        """The old index goes, then the old data; the new data moves in, then the new index."""
+        """Remove the old index, then the old data; move in the new data, then the new index."""
         if self._abilities.renames:
             self.check()  # Something may have been put there meanwhile.
         place, progress = self.destination, self._progress()
         moved_in = progress.moved_in if progress else set()
         names = {output.name for output in self._outputs}
-        indexes, data = (
-            place.old_indexes,
-            [*place.old_data, *(progress.to_remove if progress else ())],
-        )
+        indexes = place.old_indexes
+        data = [*place.old_data, *(progress.to_remove if progress else ())]
         if len(names) == 1 and names.issuperset([*indexes, *data]):
             indexes, data = [], []  # One rename does it all.
-        removed = {name: seal for name in (*indexes, *data) if (seal := place.seal_of(name))}
+        removed = {n: seal for n in (*indexes, *data) if (seal := seal_of(place.path_of(n)))}
         staged = self._seals(moved_in) if self._abilities.renames else []
         swapped = [name for name in place.in_the_way(self._outputs) if name not in removed]
         self._lease.require()
@@ -222,24 +207,21 @@ class Stage:
             self.notes.append(_why_afresh(others[0]))
         writing.make_folder(self.folder)
         if others and self.destination.has_switched:
-            writing.put(files.join(self.folder, HEIR), b"")
+            writing.put(files.join(self.folder, SWITCHED_MARKER), b"")
             writing.sync_folder(self.folder)
         for folder in (self.root, files.parent(self.root), *map(files.parent, created)):
             writing.sync_folder(folder)
-        self._discard(
-            [run.folder for run in others],
-            [name for run in others for name in self._leftovers(run)],
-        )
+        left = [name for run in others for name in self._leftovers(run)]
+        self._discard([run.folder for run in others], left)
         if not self._abilities.renames:
-            claims = self._order_of_claims()
+            claims = self._claims()
             if self.destination.own or records_in(self.folder):
                 sinks.abort_uploads(self.destination.folder, set(claims))
             about = {output.name: (n, output.size) for n, output in enumerate(self._outputs)}
             Journal(self.folder).save(Record(claimed=claims, claimed_as=about))
 
     def _can_resume(self, run: Run) -> bool:
-        order = self._order
-        if (run.fingerprint, run.source) != (order.fingerprint, order.source_identity):
+        if (run.fingerprint, run.source) != (self._job.fingerprint, self._job.source_identity):
             return False
         progress = publications.progress_of(run.folder, self.destination.folder)
         return progress is None or all(
@@ -251,9 +233,9 @@ class Stage:
         return publications.progress_of(self.folder, self.destination.folder)
 
     def _leftovers(self, run: Run) -> list[str]:
-        return leftovers(run, self.destination.folder, self._order.fingerprint, self._outputs)
+        return leftovers(run, self.destination.folder, self._job.fingerprint, self._outputs)
 
-    def _order_of_claims(self) -> list[str]:
+    def _claims(self) -> list[str]:
         return [] if self._abilities.renames else [self._outputs[n].name for n in self._numbers]
 
     def _discard(self, runs: Sequence[str], names: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ _MOST_DEFAULT_WORKERS = 16
 
 
 def default_workers() -> int:
-    """At least two, so that one can wait for the disk while the other copies."""
+    """Count the cores, but give at least two workers: one waits for the disk while one copies."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(2, min(cores or 1, _MOST_DEFAULT_WORKERS))
 

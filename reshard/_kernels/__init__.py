@@ -1,1 +1,1 @@
-"""Copies and casts between buffers."""
+"""Copies, casts and arithmetic on buffers."""

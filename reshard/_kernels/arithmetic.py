@@ -1,6 +1,6 @@
-"""Computing one tile of a computed node."""
+"""The kernels that compute one tile of a computed node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,34 +11,40 @@ from reshard._core.dtypes import FLOAT32, UINT8, DType
 from reshard._kernels.arrays import Array, numpy_dtype
 
 
-def computed(tile: Tile, inputs: Sequence[Array]) -> Array:
-    """`inputs` are the bits of `tile.whole.inputs`."""
-    node = tile.whole
+def compute(tile: Tile, inputs: Sequence[Array]) -> bytes:
+    """Return the tile's row-major bytes, given the bits of its node's `inputs`."""
     with np.errstate(all="ignore"):
-        if isinstance(node, LowRankSum):
-            base, left, right = (bits.view(np.float32) for bits in inputs)
-            result: Array = left @ right
-            result *= np.float32(node.factor)
-            result += base
-        else:
-            assert isinstance(node, Scaled)
-            result = _values(inputs[0], node.values.dtype)
-            scales = _values(inputs[1], node.scales.dtype)
-            _scale(result, scales, tile.region, node.block)
-        if np.isnan(result.max()):
+        result = KERNELS[tile.whole.kernel](tile.whole, tile.region, *inputs)
+        if result.dtype.kind == "f" and np.isnan(result.max()):
             result[np.isnan(result)] = np.nan
+    return result.tobytes()
+
+
+def _low_rank_sum(node: LowRankSum, box: Box, base: Array, left: Array, right: Array) -> Array:
+    result: Array = left.view(np.float32) @ right.view(np.float32)
+    result *= np.float32(node.factor)
+    result += base.view(np.float32)
     return result
 
 
-def _scale(values: Array, scales: Array, region: Box, block: tuple[int, int]) -> None:
-    (top, left), (height, width) = region.offset, block
+def _scale_blocks(node: Scaled, box: Box, values: Array, scales: Array) -> Array:
+    values, scales = _values(values, node.values.dtype), _values(scales, node.scales.dtype)
+    (top, left), (height, width) = box.offset, node.block
     if scales.shape[1] > 1:
-        scales = scales[:, np.arange(left, region.stop[1]) // width - left // width]
+        scales = scales[:, np.arange(left, box.stop[1]) // width - left // width]
     if height == 1:
         values *= scales
-        return
-    for number, row in enumerate(scales, top // height):
-        values[max(number * height - top, 0) : (number + 1) * height - top] *= row
+    else:
+        for number, row in enumerate(scales, top // height):
+            values[max(number * height - top, 0) : (number + 1) * height - top] *= row
+    return values
+
+
+KERNELS: dict[str, Callable[..., Array]] = {
+    "low_rank_sum": _low_rank_sum,
+    "scale_blocks": _scale_blocks,
+}
+"""Functions from a node, a tile's box and the bits of each input to the tile's values."""
 
 
 def _values(bits: Array, dtype: DType) -> Array:
@@ -47,7 +53,7 @@ def _values(bits: Array, dtype: DType) -> Array:
 
 @cache
 def _table(dtype: DType) -> Array:
-    """The value of each byte. A scale in a plain byte is a power of two, as in float8_e8m0."""
+    """Tabulate each byte's value. A scale in a plain byte is a power of two, as in float8_e8m0."""
     if dtype == UINT8:
         return np.ldexp(np.float32(1), np.arange(256) - 127).astype(np.float32)
     return np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype)).astype(np.float32)

@@ -20,7 +20,7 @@ _BITS: dict[int, np.dtype[Any]] = {
 def bits_view(
     buffer: memoryview, itemsize: int, shape: Shape, strides: Shape | None = None, offset: int = 0
 ) -> Array:
-    """Elements as plain bits, which every dtype can be moved as."""
+    """View elements as plain bits, which every dtype can be moved as."""
     return np.ndarray(shape, _BITS[itemsize], buffer, offset, strides)
 
 

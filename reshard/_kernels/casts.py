@@ -27,9 +27,8 @@ def cast(
         return
     values = source.view(numpy_dtype(source_dtype))
     with np.errstate(all="ignore"):
-        rounded = (
-            _to_odd_float32(values) if (source_dtype, dtype) == (FLOAT64, BFLOAT16) else values
-        )
+        rounds_twice = (source_dtype, dtype) == (FLOAT64, BFLOAT16)
+        rounded = _to_odd_float32(values) if rounds_twice else values
         np.copyto(target.view(numpy_dtype(dtype)), rounded, casting="unsafe")
         if has_special_values(target, dtype):
             _settle_special_values(target, dtype, values)
@@ -39,9 +38,8 @@ def has_special_values(bits: Array, dtype: DType) -> bool:
     """Whether there is an infinity or a NaN. Two maxima need no temporary array."""
     sign = 1 << (8 * dtype.itemsize - 1)
     infinity = _INFINITY[dtype]
-    return (
-        int(bits.max()) >= sign | infinity or int(bits.view(f"i{dtype.itemsize}").max()) >= infinity
-    )
+    signed = bits.view(f"i{dtype.itemsize}")
+    return int(bits.max()) >= sign | infinity or int(signed.max()) >= infinity
 
 
 def _settle_special_values(target: Array, dtype: DType, values: Array) -> None:
@@ -56,7 +54,7 @@ def _settle_special_values(target: Array, dtype: DType, values: Array) -> None:
 
 
 def _to_odd_float32(values: Array) -> Array:
-    """ml_dtypes goes through float32. Rounding to odd there keeps the second rounding exact."""
+    """Round to odd in float32, which ml_dtypes goes through, so the second rounding is exact."""
     narrow = values.astype(np.float32)
     bits = narrow.view(np.uint32)
     inexact = (narrow != values) & np.isfinite(narrow)
@@ -71,7 +69,7 @@ def _fits_bfloat16(bits: Array) -> bool:
 
 
 def _round_to_bfloat16(target: Array, bits: Array, spare: memoryview | None) -> None:
-    """Add just under half of the last kept bit, and one more if that bit is odd."""
+    """Round by adding just under half of the last kept bit, and one more if that bit is odd."""
     room = spare if spare is not None and len(spare) >= bits.nbytes else None
     steps = max(len(bits) * _STAYS_IN_CACHE // bits.size, 1)
     work: Array = np.ndarray(bits[:steps].shape, np.uint32, room)

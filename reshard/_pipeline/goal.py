@@ -10,16 +10,15 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._core.sizes import MIB
 from reshard._edits.adapters import Settings
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
+from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Target
 from reshard._models.namings import Naming
 from reshard._storage.reader import Reader
 
 if TYPE_CHECKING:
-    from reshard._engine.local import Engine
     from reshard._rules.programs import Program
 
 
@@ -72,23 +71,6 @@ class Goal:
     casting: Casting
     target: Target | None
     """None if nothing is written."""
-
-
-class RunSettings(NamedTuple):
-    """How a job is run. None of this changes a byte of its result."""
-
-    max_memory: int = 256 * MIB
-    workers: int | None = None
-    engine: str = "local"
-    verify: bool = False
-    dry_run: bool = False
-    overwrite: bool = False
-    quiet: bool = False
-
-    def local_engine(self, reader: Reader) -> Engine:
-        from reshard._engine.local import Engine  # Brings in numpy, which `inspect` does without.
-
-        return Engine(reader, self.max_memory, self.workers)
 
 
 @dataclass(frozen=True)

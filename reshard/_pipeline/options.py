@@ -9,10 +9,10 @@ from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, PathLike
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
 from reshard._core.sizes import parse_size
+from reshard._engine.settings import RunSettings
 from reshard._layout.limits import MOST_RANKS
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMING_CHOICES
-from reshard._pipeline.goal import RunSettings
 from reshard._storage import files
 
 

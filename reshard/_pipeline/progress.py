@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 30.0
 
 @contextmanager
 def progress(action: str, total: int, quiet: bool) -> Iterator[Callable[[int], object]]:
-    """Yields a function that any thread may call with a count of bytes done."""
+    """Show progress, and yield a function that any thread may call with a count of bytes done."""
     if quiet or sys.stderr is None:
         yield lambda count: None
     elif not sys.stderr.isatty():

@@ -1,7 +1,7 @@
 """The last step: having an engine produce a job's files at its destination."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
 from reshard._edits.adapters import ADAPTER_CONFIG
-from reshard._engine.assignments import produce
+from reshard._engine.assignments import Assignment, produce
 from reshard._engine.destination import Destination
+from reshard._engine.local import Advance
 from reshard._engine.ranks import RankGroup
-from reshard._engine.ray_cluster import ray_cluster
+from reshard._engine.ray_cluster import Cluster, ray_cluster
 from reshard._engine.staging import Stage, WriteJob
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.replacing import Result, Survey, check_single_file
@@ -47,10 +48,7 @@ def run_job(
     target: Target,
     planning_seconds: float,
 ) -> Outcome:
-    """A dry run makes every check and writes nothing. It only warns of too little space.
-
-    `beside` are the side files.
-    """
+    """Write and publish a checkpoint's files, and the side files `beside` them."""
     reader, settings = target.reader, request.settings
     if path.startswith("hf://"):
         raise UsageError("reshard only reads hf://. Write a folder, and upload that.")
@@ -70,23 +68,15 @@ def run_job(
         indexes, data, warnings = folder.replacement(destination.own, destination.has_switched)
         return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
 
-    order = WriteJob(
-        outputs,
-        place,
-        survey,
-        [*request.files, *_inputs(source, everything, reader)],
-        settings.overwrite,
-        settings.max_memory,
-        settings.workers,
-        settings.verify,
-    )
+    inputs = [*request.files, *_inputs(source, everything, reader)]
+    job = WriteJob(outputs, place, settings, inputs, survey)
     if settings.dry_run:
-        outcome = _rehearse(order)
+        outcome = _dry_run(job)
     else:
         with collector_paused():
-            order = order._replace(outputs=[output.made() for output in outputs])
+            job = job._replace(outputs=[output.lay_out() for output in outputs])
         action = "Merging" if target.merging else "Converting"
-        outcome = carry_out(order, reader, request, action, planning_seconds)
+        outcome = Execution(job, reader, request, planning_seconds).run(action)
     notes = list(outcome.notes)
     if outcome.replaced:
         notes.append(f"Replacing {some_of(outcome.replaced)} in {path}")
@@ -96,7 +86,7 @@ def run_job(
 
 
 def _repeated_files(source: Checkpoint, result: Checkpoint) -> set[str]:
-    """Those of the source, if the result has all its weights under their names. Ties may go."""
+    """List the source's files if the result has all its weights by name. Ties may go."""
     lost = [w for w in source.of_kind(Kind.WEIGHT) if w.name not in result.entries]
     kept = {w.content for w in source.of_kind(Kind.WEIGHT) if w.name in result.entries}
     if not all(weight.content in kept for weight in lost):
@@ -105,7 +95,7 @@ def _repeated_files(source: Checkpoint, result: Checkpoint) -> set[str]:
 
 
 def _with_permissions(output: OutputFile, reader: Reader) -> OutputFile:
-    """A copy gets those of its original, which the job now counts among its sources."""
+    """Give a copy the permissions of its original, which now counts among the job's sources."""
     if output.copy_of is None:
         return output
     reader.size_of(output.copy_of)
@@ -122,8 +112,9 @@ def _inputs(source: Checkpoint, outputs: Sequence[OutputFile], reader: Reader) -
     ]
 
 
-def _rehearse(order: WriteJob) -> Outcome:
-    stage = Stage(order)
+def _dry_run(job: WriteJob) -> Outcome:
+    """Make every check and write nothing. Too little space is only a warning."""
+    stage = Stage(job)
     stage.check()
     warnings = list(stage.destination.warnings)
     try:
@@ -133,76 +124,77 @@ def _rehearse(order: WriteJob) -> Outcome:
     return Outcome(warnings=warnings, replaced=stage.replaced)
 
 
-def carry_out(
-    order: WriteJob, reader: Reader, request: Request, action: str, planning_seconds: float = 0
-) -> Outcome:
-    sources, settings = list(reader.sources.seen), request.settings
-    order = order._replace(
-        fingerprint=_fingerprint(order.outputs, reader, request),
-        source_identity=reader.sources.local_identity(),
-    )
-    stage, crew = Stage(order), None
-    if settings.engine == "ranks":
-        job = xxh3_128(f"{order.fingerprint} {reader.sources.sampled_content()}".encode())
-        crew = RankGroup(stage, job.hexdigest(), planning_seconds)
-    leads = crew is None or crew.rank == 0
-    if not leads or not files.names_in(stage.root):
-        stage.check()
-    with ExitStack() as stack:
-        cluster = stack.enter_context(ray_cluster(reader)) if settings.engine == "ray" else None
-        if leads:
-            stack.enter_context(stage.held())
-        if crew is not None:
-            stack.enter_context(crew.joined())
-        phases = [(share, crew.own(share) if crew else share) for share in stage.shares()]
-        left = sum(own.bytes_left() for _, own in phases)
-        if not phases[0][0].is_sequential:
-            reader.scratch.parent_folder = stage.folder
-        stack.callback(reader.close)
-        counts, is_publishing = list[int](), False
-        with progress(action, left, settings.quiet or not leads) as show:
+class Execution:
+    """This process's part in writing and publishing a job, on any engine."""
 
-            def advance(count: int) -> None:
-                counts.append(count)
-                show(count)
-                if crew is not None and not is_publishing:
-                    crew.require_well()
+    def __init__(
+        self, job: WriteJob, reader: Reader, request: Request, planning_seconds: float = 0
+    ) -> None:
+        self._reader, self._settings, sources = reader, job.settings, reader.sources
+        self._sources = list(sources.seen)
+        fingerprint = _fingerprint(job.outputs, reader, request)
+        job = job._replace(fingerprint=fingerprint, source_identity=sources.local_identity())
+        self._stage, self._group = Stage(job), None
+        if job.settings.engine == "ranks":
+            digest = xxh3_128(f"{fingerprint} {sources.sampled_content()}".encode()).hexdigest()
+            self._group = RankGroup(self._stage, digest, planning_seconds)
+        self._leads = self._group is None or self._group.rank == 0
+        self._cluster: Cluster | None = None
+        self._counts: list[int] = []
 
-            for number, (share, own) in enumerate(phases):
-                # That is rank 0's work alone, and nothing that befalls another may undo it.
-                is_publishing = stage.last_phase_publishes and share is phases[-1][0]
-                with _source_watched(reader, sources):
-                    if cluster is not None:
-                        cluster.produce(own, advance)
-                    else:
-                        produce(own, reader, advance)
-                if crew is not None and not is_publishing:
-                    crew.meet(f"phase{number}")
-                    crew.await_files(share)
-                if leads:
-                    stage.require_written(share)
-        if leads:
-            stage.publish()
-        total = sum(file.size for _, own in phases for file, _ in own.outputs.values())
-        return Outcome(
-            sum(counts),
-            cluster.bytes_read if cluster else 0,
-            total - left,
-            stage.destination.warnings,
-            stage.replaced,
-            stage.notes,
-        )
+    def run(self, action: str) -> Outcome:
+        stage, group = self._stage, self._group
+        if not self._leads or not files.names_in(stage.root):
+            stage.check()
+        with ExitStack() as stack:
+            if self._settings.engine == "ray":
+                self._cluster = stack.enter_context(ray_cluster(self._reader))
+            if self._leads:
+                stack.enter_context(stage.held())
+            if group is not None:
+                stack.enter_context(group.joined())
+            phases = stage.assignments()
+            own = list(map(group.own_part, phases)) if group else phases
+            left = sum(part.bytes_left() for part in own)
+            if not phases[0].is_sequential:
+                self._reader.scratch.parent_folder = stage.folder
+            stack.callback(self._reader.close)
+            with progress(action, left, self._settings.quiet or not self._leads) as show:
+                for number, part in enumerate(own):
+                    self._run_phase(phases, number, part, show)
+            if self._leads:
+                stage.publish()
+            resumed = sum(sum(part.sizes.values()) for part in own) - left
+            written, read = sum(self._counts), self._cluster.bytes_read if self._cluster else 0
+            warnings = stage.destination.warnings
+            return Outcome(written, read, resumed, warnings, stage.replaced, stage.notes)
 
+    def _run_phase(
+        self, phases: Sequence[Assignment], number: int, own: Assignment, show: Advance
+    ) -> None:
+        # Publishing is rank 0's work alone, and nothing that befalls another may undo it.
+        publishes = number == len(phases) - 1 and not own.is_staged
+        group = None if publishes else self._group
 
-@contextmanager
-def _source_watched(reader: Reader, sources: list[str]) -> Iterator[None]:
-    """A source that changed explains a damaged read, and spoils a good one."""
-    try:
-        yield
-    except CheckpointError:
-        reader.sources.require_unchanged(sources)
-        raise
-    reader.sources.require_unchanged(sources)
+        def advance(count: int) -> None:
+            self._counts.append(count)
+            show(count)
+            if group is not None:
+                group.raise_if_failed()
+
+        try:
+            if self._cluster is not None:
+                self._cluster.produce(own, advance)
+            else:
+                produce(own, self._reader, advance)
+        except CheckpointError:  # A source that changed explains a damaged read.
+            self._reader.sources.require_unchanged(self._sources)
+            raise
+        self._reader.sources.require_unchanged(self._sources)
+        if group is not None:
+            group.end_phase(number, phases[number])
+        if self._leads:
+            self._stage.require_written(phases[number])
 
 
 def _fingerprint(outputs: Sequence[OutputFile], reader: Reader, request: Request) -> str:

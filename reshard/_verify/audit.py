@@ -8,9 +8,8 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, ConversionError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
-from reshard._engine.local import Engine
-from reshard._engine.positioned import Advance
-from reshard._engine.scan import Finding, examine, remaining_checksums
+from reshard._engine.local import Advance, Engine
+from reshard._engine.scan import Finding, check_remaining_crcs, scan
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.trees import value_of
 from reshard._verify.digests import saved_digests
@@ -49,11 +48,11 @@ def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: A
             tensors += _tensors_within(entry, engine)
         except CheckpointError as error:
             problems.append(error.problem.about(entry.name))
-    findings = examine(engine, tensors, advance)
+    findings = scan(engine, tensors, advance)
     for name, tensor in tensors:
         if (problem := findings[tensor].problem) and problem not in known:
             problems.append(problem.about(name))
-    texts = [*map(str, problems), *_differing(replicas, findings), *remaining_checksums(engine)]
+    texts = [*map(str, problems), *_differing(replicas, findings), *check_remaining_crcs(engine)]
     digests, warnings = _digests_and_warnings(compared, findings)
     return Audit(digests, list(dict.fromkeys(texts)), warnings)
 

@@ -24,6 +24,7 @@ from reshard._core.shards import Shard, assemble
 from reshard._core.spans import Span
 from reshard._engine.assignments import Assignment, produce
 from reshard._engine.local import Engine
+from reshard._engine.settings import RunSettings
 from reshard._storage.reader import Reader
 
 FLOATS = {"float32": np.float32, "float64": np.float64, "float16": np.float16}
@@ -156,11 +157,11 @@ def write(files, folder, is_sequential, cap, workers):
     """Returns the number of bytes read."""
     for file in files:
         (folder / file.name).unlink(missing_ok=True)
-    outputs = {number: (file, str(folder / file.name)) for number, file in enumerate(files)}
+    paths = {number: str(folder / file.name) for number, file in enumerate(files)}
+    run = RunSettings(max_memory=cap, workers=workers)
     with Reader() as reader, tempfile.TemporaryDirectory() as journal:
-        produce(
-            Assignment(outputs, journal, is_sequential, cap, workers, False), reader, lambda n: None
-        )
+        assignment = Assignment(dict(enumerate(files)), paths, journal, run, is_sequential)
+        produce(assignment, reader, lambda count: None)
         return reader.bytes_read
 
 

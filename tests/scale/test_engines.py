@@ -14,7 +14,7 @@ import pytest
 
 import reshard
 from reshard._engine import positioned
-from reshard._engine.heartbeats import Signal
+from reshard._engine.heartbeats import Beat
 from tests.support.crashes import killed, written_records
 from tests.support.processes import ENVIRONMENT, free_port, python, started
 from tests.support.tensors import tree_of
@@ -93,7 +93,7 @@ def test_a_killed_rank_and_a_rerun_on_more(cli, source, expected, tmp_path, vict
     assert f"Rank {victim} of 2 has not been heard from" in ended(ranks[1:], 1)[0]
     cli("inspect", out, status=1)
     for rank in range(3):  # As a still earlier run left them.
-        (out / ".reshard-staging/ranks" / Signal(f"old-job-{rank}", 9, "published").name).touch()
+        (out / ".reshard-staging/ranks" / Beat(f"old-job-{rank}", 9, "published").name).touch()
     reports = ended(launched(job, 3), 0)
     assert sum(r["bytes_written"] for r in reports) < 0.6 * sum(reports[0]["files"].values())
     assert tree_of(out) == expected(fsdp=6)
