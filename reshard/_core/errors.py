@@ -43,11 +43,12 @@ class Error(Exception):
         self, *args: object, file: str | None = None, is_missing: bool = False, hint: str = ""
     ) -> None:
         # The first argument is a message, which the keywords describe, or a whole `Problem`.
-        if args and isinstance(args[0], Problem):
-            self.problem = args[0]
+        first = args[0] if args else ""
+        if isinstance(first, Problem):
+            self.problem = first
         else:
-            self.problem = Problem(str(args[0]) if args else "", file, is_missing, hint)
-        if args:
+            self.problem = Problem(str(first), file, is_missing, hint)
+        if hint or self.problem is first:
             args = (str(self.problem), *args[1:])
         super().__init__(*args)
 

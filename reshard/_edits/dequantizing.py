@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from reshard._containers.json_files import nested_items
 from reshard._core import ops
 from reshard._core.arithmetic import Scaled
-from reshard._core.box import Shape
+from reshard._core.box import Shape, is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE, FLOAT32, DType, needs_scale
 from reshard._core.errors import ConversionError
@@ -118,13 +119,13 @@ def _stated_block(checkpoint: Checkpoint) -> Sequence[Any]:
     settings = values.get("quantization_config") or (
         isinstance(inner, dict) and inner.get("quantization_config")
     )
-    found = re.search(
-        r"'(?:weight_block_size|block_structure)': \[(\d{1,9}), (\d{1,9})\]", str(settings)
-    )
-    if found:
-        return tuple(map(int, found.groups()))
-    groups = set(re.findall(r"'weights': \{[^}]*'group_size': (\d{1,9})", str(settings)))
-    return (1, int(groups.pop())) if len(groups) == 1 else (None, None)
+    groups = set()
+    for key, value in nested_items(settings):
+        if key in ("weight_block_size", "block_structure") and is_shape(value) and len(value) == 2:
+            return tuple(value)
+        if key == "weights" and isinstance(value, dict) and is_shape([value.get("group_size")]):
+            groups.add(value["group_size"])
+    return (1, groups.pop()) if len(groups) == 1 else (None, None)
 
 
 def _scaled(weight: Entry, scale: Entry, stated: Sequence[int | None]) -> Node:

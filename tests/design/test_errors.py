@@ -25,8 +25,8 @@ def test_the_message_and_the_facts_survive_pickling(error, message):
     assert vars(copy.problem) == vars(error.problem)
 
 
-def test_an_error_needs_no_message():
-    assert Error().args == ()
+def test_other_arguments_stay_as_they_are():
+    assert (Error().args, Error(1, "x").args) == ((), (1, "x"))
 
 
 def test_a_fault_is_the_same_wherever_it_is_met():

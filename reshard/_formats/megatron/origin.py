@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree, dotted
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import ModelConfig
+from reshard._core.text import decode
 from reshard._formats.common.remarks import inherited_refusal
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
@@ -116,7 +116,7 @@ def megatron_checkpoint(
             config = ModelConfig(derived_config(args))
         except Undetermined as lack:
             why_no_config = f"Megatron's args {lack}."
-    settings = args if args.saved is not None else Args({**args.fields, **_yaml_flags(source)})
+    settings, doubt = (args, None) if args.saved is not None else _with_yaml_flags(args, source)
     checkpoint = source_files.checkpoint(
         entries,
         _NESTING,
@@ -131,8 +131,8 @@ def megatron_checkpoint(
         why_no_config=why_no_config,
         vocab_multiple=args.size("make_vocab_size_divisible_by"),
         rotary_interleaved=settings.flag("rotary_interleaved"),
-        keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings)),
-        naming_refusal=_naming_refusal(settings, source),
+        keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings) or doubt),
+        naming_refusal=_naming_refusal(settings, source) or doubt,
     )
     if source.config is not None or config is None:
         return checkpoint
@@ -163,13 +163,26 @@ def _naming_refusal(args: Args, source: Source) -> str | None:
     return None
 
 
-def _yaml_flags(source: Source) -> dict[str, bool]:
-    """Megatron-Bridge and NeMo save their settings as YAML, in the place of `args`."""
-    flags = "|".join((*FOREIGN_FLAGS, "rotary_interleaved")).encode()
+def _with_yaml_flags(args: Args, source: Source) -> tuple[Args, str | None]:
+    """Add the flags that Megatron-Bridge and NeMo save as YAML, in the place of `args`.
+
+    Also return the refusal of other names, if damage to the file may hide a flag.
+    """
     nemo = files.join(files.parent(source.folder), "context", "model.yaml")
     for path in (source.path("run_config.yaml"), nemo):
         if 0 < (size := files.file_size(path) or 0) <= _LONGEST_YAML:
-            text = source.reader.open(path).read(0, size)
-            found = re.findall(rb"(?m)^ *(%s): *[Tt]rue\b" % flags, text)
-            return {name.decode(): True for name in found}
-    return {}
+            break
+    else:
+        return args, None
+    from reshard._containers.yaml_files import true_keys
+
+    text = decode(source.reader.open(path).read(0, size))
+    flags = [flag for flag in (*FOREIGN_FLAGS, "rotary_interleaved") if flag in text]
+    try:
+        found = {key: True for key in true_keys(text) if key in flags} if flags else {}
+    except ValueError as cause:
+        return args, (
+            f"{path} cannot tell whether the weights keep their meaning under other names: "
+            f"{cause}. Copy the file again, or pass --names keep."
+        )
+    return Args({**args.fields, **found}), None

@@ -1,0 +1,70 @@
+"""Flags are read from YAML as trainers write it, and nothing in it is constructed."""
+
+import time
+
+import pytest
+import torch
+
+import reshard
+from reshard._containers.yaml_files import true_keys
+from tests.support import corpus
+
+CASE = "megatron-dist-llama-tp2pp2"
+FLAG = "layernorm_zero_centered_gamma"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model:\n  _target_: a.B\n  inner:\n    flag: true\n  other: false\n",
+        "a: 1\r\nflag: True  # A comment.\r\n",
+        "a: !!python/object/apply:os.getpid []\nb: !Unknown {c: 1}\nflag: true\n",
+        "a: 1\n---\nflag: true\n...\n",
+        "a: &x [1]\nb: &x [2]\nc: *nowhere\nflag: true\n",
+        "values: [&on true]\nflag: *on\n",
+        "- {flag: !!bool yes, other: 'true', empty: }\n",
+        "# other: true\nflag: true\nother:\ntrue: 1\n",
+    ],
+)
+def test_a_true_key_is_found(text):
+    assert list(true_keys(text)) == ["flag"]
+
+
+def test_aliases_and_brackets_stay_cheap():
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 60)]
+    started = time.process_time()
+    assert list(true_keys("".join(["a0: &a0 [x]\n", *levels, "flag: true\n"]))) == ["flag"]
+    with pytest.raises(ValueError, match="brackets"):
+        list(true_keys("[" * 200 + "]" * 200))
+    with pytest.raises(ValueError):
+        list(true_keys("[" * 1_000_000))
+    assert time.process_time() - started < 2
+
+
+def saved_with(content, folder):
+    source = corpus.copy_of(CASE, folder)
+    [step] = source.glob("iter_*")
+    (step / "run_config.yaml").write_bytes(content)
+    torch.save({"iteration": 1}, step / "common.pt")
+    return source
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+def test_a_flag_counts_in_any_encoding(tmp_path, encoding):
+    source = saved_with(f"{FLAG}: true  # café\n".encode(encoding), tmp_path)
+    with pytest.raises(reshard.Error, match=f"trained with {FLAG}"):
+        reshard.merge(source, tmp_path / "out", config=corpus.CORPUS / CASE)
+
+
+def test_damage_that_may_hide_a_flag_forbids_only_other_names(tmp_path):
+    source = saved_with(f'name: "cut\n{FLAG}: true\n'.encode(), tmp_path)
+    reshard.merge(source, tmp_path / "kept", names="keep")
+    for path, message in ((source, "not valid YAML"), (tmp_path / "kept", "change the meaning")):
+        with pytest.raises(reshard.Error, match=message):
+            reshard.merge(path, tmp_path / "out", config=corpus.CORPUS / CASE)
+
+
+def test_damage_that_hides_no_flag_changes_nothing(tmp_path):
+    source = saved_with(b'name: "cut\n', tmp_path)
+    reshard.merge(source, tmp_path / "out", config=corpus.CORPUS / CASE)
+    assert "model.embed_tokens.weight" in reshard.open(tmp_path / "out")
