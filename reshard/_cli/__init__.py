@@ -22,6 +22,7 @@ from reshard._core.errors import Error, UsageError
 from reshard._core.printing import escaped
 from reshard._core.version import VERSION
 from reshard._rules.lines import RuleError
+from reshard._storage.stores import silence_clients
 
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
@@ -45,6 +46,7 @@ for command in (inspect, merge, convert, verify, delta):
 
 def main() -> NoReturn:
     stop_collecting()
+    silence_clients()
     # The engine has its own threads, and these would only spin while numpy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -9,24 +9,25 @@ _LEFT_TO_EXIT: list[object] = []
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Indexes and plans are millions of small objects without cycles: scanning them is waste."""
-    was_enabled = gc.isenabled()
+    """Pause the collector while an index or a plan is made: millions of objects without cycles."""
+    if not gc.isenabled():  # Only whoever stopped it starts it again, so threads may overlap.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def stop_collecting() -> None:
-    """For a process that ends with its one job, so that freeing anything at the end is waste."""
+    """Stop the collector for good, in a process that ends with its one job."""
     gc.disable()
     _LEFT_TO_EXIT.append(_LEFT_TO_EXIT)  # A cycle outlives the clearing of this module.
 
 
 def leave_to_exit(*objects: object) -> None:
-    """After `stop_collecting`, never free these. A million chunks would take seconds."""
+    """Never free these after `stop_collecting`: a million chunks would take seconds."""
     if _LEFT_TO_EXIT:
         _LEFT_TO_EXIT.extend(objects)
         gc.freeze()

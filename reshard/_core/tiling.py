@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
+from reshard._core.job_caches import job_cache
 
 _LEAF_SIZE = 8
 _MOST_CUT_AXES = 10
@@ -50,13 +51,13 @@ class BoxIndex:
         return _Branch(Box.around(child.bounds for child in children), [], children)
 
 
-@lru_cache(maxsize=1024)
+@job_cache(maxsize=1024)
 def box_index(boxes: tuple[Box, ...]) -> BoxIndex:
     """Return one index for all tensors that are cut alike, as most of a checkpoint's are."""
     return BoxIndex(boxes)
 
 
-@lru_cache(maxsize=1024)
+@job_cache(maxsize=1024)
 def coverage_fault(shape: Shape, boxes: tuple[Box, ...]) -> str | None:
     """Say why `boxes` do not hold every element of `shape` exactly once. None if they do.
 

@@ -58,9 +58,19 @@ class Cluster:
 def ray_cluster(reader: Reader) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, the one at RAY_ADDRESS, or a local one."""
     address = os.environ.get("RAY_ADDRESS") or "local"
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    defaults = {"RAY_USAGE_STATS_ENABLED": "0"}
     if address == "local":  # On any system, this keeps the cluster on the loopback address.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        defaults["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield from _joined(address, reader)
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _joined(address: str, reader: Reader) -> Iterator[Cluster]:
     try:
         import ray
     except ImportError as cause:

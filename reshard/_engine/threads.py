@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -39,7 +40,9 @@ def run_all(
                     if task is None:
                         return
                     if len(helpers) < workers - 1:
-                        helper = threading.Thread(target=work, daemon=True)
+                        helper = threading.Thread(
+                            target=copy_context().run, args=[work], daemon=True
+                        )
                         helper.start()
                         helpers.append(helper)
                 run(task)

@@ -9,6 +9,7 @@ from reshard._core.arguments import PathLike, choice
 from reshard._core.dtypes import parse_cast_target
 from reshard._core.errors import Error, UsageError, suggestion
 from reshard._core.graph import Node
+from reshard._core.job_caches import job_scope
 from reshard._edits.casting import cast_weights
 from reshard._interop.frameworks import FRAMEWORKS, module_for
 from reshard._interop.indexing import select_part
@@ -40,6 +41,7 @@ class _Identity(NamedTuple):
 class OpenCheckpoint:
     """The state behind `Weights`. Unpickling opens the files again, and checks their identity."""
 
+    @job_scope()
     def __init__(
         self, path: str, request: Request, framework: str, expected: _Identity | None = None
     ) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.graph import Node
+from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
 
 
@@ -132,7 +132,7 @@ def choose_owners(entries: Sequence[Entry], layout: Layout) -> list[Owners]:
     ]
 
 
-@lru_cache(maxsize=4096)
+@job_cache(maxsize=4096)
 def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Owners, dict[int, Sequence[int]]]:
     """The blocks that have elements, and the holders of those that have several."""
     filled = [block for block in blocks if 0 not in block.box.shape]
@@ -184,6 +184,6 @@ def axis_along(boxes: Sequence[Box]) -> int:
     return next((axis for axis, along in enumerate(starts) if len(set(along)) > 1), 0)
 
 
-@lru_cache(maxsize=1024)
+@job_cache(maxsize=1024)
 def _rows(shape: Shape, ranks: int) -> list[Block]:
     return [Block(box, (rank,)) for rank, box in enumerate(Box.whole(shape).split(0, ranks))]

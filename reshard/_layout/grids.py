@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
+from reshard._core.job_caches import job_cache
 from reshard._layout.blocks import Block
 
 
@@ -64,7 +64,7 @@ class Grid(NamedTuple):
         return boxes
 
 
-@lru_cache(maxsize=4096)
+@job_cache(maxsize=4096)
 def blocks_on(grid: Grid, placement: Placement, shape: Shape) -> list[Block]:
     holders: dict[Box, list[int]] = {}
     for rank, position in enumerate(grid.positions()):

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from functools import lru_cache
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
 from reshard._core.graph import Damaged, Mosaic
+from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
@@ -150,7 +150,7 @@ def _cut(entry: Entry) -> str:
     return _cut_of(box_index(tuple(shard.box for shard in shards))) if entry.shards else ""
 
 
-@lru_cache(maxsize=1024)
+@job_cache(maxsize=1024)
 def _cut_of(index: BoxIndex) -> str:
     starts = zip(*(box.offset for box in index.boxes if box.volume), strict=True)
     cuts = [len(set(along)) for along in starts]

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from reshard._core.errors import CheckpointError, Problem
+from reshard._core.job_caches import job_scope
 from reshard._core.spans import Encoded, Span
 from reshard._storage import files, stores
 from reshard._storage.decoding import Scratch
@@ -18,7 +19,10 @@ from reshard._storage.sources import Sources
 
 
 class Reader:
-    """Safe to share between threads. It opens files as needed, so it still works after `close`."""
+    """Reads for any number of threads. It opens files as needed, so it still works after `close`.
+
+    The outermost `with Reader()` is the scope of a job's caches.
+    """
 
     def __init__(self) -> None:
         self.sources = Sources()
@@ -102,9 +106,12 @@ class Reader:
         _call_all(self._closers)
 
     def __enter__(self) -> Self:
+        self._scope = job_scope()
+        self._scope.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._scope.__exit__(None, None, None)
         self.close()
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from reshard._core.errors import CheckpointError, StoreError
+from reshard._core.job_caches import job_scope
 from reshard._storage import files, stores
 from reshard._storage.seals import sampled_digest
 
@@ -54,6 +55,7 @@ class Sources:
             self._real_paths.pop(path, None)
             self._checked.pop(path, None)
 
+    @job_scope()
     def require_unchanged(self, paths: Iterable[str]) -> None:
         paths = list(paths)
         stores.forget()

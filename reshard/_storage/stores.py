@@ -1,4 +1,4 @@
-"""Object stores, through fsspec. Their listings are remembered until `forget`."""
+"""Object stores, through fsspec. A job remembers their listings until it calls `forget`."""
 
 import logging
 import posixpath
@@ -7,10 +7,12 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from reshard._core.errors import StoreError, UsageError
+from reshard._core.job_caches import job_cache
 from reshard._storage.info import Info
 
 T = TypeVar("T")
@@ -37,9 +39,15 @@ _STAMPS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime")
 _LASTING_FAULTS = re.compile(r"Credentials|Auth|Gated|RepositoryNotFound|Validation|Profile|Token")
 _ATTEMPTS, _FIRST_PAUSE = 7, 0.1
 
-_listings: dict[str, dict[str, Info]] = {}
-_infos: dict[str, Info | None] = {}
-_systems: dict[str, Any] = {}
+
+class _Known(NamedTuple):
+    listings: dict[str, dict[str, Info]]
+    infos: dict[str, Info | None]
+
+
+@job_cache(maxsize=1)
+def _known() -> _Known:
+    return _Known({}, {})
 
 
 def is_url(path: str) -> bool:
@@ -72,70 +80,77 @@ def checked(url: str) -> str:
     return url
 
 
-def file_system(url: str) -> Any:
+def silence_clients() -> None:
+    """Stop the stores' packages logging each retried failure, in a process of reshard's own."""
+    for package, _ in _PACKAGES.values():
+        logging.getLogger(package).setLevel(logging.CRITICAL)
+
+
+@cache
+def _client(name: str) -> Any:
+    """Return the file system of a scheme. Jobs share its connections, and it keeps no listing."""
     import fsspec
 
-    package = _PACKAGES[scheme(checked(url))][0]
-    logging.getLogger(package).setLevel(logging.CRITICAL)  # It logs each failure that is retried.
-    system = fsspec.filesystem(scheme(url), use_listings_cache=False, **_OPTIONS.get(package, {}))
+    package = _PACKAGES[scheme(checked(f"{name}://"))][0]
+    options = _OPTIONS.get(package, {})
+    system = fsspec.filesystem(name, skip_instance_cache=True, use_listings_cache=False, **options)
     if package == "s3fs":
         system.retries = 1  # `attempt` retries, for all stores alike.
     return system
 
 
 def attempt(action: str, url: str, call: Callable[[Any], T]) -> T:
-    """`call` is given the file system. Lets only FileNotFoundError and reshard's errors out."""
+    """Call `call` with the file system, retrying. Only FileNotFoundError and `Error` get out."""
     for number in range(1, _ATTEMPTS + 1):
         try:
-            return call(
-                _systems.get(scheme(url)) or _systems.setdefault(scheme(url), file_system(url))
-            )
+            return call(_client(scheme(url)))
         except (FileNotFoundError, UsageError):
             raise
         except Exception as cause:
-            is_lasting = isinstance(cause, PermissionError) or _LASTING_FAULTS.search(
-                type(cause).__name__
-            )
-            if is_lasting or number == _ATTEMPTS:
-                advice = (
-                    "Check the name and the credentials"
-                    if is_lasting
-                    else f"It failed {number} times"
-                )
-                reason = re.sub(r"\?\S+", "", str(cause).partition("\n")[0]) or type(cause).__name__
-                raise StoreError(
-                    f"Cannot {action} {url}: {reason.rstrip('.:')}. {advice}."
-                ) from cause
-            time.sleep(_FIRST_PAUSE * 2 ** (number - 1) * random.uniform(0.5, 1.5))
+            failure = f"Cannot {action} {url}: {_quoted(cause)}."
+            if isinstance(cause, PermissionError) or _LASTING_FAULTS.search(type(cause).__name__):
+                raise StoreError(f"{failure} Check the name and the credentials.") from cause
+            if number == _ATTEMPTS:
+                raise StoreError(f"{failure} It failed {number} times.") from cause
+            jitter = random.SystemRandom().uniform(0.5, 1.5)  # The caller's seed stays untouched.
+            time.sleep(_FIRST_PAUSE * 2 ** (number - 1) * jitter)
     raise AssertionError("unreachable")
 
 
+def _quoted(cause: Exception) -> str:
+    """Fit a client's own words into a sentence, without the signatures in a URL's query."""
+    words = re.sub(r"\?\S+", "", str(cause).partition("\n")[0]) or type(cause).__name__
+    return words.rstrip(".:")
+
+
 def forget() -> None:
-    _listings.clear()
-    _infos.clear()
+    _known().listings.clear()
+    _known().infos.clear()
 
 
 def info(url: str) -> Info | None:
+    listings, infos = _known()
     child = url
     while "/" in child.partition("://")[2]:
         folder, _, name = child.rpartition("/")
-        known = _listings.get(folder)
+        known = listings.get(folder)
         if known is not None and (child == url or name not in known):
             return known.get(name)
-        if _infos.get(folder, True) is None:
+        if infos.get(folder, True) is None:
             return None
         child = folder
-    if url not in _infos:
+    if url not in infos:
         try:
-            _infos[url] = _info(attempt("read", url, lambda system: system.info(url)))
+            infos[url] = _info(attempt("read", url, lambda system: system.info(url)))
         except FileNotFoundError:
-            _infos[url] = None
-    return _infos.get(url)
+            infos[url] = None
+    return infos.get(url)
 
 
 def listing(url: str) -> dict[str, Info]:
-    if (known := _listings.get(url)) is None:
-        known = _listings[url] = fresh_listing(url)
+    listings = _known().listings
+    if (known := listings.get(url)) is None:
+        known = listings[url] = fresh_listing(url)
     return known
 
 

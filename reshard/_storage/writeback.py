@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cache
 
+from reshard._core.job_caches import job_cache
 from reshard._core.sizes import MIB
 
 _WAIT_BEFORE, _WRITE = 1, 2
@@ -92,4 +93,6 @@ def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> bool:
     return False
 
 
-WRITEBACK = _Writeback()
+@job_cache(maxsize=1)
+def writeback_of_job() -> _Writeback:
+    return _Writeback()

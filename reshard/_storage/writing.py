@@ -12,7 +12,7 @@ from typing import NamedTuple
 from reshard._core.errors import DestinationError
 from reshard._core.sizes import KIB
 from reshard._storage import files, stores
-from reshard._storage.writeback import WRITEBACK, preallocate
+from reshard._storage.writeback import preallocate, writeback_of_job
 
 Buffer = bytes | bytearray | memoryview
 
@@ -28,7 +28,7 @@ class FileWriter:
     """A file of known size, which threads write at their own offsets. What it holds stays."""
 
     def __init__(self, path: str, size: int) -> None:
-        self.path = path
+        self.path, self._writeback = path, writeback_of_job()
         self.last_write = 0, 0
         """The offset and the length of the latest one that is complete."""
         with _explained("create", path):
@@ -45,7 +45,7 @@ class FileWriter:
         self.last_write = offset, position - offset
         if position - offset >= _WORTH_EARLY_WRITEBACK:
             with _explained("write", self.path):
-                WRITEBACK.add(self._descriptor, offset, position - offset)
+                self._writeback.add(self._descriptor, offset, position - offset)
 
     def sync(self) -> None:
         with _explained("sync", self.path):
@@ -53,7 +53,7 @@ class FileWriter:
             _require_at(self._descriptor, self.path)
 
     def close(self) -> None:
-        WRITEBACK.forget(self._descriptor)
+        self._writeback.forget(self._descriptor)
         with _explained("write", self.path):
             os.close(self._descriptor)
 
@@ -72,6 +72,7 @@ class SequentialWriter:
 
     def __init__(self, path: str) -> None:
         self.path, self._size, self._is_open = path, 0, True
+        self._writeback = writeback_of_job()
         remove(path)
         with _explained("create", path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -82,7 +83,7 @@ class SequentialWriter:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
             if len(content) >= _WORTH_EARLY_WRITEBACK:
-                WRITEBACK.add(self._descriptor, self._size, len(content))
+                self._writeback.add(self._descriptor, self._size, len(content))
         self._size += len(content)
 
     def finish(self) -> None:
@@ -94,7 +95,7 @@ class SequentialWriter:
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            WRITEBACK.forget(self._descriptor)
+            self._writeback.forget(self._descriptor)
             with _explained("write", self.path):
                 os.close(self._descriptor)
 

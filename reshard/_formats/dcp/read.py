@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 from reshard._containers.safetensors import is_safetensors, read_safetensors
@@ -72,7 +72,6 @@ def count_ranks(source_files: SourceFiles) -> int:
     return 1 + max(map(rank_of, source_files.named), default=0)
 
 
-@lru_cache(maxsize=1 << 16)
 def rank_of(file: str) -> int:
     found = re.search(r"(?:^|/)__(\d{1,6})(_\d+\.distcp|\.metadata)$", file)
     return int(found[1]) if found else 0
@@ -88,6 +87,7 @@ class FolderReader:
 
     def __init__(self, source_files: SourceFiles, folder: str = "") -> None:
         self._source_files, self._folder = source_files, folder
+        self._rank_of = cache(rank_of)
         self._prefix = f"{folder}/" if folder else ""
         self._unpack = ChunkUnpacker().unpack
         self.attributes: dict[str, Any] = {}
@@ -191,7 +191,7 @@ class FolderReader:
                 data = LazyView(dtype, box.shape, span, self._unpack)
         if data is None:
             data = self._source_files.lost(file, dtype, box.shape)
-        return Shard(box, file, rank_of(file), data, None, again)
+        return Shard(box, file, self._rank_of(file), data, None, again)
 
     def _in_blob(self, key: str, file: str, stored: Stored) -> View | None:
         """With the safetensors serialization, all tensors of a file give the start of one blob."""

@@ -1,9 +1,10 @@
 """Paddle's Adam counts no steps. After t of them it holds each beta to the power of t + 1."""
 
 from array import array
-from functools import lru_cache
 from math import log
 from typing import NamedTuple
+
+from reshard._core.job_caches import job_cache
 
 Pair = tuple[float, float]
 
@@ -33,7 +34,7 @@ def power_after(beta: float, steps: int) -> float:
     return float(table[0] ** (steps + 1))
 
 
-@lru_cache(maxsize=16)
+@job_cache(maxsize=16)
 def _table(beta: float) -> "array[float]":
     return array("f", [beta])
 
