@@ -12,7 +12,7 @@ from reshard._storage.reader import Reader
 
 def _read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     origin = checkpoint.native(Origin)
-    return origin.training if origin else OptimizerInfo(None)
+    return origin.optimizer if origin else OptimizerInfo(None)
 
 
 DEEPSPEED = Framework(

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.box import Shape, is_shape
@@ -11,18 +12,11 @@ from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.optimizer import STEP
-from reshard._core.shards import Shard
 from reshard._core.spans import Window
 from reshard._formats.common.scalars import plain
-from reshard._formats.deepspeed.model_states import (
-    SCALER_KEYS,
-    Gathered,
-    ModelStates,
-    flat_shard,
-    piece_of,
-    saved_dict,
-    table,
-)
+from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Sharded, flat_shard
+from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, name_groups, tensors_in
+from reshard._layout.flat import cut_buffer, cut_each
 
 OPTIM_STATES = r"(bf16_|fp16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt"
 _MASTER = ""
@@ -32,13 +26,14 @@ _LOCAL_EXPERT = re.compile(r"(.*\.deepspeed_experts\.)([0-9]{1,9})(\..*)")
 class _Rank(NamedTuple):
     file: str
     saved: Mapping[str, Any]
-    flats: Sequence[Mapping[str, Any]]
+    flats: Sequence[Mapping[str, Node]]
     """For each flat group: its slots, and its masters under `_MASTER`."""
     param_groups: Any
+    step: Any
 
 
-class _Layout(NamedTuple):
-    """One flat group, as the ranks in `holders` share it."""
+class _FlatGroup(NamedTuple):
+    """The parameters that are flattened together, and the ranks that share them."""
 
     number: int
     shapes: Mapping[str, Shape]
@@ -46,106 +41,88 @@ class _Layout(NamedTuple):
 
 
 def gather_partitions(states: ModelStates) -> Gathered:
-    source_files = states.source_files
-    found = source_files.source.matching(OPTIM_STATES)
-    prefixes = sorted({name.partition("zero_")[0] for name in found}) or [""]
-    names = [
-        f"{prefixes[-1]}zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(states.ranks)
+    files = _rank_files(states)
+    ranks = [
+        states.source_files.parsed(f, lambda window: _read_rank(window, states)) for f in files
     ]
-    for stray in sorted(set(found) - set(names))[:1]:
-        source_files.damage(
-            stray,
-            f"{source_files.source.path(stray)} is no rank of a save by {states.ranks}. It may be "
-            "left from another save: move it away.",
-        )
-    ranks = [source_files.parsed(name, lambda window: _rank(window, states)) for name in names]
     first = next(filter(None, ranks), None)
     if first is None:
-        lost = {
-            n: (Damaged(FLOAT32, shape, f"{names[0]} is lost."), ())
-            for g in states.flat_groups
-            for n, shape in g.items()
-        }
-        return Gathered(lost, {})
-    step = _step(ranks, first, states)
+        lost = f"{files[0]} is lost."
+        return Gathered({n: (Damaged(FLOAT32, s, lost), ()) for n, s in states.trained.items()}, {})
+    step, unnamed = _agree_on_step(ranks, first, states), None
     masters, slots = {}, {}
     members: dict[int, list[str]] = {}
-    unnamed = None
-    for layout in _layouts(states, first):
-        members.setdefault(layout.number, []).extend(layout.shapes)
-        own = first.flats[layout.number]
-        for slot, flat in own.items():
-            if not isinstance(flat, Tensor) or slot == STEP or not flat.node.shape:
-                continue
-            if not _is_elementwise(flat.node, own[_MASTER].node, len(layout.holders)):
+    for group in _flat_groups(states, first):
+        members.setdefault(group.number, []).extend(group.shapes)
+        flats = first.flats[group.number]
+        for slot, flat in flats.items():
+            if not _is_elementwise(flat, flats[_MASTER], len(group.holders)):
                 unnamed = (
-                    f"The {slot} in {source_files.source.folder} is {flat.node.dtype} "
-                    f"{list(flat.node.shape)} for a flat partition, so it has no element for each "
-                    f"weight. {WEIGHTS_ALONE}"
+                    f"The {slot} in {states.source.folder} is {flat.dtype} {list(flat.shape)} for "
+                    f"a flat partition, so it has no element for each weight. {WEIGHTS_ALONE}"
                 )
                 continue
-            for name, shards in _shards(layout, slot, ranks, states, first):
-                label = f"{name}.{slot}".rstrip(".")
-                whole = _whole(label, flat.node, layout.shapes[name], shards, states), shards
+            for name, tensor in _join(group, slot, ranks, first, states):
                 if slot == _MASTER:
-                    masters[name] = whole
+                    masters[name] = tensor
                 else:
-                    slots[name, slot] = whole
-    groups = [
-        (
-            group,
-            [
-                n
-                for number in group.get("params", [at])
-                if type(number) is int
-                for n in members.get(number, ())
-            ],
-        )
-        for at, group in enumerate(
-            map(table, first.param_groups if isinstance(first.param_groups, list) else ())
-        )
-        if isinstance(group.get("params", []), list)
-    ]
-    scaler = {key: first.saved[key] for key in SCALER_KEYS if key in first.saved}
-    return Gathered(masters, {} if unnamed else slots, step, groups, scaler, unnamed)
+                    slots[name, slot] = tensor
+    groups = name_groups(first.param_groups, members)
+    return Gathered(masters, slots, step, groups, first.saved, unnamed)
 
 
-def _rank(window: Window, states: ModelStates) -> _Rank:
-    path, saved = window.span.file, table(saved_dict(window).get("optimizer_state_dict"))
+def _rank_files(states: ModelStates) -> list[str]:
+    """Name each rank's file, and report any file that is no rank's."""
+    found = states.source.matching(OPTIM_STATES)
+    prefix = max((name.partition("zero_")[0] for name in found), default="")
+    names = [f"{prefix}zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(states.ranks)]
+    if stray := min(set(found) - set(names), default=None):
+        states.source_files.damage(
+            stray,
+            f"{states.source.path(stray)} is no rank of a save by {states.ranks}. It may be "
+            "left from another save: move it away.",
+        )
+    return names
+
+
+def _read_rank(window: Window, states: ModelStates) -> _Rank:
+    path, saved = window.span.file, as_dict(load_dict(window).get("optimizer_state_dict"))
     if saved.get("ds_zero_partition_groups"):
         raise CheckpointError(f"{path} was saved with AutoEP, which reshard does not read.")
-    masters = saved.get(
-        "fp32_flat_groups" if states.is_partitioned else "single_partition_of_fp32_groups"
-    )
-    inner = saved.get("optimizer_state_dict" if states.is_partitioned else "base_optimizer_state")
-    if not (
-        isinstance(masters, list)
-        and len(masters) == len(states.flat_groups)
-        and all(isinstance(flat, Tensor) and len(flat.node.shape) == 1 for flat in masters)
-    ):
+    if states.is_partitioned:
+        masters, inner = saved.get("fp32_flat_groups"), saved.get("optimizer_state_dict")
+    else:
+        masters = saved.get("single_partition_of_fp32_groups")
+        inner = saved.get("base_optimizer_state")
+    if not _are_flat(masters) or len(masters) != len(states.flat_groups):
         raise CheckpointError(
             f"{path} lacks the {len(states.flat_groups)} flat groups that {states.file} lists. "
             "The two may come from different saves."
         )
-    state: Any
     if isinstance(inner, list):  # With elastic_checkpoint.
-        state, param_groups = dict(enumerate(inner)), saved.get("param_groups")
-    else:
-        state, param_groups = table(inner).get("state"), table(inner).get("param_groups")
-    state = state if isinstance(state, dict) else {}
-    flats = [{**table(state.get(number)), _MASTER: flat} for number, flat in enumerate(masters)]
-    return _Rank(path.rpartition("/")[2], saved, flats, param_groups)
+        inner = {"state": dict(enumerate(inner)), "param_groups": saved.get("param_groups")}
+    state, param_groups = as_dict(inner).get("state"), as_dict(inner).get("param_groups")
+    held = [state.get(n) for n in range(len(masters))] if isinstance(state, dict) else []
+    flats = [{**_flat_slots(own), _MASTER: flat.node} for own, flat in zip_longest(held, masters)]
+    steps = (own[STEP] for own in map(as_dict, held + as_list(param_groups)) if STEP in own)
+    return _Rank(path.rpartition("/")[2], saved, flats, param_groups, next(steps, None))
 
 
-def _step(ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates) -> Any:
-    def step_of(rank: _Rank) -> Any:
-        groups = rank.param_groups if isinstance(rank.param_groups, list) else []
-        found = (own[STEP] for own in (*rank.flats, *map(table, groups)) if STEP in own)
-        return plain(next(found, None), states.source_files.source.reader)
+def _are_flat(value: Any) -> TypeGuard[list[Tensor]]:
+    return isinstance(value, list) and all(
+        isinstance(flat, Tensor) and len(flat.node.shape) == 1 for flat in value
+    )
 
-    step = step_of(first)
+
+def _flat_slots(state: Any) -> dict[str, Node]:
+    return {slot: flat for slot, flat in tensors_in(state).items() if slot != STEP and flat.shape}
+
+
+def _agree_on_step(ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates) -> Any:
+    step = plain(first.step, states.source.reader)
     for rank in filter(None, ranks):
-        if (own := step_of(rank)) != step and {type(own), type(step)} <= {int, float}:
+        own = plain(rank.step, states.source.reader)
+        if own != step and {type(own), type(step)} <= {int, float}:
             states.source_files.mixed_saves(rank.file, int(own), first.file, int(step))
     if step is None and type(taken := states.root.get("global_steps")) is int:
         skipped = states.root.get("skipped_steps")
@@ -153,128 +130,88 @@ def _step(ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates) -> A
     return step
 
 
-def _layouts(states: ModelStates, first: _Rank) -> Iterator[_Layout]:
-    """A group of experts is shared only by the ranks that have those experts."""
+def _flat_groups(states: ModelStates, first: _Rank) -> Iterator[_FlatGroup]:
     counts = first.saved.get("partition_count", states.ranks)
     for number, shapes in enumerate(states.flat_groups):
-        count = counts[number] if isinstance(counts, list) and number < len(counts) else counts
-        experts = [_LOCAL_EXPERT.fullmatch(name) for name in shapes]
+        count = counts[number] if number < len(as_list(counts)) else counts
         if count == states.ranks:
-            yield _Layout(number, shapes, range(states.ranks))
+            yield _FlatGroup(number, shapes, range(states.ranks))
             continue
-        if type(count) is not int or count < 1 or states.ranks % count or not all(experts):
+        are_experts = all(map(_LOCAL_EXPERT.fullmatch, shapes))
+        if type(count) is not int or count < 1 or states.ranks % count or not are_experts:
             raise CheckpointError(
                 f"{first.file} has {count!r:.40} partitions, but {states.path} has {states.ranks} "
                 "ranks. They come from different saves, or from MiCS, which reshard does not read."
             )
-        blocks, local = states.ranks // count, _local_experts(states)
-        is_expert_major = table(states.root.get("ds_config")).get(
-            "use_data_before_expert_parallelism"
-        )
-        for block in range(blocks):
-            named = {
-                f"{found[1]}{block * local[found[1]] + int(found[2])}{found[3]}": shapes[found[0]]
-                for found in filter(None, experts)
-            }
-            together = range(block * count, (block + 1) * count)
-            yield _Layout(
-                number, named, together if is_expert_major else range(block, states.ranks, blocks)
-            )
+        yield from _expert_groups(number, count, states)
 
 
-def _local_experts(states: ModelStates) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for found in filter(
-        None, (_LOCAL_EXPERT.fullmatch(n) for group in states.flat_groups for n in group)
-    ):
-        counts[found[1]] = max(counts.get(found[1], 0), int(found[2]) + 1)
-    return counts
+def _expert_groups(number: int, count: int, states: ModelStates) -> Iterator[_FlatGroup]:
+    """Yield a group for each block of experts, which only the `count` ranks that have it share."""
+    local: dict[str, int] = {}  # How many of each layer's experts a rank has.
+    for found in filter(None, map(_LOCAL_EXPERT.fullmatch, states.trained)):
+        local[found[1]] = max(local.get(found[1], 0), int(found[2]) + 1)
+    shapes, blocks = states.flat_groups[number], states.ranks // count
+    for block in range(blocks):
+        named = {
+            f"{found[1]}{block * local[found[1]] + int(found[2])}{found[3]}": shapes[found[0]]
+            for found in filter(None, map(_LOCAL_EXPERT.fullmatch, shapes))
+        }
+        if states.config.get("use_data_before_expert_parallelism"):
+            yield _FlatGroup(number, named, range(block * count, (block + 1) * count))
+        else:
+            yield _FlatGroup(number, named, range(block, states.ranks, blocks))
 
 
 def _is_elementwise(flat: Node, master: Node, ranks: int) -> bool:
-    """Moments keep the padding that masters lose."""
+    """Whether `flat` has a float for each master. Moments keep the padding that masters lose."""
     is_float = "float" in flat.dtype.name and flat.dtype.itemsize > 1
     return is_float and len(flat.shape) == 1 and 0 <= flat.shape[0] - master.shape[0] <= 2 * ranks
 
 
-def _shards(
-    layout: _Layout, slot: str, ranks: Sequence[_Rank | None], states: ModelStates, first: _Rank
-) -> Iterator[tuple[str, list[Shard]]]:
-    count, sizes = len(layout.holders), [prod(shape) for shape in layout.shapes.values()]
-    gaps = _gaps(first, layout)
+def _join(
+    group: _FlatGroup, slot: str, ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates
+) -> Iterator[tuple[str, Sharded]]:
+    """Put together one slot of each parameter in `group`, from the partitions of its holders."""
+    source_files, dtype = states.source_files, first.flats[group.number][slot].dtype
+    count, sizes = len(group.holders), [prod(shape) for shape in group.shapes.values()]
+    gaps = _gaps(first, group)
     if states.is_partitioned:
-        length = sum(-(-size // count) for size in sizes)
+        length, pieces = cut_each(sizes, count)
+        stored = length * count
     else:
-        length = 2 * -(-(sum(sizes) + sum(gaps)) // (2 * count))
-    end_of_data = sum(sizes) + sum(gaps[:-1])
+        length, pieces = cut_buffer(sizes, gaps, count, multiple=2)
+        stored = sum(sizes) + sum(gaps[:-1])  # The padding at the end may be left out.
     flats = {}
-    for part, number in enumerate(layout.holders):
-        rank = ranks[number]
-        flat = rank and rank.flats[layout.number].get(slot)
-        if rank is None:
+    for part, number in enumerate(group.holders):
+        if (rank := ranks[number]) is None:
             continue
-        least = (
-            length if states.is_partitioned else min(max(end_of_data - part * length, 0), length)
-        )
-        if (
-            isinstance(flat, Tensor)
-            and len(flat.node.shape) == 1
-            and least <= flat.node.shape[0] <= length
-        ):
-            flats[part] = rank.file, number, flat.node
+        flat, least = rank.flats[group.number].get(slot), min(stored - part * length, length)
+        if flat and len(flat.shape) == 1 and least <= flat.shape[0] <= length:
+            flats[part] = rank.file, number, flat
         else:
-            states.source_files.damage(
+            source_files.damage(
                 rank.file,
-                f"{states.source_files.source.path(rank.file)} lacks the partition of {length:,} "
+                f"{states.source.path(rank.file)} lacks the partition of {length:,} "
                 f"elements that {states.file} implies. They may come from different saves.",
             )
-    start = 0
-    for (name, shape), size, gap in zip(layout.shapes.items(), sizes, gaps, strict=True):
-        if states.is_partitioned:
-            runs = [(part, start, piece_of(size, count, part)) for part in range(count)]
-            start += -(-size // count)
-        else:
-            parts = range(start // length, -(-(start + size) // length)) if size else ()
-            runs = [
-                (
-                    p,
-                    max(start - p * length, 0),
-                    range(max(p * length - start, 0), min((p + 1) * length - start, size)),
-                )
-                for p in parts
-            ]
-            start += size + gap
-        yield (
-            name,
-            [
-                flat_shard(shape, *flats[part], at, run)
-                for part, at, run in runs
-                if run and part in flats
-            ],
-        )
+    for (name, shape), own in zip(group.shapes.items(), pieces, strict=True):
+        key = f"{name}.{slot}".rstrip(".")
+        shards = [
+            flat_shard(shape, *flats[part], at, run) for part, at, run in own if part in flats
+        ]
+        if len(shards) == len(own):
+            yield name, (source_files.tensor(key, dtype, shape, shards), shards)
+        else:  # A file's damage is reported once, with the tensors that it costs.
+            yield name, (source_files.cost(key, dtype, shape), shards)
 
 
-def _gaps(first: _Rank, layout: _Layout) -> list[int]:
-    """After each parameter, with `parameter_alignment`."""
-    listed = first.saved.get("param_alignment_paddings")
-    gaps = (
-        listed[layout.number] if isinstance(listed, list) and layout.number < len(listed) else None
-    )
-    if not gaps:
-        return [0] * len(layout.shapes)
-    if (
-        not isinstance(gaps, list)
-        or len(gaps) != len(layout.shapes)
-        or not all(is_shape([gap]) for gap in gaps)
-    ):
+def _gaps(first: _Rank, group: _FlatGroup) -> list[int]:
+    """Return the padding after each parameter, which `parameter_alignment` adds."""
+    listed = as_list(first.saved.get("param_alignment_paddings"))
+    if group.number >= len(listed) or not listed[group.number]:
+        return [0] * len(group.shapes)
+    gaps = as_list(listed[group.number])
+    if not gaps or len(gaps) != len(group.shapes) or not all(is_shape([gap]) for gap in gaps):
         raise CheckpointError(f"{first.file} is damaged: its paddings do not fit its parameters.")
     return gaps
-
-
-def _whole(
-    name: str, flat: Node, shape: Shape, shards: Sequence[Shard], states: ModelStates
-) -> Node:
-    """A file's damage is reported once, with the tensors that it costs."""
-    if sum(len(shard.flat or ()) for shard in shards) == prod(shape):
-        return states.source_files.tensor(name, flat.dtype, shape, shards)
-    return states.source_files.cost(name, flat.dtype, shape)

@@ -1,13 +1,13 @@
 """Writing a Universal Checkpoint, which DeepSpeed resumes at any stage and world size."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from reshard._containers.pickles.inert import Ordered, Size, Tensor
 from reshard._containers.torch_save import torch_file
 from reshard._core import ops
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
+from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._core.optimizer import STEP, Group, OptimizerInfo
@@ -35,36 +35,14 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if origin is None:
         others = checkpoint.of_kind(Kind.OTHER)
         checkpoint = checkpoint.without({e.name: "DeepSpeed has no place for it" for e in others})
-    weights = {weight.name: weight for weight in checkpoint.of_kind(Kind.WEIGHT)}
-    slots, buffers = slots_of(checkpoint), buffer_names(checkpoint)
-    if lacking := sorted(slots.keys() - weights.keys()):
-        raise ConversionError(
-            f"A Universal Checkpoint needs {lacking[0]} beside its state. Pass --state all."
-        )
-    firsts: dict[Node, str] = {}
-    for name in sorted(weights, key=lambda name: name not in slots):
-        firsts.setdefault(weights[name].tensor, name)
-    trained = [name for name in weights if name in slots] or [
-        n for n in firsts.values() if n not in buffers
-    ]
-    training = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(trained)),))
-    keys = {name: w.place.key if origin and w.place else name for name, w in weights.items()}
-    values = {
-        e.name: e.content.root
-        for e in checkpoint.of_kind(Kind.OTHER)
-        if isinstance(e.content, Tree) and e.name != STEP
-    }
-    steps = (
-        values["global_steps"] if type(values.get("global_steps")) is int else training.step or 0
-    )
-    folder = f"global_step{steps}_universal"
-    step = Tensor(ops.filled(training.step or 0))
-    outputs = [
-        file
-        for name in trained
-        for file in _parameter_files(folder, keys[name], weights[name], slots.get(name, {}), step)
-    ]
-    is_trained = set(trained)
+    weights = _Weights(checkpoint)
+    info = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(weights.trained)),))
+    others = checkpoint.of_kind(Kind.OTHER)
+    values = {e.name: e.content.root for e in others if isinstance(e.content, Tree)}
+    values.pop(STEP, None)
+    steps = values.get("global_steps")
+    steps = steps if type(steps) is int else info.step or 0
+    folder, step = f"global_step{steps}_universal", Tensor(ops.filled(info.step or 0))
     states = {
         "lr_scheduler": None,
         "global_steps": steps,
@@ -73,86 +51,118 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         "ds_version": _FORMAT_OF_VERSION,
         **values,
         "mp_world_size": 1,
-        "buffer_names": [keys[name] for name in weights if name in buffers],
-        "shared_params": {
-            keys[n]: keys[firsts[w.tensor]]
-            for n, w in weights.items()
-            if n != firsts[w.tensor] and n not in is_trained
-        },
-        "param_shapes": [
-            Ordered(
-                (keys[n], Size(weights[n].tensor.shape))
-                for n in group.parameters or ()
-                if n in is_trained
-            )
-            for group in training.groups
-        ],
+        **weights.describe(info.groups),
     }
-    untrained = [n for n, w in weights.items() if n not in is_trained and n == firsts[w.tensor]]
-    possible_buffers = [
-        name
-        for name, weight in weights.items()
-        if name not in slots and name == firsts[weight.tensor]
-        if name in buffers
-        or (not name.endswith(("weight", "bias")) and weight.tensor.nbytes <= _LARGEST_BUFFER)
-    ]
-    # Stage 3 opens a file of another name, and takes only the model's buffers from it.
-    for file, names in (
-        (WHOLE_STATES, list(dict.fromkeys([*untrained, *possible_buffers]))),
-        (rank_states(0), possible_buffers),
-    ):
-        module = Ordered((keys[name], Tensor(weights[name].tensor, name=name)) for name in names)
-        outputs.append(torch_file(f"{folder}/{file}", {**states, "module": module}))
-    groups = [
-        {**group.settings, "params": [number]} for number, group in enumerate(training.groups)
-    ]
-    shared = {
-        **(origin.scaler if origin else {}),
-        "ds_version": _FORMAT_OF_VERSION,
-        "param_groups": groups,
-        "optimizer_state_dict": {
-            "state": {0: {STEP: step}} if slots else {},
-            "param_groups": groups,
-        },
-    }
-    outputs += [
+    shared = _global_state(info.groups, {0: {STEP: step}} if weights.slots else {}, origin)
+    outputs = [
+        *weights.parameter_files(folder, step),
+        *weights.model_files(folder, states),
         *(_trainers_files(checkpoint, target) if origin else ()),
         remarked(torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True), target.remarks),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
-    advice = "" if slots else ", and load_module_only=True"
-    if slots and states["lr_scheduler"] is None:
-        advice = ", and load_lr_scheduler_states=False"
-    note = f'Load it in ZeRO 1, 2 or 3 with "checkpoint": {{"load_universal": true}}{advice}'
-    if frozen := [name for name in untrained if name not in possible_buffers]:
+    return Written(outputs, _add_advice(checkpoint, weights, states["lr_scheduler"]), folder)
+
+
+class _Weights:
+    """The weights, sorted by the files from which DeepSpeed loads them."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        weights = checkpoint.of_kind(Kind.WEIGHT)
+        self.tensors = {weight.name: weight.tensor for weight in weights}
+        self.slots, self.buffers = slots_of(checkpoint), buffer_names(checkpoint)
+        if lacking := sorted(self.slots.keys() - self.tensors.keys()):
+            raise ConversionError(
+                f"A Universal Checkpoint needs {lacking[0]} beside its state. Pass --state all."
+            )
+        is_own = checkpoint.native(Origin) is not None
+        self.keys = {w.name: w.place.key if is_own and w.place else w.name for w in weights}
+        firsts: dict[Node, str] = {}
+        self.trained: dict[str, Node] = {}
+        self.tied: dict[str, str] = {}
+        self.stateless: list[str] = []
+        for name, tensor in sorted(
+            self.tensors.items(), key=lambda item: item[0] not in self.slots
+        ):
+            first = firsts.setdefault(tensor, name)
+            if name in self.slots:
+                self.trained[name] = tensor
+            elif name != first:
+                self.tied[name] = first
+            else:
+                self.stateless.append(name)
+                if not self.slots and name not in self.buffers:
+                    self.trained[name] = tensor
+
+    def may_be_buffer(self, name: str) -> bool:
+        is_small = self.tensors[name].nbytes <= _LARGEST_BUFFER
+        return name in self.buffers or (is_small and not name.endswith(("weight", "bias")))
+
+    def describe(self, groups: Sequence[Group]) -> dict[str, Any]:
+        keys, trained = self.keys, self.trained
+        members = ([name for name in group.parameters or () if name in trained] for group in groups)
+        return {
+            "buffer_names": [keys[name] for name in self.tensors if name in self.buffers],
+            "shared_params": {keys[name]: keys[first] for name, first in self.tied.items()},
+            "param_shapes": [
+                Ordered((keys[n], Size(trained[n].shape)) for n in m) for m in members
+            ],
+        }
+
+    def parameter_files(self, folder: str, step: Tensor) -> Iterator[OutputFile]:
+        for name, tensor in self.trained.items():
+            key, slots = self.keys[name], self.slots.get(name, {})
+            for part in (key, *slots):
+                if not _FILE_NAME.fullmatch(part):
+                    raise ConversionError(
+                        f"A Universal Checkpoint has a file for each name, and {part!r:.300} "
+                        "cannot be one. Rename it with --rules."
+                    )
+            contents: dict[str, Any] = {MASTER_SLOT: {"param": Tensor(widen(tensor), name=name)}}
+            for slot, entry in slots.items():
+                if entry.is_tensor:
+                    contents[slot] = {"param": Tensor(entry.tensor, name=entry.name)}
+            if slots:
+                contents[STEP] = step
+            for slot, root in contents.items():
+                yield torch_file(f"{folder}/zero/{key}/{slot}.pt", root)
+
+    def model_files(self, folder: str, states: Mapping[str, Any]) -> Iterator[OutputFile]:
+        untrained = [name for name in self.stateless if name not in self.trained]
+        buffers = list(filter(self.may_be_buffer, self.stateless))
+        # Stage 3 opens a file of another name, and takes only the model's buffers from it.
+        for file, names in ((WHOLE_STATES, untrained + buffers), (rank_states(0), buffers)):
+            module = Ordered((self.keys[n], Tensor(self.tensors[n], name=n)) for n in names)
+            yield torch_file(f"{folder}/{file}", {**states, "module": module})
+
+
+def _global_state(groups: Sequence[Group], state: Any, origin: Origin | None) -> dict[str, Any]:
+    saved = [{**group.settings, "params": [number]} for number, group in enumerate(groups)]
+    return {
+        **(origin.scaler if origin else {}),
+        "ds_version": _FORMAT_OF_VERSION,
+        "param_groups": saved,
+        "optimizer_state_dict": {"state": state, "param_groups": saved},
+    }
+
+
+def _add_advice(checkpoint: Checkpoint, weights: _Weights, scheduler: Any) -> Checkpoint:
+    note = 'Load it in ZeRO 1, 2 or 3 with "checkpoint": {"load_universal": true}'
+    if not weights.slots:
+        note += ", and load_module_only=True"
+    elif scheduler is None:
+        note += ", and load_lr_scheduler_states=False"
+    untrained = (name for name in weights.stateless if name not in weights.trained)
+    if frozen := [name for name in untrained if not weights.may_be_buffer(name)]:
         checkpoint = checkpoint.warn(
             f"DeepSpeed does not restore frozen weights from a Universal Checkpoint. Build the "
             f"model with its own {some_of(frozen)}."
         )
-    return Written(outputs, checkpoint.note(note), folder)
-
-
-def _parameter_files(
-    folder: str, key: str, weight: Entry, slots: Mapping[str, Entry], step: Tensor
-) -> Iterator[OutputFile]:
-    for name in (key, *slots):
-        if not _FILE_NAME.fullmatch(name):
-            raise ConversionError(
-                f"A Universal Checkpoint has a file for each name, and {name!r:.300} cannot be "
-                "one. Rename it with --rules."
-            )
-    contents: dict[str, Any] = {
-        MASTER_SLOT: {"param": Tensor(widen(weight.tensor), name=weight.name)}
-    }
-    contents |= {
-        slot: {"param": Tensor(e.tensor, name=e.name)} for slot, e in slots.items() if e.is_tensor
-    }
-    contents |= {STEP: step} if slots else {}
-    return (torch_file(f"{folder}/zero/{key}/{slot}.pt", root) for slot, root in contents.items())
+    return checkpoint.note(note)
 
 
 def _trainers_files(checkpoint: Checkpoint, target: Target) -> Iterator[OutputFile]:
-    """The Hugging Face Trainer keeps its own state in the folder above DeepSpeed's."""
+    """Copy the Hugging Face Trainer's own state, which lies in the folder above DeepSpeed's."""
     above = Source(files.parent(checkpoint.folder), target.reader)
     if checkpoint.of_kind(Kind.OPTIMIZER) and files.file_size(above.path("trainer_state.json")):
         for name in above.matching(_TRAINERS_FILES):

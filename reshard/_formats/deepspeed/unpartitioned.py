@@ -1,7 +1,6 @@
 """Stage 0, whose one optimizer keeps its state by position."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,110 +9,89 @@ from reshard._core import ops
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node
 from reshard._core.optimizer import STEP
-from reshard._core.shards import Shard, sole_shard
+from reshard._core.shards import sole_shard
 from reshard._formats.common.positions import member_lists, names_by_position
-from reshard._formats.deepspeed.model_states import Gathered, ModelStates, table
+from reshard._formats.deepspeed.model_states import Gathered, ModelStates
+from reshard._formats.deepspeed.values import as_dict, as_list, tensors_in
+
+_MASTER = ""
+_Groups = Sequence[Sequence[int]]
+_Tensors = dict[str, Node]
+_ByPosition = dict[Any, _Tensors]
+_ByName = list[dict[str, _Tensors]]
+"""For each group, the slots of each parameter, with its master under `_MASTER`."""
 
 
 def gather_unpartitioned(states: ModelStates) -> Gathered:
-    saved = table(states.root.get("optimizer"))
-    inner = table(saved.get("optimizer_state_dict", saved))
+    saved = as_dict(states.root.get("optimizer"))
+    inner = as_dict(saved.get("optimizer_state_dict", saved))
     groups, state = member_lists(inner.get("param_groups")), inner.get("state")
     if groups is None or not isinstance(state, dict):
         return Gathered({}, {})
-    tensors = {
-        at: {
-            slot: v.node for slot, v in table(own).items() if isinstance(v, Tensor) and slot != STEP
-        }
-        for at, own in state.items()
-    }
-    listed = saved.get("fp32_groups_flat", saved.get("fp32_groups"))
-    for members, masters in zip(groups, listed if isinstance(listed, list) else (), strict=False):
-        for at, master in zip(
-            members, masters if isinstance(masters, list) else [masters], strict=False
-        ):
-            if isinstance(master, Tensor):
-                tensors.setdefault(at, {})[""] = master.node
-    parameters = {
-        name: tensor
-        for name, (tensor, _) in states.module.items()
-        if name not in states.buffers and name not in states.aliases
-    }
-    found = (_unflattened if "fp32_groups_flat" in saved else _named)(groups, tensors, parameters)
+    tensors = _slots_by_position(groups, state, saved)
+    others = states.buffers | states.aliases.keys()
+    weights = {name: tensor for name, (tensor, _) in states.module.items() if name not in others}
+    match_names = _unflatten if "fp32_groups_flat" in saved else _name_positions
+    found = match_names(groups, tensors, weights)
     if found is None:
-        return Gathered(
-            {},
-            {},
-            unnamed=(
-                f"{states.path} keeps its optimizer's state by position, and does not say which "
-                f"weights are trained in which group. {WEIGHTS_ALONE}"
-            ),
+        reason = (
+            f"{states.path} keeps its optimizer's state by position, and does not say which "
+            f"weights are trained in which group. {WEIGHTS_ALONE}"
         )
-    whole = partial(_whole, states.file)
-    first = table(next(iter(state.values()), None))
-    return Gathered(
-        {name: whole(own[""]) for group in found for name, own in group.items() if "" in own},
-        {
-            (n, slot): whole(t)
-            for group in found
-            for n, own in group.items()
-            for slot, t in own.items()
-            if slot
-        },
-        first.get(STEP, table(inner["param_groups"][0] if groups else None).get(STEP)),
-        [
-            (settings, list(group))
-            for settings, group in zip(inner["param_groups"], found, strict=True)
-        ],
-    )
+        return Gathered({}, {}, unnamed=reason)
+    masters, slots = {}, {}
+    for group in found:
+        for name, own in group.items():
+            for slot, tensor in own.items():
+                if slot == _MASTER:
+                    masters[name] = tensor, sole_shard(states.file, tensor)
+                else:
+                    slots[name, slot] = tensor, sole_shard(states.file, tensor)
+    settings, first = inner["param_groups"], as_dict(next(iter(state.values()), None))
+    step = first.get(STEP, settings[0].get(STEP) if settings else None)
+    return Gathered(masters, slots, step, list(zip(settings, map(list, found), strict=True)))
 
 
-_ByName = list[dict[str, Mapping[str, Node]]]
+def _slots_by_position(groups: _Groups, state: Any, saved: Mapping[str, Any]) -> _ByPosition:
+    tensors = {at: tensors_in(own) for at, own in state.items()}
+    for own in tensors.values():
+        own.pop(STEP, None)
+    listed = as_list(saved.get("fp32_groups_flat", saved.get("fp32_groups")))
+    for members, masters in zip(groups, listed, strict=False):
+        for at, master in zip(members, as_list(masters) or [masters], strict=False):
+            if isinstance(master, Tensor):
+                tensors.setdefault(at, {})[_MASTER] = master.node
+    return tensors
 
 
-def _named(
-    groups: Sequence[Sequence[int]],
-    tensors: Mapping[Any, Mapping[str, Node]],
-    parameters: Mapping[str, Node],
-) -> _ByName | None:
+def _name_positions(groups: _Groups, tensors: _ByPosition, weights: _Tensors) -> _ByName | None:
     shapes = {
         at: max((t.shape for t in own.values()), key=prod) for at, own in tensors.items() if own
     }
-    names = names_by_position(groups, shapes, parameters, lambda one, other: False)
+    names = names_by_position(groups, shapes, weights, lambda one, other: False)
     if names is None:
         return None
     return [{names[at]: tensors.get(at, {}) for at in group if at in names} for group in groups]
 
 
-def _unflattened(
-    groups: Sequence[Sequence[int]],
-    tensors: Mapping[Any, Mapping[str, Node]],
-    parameters: Mapping[str, Node],
-) -> _ByName | None:
-    """The 16-bit optimizer flattens each group: all weights, or matrices and then the rest."""
-    matrices = [name for name, tensor in parameters.items() if len(tensor.shape) > 1]
-    rest = [name for name, tensor in parameters.items() if len(tensor.shape) <= 1]
+def _unflatten(groups: _Groups, tensors: _ByPosition, weights: _Tensors) -> _ByName | None:
+    """Cut up the 16-bit optimizer's flat groups: all weights, or the matrices and the rest."""
+    matrices = {name: tensor for name, tensor in weights.items() if len(tensor.shape) > 1}
+    rest = {name: tensor for name, tensor in weights.items() if name not in matrices}
     flats = [tensors.get(group[0], {}) if group else {} for group in groups]
-    for members in ([list(parameters)], [matrices, rest], [rest, matrices]):
-        lengths = [[parameters[name].box.volume for name in names] for names in members]
-        if [{(sum(own),)} for own in lengths] != [
-            {t.shape for t in flat.values()} for flat in flats
-        ]:
-            continue
-        found: _ByName = []
-        for names, own, flat in zip(members, lengths, flats, strict=True):
-            parts = {slot: ops.unweave(tensor, own, 0, 1) for slot, tensor in flat.items()}
-            found.append(
-                {
-                    name: {
-                        slot: ops.reshape(parts[slot][at], parameters[name].shape) for slot in flat
-                    }
-                    for at, name in enumerate(names)
-                }
-            )
-        return found
+    shapes = [{tensor.shape for tensor in flat.values()} for flat in flats]
+    for members in ([weights], [matrices, rest], [rest, matrices]):
+        if shapes == [{(sum(t.box.volume for t in own.values()),)} for own in members]:
+            return list(map(_split, flats, members))
     return None
 
 
-def _whole(file: str, tensor: Node) -> tuple[Node, list[Shard]]:
-    return tensor, sole_shard(file, tensor)
+def _split(flats: _Tensors, weights: _Tensors) -> dict[str, _Tensors]:
+    found, start = {}, 0
+    for name, weight in weights.items():
+        parts = {
+            slot: ops.narrow(flat, 0, start, weight.box.volume) for slot, flat in flats.items()
+        }
+        found[name] = {slot: ops.reshape(part, weight.shape) for slot, part in parts.items()}
+        start += weight.box.volume
+    return found

@@ -21,14 +21,10 @@ def read(source: Source) -> Checkpoint:
     is_zero = states.flat_groups and (is_partitioned or not states.root.get("optimizer"))
     gathered = gather_partitions(states) if is_zero else gather_unpartitioned(states)
     checkpoint = states.checkpoint(gathered, is_universal=False)
-    if (
-        gathered.unnamed
-        and not gathered.masters
-        and "optimizer_state_dict" in states.root["optimizer"]
-    ):
-        return checkpoint.warn(
-            "The float32 masters have no names, so these are the 16-bit weights."
-        )
+    lacks_masters = gathered.unnamed and not gathered.masters
+    if lacks_masters and "optimizer_state_dict" in states.root["optimizer"]:
+        warning = "The float32 masters have no names, so these are the 16-bit weights."
+        return checkpoint.warn(warning)
     return checkpoint
 
 
