@@ -13,13 +13,13 @@ from reshard._core.grouping import groups_within
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from reshard._formats.common.headers import REMARKS_KEY, USUAL, WithHeader, joined_headers
+from reshard._formats.common.headers import REMARKS_KEY, USUAL, WithHeader, join_headers
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.single_files import (
     first_bytes,
     load_tree,
-    read_single_file,
+    read_tree_file,
     refuse_wrapped_tensors,
 )
 from reshard._formats.common.source_files import SourceFiles
@@ -61,7 +61,7 @@ def _read_entry_point(source: Source) -> Checkpoint:
         return _read_indexed(source, present[0])
     if re.fullmatch(r"weight_v\d+", files.basename(source.folder)) and _INDEX in source.listing:
         _read_indexed(source, _INDEX)  # Refuses a delta, whose shards would pass for weights.
-    checkpoint = read_single_file(source, present[0])
+    checkpoint = read_tree_file(SourceFiles(source), present[0])
     if f"{present[0]}.index.json" in present:
         return checkpoint.warn(
             f"{source.folder} has both {present[0]} and an index of other files. Like "
@@ -112,7 +112,7 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
         if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
             reason = f"{source.path(index)} does not list {file}, so it is older than the data."
             source_files.damage(file, f"{reason} Copy the index again.")
-    header = joined_headers(headers) if headers else None
+    header = join_headers(headers) if headers else None
     checkpoint = source_files.checkpoint(*classify(items), header=header)
     if unlisted:
         dropped = dict.fromkeys(unlisted, "not listed in the index")

@@ -10,7 +10,8 @@ from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
 from reshard._formats.common.described_ranks import read_described_ranks
 from reshard._formats.common.remarks import remarked
-from reshard._formats.common.single_files import first_bytes, read_single_file
+from reshard._formats.common.single_files import first_bytes, read_tree_file
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import tree_of, under_trainer_containers
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
 from reshard._formats.torch_framework import TORCH
@@ -39,7 +40,7 @@ def read(source: Source) -> Checkpoint:
             f"The rank files in {source.folder} do not record how their tensors were cut. "
             "Describe that with --from-layout."
         )
-    return read_single_file(source, source.file)
+    return read_tree_file(SourceFiles(source), source.file)
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:

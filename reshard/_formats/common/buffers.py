@@ -2,7 +2,7 @@
 
 import re
 
-from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE, needs_scale
 
 _USUAL = re.compile(
@@ -12,21 +12,17 @@ _USUAL = re.compile(
 
 
 def buffer_names(checkpoint: Checkpoint) -> set[str]:
-    trained, weights = checkpoint.attached(), checkpoint.of_kind(Kind.WEIGHT)
+    weights, origins = checkpoint.of_kind(Kind.WEIGHT), checkpoint.log.origins
     if (recorded := checkpoint.model.buffers) is not None:
-        return {
-            w.name for w in weights if checkpoint.log.origins.get(w.name, (w.name,))[0] in recorded
-        }
-    is_fsdp = checkpoint.model.may_leave_buffers_whole and 2 * sum(
-        len(w.shards) > 1 for w in weights
-    ) > len(weights)
-    is_fsdp = is_fsdp and any(len(w.shards) > 1 and len(w.tensor.shape) == 1 for w in weights)
-    return {
-        name
-        for name, _, _, shards, *_ in weights
-        if name not in trained
-        if not (tensor := checkpoint.entries[name].tensor).shape
-        or not (tensor.dtype in CASTABLE or needs_scale(tensor.dtype))
-        or _USUAL.fullmatch(name)
-        or (is_fsdp and len(shards) == 1 and tensor.shape[0] > 1)
-    }
+        return {w.name for w in weights if origins.get(w.name, (w.name,))[0] in recorded}
+    trained, cut = checkpoint.attached(), [w for w in weights if len(w.shards) > 1]
+    is_most_cut = 2 * len(cut) > len(weights) and any(len(w.tensor.shape) == 1 for w in cut)
+    is_fsdp = is_most_cut and checkpoint.model.may_leave_buffers_whole
+    return {w.name for w in weights if w.name not in trained and _is_like_buffer(w, is_fsdp)}
+
+
+def _is_like_buffer(weight: Entry, is_fsdp: bool) -> bool:
+    shape, dtype = weight.tensor.shape, weight.tensor.dtype
+    if not shape or not (dtype in CASTABLE or needs_scale(dtype)) or _USUAL.fullmatch(weight.name):
+        return True
+    return is_fsdp and len(weight.shards) == 1 and shape[0] > 1

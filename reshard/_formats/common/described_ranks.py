@@ -4,17 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Damaged
-from reshard._formats.common.rank_files import (
-    Local,
-    look_alike,
-    read_layout_file,
-    shards_of,
-    widened_shape,
-)
-from reshard._formats.common.single_files import load_tree, tree_checkpoint
+from reshard._formats.common.rank_files import Local, look_alike, read_layout_file, shards_of
+from reshard._formats.common.single_files import read_tree_file
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._layout.files import LayoutFile
@@ -28,9 +23,7 @@ _IN_RANK_FOLDERS = r"(?!\.).*\d.*/(?!\.).*\.(pt|pth|bin|safetensors|pdparams)"
 def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
     layout, source_files = read_layout_file(layout_path, source.reader), SourceFiles(source)
     names = _rank_files(source, layout)
-    ranks = [
-        tree_checkpoint(source_files, name, load_tree(source_files.index(name))) for name in names
-    ]
+    ranks = [read_tree_file(source_files, name) for name in names]
     firsts = {name: entry for rank in reversed(ranks) for name, entry in rank.entries.items()}
     counters = _counters(ranks)
     entries = []
@@ -42,33 +35,27 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
         ]
         first = firsts[name]
         if first.is_tensor:
-            placement = layout.placement(
-                name, first.parameter, first.tensor.shape, name in counters
-            )
-            first = _joined(first, pieces, names, layout, placement, source_files)
+            is_counter = name in counters
+            placement = layout.placement(name, first.parameter, first.tensor.shape, is_counter)
+            first = _join(first, pieces, names, layout, placement, source_files)
         entries.append(first)
-    return source_files.checkpoint(
-        entries,
-        _nesting(ranks),
-        ranks=len(names),
-        header=ranks[0].source.header,
-    ).warn(*layout.unused([entry for entry in entries if entry.is_tensor]))
+    header = ranks[0].source.header
+    checkpoint = source_files.checkpoint(entries, _nesting(ranks), ranks=len(names), header=header)
+    return checkpoint.warn(*layout.unused(checkpoint.tensors()))
 
 
 def _nesting(ranks: Sequence[Checkpoint]) -> Nesting:
-    """A rank without weights, or without state, does not show their containers."""
+    """Combine the ranks' containers, since a rank without weights or state lacks theirs."""
     with_weights, with_state = (
         next((rank for rank in ranks if rank.of_kind(kind)), ranks[0]).nesting
         for kind in (Kind.WEIGHT, Kind.OPTIMIZER)
     )
-    empty_containers = {
-        path: shell for rank in ranks for path, shell in rank.nesting.empty_containers.items()
-    }
-    return replace(with_state, weights=with_weights.weights, empty_containers=empty_containers)
+    empty = {path: one for rank in ranks for path, one in rank.nesting.empty_containers.items()}
+    return replace(with_state, weights=with_weights.weights, empty_containers=empty)
 
 
 def _counters(ranks: Sequence[Checkpoint]) -> set[str]:
-    """The state that each rank has whole. A rank's share of a weight may also be one element."""
+    """Find the state that each rank has whole, though a rank's share may be one element too."""
     counters, larger = set[str](), set[str]()
     for rank in ranks:
         counters |= counters_in(rank)
@@ -85,14 +72,15 @@ def _rank_files(source: Source, layout: LayoutFile) -> list[str]:
     found = source.matching(_RANK_FILES) or source.matching(_IN_RANK_FOLDERS)
     numbers = {name: [int(digits[:18]) for digits in re.findall(r"[0-9]+", name)] for name in found}
     if len(found) != layout.grid.ranks:
+        listed = f": {some_of(found, 8)}" if found else ""
         raise CheckpointError(
             f"{layout.path} describes {layout.grid.ranks} ranks, but {source.folder} has "
-            f"{len(found)} numbered files{': ' * bool(found)}{some_of(found, 8)}."
+            f"{len(found)} numbered files{listed}."
         )
     return sorted(found, key=numbers.__getitem__)
 
 
-def _joined(
+def _join(
     entry: Entry,
     pieces: Sequence[Local],
     files: Sequence[str],
@@ -100,43 +88,43 @@ def _joined(
     placement: Placement,
     source_files: SourceFiles,
 ) -> Entry:
-    name, dtype, shape = entry.name, entry.tensor.dtype, entry.tensor.shape
-    positions = list(layout.grid.positions())
-    for axis in {split.axis for split in placement.splits}:
-        along = {split.along for split in placement.splits if split.axis == axis}
-        start = _without(positions[pieces[0].rank], along)
-        line = [piece for piece in pieces if _without(positions[piece.rank], along) == start]
-        shape = widened_shape(shape, axis, line)
+    name, dtype, positions = entry.name, entry.tensor.dtype, list(layout.grid.positions())
+    shape = _whole_shape(entry.tensor.shape, pieces, placement, positions)
     layout.require_parts_fit(name, placement, shape)
     boxes = [layout.grid.boxes(placement, shape, position) for position in positions]
-    holders = {piece.rank for piece in pieces}
+    source, holders = source_files.source, {piece.rank for piece in pieces}
     for rank, held in enumerate(boxes):
         if bool(held) != (rank in holders):
-            fact = "lacks" if held else "has"
-            reason = (
-                f"{source_files.source.path(files[rank])} {fact} tensors that {layout.path} puts "
-                f"{'there' if held else 'elsewhere'}."
-            )
+            fact, where = ("lacks", "there") if held else ("has", "elsewhere")
+            reason = f"{source.path(files[rank])} {fact} tensors that {layout.path} puts {where}."
             source_files.damage(f"{files[rank]} {fact}", reason, name)
             return entry._replace(content=Damaged(dtype, shape, reason), shards=())
     shards = shards_of([piece._replace(boxes=boxes[piece.rank]) for piece in pieces])
     tensor = source_files.tensor(name, dtype, shape, shards)
+    if entry.kind is Kind.OTHER and entry.parameter is None:  # Each rank's own, as an RNG state is.
+        return entry._replace(content=tensor, shards=shards)
     firsts: dict[object, Local] = {}
     for piece in pieces:
         first = firsts.setdefault(tuple(boxes[piece.rank]), piece)
-        is_own = entry.kind is Kind.OTHER and entry.parameter is None  # Such as an RNG state.
-        if (
-            not is_own
-            and first is not piece
-            and not look_alike(first.data, piece.data, source_files.source.reader)
-        ):
-            tensor = Damaged(
-                dtype,
-                shape,
+        if first is not piece and not look_alike(first.data, piece.data, source.reader):
+            reason = (
                 f"{layout.path} says that {first.file} and {piece.file} hold the same {name}, but "
-                "they differ. Give it a split there, or leave it out with --exclude.",
+                "they differ. Give it a split there, or leave it out with --exclude."
             )
+            tensor = Damaged(dtype, shape, reason)
     return entry._replace(content=tensor, shards=shards)
+
+
+def _whole_shape(
+    shape: Shape, pieces: Sequence[Local], placement: Placement, positions: list[dict[str, int]]
+) -> Shape:
+    """Add up the lengths of one line of ranks along each axis that is cut."""
+    for axis in {split.axis for split in placement.splits}:
+        along = {split.along for split in placement.splits if split.axis == axis}
+        start = _without(positions[pieces[0].rank], along)
+        line = [p.data.shape for p in pieces if _without(positions[p.rank], along) == start]
+        shape = replaced(shape, axis, sum(own[axis] for own in line if len(own) == len(shape)))
+    return shape
 
 
 def _without(position: Mapping[str, int], axes: set[str]) -> list[int]:

@@ -18,13 +18,13 @@ _OF_THE_DTYPE = re.compile(r"(.*[._-])?dtype|precision", re.IGNORECASE)
 
 
 class WithHeader(dict[str, Any]):
-    """The tensors of one file."""
+    """The tensors of one safetensors file, with its header."""
 
     header: Mapping[str, Any]
 
 
-def joined_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Of the files of one checkpoint."""
+def join_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge the headers of a checkpoint's files, marking each value that differs among them."""
     joined: dict[str, Any] = {}
     for header in headers:
         for key, value in header.items():
@@ -35,7 +35,7 @@ def joined_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 def carried_header(
     source: Checkpoint, result: Checkpoint, has_header: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """The source's keys that still hold for `result`, and the rest as `Checkpoint.dropped`."""
+    """Return the source's keys that still hold for `result`, and why each other one is dropped."""
     header = source.source.header or {}
     own = {key: value for key, value in header.items() if not _is_made_anew(key, value)}
     if not own:
@@ -59,7 +59,7 @@ def carried_header(
 
 
 def is_remarks(value: object) -> bool:
-    """Another tool may use the same key."""
+    """Whether a header value is reshard's, since another tool may use the same key."""
     return isinstance(value, str) and value.startswith('{"version":')
 
 
@@ -75,7 +75,8 @@ class _Changes:
         self._is_cast = {t.dtype for t in old.values()} != {t.dtype for t in new.values()}
 
     def falsify(self, key: str, value: str) -> bool:
-        """safetensors' `save_model` records a tied name as a key, with its partner as the value."""
+        """Whether the changes make this header entry untrue."""
+        # safetensors' `save_model` records a tied name as a key, with its partner as the value.
         if key in self._gone or value in self._gone or key in self._added:
             return True
         if self._is_cast and _OF_THE_DTYPE.fullmatch(key):

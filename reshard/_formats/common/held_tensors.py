@@ -10,7 +10,7 @@ from reshard._core.graph import Node
 
 
 def held_tensors(value: Any, key: str, most_steps: int) -> Iterator[tuple[str, Node]]:
-    """Each with its flat key, which adds at most `most_steps` to the value's own `key`."""
+    """Yield each tensor with its flat key, which adds at most `most_steps` to `key`."""
     if isinstance(value, Tensor):
         yield key, value.node
     elif is_array(value):

@@ -1,8 +1,7 @@
 """Telling weights, optimizer state and other values apart by the keys that trainers give them."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.checkpoint import Entry, KeyPath, Kind, Nesting, Place, Saved, Tree, dotted
@@ -30,9 +29,11 @@ _SURE_SLOTS = re.compile(
 _INTERNAL_STATE = re.compile(
     r"(.+\.[wb]_\d+)(?:_fp32_master_\d+)?_((?:moment[12]?(?:_max)?|beta[12]_pow_acc|velocity)_\d+)"
 )
-"""Paddle's plain `optimizer.state_dict()`, which names no weight of the model."""
 _MASTER_SLOTS = (MASTER, "w_0")
 _MASTERS_FOLDER = "master_weight"
+
+_Paths = dict[int, KeyPath]
+"""Paths by the position of their items."""
 
 
 class Item(NamedTuple):
@@ -51,20 +52,17 @@ class _State(NamedTuple):
 
 
 def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
+    """Give each item a kind and a name, and find the containers of the weights and the state."""
     paths = _paths(items)
-    tensors = [at for at, item in enumerate(items) if isinstance(item.content, Node)]
-    states = _torch_states(paths) | _suffixed_states(items, paths, tensors)
-    settings = {state.container[:-1] for state in states.values() if state.flat is None} - {()}
-    candidates = {
-        at: paths[at] for at in tensors if at not in states and not _is_setting(paths[at], settings)
-    }
+    tensors = {at: paths[at] for at, item in enumerate(items) if isinstance(item.content, Node)}
+    states = _torch_states(paths) | (_internal_states(tensors) | _suffixed_states(items, tensors))
+    candidates = _outside_optimizers(tensors, states)
     parameters = {state.parameter for state in states.values()}
     container, names = _weights(candidates, parameters, _NO_MODEL)
     if not any(map(PARAMETER.fullmatch, names.values())):  # The model may be in a `train_state`.
         wider = _weights(candidates, parameters, EMA)
-        container, names = (
-            wider if any(map(PARAMETER.fullmatch, wider[1].values())) else (container, names)
-        )
+        if any(map(PARAMETER.fullmatch, wider[1].values())):
+            container, names = wider
     shapes = {name: getattr(items[at].content, "shape", None) for at, name in names.items()}
 
     entries: dict[str, Entry] = {}
@@ -74,13 +72,13 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
         if at in names:
             kind, name = Kind.WEIGHT, names[at]
         elif at in states:
-            kind, (*_, parameter, slot) = Kind.OPTIMIZER, states[at]
-            name = f"{parameter}.{slot}"
+            parameter, slot = states[at].parameter, states[at].slot
+            kind, name = Kind.OPTIMIZER, f"{parameter}.{slot}"
         elif at in candidates and len(paths[at]) > 1:
             copied = unwrapped(str(paths[at][-1]))
             if shapes.get(copied) == getattr(content, "shape", ()):
                 parameter, slot = copied, dotted(paths[at][:-1])
-        name = _unused(name, place, entries)
+        name = _unused_name(name, place, entries)
         entries[name] = Entry(name, kind, content, shards, place, parameter, slot)
     return list(entries.values()), _nesting(container, states.values(), entries.values())
 
@@ -91,21 +89,22 @@ def unwrapped(name: str) -> str:
     return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
 
 
-def _unused(name: str, place: Place, taken: Collection[str]) -> str:
+def _unused_name(name: str, place: Place, taken: Collection[str]) -> str:
     for choice in (name, place.key, f"{place.folder}/{place.key}"):
         if choice not in taken:
             return choice
-    return _unused(f"{name}'", place, taken)
+    return _unused_name(f"{name}'", place, taken)
 
 
-def _within(path: KeyPath, containers: Iterable[KeyPath]) -> bool:
-    return any(path[: len(container)] == container for container in containers)
+def _outside_optimizers(tensors: _Paths, states: Mapping[int, _State]) -> _Paths:
+    """Leave out an optimizer's state and settings, but not a model that its dict also holds."""
+    roots = {state.container[:-1] for state in states.values() if state.flat is None} - {()}
 
+    def is_setting(path: KeyPath) -> bool:
+        inside = (path[len(root) :] for root in roots if path[: len(root)] == root)
+        return any(len(rest) < 2 or rest[0] != "model" for rest in inside)
 
-def _is_setting(path: KeyPath, optimizers: Iterable[KeyPath]) -> bool:
-    """An optimizer's dict may also hold the model."""
-    inside = (path[len(root) :] for root in optimizers if path[: len(root)] == root)
-    return any(len(rest) < 2 or rest[0] != "model" for rest in inside)
+    return {at: path for at, path in tensors.items() if at not in states and not is_setting(path)}
 
 
 def _nesting(weights: KeyPath, states: Iterable[_State], entries: Iterable[Entry]) -> Nesting:
@@ -118,8 +117,12 @@ def _nesting(weights: KeyPath, states: Iterable[_State], entries: Iterable[Entry
 
 
 def _paths(items: Sequence[Item]) -> list[KeyPath]:
-    """Each item's path. Where a format should record it and does not, only sure signs count."""
-    unknown = [item.place.key for item in items if item.place.path is None]
+    """Return each item's path. One that its format does not record is guessed from sure signs."""
+    guessed = _guess_paths([item.place.key for item in items if item.place.path is None])
+    return [item.place.path or guessed.get(item.place.key) or (item.place.key,) for item in items]
+
+
+def _guess_paths(unknown: Sequence[str]) -> dict[str, KeyPath]:
     guessed: dict[str, KeyPath] = {}
     for key in unknown:
         root, found, rest = key.partition(".state.")
@@ -131,11 +134,11 @@ def _paths(items: Sequence[Item]) -> list[KeyPath]:
         for key in keys:
             if key.startswith(prefix):
                 guessed[key] = (*prefix.split(".")[:-1], key[len(prefix) :])
-    return [item.place.path or guessed.get(item.place.key) or (item.place.key,) for item in items]
+    return guessed
 
 
 def _container_prefix(keys: Sequence[str], parameters: Collection[str]) -> str:
-    """`model.` may be a container, or the start of the parameters' own names."""
+    """Find the prefix that is a container. `model.` may instead start the weights' own names."""
     if parameters:
         sample = min(parameters)
         found = [name for key in keys if (name := unwrapped(key)).endswith(sample)]
@@ -151,7 +154,7 @@ def _container_prefix(keys: Sequence[str], parameters: Collection[str]) -> str:
 
 
 def _torch_states(paths: Sequence[KeyPath]) -> dict[int, _State]:
-    """`<root>.state.<name>.<slot>`, nested or with the last three as one key."""
+    """Find `<root>.state.<name>.<slot>`, nested or with the last three as one key."""
     roots = {
         path[:depth]
         for path in paths
@@ -177,84 +180,82 @@ def _torch_states(paths: Sequence[KeyPath]) -> dict[int, _State]:
     return states
 
 
-def _suffixed_states(
-    items: Sequence[Item], paths: Sequence[KeyPath], tensors: Sequence[int]
-) -> dict[int, _State]:
-    """`<name>.<slot>` as one key, as in Paddle's checkpoints and in safetensors files."""
-    lasts = {at: str(paths[at][-1]) for at in tensors}
-    split = {
-        at: last.rpartition(".") for at, last in lasts.items() if not last.startswith("state.")
-    }
-    sure = {slot for slot in {slot for _, _, slot in split.values()} if _SURE_SLOTS.fullmatch(slot)}
+def _internal_states(tensors: _Paths) -> dict[int, _State]:
+    """Find Paddle's plain `optimizer.state_dict()`, which names no weight of the model."""
+    states = {}
+    for at, path in tensors.items():
+        if "_0_" in str(path[-1]) and (found := _INTERNAL_STATE.fullmatch(str(path[-1]))):
+            states[at] = _State(path[:-1], "", found[1], found[2])
+    return states
+
+
+def _suffixed_states(items: Sequence[Item], tensors: _Paths) -> dict[int, _State]:
+    """Find `<name>.<slot>` as one key, as in Paddle's checkpoints and in safetensors files."""
+    keys = {at: str(path[-1]) for at, path in tensors.items()}
+    split = {at: key.rpartition(".") for at, key in keys.items() if not key.startswith("state.")}
+    sure = set(filter(_SURE_SLOTS.fullmatch, {slot for _, _, slot in split.values()}))
     trained = {name for name, _, slot in split.values() if slot in sure and name}
-    present = set(lasts.values())
-    internal = {at: _INTERNAL_STATE.fullmatch(last) for at, last in lasts.items() if "_0_" in last}
-    return {
-        at: _State(paths[at][:-1], "", found[1], found[2])
-        for at, found in internal.items()
-        if found
-    } | {
-        at: _State(paths[at][:-1], "", unwrapped(name), slot)
-        for at, (name, _, slot) in split.items()
-        if (name in trained and f"{name}.{slot}" not in trained)
+    present, states = set(keys.values()), {}
+    for at, (name, _, slot) in split.items():
         # Paddle's internal names also end in .w_0, where it just means weight.
-        or (
-            slot in _MASTER_SLOTS and (name in present or items[at].place.folder == _MASTERS_FOLDER)
-        )
-    }
+        has_weight = name in present or items[at].place.folder == _MASTERS_FOLDER
+        if (name in trained and keys[at] not in trained) or (slot in _MASTER_SLOTS and has_weight):
+            states[at] = _State(tensors[at][:-1], "", unwrapped(name), slot)
+    return states
 
 
 def _weights(
-    candidates: dict[int, KeyPath], parameters: Collection[str], barred: re.Pattern[str]
+    candidates: _Paths, parameters: Collection[str], barred: re.Pattern[str]
 ) -> tuple[KeyPath, dict[int, str]]:
-    """The model's container, and the name of each weight."""
-    container = _model_container(list(candidates.values()), parameters, barred)
+    """Find the model's container and each weight's name, outside containers that are `barred`."""
+    parents = {path[:-1] for path in candidates.values()}
+    usable = {parent for parent in parents if not any(map(barred.fullmatch, map(str, parent)))}
+    container = _model_container(candidates.values(), parameters, parents, usable)
     if container is None:
-        inside = {
-            at: path
-            for at, path in candidates.items()
-            if not any(barred.fullmatch(str(key)) for key in path[:-1])
-        }
-    elif container:
-        inside = {
-            at: p[len(container) :] for at, p in candidates.items() if _within(p, [container])
-        }
+        inside = {at: path for at, path in candidates.items() if path[:-1] in usable}
+    elif depth := len(container):
+        inside = {at: path[depth:] for at, path in candidates.items() if path[:depth] == container}
     else:
         inside = {at: path for at, path in candidates.items() if len(path) == 1}
     return container or (), {at: unwrapped(dotted(path)) for at, path in inside.items()}
 
 
 def _model_container(
-    paths: Sequence[KeyPath], parameters: Collection[str], barred: re.Pattern[str]
+    paths: Iterable[KeyPath], names: Collection[str], parents: set[KeyPath], usable: set[KeyPath]
 ) -> KeyPath | None:
-    """None if there are several models, whose weights then keep their containers as prefixes."""
-    parents = Counter(path[:-1] for path in paths)
-    if list(parents) == [()]:
+    """Return the model's container, or None if several models must keep theirs as prefixes."""
+    if parents == {()}:
         return ()
-    usable = [p for p in parents if not any(barred.fullmatch(str(key)) for key in p)]
-    with_parameters = {
+    models = usable & {
         path[:-1]
         for path in paths
-        if PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in parameters
+        if PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in names
     }
-    named = {
-        parent[: depth + 1]
-        for parent in usable
-        for depth, key in enumerate(parent)
-        if _MODEL.fullmatch(str(key))
-        if not (depth and () in with_parameters)  # Such as a teacher's, beside the model itself.
-    }
-    if named:
-        depth = min(map(len, named))
-        highest = [container for container in named if len(container) == depth]
-        if len(highest) > 1:
-            return None
-        # A chain such as {"state_dict": {"module": ...}} is one container.
-        inner = [parent for parent in parents if _within(parent, highest)]
-        return inner[0] if len(inner) == 1 and inner[0] in named else highest[0]
-    models = [parent for parent in usable if parent in with_parameters]
+    if named := _named_like_models(usable, is_model_at_top=() in models):
+        return _outermost(named, parents)
     if len(models) == 1:
-        return models[0]
+        return models.pop()
     if () in models and all(_MODEL.fullmatch(str(other[-1])) for other in models if other):
         return ()
     return () if () in parents and not models else None
+
+
+def _named_like_models(parents: set[KeyPath], is_model_at_top: bool) -> set[KeyPath]:
+    return {
+        parent[: depth + 1]
+        for parent in parents
+        for depth, key in enumerate(parent)
+        if _MODEL.fullmatch(str(key))
+        if not (depth and is_model_at_top)  # Such as a teacher's, beside the model itself.
+    }
+
+
+def _outermost(containers: set[KeyPath], parents: set[KeyPath]) -> KeyPath | None:
+    """Return the one container that lies highest, or None if several do."""
+    depth = min(map(len, containers))
+    highest, *others = (container for container in containers if len(container) == depth)
+    if others:
+        return None
+    # A chain such as {"state_dict": {"module": ...}} is one container.
+    inner = [parent for parent in parents if parent[:depth] == highest]
+    return inner[0] if len(inner) == 1 and inner[0] in containers else highest

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Place, Tree, dotted
+from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, dotted
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError
 from reshard._core.optimizer import STEP, Group, OptimizerInfo, counted
 from reshard._formats.common.keys import unwrapped
 from reshard._formats.common.scalars import count_in, plain
-from reshard._formats.common.trees import rebuild, value_of
+from reshard._formats.common.trees import rebuild, value_entry, value_of
 from reshard._storage.reader import Reader
 
 GROUPS = "param_groups"
@@ -17,6 +17,8 @@ _MEMBERS = ("params", "param_names")
 
 
 class Form(Enum):
+    """How the groups are stored."""
+
     NESTED = auto()
     """`param_groups.0.lr`."""
     FLATTENED = auto()
@@ -35,7 +37,7 @@ def torch_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
 
 
 def group_entries(checkpoint: Checkpoint) -> dict[str, Entry]:
-    """By what follows `param_groups.` in their keys."""
+    """Return the groups' entries, by what follows `param_groups.` in their keys."""
     start = dotted((*checkpoint.nesting.optimizer_root, GROUPS)) + "."
     return {
         entry.place.key[len(start) :]: entry
@@ -64,8 +66,8 @@ def read_groups(checkpoint: Checkpoint, reader: Reader) -> tuple[Group, ...]:
     form = form_of(checkpoint)
     values = {key: value_of(entry, reader) for key, entry in group_entries(checkpoint).items()}
     if form is Form.FLATTENED:
-        return _regrouped(values, reader)
-    saved = values[""] if form is Form.SINGLE else _nested(values)
+        return _group_by_settings(values, reader)
+    saved = values[""] if form is Form.SINGLE else _rebuild_nested(values)
     if not isinstance(saved, list) or not all(isinstance(group, dict) for group in saved):
         raise CheckpointError(
             f"The {GROUPS} of {checkpoint.folder} are not a list of settings. {WEIGHTS_ALONE}"
@@ -74,17 +76,14 @@ def read_groups(checkpoint: Checkpoint, reader: Reader) -> tuple[Group, ...]:
 
 
 def with_groups(checkpoint: Checkpoint, groups: Sequence[Group], form: Form) -> Checkpoint:
-    """With these groups in the place of its own."""
+    """Return the checkpoint with these groups in the place of its own."""
     root, old = checkpoint.nesting.optimizer_root, group_entries(checkpoint).values()
     folder = next((entry.place.folder for entry in old if entry.place is not None), "")
     replaced = {entry.name for entry in old}
-    leaves = _leaves(groups, form, names_members(checkpoint))
-    added = [
-        Entry(dotted(path), Kind.OTHER, Tree(value), place=Place(dotted(path), path, folder))
-        for path, value in (((*root, *inner), value) for inner, value in leaves)
-    ]
-    kept = [entry for entry in checkpoint.entries.values() if entry.name not in replaced]
-    return checkpoint.with_entries([*kept, *added])
+    entries = [entry for entry in checkpoint.entries.values() if entry.name not in replaced]
+    for path, value in _leaves(groups, form, names_members(checkpoint)):
+        entries.append(value_entry((*root, *path), value, folder))
+    return checkpoint.with_entries(entries)
 
 
 def _leaves(groups: Sequence[Group], form: Form, has_names: bool) -> Iterator[tuple[KeyPath, Any]]:
@@ -101,8 +100,8 @@ def _leaves(groups: Sequence[Group], form: Form, has_names: bool) -> Iterator[tu
                 yield from (((f"{GROUPS}.{name}.{key}",), v) for key, v in settings.items())
 
 
-def _nested(values: dict[str, Any]) -> Any:
-    """DCP takes apart a list of tensors too, such as `betas` for a compiled optimizer."""
+def _rebuild_nested(values: dict[str, Any]) -> Any:
+    """Rebuild the groups, and any list of tensors in them, such as a compiled Adam's `betas`."""
     leaves = [
         (tuple(int(step) if step.isdecimal() else step for step in key.split(".")), value)
         for key, value in values.items()
@@ -113,7 +112,7 @@ def _nested(values: dict[str, Any]) -> Any:
         return None
 
 
-def _regrouped(values: dict[str, Any], reader: Reader) -> tuple[Group, ...]:
+def _group_by_settings(values: dict[str, Any], reader: Reader) -> tuple[Group, ...]:
     by_parameter: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         parameter, _, setting = key.rpartition(".")

@@ -14,22 +14,18 @@ def names_by_position(
     parameters: Mapping[str, Node],
     are_tied: Callable[[Node, Node], bool],
 ) -> dict[int, str] | None:
-    """None unless only one reading fits. `parameters` are in the model's order, as each group is.
+    """Name each position that has state, as in `shapes`, or return None unless one way alone fits.
 
-    `shapes` has the positions with state. The optimizer may have been given frozen weights or not.
+    `parameters` are in the model's order, as each group is. The groups may list frozen ones or not.
     """
-    own = _without_second_names(parameters, are_tied)
-    adapters = {
-        name: shape
-        for name, shape in own.items()
-        if ".lora_" in name or ".modules_to_save." in name
-    }
+    own = _shapes_by_first_name(parameters, are_tied)
+    adapters = {n: shape for n, shape in own.items() if ".lora_" in n or ".modules_to_save." in n}
     for candidates in (own, adapters):
         if len(groups) == 1 and len(groups[0]) == len(candidates):
             names = dict(zip(groups[0], candidates, strict=True))
             if all(candidates[names[at]] == shape for at, shape in shapes.items() if at in names):
                 return names if shapes.keys() <= names.keys() else None
-        if (by_shape := _by_shape(groups, shapes, candidates)) is not None:
+        if (by_shape := _match_by_shape(groups, shapes, candidates)) is not None:
             return by_shape
     return None
 
@@ -42,17 +38,14 @@ def member_lists(param_groups: Any) -> list[list[int]] | None:
     return lists if is_sound else None
 
 
-def _without_second_names(
+def _shapes_by_first_name(
     parameters: Mapping[str, Node], are_tied: Callable[[Node, Node], bool]
 ) -> dict[str, Shape]:
     firsts: dict[Node, str] = {}
     ends: list[Node] = []
     for name, tensor in parameters.items():
-        if (
-            len(tensor.shape) == 2
-            and (EMBEDDING.search(name) or HEAD.search(name))
-            and ".lora_" not in name
-        ):
+        is_end = len(tensor.shape) == 2 and (EMBEDDING.search(name) or HEAD.search(name))
+        if is_end and ".lora_" not in name:
             if any(end.shape == tensor.shape and are_tied(end, tensor) for end in ends):
                 continue
             ends.append(tensor)
@@ -60,10 +53,10 @@ def _without_second_names(
     return {name: tensor.shape for tensor, name in firsts.items()}
 
 
-def _by_shape(
+def _match_by_shape(
     groups: Sequence[Sequence[int]], shapes: Mapping[int, Shape], candidates: Mapping[str, Shape]
 ) -> dict[int, str] | None:
-    """The weights of one shape must all be trained, and in one group."""
+    """Match by shape, which works if the weights of each shape are all trained, in one group."""
     names: dict[Shape, list[str]] = {}
     for name, shape in candidates.items():
         names.setdefault(shape, []).append(name)

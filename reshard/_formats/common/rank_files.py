@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.box import Box, Shape, replaced
+from reshard._core.box import Box, replaced
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
@@ -29,7 +29,7 @@ class Local(NamedTuple):
 
 
 def shards_of(pieces: Sequence[Local]) -> list[Shard]:
-    """A tensor that does not fit its boxes is left as it is, for `assemble` to refuse."""
+    """Make a shard for each box. `assemble` later refuses a tensor that does not fit its boxes."""
     shards, seen = [], set()
     for rank, file, data, boxes in pieces:
         parts = [data] * len(boxes)
@@ -44,14 +44,8 @@ def shards_of(pieces: Sequence[Local]) -> list[Shard]:
     return shards
 
 
-def widened_shape(shape: Shape, axis: int, pieces: Sequence[Local]) -> Shape:
-    """With the length that `pieces` have together along `axis`."""
-    lengths = (piece.data.shape[axis] for piece in pieces if len(piece.data.shape) == len(shape))
-    return replaced(shape, axis, sum(lengths))
-
-
 def look_alike(one: Node, other: Node, reader: Reader) -> bool:
-    """By their stored CRCs or, where there are none for exactly them, by their first bytes."""
+    """Whether two tensors have the same CRC or, without one of their own, the same first bytes."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     if not isinstance(one, View) or not isinstance(other, View) or one.strides != other.strides:

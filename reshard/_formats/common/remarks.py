@@ -29,14 +29,14 @@ VERSION = 1
 class Remarks(NamedTuple):
     naming: str | None = None
     rank_orders: Mapping[str, RankOrder] = {}
-    """From `orders_to_record`."""
+    """As `orders_to_record` gives them."""
     rotary_interleaved: bool = False
     keeps_names: bool = False
     side_tensors: Sequence[str] = ()
-    """From `side_containers`."""
+    """As `side_containers` gives them."""
 
     def fields(self) -> dict[str, Any]:
-        """Empty if there is nothing to say."""
+        """Return what is to be stored, which is empty if there is nothing to say."""
         said = {name: value for name, value in self._asdict().items() if value}
         return {"version": VERSION, **said} if said else {}
 
@@ -68,7 +68,7 @@ def _is_order(pair: Any) -> bool:
 
 
 def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:
-    """Of a checkpoint that has just been read from `source`."""
+    """Read the remarks of a checkpoint that has just been read from `source`."""
     text: str | bytes | None = None
     where = checkpoint.path
     if checkpoint.source.header is not None:
@@ -101,7 +101,7 @@ def inherited_refusal(folder: str) -> str:
 
 
 def remarked(file: OutputFile, remarks: str) -> OutputFile:
-    """For a zip or a pickle that is an index, or that holds a whole model."""
+    """Append the remarks to a zip or a pickle that is an index, or that holds a whole model."""
     if len(remarks) > trailers.LONGEST:
         raise ConversionError(
             f"{file.name} has no room for {len(remarks):,} bytes of remarks on the order of fused "

@@ -32,9 +32,9 @@ _MOST_STEPS = 1 << 53
 
 
 def plain(value: Any, reader: Reader) -> Any:
-    """A number as Python's own, if it is a tensor or numpy scalar; any other value as it is."""
+    """Turn a one-element tensor or a numpy scalar into a number, and leave any other value."""
     if isinstance(value, Tensor) and value.node.box.volume == 1:
-        number = _element(value.node, reader)
+        number = _read_element(value.node, reader)
         return value if number is None else number
     if isinstance(value, Record) and value.origin.name == "scalar" and len(value.args) == 2:
         dtype, content = value.args
@@ -45,7 +45,7 @@ def plain(value: Any, reader: Reader) -> Any:
 
 
 def scalar_of(reader: Reader, entry: Entry) -> Hashable | None:
-    """None for an entry that is no single value."""
+    """Return the `repr` of an entry that is a single value, and None for any other."""
     try:
         value = plain(value_of(entry, reader), reader)
     except CheckpointError:
@@ -54,11 +54,10 @@ def scalar_of(reader: Reader, entry: Entry) -> Hashable | None:
 
 
 def number_in(entry: Entry, reader: Reader) -> float:
-    number = plain(value_of(entry, reader), reader)
+    number: float = plain(value_of(entry, reader), reader)
     if type(number) not in (int, float):
         raise CheckpointError(f"{entry.name} should be one number, but is not. {WEIGHTS_ALONE}")
-    result: float = number
-    return result
+    return number
 
 
 def is_step(value: Any) -> bool:
@@ -74,7 +73,7 @@ def count_in(entry: Entry, reader: Reader) -> int:
     return int(number)
 
 
-def _element(node: Node, reader: Reader) -> float | None:
+def _read_element(node: Node, reader: Reader) -> float | None:
     [copy] = node.copies(node.box)
     leaf = copy.leaf
     view = leaf.unpack(leaf, reader.window(leaf.span)) if isinstance(leaf, LazyView) else leaf

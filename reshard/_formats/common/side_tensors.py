@@ -16,7 +16,7 @@ _WHOLE_STATES = ("app", "state")
 
 
 def side_tensors(checkpoint: Checkpoint) -> list[Entry]:
-    """The other values that hold what was learned, and not how far the training has come."""
+    """Return the other values that hold what was learned, and not how far the training has come."""
     others = [
         entry
         for entry in checkpoint.of_kind(Kind.OTHER)
@@ -28,7 +28,7 @@ def side_tensors(checkpoint: Checkpoint) -> list[Entry]:
 
 
 def container_of(entry: Entry) -> str:
-    """The key under which the trainer saved the module that a side tensor belongs to."""
+    """Return the key under which the trainer saved the module that a side tensor belongs to."""
     if entry.slot is not None:
         return entry.slot
     path = entry.name.split(".")
@@ -40,7 +40,7 @@ def is_average(entry: Entry) -> bool:
 
 
 def side_containers(checkpoint: Checkpoint) -> list[str]:
-    """What `with_side_tensors` needs to find them in a flat file, where all look like weights."""
+    """List what `with_side_tensors` needs to tell them from the weights in a flat file."""
     beside = side_tensors(checkpoint)
     if not beside:
         return []
@@ -50,7 +50,7 @@ def side_containers(checkpoint: Checkpoint) -> list[str]:
 
 
 def with_side_tensors(checkpoint: Checkpoint, containers: Collection[str]) -> Checkpoint:
-    """The weights in these containers, or with these names, become other values."""
+    """Turn the weights in these containers, or with these names, into other values."""
     if not containers:
         return checkpoint
     listed, entries = set(containers), dict(checkpoint.entries)

@@ -21,15 +21,14 @@ _SHARDED_TYPES = ("DTensor", "ShardedTensor")
 
 
 def first_bytes(source: Source) -> bytes:
-    """The start of the file that SRC names; nothing if SRC is a folder."""
+    """Return the start of the file that SRC names, or nothing if SRC is a folder."""
     if source.file is None:
         return b""
-    window = source.reader.open(source.path(source.file))
-    return start_of(window, 32)
+    return start_of(source.reader.open(source.path(source.file)), 32)
 
 
 def load_tree(window: Window) -> Any:
-    """The file's content, with `Tensor` leaves."""
+    """Load a file's content, with `Tensor` leaves."""
     start, file = start_of(window, 32), window.span.file
     if is_torch_file(start):
         return load_torch(window)
@@ -43,10 +42,8 @@ def load_tree(window: Window) -> Any:
     return load_torch(window)
 
 
-def read_single_file(source: Source, file: str) -> Checkpoint:
-    source_files = SourceFiles(source)
-    root = load_tree(source_files.index(file))
-    return tree_checkpoint(source_files, file, root)
+def read_tree_file(source_files: SourceFiles, file: str) -> Checkpoint:
+    return tree_checkpoint(source_files, file, load_tree(source_files.index(file)))
 
 
 def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoint:
@@ -58,30 +55,23 @@ def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoi
         )
     if not isinstance(root, dict | list):
         raise CheckpointError(f"{path} holds a single value, not a state dict.")
-    items, empty_containers = flatten(
-        root if isinstance(root, dict) else dict(enumerate(root)), file
-    )
+    items, empty = flatten(root if isinstance(root, dict) else dict(enumerate(root)), file)
     refuse_wrapped_tensors(items, path)
     entries, nesting = classify(items)
-    nesting = replace(nesting, empty_containers=empty_containers)
-    return source_files.checkpoint(
-        entries,
-        nesting,
-        owns_folder=source_files.source.file is None,
-        header=root.header if isinstance(root, WithHeader) else None,
-    )
+    nesting = replace(nesting, empty_containers=empty)
+    header = root.header if isinstance(root, WithHeader) else None
+    owns_folder = source_files.source.file is None
+    return source_files.checkpoint(entries, nesting, owns_folder=owns_folder, header=header)
 
 
 def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
-    """Such a tensor would pass for an other value, and the weights would be silently incomplete."""
+    """Refuse a tensor of a special type, which would be silently missing from the weights."""
     for item in items:
         value = item.content.root if isinstance(item.content, Tree) else None
         if isinstance(value, Record) and value.origin.name.startswith("_rebuild_"):
-            named = [getattr(argument, "origin", None) for argument in value.args[1:2]]
-            kind = named[0].name if named and named[0] else value.origin.name
-            advice = (
-                "which is one rank's part. Pass the folder with the files of all ranks"
-                if kind in _SHARDED_TYPES
-                else "which reshard does not read. Save it as a plain dense tensor"
-            )
+            named = getattr(value.args[1], "origin", None) if len(value.args) > 1 else None
+            kind = (named or value.origin).name
+            advice = "which reshard does not read. Save it as a plain dense tensor"
+            if kind in _SHARDED_TYPES:
+                advice = "which is one rank's part. Pass the folder with the files of all ranks"
             raise CheckpointError(f"{path}: {item.place.key} is a {kind}, {advice}.")

@@ -36,10 +36,7 @@ TRAINER_NESTING = Nesting(("model",), ("optimizer", "state"))
 
 
 def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
-    """List the leaves of a file's tree, with an empty copy of each container.
-
-    As in torch's DCP, a list is one value unless it holds tensors or dicts.
-    """
+    """List the leaves of a file's tree, with an empty copy of each container."""
     items: list[Item] = []
     empty_containers: dict[KeyPath, Any] = {}
     views: dict[Any, Node] = {}
@@ -51,15 +48,14 @@ def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
             continue
         node = leaf.node
         if isinstance(node, View):  # Tied weights become one node, so that they stay tied.
-            node = views.setdefault(
-                (node.dtype, node.shape, node.span, node.offset, node.strides), node
-            )
+            identity = node.dtype, node.shape, node.span, node.offset, node.strides
+            node = views.setdefault(identity, node)
         items.append(Item(place, node, sole_shard(file, node)))
     return items, empty_containers
 
 
 def _require_within_limits(root: Any, file: str) -> None:
-    """Checked first, since a leaf may take one byte in the file, but its item takes hundreds."""
+    """Refuse a huge tree early: a leaf may take one byte in the file, but its item hundreds."""
     visits: Counter[int] = Counter()
     leaves, repeats, pending = 1, 0, [(root, 0)]
     while pending:
@@ -84,7 +80,7 @@ def _require_within_limits(root: Any, file: str) -> None:
 
 
 def _is_container(value: Any) -> bool:
-    if type(value) is list:
+    if type(value) is list:  # As in torch's DCP, it is one value unless it holds tensors or dicts.
         return not _TAKEN_FROM_LISTS.isdisjoint(map(type, value))
     return isinstance(value, dict) and bool(value)
 
@@ -106,7 +102,7 @@ def _leaves(
 
 
 def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[KeyPath, Any]) -> Any:
-    """The tree with these leaves. Without a shell, a container of positions 0..n is a list."""
+    """Build the tree that has these leaves, with containers of the recorded types."""
     containers: dict[KeyPath, dict[Any, Any]] = {(): {}}
     for path, leaf in leaves:
         for depth in range(1, len(path) + 1):
@@ -115,22 +111,22 @@ def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[Key
             if key in parent and (is_leaf or path[:depth] not in containers):
                 raise ConversionError(f"Two values would be saved as {dotted(path[:depth])}.")
             parent[key] = leaf if is_leaf else containers.setdefault(path[:depth], {})
-    done: Any = None
-    for path in sorted(containers, key=len, reverse=True):
-        children, shell = containers[path], empty_containers.get(path)
-        is_dict = isinstance(shell, dict) or IntegerKey in map(type, children)
-        done = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
-        if isinstance(shell, Ordered):
-            done = Ordered(done.items(), shell.attributes)
-        elif not is_dict and children and set(children) == set(range(len(children))):
-            done = [children[position] for position in range(len(children))]
-        if path:
-            containers[path[:-1]][path[-1]] = done
-    return done
+    for path in sorted(containers, key=len, reverse=True)[:-1]:
+        containers[path[:-1]][path[-1]] = _fill(empty_containers.get(path), containers[path])
+    return _fill(empty_containers.get(()), containers[()])
+
+
+def _fill(empty: Any, children: dict[Any, Any]) -> Any:
+    """Make a container like `empty`. Without one, the positions 0..n make a list."""
+    is_dict = isinstance(empty, dict) or IntegerKey in map(type, children)
+    if not is_dict and children and set(children) == set(range(len(children))):
+        return [children[position] for position in range(len(children))]
+    items = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
+    return Ordered(items.items(), empty.attributes) if isinstance(empty, Ordered) else items
 
 
 def value_of(entry: Entry, reader: Reader) -> Any:
-    """An entry as the leaf of a tree that an emitter can write."""
+    """Return an entry as the leaf of a tree that an emitter can write."""
     if isinstance(entry.content, Saved):
         return load_torch(reader.window(entry.content.span))
     if isinstance(entry.content, Tree):
@@ -138,14 +134,19 @@ def value_of(entry: Entry, reader: Reader) -> Any:
     return Tensor(entry.content, name=entry.name)
 
 
+def value_entry(path: KeyPath, value: Any, folder: str = "") -> Entry:
+    """Return the entry for a leaf that is no tensor, named by its path."""
+    return Entry(dotted(path), Kind.OTHER, Tree(value), place=Place(dotted(path), path, folder))
+
+
 def tree_of(entries: Iterable[Entry], nesting: Nesting, reader: Reader) -> Any:
-    """Each entry in its place."""
+    """Build the tree with each entry in its place."""
     leaves = [(nesting.place_of(e).path or (e.name,), value_of(e, reader)) for e in entries]
     return rebuild(leaves, nesting.empty_containers)
 
 
 def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
-    """The entries placed under `model` and `optimizer`, whatever containers they came from."""
+    """Place the entries under `model` and `optimizer`, whatever containers they came from."""
     old, entries = checkpoint.nesting, []
     for entry in checkpoint.entries.values():
         path = old.place_of(entry).path or (entry.name,)
@@ -166,7 +167,7 @@ def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:
-    """The folder with the weights comes last, so that its index is the last file to appear."""
+    """Group the entries by folder, the weights' last, so that its index appears last of all."""
     folders: dict[str, list[Entry]] = {}
     taken: dict[tuple[str, str], str] = {}
     for entry in checkpoint.entries.values():

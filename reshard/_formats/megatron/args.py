@@ -12,19 +12,18 @@ from reshard._core.errors import CheckpointError
 from reshard._layout.mesh import Mesh
 
 OWN_KEY = "reshard"
-"""Megatron refuses `args` that lack any of many fields, so a checkpoint that had none records its
-layout under this key instead."""
+"""Holds the layout in the place of `args`, which Megatron refuses unless they have many fields."""
 _OWN_VERSIONS = _PLAIN, _WITH_NUMBERING = 1, 2
 _MOST = 1 << 40
 
 
 class Numbering(NamedTuple):
-    """Rank files number their layers and experts from 0, which hides one that was left out."""
+    """The counts that restore a left-out layer or expert, which rank files' own numbers hide."""
 
     layers: Sequence[int]
-    """In each model chunk, in the model's order."""
+    """The layers in each model chunk, in the model's order."""
     experts: int
-    """On each rank."""
+    """The experts on each rank."""
 
     @staticmethod
     def within(common: Mapping[Any, Any], chunks: int, where: str) -> Numbering | None:
@@ -41,13 +40,13 @@ class Numbering(NamedTuple):
             raise CheckpointError(f"{where}: reshard's entry does not fit the rank files.")
         return Numbering(counts[:-1], counts[-1])
 
-    def added_to(self, common: Mapping[Any, Any]) -> dict[Any, Any]:
+    def add_to(self, common: Mapping[Any, Any]) -> dict[Any, Any]:
         own = {**common.get(OWN_KEY, {}), "version": _WITH_NUMBERING}
         return {**common, OWN_KEY: {**own, "layers": list(self.layers), "experts": self.experts}}
 
 
 class Args(NamedTuple):
-    """A field that is absent, or of another type than asked for, reads as None."""
+    """Typed access to `args`. A field that is absent, or of another type, reads as None."""
 
     fields: Mapping[str, Any] = {}
     saved: Any = None
@@ -69,7 +68,7 @@ class Args(NamedTuple):
         return value if type(value) is int and 0 < value < _MOST else None
 
     def number(self, *names: str) -> float | None:
-        """By the first of its names that a release uses."""
+        """Return the first finite number among these fields, which releases name differently."""
         values = (self.fields.get(name) for name in names)
         plain = (v for v in values if type(v) is float or (type(v) is int and abs(v) < _MOST))
         return next((value for value in plain if math.isfinite(value)), None)
@@ -83,12 +82,8 @@ class Args(NamedTuple):
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(
-            *(
-                self.size(f"{axis}_model_parallel_size") or 1
-                for axis in ("tensor", "pipeline", "virtual_pipeline", "expert")
-            )
-        )
+        axes = ("tensor", "pipeline", "virtual_pipeline", "expert")
+        return Mesh(*(self.size(f"{axis}_model_parallel_size") or 1 for axis in axes))
 
     @property
     def expert_tp(self) -> int:
@@ -117,18 +112,18 @@ class Args(NamedTuple):
     def vocab(self) -> int | None:
         """The number of tokens, if `args` determine it."""
         stated, padded = self.size("vocab_size"), self.size("padded_vocab_size")
-        unit = (self.size("make_vocab_size_divisible_by") or 0) * self.mesh.tp
+        multiple = self.size("make_vocab_size_divisible_by") or 0
+        unit = multiple * self.mesh.tp
         if stated is None:
             return padded if unit == 1 else None
         # Older releases' NullTokenizer has one token more than it is asked for.
         is_full = bool(unit) and stated % unit == 0 and padded == stated + unit
-        return stated + (is_full and self.text("tokenizer_type") == "NullTokenizer")
+        return stated + 1 if is_full and self.text("tokenizer_type") == "NullTokenizer" else stated
 
     def to_state(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
         """Return the args as common state: Megatron's with `changes`, or else `own`."""
         if self.saved is None:
             return {OWN_KEY: {"version": _PLAIN, "args": dict(own)}}
         fields = {**self.fields, **changes}
-        return {
-            "args": new(self.saved.origin, fields) if isinstance(self.saved, Record) else fields
-        }
+        is_object = isinstance(self.saved, Record)
+        return {"args": new(self.saved.origin, fields) if is_object else fields}

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ BACKENDS = "metadata.json"
 COMMON = "common.pt"
 TRUE_SHAPE = "nd_reformulated_orig_global_shape"
 REMAINDER = "master_remainder"
-"""A precision-aware optimizer may keep only the bits that a bfloat16 weight lacks."""
+"""The slot in which a precision-aware optimizer keeps the bits that a bfloat16 weight lacks."""
 
 _COMMON_INSIDE = "common_state/shard_0_1"
 _OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
@@ -62,7 +63,7 @@ def detect(source: Source) -> bool:
 
 
 def _backend(source: Source) -> Any:
-    """Other programs also call a file metadata.json."""
+    """Return the backend in metadata.json, or None if that is another program's file."""
     if BACKENDS not in source.listing or source.listing[BACKENDS].size > _LONGEST_BACKENDS:
         return None
     try:
@@ -72,7 +73,7 @@ def _backend(source: Source) -> Any:
 
 
 class _Unassembled(SourceFiles):
-    """Tensors are put together once they are unstacked. Flat buckets may have gaps."""
+    """Leaves tensors in shards, to be joined once unstacked. Flat buckets may have gaps."""
 
     def tensor(self, key: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
         return Damaged(dtype, shape, f"{key} has gaps between its stored parts.")
@@ -82,6 +83,10 @@ class _Stored(NamedTuple):
     dtype: DType
     shape: Shape
     shards: Sequence[Shard]
+
+
+_Tensors = dict[tuple[str, str | None], _Stored]
+"""Each tensor by its weight's name and its slot."""
 
 
 def read(source: Source) -> Checkpoint:
@@ -105,43 +110,28 @@ class _DistReader:
         self._is_empty: dict[tuple[str, int], bool] = {}
 
     def checkpoint(self, is_marked: bool) -> Checkpoint:
-        if (
-            not is_marked
-            and COMMON not in self._source.listing
-            and _COMMON_INSIDE not in self._items
-        ):
-            raise CheckpointError(
-                f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp or "
-                "fsdp_dtensor format, which reshard does not convert. Have Megatron-LM save it "
-                "as torch_dist, or pass --from dcp for the tensors as they are stored."
-            )
-        common = self._common()
+        common = self._read_common(is_marked)
         refuse_old_order(common, self._source.folder)
-        tensors: dict[tuple[str, str | None], _Stored] = {}
+        tensors: _Tensors = {}
         others: list[Entry] = []
         empty_states = []
         for key, item in self._items.items():
             state = _NAMED_STATE.fullmatch(key)
             if isinstance(item.content, Node) and (state or not _OPTIMIZER.match(key)):
-                tensors |= self._unstacked(
-                    item, item.content, *(state.groups() if state else (None, key))
-                )
+                slot, model_key = state.groups() if state else (None, key)
+                tensors |= self._split_stack(item, item.content, slot, model_key)
             elif _OPTIMIZER.match(key):
                 others.append(_unnamed_state(item))
             elif "._extra_state/" in key and self._holds_nothing(item):
                 empty_states.append(key)
             else:
                 others.append(Entry(key, Kind.OTHER, item.content, place=item.place))
-        entries = [*self._entries(self._with_halves_joined(tensors)), *others]
+        self._join_halves(tensors)
+        entries = [*self._entries(tensors), *others]
         args = Args.within(common)
-        origin = Origin(
-            common,
-            args,
-            args.mesh,
-            args.expert_tp,
-            self._spelling._replace(empty_states=empty_states),
-            unnamed_optimizer=self._unnamed_optimizer(others),
-        )
+        spelling = self._spelling._replace(empty_states=empty_states)
+        unnamed = self._why_unnamed(others)
+        origin = Origin(common, args, args.mesh, args.expert_tp, spelling, why_unnamed=unnamed)
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)
@@ -153,16 +143,22 @@ class _DistReader:
             f"{self._source.path(BACKENDS)} is missing or damaged. Only Megatron needs it."
         )
 
-    def _common(self) -> Mapping[Any, Any]:
-        inside = self._items.pop(_COMMON_INSIDE, None)
-        if inside is None or COMMON in self._source.listing:
+    def _read_common(self, is_marked: bool) -> Mapping[Any, Any]:
+        inside, has_file = self._items.pop(_COMMON_INSIDE, None), COMMON in self._source.listing
+        if inside is not None and not has_file:
+            common = self._load_object(inside)
+        elif has_file or is_marked:
             common = self._source_files.parsed(COMMON, load_torch)
         else:
-            common = self._object(inside)
+            raise CheckpointError(
+                f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp or "
+                "fsdp_dtensor format, which reshard does not convert. Have Megatron-LM save it "
+                "as torch_dist, or pass --from dcp for the tensors as they are stored."
+            )
         return common if isinstance(common, dict) else {}
 
-    def _object(self, item: Item) -> Any:
-        """Megatron saves an object as a list of one."""
+    def _load_object(self, item: Item) -> Any:
+        """Load a pickled object, which Megatron saves as a list of one."""
         if not isinstance(item.content, Saved):
             return None
         try:
@@ -173,22 +169,21 @@ class _DistReader:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
     def _holds_nothing(self, item: Item) -> bool:
-        """There is one for each layer and expert, so those of a module go by their length."""
+        """Whether an `_extra_state` is empty. Only one is read for each module and length."""
         if not isinstance(item.content, Saved):
             return True
         kind = parse(item.place.key.partition("/")[0]).rest, item.content.span.length
         if kind not in self._is_empty:
-            self._is_empty[kind] = is_empty_state(self._object(item))
+            self._is_empty[kind] = is_empty_state(self._load_object(item))
         return self._is_empty[kind]
 
-    def _unstacked(
-        self, item: Item, tensor: Node, slot: str | None, model_key: str
-    ) -> dict[tuple[str, str | None], _Stored]:
+    def _split_stack(self, item: Item, tensor: Node, slot: str | None, model_key: str) -> _Tensors:
+        """Split a stored tensor into its layers and experts, and note how its key is spelled."""
         stored = _Stored(tensor.dtype, tensor.shape, item.shards)
         if slot is not None:
             if item.place.key.startswith("chained_"):
                 self._spelling = self._spelling._replace(is_chained=True)
-            stored = self._unflattened(item.place.key, stored, model_key)
+            stored = self._unflatten(item.place.key, stored, model_key)
         if slot in ("param", "fp32_param"):
             self._spelling = self._spelling._replace(master=slot)
             slot = MASTER if tensor.dtype in CASTABLE else REMAINDER
@@ -201,60 +196,43 @@ class _DistReader:
         parts = _unstack(key, stored, f"{self._source.path(INDEX)}: {item.place.key}")
         return {(name, slot): part for name, part in parts}
 
-    def _unflattened(self, key: str, stored: _Stored, model_key: str) -> _Stored:
-        """Flattened state is a grid of equal blocks, with each block's elements as a last axis."""
+    def _unflatten(self, key: str, stored: _Stored, model_key: str) -> _Stored:
+        """Give flattened state its shape: it is a grid of equal blocks, each one a last axis."""
         about = self._true_shapes.get(key) if isinstance(self._true_shapes, dict) else None
         shape = about.get(TRUE_SHAPE) if isinstance(about, dict) else None
         if shape is None:
             return stored
-        grid = stored.shape[:-1]
-        if not (
-            is_shape(shape)
-            and len(shape) == len(grid)
-            and 0 < prod(shape) == prod(stored.shape)
-            and not any(size % pieces for size, pieces in zip(shape, grid, strict=True))
-            and all(s.box.shape[:-1] == (1,) * len(grid) for s in stored.shards)
-            and all(len(s.box.offset) == len(stored.shape) for s in stored.shards)
-        ):
+        if not _is_flattened_form(stored, shape):
             raise CheckpointError(
                 f"{self._source.path(INDEX)} is damaged: {key} is stored as {list(stored.shape)}, "
                 f"which is no flattened form of {model_key}."
             )
         self._spelling = self._spelling._replace(is_flattened=True)
-        block = tuple(size // pieces for size, pieces in zip(shape, grid, strict=True))
-        shards = [
-            shard._replace(
-                box=Box(
-                    tuple(at * size for at, size in zip(shard.box.offset, block, strict=False)),
-                    block,
-                ),
-                data=ops.reshape(shard.data, shard.box.shape[-1:]),
-                flat=range(shard.box.offset[-1], shard.box.stop[-1]),
-            )
-            for shard in stored.shards
-        ]
+        block = tuple(size // pieces for size, pieces in zip(shape, stored.shape[:-1], strict=True))
+        shards = []
+        for shard in stored.shards:
+            corner = tuple(at * size for at, size in zip(shard.box.offset, block, strict=False))
+            data = ops.reshape(shard.data, shard.box.shape[-1:])
+            flat = range(shard.box.offset[-1], shard.box.stop[-1])
+            shards.append(shard._replace(box=Box(corner, block), data=data, flat=flat))
         return _Stored(stored.dtype, tuple(shape), shards)
 
-    def _with_halves_joined(
-        self, tensors: dict[tuple[str, str | None], _Stored]
-    ) -> dict[tuple[str, str | None], _Stored]:
-        """`singleton_local_shards` stores the gate as `_w` and the up projection as `_v`."""
+    def _join_halves(self, tensors: _Tensors) -> None:
+        """Join gate and up, which `singleton_local_shards` stores as `_w` and `_v`."""
         for name, slot in [pair for pair in tensors if re.search(r"linear_fc1\.\w+_w$", pair[0])]:
-            gate, up = tensors[name, slot], tensors.get((f"{name[:-2]}_v", slot))
+            other = f"{name[:-2]}_v"
+            gate, up = tensors[name, slot], tensors.get((other, slot))
             if up is None or gate[:2] != up[:2] or not gate.shape:
-                self._source_files.damage(
-                    name, f"{name} has no {name[:-2]}_v of its shape beside it."
-                )
+                self._source_files.damage(name, f"{name} has no {other} of its shape beside it.")
                 continue
             down = replaced((0,) * len(gate.shape), 0, gate.shape[0])
             moved = [shard._replace(box=shard.box.shifted(down)) for shard in up.shards]
-            del tensors[name, slot], tensors[f"{name[:-2]}_v", slot]
+            del tensors[name, slot], tensors[other, slot]
             shape = replaced(gate.shape, 0, 2 * gate.shape[0])
             tensors[name[:-2], slot] = _Stored(gate.dtype, shape, [*gate.shards, *moved])
             self._spelling = self._spelling._replace(stacks_experts=False)
-        return tensors
 
-    def _entries(self, tensors: Mapping[tuple[str, str | None], _Stored]) -> Iterator[Entry]:
+    def _entries(self, tensors: _Tensors) -> Iterator[Entry]:
         for parameter, slot in sorted(tensors, key=lambda pair: _order(*pair)):
             dtype, shape, shards = tensors[parameter, slot]
             name = parameter if slot is None else f"{parameter}.{slot}"
@@ -264,7 +242,7 @@ class _DistReader:
             else:
                 yield Entry(name, Kind.OPTIMIZER, tensor, shards, None, parameter, slot)
 
-    def _unnamed_optimizer(self, others: Iterable[Entry]) -> str | None:
+    def _why_unnamed(self, others: Iterable[Entry]) -> str | None:
         unnamed = [entry for entry in others if entry.kind is Kind.OPTIMIZER]
         if not unnamed:
             return None
@@ -277,26 +255,39 @@ class _DistReader:
         )
 
 
+def _is_flattened_form(stored: _Stored, shape: Any) -> bool:
+    grid = stored.shape[:-1]
+    return (
+        is_shape(shape)
+        and len(shape) == len(grid)
+        and 0 < prod(shape) == prod(stored.shape)
+        and not any(size % pieces for size, pieces in zip(shape, grid, strict=True))
+        and all(s.box.shape[:-1] == (1,) * len(grid) for s in stored.shards)
+        and all(len(s.box.offset) == len(stored.shape) for s in stored.shards)
+    )
+
+
 def _order(name: str, slot: str | None) -> tuple[Any, ...]:
     key = parse(name)
-    section = 0 if "embedding." in name else 1 if key.block else 2
+    section = 1 if key.block else 2
+    if "embedding." in name:
+        section = 0
     return slot is not None, section, key.block, key.layer or 0, key.expert or 0, name, slot or ""
 
 
 def _unnamed_state(item: Item) -> Entry:
     place, content, shards = item
     if isinstance(content, Node):
-        try:
+        with suppress(CheckpointError):
             content = assemble(place.key, content.dtype, content.shape, shards)
-        except CheckpointError:
-            content = item.content
     parameter, _, slot = place.key.rpartition(".")
     return Entry(place.key, Kind.OPTIMIZER, content, shards, place, parameter, slot)
 
 
 def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stored]]:
-    axes = ["layer"] * (bool(key.block) and key.layer is None)
-    axes += ["expert"] * (bool(key.experts) and key.expert is None)
+    axes = ["layer"] if key.block and key.layer is None else []
+    if key.experts and key.expert is None:
+        axes.append("expert")
     if not axes:
         yield key.spelled(), stored
         return
@@ -318,7 +309,7 @@ def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stor
 
 
 def _slabs(shard: Shard, depth: int) -> Iterator[tuple[Shape, Shard]]:
-    """The shard's part of each layer or expert. Megatron's own chunks lie in one."""
+    """Yield the shard's part of each layer or expert. Megatron's own chunks lie in one."""
     offset, shape = shard.box
     inner = Box(offset[depth:], shape[depth:])
     for index, at in enumerate(itertools.product(*map(range, offset[:depth], shard.box.stop))):

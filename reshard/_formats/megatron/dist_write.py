@@ -18,7 +18,7 @@ from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRU
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
-from reshard._formats.megatron.stacks import Stack, extra_state_keys, spelling_for, stacks_of
+from reshard._formats.megatron.stacks import Stack, choose_spelling, extra_state_keys, make_stacks
 from reshard._formats.megatron.training import add_optimizer_settings
 from reshard._layout.blocks import Block, Layout
 
@@ -29,8 +29,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     plan = make_plan(checkpoint, target, splits_latent=False, is_dist=True)
     writer = _DistWriter(plan)
     entries = list(writer.entries())
-    ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
-    layout = Layout(ranks, lambda entry: writer.blocks[entry.name])
+    layout = Layout(writer.ranks, lambda entry: writer.blocks[entry.name])
     attributes = {"planner_data": None, "mcore_data": writer.true_shapes}
     files = [*folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes)]
     common = add_optimizer_settings(common_state(plan, profile_table("dist_args")), plan)
@@ -42,7 +41,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 class _DistWriter:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._spelling = plan, spelling_for(plan)
+        self._plan, self._spelling = plan, choose_spelling(plan)
+        self.ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
         self.blocks: dict[str, Sequence[Block]] = {}
         self.true_shapes: dict[str, Any] = {}
 
@@ -55,19 +55,18 @@ class _DistWriter:
             elif not is_common(entry):
                 yield self._as_stored(entry)
         for slot, entries in slots.items():
-            stacks = stacks_of(entries, self._spelling)
-            own = self._spelling.master if slot in (MASTER, REMAINDER) else slot
+            stacks = make_stacks(entries, self._spelling)
             for stack in stacks:
-                yield from self._tensors(f"optimizer.state.{own}." * bool(slot), stack)
+                yield from self._tensors(slot, stack)
             if slot is None:
                 for key in dict.fromkeys((*self._spelling.empty_states, *extra_state_keys(stacks))):
                     if key not in checkpoint.entries:
                         yield Entry(key, Kind.OTHER, _NO_STATE, place=Place(key))
 
-    def _tensors(self, prefix: str, stack: Stack) -> Iterator[Entry]:
-        key, tensor = self._chained(stack) * bool(prefix) + prefix + stack.key, stack.tensor()
-        depth = len(stack.counts)
-        if prefix and self._spelling.is_flattened:
+    def _tensors(self, slot: str | None, stack: Stack) -> Iterator[Entry]:
+        key = self._state_prefix(slot, stack) + stack.key if slot else stack.key
+        tensor, first, depth = stack.tensor(), stack.first_key, len(stack.counts)
+        if slot and self._spelling.is_flattened:
             self.true_shapes[key] = {TRUE_SHAPE: tensor.shape}
             own = tensor.shape[depth:]
             slab = (1,) * len(tensor.shape) + (Box.whole(own).volume,)
@@ -76,34 +75,30 @@ class _DistWriter:
                 for at, (member, _) in stack.members.items()
             ]
             yield self._entry(key, ops.reshape(tensor, stack.counts + slab[depth:]), blocks)
-            return
-        first = next(iter(stack.members.values()))[0]
-        if not self._spelling.stacks_experts and self._plan.cut_of(first)[0].parts == 2:
+        elif not self._spelling.stacks_experts and self._plan.cut_of(first)[0].parts == 2:
             halves = ops.unweave(tensor, [tensor.shape[depth] // 2] * 2, depth, 1)
             for suffix, half in zip(("_w", "_v"), halves, strict=True):
                 yield self._entry(key + suffix, half, [Block(half.box, self._holders(first, 0, 1))])
-            return
-        blocks = []
-        for at, (member, entry) in stack.members.items():
-            cut, ranks = self._plan.cut_of(member)
-            is_cut = (
-                cut.axis is not None
-                and ranks > 1
-                and entry.tensor.shape == self._plan.shapes[member.spelled()]
-            )
-            for rank in range(ranks if is_cut else 1):
-                holders = self._holders(member, rank, ranks if is_cut else 1)
-                for offset, shape in (
-                    cut.boxes(entry.tensor.shape, ranks, rank) if is_cut else [entry.tensor.box]
-                ):
-                    blocks.append(Block(Box(at + offset, (1,) * depth + shape), holders))
-        yield self._entry(key, tensor, blocks)
+        else:
+            yield self._entry(key, tensor, list(self._rank_blocks(stack)))
 
-    def _chained(self, stack: Stack) -> str:
-        """Older releases number the optimizers of dense weights and of experts in the keys."""
-        first = next(iter(stack.members.values()))[0]
-        is_chained = self._spelling.is_chained and self._plan.mesh.ep > 1
-        return f"chained_{int(bool(first.experts))}." if is_chained else ""
+    def _rank_blocks(self, stack: Stack) -> Iterator[Block]:
+        """Yield each tensor-parallel rank's part of each member."""
+        for at, (key, entry) in stack.members.items():
+            cut, ranks = self._plan.cut_of(key)
+            if cut.axis is None or entry.tensor.shape != self._plan.shapes[key.spelled()]:
+                ranks = 1
+            for rank in range(ranks):
+                holders, whole = self._holders(key, rank, ranks), entry.tensor.box
+                for offset, shape in cut.boxes(whole.shape, ranks, rank) if ranks > 1 else [whole]:
+                    yield Block(Box(at + offset, (1,) * len(at) + shape), holders)
+
+    def _state_prefix(self, slot: str, stack: Stack) -> str:
+        own = self._spelling.master if slot in (MASTER, REMAINDER) else slot
+        if self._spelling.is_chained and self._plan.mesh.ep > 1:
+            # Older releases number the optimizers of dense weights and of experts in the keys.
+            return f"chained_{1 if stack.first_key.experts else 0}.optimizer.state.{own}."
+        return f"optimizer.state.{own}."
 
     def _holders(self, key: Key, position: int, ranks: int) -> tuple[int, ...]:
         plan, mesh = self._plan, self._plan.mesh
@@ -115,14 +110,13 @@ class _DistWriter:
         )
 
     def _as_stored(self, entry: Entry) -> Entry:
-        """A flat bucket keeps its chunks, and so the gaps between them."""
+        """Keep the chunks of a flat bucket, and so the gaps between them."""
         if not entry.is_tensor:
             return entry
-        shards, mesh = [shard for shard in entry.shards if not shard.replica], self._plan.mesh
+        shards = [shard for shard in entry.shards if not shard.replica]
         boxes, old = tuple(shard.box for shard in shards), entry.tensor
         tensor = Mosaic(old.dtype, old.shape, boxes, [shard.data for shard in shards])
-        ranks = range(mesh.pp * mesh.ep * mesh.tp)
-        return self._entry(entry.name, tensor, [Block(box, ranks) for box in boxes])
+        return self._entry(entry.name, tensor, [Block(box, range(self.ranks)) for box in boxes])
 
     def _entry(self, key: str, tensor: Node, blocks: Sequence[Block]) -> Entry:
         self.blocks[key] = blocks

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from reshard._containers.torch_load import load_torch
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
 from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.origin import refuse_old_order
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, Rank, numbers_in, saving_ranks
 from reshard._layout.mesh import Mesh
 from reshard._storage.reader import absence
 
-CHUNK_KEYS = re.compile(r"model([0-9]{0,3})")
+_CHUNK_KEYS = re.compile(r"model([0-9]{0,3})")
 _MOST_RANKS = 1_000_000
 
 
@@ -33,27 +35,21 @@ class RankFile(NamedTuple):
         return any(word in key for chunk in self.chunks.values() for key in chunk)
 
 
-class RankFiles(NamedTuple):
-    files: Mapping[Rank, RankFile]
-    """Those that can be read, in the order of their ranks."""
-    args: Args
-    mesh: Mesh
-    expert_tp: int
+def rank_folders(source: Source) -> list[str]:
+    return [n for n, at in source.listing.items() if at.is_folder and re.fullmatch(FOLDERS, n)]
 
 
-def open_rank_files(source_files: SourceFiles) -> RankFiles:
+def open_rank_files(source_files: SourceFiles) -> tuple[dict[Rank, RankFile], Args, Mesh, int]:
+    """Return the readable files in their ranks' order, the args, the mesh and the experts' TP."""
     source = source_files.source
-    folders = [n for n, at in source.listing.items() if at.is_folder and re.fullmatch(FOLDERS, n)]
+    folders = rank_folders(source)
     opened: dict[str, RankFile] = {}
     for folder in sorted(folders, key=numbers_in):
-
-        def parse(window: Window, folder: str = folder) -> RankFile:
-            return _rank_file(folder, window, next(iter(opened.values()), None))
-
-        if file := source_files.parsed(f"{folder}/{MODEL_FILE}", parse):
+        read = partial(_read_rank_file, folder, next(iter(opened.values()), None))
+        if file := source_files.parsed(f"{folder}/{MODEL_FILE}", read):
             opened[folder] = file
     if not opened:
-        _rank_file("", source_files.index(f"{min(folders)}/{MODEL_FILE}"), None)
+        _read_rank_file("", None, source_files.index(f"{min(folders)}/{MODEL_FILE}"))
     args = Args.within(next(iter(opened.values())).values)
     if args.size("tensor_model_parallel_size"):
         mesh, expert_tp = args.mesh, args.expert_tp
@@ -67,9 +63,18 @@ def open_rank_files(source_files: SourceFiles) -> RankFiles:
             f"{source.folder} was saved with {mesh} and expert_tensor_parallel_size {expert_tp}, "
             "which legacy rank folders cannot hold. Have Megatron-LM save it as torch_dist."
         )
-    ranks = {folder: _rank_named(folder, mesh) for folder in folders}
-    for folder, rank in ranks.items():
-        if rank is None:
+    ranks = _match_ranks(source_files, mesh, expert_tp)
+    files = {ranks[folder]: file for folder, file in opened.items() if folder in ranks}
+    return dict(sorted(files.items())), args, mesh, expert_tp
+
+
+def _match_ranks(source_files: SourceFiles, mesh: Mesh, expert_tp: int) -> dict[str, Rank]:
+    """Return each folder's rank, and record stray and missing folders as damage."""
+    source, ranks = source_files.source, {}
+    for folder in rank_folders(source):
+        if rank := _rank_named(folder, mesh):
+            ranks[folder] = rank
+        else:
             source_files.damage(
                 folder,
                 f"{source.path(folder)} is no rank of a checkpoint saved with {mesh}. "
@@ -78,15 +83,29 @@ def open_rank_files(source_files: SourceFiles) -> RankFiles:
     for rank in saving_ranks(mesh, expert_tp):
         if (folder := rank.folder(mesh)) not in ranks:
             source_files.damage(folder, absence(source.path(folder, MODEL_FILE), None))
-    files = {rank: file for name, file in opened.items() if (rank := ranks[name]) is not None}
-    return RankFiles(dict(sorted(files.items())), args, mesh, expert_tp)
+    return ranks
 
 
-def _rank_file(folder: str, window: Window, first: RankFile | None) -> RankFile:
+def _read_rank_file(folder: str, first: RankFile | None, window: Window) -> RankFile:
     root, path = load_torch(window), window.span.file
     if not isinstance(root, dict):
         raise CheckpointError(f"{path} is not a Megatron rank file: it holds no dict.")
-    numbers = {key: found[1] for key in root if (found := CHUNK_KEYS.fullmatch(str(key)))}
+    chunks = _pop_chunks(root, path)
+    refuse_old_order(root, path)
+    if first is not None:
+        steps = [values.get("iteration") for values in (root, first.values)]
+        if steps[0] != steps[1] and all(type(step) is int for step in steps):
+            raise CheckpointError(
+                f"{path} is of iteration {steps[0]}, but {first.name} of iteration {steps[1]}. "
+                "The files come from different saves."
+            )
+        root.pop("args", None)  # Each has 650 fields, and the first one's serve.
+    return RankFile(folder, chunks, root)
+
+
+def _pop_chunks(root: dict[Any, Any], path: str) -> dict[int, dict[str, Any]]:
+    """Take the state dict of each model chunk out of a rank file's dict."""
+    numbers = {key: found[1] for key in root if (found := _CHUNK_KEYS.fullmatch(str(key)))}
     chunks = {int(number or 0): root.pop(key) for key, number in numbers.items()}
     if not chunks or not all(
         isinstance(chunk, dict) and all(type(key) is str for key in chunk)
@@ -102,22 +121,14 @@ def _rank_file(folder: str, window: Window, first: RankFile | None) -> RankFile:
             f"{path} holds a model from before Megatron-Core (model.language_model), which reshard "
             "does not read. Megatron-LM's tools/checkpoint/convert.py turns it into a core model."
         )
-    refuse_old_order(root, path)
-    if first is not None:
-        steps = [values.get("iteration") for values in (root, first.values)]
-        if steps[0] != steps[1] and all(type(step) is int for step in steps):
-            raise CheckpointError(
-                f"{path} is of iteration {steps[0]}, but {first.name} of iteration {steps[1]}. "
-                "The files come from different saves."
-            )
-        root.pop("args", None)  # Each has 650 fields, and the first one's serve.
-    return RankFile(folder, chunks, root)
+    return chunks
 
 
 def _layout_by_contents(folders: list[str], opened: Mapping[str, RankFile]) -> tuple[Mesh, int]:
-    """A lone second number counts expert ranks if all have the embedding and the last norm."""
+    """Work out the mesh and the experts' TP of a checkpoint without args."""
     numbers = [numbers_in(folder) for folder in folders]
     sizes = [1 + max(column) for column in zip(*numbers, strict=False)]
+    # A lone second number counts expert ranks if all have the embedding and the last norm.
     marks = (".experts.", "word_embeddings", "decoder.final_layernorm")
     if len(sizes) == 2 and all(file.has(mark) for file in opened.values() for mark in marks):
         sizes.insert(1, 1)

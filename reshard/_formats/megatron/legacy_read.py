@@ -18,14 +18,14 @@ from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
-from reshard._formats.megatron.legacy_files import RankFile, open_rank_files
+from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
 from reshard._formats.megatron.origin import (
     Origin,
     common_entries,
     is_empty_state,
     megatron_checkpoint,
 )
-from reshard._formats.megatron.ranks import FOLDERS, OPTIMIZER_FILES, Rank
+from reshard._formats.megatron.ranks import OPTIMIZER_FILES, Rank
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
 _OLD_GROUPED = re.compile(r"(?:.*\.)?mlp\.experts\.weight[12]")
@@ -41,9 +41,7 @@ class _Piece(NamedTuple):
 
 
 def detect(source: Source) -> bool:
-    return source.file is None and any(
-        at.is_folder and re.fullmatch(FOLDERS, name) for name, at in source.listing.items()
-    )
+    return source.file is None and bool(rank_folders(source))
 
 
 def read(source: Source) -> Checkpoint:
@@ -86,7 +84,7 @@ class _LegacyReader:
             stages=self._stages,
             expert_style=self._expert_style,
             splits_latent=splits_latent,
-            unnamed_optimizer=unnamed if any(e.kind is Kind.OPTIMIZER for e in own) else None,
+            why_unnamed=unnamed if any(e.kind is Kind.OPTIMIZER for e in own) else None,
         )
         entries = [*weights, *common_entries(common), *own, *self._others]
         ranks = self._mesh.pp * self._mesh.ep * self._mesh.tp

@@ -41,7 +41,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         chunks[-1] += _copies_for_last_stage(plan)
     common = common_state(plan, profile_table("legacy_args"))
     if _has_gaps(weights, plan):
-        common = Numbering(plan.stages, plan.experts // plan.mesh.ep).added_to(common)
+        common = Numbering(plan.stages, plan.experts // plan.mesh.ep).add_to(common)
     ranks = dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
     files = [file for rank in ranks for file in _rank_files(rank, chunks, common, plan)]
     return Written([*files, plan.tracker], note_load_flags(plan), plan.folder)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree, dotted
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import ModelConfig
 from reshard._core.text import decode
 from reshard._formats.common.remarks import inherited_refusal
 from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.trees import value_entry
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import OWN_KEY, Args
 from reshard._formats.megatron.config import (
@@ -30,7 +31,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 STEP_FOLDERS = rf"iter_\d+|{RELEASE}"
 KEEPS_NAMES_FLAG = "reshard_keeps_names"
-"""In reshard's own entry, in the place of the setting that forbids other names."""
+"""The flag in reshard's own entry that stands for a setting which forbids other names."""
 
 _NESTING = Nesting(optimizer=("optimizer", "state"))
 _LONGEST_YAML = 1_000_000
@@ -65,7 +66,7 @@ class Origin:
     expert_style: str | None = None
     """Legacy: `sequential`, `grouped` or `old-grouped`."""
     splits_latent: bool | None = None
-    unnamed_optimizer: str | None = None
+    why_unnamed: str | None = None
     """Why the optimizer state serves only this format and layout."""
     is_release: bool = False
     weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
@@ -78,17 +79,14 @@ def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
 
 def common_entries(common: Mapping[Any, Any]) -> Iterator[Entry]:
     for key, value in common.items():
-        is_opened = key == "optimizer" and isinstance(value, dict)
-        parts = (
-            {(key, inner): part for inner, part in value.items()} if is_opened else {(key,): value}
-        )
-        for path, part in parts.items():
-            if key != OWN_KEY:
-                yield Entry(dotted(path), Kind.OTHER, Tree(part), place=Place(dotted(path), path))
+        if key == "optimizer" and isinstance(value, dict):
+            yield from (value_entry((key, inner), part) for inner, part in value.items())
+        elif key != OWN_KEY:
+            yield value_entry((key,), value)
 
 
 def is_empty_state(value: Any) -> bool:
-    """Without FP8, Transformer Engine's `_extra_state` is None, no bytes, or a pickled None."""
+    """Whether an `_extra_state` is None, no bytes or a pickled None, as it is without FP8."""
     return value is None or (isinstance(value, Tensor) and value.node.nbytes < _SMALLEST_FP8_STATE)
 
 
@@ -124,7 +122,7 @@ def megatron_checkpoint(
         tp=origin.mesh.tp,
         writer=f"checkpoint_version {version}" if type(version) is float else None,
         layout=origin.mesh.sizes if args.size("tensor_model_parallel_size") else None,
-        why_unnamed=origin.unnamed_optimizer,
+        why_unnamed=origin.why_unnamed,
         native=origin,
     ).with_model(
         config=config,

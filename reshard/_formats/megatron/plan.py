@@ -248,8 +248,8 @@ def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: boo
             raise ConversionError(f"Megatron has no place for {some_of(lost)}. {WEIGHTS_ALONE}")
         return checkpoint.without({e.name: "Megatron has no place for it" for e in others})
     keeps_state = is_same and checkpoint.weight_shapes() in ({}, origin.weight_shapes)
-    if unnamed and origin.unnamed_optimizer and not keeps_state:
-        raise ConversionError(origin.unnamed_optimizer)
+    if unnamed and origin.why_unnamed and not keeps_state:
+        raise ConversionError(origin.why_unnamed)
     if is_same:
         return checkpoint
     reason = "it serves only the ranks that saved it"

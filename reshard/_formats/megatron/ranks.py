@@ -20,8 +20,9 @@ class Rank(NamedTuple):
         return (self.stage * mesh.ep + self.expert) * mesh.tp + self.tensor
 
     def folder(self, mesh: Mesh) -> str:
-        stage = f"_{self.stage:03d}" * (mesh.pp > 1)
-        return f"mp_rank_{self.tensor:02d}{stage}" + f"_{self.expert:03d}" * (mesh.ep > 1)
+        stage = f"_{self.stage:03d}" if mesh.pp > 1 else ""
+        expert = f"_{self.expert:03d}" if mesh.ep > 1 else ""
+        return f"mp_rank_{self.tensor:02d}{stage}{expert}"
 
 
 def numbers_in(folder: str) -> list[int]:
@@ -29,7 +30,7 @@ def numbers_in(folder: str) -> list[int]:
 
 
 def saving_ranks(mesh: Mesh, expert_tp: int) -> Iterator[Rank]:
-    """Dense and expert ranks are two numberings of the same GPUs, so not every pair occurs."""
+    """Yield each GPU's rank. Dense and expert ranks share the GPUs, so not every pair occurs."""
     for stage in range(mesh.pp):
         for gpu in range(max(mesh.tp, expert_tp * mesh.ep)):
             yield Rank(stage, gpu // expert_tp % mesh.ep, gpu % mesh.tp)

@@ -2,14 +2,19 @@
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.renaming import rename_weights
-from reshard._formats.megatron.keys import local_norm_keys, parse
+from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import origin_of
+
+_DIST_KEYS = {
+    ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
+    ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
+}
 
 
 def respell_for_dist(checkpoint: Checkpoint) -> Checkpoint:
     names = _parameter_names(checkpoint)
     if any(parse(name).rest.endswith("input_layernorm.weight") for name in names):
-        return rename_weights(checkpoint, local_norm_keys(names, in_torch_dist=True))
+        return _rename_norms(checkpoint, names, _DIST_KEYS)
     return checkpoint
 
 
@@ -25,9 +30,21 @@ def respell_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
         for name in names
         if name.endswith("mlp.router.weight")
     )
-    if is_local:
-        return rename_weights(checkpoint, local_norm_keys(names, in_torch_dist=False))
-    return checkpoint
+    own_names = {key: module for module, key in _DIST_KEYS.items()}
+    return _rename_norms(checkpoint, names, own_names) if is_local else checkpoint
+
+
+def _rename_norms(checkpoint: Checkpoint, names: set[str], parts: dict[str, str]) -> Checkpoint:
+    keys = {name: parse(name) for name in names}
+    if any(key.module == "linear_kv_down_proj" for key in keys.values()):
+        parts = {}  # With latent attention, both formats use the modules' own names.
+    renamed = {
+        name: name.replace(old, new)
+        for name, key in keys.items()
+        for old, new in parts.items()
+        if key.block and old in name
+    }
+    return rename_weights(checkpoint, renamed)
 
 
 def _parameter_names(checkpoint: Checkpoint) -> set[str]:

@@ -17,9 +17,15 @@ from reshard._formats.megatron.plan import Plan
 
 
 class Stack(NamedTuple):
+    """The layers' or experts' tensors that are stored as one."""
+
     key: str
     members: Mapping[Shape, tuple[Key, Entry]]
-    """By position on the leading axes."""
+    """Each one by its position on the leading axes."""
+
+    @property
+    def first_key(self) -> Key:
+        return next(iter(self.members.values()))[0]
 
     @property
     def counts(self) -> Shape:
@@ -37,8 +43,7 @@ class Stack(NamedTuple):
         if len(self.members) < prod(counts):
             raise ConversionError(
                 f"Megatron stacks all {prod(counts):,} of {self.key}, but only "
-                f"{len(self.members):,} "
-                "are there. Take all layers and experts, or none."
+                f"{len(self.members):,} are there. Take all layers and experts, or none."
             )
         if not counts:
             return first.tensor
@@ -48,8 +53,8 @@ class Stack(NamedTuple):
         return Mosaic(dtype, counts + shape, boxes, parts)
 
 
-def spelling_for(plan: Plan) -> DistSpelling:
-    """Megatron stacks the layers unless its job lists which of them have experts."""
+def choose_spelling(plan: Plan) -> DistSpelling:
+    """Take the template's keys, or else stack the layers unless a list says which have experts."""
     if plan.template and plan.template.dist:
         return plan.template.dist
     layers: dict[int | None, set[str]] = {}
@@ -61,24 +66,28 @@ def spelling_for(plan: Plan) -> DistSpelling:
     config = plan.checkpoint.config.values if plan.checkpoint.config else {}
     is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
     is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))
-    return DistSpelling(stacked_blocks=frozenset(["decoder"] * is_stacked))
+    return DistSpelling(stacked_blocks=frozenset(["decoder"] if is_stacked else []))
 
 
-def stacks_of(entries: Iterable[Entry], spelling: DistSpelling) -> list[Stack]:
-    """The entries are weights, or one slot of their state."""
+def make_stacks(entries: Iterable[Entry], spelling: DistSpelling) -> list[Stack]:
+    """Group the weights, or one slot of their state, by the key that they are stored under."""
     stacks: dict[str, dict[Shape, tuple[Key, Entry]]] = {}
     for entry in entries:
         key = parse(entry.parameter or entry.name)
-        stored, at = _position(key, spelling)
-        stacks.setdefault(spelling.prefix + stored.spelled("experts"), {})[at] = key, entry
+        stored, at = key, list[int]()
+        if key.layer is not None and key.block in spelling.stacked_blocks:
+            stored, at = stored._replace(layer=None), [key.layer]
+        if key.expert is not None and spelling.stacks_experts:
+            stored, at = stored._replace(expert=None), [*at, key.expert]
+        stacks.setdefault(spelling.prefix + stored.spelled("experts"), {})[tuple(at)] = key, entry
     return [Stack(key, members) for key, members in stacks.items()]
 
 
 def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
-    """Megatron asks for one of each linear layer, and Transformer Engine also of some others."""
+    """Yield a key for each linear layer, and for the others that Transformer Engine asks for."""
     modules: dict[str, Shape] = {}
     for stack in stacks:
-        key, module = next(iter(stack.members.values()))[0], stack.key.rpartition(".")[0]
+        key, module = stack.first_key, stack.key.rpartition(".")[0]
         is_linear = (
             key.module in LINEAR_MODULES - {"output_layer"} and "layer_norm_" not in key.parameter
         )
@@ -90,12 +99,3 @@ def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
         sizes = ".".join(map(str, counts or (1,)))
         for at in itertools.product(*map(range, counts or (1,))):
             yield f"{module}._extra_state/shard_{'.'.join(map(str, at))}_{sizes}"
-
-
-def _position(key: Key, spelling: DistSpelling) -> tuple[Key, Shape]:
-    at: Shape = ()
-    if key.layer is not None and key.block in spelling.stacked_blocks:
-        at, key = (key.layer,), key._replace(layer=None)
-    if key.expert is not None and spelling.stacks_experts:
-        at, key = (*at, key.expert), key._replace(expert=None)
-    return key, at
