@@ -18,7 +18,7 @@ _LONE_MASTER: Slot = (Kind.WEIGHT, "w_0")
 _COUNTER = re.compile(r"step|beta[12]_pow_acc(_\d+)?")
 
 ScalarReader = Callable[[Entry], Hashable | None]
-"""Something that is equal for equal values, or None if the entry is no single value."""
+"""A function that returns equal results for equal values, and None for what is no single value."""
 
 
 class Member(NamedTuple):
@@ -35,10 +35,11 @@ class Member(NamedTuple):
 
 
 class Attached(NamedTuple):
+    """A weight and all that is attached to it, by slot."""
+
     shape: Shape | None
-    elementwise: Mapping[Slot, Member]
-    """Tensors of that shape."""
-    others: Mapping[Slot, Member]
+    elementwise: Mapping[Slot, Member]  # Tensors of that shape, which are cut and joined alike.
+    others: Mapping[Slot, Member]  # The rest, such as a step count, which each result gets whole.
     obstacle: str | None = None
     """Why it can only be renamed."""
     depth: int = 0
@@ -50,7 +51,7 @@ class Attached(NamedTuple):
 
 
 def entries_by_key(checkpoint: Checkpoint) -> dict[str, dict[Slot, Entry]]:
-    """What rules can name. A weight counts even if only its state is there."""
+    """Group entries by the key that rules name. A weight counts even if only its state is here."""
     found: dict[str, dict[Slot, Entry]] = {}
     for entry in checkpoint.entries.values():
         if entry.parameter is None:
@@ -64,7 +65,7 @@ def entries_by_key(checkpoint: Checkpoint) -> dict[str, dict[Slot, Entry]]:
 
 
 def shaped_alike(entries: Mapping[Slot, Entry]) -> dict[Slot, Entry]:
-    """The weight, and the attached tensors that have an element for each of the weight's."""
+    """Select the weight, and the attached tensors that have an element for each of its own."""
     tensors = {
         slot: entry
         for slot, entry in entries.items()
@@ -83,7 +84,6 @@ def shaped_alike(entries: Mapping[Slot, Entry]) -> dict[Slot, Entry]:
 
 def attach(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> Attached:
     alike = shaped_alike(entries)
-    shape = next((entry.tensor.shape for entry in alike.values()), None)
     elementwise, others, obstacle = {}, {}, None
     for slot, entry in entries.items():
         member = Member(entry, entry.content, entry.shards, (entry.name,))
@@ -99,16 +99,19 @@ def attach(key: str, entries: Mapping[Slot, Entry], scalar: ScalarReader) -> Att
                 f"{entry.name}{held} cannot follow {key}, since it does not hold a plain number "
                 f"for each of its elements. {WEIGHTS_ALONE}"
             )
-    return Attached(shape, elementwise, others, obstacle)
+    return Attached(shape_of(elementwise), elementwise, others, obstacle)
+
+
+def shape_of(tensors: Mapping[Slot, Entry | Member]) -> Shape | None:
+    return next((own.tensor.shape for own in tensors.values()), None)
 
 
 def entry_of(key: str, slot: Slot, member: Member, shards: Sequence[Shard]) -> Entry:
     old = member.entry
     if slot in (OWN, _LONE_MASTER):
         name = key if slot == OWN else f"{key}.w_0"
-        return Entry(
-            name, old.kind, member.content, shards, old.place if name == old.name else None
-        )
+        place = old.place if name == old.name else None
+        return Entry(name, old.kind, member.content, shards, place)
     entry = old.following(key, member.content)
     return entry if entry.shards is shards else entry._replace(shards=shards)
 

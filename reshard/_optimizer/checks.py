@@ -44,11 +44,11 @@ def require_known_slots(
         own = slots.keys() - _COUNTS - {MASTER}
         if known is not None and own not in known:
             listed = some_of(sorted(slots[slot].slot or "" for slot in own), 6) or "no moments"
-            raise refusal(
-                f"{name} has {listed}, but {target} can be given only "
-                f"{'the two moments of Adam' if len(known) == 1 else 'Adam or SGD state'}."
-            )
-        for slot in slots.keys() - _COUNTS if name in source.entries else ():
+            usable = "the two moments of Adam" if len(known) == 1 else "Adam or SGD state"
+            raise refusal(f"{name} has {listed}, but {target} can be given only {usable}.")
+        if name not in source.entries:
+            continue
+        for slot in slots.keys() - _COUNTS:
             _require_like_weight(slots[slot], source.entries[name], target, known is None)
 
 

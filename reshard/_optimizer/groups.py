@@ -1,11 +1,12 @@
 """Hyperparameter groups, as the weights in them are renamed, fused, split and left out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
+from reshard._core.errors import ConversionError, some_of
 from reshard._core.optimizer import MOMENTS, Group, OptimizerInfo
+from reshard._optimizer.checks import refusal
 from reshard._optimizer.slots import MAXIMUM, slots_of
 
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False, "fused": None}
@@ -16,41 +17,36 @@ _SGD_SWITCHES = {"dampening": 0, "nesterov": False, **_COMMON}
 
 
 def follow_edits(info: OptimizerInfo, before: Checkpoint, after: Checkpoint) -> OptimizerInfo:
-    """`info` names the weights of `before`, the source. The result names those of `after`."""
-    sources = _sources(before, after)
+    """Restate `info`, which names the weights of the source `before`, for those of `after`."""
     had_state, has_state = slots_of(before), slots_of(after)
     numbers = _group_numbers(info)
     members: list[list[str]] = [[] for _ in info.groups]
     lagging: dict[str, int] = {}
-    for name, parts in sources.items():
+    for name, parts in _sources(before, after).items():
         if name not in has_state and any(part in had_state for part in parts):
             continue  # The second name of a tied weight, or its state was left out.
-        if found := sorted({numbers[part] for part in parts if part in numbers}):
-            _require_alike(name, parts, [info.groups[number] for number in found])
+        if found := _groups_of(parts, numbers):
+            if differing := _differences([info.groups[number] for number in found]):
+                raise _mixed(name, parts, f"whose optimizer groups differ in {some_of(differing)}")
             members[found[0]].append(name)
         counts = {info.lagging.get(part, info.step) for part in parts if part in had_state}
         if len(counts) > 1:
-            raise ConversionError(
-                f"{name} is made of {some_of(parts)}, which have had different numbers of "
-                f"optimizer steps. {WEIGHTS_ALONE}"
-            )
+            raise _mixed(name, parts, "which have had different numbers of optimizer steps")
         if (count := next(iter(counts), None)) is not None and count != info.step:
             lagging[name] = count
-    groups = tuple(
-        group
-        if group.parameters is None
-        else Group(group.settings, _ordered(new, group.parameters))
-        for group, new in zip(info.groups, members, strict=True)
-    )
-    return info._replace(groups=groups, lagging=lagging)
+    return info._replace(groups=tuple(map(_with_members, info.groups, members)), lagging=lagging)
 
 
 def _group_numbers(info: OptimizerInfo) -> dict[str, int]:
     return {name: n for n, group in enumerate(info.groups) for name in group.parameters or ()}
 
 
+def _groups_of(names: Sequence[str], numbers: Mapping[str, int]) -> list[int]:
+    return sorted({numbers[name] for name in names if name in numbers})
+
+
 def _sources(before: Checkpoint, after: Checkpoint) -> dict[str, tuple[str, ...]]:
-    """The source's weights that each weight is made of. Its state knows best: it may have moved."""
+    """Find the source's weights that each is made of. Its state knows best: it may have moved."""
     sources = {w.name: after.log.origins.get(w.name, (w.name,)) for w in after.of_kind(Kind.WEIGHT)}
     for name, slots in slots_of(after).items():
         parts = [part for state in slots.values() for part in after.log.origins.get(state.name, ())]
@@ -63,18 +59,17 @@ def _sources(before: Checkpoint, after: Checkpoint) -> dict[str, tuple[str, ...]
     return sources
 
 
-def _ordered(names: Sequence[str], old: Sequence[str]) -> tuple[str, ...]:
-    """In the old order if no name is new, else in the model's."""
-    present = set(names)
-    return tuple(n for n in old if n in present) if present <= set(old) else tuple(names)
+def _with_members(group: Group, names: Sequence[str]) -> Group:
+    """Give a group new members: in the old order if no name is new, else in the model's."""
+    if group.parameters is None:
+        return group
+    if (present := set(names)) <= set(group.parameters):
+        names = [name for name in group.parameters if name in present]
+    return Group(group.settings, tuple(names))
 
 
-def _require_alike(name: str, parts: Iterable[str], groups: Sequence[Group]) -> None:
-    if differing := _differences(groups):
-        raise ConversionError(
-            f"{name} is made of {some_of(parts)}, whose optimizer groups differ in "
-            f"{some_of(differing)}. {WEIGHTS_ALONE}"
-        )
+def _mixed(name: str, parts: Sequence[str], fault: str) -> ConversionError:
+    return refusal(f"{name} is made of {some_of(parts)}, {fault}.")
 
 
 def _differences(groups: Sequence[Group]) -> list[str]:
@@ -83,46 +78,48 @@ def _differences(groups: Sequence[Group]) -> list[str]:
 
 
 def sort_members(info: OptimizerInfo, names: Sequence[str]) -> OptimizerInfo:
-    """With the members of each group in the order of `names`, and any others after them."""
+    """Put the members of each group in the order of `names`, and any others after them."""
     positions = {name: position for position, name in enumerate(names)}
-    groups = (
-        Group(
-            settings, members and tuple(sorted(members, key=lambda n: positions.get(n, len(names))))
-        )
-        for settings, members in info.groups
-    )
+
+    def sort(members: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(members, key=lambda name: positions.get(name, len(names))))
+
+    groups = (Group(settings, members and sort(members)) for settings, members in info.groups)
     return info._replace(groups=tuple(groups))
 
 
 def group_the_rest(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
-    """With each trained weight in a group."""
+    """Put each trained weight in a group, and leave out the groups that name no members."""
     groups = [group for group in info.groups if group.parameters is not None]
     unnamed = [group for group in info.groups if group.parameters is None]
-    placed = {name for group in groups for name in group.parameters or ()}
-    trained = slots_of(checkpoint)
-    names = dict.fromkeys([*(name for name in checkpoint.entries if name in trained), *trained])
-    rest = tuple(name for name in names if name not in placed)
-    doubts = info.doubts
+    rest, doubts = _ungrouped(info, checkpoint), info.doubts
+    if not rest:
+        return info._replace(groups=tuple(groups))
     candidates = unnamed or groups
-    if rest and (differing := [key for key in _differences(candidates) if key in _ADAM]):
+    if differing := [key for key in _differences(candidates) if key in _ADAM]:
         doubts += (
             f"The source does not say which of its {len(candidates)} optimizer groups has "
             f"{some_of(rest)}, so they get the first one's {some_of(differing)}.",
         )
-    if rest and groups and not unnamed:
-        groups[0] = Group(groups[0].settings, (*(groups[0].parameters or ()), *rest))
-    elif rest:
+    if groups and not unnamed:
+        groups[0] = Group(groups[0].settings, (groups[0].parameters or ()) + rest)
+    else:
         groups.append(Group(unnamed[0].settings if unnamed else {}, rest))
     return info._replace(groups=tuple(groups), doubts=doubts)
 
 
+def _ungrouped(info: OptimizerInfo, checkpoint: Checkpoint) -> tuple[str, ...]:
+    trained, placed = slots_of(checkpoint), _group_numbers(info)
+    names = dict.fromkeys([*checkpoint.entries, *trained])
+    return tuple(name for name in names if name in trained and name not in placed)
+
+
 def group_like(info: OptimizerInfo, template: Sequence[Group], folder: str) -> OptimizerInfo:
-    """In the template's groups and order. Its settings stand in for those that the source lacks."""
+    """Take the template's groups and order, and any of its settings that the source lacks."""
     numbers = _group_numbers(info)
     groups, borrowed = [], set()
     for position, (settings, parameters) in enumerate(template):
-        found = sorted({numbers[name] for name in parameters or () if name in numbers})
-        own = [info.groups[number] for number in found]
+        own = [info.groups[number] for number in _groups_of(parameters or (), numbers)]
         if differing := [key for key in _differences(own) if key in settings]:
             raise ConversionError(
                 f"Optimizer group {position} of {folder} has weights that differ in "
@@ -138,7 +135,7 @@ def group_like(info: OptimizerInfo, template: Sequence[Group], folder: str) -> O
 
 
 def with_defaults(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
-    """With the hyperparameters that every loader asks for."""
+    """Add the hyperparameters that every loader asks for."""
     slots, groups = slots_of(checkpoint), []
     invented: dict[str, Any] = {}
     for number, group in enumerate(info.groups):
@@ -158,24 +155,21 @@ def with_defaults(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
 
 
 def with_torch_settings(info: OptimizerInfo, checkpoint: Checkpoint, is_own: bool) -> OptimizerInfo:
-    """With every key that torch's loader asks for. Another framework's own keys mean nothing."""
+    """Add every key that torch's loader asks for, and drop another framework's own keys."""
     slots, groups = slots_of(checkpoint), []
     for group in info.groups:
-        numbers, switches = (
-            (_ADAM, _ADAM_SWITCHES) if _is_adam(group, slots) else (_SGD, _SGD_SWITCHES)
-        )
-        if is_own:
-            # Before torch 2.7 the class decided on the decay, and AdamW still does on loading.
-            older = {"decoupled_weight_decay": False} if numbers is _ADAM else {}
-            is_known = numbers.keys() <= group.settings.keys()
-            settings = {**group.settings}
-            for key, value in {**switches, **older}.items() if is_known else ():
-                settings.setdefault(key, value)
-        else:
+        is_adam, settings = _is_adam(group, slots), dict(group.settings)
+        numbers, switches = (_ADAM, _ADAM_SWITCHES) if is_adam else (_SGD, _SGD_SWITCHES)
+        if not is_own:
             settings = {**numbers, **switches}
             settings |= {k: v for k, v in group.settings.items() if k in (*settings, "initial_lr")}
             if any(MAXIMUM in slots.get(name, ()) for name in group.parameters or ()):
                 settings["amsgrad"] = True
+        elif numbers.keys() <= settings.keys():
+            # Before torch 2.7 the class decided on the decay, and AdamW still does on loading.
+            older = {"decoupled_weight_decay": False} if is_adam else {}
+            for key, value in {**switches, **older}.items():
+                settings.setdefault(key, value)
         groups.append(group._replace(settings=settings))
     return info._replace(groups=tuple(groups))
 
@@ -192,6 +186,4 @@ def _require_number(value: Any, model: Any, what: str) -> None:
     else:
         is_sound = type(value) in (int, float)
     if not is_sound:
-        raise ConversionError(
-            f"The {what} is {value!r:.60}, which is no such setting. {WEIGHTS_ALONE}"
-        )
+        raise refusal(f"The {what} is {value!r:.60}, which is no such setting.")

@@ -11,21 +11,20 @@ from reshard._optimizer.slots import slots_of, state_entry, swap_entries
 
 
 def widen(tensor: Node) -> Node:
-    """This loses nothing."""
+    """Cast a 16-bit float to float32, which loses nothing."""
     return ops.cast(tensor, FLOAT32) if tensor.dtype in (BFLOAT16, FLOAT16) else tensor
 
 
 def with_masters(checkpoint: Checkpoint, source: Checkpoint, slot: str) -> Checkpoint:
-    """A master for each trained weight, in `slot`. Where there is none, the weight is its own."""
+    """Give each trained weight that lacks a master its own values as one, in `slot`."""
     lacking = [name for name, slots in slots_of(checkpoint).items() if MASTER not in slots]
     weights = [source.entries[name] for name in lacking if name in source.entries]
-    return swap_entries(
-        checkpoint, new=[state_entry(w.name, slot, widen(w.tensor)) for w in weights]
-    )
+    masters = [state_entry(weight.name, slot, widen(weight.tensor)) for weight in weights]
+    return swap_entries(checkpoint, new=masters)
 
 
 def promote_masters(checkpoint: Checkpoint, parameters: Collection[str]) -> Checkpoint:
-    """These weights give way to their masters, and so do the names that are tied to them."""
+    """Replace these weights, and the names that are tied to them, by their masters."""
     masters = {
         name: slots[MASTER]
         for name, slots in slots_of(checkpoint).items()
@@ -46,7 +45,7 @@ def promote_masters(checkpoint: Checkpoint, parameters: Collection[str]) -> Chec
 
 
 def with_float32_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """The trained weights, widened."""
+    """Widen the trained weights."""
     names = [name for name in slots_of(checkpoint) if name in checkpoint.entries]
     nodes = (checkpoint.entries[name].tensor for name in names)
     return swap_entries(checkpoint, new=_with_nodes(checkpoint, {n: widen(n) for n in nodes}))

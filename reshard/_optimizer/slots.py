@@ -40,7 +40,7 @@ def has_paddle_slots(checkpoint: Checkpoint) -> bool:
 
 
 def slots_of(checkpoint: Checkpoint) -> dict[str, dict[str, Entry]]:
-    """The optimizer state of each weight that has any, by torch's name for the slot."""
+    """Collect the optimizer state of each weight that has any, by torch's name for the slot."""
     found: dict[str, dict[str, Entry]] = {}
     for entry in checkpoint.of_kind(Kind.OPTIMIZER):
         if entry.parameter is not None:
@@ -49,7 +49,7 @@ def slots_of(checkpoint: Checkpoint) -> dict[str, dict[str, Entry]]:
 
 
 def counters_in(checkpoint: Checkpoint) -> set[str]:
-    """The state that is one number for a whole weight, and not one for each of its elements.
+    """Name the state that is one number for a whole weight, and not one for each of its elements.
 
     Beside a weight of one element both have the shape [1], so there the slot decides.
     """
@@ -79,7 +79,7 @@ def rename_slots(checkpoint: Checkpoint, spelling: Callable[[str | None], str]) 
 def swap_entries(
     checkpoint: Checkpoint, old: Iterable[Entry] = (), new: Iterable[Entry] = ()
 ) -> Checkpoint:
-    """With `new` for `old`. Nothing counts as dropped, since its meaning lives on."""
+    """Replace `old` by `new`. Nothing counts as dropped, since its meaning lives on."""
     gone = {entry.name for entry in old}
     kept = {name: entry for name, entry in checkpoint.entries.items() if name not in gone}
     return replace(checkpoint, entries=kept | {entry.name: entry for entry in new})

@@ -19,10 +19,9 @@ def with_ties_found(checkpoint: Checkpoint, are_equal: Callable[[Node, Node], bo
         if "expert" not in weight.name
     ]
     tied = []
+    partners = [weight for weight in ends if weight.name in trained]
     for alias in (weight for weight in ends if weight.name not in trained):
-        partners = (weight for weight in ends if weight.name in trained)
-        equal = (p for p in partners if are_equal(alias.tensor, p.tensor))
-        if partner := next(equal, None):
+        if partner := next((p for p in partners if are_equal(alias.tensor, p.tensor)), None):
             tied.append(alias._replace(content=partner.content))
     return swap_entries(checkpoint, new=tied)
 
@@ -42,5 +41,5 @@ def with_tied_state_under(checkpoint: Checkpoint, choose: Callable[[list[str]], 
 
 
 def first_registered(names: Sequence[str]) -> str:
-    """The name that torch's `named_parameters` gives: a model makes its embedding first."""
+    """Pick the name that torch's `named_parameters` gives: a model makes its embedding first."""
     return next((name for name in names if EMBEDDING.search(name)), names[0])

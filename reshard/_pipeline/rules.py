@@ -31,7 +31,8 @@ def apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     goal, target = job.goal, job.goal.target
     if goal.rules is None:
         return checkpoint
-    from reshard._rules.apply import Setting, apply_program
+    from reshard._rules.apply import apply_program
+    from reshard._rules.evaluation import Setting
 
     setting = Setting(
         partial(scalar_of, job.reader),

@@ -12,8 +12,8 @@ from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
 from reshard._pipeline.steps import notes_of
-from reshard._report.folding import fold
-from reshard._report.tables import bad_news, counted, shortened, table
+from reshard._report.folding import fold, fold_names
+from reshard._report.tables import count_of, problem_lines, shorten, table
 from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
@@ -52,11 +52,8 @@ def _tensor_json(entry: Entry) -> dict[str, Any]:
 
 
 def _shard_json(shard: Shard) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "file": shard.file,
-        "offset": shard.box.offset,
-        "shape": shard.box.shape,
-    }
+    offset, shape = shard.box
+    fields: dict[str, Any] = {"file": shard.file, "offset": offset, "shape": shape}
     if shard.flat is not None:
         fields["flat_range"] = shard.flat.start, shard.flat.stop
     if shard.replica:
@@ -67,21 +64,17 @@ def _shard_json(shard: Shard) -> dict[str, Any]:
 def checkpoint_lines(overview: Overview) -> list[str]:
     checkpoint = overview.checkpoint
     shown = checkpoint.of_kind(Kind.WEIGHT) or checkpoint.tensors()
-    rows = [
-        (folded.pattern, *details) for folded, details in fold((e.name, _details(e)) for e in shown)
-    ]
+    folds = fold((entry.name, _details(entry)) for entry in shown)
+    rows = [(folded.pattern, *details) for folded, details in folds]
     lines = [*notes_of(checkpoint), checkpoint.folder, *table(facts(overview)), ""]
-    ending = [
-        "No problems found.",
-        *[f"Next: {overview.next_command}"] * bool(overview.next_command),
-    ]
+    ending = ["No problems found."]
     if checkpoint.source.problems:
-        listed = shortened(
-            [f"  {p}" for p in checkpoint.source.problems], _MOST_PROBLEMS, " (see --json)"
-        )
-        ending = [bad_news(len(checkpoint.source.problems), "problem"), *listed]
+        title, *listed = problem_lines(checkpoint.source.problems)
+        ending = [title, *shorten(listed, _MOST_PROBLEMS, " (see --json)")]
+    elif overview.next_command:
+        ending.append(f"Next: {overview.next_command}")
     room = max(_SCREEN - len(lines) - len(ending) - 1, _LEAST_TENSOR_LINES)
-    return [*lines, *shortened(table(rows), room, " (--include or --json shows them)"), "", *ending]
+    return [*lines, *shorten(table(rows), room, " (--include or --json shows them)"), "", *ending]
 
 
 def facts(overview: Overview) -> list[tuple[str, str]]:
@@ -96,7 +89,7 @@ def facts(overview: Overview) -> list[tuple[str, str]]:
         ("model", overview.architecture and overview.architecture + naming),
         ("layout", f"{layout}{ranks} ({basis})"),
         ("files", _balance(checkpoint)),
-        *(row for kind in Kind if (row := _totals(checkpoint, kind))),
+        *((title, _totals(checkpoint, kind)) for kind, title in _TITLES.items()),
     ]
     return [(title, text) for title, text in rows if text]
 
@@ -111,7 +104,7 @@ def _balance(checkpoint: Checkpoint) -> str:
     return f"{text}; {spread}, the largest {data[-1] * len(data) / sum(data):.2f} x the mean"
 
 
-def _totals(checkpoint: Checkpoint, kind: Kind) -> tuple[str, str] | None:
+def _totals(checkpoint: Checkpoint, kind: Kind) -> str | None:
     entries = checkpoint.of_kind(kind)
     if not entries:
         return None
@@ -119,15 +112,15 @@ def _totals(checkpoint: Checkpoint, kind: Kind) -> tuple[str, str] | None:
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         sizes[tensor.dtype.name] += tensor.nbytes
-    parts = [counted(len(tensors), "tensor")] if tensors else []
+    parts = [count_of(len(tensors), "tensor")] if tensors else []
     if kind is Kind.WEIGHT:
-        parts.append(counted(sum(tensor.box.volume for tensor in tensors), "parameter"))
+        parts.append(count_of(sum(tensor.box.volume for tensor in tensors), "parameter"))
     parts += [f"{format_size(size)} {dtype}" for dtype, size in sizes.most_common()]
     if len(tensors) < len(entries):
-        parts.append(counted(len(entries) - len(tensors), "value"))
+        parts.append(count_of(len(entries) - len(tensors), "value"))
     if kind is Kind.OPTIMIZER:
         parts[-1] += f" ({', '.join(sorted({str(entry.slot) for entry in entries})[:8])})"
-    return _TITLES[kind], ", ".join(parts)
+    return ", ".join(parts)
 
 
 def _details(entry: Entry) -> tuple[str, str, str]:
@@ -135,14 +128,11 @@ def _details(entry: Entry) -> tuple[str, str, str]:
 
 
 def _cut(entry: Entry) -> str:
-    if isinstance(entry.tensor, Damaged):
-        return "cannot be read"
     tensor = entry.tensor
-    if (
-        isinstance(tensor, Mosaic)
-        and len(tensor.parts) == len(entry.shards)
-        and not entry.shards[0].flat
-    ):
+    if isinstance(tensor, Damaged):
+        return "cannot be read"
+    is_boxed = entry.shards and not entry.shards[0].flat
+    if is_boxed and isinstance(tensor, Mosaic) and len(tensor.parts) == len(entry.shards):
         return _cut_of(tensor.index)
     shards = [s for s in entry.shards if not s.replica and 0 not in s.box.shape]
     if len(shards) > 1 and any(shard.flat is not None for shard in shards):
@@ -175,26 +165,14 @@ def stream_json(overview: StreamOverview) -> dict[str, Any]:
 def stream_lines(overview: StreamOverview) -> list[str]:
     rows = []
     for version in overview.versions[-_SCREEN:]:
-        names = [folded.pattern for folded, _ in fold((name, None) for name in version.patches)]
-        changed = (
-            f"{counted(len(version.patches), 'tensor')} "
-            f"changed{': ' * bool(names)}{some_of(names, 1)}"
-        )
-        kind = f"{version.encoding}, {version.checksum_format}" if version.encoding else "full"
-        rows.append(
-            (
-                f"version {version.number}",
-                kind,
-                format_size(version.size),
-                changed if version.encoding else "",
-            )
-        )
+        kind, changed = "full", ""
+        if version.encoding:
+            kind = f"{version.encoding}, {version.checksum_format}"
+            changed = f"{count_of(len(version.patches), 'tensor')} changed"
+            if version.patches:
+                changed += f": {some_of(fold_names(version.patches), 1)}"
+        rows.append((f"version {version.number}", kind, format_size(version.size), changed))
+    versions = count_of(len(overview.versions), "version")
     total = format_size(sum(version.size for version in overview.versions))
-    title = (
-        f"{overview.folder}: a delta stream, {counted(len(overview.versions), 'version')}, {total}"
-    )
-    ending = [
-        bad_news(len(overview.problems), "problem"),
-        *(f"  {p}" for p in overview.problems),
-    ]
-    return [title, *table(rows), *(ending if overview.problems else ())]
+    title = f"{overview.folder}: a delta stream, {versions}, {total}"
+    return [title, *table(rows), *problem_lines(overview.problems)]

@@ -13,8 +13,7 @@ _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 
 
 class Folded(NamedTuple):
-    pattern: str
-    """Such as `layers.{0..60}.experts.{0..255}.weight`."""
+    pattern: str  # Such as `layers.{0..60}.experts.{0..255}.weight`.
     names: list[str]
 
 
@@ -23,7 +22,7 @@ def without_numbers(name: str) -> tuple[str, ...]:
 
 
 def fold(named: Iterable[tuple[str, T]]) -> list[tuple[Folded, T]]:
-    """Names fold together if their details are equal. A pattern stands for exactly its names."""
+    """Fold the names whose details are equal. A pattern stands for exactly its names."""
     groups: dict[tuple[tuple[str, ...], T], dict[tuple[int, ...], str]] = {}
     for name, detail in named:
         parts = _NUMBER.split(name)
@@ -35,11 +34,15 @@ def fold(named: Iterable[tuple[str, T]]) -> list[tuple[Folded, T]]:
     ]
 
 
+def fold_names(names: Iterable[str]) -> list[str]:
+    return [folded.pattern for folded, _ in fold((name, None) for name in names)]
+
+
 _Product = tuple[tuple[tuple[int, ...], ...], list[tuple[int, ...]]]
 
 
 def _products(numbers: Sequence[tuple[int, ...]]) -> list[_Product]:
-    """Sorted tuples as a union of Cartesian products, each with its members."""
+    """Express sorted tuples as a union of Cartesian products, each with its members."""
     if not numbers[0]:
         return [((), [()])]
     by_rest: dict[tuple[tuple[int, ...], ...], tuple[list[int], list[tuple[int, ...]]]] = {}

@@ -1,10 +1,10 @@
 """Naming many tensors in a few lines."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from textwrap import wrap
 
-from reshard._report.folding import fold
+from reshard._report.folding import fold_names
 
 _MOST_PATTERNS = 20
 _MOST_FOLDED = 10_000
@@ -12,12 +12,9 @@ _WIDTH = 100
 
 
 def named_by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
-    """For each reason, a line with the count, and then the names."""
-    names: dict[str, list[str]] = {}
-    for name, reason in reasons.items():
-        names.setdefault(reason, []).append(name)
+    """Write for each reason a line with the count, and then the names."""
     lines = []
-    for reason, own in names.items():
+    for reason, own in _group(reasons, reasons.__getitem__).items():
         lines.append(f"{verb} {len(own):,}: {reason}")
         lines += wrap(
             ", ".join(_patterns(own)),
@@ -33,27 +30,25 @@ def named_by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
 
 
 def _patterns(names: Sequence[str]) -> list[str]:
-    """Together they cover every name. Past a few, names that start or end alike share a `*`."""
-    exact = list(names)
-    if len(names) <= _MOST_FOLDED:
-        exact = [folded.pattern for folded, _ in fold((name, None) for name in names)]
+    """Cover every name with patterns. Past a few, names that start or end alike share a `*`."""
+    exact = fold_names(names) if len(names) <= _MOST_FOLDED else list(names)
     if len(exact) <= _MOST_PATTERNS:
         return exact
-    groups = _grouped(names, lambda name: name.rpartition(".")[2])
+    groups = _group(names, lambda name: name.rpartition(".")[2])
     if len(groups) > _MOST_PATTERNS // 2 or groups.keys() & {"weight", "bias"}:
-        groups = _grouped(names, lambda name: name.partition(".")[0])
-    starred = [_starred(group) for group in groups.values()]
+        groups = _group(names, lambda name: name.partition(".")[0])
+    starred = [_star(group) for group in groups.values()]
     return starred if len(starred) < len(exact) else exact
 
 
-def _grouped(names: Sequence[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+def _group(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(key(name), []).append(name)
     return groups
 
 
-def _starred(names: Sequence[str]) -> str:
+def _star(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
     start = reduce(_common_start, (name.split(".") for name in names))

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 _WIDEST_PADDING = 72
 
 
-def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
-    if not rows:
-        return []
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def shortened(lines: list[str], most: int, hint: str) -> list[str]:
+def problem_lines(problems: Sequence[object]) -> list[str]:
+    title = bad_news(len(problems), "problem")
+    return [title, *(f"  {problem}" for problem in problems)] if problems else []
+
+
+def shorten(lines: list[str], most: int, hint: str) -> list[str]:
     if len(lines) <= most:
         return lines
     return [*lines[: most - 1], f"  ... and {len(lines) - most + 1:,} more{hint}"]
@@ -27,4 +30,4 @@ class BadNews(str):
 
 
 def bad_news(count: int, noun: str) -> BadNews:
-    return BadNews(f"{counted(count, noun)}:")
+    return BadNews(f"{count_of(count, noun)}:")

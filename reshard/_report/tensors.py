@@ -11,7 +11,7 @@ from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
 from reshard._core.graph import is_damaged
 from reshard._core.shards import Shard
-from reshard._report.tables import shortened, table
+from reshard._report.tables import shorten, table
 from reshard._storage.reader import Reader
 from reshard._verify.inspection import Overview
 from reshard._verify.provenance import Stretch, stretches
@@ -48,29 +48,19 @@ def tensor_lines(overview: Overview, name: str, reader: Reader) -> list[str]:
     lines = [f"{name}: {entry.kind}, {entry.tensor.dtype} {list(entry.tensor.shape)}"]
     made_of = overview.checkpoint.log.origins.get(name)
     if made_of is not None:
-        lines.append(f"Made from {', '.join(made_of[:8]) or 'zeros'}{', ...' * (len(made_of) > 8)}")
+        more = ", ..." if len(made_of) > 8 else ""
+        lines.append(f"Made from {', '.join(made_of[:8]) or 'zeros'}{more}")
     if made_of is None and entry.shards:
-        shards = sorted(
-            entry.shards, key=lambda s: (s.replica, s.box, s.flat.start if s.flat else 0)
-        )
+        shards = sorted(entry.shards, key=lambda s: (s.replica, s.box, (s.flat or [0])[0]))
         rows = [_shard_row(number, shard, reader) for number, shard in enumerate(shards)]
         lines += ["", *_picture(entry, shards)]
     else:
-        rows = [
-            (
-                str(part.box),
-                _file(part, overview) or "padding",
-                _bytes([part]),
-                f"{part.elements:,} elements",
-            )
-            for part in sorted(stretches(entry.tensor, reader), key=lambda part: part.box)
-        ]
-    return [
-        *lines,
-        "",
-        *shortened(table(rows), _MOST_LINES, " (see --json)"),
-        *map(str, overview.checkpoint.source.problems),
-    ]
+        rows = []
+        for part in sorted(stretches(entry.tensor, reader), key=lambda part: part.box):
+            file = _file(part, overview) or "padding"
+            rows.append((str(part.box), file, _bytes([part]), f"{part.elements:,} elements"))
+    lines += ["", *shorten(table(rows), _MOST_LINES, " (see --json)")]
+    return [*lines, *map(str, overview.checkpoint.source.problems)]
 
 
 def _sound_stretches(entry: Entry, reader: Reader) -> Iterator[Stretch]:
@@ -83,10 +73,10 @@ def _sound_stretches(entry: Entry, reader: Reader) -> Iterator[Stretch]:
 
 def _shard_row(number: int, shard: Shard, reader: Reader) -> tuple[str, ...]:
     where = str(shard.box) + (f" flat {shard.flat.start}:{shard.flat.stop}" if shard.flat else "")
-    is_lost = is_damaged(shard.data)
-    held = "lost" if is_lost else _bytes(list(stretches(shard.data, reader)))
-    label = " " if shard.replica else _LOST if is_lost else _LABELS[number % len(_LABELS)]
-    return label, where, shard.file, held + " (replica)" * shard.replica
+    held = "lost" if is_damaged(shard.data) else _bytes(list(stretches(shard.data, reader)))
+    if shard.replica:
+        return " ", where, shard.file, f"{held} (replica)"
+    return _label(number, shard), where, shard.file, held
 
 
 def _bytes(parts: Sequence[Stretch]) -> str:
@@ -100,7 +90,7 @@ def _file(part: Stretch, overview: Overview) -> str | None:
 
 
 def _picture(entry: Entry, shards: Sequence[Shard]) -> Iterator[str]:
-    """Of the two axes with the most cuts. A cell shows the shard at its centre."""
+    """Draw the two axes with the most cuts. A cell shows the shard at its centre."""
     shape = entry.tensor.shape
     if not entry.tensor.box.volume or not shape:
         return
@@ -115,21 +105,20 @@ def _picture(entry: Entry, shards: Sequence[Shard]) -> Iterator[str]:
             at[across] = (2 * column + 1) * shape[across] // (2 * _COLUMNS)
             for axis in down:
                 at[axis] = (2 * row + 1) * shape[axis] // (2 * rows)
-            cells.append(_label(tuple(at), shards))
-        yield (
-            "  "
-            + "".join(cells)
-            + (f"  axis {down[0]} runs down, axis {across} across" if down and not row else "")
-        )
+            cells.append(_label_at(tuple(at), shards))
+        legend = f"  axis {down[0]} runs down, axis {across} across" if down and not row else ""
+        yield f"  {''.join(cells)}{legend}"
 
 
-def _label(element: Shape, shards: Sequence[Shard]) -> str:
+def _label(number: int, shard: Shard) -> str:
+    return _LOST if is_damaged(shard.data) else _LABELS[number % len(_LABELS)]
+
+
+def _label_at(element: Shape, shards: Sequence[Shard]) -> str:
     cell = Box(element, (1,) * len(element))
     for number, shard in enumerate(shards):
         if shard.box.contains(cell) and not shard.replica:
-            position = sum(
-                map(mul, cell.relative_to(shard.box).offset, row_major_strides(shard.box.shape))
-            )
-            if shard.flat is None or position in shard.flat:
-                return _LOST if is_damaged(shard.data) else _LABELS[number % len(_LABELS)]
+            offset, strides = cell.relative_to(shard.box).offset, row_major_strides(shard.box.shape)
+            if shard.flat is None or sum(map(mul, offset, strides)) in shard.flat:
+                return _label(number, shard)
     return _LOST

@@ -16,41 +16,39 @@ from reshard._rules.operations import Verb
 
 
 class Stored(NamedTuple):
-    """One side of the rules."""
+    """The stored tensors on one side of the rules: the source or the destination."""
 
     side: str
     keys: Collection[str]
     blocks: Callable[[str], Mapping[str, Sequence[Block]]]
-    """Of a key's weight and of its state, by their names."""
+    """The blocks of a key's weight and of its state, by their names."""
 
 
 class Count(NamedTuple):
     number: int
     key: str = ""
-    axis: int | None = None
-    """Where the count was found."""
+    axis: int | None = None  # With `key`, where the count was found.
     is_borrowed: bool = False
     """Whether the cuts are those of a tensor that holds more along the axis than the fused one."""
 
 
 class _Stop(NamedTuple):
     value: Value
-    axis: int | None
-    """None once a reshape has merged it into another."""
+    axis: int | None  # None once a reshape has merged it into another.
     is_borrowed: bool
 
 
 def count_read(
     link: Link, weights: Mapping[Value, Attached], source: Stored, woven: Mapping[Value, int]
 ) -> Count:
-    """`woven` holds the counts with which earlier steps wrote fused tensors."""
+    """Find the count of what a step reads. `woven` has those with which earlier steps wrote."""
     stops = [_start(link, weights, forwards=False)]
     while (maker := stops[-1].value.maker) is not None and len(maker.inputs) == 1:
         value, axis, _ = stops[-1]
         if value in woven and axis == _start(maker, weights, forwards=True).axis:
             return Count(woven[value])
-        stops.append(_crossed(stops[-1], maker, weights, forwards=False))
-    return _counted(link, stops, maker, source)
+        stops.append(_cross(stops[-1], maker, weights, forwards=False))
+    return _count_at(link, stops, maker, source)
 
 
 def count_written(link: Link, weights: Mapping[Value, Attached], destination: Stored) -> Count:
@@ -58,16 +56,16 @@ def count_written(link: Link, weights: Mapping[Value, Attached], destination: St
     while True:
         value = stops[-1].value
         if value.is_result and value.key in destination.keys:
-            return _counted(link, stops, None, destination)
-        readers = [r for r in value.readers if any(output.is_needed for output in r.outputs)]
+            return _count_at(link, stops, None, destination)
+        readers = [reader for reader in value.readers if reader.is_needed]
         if not readers:
-            return _counted(link, [], None, destination)
+            return _count_at(link, [], None, destination)
         if len(readers[-1].outputs) > 1:
-            return _counted(link, stops, readers[-1], destination)
-        stops.append(_crossed(stops[-1], readers[-1], weights, forwards=True))
+            return _count_at(link, stops, readers[-1], destination)
+        stops.append(_cross(stops[-1], readers[-1], weights, forwards=True))
 
 
-def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stored) -> Count:
+def _count_at(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stored) -> Count:
     if (probe := link.step.probe) is not None:
         if probe not in stored.keys:
             raise ConversionError(
@@ -75,7 +73,7 @@ def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stor
                 + suggestion(probe, stored.keys)
             )
         if fork is not None or not stops or stops[-1].value.key != probe:
-            return Count(_number(stored, probe, None))
+            return Count(_count_key(stored, probe, None))
     if not stops:
         return Count(1)
     stop = stops[-1]
@@ -91,7 +89,7 @@ def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stor
             )
         stop = named[0]
     key = stop.value.key
-    number = _number(stored, key, stop.axis)
+    number = _count_key(stored, key, stop.axis)
     if stop.axis is None and number > 1:
         raise ConversionError(
             f"{key} has {number} shards in the {stored.side}, but a reshape on the way merges the "
@@ -100,8 +98,8 @@ def _counted(link: Link, stops: Sequence[_Stop], fork: Link | None, stored: Stor
     return Count(number, key, stop.axis, stop.is_borrowed)
 
 
-def _number(stored: Stored, key: str, axis: int | None) -> int:
-    numbers = {name: _along(name, blocks, axis) for name, blocks in stored.blocks(key).items()}
+def _count_key(stored: Stored, key: str, axis: int | None) -> int:
+    numbers = {name: _count_blocks(name, own, axis) for name, own in stored.blocks(key).items()}
     if len(set(numbers.values())) > 1:
         found = ", ".join(f"{name} has {number}" for name, number in numbers.items())
         raise ConversionError(
@@ -110,7 +108,7 @@ def _number(stored: Stored, key: str, axis: int | None) -> int:
     return next(iter(numbers.values()), 1)
 
 
-def _along(name: str, blocks: Sequence[Block], axis: int | None) -> int:
+def _count_blocks(name: str, blocks: Sequence[Block], axis: int | None) -> int:
     blocks = [block for block in blocks if 0 not in block.box.shape]
     if axis is None or any(axis >= len(block.box.shape) for block in blocks):
         return max(len({block.box for block in blocks}), 1)
@@ -133,8 +131,8 @@ def _start(link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _St
     return _Stop(value, axes - 1 - axis if term.name.turned else axis, False)
 
 
-def _crossed(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _Stop:
-    """The same axis, on the other side of a step that has one name there."""
+def _cross(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _Stop:
+    """Follow an axis to the other side of a step that has one name there."""
     step, operation = link.step, link.step.operation
     sides = [(link.inputs, step.inputs), (link.outputs, step.outputs)]
     (near, near_terms), ([value], [term]) = sides if forwards else sides[::-1]
@@ -145,10 +143,10 @@ def _crossed(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forward
     if near_terms[near.index(stop.value)].name.turned:
         axis, old = len(old) - 1 - axis, old[::-1]
     if operation.verb is Verb.PERMUTE:
-        axes = operation.numbers or tuple(reversed(range(len(old))))
+        axes = operation.axes_for(old)
         axis = axes.index(axis) if forwards else axes[axis]
     elif operation.verb is Verb.RESHAPE:
-        axis = _reshaped_axis(axis, old, new[::-1] if term.name.turned else new)
+        axis = _reshaped_axis(axis, old, term.orient(new))
     elif operation.verb is Verb.REGROUP and operation.tag is None:
         is_borrowed |= operation.axis % len(old) == axis
     if axis is not None and term.name.turned:
@@ -157,6 +155,6 @@ def _crossed(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forward
 
 
 def _reshaped_axis(axis: int, old: Shape, new: Shape) -> int | None:
-    """Equal blocks of two axes hold the same elements if as many elements precede each."""
+    """Find the new axis that as many elements precede: its equal blocks hold the same elements."""
     before = prod(old[:axis])
     return next((at for at, size in enumerate(new) if prod(new[:at]) == before and size > 1), None)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.box import Shape
-from reshard._rules.operations import Operation, Verb, inverse, operation_of
+from reshard._rules.operations import Operation, Verb, invert, parse_operation
 from reshard._rules.patterns import STAR, Keys, in_numeric_order
 from reshard._rules.programs import Program
 from reshard._rules.syntax import OFFSET, PLACEHOLDERS, Name, Statement
@@ -17,6 +17,9 @@ class Term(NamedTuple):
     name: Name
     """What was written. In reverse, a name with `^T` is an output."""
 
+    def orient(self, shape: Shape) -> Shape:
+        return shape[::-1] if self.name.turned else shape
+
 
 class Step(NamedTuple):
     statement: Statement
@@ -26,17 +29,23 @@ class Step(NamedTuple):
     probe: str | None = None
     """The key whose shards count, if not the fused tensor's."""
     shapes: Sequence[Shape] | None = None
-    """In reverse: the outputs' shapes before `^T`, where the rules run forwards tell them."""
+    """The outputs' shapes before `^T`, of a reversed step, where a run forwards tells them."""
 
+    @property
+    def transposes(self) -> bool:
+        return self.inputs[0].name.turned or self.outputs[0].name.turned
 
-class Expansion(NamedTuple):
-    steps: Sequence[Step]
-    unmatched: Sequence[Statement]
+    @property
+    def is_bare(self) -> bool:
+        """Whether the step is `x -> x`, which says that x stays."""
+        is_copy = self.operation.verb is Verb.COPY and not self.transposes
+        return is_copy and self.inputs[0].key == self.outputs[0].key
 
 
 def expand(
     program: Program, sources: Collection[str], destinations: Collection[str] | None
-) -> Expansion:
+) -> tuple[list[Step], list[Statement]]:
+    """Return the steps, and the statements that match nothing."""
     expander = _Expander(program.reverse, sources, destinations)
     steps: list[Step] = []
     unmatched = []
@@ -50,26 +59,17 @@ def expand(
             expander.readable.add(term.key for step in found for term in step.outputs)
         steps += found
     if program.reverse:
-        return Expansion(_without_ties(steps, sources), unmatched[::-1])
-    return Expansion(steps, unmatched)
-
-
-def is_bare(step: Step) -> bool:
-    """Whether the step is `x -> x`, which says that x stays."""
-    return (
-        step.operation.verb is Verb.COPY
-        and step.inputs[0].key == step.outputs[0].key
-        and not (step.inputs[0].name.turned or step.outputs[0].name.turned)
-    )
+        return _without_ties(steps, sources), unmatched[::-1]
+    return steps, unmatched
 
 
 def _without_ties(steps: Sequence[Step], sources: Collection[str]) -> list[Step]:
-    """After `e -> e`, the stored e decides e: reversing `e -> head` only removes the head."""
+    """Make a reversed `e -> head` only remove the head: after `e -> e`, the stored e decides e."""
     kept: set[str] = set()
     result = []
     for step in reversed(steps):
         written = step.outputs[0].key
-        if is_bare(step) and written in sources:
+        if step.is_bare and written in sources:
             kept.add(written)
         elif len(step.inputs) == len(step.outputs) == 1 and written != step.inputs[0].key:
             if written in kept and step.inputs[0].key:
@@ -96,44 +96,43 @@ class _Expander:
             left = self._terms(statement.left, left_ids, is_read=not self._reverse)
             right = self._terms(statement.right, right_ids, is_read=self._reverse)
             if (form := (len(left), len(right))) not in operations:
-                operation = operation_of(statement, *form)
-                operations[form] = inverse(operation, statement) if self._reverse else operation
+                operation = parse_operation(statement, *form)
+                operations[form] = invert(operation, statement) if self._reverse else operation
             sides = (right, left) if self._reverse else (left, right)
-            key = _filled(probe.text, right_ids) if probe else None
+            key = _fill_in(probe.text, right_ids) if probe else None
             yield Step(statement, operations[form], *sides, key)
 
     def _ids(self, statement: Statement) -> Iterator[tuple[_Ids, _Ids]]:
-        """What the placeholders stand for left and right of the arrow, once for each step."""
+        """Yield what the placeholders stand for left and right of the arrow, once for each step."""
         sides = [(statement.left, True), (statement.right, False)][:: -1 if self._reverse else 1]
-        name, is_left = next(
-            (name, is_left) for side, is_left in sides for name in side if name.key
-        )
+        name, is_left = next((name, left) for side, left in sides for name in side if name.key)
         present = [placeholder for placeholder in PLACEHOLDERS if placeholder in name.placeholders]
         if not present:
             yield {}, {}
             return
         keys = self.readable if is_left != self._reverse else self._writable
+        if keys is None:
+            return
         pattern = name.key if name.array is None else f"{name.key}_{name.array.start}"
-        matches = keys.matching(pattern) if keys is not None else ()
-        found = {tuple(ids[placeholder] for placeholder in present) for _, ids in matches}
-        for values in sorted(found, key=lambda values: tuple(map(in_numeric_order, values))):
-            ids = other = dict(zip(present, values, strict=True))
+        for ids in keys.numbers_of(pattern, present):
+            other = ids
             if OFFSET in ids:
-                other = {**ids, OFFSET: _offset(name, ids[OFFSET], -1 if is_left else 1)}
+                other = {**ids, OFFSET: _shift(name, ids[OFFSET], -1 if is_left else 1)}
             yield (ids, other) if is_left else (other, ids)
 
     def _terms(self, names: Sequence[Name], ids: _Ids, is_read: bool) -> list[Term]:
         terms = []
         for name in names:
-            key = _filled(name.key, ids)
+            key = _fill_in(name.key, ids)
             if name.array is None and STAR not in key:
                 terms.append(Term(key, name))
                 continue
             keys = [key] if name.array is None else [f"{key}_{number}" for number in name.array]
-            terms += [Term(found, name) for key in keys for found in self._star(key, name, is_read)]
+            for key in keys:
+                terms += [Term(found, name) for found in self._expand_star(key, name, is_read)]
         return terms
 
-    def _star(self, key: str, name: Name, is_read: bool) -> list[str]:
+    def _expand_star(self, key: str, name: Name, is_read: bool) -> list[str]:
         if STAR not in key or key in self._sources:
             return [key]
         keys = self.readable if is_read else self._writable
@@ -151,13 +150,13 @@ class _Expander:
         return [key for key, _ in found]
 
 
-def _filled(key: str, ids: _Ids) -> str:
+def _fill_in(key: str, ids: _Ids) -> str:
     for placeholder, digits in ids.items():
         key = key.replace(placeholder, digits)
     return key
 
 
-def _offset(name: Name, digits: str, by: int) -> str:
+def _shift(name: Name, digits: str, by: int) -> str:
     if len(digits) > 18 or int(digits) + by < 0:
         raise name.mark.error(
             f"{name.key.replace(OFFSET, digits)} exists, and {OFFSET} cannot number it one lower. "

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
-from reshard._rules.expansion import Step, Term, is_bare
+from reshard._rules.expansion import Step, Term
 from reshard._rules.operations import Verb
 
 
@@ -29,6 +30,10 @@ class Link(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
 
+    @property
+    def is_needed(self) -> bool:
+        return any(value.is_needed for value in self.outputs)
+
 
 class Flow(NamedTuple):
     links: list[Link]
@@ -39,13 +44,13 @@ class Flow(NamedTuple):
     """Removals of names that do not exist."""
 
 
-def flow_of(
+def trace_flow(
     steps: Iterable[Step],
     sources: Collection[str],
     destinations: Collection[str],
     on_unknown: Callable[[Term, Step, Flow], None],
 ) -> Flow:
-    """If `on_unknown` returns, the name is taken for a source key that holds nothing."""
+    """Link the steps. An unknown name that `on_unknown` lets pass is a key that holds nothing."""
     flow = Flow([], {}, {}, [])
     latest = flow.latest
 
@@ -62,22 +67,23 @@ def flow_of(
 
     for step in steps:
         if step.operation.verb is Verb.REMOVE:
-            for term in (term for term in step.inputs if term.key):
-                if (removed := find(term.key)) is None:
-                    flow.idle.append((term, step))
-                else:
+            for term in filter(attrgetter("key"), step.inputs):
+                if removed := find(term.key):
                     removed.ending = step
+                else:
+                    flow.idle.append((term, step))
             continue
         terms = () if step.operation.verb is Verb.ADD else step.inputs
         link = Link(step, [read(term, step) for term in terms], [])
         for value in link.inputs:
             value.readers.append(link)
         for key, _ in step.outputs:
-            link.outputs.append(value := Value(key, link))
+            value = Value(key, link)
+            link.outputs.append(value)
             if not key:
                 value.ending = step
                 continue
-            if (old := find(key)) is not None:
+            if old := find(key):
                 old.ending = old.ending or step
             latest[key] = value
         flow.links.append(link)
@@ -91,15 +97,15 @@ def _mark_results(flow: Flow, destinations: Collection[str]) -> None:
             not value.readers or key in destinations or _is_tied(value)
         )
     for link in reversed(flow.links):
-        if any(value.is_needed for value in link.outputs):
+        if link.is_needed:
             for value in link.inputs:
                 value.is_needed = True
 
 
 def _is_tied(value: Value) -> bool:
-    """`e -> e`, then `e -> head`, is how real rule sets tie embeddings."""
+    """Whether it is the e of `e -> e`, then `e -> head`: how real rule sets tie embeddings."""
     return (
         value.maker is not None
-        and is_bare(value.maker.step)
+        and value.maker.step.is_bare
         and all(len(link.inputs) == len(link.outputs) == 1 for link in value.readers)
     )

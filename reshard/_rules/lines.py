@@ -36,14 +36,12 @@ class Mark(NamedTuple):
     start: int
     stop: int
 
-    def through(self, last: "Mark") -> "Mark":
-        return Mark(self.line, self.start, last.stop)
-
     def error(self, message: str) -> RuleError:
         file, number, text, unit = self.line
         first = 0 if len(text) <= _WIDEST_EXCERPT else max(self.start - _CONTEXT, 0)
         last = first + _WIDEST_EXCERPT
-        before, after = "..." * (first > 0), "..." * (last < len(text))
+        before = "..." if first else ""
+        after = "..." if last < len(text) else ""
         shown = "".join(c if c.isprintable() else " " for c in text[first:last])
         carets = "^" * max(min(self.stop, last) - self.start, 1)
         gutter = f"  {unit} {number}"

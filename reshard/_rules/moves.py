@@ -8,7 +8,7 @@ from reshard._core import ops
 from reshard._core.box import Shape, replaced
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._rules.expansion import Step
+from reshard._rules.expansion import Step, Term
 from reshard._rules.operations import Operation, Verb
 
 
@@ -20,35 +20,28 @@ class Weave(NamedTuple):
 
 
 def move(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
-    """All of a step but its cast, which optimizer state does not share."""
-    tensors = [
-        ops.transpose(tensor) if term.name.turned else tensor
-        for term, tensor in zip(step.inputs, tensors, strict=True)
-    ]
+    """Carry out all of a step but its cast, which optimizer state does not share."""
+    tensors = _transpose_marked(step.inputs, tensors)
     operation, first = step.operation, tensors[0]
     if operation.verb is Verb.REGROUP:
-        tensors = _regrouped(step, tensors, weave)
+        tensors = _regroup(step, tensors, weave)
     elif operation.verb is Verb.PERMUTE:
-        tensors = [
-            ops.permute(first, operation.numbers) if operation.numbers else ops.transpose(first)
-        ]
+        tensors = [ops.permute(first, operation.axes_for(first.shape))]
     elif operation.verb is Verb.RESHAPE:
         tensors = [ops.reshape(first, _new_shape(step, first.shape))]
-    if not operation.is_reversed:
-        return list(tensors)
-    return [
-        ops.transpose(tensor) if term.name.turned else tensor
-        for term, tensor in zip(step.outputs, tensors, strict=True)
-    ]
+    return _transpose_marked(step.outputs, tensors)
 
 
-def axis_of(operation: Operation, shape: Shape) -> int:
+def _transpose_marked(terms: Sequence[Term], tensors: Sequence[Node]) -> list[Node]:
+    pairs = zip(terms, tensors, strict=True)
+    return [ops.transpose(tensor) if term.name.turned else tensor for term, tensor in pairs]
+
+
+def _check_axis(operation: Operation, shape: Shape) -> int:
     if not -len(shape) <= operation.axis < len(shape):
         is_bias = operation.tag and operation.axis == len(shape) == 1
-        raise ConversionError(
-            f"The shape {list(shape)} has no axis {operation.axis}."
-            + " A fused tag works on axis 1 unless told otherwise: add axis=0." * bool(is_bias)
-        )
+        hint = " A fused tag works on axis 1 unless told otherwise: add axis=0." if is_bias else ""
+        raise ConversionError(f"The shape {list(shape)} has no axis {operation.axis}.{hint}")
     return operation.axis % len(shape)
 
 
@@ -68,9 +61,9 @@ def _new_shape(step: Step, old: Shape) -> Shape:
     return step.shapes[0]
 
 
-def _regrouped(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
+def _regroup(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
     operation = step.operation
-    axis = axis_of(operation, tensors[0].shape)
+    axis = _check_axis(operation, tensors[0].shape)
     if operation.tag == "fused_qkv":
         weave = Weave(operation.groups, operation.groups)
     elif operation.tag == "fused_qkv_old":
@@ -81,7 +74,7 @@ def _regrouped(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
                 )
     if len(tensors) > 1:
         for tensor in tensors:
-            axis_of(operation, tensor.shape)
+            _check_axis(operation, tensor.shape)
         _check_parts(operation, [tensor.shape[axis] for tensor in tensors], axis)
         return [ops.weave(tensors, axis, weave.written)]
     lengths = _lengths(step, tensors[0].shape[axis], axis)
@@ -92,7 +85,7 @@ def _regrouped(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
 
 
 def _lengths(step: Step, total: int, axis: int) -> list[int]:
-    """The parts that a tensor comes apart into."""
+    """Work out the lengths of the parts that a tensor comes apart into."""
     operation = step.operation
     if step.shapes and len(step.shapes) > 1 and all(axis < len(shape) for shape in step.shapes):
         lengths = [shape[axis] for shape in step.shapes]
@@ -104,8 +97,10 @@ def _lengths(step: Step, total: int, axis: int) -> list[int]:
         shares = [operation.heads, operation.groups, operation.groups]
         what = f"{' + '.join(map(str, shares))} heads of one size"
     if total % sum(shares):
-        hint = " With --like, the parts get the sizes that they have there." * operation.is_reversed
-        raise ConversionError(f"{total} along axis {axis} does not split into {what}.{hint}")
+        message = f"{total} along axis {axis} does not split into {what}."
+        if operation.is_reversed:
+            message += " With --like, the parts get the sizes that they have there."
+        raise ConversionError(message)
     return [total // sum(shares) * share for share in shares]
 
 

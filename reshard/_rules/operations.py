@@ -1,7 +1,7 @@
 """What the attributes of a statement ask for."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from reshard._rules.syntax import TAGS, Attribute, Statement
 _CAST_TARGETS = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32)}
 _NUMBERS = re.compile(r"\s*[\[(]\s*((-?[0-9]{1,18}\s*,\s*){0,31}(-?[0-9]{1,18})?)\s*[\])]\s*")
 _HEADS = ("num_heads", "num_key_value_groups")
+_TAG_ATTRIBUTES = {"fused_qkv": _HEADS, "fused_qkv_old": _HEADS, "fused_in_proj": ["tp_probe_key"]}
 _FORMS = {
     "fused_qkv": "q, k, v -> f or f -> q, k, v",
     "fused_qkv_old": "q, k, v -> f or f -> q, k, v or f -> g",
@@ -50,9 +51,12 @@ class Operation(NamedTuple):
         """Whether the fused tensor holds each rank's share of all parts in turn."""
         return self.tag not in (None, "fused_qkv")
 
+    def axes_for(self, shape: Shape) -> Sequence[int]:
+        return self.numbers or range(len(shape))[::-1]
 
-def operation_of(statement: Statement, inputs: int, outputs: int) -> Operation:
-    """For a statement that, once expanded, has so many names on each side."""
+
+def parse_operation(statement: Statement, inputs: int, outputs: int) -> Operation:
+    """Return what a statement asks for that, once expanded, has so many names on each side."""
     attributes = statement.attributes
     if not statement.left[0].key:
         return Operation(Verb.ADD)
@@ -64,18 +68,18 @@ def operation_of(statement: Statement, inputs: int, outputs: int) -> Operation:
             "Join the parts first, then split the result."
         )
     if tag := next((word for word in attributes if word in TAGS), None):
-        return _fused(statement, tag, inputs, outputs)
+        return _parse_fused(statement, tag, inputs, outputs)
     if inputs > 1 or outputs > 1:
         what = "A concat" if inputs > 1 else "A split"
         _allow(statement, what, ["axis"])
         if "axis" not in attributes:
             raise statement.mark.error(f"{what} needs an axis, such as axis=0.")
         return Operation(Verb.REGROUP, axis=attributes["axis"].number)
-    return _one_to_one(statement)
+    return _parse_one_to_one(statement)
 
 
-def inverse(operation: Operation, statement: Statement) -> Operation:
-    """The operation for the statement with its sides swapped."""
+def invert(operation: Operation, statement: Statement) -> Operation:
+    """Return the operation for the statement with its sides swapped."""
     operation = operation._replace(is_reversed=True)
     match operation.verb:
         case Verb.ADD:
@@ -93,7 +97,7 @@ def inverse(operation: Operation, statement: Statement) -> Operation:
     return operation._replace(dtype=operation.stated_dtype, stated_dtype=operation.dtype)
 
 
-def _one_to_one(statement: Statement) -> Operation:
+def _parse_one_to_one(statement: Statement) -> Operation:
     attributes = statement.attributes
     if not attributes:
         return Operation(Verb.COPY)
@@ -125,24 +129,22 @@ def _one_to_one(statement: Statement) -> Operation:
     return Operation(Verb.COPY)  # A split or concat of one.
 
 
-def _fused(statement: Statement, tag: str, inputs: int, outputs: int) -> Operation:
+def _parse_fused(statement: Statement, tag: str, inputs: int, outputs: int) -> Operation:
     attributes = statement.attributes
-    is_qkv, parts = tag.startswith("fused_qkv"), max(inputs, outputs)
-    extras = _HEADS if is_qkv else ("tp_probe_key",) if tag == "fused_in_proj" else ()
-    _allow(statement, tag, [tag, "axis", *extras])
+    parts = max(inputs, outputs)
+    _allow(statement, tag, [tag, "axis", *_TAG_ATTRIBUTES.get(tag, ())])
     fits = {"fused_qkv": parts == 3, "fused_qkv_old": parts in (1, 3), "fused_ffn": parts <= 2}
     if not fits.get(tag, inputs > 1):
         raise attributes[tag].mark.error(
             f"{tag} is written {_FORMS[tag]}, not with {inputs} and {outputs} names."
         )
     axis = attributes["axis"].number if "axis" in attributes else 1
-    if not is_qkv:
+    if not tag.startswith("fused_qkv"):
         return Operation(Verb.REGROUP, axis=axis, tag=tag)
     for word in _HEADS:
         if word not in attributes or attributes[word].number < 1:
-            raise attributes.get(word, attributes[tag]).mark.error(
-                f"{tag} needs {word}, a number from 1 up."
-            )
+            mark = attributes.get(word, attributes[tag]).mark
+            raise mark.error(f"{tag} needs {word}, a number from 1 up.")
     heads, groups = (attributes[word].number for word in _HEADS)
     if heads % groups:
         raise attributes["num_key_value_groups"].mark.error(

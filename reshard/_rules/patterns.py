@@ -1,8 +1,9 @@
 """Finding the keys that a name with placeholders or a star stands for."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import eq
 
 from reshard._core.errors import suggestion
 from reshard._rules.syntax import PLACEHOLDER
@@ -21,16 +22,16 @@ class Keys:
     """Keys by the text between their numbers, so that a pattern costs only as much as it finds."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._unsorted = list(keys)
+        self._unindexed = list(keys)
         self._numbers: dict[_Words, dict[str, _Words]] = {}
         self._tables: dict[_Words, dict[tuple[int, ...], _Table]] = {}
 
     def add(self, keys: Iterable[str]) -> None:
-        self._unsorted += keys
+        self._unindexed += keys
 
     def matching(self, pattern: str) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each key that matches, with the digits of each placeholder and of the star."""
-        self._sort()
+        """Yield each key that matches, with the digits of each placeholder and of the star."""
+        self._index()
         parts = _NUMBER.split(pattern)
         texts, numbers = tuple(parts[::2]), parts[1::2]
         fixed = tuple(at for at, number in enumerate(numbers) if _DIGITS.fullmatch(number))
@@ -40,26 +41,31 @@ class Keys:
             for key, found in self._numbers.get(texts, {}).items():
                 tables[fixed].setdefault(tuple(found[at] for at in fixed), []).append(key)
         if candidates := tables[fixed].get(tuple(numbers[at] for at in fixed)):
-            expression, wilds = _compiled(pattern)
+            expression, wilds = _compile(pattern)
             for key in candidates:
                 if match := expression.fullmatch(key):
                     yield key, dict(zip(wilds, match.groups(), strict=True))
 
+    def numbers_of(self, pattern: str, placeholders: Sequence[str]) -> list[dict[str, str]]:
+        """List the digits that the placeholders take in the matching keys, in ascending order."""
+        found = {tuple(ids[name] for name in placeholders) for _, ids in self.matching(pattern)}
+        ordered = sorted(found, key=lambda values: tuple(map(in_numeric_order, values)))
+        return [dict(zip(placeholders, values, strict=True)) for values in ordered]
+
     def suggestion(self, name: str) -> str:
-        """Comparing with each of 100,000 keys would take a minute, so their texts come first."""
-        self._sort()
+        """Suggest the nearest key, by its texts first: 100,000 comparisons would take a minute."""
+        self._index()
         parts = _NUMBER.split(name)
         texts, numbers = tuple(parts[::2]), parts[1::2]
 
-        def agreement(key: str, found: _Words) -> list[bool]:
-            return [own == other for own, other in zip(found, numbers, strict=False)]
+        def closest(keys: dict[str, _Words]) -> str:
+            return max(keys, key=lambda key: list(map(eq, keys[key], numbers)))
 
         kinds = [texts] if texts in self._numbers else list(self._numbers)[:_MOST_CANDIDATES]
-        closest = (max(self._numbers[kind].items(), key=lambda i: agreement(*i)) for kind in kinds)
-        return suggestion(name, (key for key, _ in closest))
+        return suggestion(name, (closest(self._numbers[kind]) for kind in kinds))
 
-    def _sort(self) -> None:
-        for key in self._unsorted:
+    def _index(self) -> None:
+        for key in self._unindexed:
             parts = _DIGITS.split(key)
             texts, numbers = tuple(parts[::2]), tuple(parts[1::2])
             known = self._numbers.setdefault(texts, {})
@@ -67,7 +73,7 @@ class Keys:
                 known[key] = numbers
                 for fixed, table in self._tables.get(texts, {}).items():
                     table.setdefault(tuple(numbers[at] for at in fixed), []).append(key)
-        self._unsorted = []
+        self._unindexed = []
 
 
 def in_numeric_order(digits: str) -> tuple[int, str, str]:
@@ -76,7 +82,7 @@ def in_numeric_order(digits: str) -> tuple[int, str, str]:
 
 
 @lru_cache(maxsize=256)
-def _compiled(pattern: str) -> tuple[re.Pattern[str], list[str]]:
+def _compile(pattern: str) -> tuple[re.Pattern[str], list[str]]:
     wilds: list[str] = []
     expression = ""
     for position, part in enumerate(_WILD.split(pattern)):

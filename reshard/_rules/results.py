@@ -10,14 +10,11 @@ from reshard._rules.cuts import fill_shards
 from reshard._rules.flow import Flow, Value
 from reshard._rules.operations import Verb
 
-NO_SOURCE = "has no source in --rules"
-"""The reason in `Checkpoint.dropped` for a name that `_ -> name` adds."""
-
 
 def with_results(
     checkpoint: Checkpoint, flow: Flow, weights: Mapping[Value, Attached]
 ) -> Checkpoint:
-    """A result stands where the first of its sources stood."""
+    """Replace what the rules took by what they made, each where its first source stood."""
     taken = {s.entry.name for v in flow.sources.values() for s in weights[v].members.values()}
     names = checkpoint.entries.keys() - taken
     made: dict[str, list[Entry]] = {}
@@ -31,7 +28,7 @@ def with_results(
                 shards = fill_shards(member.tensor, shards)
             entry = entry_of(key, slot, member, shards)
             if entry.name in names:
-                raise fault(
+                raise _error_at(
                     value,
                     f"Two results would be named {entry.name}. Rules name a weight only, and its "
                     "optimizer state follows it.",
@@ -48,8 +45,8 @@ def with_results(
     return checkpoint.without(dict(_losses(flow, weights))).derived(entries, origins)
 
 
-def fault(value: Value, message: str) -> ConversionError:
-    """An error at the name that wrote `value`."""
+def _error_at(value: Value, message: str) -> ConversionError:
+    """Make an error that points at the name that wrote `value`."""
     if value.maker is None:
         return ConversionError(message)
     return value.maker.step.outputs[value.maker.outputs.index(value)].name.mark.error(message)
@@ -61,14 +58,14 @@ def _losses(flow: Flow, weights: Mapping[Value, Attached]) -> Iterator[tuple[str
             reason = _fate(value)
             yield from ((member.entry.name, reason) for member in weights[value].members.values())
     for link in flow.links:
-        if len(link.outputs) > 1 and any(value.is_needed for value in link.outputs):
+        if len(link.outputs) > 1 and link.is_needed:
             for number, value in enumerate(link.outputs, 1):
                 if not value.is_needed and value in weights:
                     part = f"part {number} of {len(link.outputs)} of {link.inputs[0].key}"
                     yield part, _fate(value)
     for key, value in flow.latest.items():
         if value.is_result and value not in weights and _is_added(value):
-            yield key, NO_SOURCE
+            yield key, "has no source in --rules"
 
 
 def _fate(value: Value) -> str:
@@ -88,7 +85,7 @@ def _is_added(value: Value) -> bool:
 def require_fit(
     result: Checkpoint, flow: Flow, template: Checkpoint, wanted: Mapping[str, Mapping[Slot, Entry]]
 ) -> Checkpoint:
-    """AOA's load mode: each weight must come out with the destination's shape and dtype."""
+    """Refuse a weight that lacks the destination's shape or dtype, as AOA's load mode does."""
     unfilled: dict[str, str] = {}
     for key, slots in wanted.items():
         own, model = result.entries.get(key), slots.get(OWN)
@@ -98,24 +95,19 @@ def require_fit(
             continue
         value, have, want = flow.latest.get(key, Value(key)), own.tensor, model.tensor
         if have.shape != want.shape:
-            raise fault(
-                value,
-                f"{key} comes out as {list(have.shape)}, but is {list(want.shape)} in "
-                f"{template.folder}.",
-            )
+            shapes = f"{list(have.shape)}, but is {list(want.shape)}"
+            raise _error_at(value, f"{key} comes out as {shapes} in {template.folder}.")
         if have.dtype != want.dtype and not _has_master(result, key, template):
-            raise fault(
+            raise _error_at(
                 value,
                 f"{key} comes out as {have.dtype}, but is {want.dtype} in {template.folder}. With "
                 f"--rules a cast is written out: {key} -> {key}, dtype='{want.dtype}'",
             )
-    return result.without(
-        {name: why for name, why in unfilled.items() if name not in result.entries}
-    )
+    return result.without({n: why for n, why in unfilled.items() if n not in result.entries})
 
 
 def _has_master(result: Checkpoint, key: str, template: Checkpoint) -> bool:
-    """On the way to another framework, a master copy may yet take the weight's place."""
+    """Whether a master copy may yet take the weight's place, on the way to another framework."""
     return result.source.format != template.source.format and any(
         f"{key}.{slot}" in result.entries for slot in (MASTER, "w_0")
     )

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from reshard._core.errors import suggestion
 from reshard._rules.lines import Line, Mark
 
-NOTHING = ""
-"""The key of `_`."""
+NOTHING = ""  # The key of `_`.
 OFFSET = "$LAYER_ID_OFFSET"
 PLACEHOLDERS = (OFFSET, "$EXPERT_ID", "$LAYER_ID")
-"""From the outermost loop to the innermost. The first begins like the last."""
+"""The placeholders from the outermost loop to the innermost. The first begins like the last."""
 PLACEHOLDER = re.compile("|".join(map(re.escape, PLACEHOLDERS)))
 TAGS = ("fused_qkv", "fused_qkv_old", "fused_ffn", "fused_in_proj")
 
@@ -35,8 +34,7 @@ _QUOTING = "A key that starts with a digit, or holds a character such as - or /,
 
 
 class Name(NamedTuple):
-    key: str
-    """With its placeholders and star, without quotes and `^T`."""
+    key: str  # With its placeholders and star, without quotes and `^T`.
     mark: Mark
     turned: bool = False
     array: range | None = None
@@ -56,27 +54,25 @@ class Attribute(NamedTuple):
 class Statement:
     left: tuple[Name, ...]
     right: tuple[Name, ...]
-    attributes: Mapping[str, Attribute]
-    """In the order written. A tag is an attribute without a value."""
+    attributes: Mapping[str, Attribute]  # In the order written. A tag is one without a value.
     mark: Mark
 
 
 class _Token(NamedTuple):
-    kind: str
-    """name, number, string, end, or the sign itself."""
+    kind: str  # name, number, string, end, or the sign itself.
     text: str
     mark: Mark
 
 
 def parse(line: Line) -> list[Statement]:
-    """A statement needs no terminator, so a line may hold several."""
+    """Parse a line, which may hold several statements, since they need no terminator."""
     parser, statements = _Parser(line), []
     while parser.ahead().kind != "end":
         statements.append(parser.statement())
     return statements
 
 
-def _tokens(line: Line) -> Iterator[_Token]:
+def _tokenize(line: Line) -> Iterator[_Token]:
     end = 0
     for found in _TOKEN.finditer(line.text):
         if found.lastgroup is None:
@@ -94,7 +90,7 @@ def _tokens(line: Line) -> Iterator[_Token]:
 
 class _Parser:
     def __init__(self, line: Line) -> None:
-        self._tokens, self._at = list(_tokens(line)), 0
+        self._tokens, self._at = list(_tokenize(line)), 0
 
     def ahead(self, steps: int = 0) -> _Token:
         return self._tokens[min(self._at + steps, len(self._tokens) - 1)]
@@ -190,7 +186,7 @@ class _Parser:
         return token
 
     def _since(self, start: Mark) -> Mark:
-        return start.through(self._tokens[self._at - 1].mark)
+        return Mark(start.line, start.start, self._tokens[self._at - 1].mark.stop)
 
 
 def _check_names(statement: Statement) -> None:
