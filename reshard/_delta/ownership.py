@@ -11,11 +11,11 @@ from reshard._delta.checksums import USUAL
 from reshard._delta.replica import Replica, Stamps, holds_weights, seem_alike, stamps_in
 from reshard._delta.rewriting import Folder, Rewriter, open_folder, tensors_in
 from reshard._delta.stream import Stream, Version
+from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import MARKERS, detected, is_stream
+from reshard._formats.folders.discovery import detected, is_stream, markers
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.steps import model_files
-from reshard._formats.torch_files import WHOLE
 from reshard._storage import files
 
 
@@ -37,8 +37,8 @@ class Ownership:
         if self.weights:  # The base may have its model in a second form too.
             own |= self._base.listing.keys() - _weights_of(self._base)
         rest = Preview(self._replica.folder, self._base.reader, gone=own)
-        has_marker = any(marker in rest.listing for marker in MARKERS)
-        has_one_file = not self.weights and WHOLE in model_files(rest)
+        has_marker = any(marker in rest.listing for marker in markers())
+        has_one_file = not self.weights and WHOLE_TORCH_FILE in model_files(rest)
         if detected(rest) or has_marker or has_one_file or is_stream(rest):
             raise self._other_checkpoint()
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from reshard._containers.json_files import json_bytes, read_object, weight_map_in
 from reshard._containers.safetensors import is_safetensors, safetensors_file
@@ -15,8 +16,9 @@ from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from reshard._formats.common.headers import REMARKS_KEY, USUAL, WithHeader, join_headers
 from reshard._formats.common.keys import Item, classify
-from reshard._formats.common.side_tensors import side_tensors
+from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.common.single_files import (
+    NUMBERED_PART,
     first_bytes,
     load_tree,
     read_tree_file,
@@ -29,10 +31,8 @@ from reshard._storage import files
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ENTRY_POINTS = (_WHOLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-"""In the order in which transformers looks for them."""
+"""The files that transformers starts from, in the order in which it looks for them."""
 _PARTS = r"(model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin)"
-NUMBERED_PART = re.compile(r"-\d+-of-(?!0*1\.)(\d+)(?=\.)")
-"""Within the name of one of several files."""
 
 
 def detect(source: Source) -> bool:
@@ -73,7 +73,7 @@ def _read_entry_point(source: Source) -> Checkpoint:
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
-    """Each file that transformers would start from is a model of its own."""
+    """Yield a save for each file that transformers would start from."""
     for name in filter(source.listing.__contains__, _ENTRY_POINTS):
         yield _read_indexed(source, name).source.files if name.endswith(".index.json") else [name]
 
@@ -89,17 +89,17 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
     weight_map = weight_map_in(saved, source.path(index))
     held: dict[str, dict[str, Item]] = {}
     items, headers = [], []
+
+    def read_part(file: str, window: Window) -> dict[str, Item]:
+        root = load_tree(window)
+        if isinstance(root, WithHeader):
+            headers.append(root.header)
+        found, _ = flatten(root, file)
+        refuse_wrapped_tensors(found, window.span.file)
+        return held.setdefault(file, {item.place.key: item for item in found})
+
     for key, file in weight_map.items():
-
-        def parse(window: Window, file: str = file) -> dict[str, Item]:
-            root = load_tree(window)
-            if isinstance(root, WithHeader):
-                headers.append(root.header)
-            found, _ = flatten(root, file)
-            refuse_wrapped_tensors(found, window.span.file)
-            return held.setdefault(file, {item.place.key: item for item in found})
-
-        if (contents := source_files.parsed(file, parse, key)) is None:
+        if (contents := source_files.parsed(file, partial(read_part, file), key)) is None:
             continue
         if key in contents:
             items.append(contents[key])
@@ -107,11 +107,7 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
             reason = f"{source.path(file)} lacks what {index} says that it holds."
             source_files.damage(file, f"{reason} The two may come from different saves.", key)
     unlisted = [key for contents in held.values() for key in contents if key not in weight_map]
-    series = {NUMBERED_PART.sub(r"-\1", file) for file in set(weight_map.values())}
-    for file in source.listing.keys() - source_files.named:
-        if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
-            reason = f"{source.path(index)} does not list {file}, so it is older than the data."
-            source_files.damage(file, f"{reason} Copy the index again.")
+    _check_for_unlisted_parts(source_files, index, set(weight_map.values()))
     header = join_headers(headers) if headers else None
     checkpoint = source_files.checkpoint(*classify(items), header=header)
     if unlisted:
@@ -122,8 +118,17 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
     return checkpoint
 
 
+def _check_for_unlisted_parts(source_files: SourceFiles, index: str, listed: set[str]) -> None:
+    source = source_files.source
+    series = {NUMBERED_PART.sub(r"-\1", file) for file in listed}
+    for file in source.listing.keys() - source_files.named:
+        if NUMBERED_PART.search(file) and NUMBERED_PART.sub(r"-\1", file) in series:
+            reason = f"{source.path(index)} does not list {file}, so it is older than the data."
+            source_files.damage(file, f"{reason} Copy the index again.")
+
+
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    checkpoint = tensors_only(checkpoint, "safetensors files", keeps_side_tensors=True)
+    checkpoint = drop_other_values(checkpoint, target.format, "safetensors files")
     entries = checkpoint.tensors()
     header = {**USUAL, **target.header}
     if target.remarks:
@@ -138,9 +143,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         copy = copied_file(ADAPTER_CONFIG, settings, files.file_size(settings) or 0)
         return Written([copy, file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
     if target.like is not None:
-        groups = _grouped_as_stored(entries)
+        groups = _group_as_stored(entries)
     else:
-        groups = list(grouped_by_size(entries, target.max_shard_size))
+        groups = list(groups_within(target.max_shard_size, entries, lambda e: e.tensor.nbytes))
     if len(groups) <= 1:
         return Written([file(_WHOLE, entries, commits=True)], checkpoint)
     parts = [
@@ -157,28 +162,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     return Written([*parts, OutputFile(_INDEX, json_bytes(index), commits=True)], checkpoint)
 
 
-def tensors_only(
-    checkpoint: Checkpoint, container: str, keeps_side_tensors: bool = False
-) -> Checkpoint:
-    """For a flat file, in which any other tensor would read back as a weight."""
-    reason = f"{container} hold only weights and optimizer tensors"
-    beside = side_tensors(checkpoint) if keeps_side_tensors else []
-    kept = {entry.name for entry in beside}
-    return checkpoint.without(
-        {
-            entry.name: reason
-            for entry in checkpoint.entries.values()
-            if (entry.kind is Kind.OTHER or not entry.is_tensor) and entry.name not in kept
-        }
-    )
-
-
-def grouped_by_size(entries: Sequence[Entry], most: int) -> Iterator[list[Entry]]:
-    """A tensor that is larger than `most` gets a file of its own."""
-    return groups_within(most, entries, lambda entry: entry.tensor.nbytes)
-
-
-def _grouped_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _group_as_stored(entries: Sequence[Entry]) -> list[list[Entry]]:
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.shards[0].file, []).append(entry)

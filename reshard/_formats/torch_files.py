@@ -10,14 +10,13 @@ from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
 from reshard._formats.common.described_ranks import read_described_ranks
 from reshard._formats.common.remarks import remarked
-from reshard._formats.common.single_files import first_bytes, read_tree_file
+from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes, read_tree_file
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import tree_of, under_trainer_containers
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
 from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
 
-WHOLE = "model.pt"
 _SUFFIXES = (".pt", ".pth", ".bin")
 _RANKS = r"rank_\d{5}\.pt"
 
@@ -44,7 +43,7 @@ def read(source: Source) -> Checkpoint:
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
-    """Rank files have no index, so only an unbroken series from rank 0 counts."""
+    """Yield the rank files if they are an unbroken series from rank 0, as they have no index."""
     names = source.matching(_RANKS)
     if names == [_rank_file(rank) for rank in range(len(names))] and all(
         is_torch_file(first_bytes(replace(source, file=name))) for name in names
@@ -64,8 +63,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         else:
             placed = under_trainer_containers(checkpoint)
     if target.layout.ranks == 1:
-        file = _file(target.file or WHOLE, placed.entries.values(), placed.nesting, target)
-        return Written([file], checkpoint)
+        name, entries = target.file or WHOLE_TORCH_FILE, placed.entries.values()
+        return Written([_file(name, entries, placed.nesting, target)], checkpoint)
     if target.file is not None:
         raise ConversionError(f"One file cannot hold {target.layout.ranks} ranks. Name a folder.")
     values = [entry for entry in placed.entries.values() if not entry.is_tensor]

@@ -8,11 +8,12 @@ from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Damaged, Node
+from reshard._core.grouping import groups_within
 from reshard._edits.quantization import PACKED_SUFFIXES
 from reshard._formats.common.rank_files import Local, shards_of
+from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Framework, Source, Target, Written
-from reshard._formats.hf import grouped_by_size, tensors_only
 from reshard._layout.blocks import Layout, local_entries
 from reshard._layout.grids import Grid, Placement
 from reshard._layout.mesh import Mesh
@@ -114,12 +115,13 @@ def place(checkpoint: Checkpoint, target: Target) -> Layout:
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError("The format vllm holds only weights. Pass --state model.")
-    checkpoint = tensors_only(checkpoint, "vLLM's files")
-    files = [
-        safetensors_file(_file_name(rank, part), _by_name(group), {}, commits=rank == 0)
-        for rank, local in enumerate(local_entries(checkpoint.tensors(), target.layout))
-        for part, group in enumerate(grouped_by_size(local, target.max_shard_size))
-    ]
+    checkpoint = drop_other_values(checkpoint, target.format, "vLLM's files")
+    files = []
+    for rank, local in enumerate(local_entries(checkpoint.tensors(), target.layout)):
+        groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
+        for part, group in enumerate(groups):
+            name = _file_name(rank, part)
+            files.append(safetensors_file(name, _by_name(group), {}, commits=rank == 0))
     return Written(files[::-1], checkpoint)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._formats.common.keys import EMA, PARAMETER, TRAINER_STATE
+from reshard._formats.contract import Format
 
 _PROGRESS = re.compile(
     r".*(step|epoch|iter|loss|best|seen|count|time|hist|norms?$|ppl|(?<![a-z])(lr|acc)).*",
@@ -65,6 +66,15 @@ def with_side_tensors(checkpoint: Checkpoint, containers: Collection[str]) -> Ch
             entry = entry._replace(place=place, parameter=copied.name, slot=container)
         entries[entry.name] = entry
     return checkpoint.with_entries(entries.values())
+
+
+def drop_other_values(checkpoint: Checkpoint, written: Format, container: str) -> Checkpoint:
+    """Leave out what a file of tensors cannot hold, or what would read back from it as a weight."""
+    kept = {entry.name for entry in checkpoint.tensors() if entry.kind is not Kind.OTHER}
+    if written.is_flat:
+        kept.update(entry.name for entry in side_tensors(checkpoint))
+    reason = f"{container} hold only weights and optimizer tensors"
+    return checkpoint.without({name: reason for name in checkpoint.entries if name not in kept})
 
 
 def _starts_of(name: str) -> list[str]:

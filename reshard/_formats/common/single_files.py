@@ -1,9 +1,11 @@
 """Reading a file that holds whole tensors, in any of the three containers."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file, load_torch
@@ -15,7 +17,11 @@ from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
-from reshard._formats.paddle.saved import load_saved
+
+WHOLE_TORCH_FILE = "model.pt"
+"""The name that reshard gives a folder's one torch file."""
+NUMBERED_PART = re.compile(r"-\d+-of-(?!0*1\.)(\d+)(?=\.)")
+"""The numbers within the name of one of several files."""
 
 _SHARDED_TYPES = ("DTensor", "ShardedTensor")
 

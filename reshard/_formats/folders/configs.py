@@ -38,7 +38,7 @@ def find_config(source: Source, given_source: str, given: str | None) -> ModelCo
 
 
 def folders_for_side_files(folder: str, given_source: str) -> list[str]:
-    """The checkpoint's folder, its `huggingface/`, then the trainer's folders above."""
+    """List the checkpoint's folder, its `huggingface/`, then the trainer's folders above."""
     folders = [folder, files.join(folder, "huggingface")]
     if files.is_folder(given_source):
         while folder.startswith(given_source + "/"):

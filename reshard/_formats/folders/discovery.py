@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
@@ -12,21 +12,23 @@ from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
 from reshard._formats.common.remarks import stored_remarks, with_remarks
+from reshard._formats.common.single_files import NUMBERED_PART
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
-from reshard._formats.hf import NUMBERED_PART
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
 
-MARKERS = ("latest", "latest_checkpointed_iteration.txt", "latest_universal", "refs/main")
+_HUB_MARKER = "refs/main"
 _LONGEST_MARKER = 1000
 _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
 _LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
 _NOT_WEIGHTS = re.compile(r"(training_args|scheduler|optimizer|scaler|rng_state.*)\.\w+")
+
+_Found = tuple[Format, Source]
 
 
 def read_checkpoint(
@@ -36,6 +38,7 @@ def read_checkpoint(
     config: str | None = None,
     layout_file: str | None = None,
 ) -> Checkpoint:
+    """Find the checkpoint that `path` means, and read its index, its config and its remarks."""
     formats = [format_named(format_name)] if format_name else None
     if layout_file and not formats:
         formats = [next(kind for kind in all_formats() if kind.needs_layout_file)]
@@ -43,6 +46,17 @@ def read_checkpoint(
     if formats is None and found.is_plain and source.file is not None:
         _refuse_part(source, source.file)
     source = replace(source, config=find_config(source, path, config))
+    checkpoint = _read(found, source)
+    checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
+    checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
+    checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
+    if (inner := source.path(source.file or "")) != path and files.is_folder(path):
+        checkpoint = checkpoint.note(f"Reading {inner}")
+    return checkpoint
+
+
+def _read(found: Format, source: Source) -> Checkpoint:
+    """Run the format's reader, and look for the cause of what it finds wrong."""
     try:
         with collector_paused():
             checkpoint = found.claim(found.read(source))
@@ -53,11 +67,6 @@ def read_checkpoint(
     if problems := checkpoint.source.problems:
         first = diagnosis.diagnose(source, problems[0])
         checkpoint = checkpoint.with_source(problems=(first, *problems[1:]))
-    checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
-    checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
-    checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
-    if (inner := source.path(source.file or "")) != path and files.is_folder(path):
-        checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
 
 
@@ -65,27 +74,35 @@ def detected(source: Source, formats: Sequence[Format] | None = None) -> Format 
     return next((found for found in formats or all_formats() if found.detect(source)), None)
 
 
+def markers(formats: Iterable[Format] | None = None) -> list[str]:
+    """List the files that name a run's step or a Hub cache's snapshot, in order of precedence."""
+    return [*sorted({kind.marker for kind in formats or all_formats() if kind.marker}), _HUB_MARKER]
+
+
+def subfolders(source: Source) -> list[str]:
+    return [name for name, at in source.listing.items() if at.is_folder and name[0] != "."]
+
+
 def is_stream(source: Source) -> bool:
     return any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing)
 
 
 def lone_files(source: Source) -> list[str]:
-    """The files in a folder that are named like a whole model."""
+    """List the files in a folder that are named like a whole model."""
     return [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
 
 
-def whole_state_beside(
-    source: Source, formats: Sequence[Format] | None = None
-) -> tuple[Format, Source] | None:
-    """The Trainer saves rounded weights beside DeepSpeed's folder, which has the whole state."""
-    for marker in filter(source.listing.__contains__, ("latest", "latest_universal")):
+def whole_state_beside(source: Source, formats: Sequence[Format] | None = None) -> _Found | None:
+    """Find DeepSpeed's folder with the whole state, beside the Trainer's rounded weights."""
+    savers = (kind for kind in all_formats() if kind.framework.saves_beside_merged)
+    for marker in filter(source.listing.__contains__, markers(savers)):
         inner = source.child(marked_folder(source, marker) or "")
         if (found := detected(inner, formats)) and found.framework.saves_beside_merged:
             return found, inner
     return None
 
 
-def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, Source]:
+def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
     if source.file is not None:
         return _locate_file(source, source.file, formats), source
     if is_stream(source):
@@ -106,18 +123,16 @@ def locate(source: Source, formats: Sequence[Format] | None) -> tuple[Format, So
     if reason := diagnosis.why_nothing(source):
         raise CheckpointError(reason)
     above = Source(files.parent(source.folder), source.reader)
-    if formats is None and (around := _quietly_detected(above)):
+    if formats is None and (around := _detect_quietly(above)):
         raise CheckpointError(
             f"{source.folder} holds no checkpoint, but the folder above it holds a {around.name} "
             "one."
         )
     wanted = f"{formats[0].name} " if formats else ""
-    other = detected(source) if formats else None
     held = f"It has {some_of(source.listing, 5)}." if source.listing else "It is empty."
-    raise CheckpointError(
-        f"{source.folder} holds no {wanted}checkpoint. "
-        + (f"It looks like the format {other.name}." if other else held)
-    )
+    if formats and (other := detected(source)):
+        held = f"It looks like the format {other.name}."
+    raise CheckpointError(f"{source.folder} holds no {wanted}checkpoint. {held}")
 
 
 def _source_at(path: str, reader: Reader, layout_file: str | None) -> Source:
@@ -144,13 +159,13 @@ def _locate_file(source: Source, file: str, formats: Sequence[Format] | None) ->
 
 
 def _refuse_part(source: Source, file: str) -> None:
-    """One rank's file would pass for a smaller model."""
+    """Refuse one rank's file, which would pass for a smaller model."""
     folder = source.folder
     for _ in range(_DEEPEST_SEARCH):
         for around in all_formats():
             patterns = *around.data_files, *around.index_files, *around.companions
             is_named_so = not around.is_plain and any(re.fullmatch(p, file) for p in patterns)
-            if is_named_so and _quietly_detected(Source(folder, source.reader)) is around:
+            if is_named_so and _detect_quietly(Source(folder, source.reader)) is around:
                 raise CheckpointError(
                     f"{files.join(folder, file)} is only a part of a {around.name} checkpoint. "
                     f"Pass its folder, {folder}."
@@ -159,16 +174,16 @@ def _refuse_part(source: Source, file: str) -> None:
         folder, file = files.parent(folder), f"{files.basename(folder)}/{file}"
 
 
-def _quietly_detected(source: Source) -> Format | None:
-    """The user may have no right to list a folder that they did not name."""
+def _detect_quietly(source: Source) -> Format | None:
+    """Detect the format of a folder that the user did not name, and may have no right to list."""
     try:
         return detected(source)
     except Error:
         return None
 
 
-def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[Format, Source]]:
-    """The checkpoints on the highest level that has any."""
+def _candidates(source: Source, formats: Sequence[Format] | None) -> list[_Found]:
+    """List the checkpoints on the highest level that has any."""
     level, unfinished = [source], list[str]()
     for _ in range(_DEEPEST_SEARCH + 1):
         unfinished += [f"{folder.folder}/" for folder in level if diagnosis.is_unfinished(folder)]
@@ -181,67 +196,67 @@ def _candidates(source: Source, formats: Sequence[Format] | None) -> list[tuple[
         ]
         if found:
             return found if sure and diagnosis.is_unfinished(source) else sure
-        level = [
-            folder.child(name)
-            for folder in level
-            for name, at in folder.listing.items()
-            if at.is_folder and not name.startswith(".")
-        ][:_MOST_FOLDERS_SEARCHED]
+        level = [folder.child(name) for folder in level for name in subfolders(folder)]
+        del level[_MOST_FOLDERS_SEARCHED:]
     return []
 
 
 def _refuse_stand_in(source: Source) -> None:
-    """While a folder's checkpoint is being replaced, another model in it must not pass for that."""
-    if STAGING in source.listing and (awaited := publications.awaited_files(source.folder)):
-        is_still_marked = not awaited.isdisjoint(MARKERS) and _marked(source)
-        if not is_still_marked:
-            raise CheckpointError(diagnosis.unfinished_job(source.folder))
+    """Refuse a folder whose checkpoint is being replaced, so that no other model passes for it."""
+    awaited = publications.awaited_files(source.folder) if STAGING in source.listing else None
+    if awaited and (awaited.isdisjoint(markers()) or not _follow_marker(source)):
+        raise CheckpointError(diagnosis.unfinished_job(source.folder))
     records = publications.DELTA_RECORDS
     if records in source.listing and publications.DELTA_SWITCH in source.child(records).listing:
         raise CheckpointError(diagnosis.unfinished_job(source.folder))
 
 
 def _without_additions(source: Source) -> Source:
-    """A job that stopped while it put a checkpoint beside a run's steps has left those whole."""
+    """Hide what a stopped job was putting beside a run's steps, which are still whole."""
     added = publications.added_fragments(source.folder) if STAGING in source.listing else set()
     if not added or source.layout_file is not None:
         return source
     return Preview(source.folder, source.reader, gone=added)
 
 
-def _in_folder(
-    source: Source, formats: Sequence[Format] | None, is_named: bool
-) -> list[tuple[Format, Source]]:
+def _in_folder(source: Source, formats: Sequence[Format] | None, is_named: bool) -> list[_Found]:
     if found := detected(source, formats):
         whole_state = whole_state_beside(source, formats) if found.is_merged else None
         return [whole_state or (found, source)]
     if is_named:
         _refuse_stand_in(source)
-    if marked := _marked(source):
+    if marked := _follow_marker(source):
         return [locate(marked, formats)]
-    names = lone_files(source)
-    indexes = [name for name in names if name.endswith(".index.json")]
-    if not indexes and len(parts := list(filter(NUMBERED_PART.search, names))) == len(names) > 0:
-        raise CheckpointError(
-            f"{source.folder} has parts of a model ({some_of(parts)}), but not their index.json. "
-            "Copy the checkpoint again, with all its files."
-        )
-    lone = [replace(source, file=name) for name in indexes or names]
-    beside = [(found, file) for file in lone if (found := detected(file, formats))]
+    beside = _lone_checkpoints(source, formats)
     if not beside:
         return []
     folders = [source.child(name) for name, at in source.listing.items() if at.is_folder]
-    return beside + [(found, inner) for inner in folders if (found := detected(inner, formats))]
+    return beside + _detect_each(folders, formats)
 
 
-def _marked(source: Source) -> Source | None:
-    """The checkpoint that a run folder's marker, or a Hub cache's main branch, points to."""
-    for marker in MARKERS:
+def _lone_checkpoints(source: Source, formats: Sequence[Format] | None) -> list[_Found]:
+    names = lone_files(source)
+    indexes = [name for name in names if name.endswith(".index.json")]
+    if names and not indexes and all(map(NUMBERED_PART.search, names)):
+        raise CheckpointError(
+            f"{source.folder} has parts of a model ({some_of(names)}), but not their index.json. "
+            "Copy the checkpoint again, with all its files."
+        )
+    return _detect_each([replace(source, file=name) for name in indexes or names], formats)
+
+
+def _detect_each(sources: Iterable[Source], formats: Sequence[Format] | None) -> list[_Found]:
+    return [(found, source) for source in sources if (found := detected(source, formats))]
+
+
+def _follow_marker(source: Source) -> Source | None:
+    """Return the folder that a run's marker, or a Hub cache's main branch, points to."""
+    for marker in markers():
         if marker == "latest" and files.is_folder(source.path(marker)):
             return source.child(marker)
         if folder := marked_folder(source, marker):
             return source.child(folder)
-        if tag := _tag(source, marker):
+        if tag := _read_marker(source, marker):
             raise CheckpointError(
                 f"{source.path(marker)} names {tag!r}, but {source.folder} has no such checkpoint. "
                 "Pass the folder of the one that you want."
@@ -250,7 +265,7 @@ def _marked(source: Source) -> Source | None:
 
 
 def marked_folder(source: Source, marker: str) -> str | None:
-    tag = _tag(source, marker).rstrip("/").rpartition("/")[2]  # Some trainers write a whole path.
+    tag = _read_marker(source, marker).rstrip("/").rpartition("/")[2]  # It may be a whole path.
     if not tag.strip("."):
         return None
     names = [tag, f"snapshots/{tag}", f"global_step_{tag}"]
@@ -259,7 +274,7 @@ def marked_folder(source: Source, marker: str) -> str | None:
     return next((name for name in names if files.is_folder(source.path(name))), None)
 
 
-def _tag(source: Source, marker: str) -> str:
+def _read_marker(source: Source, marker: str) -> str:
     path = source.path(marker)
     if not 0 < (size := files.file_size(path) or 0) <= _LONGEST_MARKER:
         return ""

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
-from reshard._formats import torch_files
+from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders.configs import CONFIG
 from reshard._formats.folders.discovery import (
-    MARKERS,
     detected,
     is_stream,
     marked_folder,
+    markers,
     whole_state_beside,
 )
 from reshard._formats.folders.saves import Preview, Save, named_like, named_like_any, saves_in
@@ -32,10 +32,10 @@ class Result(NamedTuple):
 
     format: Format
     inner: str
-    """As `Written.inner`."""
+    """The folder that its marker points to, as in `Written.inner`."""
     checkpoint_files: Sequence[OutputFile]
     sizes: Mapping[str, int]
-    """Of those and of the side files."""
+    """The sizes of those and of the side files."""
 
 
 class Replacement(NamedTuple):
@@ -47,7 +47,7 @@ class Replacement(NamedTuple):
 
 
 class Survey:
-    """Of one destination folder. A job asks again before it publishes."""
+    """What lies in one destination folder. A job asks again before it publishes."""
 
     def __init__(self, folder: str, result: Result, source_folder: str) -> None:
         self._folder, self._result = folder, result
@@ -55,7 +55,7 @@ class Survey:
         self._known: dict[str, tuple[object, list[Save]]] = {}
 
     def replacement(self, own: Collection[str], has_switched: bool) -> Replacement:
-        """Raises where that is in doubt.
+        """Return the files that the result replaces, and refuse where that is in doubt.
 
         `own` are files that an interrupted job has left. If it `has_switched`, it has taken the
         old checkpoint, and what now looks like the only one is not to follow it.
@@ -63,7 +63,7 @@ class Survey:
         if not files.is_folder(self._folder):
             return Replacement()
         with Reader() as reader:
-            spared = {torch_files.WHOLE} - self._result.sizes.keys() if has_switched else ()
+            spared = {WHOLE_TORCH_FILE} - self._result.sizes.keys() if has_switched else ()
             now = Preview(self._folder, reader, gone={*own, *spared, STAGING})
             indexes, data = self._old_files(now, has_switched)
             gone = {*own, STAGING, *indexes, *data}
@@ -81,10 +81,8 @@ class Survey:
         return Replacement(indexes, data, warnings)
 
     def _old_files(self, now: Source, has_switched: bool) -> tuple[list[str], list[str]]:
-        inner, marked = self._result.inner, _marked_steps(now)
-        place: str | None = inner
-        if not (inner and inner in now.listing) and not (not inner and self._saves(now)):
-            place = None if has_switched else self._sole_checkpoint(now, marked)
+        marked = _marked_steps(now)
+        place = self._old_place(now, marked, has_switched)
         indexes = [marker for marker, step in marked.items() if step == place]
         data: list[str] = []
         if place and links.is_link(now.path(place)):
@@ -100,8 +98,14 @@ class Survey:
         indexes = _cut_at_links(now.folder, indexes)
         return indexes, [name for name in _cut_at_links(now.folder, data) if name not in indexes]
 
-    def _sole_checkpoint(self, now: Source, marked: Mapping[str, str]) -> str | None:
-        """Where the one checkpoint lies, if not in the new one's place. None in a run."""
+    def _old_place(self, now: Source, marked: Mapping[str, str], has_switched: bool) -> str | None:
+        """Return the new checkpoint's folder if taken, else the sole old one's. None in a run."""
+        inner = self._result.inner
+        is_taken = inner in now.listing if inner else self._saves(now)
+        if is_taken:
+            return inner
+        if has_switched:
+            return None
         if self._saves(now):
             return None if marked else ""
         steps = set(marked.values())
@@ -122,7 +126,7 @@ class Survey:
         return saves[0] if saves else None
 
     def _saves(self, folder: Source) -> list[Save]:
-        """An index can take a minute to read, so that is done again only after a change."""
+        """List a folder's checkpoints, anew only after a change: an index can take a minute."""
 
         def state(saves: Sequence[Save]) -> object:
             paths = (folder.path(name) for save in saves for name in save.files)
@@ -133,8 +137,8 @@ class Survey:
             saves = saves_in(folder)
             self._known[folder.folder] = state(saves), saves
         # A lone torch file is a bystander, unless it is all that the folder holds or is in the way.
-        is_in_the_way = torch_files.WHOLE in self._result.sizes and folder.folder == self._folder
-        others = [save for save in saves if save.files != [torch_files.WHOLE]]
+        is_in_the_way = WHOLE_TORCH_FILE in self._result.sizes and folder.folder == self._folder
+        others = [save for save in saves if not save.is_lone_torch_file]
         if is_in_the_way or others == saves:
             return saves
         is_alone = not others and not _marked_steps(folder) and len(model_files(folder)) == 1
@@ -171,19 +175,18 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
     if not any(re.fullmatch(pattern, name) for pattern in patterns):
         return []
     with Reader() as reader:
-        saves = [s for s in saves_in(Source(folder, reader)) if s.files != [torch_files.WHOLE]]
+        saves = [s for s in saves_in(Source(folder, reader)) if not s.is_lone_torch_file]
         preview = Preview(folder, reader, added={name: 1})
         then, warnings = detected(preview), list(_hidden_steps(preview))
+    path = files.join(folder, name)
     for save in saves:
         if name in save.files and len(save.files) > 1:
             raise DestinationError(
-                f"{files.join(folder, name)} is a part of the checkpoint {save}. Choose another "
+                f"{path} is a part of the checkpoint {save}. Choose another "
                 "name, or pass the folder to replace all of it."
             )
-    if saves and then is not None and name not in saves[0].files and _hides(name, then, saves[0]):
-        hiding = (
-            f"{files.join(folder, name)} would hide the checkpoint {saves[0]} that lies beside it."
-        )
+    if saves and then and _hides(name, then, saves[0]):
+        hiding = f"{path} would hide the checkpoint {saves[0]} that lies beside it."
         if not all(files.resolved(files.join(folder, file)) in repeated for file in saves[0].files):
             raise DestinationError(f"{hiding} Choose another name or another folder.")
         warnings.append(f"{hiding} It holds the same weights.")
@@ -191,7 +194,7 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
 
 
 def _hidden_steps(then: Source) -> Iterator[str]:
-    """Warnings for a result at the top of a run folder."""
+    """Yield a warning for each step that a result at the top of a run folder hides."""
     if detected(then) and not whole_state_beside(then):
         for marker, step in _marked_steps(then).items():
             yield (
@@ -201,7 +204,7 @@ def _hidden_steps(then: Source) -> Iterator[str]:
 
 
 def _is_in_own_run(then: Source, result: Result) -> bool:
-    """DeepSpeed has a marker for each of its formats, and its config says which one to load."""
+    """Whether all markers are of the result's framework: DeepSpeed's config picks among them."""
     if not result.inner or is_stream(then) or detected(then):
         return False
     marked = [kind for kind in all_formats() if kind.marker and kind.marker in then.listing]
@@ -209,19 +212,21 @@ def _is_in_own_run(then: Source, result: Result) -> bool:
 
 
 def _hides(name: str, found_then: Format, save: Save) -> bool:
-    """A format lists its index files in the order in which it looks for them."""
+    """Whether the folder would be read from the new file `name`, and no longer as `save`."""
 
-    def position(file: str) -> int:
+    def position(file: str) -> int:  # A format lists its indexes in the order that it tries them.
         patterns = found_then.index_files
         return next((n for n, p in enumerate(patterns) if re.fullmatch(p, file)), len(patterns))
 
+    if name in save.files:
+        return False
     if position(save.files[0]) == len(found_then.index_files):
         return found_then is not save.format and not save.format.needs_layout_file
     return position(name) < position(save.files[0])
 
 
 def _marked_steps(source: Source) -> dict[str, str]:
-    """Each marker that names a step of its own format, with that step's folder."""
+    """Map each marker that names a step of its own format to that step's folder."""
     steps = {}
     for kind in all_formats():
         if kind.marker is not None and kind.marker in source.listing:
@@ -237,17 +242,17 @@ def _is_in(source: Source, name: str) -> bool:
 
 
 def _cut_at_links(folder: str, names: Sequence[str]) -> list[str]:
-    """Of what lies behind a link, only the link goes."""
+    """Replace each file that lies behind a link by the link, which alone is removed."""
     return list(dict.fromkeys(links.linked_folder(folder, name) or name for name in names))
 
 
 def _mixed_with(place: Source, kind: Format, new: Collection[str]) -> list[str]:
-    """The files that stay in the result's own folder, and that its reader would meet."""
+    """List the files that stay in the result's own folder, and that its reader would meet."""
     indexes, data = named_like(place, kind)
     if kind.has_index:
         indexed = {files.parent(name) for name in indexes}
         data = [name for name in data if files.parent(name) not in indexed]
-    strays = [name for name in (*indexes, *data) if name not in new and name != torch_files.WHOLE]
+    strays = [name for name in (*indexes, *data) if name not in new and name != WHOLE_TORCH_FILE]
     for earlier in takewhile(lambda other: other is not kind, all_formats()):
         if earlier.detect(place):
             named = [name for part in named_like(place, earlier) for name in part]
@@ -256,7 +261,7 @@ def _mixed_with(place: Source, kind: Format, new: Collection[str]) -> list[str]:
 
 
 def _read_instead(then: Source, result: Result) -> str | None:
-    """What discovery would find in the destination before it came to the result."""
+    """Say what discovery would find in the destination before it came to the result."""
     if is_stream(then):
         return "a delta stream"
     if not result.inner:
@@ -264,6 +269,6 @@ def _read_instead(then: Source, result: Result) -> str | None:
         return None if found is None else found[1].folder
     if (kind := detected(then)) is not None and not (kind.is_merged and whole_state_beside(then)):
         return f"the {kind.name} checkpoint that is there"
-    earlier = takewhile(lambda marker: marker != result.format.marker, MARKERS)
+    earlier = takewhile(lambda marker: marker != result.format.marker, markers())
     marker = next(filter(then.listing.__contains__, earlier), None)
     return marker and f"the step that {marker} names"

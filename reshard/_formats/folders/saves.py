@@ -10,16 +10,15 @@ from typing import NamedTuple
 from reshard._containers.torch_load import is_torch_file
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from reshard._formats import hf, torch_files
-from reshard._formats.common.single_files import first_bytes
+from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders.configs import find_config
-from reshard._formats.registry import all_formats
+from reshard._formats.registry import all_formats, merged_format
 from reshard._storage import files
 
 
 class Save(NamedTuple):
-    """Names are relative to the folder."""
+    """One checkpoint's files, by their paths from its folder."""
 
     format: Format
     indexes: list[str]
@@ -28,6 +27,10 @@ class Save(NamedTuple):
     @property
     def files(self) -> list[str]:
         return [*self.indexes, *self.data]
+
+    @property
+    def is_lone_torch_file(self) -> bool:
+        return self.files == [WHOLE_TORCH_FILE]
 
     def __str__(self) -> str:
         return f"{self.files[0]} ({self.format.name})"
@@ -55,14 +58,13 @@ class Preview(Source):
 
     def child(self, name: str) -> Source:
         first, _, rest = name.partition("/")
-        return self._changes[first].child(rest) if first in self._changes else self._below(name)
-
-    def _below(self, name: str) -> Source:
+        if first in self._changes:
+            return self._changes[first].child(rest)
         return Source(self.path(name), self.reader, config=self.config) if name else self
 
     @cached_property
     def _changes(self) -> dict[str, "Preview"]:
-        """Of each folder within this one that has any."""
+        """The preview of each folder within this one that changes."""
         changes: dict[str, tuple[set[str], dict[str, int]]] = {}
         for name in {*self.gone, *self.added}:
             first, _, rest = name.partition("/")
@@ -79,27 +81,32 @@ class Preview(Source):
 
 
 def saves_in(source: Source) -> list[Save]:
-    """Those of the folder itself, in the order of detection. What cannot be read is none."""
+    """List the readable checkpoints in the folder itself, in the order of detection."""
     found: list[Save] = []
     for kind in (kind for kind in all_formats() if kind.detect(source)):
         with suppress(CheckpointError, ConversionError):
             for names in kind.saves(source) if kind.saves else _files_read(source, kind):
-                save = _with_indexes_apart(source, kind, names)
-                # Megatron's folder is also a DCP, and an index may name one whole file.
-                if names and not any(set(names) <= set(other.files) for other in found):
-                    found = [other for other in found if not set(other.files) <= set(names)]
-                    found.append(save)
+                found = _add_save(found, _make_save(source, kind, names))
     if ADAPTER_WEIGHTS in source.listing:  # transformers would add it to any model beside it.
         settings = [ADAPTER_CONFIG] if ADAPTER_CONFIG in source.listing else []
-        found.append(Save(hf.FORMAT, [ADAPTER_WEIGHTS], settings))
-    whole = replace(source, file=torch_files.WHOLE)
-    if source.matching(re.escape(torch_files.WHOLE)) and is_torch_file(first_bytes(whole)):
-        found.append(Save(torch_files.FORMAT, [torch_files.WHOLE], []))
+        found.append(Save(merged_format(), [ADAPTER_WEIGHTS], settings))
+    whole = replace(source, file=WHOLE_TORCH_FILE)
+    if source.matching(re.escape(WHOLE_TORCH_FILE)) and is_torch_file(first_bytes(whole)):
+        kind = next(kind for kind in all_formats() if WHOLE_TORCH_FILE.endswith(kind.suffixes))
+        found.append(Save(kind, [WHOLE_TORCH_FILE], []))
     return found
 
 
+def _add_save(found: list[Save], save: Save) -> list[Save]:
+    """Keep only the widest: Megatron's folder is also a DCP, and an index may name a whole file."""
+    names = set(save.files)
+    if not names or any(names.issubset(other.files) for other in found):
+        return found
+    return [*(other for other in found if not names.issuperset(other.files)), save]
+
+
 def named_like(source: Source, kind: Format) -> tuple[list[str], list[str]]:
-    """The files that have the names of a format's indexes, and those with the names of its data."""
+    """List the files that are named like a format's indexes, and those named like its data."""
     indexes = {name for pattern in kind.index_files for name in source.matching(pattern)}
     patterns = [*kind.data_files, *(kind.companions if kind.detect(source) else ())]
     data = {name for pattern in patterns for name in source.matching(pattern)}
@@ -121,7 +128,7 @@ def _files_read(source: Source, kind: Format) -> list[Collection[str]]:
     return [checkpoint.source.files] if kind.has_index or not checkpoint.source.problems else []
 
 
-def _with_indexes_apart(source: Source, kind: Format, names: Collection[str]) -> Save:
-    """A format may use another's index, as Megatron does DCP's."""
+def _make_save(source: Source, kind: Format, names: Collection[str]) -> Save:
+    """Tell indexes from data. A format may use another's index, as Megatron does DCP's."""
     indexes = {name for other in all_formats() for name in named_like(source, other)[0]}
     return Save(kind, sorted(indexes.intersection(names)), sorted(set(names) - indexes))

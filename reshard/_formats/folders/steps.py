@@ -8,7 +8,7 @@ from reshard._containers.safetensors import is_safetensors
 from reshard._containers.torch_load import is_torch_file
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import detected, lone_files
+from reshard._formats.folders.discovery import detected, lone_files, subfolders
 from reshard._storage import files
 
 _STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
@@ -16,25 +16,22 @@ _DEEPEST = 3
 
 
 def step_folders(run: Source) -> Iterator[str]:
-    """Whatever it is called, a folder is a step if a trainer's files lie in it or below it.
-
-    A Hugging Face model counts only under a number, since it may be an export of the one step.
-    """
-    for name in _subfolders(run):
+    """Yield each folder, whatever it is called, that has a trainer's files in it or below it."""
+    for name in subfolders(run):
+        # A Hugging Face model counts only under a number, since it may be the one step's export.
         is_numbered = any(map(str.isdigit, name))
         if _STEP_FOLDER.fullmatch(name) or _holds_checkpoint(run.child(name), is_numbered, 1):
             yield name
 
 
 def model_files(folder: Source) -> list[str]:
-    """The files that are named like a whole model, and that start like one."""
+    """List the files that are named like a whole model, and that start like one."""
     names = [name for name in lone_files(folder) if folder.listing[name].size]
-    starts = ((name, first_bytes(replace(folder, file=name))) for name in names)
-    return [name for name, start in starts if is_safetensors(start) or _is_pickled(start)]
+    return [name for name in names if _is_container(first_bytes(replace(folder, file=name)))]
 
 
-def _is_pickled(start: bytes) -> bool:
-    return is_torch_file(start) or start.startswith(b"\x80")
+def _is_container(start: bytes) -> bool:
+    return is_safetensors(start) or is_torch_file(start) or start.startswith(b"\x80")
 
 
 def _holds_checkpoint(folder: Source, counts_exports: bool, depth: int) -> bool:
@@ -45,11 +42,5 @@ def _holds_checkpoint(folder: Source, counts_exports: bool, depth: int) -> bool:
         return True
     if (counts_exports or kind is None) and model_files(folder):
         return True
-    return depth < _DEEPEST and any(
-        _holds_checkpoint(folder.child(name), counts_exports, depth + 1)
-        for name in _subfolders(folder)
-    )
-
-
-def _subfolders(folder: Source) -> list[str]:
-    return [name for name, at in folder.listing.items() if at.is_folder and name[0] != "."]
+    below = map(folder.child, subfolders(folder) if depth < _DEEPEST else ())
+    return any(_holds_checkpoint(inner, counts_exports, depth + 1) for inner in below)

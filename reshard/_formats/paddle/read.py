@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from reshard._containers.numpy_pickles import pickled_as
+from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file
@@ -20,7 +21,6 @@ from reshard._formats.common.single_files import first_bytes, load_tree, tree_ch
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.paddle.index import Described, Piece, read_index
-from reshard._formats.paddle.saved import load_saved
 from reshard._storage import files
 
 INDEX_FILES = r"\d+\.metadata"

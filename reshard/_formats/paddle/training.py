@@ -4,13 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from reshard._containers.json_files import read_object
+from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.optimizer import Group, OptimizerInfo, counted
 from reshard._formats.common.scalars import is_step, number_in
 from reshard._formats.paddle.powers import Pair, Reading, reading_of
-from reshard._formats.paddle.saved import load_saved
 from reshard._optimizer.slots import POWERS, torch_slot
 from reshard._storage import files
 from reshard._storage.reader import Reader

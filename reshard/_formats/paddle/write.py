@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard._containers.numpy_pickles import arrays_file
+from reshard._containers.paddle_load import NAME_TABLE
 from reshard._containers.pickles.inert import Tensor
 from reshard._core import ops
 from reshard._core.box import Box
@@ -12,12 +13,11 @@ from reshard._core.dtypes import DTYPES, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
 from reshard._formats.common.remarks import remarked
+from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.common.trees import by_folder, tree_of
 from reshard._formats.contract import Target, Written
-from reshard._formats.hf import tensors_only
 from reshard._formats.paddle.index import Described, Piece, index_bytes
 from reshard._formats.paddle.read import Origin
-from reshard._formats.paddle.saved import NAME_TABLE
 from reshard._layout.blocks import Layout, deal, holdings
 from reshard._storage import files
 
@@ -28,7 +28,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     keeps = target.keeps_containers(checkpoint)
     layout = target.layout
     if not keeps:
-        checkpoint = tensors_only(checkpoint, "Paddle's files", keeps_side_tensors=True)
+        checkpoint = drop_other_values(checkpoint, target.format, "Paddle's files")
     for entry in checkpoint.tensors():
         _check_dtype(entry, has_index=target.file is None)
     placed = checkpoint if keeps else checkpoint.unnested()
