@@ -21,17 +21,22 @@ class Casting(NamedTuple):
     dtype: DType | None = None
     keep: Sequence[str] = ()
 
+    def spared_in(self, checkpoint: Checkpoint) -> set[str]:
+        return match_globs(self.keep, checkpoint.entries, "--keep-dtype")
+
     def dtypes_of(self, checkpoint: Checkpoint) -> dict[str, DType]:
         """Give the dtype that each weight will have."""
-        spared = match_globs(self.keep, checkpoint.entries, "--keep-dtype")
+        spared = self.spared_in(checkpoint)
         return {
             w.name: self.dtype if self.dtype and w.name not in spared else w.tensor.dtype
             for w in checkpoint.of_kind(Kind.WEIGHT)
         }
 
 
-def cast_weights(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ()) -> Checkpoint:
-    spared = match_globs(keep, checkpoint.entries, "--keep-dtype") | scale_tensors(checkpoint)
+def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
+    if (dtype := casting.dtype) is None:
+        return checkpoint
+    spared = casting.spared_in(checkpoint) | scale_tensors(checkpoint)
     spared |= set(checkpoint.model.keep_fp32)
     for name, method in packed_tensors(checkpoint).items():
         if name not in spared:
@@ -40,18 +45,12 @@ def cast_weights(checkpoint: Checkpoint, dtype: DType, keep: Sequence[str] = ())
                 "spare the quantized modules with --keep-dtype."
             )
     casts: dict[Node, Node] = {}  # Tied weights stay one node.
-    entries = []
-    for entry in checkpoint.entries.values():
-        if (
-            entry.kind is Kind.WEIGHT
-            and entry.name not in spared
-            and entry.tensor.dtype in CASTABLE
-        ):
-            entry = entry._replace(
-                content=casts.setdefault(entry.tensor, ops.cast(entry.tensor, dtype))
-            )
-        entries.append(entry)
-    return with_config_dtype(checkpoint.with_entries(entries), dtype)
+    entries = dict(checkpoint.entries)
+    for weight in checkpoint.of_kind(Kind.WEIGHT):
+        if weight.name not in spared and weight.tensor.dtype in CASTABLE:
+            cast = casts.setdefault(weight.tensor, ops.cast(weight.tensor, dtype))
+            entries[weight.name] = weight._replace(content=cast)
+    return with_config_dtype(replace(checkpoint, entries=entries), dtype)
 
 
 def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
@@ -67,7 +66,7 @@ def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
 
 
 def _with_dtype(values: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
-    """transformers 5 says `dtype` and 4 `torch_dtype`, in each part of a composite model."""
+    """Set transformers 5's `dtype` and 4's `torch_dtype`, in each part of a composite model."""
     result = dict(values)
     for key, value in values.items():
         if key in _DTYPE_SETTINGS:

@@ -11,7 +11,7 @@ PACKED_SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
 
 
 def scale_tensors(checkpoint: Checkpoint) -> set[str]:
-    """The scales of FP8 and FP4 weights."""
+    """Name the scales of FP8 and FP4 weights."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
     has_fp8 = any(needs_scale(entry.tensor.dtype) for entry in weights)
     return {
@@ -23,7 +23,7 @@ def scale_tensors(checkpoint: Checkpoint) -> set[str]:
 
 
 def packed_tensors(checkpoint: Checkpoint) -> dict[str, str]:
-    """Tensors in a quantization kernel's own packing, each with the name of the method."""
+    """Find the tensors in a quantization kernel's own packing, each with the method's name."""
     settings = checkpoint.config.values.get("quantization_config") if checkpoint.config else None
     stated = str(settings.get("quant_method", "")).upper() if isinstance(settings, dict) else ""
     entries = checkpoint.entries

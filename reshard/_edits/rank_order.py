@@ -22,10 +22,10 @@ _NUMBER = re.compile(r"\d+")
 
 
 def rank_order(checkpoint: Checkpoint, tensor: Node) -> RankOrder | None:
-    """For how many ranks a fused tensor is laid out. None if only its shards can tell."""
+    """Say for how many ranks a fused tensor is laid out. None if only its shards can tell."""
     orders = checkpoint.model.rank_orders
-    base, is_turned = _base_of(tensor)
-    return _turned(orders[base], is_turned) if base in orders else None
+    base, is_transposed = _base_of(tensor)
+    return _turn(orders[base], is_transposed) if base in orders else None
 
 
 def with_rank_orders(checkpoint: Checkpoint, orders: Mapping[Node, RankOrder]) -> Checkpoint:
@@ -33,13 +33,13 @@ def with_rank_orders(checkpoint: Checkpoint, orders: Mapping[Node, RankOrder]) -
         return checkpoint
     known = dict(checkpoint.model.rank_orders)
     for tensor, order in orders.items():
-        base, is_turned = _base_of(tensor)
-        known[base] = _turned(order, is_turned)
+        base, is_transposed = _base_of(tensor)
+        known[base] = _turn(order, is_transposed)
     return checkpoint.with_model(rank_orders=known)
 
 
 def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, RankOrder]) -> Checkpoint:
-    """`recorded` is what `orders_to_record` gave the job that wrote the checkpoint."""
+    """Note the orders that the shards show, or that `orders_to_record` gave the writing job."""
     orders: dict[Node, RankOrder] = {}
     entries = (e for e in checkpoint.tensors() if recorded or _FUSED.search(e.name))
     for module, members in _by_module(entries).items():
@@ -53,14 +53,14 @@ def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, RankOrder]
 
 
 def order_for(blocks: Sequence[Block]) -> int | None:
-    """The order in which ranks with these blocks of a matrix need its columns."""
+    """Return the order in which ranks with these blocks of a matrix need its columns."""
     if ranks_gather_parts(blocks, COLUMNS):
         return 1
     return even_count((block.box for block in blocks), COLUMNS)
 
 
 def order_warning(checkpoint: Checkpoint, needed: Callable[[Entry], int | None]) -> str | None:
-    """A warning, if any weight of gate and up is in another order than its columns need."""
+    """Return a warning if any weight of gate and up is in another order than its columns need."""
     if not checkpoint.model.rank_orders:
         return None
     wrong = {
@@ -83,7 +83,7 @@ def order_warning(checkpoint: Checkpoint, needed: Callable[[Entry], int | None])
 def orders_to_record(
     checkpoint: Checkpoint, boxes: Callable[[Entry], Iterable[Box]]
 ) -> dict[str, RankOrder]:
-    """The orders that names, and shards with these boxes, would not show.
+    """Find the orders that names, and shards with these boxes, would not show.
 
     A key is a module's name, with `*` for its numbers if all such modules are alike.
     """
@@ -110,7 +110,7 @@ def orders_to_record(
 
 
 def _by_module(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """A weight and its bias, with all that follows them."""
+    """Group each weight with its bias, and with all that is attached to them."""
     modules: dict[str, list[Entry]] = {}
     for entry in entries:
         if entry.tensor.box.volume > 1:
@@ -124,7 +124,7 @@ def _matrix(members: Iterable[Entry]) -> Entry | None:
 
 
 def _paddles_matrix(module: str, members: Iterable[Entry]) -> Entry | None:
-    """If the module looks like one that Paddle fuses. Under the same names, torch's is tall."""
+    """Return the matrix if Paddle seems to have fused it. Under the same names, torch's is tall."""
     matrix = _matrix(members)
     if matrix is None or not _FUSED.search(module):
         return None
@@ -137,13 +137,13 @@ def _pattern(module: str) -> str:
 
 
 def _base_of(tensor: Node) -> tuple[Node, bool]:
-    """The node under any casts and transposes, and whether those leave it transposed."""
-    is_turned = False
+    """Return the node under any casts and transposes, and whether those leave it transposed."""
+    is_transposed = False
     while isinstance(tensor, Cast) or (isinstance(tensor, Permute) and len(tensor.shape) == 2):
-        is_turned ^= isinstance(tensor, Permute)
+        is_transposed ^= isinstance(tensor, Permute)
         tensor = tensor.inner
-    return tensor, is_turned
+    return tensor, is_transposed
 
 
-def _turned(order: RankOrder, is_turned: bool) -> RankOrder:
-    return order._replace(axis=1 - order.axis) if is_turned else order
+def _turn(order: RankOrder, is_transposed: bool) -> RankOrder:
+    return order._replace(axis=1 - order.axis) if is_transposed else order

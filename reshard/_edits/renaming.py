@@ -7,7 +7,7 @@ from reshard._core.errors import ConversionError
 
 
 def rename_weights(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
-    """`names` gives the new name for each old one that changes."""
+    """Rename weights, and what is attached to them. `names` maps the old names to the new."""
     entries, made_of = {}, {}
     for old in checkpoint.entries.values():
         entry = old

@@ -39,34 +39,30 @@ class Selection:
 
 
 def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
-    checkpoint = _select_names(checkpoint, selection.include, selection.exclude)
+    checkpoint = _select_names(checkpoint, selection)
     return select_state(checkpoint, selection.state, selection.also)
 
 
-def _select_names(
-    checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]
-) -> Checkpoint:
+def _select_names(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
     """Apply the globs. A weight takes its state along, and --include spares settings."""
-    if not include and not exclude:
+    if not selection.has_globs:
         return checkpoint
     entries = checkpoint.entries.values()
     names = {*checkpoint.entries, *(entry.parameter for entry in entries if entry.parameter)}
-    included, excluded = (
-        match_globs(include, names, "--include"),
-        match_globs(exclude, names, "--exclude"),
-    )
+    included = match_globs(selection.include, names, "--include")
+    excluded = match_globs(selection.exclude, names, "--exclude")
     reasons = {}
     for entry in entries:
         own = {entry.name, entry.parameter}
         if own & excluded:
             reasons[entry.name] = "matched by --exclude"
-        elif include and (entry.is_tensor or entry.parameter) and not own & included:
+        elif included and (entry.is_tensor or entry.parameter) and not own & included:
             reasons[entry.name] = "not matched by --include"
     return checkpoint.without(reasons)
 
 
 def select_state(checkpoint: Checkpoint, state: str, also: Collection[str] = ()) -> Checkpoint:
-    """The entries named in `also` stay whatever their kind."""
+    """Keep the entries that --state asks for, and those named in `also` whatever their kind."""
     reasons = {
         entry.name: f"{_NOUNS[entry.kind]}, with --state {state}"
         for entry in checkpoint.entries.values()
@@ -78,9 +74,8 @@ def select_state(checkpoint: Checkpoint, state: str, also: Collection[str] = ())
 def belongs_to(state: str, entry: Entry, nesting: Nesting) -> bool:
     if state == "model":
         # A module's extra state is part of its state dict, so loading the model needs it.
-        return entry.kind is Kind.WEIGHT or (
-            entry.kind is Kind.OTHER and "._extra_state" in entry.name
-        )
+        is_extra_state = entry.kind is Kind.OTHER and "._extra_state" in entry.name
+        return entry.kind is Kind.WEIGHT or is_extra_state
     return state == "all" or entry.kind is Kind.OPTIMIZER or nesting.is_optimizer_setting(entry)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.dtypes import CASTABLE
+from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import (
     WEIGHTS_ALONE,
     CheckpointError,
@@ -22,36 +22,43 @@ _ATTENTION_SCALE = re.compile(r".*attn\._(q|k|v|prob)_scale")
 
 
 def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Checkpoint:
-    """The template's entries with the checkpoint's values. Its data files need not be there."""
+    """Fill the template's entries with the checkpoint's values. Its data files may be absent."""
     wanted = [e for e in template.entries.values() if belongs_to(state, e, template.nesting)]
     source = {_meaning(entry, checkpoint): entry for entry in checkpoint.entries.values()}
-    pairs = [(source.pop(_meaning(entry, template), None), entry) for entry in wanted]
-    pairs = [(own or _engine_default(entry), entry) for own, entry in pairs]
-    lacking = [e for own, e in pairs if own is None and e.name not in checkpoint.log.dropped]
-    _require_present([e for e in lacking if e.kind is not Kind.OTHER], checkpoint, template)
+    pairs, lacking = [], []
+    for entry in wanted:
+        if own := source.pop(_meaning(entry, template), None) or _engine_default(entry):
+            pairs.append((own, entry))
+        elif entry.name not in checkpoint.log.dropped:
+            lacking.append(entry)
+    _require_present(lacking, checkpoint, template)
     result = checkpoint.without({e.name: "not in the --like checkpoint" for e in source.values()})
     if lacking:
         result = result.warn(
             f"The source lacks these values of {template.folder}, so the result does too: "
             f"{some_of(entry.name for entry in lacking)}."
         )
-    filled = [_filled(own, entry, template) for own, entry in pairs if own is not None]
+    filled = [_fill(own, entry, template) for own, entry in pairs]
     result = replace(result.with_entries(filled), nesting=template.nesting)
     result = result.with_source(ranks=template.source.ranks)
-    dtypes = {entry.tensor.dtype for entry in result.of_kind(Kind.WEIGHT)} & CASTABLE
-    were = {entry.tensor.dtype for entry in checkpoint.of_kind(Kind.WEIGHT)} & CASTABLE
-    return with_config_dtype(result, *dtypes) if len(dtypes) == 1 and dtypes != were else result
+    dtypes = _float_dtypes(result)
+    is_recast = len(dtypes) == 1 and dtypes != _float_dtypes(checkpoint)
+    return with_config_dtype(result, *dtypes) if is_recast else result
+
+
+def _float_dtypes(checkpoint: Checkpoint) -> set[DType]:
+    return {weight.tensor.dtype for weight in checkpoint.of_kind(Kind.WEIGHT)} & CASTABLE
 
 
 def _engine_default(model: Entry) -> Entry | None:
-    """Newer releases of vLLM want their attention scales in the files. All are 1 by default."""
+    """Supply an attention scale, which newer releases of vLLM want in the files. It is 1."""
     if not _ATTENTION_SCALE.fullmatch(model.name) or model.tensor.box.volume != 1:
         return None
     return model._replace(content=ops.filled(1, model.tensor.shape))
 
 
 def _meaning(entry: Entry, checkpoint: Checkpoint) -> tuple[str, str]:
-    """Two trainers may call the optimizer's container by different names."""
+    """Key an entry without the optimizer's container, which two trainers may name differently."""
     if checkpoint.nesting.is_optimizer_setting(entry):
         root = "".join(f"{key}." for key in checkpoint.nesting.optimizer_root)
         return "setting", entry.name.removeprefix(root)
@@ -59,6 +66,7 @@ def _meaning(entry: Entry, checkpoint: Checkpoint) -> tuple[str, str]:
 
 
 def _require_present(lacking: list[Entry], checkpoint: Checkpoint, template: Checkpoint) -> None:
+    lacking = [entry for entry in lacking if entry.kind is not Kind.OTHER]
     if not lacking:
         return
     weights = [entry.name for entry in lacking if entry.kind is Kind.WEIGHT]
@@ -71,7 +79,7 @@ def _require_present(lacking: list[Entry], checkpoint: Checkpoint, template: Che
     )
 
 
-def _filled(own: Entry, model: Entry, template: Checkpoint) -> Entry:
+def _fill(own: Entry, model: Entry, template: Checkpoint) -> Entry:
     if not (own.is_tensor and model.is_tensor):
         return model._replace(content=own.content, shards=())
     tensor, wanted = own.tensor, model.tensor

@@ -10,7 +10,7 @@ from reshard._core.dtypes import parse_cast_target
 from reshard._core.errors import Error, UsageError, suggestion
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_scope
-from reshard._edits.casting import cast_weights
+from reshard._edits.casting import Casting, cast_weights
 from reshard._interop.frameworks import FRAMEWORKS, module_for
 from reshard._interop.indexing import select_part
 from reshard._pipeline.request import Request
@@ -79,7 +79,7 @@ class OpenCheckpoint:
     def read_all(self, dtype: object, device: Any) -> Iterator[tuple[str, Any]]:
         checkpoint, framework = self.checkpoint, self._framework
         if dtype is not None:
-            checkpoint = cast_weights(checkpoint, parse_cast_target(dtype))
+            checkpoint = cast_weights(checkpoint, Casting(parse_cast_target(dtype)))
         entries = checkpoint.tensors()
         return ((e.name, self._read(framework, e.name, e.tensor, device)) for e in entries)
 

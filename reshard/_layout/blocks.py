@@ -1,7 +1,5 @@
 """Layouts in which each rank holds boxes of whole tensors."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -16,8 +14,7 @@ from reshard._core.shards import Shard
 
 class Block(NamedTuple):
     box: Box
-    ranks: tuple[int, ...] | range
-    """Every rank that holds the box."""
+    ranks: tuple[int, ...] | range  # Every rank that holds the box.
 
 
 class Layout(NamedTuple):
@@ -29,15 +26,12 @@ class Layout(NamedTuple):
 
 
 def fsdp_layout(ranks: int) -> Layout:
-    """Axis 0 of weights and of their state, as torch.chunk cuts it. All ranks hold the rest."""
+    """Cut axis 0 of weights and of their state, as torch.chunk does. All ranks hold the rest."""
 
     def blocks(entry: Entry) -> Sequence[Block]:
-        shape = entry.tensor.shape
-        return (
-            _rows(shape, ranks)
-            if is_cut_by_fsdp(entry)
-            else [Block(entry.tensor.box, range(ranks))]
-        )
+        if is_cut_by_fsdp(entry):
+            return _rows(entry.tensor.shape, ranks)
+        return [Block(entry.tensor.box, range(ranks))]
 
     return Layout(ranks, blocks)
 
@@ -54,7 +48,7 @@ def is_cut_by_fsdp(entry: Entry) -> bool:
 
 
 def recorded_layout(checkpoint: Checkpoint) -> Layout:
-    """The cuts that the entries remember. One that an edit has reshaped is cut on axis 0."""
+    """Keep the cuts that the entries remember. One that an edit has reshaped is cut on axis 0."""
     fallback = fsdp_layout(checkpoint.source.ranks)
 
     def blocks(entry: Entry) -> Sequence[Block]:
@@ -65,7 +59,7 @@ def recorded_layout(checkpoint: Checkpoint) -> Layout:
 
 
 def recorded_blocks(shards: Iterable[Shard]) -> list[Block]:
-    """Flat ranges become rows of their block, since loaders misplace ranges that end mid-row."""
+    """List the shards' blocks. Flat ranges become rows: loaders misplace one that ends mid-row."""
     holders: dict[Box, list[int]] = {}
     flat_holders: dict[Box, list[int]] = {}
     for shard in shards:
@@ -73,22 +67,22 @@ def recorded_blocks(shards: Iterable[Shard]) -> list[Block]:
             holders.setdefault(shard.box, []).append(shard.rank)
         elif not shard.replica:
             flat_holders.setdefault(shard.box, []).append(shard.rank)
-    return [Block(box, tuple(ranks)) for box, ranks in holders.items()] + [
-        Block(part, (rank,))
-        for box, ranks in flat_holders.items()
-        if box not in holders
-        for part, rank in zip(box.split(0, len(ranks)), sorted(ranks), strict=True)
-    ]
+    blocks = [Block(box, tuple(ranks)) for box, ranks in holders.items()]
+    for box, ranks in flat_holders.items():
+        if box not in holders:
+            rows = zip(box.split(0, len(ranks)), sorted(ranks), strict=True)
+            blocks += [Block(part, (rank,)) for part, rank in rows]
+    return blocks
 
 
 def even_count(boxes: Iterable[Box], axis: int) -> int | None:
-    """Into how many equal blocks the boxes cut `axis`. None if the blocks are not equal."""
+    """Count the equal blocks into which the boxes cut `axis`. None if they are unequal."""
     runs = {(box.offset[axis], box.shape[axis]) for box in boxes if 0 not in box.shape}
     return max(len(runs), 1) if len({length for _, length in runs}) <= 1 else None
 
 
 def ranks_gather_parts(blocks: Iterable[Block], axis: int) -> bool:
-    """Where a rank holds a block of each part, the whole tensor is not in rank order."""
+    """Whether each rank holds a block of each part, so the tensor is not in rank order."""
     starts: dict[int, set[int]] = {}
     for box, ranks in blocks:
         for rank in ranks:
@@ -104,45 +98,47 @@ class Owners(NamedTuple):
 
 
 def choose_owners(entries: Sequence[Entry], layout: Layout) -> list[Owners]:
-    """For each entry, when a block that several ranks hold is stored once.
+    """Choose for each entry the one rank that stores each block.
 
-    Such a block goes to the holder with the fewest bytes, largest first, which balances the files.
+    Shared blocks go to the holder with the fewest bytes, largest first, which balances the files.
     """
     filled = [_filled(tuple(layout.blocks(entry)), entry.tensor.shape) for entry in entries]
     loads, shared = [0] * layout.ranks, []
     repeats = Counter(
         (id(own), entry.tensor.dtype.itemsize) for own, entry in zip(filled, entries, strict=True)
     )
-    for number, (entry, (dealt, choices)) in enumerate(zip(entries, filled, strict=True)):
+    for number, (entry, (owners, choices)) in enumerate(zip(entries, filled, strict=True)):
         itemsize = entry.tensor.dtype.itemsize
-        shared += [
-            (dealt.boxes[at].volume * itemsize, number, at, ranks) for at, ranks in choices.items()
-        ]
-        count = repeats.pop((id(filled[number]), itemsize), 0)
-        for at, (box, rank) in enumerate(zip(*dealt, strict=True)) if count else ():
-            loads[rank] += box.volume * itemsize * count * (at not in choices)
+        for at, ranks in choices.items():
+            shared.append((owners.boxes[at].volume * itemsize, number, at, ranks))
+        if count := repeats.pop((id(filled[number]), itemsize), 0):
+            for at, (box, rank) in enumerate(zip(*owners, strict=True)):
+                if at not in choices:
+                    loads[rank] += box.volume * itemsize * count
     chosen: dict[int, list[int]] = {}
     for size, number, at, ranks in sorted(shared, key=lambda item: -item[0]):
         rank = min(ranks, key=loads.__getitem__)
-        (chosen.get(number) or chosen.setdefault(number, list(filled[number][0].ranks)))[at] = rank
+        if number not in chosen:
+            chosen[number] = list(filled[number][0].ranks)
+        chosen[number][at] = rank
         loads[rank] += size
-    return [
-        dealt._replace(ranks=tuple(chosen[n])) if n in chosen else dealt
-        for n, (dealt, _) in enumerate(filled)
-    ]
+    result = [owners for owners, _ in filled]
+    for number, own in chosen.items():
+        result[number] = Owners(result[number].boxes, tuple(own))
+    return result
 
 
 @job_cache(maxsize=4096)
 def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Owners, dict[int, Sequence[int]]]:
-    """The blocks that have elements, and the holders of those that have several."""
+    """Return the blocks that have elements, and the holders of those that have several."""
     filled = [block for block in blocks if 0 not in block.box.shape]
     filled = filled or [Block(Box.whole(shape), blocks[0].ranks)]
-    dealt = Owners(tuple(block.box for block in filled), tuple(block.ranks[0] for block in filled))
-    return dealt, {at: block.ranks for at, block in enumerate(filled) if len(block.ranks) > 1}
+    owners = Owners(tuple(block.box for block in filled), tuple(block.ranks[0] for block in filled))
+    return owners, {at: block.ranks for at, block in enumerate(filled) if len(block.ranks) > 1}
 
 
 def deal(entries: Sequence[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
-    """What each rank's file gets."""
+    """List what each rank's file gets, when each block is stored once."""
     shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
     for entry, (boxes, ranks) in zip(entries, choose_owners(entries, layout), strict=True):
         for box, rank in zip(boxes, ranks, strict=True):
@@ -151,7 +147,7 @@ def deal(entries: Sequence[Entry], layout: Layout) -> list[list[tuple[Entry, Box
 
 
 def holdings(entries: Iterable[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
-    """All that each rank holds, replicas and empty blocks too."""
+    """List all that each rank holds, replicas and empty blocks too."""
     shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
     for entry in entries:
         for box, ranks in layout.blocks(entry):
@@ -161,20 +157,18 @@ def holdings(entries: Iterable[Entry], layout: Layout) -> list[list[tuple[Entry,
 
 
 def local_entries(entries: Iterable[Entry], layout: Layout) -> list[list[Entry]]:
-    """Each rank's own tensors. Its shares of a fused tensor's parts are joined."""
+    """List each rank's own tensors. Its shares of a fused tensor's parts are joined."""
     ranks = []
     for share in holdings(entries, layout):
         held: dict[str, tuple[Entry, list[Box]]] = {}
         for entry, box in share:
             held.setdefault(entry.name, (entry, []))[1].append(box)
-        ranks.append(
-            [e._replace(content=join_boxes(e.tensor, boxes)) for e, boxes in held.values()]
-        )
+        ranks.append([e._replace(content=join_boxes(e.tensor, own)) for e, own in held.values()])
     return ranks
 
 
 def join_boxes(tensor: Node, boxes: Sequence[Box]) -> Node:
-    """Boxes that lie along one axis, end to end."""
+    """Join boxes that lie along one axis, end to end."""
     parts = [ops.crop(tensor, box) for box in sorted(boxes)]
     return parts[0] if len(parts) == 1 else ops.concat(parts, axis_along(boxes))
 

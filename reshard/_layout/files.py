@@ -17,6 +17,7 @@ from reshard._layout.limits import MOST_RANKS
 
 VERSION = 1
 _MOST_SUGGESTIONS, _MOST_NAMES_SEARCHED = 3, 2000
+_Numbers = Mapping[str, int]
 
 
 class Rule(NamedTuple):
@@ -28,13 +29,12 @@ class LayoutFile(NamedTuple):
     path: str
     grid: Grid
     rules: Sequence[Rule]
-    globs: GlobSet
-    """Those of the rules."""
+    globs: GlobSet  # Those of the rules.
 
     def placement(
         self, name: str, parameter: str | None, shape: Shape, is_counter: bool = False
     ) -> Placement:
-        """Optimizer state goes with its weight. A counter, such as its step, is not cut."""
+        """Place a tensor. State goes with its weight, and a counter such as its step is not cut."""
         position = min(self.globs.match(name, parameter), default=None)
         if position is None:
             return Placement()
@@ -52,12 +52,10 @@ class LayoutFile(NamedTuple):
         return rule.placement._replace(splits=tuple(splits))
 
     def blocks_along(self, name: str, axis: int) -> int:
-        """Of a matrix. With `parts`, each rank gathers its own, so the whole is not in blocks."""
-        splits = [
-            split for split in self.placement(name, None, (0, 0)).splits if split.axis == axis
-        ]
+        """Count the blocks into which an axis of a matrix is cut."""
+        splits = [own for own in self.placement(name, None, (0, 0)).splits if own.axis == axis]
         if any(split.parts for split in splits):
-            return 1
+            return 1  # Each rank gathers its own parts, so the whole is not in blocks.
         return prod(dict(self.grid.axes)[split.along] for split in splits)
 
     def require_parts_fit(self, name: str, placement: Placement, shape: Shape) -> None:
@@ -69,7 +67,7 @@ class LayoutFile(NamedTuple):
                 )
 
     def unused(self, entries: Sequence[Entry]) -> list[str]:
-        """A warning for each rule that decides nothing, since a typo would replicate silently."""
+        """Warn of each rule that decides nothing, since a typo would replicate silently."""
         used = {min(self.globs.match(e.name, e.parameter), default=None) for e in entries}
         idle = [rule.glob for position, rule in enumerate(self.rules) if position not in used]
         names = [entry.name for entry in entries[:_MOST_NAMES_SEARCHED]]
@@ -96,10 +94,8 @@ def parse_layout(content: bytes, path: str) -> LayoutFile:
         raise ConversionError(f"{path} is not valid TOML: {cause}.") from cause
     try:
         _allow(document, "the file", ("version", "mesh", "tensors"))
-        if document.get("version", VERSION) != VERSION:
-            raise ValueError(
-                f"its version is {document['version']!r}; this reshard reads {VERSION}."
-            )
+        if (version := document.get("version", VERSION)) != VERSION:
+            raise ValueError(f"its version is {version!r}; this reshard reads {VERSION}.")
         sizes = _numbers(document.get("mesh"), "[mesh]")
         grid = Grid(tuple(sizes.items()))
         if not sizes or min(sizes.values()) < 1 or grid.ranks > MOST_RANKS:
@@ -107,28 +103,19 @@ def parse_layout(content: bytes, path: str) -> LayoutFile:
         tables = document.get("tensors", [])
         if not isinstance(tables, list):
             raise ValueError("each entry must start with [[tensors]], in double brackets.")
-        rules = [_rule(table, number, sizes) for number, table in enumerate(tables, 1)]
+        rules = [_parse_rule(table, number, sizes) for number, table in enumerate(tables, 1)]
     except ValueError as cause:
         raise ConversionError(f"{path}: {cause}") from None
     return LayoutFile(path, grid, rules, GlobSet([rule.glob for rule in rules]))
 
 
-def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
+def _parse_rule(table: Any, number: int, sizes: _Numbers) -> Rule:
     if not isinstance(table, dict) or type(glob := table.get("match")) is not str:
         raise ValueError(f'entry {number} of [[tensors]] needs match = "a name or a glob".')
     where = f"the entry for {glob!r}"
     _allow(table, where, ("match", "split", "parts", "at"))
     split, at = (_numbers(table.get(key, {}), f"{key} of {where}") for key in ("split", "at"))
-    for axis in (*split, *at):
-        if axis not in sizes:
-            raise ValueError(
-                f"{where} names {axis}, which is not in [mesh].{suggestion(axis, sizes)}"
-            )
-        if axis in at and (axis in split or not 0 <= at[axis] < sizes[axis]):
-            raise ValueError(
-                f"{where} is at {axis} = {at[axis]}, which must be from 0 to {sizes[axis] - 1}, "
-                "on an axis that does not split it."
-            )
+    _check_axes(split, at, sizes, where)
     parts = table.get("parts", [])
     if not isinstance(parts, list) or not all(type(part) is int and part > 0 for part in parts):
         raise ValueError(f"parts of {where} must be a list of lengths.")
@@ -140,6 +127,18 @@ def _rule(table: Any, number: int, sizes: Mapping[str, int]) -> Rule:
         first = Split(fused, split[fused], tuple(parts))
         splits = [first, *(other for other in splits if other.along != fused)]
     return Rule(glob, Placement(tuple(splits), tuple(at.items())))
+
+
+def _check_axes(split: _Numbers, at: _Numbers, sizes: _Numbers, where: str) -> None:
+    for axis in (*split, *at):
+        if axis not in sizes:
+            hint = suggestion(axis, sizes)
+            raise ValueError(f"{where} names {axis}, which is not in [mesh].{hint}")
+        if axis in at and (axis in split or not 0 <= at[axis] < sizes[axis]):
+            raise ValueError(
+                f"{where} is at {axis} = {at[axis]}, which must be from 0 to {sizes[axis] - 1}, "
+                "on an axis that does not split it."
+            )
 
 
 def _numbers(table: Any, where: str) -> dict[str, int]:

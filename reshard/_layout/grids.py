@@ -11,7 +11,7 @@ from reshard._layout.blocks import Block
 
 
 class Split(NamedTuple):
-    """The ranks along the grid's axis `along` share a tensor's `axis`, as torch.chunk cuts it."""
+    """A tensor's `axis`, cut as torch.chunk does for the ranks on the grid's axis `along`."""
 
     along: str
     axis: int
@@ -23,9 +23,8 @@ class Split(NamedTuple):
     def boxes(self, box: Box, ranks: int, position: int) -> Iterator[Box]:
         lengths = self.parts or (box.shape[self.axis],)
         starts = itertools.accumulate(lengths, initial=0)
-        for start, length, most in zip(
-            starts, lengths, self.most or itertools.repeat(None), strict=False
-        ):
+        limits = self.most or itertools.repeat(None)
+        for start, length, most in zip(starts, lengths, limits, strict=False):
             pieces = min(ranks, most or ranks)
             step = -(-length // pieces)
             first = min(position * pieces // ranks * step, length)
@@ -33,10 +32,9 @@ class Split(NamedTuple):
 
 
 class Placement(NamedTuple):
-    splits: tuple[Split, ...] = ()
-    """In the order in which they cut."""
+    splits: tuple[Split, ...] = ()  # In the order in which they cut.
     at: tuple[tuple[str, int], ...] = ()
-    """Only ranks with these positions hold the tensor."""
+    """The positions that a rank must have to hold the tensor."""
 
 
 class Grid(NamedTuple):
@@ -48,13 +46,13 @@ class Grid(NamedTuple):
         return prod(size for _, size in self.axes)
 
     def positions(self) -> Iterator[dict[str, int]]:
-        """Of each rank in turn."""
+        """Yield the position of each rank in turn."""
         names = [name for name, _ in self.axes]
         for position in itertools.product(*(range(size) for _, size in self.axes)):
             yield dict(zip(names, position, strict=True))
 
     def boxes(self, placement: Placement, shape: Shape, position: Mapping[str, int]) -> list[Box]:
-        """What the rank at `position` holds, in the order of its own tensor."""
+        """List what the rank at `position` holds, in the order of its own tensor."""
         if any(position[axis] != at for axis, at in placement.at):
             return []
         boxes, sizes = [Box.whole(shape)], dict(self.axes)

@@ -11,13 +11,12 @@ class Cut(NamedTuple):
 
     axis: int
     parts: int
-    position: int
-    """This rank's coordinate on the mesh axis."""
+    position: int  # This rank's coordinate on the mesh axis.
     split_factor: int = 1
 
 
 def held_ranges(length: int, cuts: Sequence[Cut]) -> list[range]:
-    """The runs of one axis that make up the local tensor, given its cuts in the mesh's order."""
+    """Find the runs of one axis that make up the local tensor, from its cuts in mesh order."""
     runs = [range(length)]
     for cut in _in_order_of_application(cuts):
         pieces = (_chunk(runs, cut.split_factor, piece) for piece in range(cut.split_factor))
@@ -26,7 +25,7 @@ def held_ranges(length: int, cuts: Sequence[Cut]) -> list[range]:
 
 
 def _in_order_of_application(cuts: Sequence[Cut]) -> list[Cut]:
-    """Later cuts that account for a split factor came first, as in FSDP over TP."""
+    """Order the cuts: later ones that account for a split factor came first, as in FSDP over TP."""
     order: list[Cut] = []
     for cut in reversed(cuts):
         products = list(accumulate((later.parts for later in order), mul, initial=1))
@@ -38,7 +37,7 @@ def _in_order_of_application(cuts: Sequence[Cut]) -> list[Cut]:
 
 
 def _chunk(runs: Sequence[range], parts: int, position: int) -> list[range]:
-    """One of torch.chunk's parts of the runs, laid end to end."""
+    """Take one of torch.chunk's parts of the runs, laid end to end."""
     step = -(-sum(map(len, runs)) // parts)
     start, stop, found = position * step, (position + 1) * step, []
     for run in runs:

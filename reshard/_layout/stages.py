@@ -7,7 +7,7 @@ from reshard._layout.mesh import Mesh
 
 
 def chunk_sizes(layers: int, mesh: Mesh) -> list[int]:
-    """The layers in each model chunk. Chunk c is on stage c % pp.
+    """Count the layers in each model chunk. Chunk c is on stage c % pp.
 
     The chunks at the ends, which also have the embedding and the head, are the ones that differ.
     """

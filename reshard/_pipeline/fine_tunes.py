@@ -1,10 +1,8 @@
 """The step that computes weights: --dequantize and --lora."""
 
 from reshard._containers.json_files import read_object
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.dtypes import BFLOAT16, DType
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.globs import GlobSet
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings, extract_adapter, fold_adapters
 from reshard._edits.dequantizing import dequantize
 from reshard._pipeline.goal import Job
@@ -13,9 +11,9 @@ from reshard._storage.reader import Reader
 
 
 def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
-    lora, (dtype, keep) = job.goal.lora, job.goal.casting
+    lora, casting = job.goal.lora, job.goal.casting
     if job.goal.dequantize:
-        checkpoint = dequantize(checkpoint, job.source, dtype or BFLOAT16, keep)
+        checkpoint = dequantize(checkpoint, job.source, casting)
     if lora is None:
         return checkpoint
     if checkpoint.of_kind(Kind.OPTIMIZER):
@@ -24,12 +22,7 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         )
     if not lora.folds:
         return extract_adapter(checkpoint, lora.settings)
-    spared = GlobSet(keep)
-
-    def dtype_for(weight: Entry) -> DType:
-        return weight.tensor.dtype if dtype is None or spared.match(weight.name) else dtype
-
-    return fold_adapters(checkpoint, lora.settings, dtype_for, job.are_equal)
+    return fold_adapters(checkpoint, lora.settings, casting, job.are_equal)
 
 
 def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader) -> Settings:

@@ -28,8 +28,7 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = apply_rules(checkpoint, job)
         checkpoint = rename(checkpoint, job)
         checkpoint = export_optimizer(checkpoint, job)
-        if goal.casting.dtype is not None:
-            checkpoint = cast_weights(checkpoint, goal.casting.dtype, goal.casting.keep)
+        checkpoint = cast_weights(checkpoint, goal.casting)
         if goal.target is not None and goal.target.like is not None:
             checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)
     return checkpoint

@@ -128,7 +128,7 @@ def _start(link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _St
     term = link.step.outputs[0] if forwards else link.step.inputs[0]
     axes = len(weights[value].shape or (1,))
     axis = link.step.operation.axis % axes
-    return _Stop(value, axes - 1 - axis if term.name.turned else axis, False)
+    return _Stop(value, axes - 1 - axis if term.name.transposed else axis, False)
 
 
 def _cross(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards: bool) -> _Stop:
@@ -140,7 +140,7 @@ def _cross(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards:
     axis, is_borrowed = stop.axis, stop.is_borrowed
     if axis is None or not old:
         return _Stop(value, None, is_borrowed)
-    if near_terms[near.index(stop.value)].name.turned:
+    if near_terms[near.index(stop.value)].name.transposed:
         axis, old = len(old) - 1 - axis, old[::-1]
     if operation.verb is Verb.PERMUTE:
         axes = operation.axes_for(old)
@@ -149,7 +149,7 @@ def _cross(stop: _Stop, link: Link, weights: Mapping[Value, Attached], forwards:
         axis = _reshaped_axis(axis, old, term.orient(new))
     elif operation.verb is Verb.REGROUP and operation.tag is None:
         is_borrowed |= operation.axis % len(old) == axis
-    if axis is not None and term.name.turned:
+    if axis is not None and term.name.transposed:
         axis = len(new) - 1 - axis
     return _Stop(value, axis, is_borrowed)
 

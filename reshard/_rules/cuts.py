@@ -92,7 +92,7 @@ def _stretch(box: Box, axis: int, length: int) -> Box:
 
 
 def _orient(term: Term, shards: _Shards) -> _Shards:
-    return _permute(shards, ()) if term.name.turned else shards
+    return _permute(shards, ()) if term.name.transposed else shards
 
 
 def _permute(shards: _Shards, axes: Shape) -> _Shards:

@@ -197,7 +197,7 @@ class Evaluation:
                 tensor = next(iter(elementwise.values())).tensor
                 kind = f"{tensor.dtype} {list(term.orient(tensor.shape))}"
                 if len(link.inputs) <= _MOST_SHAPES or kind not in kinds.values():
-                    kinds[f"{value.key}^T" if term.name.turned else value.key] = kind
+                    kinds[f"{value.key}^T" if term.name.transposed else value.key] = kind
         shown = [f"  {key} is {kind}" for key, kind in kinds.items()][:_MOST_SHAPES]
         return RuleError(*link.step.statement.mark.error(str(error)).args, *shown)
 

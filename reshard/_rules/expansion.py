@@ -18,7 +18,7 @@ class Term(NamedTuple):
     """What was written. In reverse, a name with `^T` is an output."""
 
     def orient(self, shape: Shape) -> Shape:
-        return shape[::-1] if self.name.turned else shape
+        return shape[::-1] if self.name.transposed else shape
 
 
 class Step(NamedTuple):
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     @property
     def transposes(self) -> bool:
-        return self.inputs[0].name.turned or self.outputs[0].name.turned
+        return self.inputs[0].name.transposed or self.outputs[0].name.transposed
 
     @property
     def is_bare(self) -> bool:

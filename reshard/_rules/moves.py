@@ -13,7 +13,7 @@ from reshard._rules.operations import Operation, Verb
 
 
 class Weave(NamedTuple):
-    """In how many rounds a fused tensor goes through its parts, as it is read and written."""
+    """The rounds in which a fused tensor goes through its parts, as it is read and written."""
 
     read: int = 1
     written: int = 1
@@ -34,7 +34,7 @@ def move(step: Step, tensors: Sequence[Node], weave: Weave) -> list[Node]:
 
 def _transpose_marked(terms: Sequence[Term], tensors: Sequence[Node]) -> list[Node]:
     pairs = zip(terms, tensors, strict=True)
-    return [ops.transpose(tensor) if term.name.turned else tensor for term, tensor in pairs]
+    return [ops.transpose(tensor) if term.name.transposed else tensor for term, tensor in pairs]
 
 
 def _check_axis(operation: Operation, shape: Shape) -> int:

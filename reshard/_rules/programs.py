@@ -26,17 +26,17 @@ class Program(NamedTuple):
     reverse: bool = False
 
 
-def program_in_file(content: bytes, file: str) -> Program:
+def parse_file(content: bytes, file: str) -> Program:
     text = decode(content)
     if text.lstrip().startswith("{"):
-        return program_in_config(parse_object(text, file, unique_keys=True), file, "statement")
+        return parse_config(parse_object(text, file, unique_keys=True), file, "statement")
     if text.lstrip().startswith("["):
         config = parse_object(f'{{"{_STATEMENTS}": {text}}}', file)
-        return program_in_config(config, file, "statement")
-    return program_in_lines([text], file)
+        return parse_config(config, file, "statement")
+    return parse_lines([text], file)
 
 
-def program_in_config(config: Mapping[str, Any], file: str, unit: str = "line") -> Program:
+def parse_config(config: Mapping[str, Any], file: str, unit: str = "line") -> Program:
     if isinstance(inner := config.get("aoa_config"), Mapping):
         config = inner
     statements, reverse = config.get(_STATEMENTS), config.get(_REVERSE, False)
@@ -50,10 +50,10 @@ def program_in_config(config: Mapping[str, Any], file: str, unit: str = "line") 
                 f"{file}: {key!r} is not a setting of an aoa_config."
                 f"{suggestion(str(key), _SETTINGS)}"
             )
-    return program_in_lines(statements, file, unit)._replace(reverse=reverse)
+    return parse_lines(statements, file, unit)._replace(reverse=reverse)
 
 
-def program_in_lines(texts: Iterable[object], file: str, unit: str = "line") -> Program:
+def parse_lines(texts: Iterable[object], file: str, unit: str = "line") -> Program:
     statements: list[Statement] = []
     number = 0
     for text in texts:
@@ -70,11 +70,11 @@ def program_in_lines(texts: Iterable[object], file: str, unit: str = "line") -> 
 def read_program(rules: object, reader: Reader) -> Program:
     """Parse what a caller gives as rules: a file, statements, or Paddle's `aoa_config`."""
     if isinstance(rules, Mapping):
-        return program_in_config(rules, "rules")
+        return parse_config(rules, "rules")
     if not isinstance(rules, str | os.PathLike):
         if not isinstance(rules, Iterable) or isinstance(rules, bytes):
             raise UsageError(f"rules is a path or a list of statements, not {rules!r}.")
-        return program_in_lines(rules, "rules")
+        return parse_lines(rules, "rules")
     path = files.normalized(rules)
     size = None if "\n" in path else files.file_size(path)
     if size is None:
@@ -85,4 +85,4 @@ def read_program(rules: object, reader: Reader) -> Program:
         )
     if size > _MOST_RULE_BYTES:
         raise RuleError(f"{path} has {size:,} bytes: too many for a file of rules.")
-    return program_in_file(reader.open(path).read(0, size) if size else b"", path)
+    return parse_file(reader.open(path).read(0, size) if size else b"", path)

@@ -36,7 +36,7 @@ _QUOTING = "A key that starts with a digit, or holds a character such as - or /,
 class Name(NamedTuple):
     key: str  # With its placeholders and star, without quotes and `^T`.
     mark: Mark
-    turned: bool = False
+    transposed: bool = False
     array: range | None = None
 
     @property
@@ -137,9 +137,9 @@ class _Parser:
             raise token.mark.error("A name takes only one *.")
         if self._skip("["):
             array = self._array(token.mark)
-        turned = self._skip("^T") or key != token.text
+        transposed = self._skip("^T") or key != token.text
         is_nothing = key == "_" and token.kind == "name" and array is None
-        return Name(NOTHING if is_nothing else key, self._since(token.mark), turned, array)
+        return Name(NOTHING if is_nothing else key, self._since(token.mark), transposed, array)
 
     def _array(self, start: Mark) -> range:
         first = int(self._take("number", "a number, as in part[0:4]").text)
@@ -191,7 +191,7 @@ class _Parser:
 
 def _check_names(statement: Statement) -> None:
     for name in statement.right:
-        if name.turned:
+        if name.transposed:
             raise name.mark.error("^T may stand only left of the arrow. Write a^T -> b.")
     names = [name for name in (*statement.left, *statement.right) if name.key]
     if not names:
