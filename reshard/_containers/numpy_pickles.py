@@ -2,7 +2,7 @@
 
 import pickle
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 from reshard._containers.pickles.emit import Emitter, bytes_head, integers
 from reshard._containers.pickles.inert import (
@@ -43,7 +43,7 @@ def pickled_as(dtype: DType) -> DType:
     return _PICKLED_AS.get(dtype, dtype)
 
 
-def is_array(value: object) -> bool:
+def is_array(value: object) -> TypeGuard[Record]:
     return (
         isinstance(value, Record)
         and value.origin.name == "_reconstruct"

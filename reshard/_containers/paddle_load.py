@@ -12,20 +12,21 @@ from reshard._core.spans import Window
 
 NAME_TABLE = "StructuredToParameterName@@"
 _PIECES_TABLE = "UnpackBigParamInfor@@"
+_TUPLE = (Global("builtins", "tuple"), Global("__builtin__", "tuple"))
 _DEEPEST = 64
 _PLAIN = frozenset((type(None), bool, int, float, str))
 
 
 class SavedFile(NamedTuple):
     root: Any
-    """With `Tensor` leaves. As in Paddle, uint16 arrays are bfloat16."""
+    """A tree with `Tensor` leaves. As in Paddle, uint16 arrays are bfloat16."""
     internal_names: dict[str, str]
 
 
 def load_saved(window: Window) -> SavedFile:
     root, _ = load(window, ARRAYS)
     try:
-        root = _with_tensors(root, {}, 0)
+        root = _decode_arrays(root, {}, 0)
         if not isinstance(root, dict):
             return SavedFile(root, {})
         for key, whole in root.pop(_PIECES_TABLE, {}).items():
@@ -37,8 +38,8 @@ def load_saved(window: Window) -> SavedFile:
         raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
 
 
-def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
-    """Containers are changed in place. `done` keeps shared values shared, and ends cycles."""
+def _decode_arrays(value: Any, done: dict[int, Any], depth: int) -> Any:
+    """Turn arrays into tensors in place. `done` keeps shared values shared, and ends cycles."""
     if not isinstance(value, dict | list | tuple | Record):
         return value
     if id(value) in done:
@@ -48,32 +49,29 @@ def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
     done[id(value)] = value, value
     result: Any = value
     if isinstance(value, dict):
-        value.update({key: _with_tensors(v, done, depth + 1) for key, v in value.items()})
+        value.update({key: _decode_arrays(v, done, depth + 1) for key, v in value.items()})
     elif isinstance(value, list):
         if not _PLAIN.issuperset(map(type, value)):
             value[:] = [
-                item if type(item) in _PLAIN else _with_tensors(item, done, depth + 1)
+                item if type(item) in _PLAIN else _decode_arrays(item, done, depth + 1)
                 for item in value
             ]
-    elif _is_named_array(value):
-        pair = value.args[0] if isinstance(value, Record) else value
-        result = _with_tensors(pair[1], done, depth + 1)
-    elif isinstance(value, Record) and is_array(value):
+    elif array := _named_array(value):
+        result = _decode_arrays(array, done, depth + 1)
+    elif is_array(value):
         view = array_view(value)
         if view.dtype == DTYPES["uint16"]:
             view.dtype = BFLOAT16
         result = Tensor(view)
     elif type(value) is tuple:
-        result = tuple(_with_tensors(item, done, depth + 1) for item in value)
+        result = tuple(_decode_arrays(item, done, depth + 1) for item in value)
     done[id(value)] = value, result
     return result
 
 
-def _is_named_array(value: Any) -> bool:
-    """Outside a flat state dict, a tensor is saved as its internal name and its array."""
+def _named_array(value: Any) -> Any:
+    """Return the array of a (name, array) pair, which is a tensor outside a flat state dict."""
     if isinstance(value, Record) and value.origin in _TUPLE and len(value.args) == 1:
         value = value.args[0]
-    return type(value) is tuple and len(value) == 2 and type(value[0]) is str and is_array(value[1])
-
-
-_TUPLE = (Global("builtins", "tuple"), Global("__builtin__", "tuple"))
+    is_named = type(value) is tuple and len(value) == 2 and type(value[0]) is str
+    return value[1] if is_named and is_array(value[1]) else None

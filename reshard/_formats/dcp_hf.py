@@ -4,8 +4,7 @@ There is no index and no global shape, so a lost file can look like a smaller mo
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from reshard._containers import zips
 from reshard._containers.json_files import parse_object
@@ -45,28 +44,24 @@ def read(source: Source) -> Checkpoint:
     for name, (shard_number, _, _) in numbered.items():
         for key, (box, view) in (source_files.parsed(name, _slices) or {}).items():
             known = shards.setdefault(key, [])
-            known.append(Shard(box, name, shard_number - 1, view, None, _is_held(box, known)))
+            is_replica = any(shard.box == box for shard in known)
+            known.append(Shard(box, name, shard_number - 1, view, None, is_replica))
     ranks = max(number for number, _, _ in numbered.values())
     for name in _missing(set(numbered.values()), shards.values()):
         source_files.damage(name, absence(source.path(name), None))
     items = [Item(Place(key), _whole(key, own, source_files), own) for key, own in shards.items()]
-    warnings = []
-    if source.config is None or not _compared_with_config(
-        items, source.config.values, source_files
-    ):
-        warnings.append(
-            "This format records neither global shapes nor the number of ranks. With no "
-            f"config.json that tells them, reshard takes the {ranks} ranks found for all."
-        )
-    return source_files.checkpoint(*classify(items), ranks=ranks).warn(*warnings)
+    is_checked = _compare_with_config(items, source_files)
+    checkpoint = source_files.checkpoint(*classify(items), ranks=ranks)
+    if is_checked:
+        return checkpoint
+    return checkpoint.warn(
+        "This format records neither global shapes nor the number of ranks. With no "
+        f"config.json that tells them, reshard takes the {ranks} ranks found for all."
+    )
 
 
 def _numbers(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", name)))
-
-
-def _is_held(box: Box, shards: list[Shard]) -> bool:
-    return any(shard.box == box for shard in shards)
 
 
 def _slices(window: Window) -> dict[str, tuple[Box, View]]:
@@ -88,17 +83,16 @@ def _slices(window: Window) -> dict[str, tuple[Box, View]]:
 
 
 def _missing(present: set[tuple[int, ...]], tensors: Iterable[list[Shard]]) -> Iterator[str]:
-    """Each rank has some part, each part has some rank, and ranks that share a tensor have the
-    same parts. Pipeline stages do not."""
-    ranks, _, count = (
-        min(max(column), 2 * len(present) + 1) for column in zip(*present, strict=True)
-    )
+    """Name the files that the others imply."""
+    ranks, _, count = (min(max(n), 2 * len(present) + 1) for n in zip(*present, strict=True))
     total = max(total for _, _, total in present)
     held: dict[int, set[int]] = {rank: set() for rank in range(1, ranks + 1)}
     for rank, part, _ in present:
         held.setdefault(rank, set()).add(part)
+    # Each rank has some part, and each part has some rank.
     due = {(rank, 1) for rank, parts in held.items() if not parts}
     due |= {(1, part) for part in set(range(1, count + 1)).difference(*held.values())}
+    # Ranks that share a tensor have the same parts. Pipeline stages do not.
     for group in {frozenset(shard.rank + 1 for shard in shards) for shards in tensors}:
         parts = set[int]().union(*(held[rank] for rank in group))
         due |= {(rank, part) for rank in group for part in parts - held[rank]}
@@ -111,11 +105,10 @@ def _whole(key: str, shards: list[Shard], source_files: SourceFiles) -> Node:
     return source_files.tensor(key, first.data.dtype, Box.around(alike).stop, shards)
 
 
-def _compared_with_config(
-    items: list[Item], config: Mapping[str, Any], source_files: SourceFiles
-) -> bool:
-    """Whether there was anything to compare."""
-    compared = False
+def _compare_with_config(items: list[Item], source_files: SourceFiles) -> bool:
+    """Report shapes that the config makes larger, and say whether it gives any."""
+    source, compared = source_files.source, False
+    config = source.config.values if source.config else {}
     for pattern, settings in _SIZED_BY_CONFIG.items():
         expected = [config.get(setting) for setting in settings]
         if not all(type(size) is int for size in expected):
@@ -128,7 +121,7 @@ def _compared_with_config(
                 source_files.damage(
                     "config",
                     f"{place.key} has the shape {shape}, but config.json makes it {expected}. "
-                    f"The files of the last rank may be missing from {source_files.source.folder}.",
+                    f"The files of the last rank may be missing from {source.folder}.",
                 )
     return compared
 

@@ -28,10 +28,10 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
         checkpoint = with_tied_state_under(checkpoint, first_registered)
     info = carry_groups(checkpoint, source, export.saved)
     if like is None:
-        info = _in_registered_order(info, checkpoint, source)
+        info = _sort_as_registered(info, checkpoint, source)
     else:
         form = param_groups.form_of(like) or form
-        info = _in_groups_of(like, info, export.target.reader, has_own_groups)
+        info = _take_groups_of(like, info, export.target.reader, has_own_groups)
         checkpoint = widen_state(checkpoint, like)
     if not has_own_groups:
         info = groups.with_defaults(info, checkpoint)
@@ -47,13 +47,13 @@ def _regroup(checkpoint: Checkpoint, source: Checkpoint, reader: Reader) -> Chec
         return checkpoint
     old = param_groups.read_groups(source, reader)
     followed = groups.follow_edits(OptimizerInfo(None, old), source, checkpoint)
-    new = _in_registered_order(followed, checkpoint, source).groups
+    new = _sort_as_registered(followed, checkpoint, source).groups
     if new == old or any(group.parameters is None for group in old):
         return checkpoint
     return param_groups.with_groups(checkpoint, new, form)
 
 
-def _in_registered_order(
+def _sort_as_registered(
     info: OptimizerInfo, checkpoint: Checkpoint, source: Checkpoint
 ) -> OptimizerInfo:
     """Order each group as torch numbers its state. Only its own groups are known to be so."""
@@ -66,7 +66,7 @@ def _in_registered_order(
     return info
 
 
-def _in_groups_of(
+def _take_groups_of(
     like: Checkpoint, info: OptimizerInfo, reader: Reader, has_own_groups: bool
 ) -> OptimizerInfo:
     """Take the template's groups. They are read only where its index cannot say that ours fit."""

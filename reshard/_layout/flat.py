@@ -18,7 +18,7 @@ class Partitions(NamedTuple):
     length: int
     """The elements in each rank's partition, padding included."""
     pieces: Iterator[list[Piece]]
-    """Those of each tensor in turn, by rank. No piece is empty."""
+    """The pieces of each tensor in turn, by rank. No piece is empty."""
 
 
 def cut_buffer(sizes: Sequence[int], gaps: Sequence[int], ranks: int, multiple: int) -> Partitions:

@@ -24,7 +24,7 @@ class _Template(NamedTuple):
 
 
 class ChunkUnpacker:
-    """Chunks of one shape and dtype repeat the same header, so it is parsed once and compared."""
+    """Parses a header once for all chunks of one shape and dtype, and compares the others."""
 
     def __init__(self) -> None:
         self._templates: dict[tuple[DType, Shape, int], _Template] = {}
@@ -60,10 +60,7 @@ class ChunkUnpacker:
         before = {name: m for name, m in archive.members.items() if m.header_offset < head_size}
         if head_size <= _LONGEST_HEAD and any(name.endswith("/data.pkl") for name in before):
             member = max(before.values(), key=lambda member: member.header_offset)
-            self._templates[view.dtype, view.shape, window.span.length] = _Template(
-                window.read(0, head_size),
-                view.span.length,
-                view.offset,
-                view.strides,
-                member.crc_offset if archive.has_crcs else None,
-            )
+            head = window.read(0, head_size)
+            crc_offset = member.crc_offset if archive.has_crcs else None
+            template = _Template(head, view.span.length, view.offset, view.strides, crc_offset)
+            self._templates[view.dtype, view.shape, window.span.length] = template

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from reshard._containers.pickles.inert import Record, checked_shape
+from reshard._containers.pickles.inert import Global, Record, checked_shape
 from reshard._containers.pickles.load import PickleOptions, load
 from reshard._containers.torch_load import dtype_named
 from reshard._core.box import Box, Shape
@@ -18,6 +18,11 @@ STORAGE_MODULE = "torch.distributed.checkpoint.filesystem"
 INTEGER_KEYS = "reshard_integer_keys"
 """An attribute of the index: the flat keys that end in an integer key of a dict, which torch's
 paths hold as text."""
+_PER_CHUNK = (
+    Global(METADATA_MODULE, "ChunkStorageMetadata"),
+    Global(METADATA_MODULE, "MetadataIndex"),
+    Global(STORAGE_MODULE, "_StorageInfo"),
+)
 _ZSTD = "stream.zstd/1"
 
 
@@ -49,24 +54,17 @@ class Index(NamedTuple):
 def read_index(window: Window) -> Index:
     # Classes with no methods let the C unpickler fill the many small objects by itself.
     # They are made anew because a pickle could set their attributes.
-    plain = {
-        (module, name): type(name, (), {})
-        for module, name in (
-            (METADATA_MODULE, "ChunkStorageMetadata"),
-            (METADATA_MODULE, "MetadataIndex"),
-            (STORAGE_MODULE, "_StorageInfo"),
-        )
-    }
+    plain: dict[tuple[str, str], Any] = {c: type(c.name, (), {}) for c in _PER_CHUNK}
     # Equal sizes become one object, which saves much of a large index's memory.
     sizes = lru_cache(maxsize=1 << 16)(checked_shape)
-    root, _ = load(window, PickleOptions({**plain, ("torch", "Size"): sizes}))
+    root, _ = load(window, PickleOptions({**plain, Global("torch", "Size"): sizes}))
     attributes = root.fields if isinstance(root, Record) else {}
     if "state_dict_metadata" not in attributes:
         raise CheckpointError(f"{window.span.file} is not the index of a PyTorch DCP checkpoint.")
     try:
         places = _places(attributes.pop("storage_data"), window.span.file)
         paths = attributes.pop("planner_data", None)
-        described = _described(attributes.pop("state_dict_metadata"), places, paths)
+        described = _describe_keys(attributes.pop("state_dict_metadata"), places, paths)
         if integers := set(attributes.pop(INTEGER_KEYS, ())):
             described = (_with_integer_keys(key, integers) for key in described)
         return Index(list(described), attributes)
@@ -89,13 +87,12 @@ def _places(storage_data: dict[Any, Any], file: str) -> dict[tuple[str, Any], St
                 f"{file}: {index.fqn} was saved through the extension "
                 f"{', '.join(map(str, transforms))}, which reshard does not know."
             )
-        places[index.fqn, getattr(index, "offset", None)] = Stored(
-            name, offset, length, bool(transforms)
-        )
+        corner = getattr(index, "offset", None)
+        places[index.fqn, corner] = Stored(name, offset, length, bool(transforms))
     return places
 
 
-def _described(
+def _describe_keys(
     entries: dict[Any, Any], places: dict[tuple[str, Any], Stored], paths: Any
 ) -> Iterator[Described]:
     boxes: dict[tuple[Shape, Shape], Box] = {}
@@ -118,7 +115,7 @@ def _described(
 
 
 def _path(key: str, path: Any) -> KeyPath | None:
-    """A custom planner may keep anything in `planner_data`."""
+    """Return `path` if it spells `key`: a custom planner may keep anything in `planner_data`."""
     is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
     return path if is_path and path and dotted(path) == key else None
 

@@ -18,7 +18,7 @@ _POSITION = struct.Struct("<cBq")
 
 
 class Chunks(NamedTuple):
-    """Those of one key. Keys that are cut alike share the object."""
+    """The chunks of one key. Keys that are cut alike share the object."""
 
     dtype: DType | None
     """None for a value that is no tensor."""
@@ -29,7 +29,7 @@ class Chunks(NamedTuple):
 
 
 class IndexWriter(Emitter):
-    """The objects of which there is one for each chunk are pasted together from opcodes."""
+    """An emitter that pastes together from opcodes the objects that each chunk has."""
 
     def __init__(self, keys: Sequence[tuple[Place, Chunks]], attributes: Mapping[str, Any]) -> None:
         super().__init__(protocol=4)
@@ -43,7 +43,7 @@ class IndexWriter(Emitter):
         self.out += opening + text("state_dict_metadata") + pickle.EMPTY_DICT
         self._describe()
         self.out += text("storage_data") + pickle.EMPTY_DICT
-        self._before = [*self._parts, self._taken()]
+        self._before = [*self._parts, self._take()]
         paths = {place.key: _path(place) for place, _ in keys}
         usual = {"planner_data": paths, "storage_meta": None, "version": "1.0.0"}
         if numbered := _integer_keys(place for place, _ in keys):
@@ -60,22 +60,19 @@ class IndexWriter(Emitter):
             n: sum(len(a) + _POSITION.size + len(b) for a, b in own)
             for n, own in self._places.items()
         }
-        located = (
-            len(self._start(place)) * len(c.files) + lengths[id(c)] for place, c in self._keys
-        )
+        located = (len(self._start(at)) * len(c.files) + lengths[id(c)] for at, c in self._keys)
         return sum(map(len, self._before)) + sum(located) + len(self._after)
 
     def content(self) -> bytes:
-        """Each file holds its chunks in the order of the keys."""
-        return b"".join([*self._before, *self._located(), self._after])
+        """Return the index, for files that hold their chunks in the order of the keys."""
+        return b"".join([*self._before, *self._locate_chunks(), self._after])
 
-    def _located(self) -> Iterator[bytes]:
+    def _locate_chunks(self) -> Iterator[bytes]:
         ends: dict[str, int] = {}
         for place, chunks in self._keys:
             start, parts = self._start(place), list[bytes]()
-            for (before, after), file, size in zip(
-                self._places[id(chunks)], chunks.files, chunks.sizes, strict=True
-            ):
+            around = self._places[id(chunks)]
+            for (before, after), file, size in zip(around, chunks.files, chunks.sizes, strict=True):
                 position = ends.get(file, 0)
                 ends[file] = position + size
                 parts += start, before, _POSITION.pack(pickle.LONG1, 8, position), after
@@ -99,7 +96,7 @@ class IndexWriter(Emitter):
             else:
                 self.out += tensor
                 self.value(properties(chunks.dtype))
-                self._parts += self._taken(), described[id(chunks)]
+                self._parts += self._take(), described[id(chunks)]
             self.out += pickle.SETITEM
 
     def _chunk_list(self, chunks: Chunks) -> bytes:
@@ -122,13 +119,13 @@ class IndexWriter(Emitter):
                 length + integer(size) + _CLOSING + pickle.SETITEM,
             )
 
-    def _taken(self) -> bytes:
+    def _take(self) -> bytes:
         content = bytes(self.out)
         self.out.clear()
         return content
 
     def _opening(self, module: str, name: str) -> bytes:
-        """A new object, up to the first key of its state."""
+        """Return the opcodes of a new object, up to the first key of its state."""
         kind = self.shared(Global(module, name))
         return kind + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
 
@@ -140,7 +137,7 @@ _CLOSING = pickle.SETITEMS + pickle.BUILD
 
 
 def _path(place: Place) -> tuple[str | int, ...]:
-    """torch's loader reads a number in a path as a position in a list."""
+    """Spell a path for torch's loader, which reads a number as a position in a list."""
     path = place.path or (place.key,)
     return tuple(
         step if type(step) is int and before != "state" else str(step)
@@ -150,14 +147,10 @@ def _path(place: Place) -> tuple[str | int, ...]:
 
 def _integer_keys(places: Iterable[Place]) -> list[str]:
     paths = (place.path for place in places if place.path and IntegerKey in map(type, place.path))
-    return sorted(
-        {
-            dotted(path[: depth + 1])
-            for path in paths
-            for depth, step in enumerate(path)
-            if type(step) is IntegerKey
-        }
-    )
+    keys: set[str] = set()
+    for path in paths:
+        keys |= {dotted(path[: at + 1]) for at, step in enumerate(path) if type(step) is IntegerKey}
+    return sorted(keys)
 
 
 def _properties(dtype: DType) -> object:

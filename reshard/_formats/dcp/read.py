@@ -46,23 +46,31 @@ def read(source: Source) -> Checkpoint:
     items = [item for reader in readers for item in reader.items()]
     version = readers[0].attributes.get("version")
     writer = f"torch, index version {version:.20}" if type(version) is str else "torch"
-    for part in () if is_plain else source.listing.keys() - set(folders):
-        if re.fullmatch(PART_FOLDERS, part) and not source.child(part).listing:
-            source_files.damage(part, f"{source.path(part)} is empty. Let the save finish.")
-    checkpoint = source_files.checkpoint(
-        *classify(items), ranks=count_ranks(source_files), writer=writer
-    )
+    if not is_plain:
+        _report_empty_parts(source_files, folders)
+    ranks = count_ranks(source_files)
+    checkpoint = source_files.checkpoint(*classify(items), ranks=ranks, writer=writer)
     checkpoint = checkpoint.with_model(may_leave_buffers_whole=True)
-    others = [entry.place.key for entry in checkpoint.of_kind(Kind.OTHER) if entry.place]
-    if own := [key for key in others if any(reader.ranks_differ(key) for reader in readers)]:
-        return checkpoint.warn(
-            f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
-        )
+    if own := _keys_that_differ(checkpoint, readers):
+        warning = f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
+        return checkpoint.warn(warning)
     return checkpoint
 
 
+def _keys_that_differ(checkpoint: Checkpoint, readers: Sequence["FolderReader"]) -> list[str]:
+    others = [entry.place.key for entry in checkpoint.of_kind(Kind.OTHER) if entry.place]
+    return [key for key in others if any(reader.ranks_differ(key) for reader in readers)]
+
+
+def _report_empty_parts(source_files: SourceFiles, folders: Sequence[str]) -> None:
+    source = source_files.source
+    for part in source.listing.keys() - set(folders):
+        if re.fullmatch(PART_FOLDERS, part) and not source.child(part).listing:
+            source_files.damage(part, f"{source.path(part)} is empty. Let the save finish.")
+
+
 def count_ranks(source_files: SourceFiles) -> int:
-    """A rank that had nothing to save still leaves an empty file."""
+    """Count the ranks, and record the empty files of those that had nothing to save."""
     source = source_files.source
     for folder in {name.rpartition("/")[0] for name in source_files.sizes}:
         inside = source.child(folder)
@@ -86,7 +94,7 @@ class FolderReader:
     """The items of one folder with an index. `folder` is relative to the checkpoint's."""
 
     def __init__(self, source_files: SourceFiles, folder: str = "") -> None:
-        self._source_files, self._folder = source_files, folder
+        self._files, self._folder = source_files, folder
         self._rank_of = cache(rank_of)
         self._prefix = f"{folder}/" if folder else ""
         self._unpack = ChunkUnpacker().unpack
@@ -96,22 +104,19 @@ class FolderReader:
 
     def ranks_differ(self, key: str) -> bool:
         """Whether the first and the last rank that saved all of a small `key` saved other bytes."""
-        windows = (
-            self._source_files.source.reader.window(s) for s in self._copies.get(key, ()) if s
-        )
+        windows = (self._files.source.reader.window(s) for s in self._copies.get(key, ()) if s)
         return len({window.read(0, window.span.length) for window in windows}) > 1
 
     def items(self) -> Iterator[Item]:
-        described = self._described()
+        described = self._read_indexes()
         described.reverse()
         while described:  # Frees the index as it goes.
             key, path, dtype, shape, chunks = described.pop()
             place = Place(key, path, self._folder)
             if self._has_rank_indexes and len(chunks) > 1 and chunks[0][0] == chunks[-1][0]:
-                ends = (
-                    at for _, at in (chunks[0], chunks[-1]) if at and at.length < _LONGEST_FRAMING
-                )
-                self._copies[key] = [self._span(key, at, _LARGEST_VALUE) for at in ends]
+                ends = chunks[0][1], chunks[-1][1]
+                small = [at for at in ends if at and at.length < _LONGEST_FRAMING]
+                self._copies[key] = [self._span(key, at, _LARGEST_VALUE) for at in small]
             if dtype is None:
                 yield Item(place, self._value(key, chunks[0][1]))
                 continue
@@ -122,10 +127,10 @@ class FolderReader:
                     shards.append(self._shard(key, dtype, box, stored, box in seen))
                     if self._has_rank_indexes:
                         seen.add(box)
-            yield Item(place, self._source_files.tensor(key, dtype, shape, shards), shards)
+            yield Item(place, self._files.tensor(key, dtype, shape, shards), shards)
 
-    def _described(self) -> list[Described]:
-        source = self._source_files.source.child(self._folder)
+    def _read_indexes(self) -> list[Described]:
+        source = self._files.source.child(self._folder)
         names = sorted(source.matching(INDEX_FILES), key=rank_of)
         if INDEX in names or (source.file and not names):
             names = [INDEX if INDEX in names else source.file or INDEX]
@@ -138,7 +143,7 @@ class FolderReader:
         self._has_rank_indexes = len(names) > 1
         merged: dict[str, Described] = {}
         for name in names:
-            keys, self.attributes = read_index(self._source_files.index(self._prefix + name))
+            keys, self.attributes = read_index(self._files.index(self._prefix + name))
             for found in keys:
                 known = merged.setdefault(found.key, found)
                 if (known.dtype, known.shape) != (found.dtype, found.shape):
@@ -153,13 +158,13 @@ class FolderReader:
         return list(merged.values())
 
     def _check_rank_indexes(self, source: Source, names: Sequence[str]) -> None:
-        """A pipeline stage's tensors would vanish with its index, leaving no gap."""
+        """Report a lost index, since a pipeline stage's tensors would vanish with it unnoticed."""
         ranks = {rank_of(name) for name in names}
         highest = max(ranks | {rank_of(name) for name in source.matching(DATA_FILES)})
         if (lost := next((r for r in range(highest + 1) if r not in ranks), None)) is not None:
             path = source.path(f"__{lost}{INDEX}")
             text = f"{path} is missing. Copy the checkpoint again."
-            self._source_files.damage(path, Problem(text, path, is_missing=True))
+            self._files.damage(path, Problem(text, path, is_missing=True))
 
     def _value(self, key: str, stored: Stored | None) -> Saved | Tree:
         span = self._span(key, stored, _LARGEST_VALUE)
@@ -167,17 +172,13 @@ class FolderReader:
 
     def _span(self, key: str, stored: Stored | None, most: int) -> Span | None:
         if stored is None:
-            index = self._source_files.source.path(self._prefix + INDEX)
-            self._source_files.damage(INDEX, f"{index} does not say where all its data lies.", key)
+            index = self._files.source.path(self._prefix + INDEX)
+            self._files.damage(INDEX, f"{index} does not say where all its data lies.", key)
             return None
-        span = self._source_files.span(
-            self._prefix + stored.file, stored.offset, stored.length, key
-        )
-        return (
-            Span.decoding(Encoded(span, "zstd", most=most))
-            if span and stored.is_compressed
-            else span
-        )
+        span = self._files.span(self._prefix + stored.file, stored.offset, stored.length, key)
+        if span and stored.is_compressed:
+            return Span.decoding(Encoded(span, "zstd", most=most))
+        return span
 
     def _shard(self, key: str, dtype: DType, box: Box, stored: Stored | None, again: bool) -> Shard:
         span = self._span(key, stored, 2 * box.volume * dtype.itemsize + _LONGEST_FRAMING)
@@ -190,14 +191,14 @@ class FolderReader:
             if data is None:
                 data = LazyView(dtype, box.shape, span, self._unpack)
         if data is None:
-            data = self._source_files.lost(file, dtype, box.shape)
+            data = self._files.lost(file, dtype, box.shape)
         return Shard(box, file, self._rank_of(file), data, None, again)
 
     def _in_blob(self, key: str, file: str, stored: Stored) -> View | None:
-        """With the safetensors serialization, all tensors of a file give the start of one blob."""
+        """Find a tensor that was saved as safetensors: all in a file give the start of one blob."""
 
         def parse(window: Window) -> dict[str, View]:
             start = window.read(stored.offset, min(window.span.length - stored.offset, 16))
             return read_safetensors(window, stored.offset).tensors if is_safetensors(start) else {}
 
-        return (self._source_files.parsed(file, parse, key) or {}).get(key)
+        return (self._files.parsed(file, parse, key) or {}).get(key)

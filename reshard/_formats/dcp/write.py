@@ -43,21 +43,10 @@ def folder_files(
     reader: Reader,
     attributes: Mapping[str, Any] | None = None,
 ) -> list[OutputFile]:
-    """The data files and the index of one DCP folder, in which each entry has its place's key."""
-    tensors = [entry for entry in entries if entry.is_tensor]
+    """Plan the data files and the index of one folder, where each entry has its place's key."""
     names = [f"__{rank}_0.distcp" for rank in range(layout.ranks)]
-    alike: dict[tuple[int, DType], Chunks] = {}
-    chunks: dict[str, Chunks] = {}
-    dealt = choose_owners(tensors, layout)
-    for entry, own in zip(tensors, dealt, strict=True):
-        dtype = entry.tensor.dtype
-        if (id(own), dtype) not in alike:
-            sizes = [embedded_size(dtype, box.shape) for box in own.boxes]
-            alike[id(own), dtype] = Chunks(
-                dtype, entry.tensor.shape, own.boxes, [names[r] for r in own.ranks], sizes
-            )
-        chunks[entry.name] = alike[id(own), dtype]
-    values, outputs = _Values(folder, names, reader), []
+    chunks = _deal_chunks([entry for entry in entries if entry.is_tensor], layout, names)
+    values = _Values(folder, names, reader)
     chunks |= {entry.name: values.add(entry) for entry in entries if not entry.is_tensor}
 
     @cache
@@ -76,21 +65,34 @@ def folder_files(
     def data_file(name: str) -> OutputFile:
         return OutputFile(files.join(folder, name), payloads=payloads()[name])
 
-    for name, size in _file_sizes(chunks.values(), names).items():
-        outputs.append(
-            OutputFile(files.join(folder, name), deferred=Deferred(size, partial(data_file, name)))
-        )
+    outputs = [
+        OutputFile(files.join(folder, name), deferred=Deferred(size, partial(data_file, name)))
+        for name, size in _file_sizes(chunks.values(), names).items()
+    ]
     index = IndexWriter([(nesting.place_of(e), chunks[e.name]) for e in entries], attributes or {})
     blank = OutputFile(files.join(folder, INDEX), commits=True)
     later = Deferred(index.size, lambda: replace(blank, header=index.content()))
     return [*values.own_files, *outputs, replace(blank, deferred=later)]
 
 
+def _deal_chunks(tensors: list[Entry], layout: Layout, names: list[str]) -> dict[str, Chunks]:
+    alike: dict[tuple[int, DType], Chunks] = {}
+    chunks = {}
+    for entry, own in zip(tensors, choose_owners(tensors, layout), strict=True):
+        dtype, shape = entry.tensor.dtype, entry.tensor.shape
+        if (id(own), dtype) not in alike:
+            sizes = [embedded_size(dtype, box.shape) for box in own.boxes]
+            holders = [names[rank] for rank in own.ranks]
+            alike[id(own), dtype] = Chunks(dtype, shape, own.boxes, holders, sizes)
+        chunks[entry.name] = alike[id(own), dtype]
+    return chunks
+
+
 def _file_sizes(chunks: Collection[Chunks], names: Sequence[str]) -> dict[str, int]:
     sizes, repeats = dict.fromkeys(names, 0), Counter(map(id, chunks))
-    for own in chunks:
-        count = repeats.pop(id(own), 0)
-        for file, size in zip(own.files, own.sizes, strict=True) if count else ():
+    for own in {id(own): own for own in chunks}.values():
+        count = repeats[id(own)]
+        for file, size in zip(own.files, own.sizes, strict=True):
             if file in sizes:
                 sizes[file] += count * size
     return sizes

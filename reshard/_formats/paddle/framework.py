@@ -10,7 +10,7 @@ from reshard._formats.common.optimizer_export import carry_groups, settle_master
 from reshard._formats.common.param_groups import group_entries
 from reshard._formats.contract import Export, Framework
 from reshard._formats.paddle.powers import power_after
-from reshard._formats.paddle.training import paddle_training
+from reshard._formats.paddle.training import read_optimizer
 from reshard._optimizer import groups, slots
 from reshard._optimizer.checks import ADAM_OR_SGD, refusal
 from reshard._optimizer.ties import with_tied_state_under
@@ -48,7 +48,7 @@ def _missing_powers(checkpoint: Checkpoint, info: OptimizerInfo) -> Iterator[Ent
 
 PADDLE = Framework(
     "paddle",
-    paddle_training,
+    read_optimizer,
     _export,
     slot_sets=ADAM_OR_SGD,
     keeps_masters=True,

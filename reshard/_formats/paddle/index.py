@@ -1,6 +1,6 @@
 """Reading and writing `N.metadata`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.numpy_pickles import INTEGER_SCALARS
@@ -14,13 +14,14 @@ from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
 
 _MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
+_Holders = dict[Any, list[tuple[int, str]]]
 
 
 class Piece(NamedTuple):
     box: Box
     flat: range | None
     files: Sequence[str]
-    """Those that hold the piece, the one to read first."""
+    """The files that hold the piece, the one to read first."""
 
 
 class Described(NamedTuple):
@@ -38,41 +39,47 @@ def read_index(window: Window) -> list[Described]:
     if "storage_metadata" not in fields:
         raise CheckpointError(f"{window.span.file} is not the index of a Paddle checkpoint.")
     try:
-        return list(_described(fields))
+        holders, paths = _holders(fields["storage_metadata"]), fields.get("flat_mapping") or {}
+        keys = fields["state_dict_metadata"].items()
+        return [_describe(key, records, holders, paths) for key, records in keys]
     except (AttributeError, LookupError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
 
 
-def _described(fields: dict[str, Any]) -> Iterator[Described]:
-    holders: dict[Any, list[tuple[int, str]]] = {}
-    for record, file in fields["storage_metadata"].items():
+def _holders(storage: Any) -> _Holders:
+    holders: _Holders = {}
+    for record, file in storage.items():
         index = record.fields
         if type(file) is not str:
             raise ValueError("a file name is not text")
-        shape = index.get("local_shape")
         where = index["tensor_key"], checked_shape(index["global_offset"]), _flat(index)
-        holders.setdefault((*where, None if shape is None else checked_shape(shape)), []).append(
-            (index.get("replica_id") or 0, file)
-        )
-    paths = fields.get("flat_mapping") or {}
-    for key, records in fields["state_dict_metadata"].items():
-        parts = [record.fields for record in records]
-        if type(key) is not str or not parts:
-            raise ValueError(f"the key {key!r} has no name or no shards")
-        pieces = {}
-        for part in parts:
-            box = Box(checked_shape(part["global_offset"]), checked_shape(part["local_shape"]))
-            where = key, box.offset, _flat(part)
-            found = holders.get((*where, box.shape)) or holders.get((*where, None), [])
-            pieces[box, where[2]] = Piece(box, where[2], [file for _, file in sorted(found)])
-        shapes = {checked_shape(p["global_shape"]) for p in parts if p.get("global_shape")}
-        dtypes = {_dtype(part.get("dtype")) for part in parts}
-        if len(shapes) > 1 or len(dtypes) > 1:
-            raise ValueError(f"the shards of {key} disagree on its shape or dtype")
-        shape = shapes.pop() if shapes else Box.around(box for box, _ in pieces).stop
-        path = paths.get(key)
-        path = path if type(path) is tuple and path and dotted(path) == key else None
-        yield Described(key, path, dtypes.pop(), shape, list(pieces.values()))
+        shape = None if index.get("local_shape") is None else checked_shape(index["local_shape"])
+        holders.setdefault((*where, shape), []).append((index.get("replica_id") or 0, file))
+    return holders
+
+
+def _describe(key: Any, records: Any, holders: _Holders, paths: Any) -> Described:
+    parts = [record.fields for record in records]
+    if type(key) is not str or not parts:
+        raise ValueError(f"the key {key!r} has no name or no shards")
+    pieces = {piece[:2]: piece for piece in (_piece(key, part, holders) for part in parts)}
+    shapes = {checked_shape(part["global_shape"]) for part in parts if part.get("global_shape")}
+    dtypes = {_dtype(part.get("dtype")) for part in parts}
+    if len(shapes) > 1 or len(dtypes) > 1:
+        raise ValueError(f"the shards of {key} disagree on its shape or dtype")
+    shape = shapes.pop() if shapes else Box.around(box for box, _ in pieces).stop
+    return Described(key, _path(key, paths.get(key)), dtypes.pop(), shape, list(pieces.values()))
+
+
+def _path(key: str, path: Any) -> KeyPath | None:
+    return path if type(path) is tuple and path and dotted(path) == key else None
+
+
+def _piece(key: str, part: dict[str, Any], holders: _Holders) -> Piece:
+    box = Box(checked_shape(part["global_offset"]), checked_shape(part["local_shape"]))
+    where = key, box.offset, _flat(part)
+    found = holders.get((*where, box.shape)) or holders.get((*where, None), [])
+    return Piece(box, where[2], [file for _, file in sorted(found)])
 
 
 def _flat(fields: dict[str, Any]) -> range | None:
@@ -108,11 +115,8 @@ def index_bytes(keys: Sequence[Described]) -> bytes:
             described = {**block, "dtype": str(dtype), "global_shape": shape}
             tensors[key].append(new(Global(_MODULE, "LocalTensorMetadata"), described))
             for replica, file in enumerate(files):
-                index = {
-                    "tensor_key": key,
-                    **block,
-                    "replica_id": replica if has_replicas else None,
-                }
+                replica_id = replica if has_replicas else None
+                index = {"tensor_key": key, **block, "replica_id": replica_id}
                 storage[new(Global(_MODULE, "LocalTensorIndex"), index)] = file
     state = {
         "state_dict_metadata": tensors,

@@ -1,4 +1,4 @@
-"""Paddle's Adam counts no steps. After t of them it holds each beta to the power of t + 1."""
+"""Between steps and Paddle's beta powers: after t steps, Adam holds each beta ** (t + 1)."""
 
 from array import array
 from math import log
@@ -18,14 +18,14 @@ _SETTLED_STEP = 100_000
 """By this step, the powers of every beta up to 0.999 have run out of float32's range."""
 
 
-class Reading(NamedTuple):
+class Estimate(NamedTuple):
     step: int
     betas: Pair | None
     is_sure: bool = True
 
 
 def power_after(beta: float, steps: int) -> float:
-    """Bit for bit what Paddle holds, which rounds to float32 at each step."""
+    """Compute the power bit for bit as Paddle does, which rounds to float32 at each step."""
     table = _table(beta)
     while len(table) <= min(steps, _LONGEST_TABLE) and (len(table) < 2 or table[-1] != table[-2]):
         table.append(table[-1] * table[0])
@@ -39,26 +39,30 @@ def _table(beta: float) -> "array[float]":
     return array("f", [beta])
 
 
-def reading_of(powers: Pair, betas: Pair | None, step: int | None) -> Reading | None:
-    """The step and the betas that give `powers`. What the trainer recorded is tried first."""
+def estimate_step(powers: Pair, betas: Pair | None, step: int | None) -> Estimate | None:
+    """Find the step and the betas that give `powers`, trying what the trainer recorded first."""
     if betas is not None:
         if step is not None and _fit(powers, betas, step):
-            return Reading(step, betas)
+            return Estimate(step, betas)
         if (found := _step_under(powers, betas)) is not None:
-            return Reading(found, betas)
+            return Estimate(found, betas)
     if max(powers) < _SMALLEST:
-        return Reading(_SETTLED_STEP if step is None else step, betas, is_sure=False)
+        return Estimate(_SETTLED_STEP if step is None else step, betas, is_sure=False)
     if step is not None and (guess := _betas_at(powers, step)) is not None:
-        return Reading(step, guess, powers[0] >= _SMALLEST)
+        return Estimate(step, guess, powers[0] >= _SMALLEST)
+    return _guess_both(powers)
+
+
+def _guess_both(powers: Pair) -> Estimate | None:
     if powers[0] < _SMALLEST:
         usual = [(_USUAL_FIRST_BETA, second) for second in _USUAL_SECOND_BETAS]
         fits = [(at, pair) for pair in usual if (at := _step_under(powers, pair)) is not None]
         exact = [(at, pair) for at, pair in fits if power_after(pair[1], at) == powers[1]]
-        return next((Reading(at, pair, is_sure=False) for at, pair in exact or fits), None)
+        return next((Estimate(at, pair, is_sure=False) for at, pair in exact or fits), None)
     # People choose short decimals: 0.9 and 0.95 after one step, not 0.81 and 0.9025 after none.
     steps = sorted({_nearest_step(powers[0], first) for first in _FIRST_BETAS})
-    readings = [Reading(at, pair) for at in steps if (pair := _betas_at(powers, at)) is not None]
-    return min(readings, key=lambda reading: len(str(reading.betas)), default=None)
+    estimates = [Estimate(at, pair) for at in steps if (pair := _betas_at(powers, at)) is not None]
+    return min(estimates, key=lambda estimate: len(str(estimate.betas)), default=None)
 
 
 def _nearest_step(power: float, beta: float) -> int:

@@ -41,9 +41,7 @@ class Origin(NamedTuple):
 
 def detect(source: Source) -> bool:
     if source.file is None:
-        return _is_flex(source) or bool(
-            source.matching(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
-        )
+        return _is_flex(source) or source.names(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
     if source.names(rf"{INDEX_FILES}|.*\.pdparams"):
         return True
     start = first_bytes(source)
@@ -52,35 +50,31 @@ def detect(source: Source) -> bool:
 
 
 def _is_flex(source: Source) -> bool:
-    return (
-        source.names(INDEX_FILES)
-        or source.names(r"\d+_\d+\.distcp")
-        or (source.names(r"0_\d+\.safetensors") and not source.names(r".*\.index\.json"))
-    )
+    is_unindexed = source.names(r"0_\d+\.safetensors") and not source.names(r".*\.index\.json")
+    return is_unindexed or source.names(rf"{INDEX_FILES}|\d+_\d+\.distcp")
+
+
+def _folders(source: Source) -> list[str]:
+    return [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
 
 
 def read(source: Source) -> Checkpoint:
     source_files = SourceFiles(source)
     if source.file is not None and not source.names(INDEX_FILES):
         root, names = load_saved(source_files.index(source.file))
-        checkpoint = tree_checkpoint(source_files, source.file, root)
-        return checkpoint.with_source(native=Origin(names))
-    folders = [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
-    reader = _Reader(source_files)
+        return tree_checkpoint(source_files, source.file, root).with_source(native=Origin(names))
+    folders, reader = _folders(source), _Reader(source_files)
     items = [item for folder in folders for item in reader.items(folder)]
-    checkpoint = source_files.checkpoint(
-        *classify(items),
-        ranks=1 + max(map(_rank_of, source_files.named)),
-        native=Origin(reader.internal_names),
-    ).note(*reader.notes)
-    return _with_masters_for_absent_weights(checkpoint) if "model_state" in folders else checkpoint
+    ranks, origin = 1 + max(map(_rank_of, source_files.named)), Origin(reader.internal_names)
+    checkpoint = source_files.checkpoint(*classify(items), ranks=ranks, native=origin)
+    checkpoint = checkpoint.note(*reader.notes)
+    return _add_absent_weights(checkpoint, origin) if "model_state" in folders else checkpoint
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
-    """Each id is a save of its own. Of the files that it does not name, it has the empty ones."""
-    folders = [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
+    """List the files of each id's save: those that its index names, and its empty ones."""
     by_id: dict[str, set[str]] = {}
-    for folder in folders:
+    for folder in _folders(source):
         inside = source.child(folder)
         for index in inside.matching(INDEX_FILES):
             keys, number = read_index(source.reader.open(inside.path(index))), index.split(".")[0]
@@ -99,8 +93,8 @@ def _holds_nothing(source: Source, name: str) -> bool:
         return False
 
 
-def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """The trainer's zero-cost mode saves 16-bit weights only as their masters."""
+def _add_absent_weights(checkpoint: Checkpoint, origin: Origin) -> Checkpoint:
+    """Add the 16-bit weights that the trainer's zero-cost mode saves only as their masters."""
     lacking = {
         entry.parameter: entry
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
@@ -112,7 +106,7 @@ def _with_masters_for_absent_weights(checkpoint: Checkpoint) -> Checkpoint:
         master._replace(name=name, kind=Kind.WEIGHT, place=None, parameter=None, slot=None)
         for name, master in lacking.items()
     ]
-    origin = (checkpoint.native(Origin) or Origin())._replace(only_masters=frozenset(lacking))
+    origin = origin._replace(only_masters=frozenset(lacking))
     checkpoint = checkpoint.with_entries([*weights, *checkpoint.entries.values()])
     return checkpoint.with_source(native=origin).warn(
         f"model_state lacks {some_of(lacking)}, so their float32 masters are taken as the weights."
@@ -126,12 +120,12 @@ def _rank_of(file: str) -> int:
 
 class _Reader:
     def __init__(self, source_files: SourceFiles) -> None:
-        self._source_files = source_files
+        self._files = source_files
         self.internal_names: dict[str, str] = {}
         self.notes: list[str] = []
 
     def items(self, folder: str) -> Iterator[Item]:
-        source = self._source_files.source.child(folder)
+        source = self._files.source.child(folder)
         indexes = sorted(source.matching(INDEX_FILES), key=lambda name: int(name.partition(".")[0]))
         if not indexes:
             raise CheckpointError(
@@ -142,26 +136,24 @@ class _Reader:
         index = source.file or indexes[-1]
         if source.file is None:
             self._check_newest(source, indexes)
-        keys = list(read_index(self._source_files.index(files.join(folder, index))))
+        keys = read_index(self._files.index(files.join(folder, index)))
         yield from (self._item(described, folder) for described in keys)
         self._check_not_stale(source, folder, keys)
         # A rank with nothing to save still has a file, which the index does not name.
         for name in source.matching(rf"\d+_{index.partition('.')[0]}\.(distcp|safetensors)"):
-            self._source_files.sizes.setdefault(files.join(folder, name), source.listing[name].size)
+            self._files.sizes.setdefault(files.join(folder, name), source.listing[name].size)
 
     def _check_not_stale(self, source: Source, folder: str, keys: list[Described]) -> None:
         listed = {described.key for described in keys}
         for name in {file for key in keys for piece in key.pieces for file in piece.files}:
             file, stem = files.join(folder, name), name.rpartition(".")[0]
-            if more := sorted(
-                (self._source_files.parsed(file, self._arrays) or {}).keys() - listed
-            ):
+            if more := sorted((self._files.parsed(file, self._arrays) or {}).keys() - listed):
                 reason = f"{source.path(name)} holds {some_of(more)}, which the index lacks."
             elif all(f"{stem}.{end}" in source.listing for end in ("distcp", "safetensors")):
                 reason = f"{source.path(stem)} is there both as .distcp and as .safetensors."
             else:
                 continue
-            self._source_files.damage(file, f"{reason} {_SECOND_SAVE}")
+            self._files.damage(file, f"{reason} {_SECOND_SAVE}")
 
     def _check_newest(self, source: Source, indexes: list[str]) -> None:
         newest = int(indexes[-1].partition(".")[0])
@@ -187,21 +179,17 @@ class _Reader:
         for piece, is_replica, name, array in found:
             if array is None:
                 size = piece.box.shape if piece.flat is None else (len(piece.flat),)
-                array = self._source_files.lost(name, dtype, size)
+                array = self._files.lost(name, dtype, size)
             data = _as_described(array, dtype, piece)
             shards.append(Shard(piece.box, name, _rank_of(name), data, piece.flat, is_replica))
-        tensor = self._source_files.tensor(key, dtype, shape, shards)
+        tensor = self._files.tensor(key, dtype, shape, shards)
         return Item(Place(key, path, folder), tensor, shards)
 
     def _array(self, file: str, key: str) -> Node | None:
-        arrays = self._source_files.parsed(file, self._arrays, key)
+        arrays = self._files.parsed(file, self._arrays, key)
         if arrays is not None and key not in arrays:
-            self._source_files.damage(
-                file,
-                f"{self._source_files.source.path(file)} lacks what the index says that it holds. "
-                + _SECOND_SAVE,
-                key,
-            )
+            reason = f"{self._files.source.path(file)} lacks what the index says that it holds."
+            self._files.damage(file, f"{reason} {_SECOND_SAVE}", key)
         return (arrays or {}).get(key)
 
     def _arrays(self, window: Window) -> dict[str, Node]:
@@ -215,7 +203,7 @@ class _Reader:
 
 
 def _as_described(array: Node, dtype: DType, piece: Piece) -> Node:
-    """Only the index knows an FP8 dtype. Anything else that differs is refused on assembly."""
+    """Give `array` the FP8 dtype that only the index knows. Assembly refuses other mismatches."""
     if isinstance(array, View) and array.dtype != dtype and array.dtype == pickled_as(dtype):
         array = View(dtype, array.shape, array.span, array.offset, array.strides)
     if piece.flat is not None and array.box.volume == len(piece.flat):

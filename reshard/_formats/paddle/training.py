@@ -10,7 +10,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.optimizer import Group, OptimizerInfo, counted
 from reshard._formats.common.scalars import is_step, number_in
-from reshard._formats.paddle.powers import Pair, Reading, reading_of
+from reshard._formats.paddle.powers import Estimate, Pair, estimate_step
 from reshard._optimizer.slots import POWERS, torch_slot
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -19,7 +19,7 @@ _STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _SETTINGS = {"learning_rate": "lr", "adam_epsilon": "eps", "weight_decay": "weight_decay"}
 
 
-def paddle_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
+def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     arguments = _arguments(checkpoint, reader)
     settings = {_SETTINGS[key]: value for key, value in arguments.items() if key in _SETTINGS}
     betas = None
@@ -27,31 +27,31 @@ def paddle_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
         betas = arguments["adam_beta1"], arguments["adam_beta2"]
     step = _recorded_step(checkpoint, reader)
 
-    readings: dict[Pair, Reading] = {}
+    estimates: dict[Pair, Estimate] = {}
     counts: dict[str, int] = {}
     members: dict[Pair | None, list[str]] = {}
     for parameter, powers in _powers(checkpoint, reader).items():
-        if powers not in readings:
+        if powers not in estimates:
             is_valid = all(0 <= power < 1 for power in powers)
-            reading = reading_of(powers, betas, step) if is_valid else None
-            if reading is None:
+            estimate = estimate_step(powers, betas, step) if is_valid else None
+            if estimate is None:
                 raise ConversionError(
                     f"Paddle records no step, and the beta powers of {parameter} ({powers[0]:.7g} "
                     f"and {powers[1]:.7g}) fit no usual betas. Put a {_STATE} with the "
                     f'"global_step" in {checkpoint.folder}, or pass --state model.'
                 )
-            readings[powers], betas = reading, betas or reading.betas
-        counts[parameter] = readings[powers].step
-        members.setdefault(readings[powers].betas, []).append(parameter)
+            estimates[powers], betas = estimate, betas or estimate.betas
+        counts[parameter] = estimates[powers].step
+        members.setdefault(estimates[powers].betas, []).append(parameter)
     groups = tuple(
         Group({**settings, "betas": pair} if pair else settings, tuple(names))
         for pair, names in members.items()
     )
-    unsure = next((reading for reading in readings.values() if not reading.is_sure), None)
+    unsure = next((estimate for estimate in estimates.values() if not estimate.is_sure), None)
     return counted(counts, groups)._replace(doubts=_doubts(unsure, step, checkpoint))
 
 
-def _doubts(unsure: Reading | None, step: int | None, checkpoint: Checkpoint) -> tuple[str, ...]:
+def _doubts(unsure: Estimate | None, step: int | None, checkpoint: Checkpoint) -> tuple[str, ...]:
     if unsure is None:
         return ()
     betas = f" and the betas {unsure.betas}" if unsure.betas else ""
@@ -82,7 +82,7 @@ def _recorded_step(checkpoint: Checkpoint, reader: Reader) -> int | None:
 
 
 def _arguments(checkpoint: Checkpoint, reader: Reader) -> dict[str, float]:
-    """The numbers among the arguments of a PaddleFormers trainer. They are only hints."""
+    """Read the numbers among the arguments of a PaddleFormers trainer. They are only hints."""
     saved: Any = None
     if path := _beside(checkpoint, _ARGUMENTS):
         with suppress(CheckpointError):

@@ -1,6 +1,6 @@
 """Writing FlexCheckpoints and `.pdparams` files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from reshard._containers.numpy_pickles import arrays_file
@@ -37,12 +37,11 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if target.file is not None:
         if layout.ranks > 1:
             raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
-        return Written([_pdparams(target.file, placed, names, target)], checkpoint)
-    values = {
-        e.name: "a FlexCheckpoint holds only tensors"
-        for e in placed.entries.values()
-        if not e.is_tensor
-    }
+        tree = tree_of(placed.entries.values(), placed.nesting, target.reader)
+        file = arrays_file(target.file, _with_name_table(tree, names), commits=True)
+        return Written([remarked(file, target.remarks)], checkpoint)
+    others = (entry.name for entry in placed.entries.values() if not entry.is_tensor)
+    values = dict.fromkeys(others, "a FlexCheckpoint holds only tensors")
     checkpoint, placed = checkpoint.without(values), placed.without(values)
     if keeps:
         placed = placed.without(dict.fromkeys(_repeats_of_masters(placed), ""))
@@ -70,31 +69,21 @@ def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
     return [name for name in origin.only_masters if name in masters]
 
 
-def _pdparams(
-    name: str, checkpoint: Checkpoint, names: Mapping[str, str], target: Target
-) -> OutputFile:
-    tree = tree_of(checkpoint.entries.values(), checkpoint.nesting, target.reader)
-    return remarked(arrays_file(name, _with_name_table(tree, names), commits=True), target.remarks)
-
-
 def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Paddle wants the table to list every key, or to be absent."""
+    """Add the table of internal names if it lists every key. Paddle takes no partial one."""
     if arrays and all(key in names for key in arrays):
         return {**arrays, NAME_TABLE: {key: names[key] for key in arrays}}
     return arrays
 
 
 def _folder_files(
-    folder: str,
-    entries: Sequence[Entry],
-    nesting: Nesting,
-    layout: Layout,
-    names: Mapping[str, str],
+    folder: str, entries: list[Entry], nesting: Nesting, layout: Layout, names: Mapping[str, str]
 ) -> list[OutputFile]:
     places = {entry.name: nesting.place_of(entry) for entry in entries}
     holders: dict[str, dict[Box, list[str]]] = {entry.name: {} for entry in entries}
     outputs = []
-    for rank, share in enumerate((holdings if layout.stores_replicas else deal)(entries, layout)):
+    shares = holdings(entries, layout) if layout.stores_replicas else deal(entries, layout)
+    for rank, share in enumerate(shares):
         file, arrays = f"{rank}_0.distcp", {}
         for entry, box in share:
             if not box.volume and entry.tensor.box.volume:
@@ -108,14 +97,10 @@ def _folder_files(
             arrays[key] = Tensor(ops.crop(entry.tensor, box), name=entry.name)
             holders[entry.name].setdefault(box, []).append(file)
         outputs.append(arrays_file(files.join(folder, file), _with_name_table(arrays, names)))
-    described = [
-        Described(
-            *places[entry.name][:2],
-            entry.tensor.dtype,
-            entry.tensor.shape,
-            [Piece(box, None, held) for box, held in sorted(holders[entry.name].items())],
-        )
-        for entry in entries
-    ]
+    described = []
+    for entry in entries:
+        key, path, _ = places[entry.name]
+        pieces = [Piece(box, None, held) for box, held in sorted(holders[entry.name].items())]
+        described.append(Described(key, path, entry.tensor.dtype, entry.tensor.shape, pieces))
     index = OutputFile(files.join(folder, "0.metadata"), index_bytes(described), commits=True)
     return [*outputs, index]

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Kind, Tree
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node, Slice
 from reshard._formats.common.keys import unwrapped
@@ -14,20 +15,12 @@ from reshard._formats.common.rank_files import look_alike
 from reshard._storage.reader import Reader
 
 
-def with_named_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
-    lists = {
-        e.name: e.content.root
-        for key, e in group_entries(checkpoint).items()
-        if key.endswith(".params") and isinstance(e.content, Tree)
-    }
+def name_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
+    lists = _position_lists(checkpoint)
     groups = member_lists([{"params": members} for members in lists.values()])
     if not groups or checkpoint.source.problems:
         return checkpoint
-    shapes: dict[int, Shape] = {}
-    for entry in checkpoint.of_kind(Kind.OPTIMIZER):
-        if entry.is_tensor and entry.slot != "step" and (entry.parameter or "").isdecimal():
-            at = int(entry.parameter or 0)
-            shapes[at] = max(entry.tensor.shape, shapes.get(at, ()), key=prod)
+    shapes = _shapes_by_position(checkpoint)
     buffers = checkpoint.model.buffers or ()
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.name not in buffers]
     first_pieces = {w.tensor: _stored(w.shards[0].data) for w in weights if w.shards}
@@ -45,22 +38,41 @@ def with_named_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
             f"{WEIGHTS_ALONE}"
         )
         return checkpoint.with_source(why_unnamed=reason)
-    entries = []
-    for entry in checkpoint.entries.values():
-        if entry.name in lists:
-            entry = entry._replace(
-                content=Tree([names.get(at, f"#{at}") for at in lists[entry.name]])
-            )
-        elif entry.kind is Kind.OPTIMIZER and (entry.parameter or "").isdecimal():
-            entry = entry.following(
-                names.get(int(entry.parameter or 0), entry.parameter or ""), entry.content
-            )
-        entries.append(entry)
-    return checkpoint.with_entries(entries)
+    return checkpoint.with_entries(_rename(e, lists, names) for e in checkpoint.entries.values())
+
+
+def _position_lists(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the `params` of each group, by the name of its entry."""
+    return {
+        e.name: e.content.root
+        for key, e in group_entries(checkpoint).items()
+        if key.endswith(".params") and isinstance(e.content, Tree)
+    }
+
+
+def _position(entry: Entry) -> int | None:
+    owner = entry.parameter or ""
+    return int(owner) if entry.kind is Kind.OPTIMIZER and owner.isdecimal() else None
+
+
+def _shapes_by_position(checkpoint: Checkpoint) -> dict[int, Shape]:
+    shapes: dict[int, Shape] = {}
+    for entry in checkpoint.tensors():
+        if (at := _position(entry)) is not None and entry.slot != "step":
+            shapes[at] = max(entry.tensor.shape, shapes.get(at, ()), key=prod)
+    return shapes
+
+
+def _rename(entry: Entry, lists: Mapping[str, list[int]], names: Mapping[int, str]) -> Entry:
+    if entry.name in lists:
+        return entry._replace(content=Tree([names.get(at, f"#{at}") for at in lists[entry.name]]))
+    if (at := _position(entry)) is not None and at in names:
+        return entry.following(names[at], entry.content)
+    return entry
 
 
 def _recorded_names(checkpoint: Checkpoint, lists: Mapping[str, list[int]]) -> dict[int, str]:
-    """An optimizer that was given named parameters saves their names too."""
+    """Return the names that an optimizer saves if it was given named parameters."""
     found: dict[int, str] = {}
     for key, positions in lists.items():
         entry = checkpoint.entries.get(key.removesuffix("params") + "param_names")

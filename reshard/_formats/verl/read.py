@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box, Shape
-from reshard._core.checkpoint import Checkpoint, KeyPath, Kind, Place, Tree, dotted
+from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Place, Tree, dotted
 from reshard._core.dtypes import DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
@@ -19,7 +19,7 @@ from reshard._formats.common.scalars import plain
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
-from reshard._formats.verl.naming import with_named_state
+from reshard._formats.verl.naming import name_state
 from reshard._formats.verl.wrapped import kind_of, mesh_shape, unwrap
 from reshard._storage.reader import Reader
 
@@ -39,16 +39,20 @@ class Origin:
 
     any_spec: Record | None = None
     dtensors: dict[KeyPath, Sequence[str]] = field(default_factory=dict)
-    """The paths of each one's files, by rank."""
+    """The paths of each DTensor's files, by rank."""
     sharded_tensors: set[KeyPath] = field(default_factory=set)
     by_rank: dict[KeyPath, list[Any]] = field(default_factory=dict)
     """The values of the extra state, which has each rank's RNG."""
     weights: Sequence[str] = ()
-    """Their names, sorted."""
+    """The names of the weights, sorted."""
+
+    @property
+    def wrapped(self) -> set[KeyPath]:
+        return self.dtensors.keys() | self.sharded_tensors
 
 
 def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
-    """Of the DTensors in one rank's model file, by their paths within it."""
+    """Read the specs of the DTensors in one rank's model file, by their paths within it."""
     items = _items_of(load_torch(reader.open(path)), path)
     values = ((item.place.path or (), _value(item)) for item in items)
     return {key: unwrap(value).spec for key, value in values if kind_of(value)}
@@ -57,70 +61,63 @@ def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
 def detect(source: Source) -> bool:
     if source.file is not None or source.layout_file is not None:
         return False
-    return source.names(f"{MODEL_FILES}|{STATE_FILES}") or any(
-        len(names) > 1 for names in _other_series(source).values()
-    )
+    is_verl = source.names(f"{MODEL_FILES}|{STATE_FILES}")
+    return is_verl or any(len(names) > 1 for names in _other_series(source).values())
 
 
 def read(source: Source) -> Checkpoint:
     source_files, origin = SourceFiles(source), Origin()
     series = _verl_series(source) or _plain_series(source)
-    items = [
-        item
-        for root, names in series
-        for item in _Series(source_files, origin, root, names).items()
-    ]
-    entries, nesting = classify(items)
+    items: list[Item] = []
+    for root, names in series:
+        items += _Series(source_files, origin, root, names).items()
     ranks = len(series[0][1])
-    wrapped = origin.dtensors.keys() | origin.sharded_tensors
-    weights = [entry for entry in entries if entry.kind is Kind.WEIGHT and entry.place]
-    origin.weights = sorted(weight.name for weight in weights)
     layout = _layout(origin, ranks)
     checkpoint = source_files.checkpoint(
-        entries, nesting, ranks=ranks, layout=layout, native=origin
+        *classify(items), ranks=ranks, layout=layout, native=origin
     )
-    if wrapped:
-        buffers = {w.name for w in weights if w.place and w.place.path not in wrapped}
-        checkpoint = checkpoint.with_model(buffers=buffers)
-    if (
-        ranks > 1
-        and not wrapped
-        and not checkpoint.source.problems
-        and not _is_uncut(checkpoint, source)
-    ):
+    paths = {w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place}
+    origin.weights = sorted(paths)
+    if wrapped := origin.wrapped:
+        checkpoint = checkpoint.with_model(buffers={n for n in paths if paths[n] not in wrapped})
+        if _has_flat_state(checkpoint, wrapped):
+            return _mark_state_unreadable(checkpoint)
+    elif ranks > 1 and not checkpoint.source.problems and not _is_uncut(checkpoint, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
         )
-    is_flat = wrapped and any(
-        entry.is_tensor
-        and entry.tensor.box.volume > 1
-        and entry.place
-        and entry.place.path not in wrapped
-        for entry in checkpoint.of_kind(Kind.OPTIMIZER)
-    )
-    if not is_flat:
-        return with_named_state(checkpoint, source.reader)
+    return name_state(checkpoint, source.reader)
+
+
+def _state_tensors(checkpoint: Checkpoint) -> list[Entry]:
+    return [entry for entry in checkpoint.of_kind(Kind.OPTIMIZER) if entry.is_tensor]
+
+
+def _has_flat_state(checkpoint: Checkpoint, wrapped: set[KeyPath]) -> bool:
+    states = (entry for entry in _state_tensors(checkpoint) if entry.tensor.box.volume > 1)
+    return any(entry.place and entry.place.path not in wrapped for entry in states)
+
+
+def _mark_state_unreadable(checkpoint: Checkpoint) -> Checkpoint:
     reason = (
-        f"The optimizer state in {source.folder} is FSDP1's: pieces of flat parameters, with "
+        f"The optimizer state in {checkpoint.folder} is FSDP1's: pieces of flat parameters, with "
         f"neither names nor shapes. {WEIGHTS_ALONE}"
     )
-    lost = (
-        e._replace(content=Damaged(e.tensor.dtype, e.tensor.shape, reason), shards=())
-        if e.kind is Kind.OPTIMIZER and e.is_tensor
-        else e
-        for e in entries
-    )
-    return checkpoint.with_entries(lost).with_source(why_unnamed=reason)
+    lost = [
+        entry._replace(content=Damaged(entry.tensor.dtype, entry.tensor.shape, reason), shards=())
+        for entry in _state_tensors(checkpoint)
+    ]
+    entries = [*checkpoint.entries.values(), *lost]
+    return checkpoint.with_entries(entries).with_source(why_unnamed=reason)
 
 
 def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
-    """FSDP cuts no buffer, so a model of nothing else is whole on each rank."""
-    states = (entry for entry in checkpoint.of_kind(Kind.OPTIMIZER) if entry.is_tensor)
+    """Whether each rank has the whole model. FSDP cuts no buffer, and it may have only those."""
     return (
         SETTINGS in source.listing
         and source.names(MODEL_FILES)
-        and not any(entry.tensor.shape for entry in states)
+        and not any(entry.tensor.shape for entry in _state_tensors(checkpoint))
         and all(
             len(weight.shards) == checkpoint.source.ranks
             and all(look_alike(weight.shards[0].data, s.data, source.reader) for s in weight.shards)
@@ -158,10 +155,9 @@ def _verl_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
 
 def _other_series(source: Source) -> dict[tuple[str, str], dict[int, str]]:
     series: dict[tuple[str, str], dict[int, str]] = {}
-    for found in filter(
-        None, (re.fullmatch(_OTHER_FILES, n) for n in source.matching(_OTHER_FILES))
-    ):
-        series.setdefault((found[1], found[3]), {})[int(found[2])] = found[0]
+    for name in source.matching(_OTHER_FILES):
+        if found := re.fullmatch(_OTHER_FILES, name):
+            series.setdefault((found[1], found[3]), {})[int(found[2])] = name
     return series
 
 
@@ -175,15 +171,15 @@ def _plain_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
             f"{source.folder} must hold one model's rank files, but has {firsts}."
         )
     ranks = 1 + max(rank for names in series.values() for rank in names)
+    roots: list[KeyPath] = [("model",), ("optimizer",)] if optimizers else [()]
     return [
         (root, [series[key].get(rank, f"{key[0]}{rank}{key[1]}") for rank in range(ranks)])
-        for root, keys in ((("model",) * bool(optimizers), models), (("optimizer",), optimizers))
-        for key in keys
+        for root, key in zip(roots, models + optimizers, strict=True)
     ]
 
 
 class _Part(NamedTuple):
-    """What one rank holds of a DTensor or ShardedTensor."""
+    """What one rank holds of a DTensor or ShardedTensor, without the spec."""
 
     dtype: DType
     shape: Shape
@@ -194,49 +190,42 @@ class _Part(NamedTuple):
 class _Series:
     """The files of all ranks that hold one state dict."""
 
-    def __init__(
-        self, source_files: SourceFiles, origin: Origin, root: KeyPath, names: Sequence[str]
-    ) -> None:
-        self._source_files, self._origin, self._root, self._names = (
-            source_files,
-            origin,
-            root,
-            names,
-        )
-        self._paths = [source_files.source.path(name) for name in names]
+    def __init__(self, files: SourceFiles, origin: Origin, root: KeyPath, names: list[str]) -> None:
+        self._files, self._origin, self._root, self._names = files, origin, root, names
+        self._paths = [files.source.path(name) for name in names]
+        self._is_whole = True
 
     def items(self) -> Iterator[Item]:
         by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
-        readable = []
         for rank, name in enumerate(self._names):
-            saved = self._source_files.parsed_once(name, load_torch)
+            saved = self._files.parsed_once(name, load_torch)
             if saved is None:
+                self._is_whole = False
                 continue
-            readable.append(rank)
             for item in _items_of(saved, name):
                 path = (*self._root, *(item.place.path or ()))
                 is_wrapped = kind_of(_value(item)) is not None
                 by_path.setdefault(path, {})[rank] = self._part(item, rank) if is_wrapped else item
-        self._is_whole = len(readable) == len(self._names)
         self._compare_steps(by_path)
         for path, held in by_path.items():
-            yield self._joined(Place(dotted(path), path), held)
+            yield self._join(Place(dotted(path), path), held)
 
     def _compare_steps(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
         counters = (held for path, held in by_path.items() if path[-1] in ("step", "last_epoch"))
         steps = {
-            rank: plain(_value(item), self._source_files.source.reader)
+            rank: plain(_value(item), self._files.source.reader)
             for rank, item in next(counters, {}).items()
             if isinstance(item, Item)
         }
         numbers = {rank: step for rank, step in steps.items() if type(step) in (int, float)}
+        first = min(numbers, default=0)
         for rank, step in numbers.items():
-            if step != numbers[first := min(numbers)]:
-                self._source_files.mixed_saves(
+            if step != numbers[first]:
+                self._files.mixed_saves(
                     self._names[rank], f"{step:g}", self._names[first], f"{numbers[first]:g}"
                 )
 
-    def _joined(self, place: Place, held: Mapping[int, Item | _Part]) -> Item:
+    def _join(self, place: Place, held: Mapping[int, Item | _Part]) -> Item:
         parts = {rank: part for rank, part in held.items() if isinstance(part, _Part)}
         items = {rank: item for rank, item in held.items() if isinstance(item, Item)}
         if parts and items:
@@ -258,7 +247,7 @@ class _Series:
                 for shard in item.shards
             ]
             dtype, shape = first.content.dtype, first.content.shape
-            return Item(place, self._source_files.tensor(place.key, dtype, shape, shards), shards)
+            return Item(place, self._files.tensor(place.key, dtype, shape, shards), shards)
         return first._replace(place=place)
 
     def _from_parts(self, place: Place, parts: Mapping[int, _Part]) -> Item:
@@ -271,27 +260,27 @@ class _Series:
         shards, seen = [], set[Box]()
         for rank, part in parts.items():
             if part.shape != shape:
-                self._source_files.damage(
+                self._files.damage(
                     self._names[rank],
                     f"{self._paths[rank]} has other shapes than the first rank's file. They come "
                     "from different saves.",
                     place.key,
                 )
-            for box, data in part.pieces if part.shape == shape else ():
+                continue
+            for box, data in part.pieces:
                 if box.volume:
                     shards.append(Shard(box, self._names[rank], rank, data, None, box in seen))
                     seen.add(box)
         if not self._is_whole and sum(box.volume for box in seen) < Box.whole(shape).volume:
-            return Item(place, self._source_files.cost(place.key, dtype, shape), shards)
-        return Item(place, self._source_files.tensor(place.key, dtype, shape, shards), shards)
+            return Item(place, self._files.cost(place.key, dtype, shape), shards)
+        return Item(place, self._files.tensor(place.key, dtype, shape, shards), shards)
 
     def _part(self, item: Item, rank: int) -> _Part:
         try:
             dtype, shape, pieces, spec = unwrap(_value(item))
         except (AttributeError, LookupError, TypeError, ValueError) as cause:
-            raise CheckpointError(
-                f"{self._paths[rank]}: cannot read {item.place.key}: {cause}."
-            ) from cause
+            path = self._paths[rank]
+            raise CheckpointError(f"{path}: cannot read {item.place.key}: {cause}.") from cause
         self._origin.any_spec = self._origin.any_spec or spec
         return _Part(dtype, shape, pieces, spec is not None)
 

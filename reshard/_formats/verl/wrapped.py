@@ -1,7 +1,7 @@
 """A pickled DTensor or ShardedTensor: which part of the whole one rank's file holds."""
 
-import itertools
 from collections.abc import Sequence
+from itertools import accumulate, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,22 +21,19 @@ class Wrapped(NamedTuple):
     shape: Shape
     pieces: Sequence[tuple[Box, Node]]
     spec: Record | None
-    """A DTensor's."""
+    """The DTensorSpec. A ShardedTensor has none."""
 
 
 def kind_of(value: Any) -> str | None:
-    if (
-        isinstance(value, Record)
-        and value.origin.name.startswith("_rebuild_from_type")
-        and len(value.args) == 4
-    ):
-        name = getattr(global_of(value.args[1]), "name", None)
-        return name if name in ("DTensor", "ShardedTensor") else None
-    return None
+    is_subclass = isinstance(value, Record) and value.origin.name.startswith("_rebuild_from_type")
+    if not is_subclass or len(value.args) != 4:
+        return None
+    name = getattr(global_of(value.args[1]), "name", None)
+    return name if name in ("DTensor", "ShardedTensor") else None
 
 
 def unwrap(value: Record) -> Wrapped:
-    """Raises ValueError, TypeError, LookupError or AttributeError for one that it cannot read."""
+    """Find a rank's pieces, or raise ValueError, TypeError, LookupError or AttributeError."""
     _, _, arguments, state = value.args
     dtype, shape = dtype_named(arguments[1]), checked_shape(arguments[2])
     if kind_of(value) == "ShardedTensor":
@@ -48,11 +45,9 @@ def unwrap(value: Record) -> Wrapped:
         raise ValueError(f"its placements give the shape {list(expected)}, not {list(local.shape)}")
     if prod(map(len, runs)) > _MOST_PIECES:
         raise ValueError("its placements cut it into too many pieces")
-    placed = [
-        list(zip(own, itertools.accumulate(map(len, own), initial=0), strict=False)) for own in runs
-    ]
+    placed = [list(zip(own, accumulate(map(len, own), initial=0), strict=False)) for own in runs]
     pieces = []
-    for corner in itertools.product(*placed):
+    for corner in product(*placed):
         sizes = tuple(len(run) for run, _ in corner)
         inside = Box(tuple(start for _, start in corner), sizes)
         pieces.append((Box(tuple(run.start for run, _ in corner), sizes), ops.crop(local, inside)))
@@ -60,14 +55,13 @@ def unwrap(value: Record) -> Wrapped:
 
 
 def held_runs(spec: Record, shape: Shape) -> list[list[range]]:
-    """For each axis, the runs that the rank of this DTensorSpec holds."""
+    """Return, for each axis, the runs that the rank of this DTensorSpec holds."""
     mesh = spec.fields["mesh"].fields
     if mesh["_coordinate_on_dim"] is None:
         return [[] for _ in shape]
     position, cuts = checked_shape(mesh["_coordinate_on_dim"]), []
-    for placement, parts, at in zip(
-        spec.fields["placements"], mesh_shape(mesh), position, strict=True
-    ):
+    placements = spec.fields["placements"]
+    for placement, parts, at in zip(placements, mesh_shape(mesh), position, strict=True):
         kind, fields = placement.origin.name, placement.fields
         if kind in ("Shard", "_StridedShard"):
             factor = fields.get("split_factor", fields.get("_split_factor", 1))
@@ -76,21 +70,15 @@ def held_runs(spec: Record, shape: Shape) -> list[list[range]]:
             cuts.append(Cut(range(len(shape))[fields["dim"]], parts, at, factor))
         elif kind != "Replicate":
             raise ValueError(f"its placement is {kind}, so no rank holds a slice of it")
-    return [
-        held_ranges(size, [c for c in cuts if c.axis == axis]) for axis, size in enumerate(shape)
-    ]
+    return [held_ranges(size, [c for c in cuts if c.axis == at]) for at, size in enumerate(shape)]
 
 
 def mesh_shape(mesh: dict[str, Any]) -> Shape:
     if isinstance(mesh.get("mesh"), Tensor):
         return checked_shape(mesh["mesh"].node.shape)
     layout = mesh["_layout"].fields
-    axes = (
-        [axis.fields["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
-    )
-    return checked_shape(
-        [axis if type(axis) is int else prod(checked_shape(axis)) for axis in axes]
-    )
+    axes = [a.fields["shape"] for a in layout["axes"]] if "axes" in layout else layout["shape"]
+    return checked_shape([a if type(a) is int else prod(checked_shape(a)) for a in axes])
 
 
 def _local_shard(shard: dict[str, Any]) -> tuple[Box, Node]:

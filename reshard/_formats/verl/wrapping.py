@@ -14,9 +14,12 @@ from reshard._core.graph import Node, View
 from reshard._core.spans import Span
 from reshard._formats.verl.wrapped import held_runs
 
-_DISTRIBUTED = "torch.distributed"
-_SPECS = f"{_DISTRIBUTED}.tensor._dtensor_spec"
-_SHARDED = f"{_DISTRIBUTED}._shard.sharded_tensor"
+_SPECS = "torch.distributed.tensor._dtensor_spec"
+_SHARDED = "torch.distributed._shard.sharded_tensor"
+_SHARD = Global("torch.distributed.tensor.placement_types", "Shard")
+_DEVICE = Global("torch.distributed.remote_device", "_remote_device")
+_CHUNKS = Global("torch.distributed._shard.sharding_spec.chunk_sharding_spec", "ChunkShardingSpec")
+_LAYOUTS = "torch.distributed._mesh_layout"
 _FEW = 64
 _CPU = stand_in("torch", "device")("cpu")
 _STRIDED = stand_in("torch.serialization", "_get_layout")("torch.strided")
@@ -39,7 +42,7 @@ class RowMesh(NamedTuple):
 
 
 def _usual_device() -> str:
-    """torch loads a DTensor only into one on the same kind of device, so go by its build."""
+    """Guess the device by torch's build: it loads a DTensor only into one on the same kind."""
     try:
         return "cpu" if metadata.version("torch").endswith("+cpu") else "cuda"
     except metadata.PackageNotFoundError:
@@ -47,22 +50,18 @@ def _usual_device() -> str:
 
 
 def row_spec(rank: int, mesh: RowMesh, model: Record | None) -> Record:
-    """Axis 0 over all ranks, in the form of torch 2.13 or of the release that pickled `model`."""
-    shard = new(Global(f"{_DISTRIBUTED}.tensor.placement_types", "Shard"), {"dim": 0})
+    """Cut axis 0 over all ranks, in the form of torch 2.13 or the one that pickled `model`."""
+    shard = model.fields["placements"][0].origin if model else _SHARD
     order = _named_tuple(Global(_SPECS, "ShardOrderEntry"), 0, (0,))
     fields = {
         "mesh": _mesh(rank, mesh, model.fields["mesh"] if model else None),
-        "placements": (shard,),
+        "placements": (new(Global(shard.module, "Shard"), {"dim": 0}),),
         "tensor_meta": None,
         "shard_order": (order,),
         "use_strided_shard_as_shard_order": False,
         "_hash": None,
     }
-    if model is None:
-        return new(Global(_SPECS, "DTensorSpec"), fields)
-    own = model.fields["placements"][0].origin
-    fields["placements"] = (new(Global(own.module, "Shard"), {"dim": 0}),)
-    return new(model.origin, {key: fields.get(key, value) for key, value in model.fields.items()})
+    return _refill(model, fields) if model else new(Global(_SPECS, "DTensorSpec"), fields)
 
 
 def dtensor(entry: Entry, spec: Record) -> Record:
@@ -73,30 +72,20 @@ def dtensor(entry: Entry, spec: Record) -> Record:
     meta = _named_tuple(Global(spec.origin.module, "TensorMeta"), *about)
     own = new(spec.origin, {**spec.fields, "tensor_meta": meta, "_hash": None})
     is_old = "._tensor." in spec.origin.module
-    kind = Global(f"{_DISTRIBUTED}._tensor.api" if is_old else f"{_DISTRIBUTED}.tensor", "DTensor")
-    return _subclass(
-        kind, whole, (None, {"_local_tensor": Tensor(local, name=entry.name), "_spec": own})
-    )
+    module = "torch.distributed._tensor.api" if is_old else "torch.distributed.tensor"
+    slots = {"_local_tensor": Tensor(local, name=entry.name), "_spec": own}
+    return _subclass(Global(module, "DTensor"), whole, (None, slots))
 
 
 def sharded_tensor(entry: Entry, rank: int, ranks: int) -> Record:
     whole = entry.tensor
-    devices = [
-        new(
-            Global(f"{_DISTRIBUTED}.remote_device", "_remote_device"),
-            {"_worker_name": None, "_rank": n, "_device": _CPU},
-        )
-        for n in range(ranks)
-    ]
     boxes = [box for box in whole.box.split(0, ranks) if box.shape[0]]
-    places = [_shard_place(box, device) for box, device in zip(boxes, devices, strict=False)]
-    local = [
-        new(
-            Global(f"{_SHARDED}.shard", "Shard"),
-            (None, {"tensor": Tensor(ops.crop(whole, box), name=entry.name), "metadata": place}),
-        )
-        for box, place in list(zip(boxes, places, strict=True))[rank : rank + 1]
-    ]
+    devices = [_device(number) for number in range(len(boxes))]
+    places, local = list(map(_shard_place, boxes, devices)), []
+    if rank < len(boxes):
+        tensor = Tensor(ops.crop(whole, boxes[rank]), name=entry.name)
+        slots = {"tensor": tensor, "metadata": places[rank]}
+        local.append(new(Global(f"{_SHARDED}.shard", "Shard"), (None, slots)))
     contiguous = stand_in(f"{_SHARDED}.metadata", "MEM_FORMAT_ENCODING")(0)
     properties = stand_in("torch", whole.dtype.name), _STRIDED, False, contiguous, False
     about = {
@@ -110,40 +99,34 @@ def sharded_tensor(entry: Entry, rank: int, ranks: int) -> Record:
         "local_world_size": ranks,
         "global_world_size": ranks,
     }
-    chunks = Global(f"{_DISTRIBUTED}._shard.sharding_spec.chunk_sharding_spec", "ChunkShardingSpec")
     state = (
         local,
         new(Global(f"{_SHARDED}.metadata", "ShardedTensorMetadata"), about),
         new(Global(f"{_SHARDED}.api", "ShardedTensor.ProcessGroupState"), group),
-        new(chunks, {"dim": 0, "placements": devices[: len(boxes)]}),
+        new(_CHUNKS, {"dim": 0, "placements": devices}),
         False,
     )
     return _subclass(Global(f"{_SHARDED}.api", "ShardedTensor"), whole, state)
 
 
+def _device(rank: int) -> Record:
+    return new(_DEVICE, {"_worker_name": None, "_rank": rank, "_device": _CPU})
+
+
 def _shard_place(box: Box, device: Record) -> Record:
-    fields = {
-        "shard_offsets": list(box.offset),
-        "shard_sizes": list(box.shape),
-        "placement": device,
-    }
-    return new(Global(f"{_DISTRIBUTED}._shard.metadata", "ShardMetadata"), (None, fields))
+    slots = {"shard_offsets": list(box.offset), "shard_sizes": list(box.shape), "placement": device}
+    return new(Global("torch.distributed._shard.metadata", "ShardMetadata"), (None, slots))
 
 
 def _mesh(rank: int, mesh: RowMesh, model: Record | None) -> Record:
-    """The default process group, named 0, serves a mesh of all ranks."""
+    """Make a mesh of all ranks, which the default process group, named 0, serves."""
     old = model.fields if model else {}
     ranks, device, numbers, listed = mesh
     extent = {"shape": (ranks,), "stride": (1,)}
-    axis = new(
-        Global(f"{_DISTRIBUTED}._mesh_layout", "_FlatLayout"),
-        extent if ranks > 1 else {"shape": (), "stride": ()},
-    )
+    no_extent = {"shape": (), "stride": ()}
+    axis = new(Global(_LAYOUTS, "_FlatLayout"), extent if ranks > 1 else no_extent)
     is_flat = isinstance(old.get("_layout"), Record) and "axes" not in old["_layout"].fields
-    layout = new(
-        Global(f"{_DISTRIBUTED}._mesh_layout", "_MeshLayout"),
-        extent if is_flat else {"axes": (axis,)},
-    )
+    layout = new(Global(_LAYOUTS, "_MeshLayout"), extent if is_flat else {"axes": (axis,)})
     names = old.get("_mesh_dim_names", old.get("mesh_dim_names", ("fsdp",)))
     names = names if names is None or len(names) == 1 else ("fsdp",)
     fields: dict[str, Any] = {
@@ -161,16 +144,17 @@ def _mesh(rank: int, mesh: RowMesh, model: Record | None) -> Record:
         "_hash": None,
     }
     if model is None:
-        return new(Global(f"{_DISTRIBUTED}.device_mesh", "DeviceMesh"), fields)
-    fields |= {
-        "mesh": numbers,
-        "mesh_dim_names": names,
-        "_flatten_mesh_list": listed,
-        "_parent_mesh": None,
-    }
+        return new(Global("torch.distributed.device_mesh", "DeviceMesh"), fields)
+    # Older releases of torch have these names.
+    fields.update(mesh=numbers, mesh_dim_names=names, _flatten_mesh_list=listed, _parent_mesh=None)
     if "_dim_group_infos" in old:
         fields["_dim_group_infos"] = [("ptd:0", list(range(ranks)), "0")]
-    return new(model.origin, {key: fields.get(key, value) for key, value in old.items()})
+    return _refill(model, fields)
+
+
+def _refill(model: Record, fields: dict[str, Any]) -> Record:
+    """Copy `model`, with our value for each of its fields that we know."""
+    return new(model.origin, {key: fields.get(key, value) for key, value in model.fields.items()})
 
 
 def _named_tuple(origin: Global, *values: Any) -> Record:
@@ -180,15 +164,7 @@ def _named_tuple(origin: Global, *values: Any) -> Record:
 
 def _subclass(origin: Global, whole: Node, state: Any) -> Record:
     kind, dtype = stand_in(*origin), stand_in("torch", whole.dtype.name)
-    arguments = (
-        kind,
-        dtype,
-        tuple(whole.shape),
-        row_major_strides(whole.shape),
-        0,
-        _STRIDED,
-        _CPU,
-        False,
-    )
+    shape = tuple(whole.shape)
+    arguments = kind, dtype, shape, row_major_strides(shape), 0, _STRIDED, _CPU, False
     wrapper = stand_in("torch._utils", "_rebuild_wrapper_subclass")
     return stand_in("torch._tensor", "_rebuild_from_type_v2")(wrapper, kind, arguments, state)

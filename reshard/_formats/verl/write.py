@@ -1,6 +1,6 @@
 """Writing verl's rank files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
@@ -35,11 +35,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if writer.ranks > _MOST_RANKS:
         raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
     outputs = [file for rank in reversed(range(writer.ranks)) for file in writer.files(rank)]
-    model = target.like or checkpoint
-    settings = {"FSDP_version": writer.fsdp_version(model), "world_size": writer.ranks}
-    if writer.doubt:
-        checkpoint = checkpoint.warn(writer.doubt)
-    if model.native(Origin) is None:
+    settings = {"FSDP_version": writer.fsdp_version(), "world_size": writer.ranks}
+    checkpoint = checkpoint.warn(*writer.doubts)
+    if not writer.follows_verl:
         checkpoint = checkpoint.note(
             f"The DTensors are on a {writer.mesh.device} mesh named fsdp, in the form of torch "
             "2.13. --like takes these from a checkpoint of the run that is to load them"
@@ -50,40 +48,27 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 class _Writer:
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self._target, self.ranks = target, target.layout.ranks
-        model = target.like or checkpoint
+        self._model = model = target.like or checkpoint
+        self.follows_verl = model.native(Origin) is not None
         self._origin = model.native(Origin) or Origin()
         self._own = checkpoint.native(Origin) or Origin()
         self._keeps_meshes = target.mesh is None or self.ranks == model.source.ranks == 1
-        self._is_plain = (
-            model.native(Origin) is not None
-            and self.ranks == 1
-            and not (self._origin.dtensors or self._origin.sharded_tensors)
-        )
+        self._is_plain = self.follows_verl and self.ranks == 1 and not self._origin.wrapped
         self.mesh = RowMesh.of(self.ranks)
         self._buffers = buffer_names(model)
-        self._paths = {
-            w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place and w.shards
-        }
-        self._keys = {
-            name: str(path[-1])
-            for name, path in self._paths.items()
-            if path and model.native(Origin) is not None
-        }
+        weights = checkpoint.of_kind(Kind.WEIGHT)
+        self._paths = {w.name: w.place.path for w in weights if w.place and w.shards}
         self._checkpoint = under_trainer_containers(checkpoint)
-        self._groups, self.doubt = _groups(checkpoint, target)
-        settings = param_groups.group_entries(checkpoint)
+        self._groups, self.doubts = _number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
-        self._settings = {entry.name for entry in settings.values()}
+        self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
 
     def files(self, rank: int) -> Iterator[OutputFile]:
         self._rank, self._made = rank, dict[Node, Any]()
         self._rows = row_spec(rank, self.mesh, self._origin.any_spec)
         self._specs: dict[KeyPath, Record | None] | None = None
         checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
-        model = Ordered(
-            (self._keys.get(w.name, w.name), self._local(w))
-            for w in checkpoint.of_kind(Kind.WEIGHT)
-        )
+        model = Ordered((self._key(w), self._local(w)) for w in checkpoint.of_kind(Kind.WEIGHT))
         extra = []
         for entry in checkpoint.of_kind(Kind.OTHER):
             path = checkpoint.nesting.place_of(entry).path or (entry.name,)
@@ -97,15 +82,18 @@ class _Writer:
             yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
         yield remarked(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
 
-    def fsdp_version(self, model: Checkpoint) -> int:
-        path = files.join(model.folder, SETTINGS)
-        if model.native(Origin) is not None and files.file_size(path):
+    def fsdp_version(self) -> int:
+        path = files.join(self._model.folder, SETTINGS)
+        if self.follows_verl and files.file_size(path):
             return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
         return 1 if self._origin.sharded_tensors else 2
 
+    def _key(self, weight: Entry) -> str:
+        path = self._paths.get(weight.name)
+        return str(path[-1]) if path and self.follows_verl else weight.name
+
     def _extra_value(self, entry: Entry, path: KeyPath) -> Any:
-        """A new rank takes the RNG state of an old one."""
-        if values := self._own.by_rank.get(path):
+        if values := self._own.by_rank.get(path):  # A new rank takes the RNG state of an old one.
             return values[self._rank % len(values)]
         return value_of(entry, self._target.reader)
 
@@ -116,10 +104,9 @@ class _Writer:
         state, saved, position = dict[int, Any](), [], 0
         for settings, parameters in self._groups:
             members = list(parameters or ())
-            numbers = range(position, position := position + len(members))
-            state |= {
-                n: slots[name] for n, name in zip(numbers, members, strict=True) if name in slots
-            }
+            numbers = dict(enumerate(members, position))
+            position += len(members)
+            state |= {number: slots[name] for number, name in numbers.items() if name in slots}
             named = {"param_names": members} if self._names_members else {}
             saved.append({**settings, "params": list(numbers), **named})
         return {"state": state, "param_groups": saved}
@@ -127,22 +114,15 @@ class _Writer:
     def _local(self, entry: Entry) -> Any:
         name = entry.parameter or entry.name
         weight = self._checkpoint.entries.get(name, entry)
-        if (
-            not entry.is_tensor
-            or entry.slot == STEP
-            or self._is_plain
-            or name in self._buffers
-            or not entry.tensor.shape
-        ):
+        is_whole = entry.slot == STEP or self._is_plain or name in self._buffers
+        if is_whole or not entry.is_tensor or not entry.tensor.shape:
             return value_of(entry, self._target.reader)
         if entry.tensor not in self._made:
             if self._origin.sharded_tensors:
                 self._made[entry.tensor] = sharded_tensor(entry, self._rank, self.ranks)
             else:
-                is_alike = weight.tensor.shape == entry.tensor.shape
-                self._made[entry.tensor] = dtensor(
-                    entry, (is_alike and self._kept_spec(name)) or self._rows
-                )
+                spec = self._kept_spec(name) if weight.tensor.shape == entry.tensor.shape else None
+                self._made[entry.tensor] = dtensor(entry, spec or self._rows)
         return self._made[entry.tensor]
 
     def _kept_spec(self, name: str) -> Record | None:
@@ -163,30 +143,35 @@ def _is_as_read(checkpoint: Checkpoint) -> bool:
     return origin is not None and not checkpoint.log.origins and sorted(weights) == origin.weights
 
 
-def _groups(checkpoint: Checkpoint, target: Target) -> tuple[list[Group], str | None]:
-    """In the order in which the loader numbers the parameters, and any doubt about that."""
+def _number_groups(checkpoint: Checkpoint, target: Target) -> tuple[Sequence[Group], list[str]]:
+    """Return the groups in the order in which the loader numbers them, and any doubt about it."""
     if not checkpoint.of_kind(Kind.OPTIMIZER):
-        return [], None
+        return [], []
     saved = param_groups.read_groups(checkpoint, target.reader)
     found = groups.group_the_rest(OptimizerInfo(None, saved), checkpoint).groups
     own = format_of(checkpoint)
-    if target.like is not None or (
-        own.framework is target.format.framework and own.holds_optimizer
-    ):
-        return list(found), None
+    has_torch_groups = own.framework is target.format.framework and own.holds_optimizer
+    if target.like is not None or has_torch_groups:
+        return found, []
     order = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
     is_sure = own.framework.keeps_parameter_order
-    if not is_sure and (model := model_of(checkpoint.config)):
-        reading = match_weights(checkpoint, model)
-        order, is_sure = (in_registered_order(reading), True) if reading else (order, False)
+    model = None if is_sure else model_of(checkpoint.config)
+    if model and (weights := match_weights(checkpoint, model)):
+        order, is_sure = in_registered_order(weights), True
+    merged = groups.sort_members(OptimizerInfo(None, _merge_alike(found)), order).groups
+    if is_sure and len(merged) == 1:
+        return merged, []
+    how = f"in {len(merged)} groups" if len(merged) > 1 else "in the source's order"
+    return merged, [
+        f"The optimizer's state is numbered {how}, and the run that loads it must do the same. "
+        "--like a checkpoint of that run takes its groups and order."
+    ]
+
+
+def _merge_alike(found: Sequence[Group]) -> tuple[Group, ...]:
     alike: dict[str, Group] = {}
     for settings, members in found:
         key = repr(sorted(settings.items()))
-        names = *(alike[key].parameters or () if key in alike else ()), *(members or ())
-        alike[key] = Group(settings, names)
-    ordered = groups.sort_members(OptimizerInfo(None, tuple(alike.values())), order).groups
-    doubt = f"in {len(alike)} groups" if len(alike) > 1 else "in the source's order"
-    return list(ordered), None if is_sure and len(alike) == 1 else (
-        f"The optimizer's state is numbered {doubt}, and the run that loads it must do the same. "
-        "--like a checkpoint of that run takes its groups and order."
-    )
+        earlier = alike[key].parameters if key in alike else None
+        alike[key] = Group(settings, (earlier or ()) + (members or ()))
+    return tuple(alike.values())
