@@ -14,16 +14,11 @@ from reshard._core.grouping import groups_within
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._formats.common import single_files
 from reshard._formats.common.headers import REMARKS_KEY, USUAL, WithHeader, join_headers
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.side_tensors import drop_other_values
-from reshard._formats.common.single_files import (
-    NUMBERED_PART,
-    first_bytes,
-    load_tree,
-    read_tree_file,
-    refuse_wrapped_tensors,
-)
+from reshard._formats.common.single_files import NUMBERED_PART, first_bytes, read_tree_file
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Format, Framework, Source, Target, Written
@@ -91,11 +86,11 @@ def _read_indexed(source: Source, index: str) -> Checkpoint:
     items, headers = [], []
 
     def read_part(file: str, window: Window) -> dict[str, Item]:
-        root = load_tree(window)
+        root = single_files.load_tree(window)
         if isinstance(root, WithHeader):
             headers.append(root.header)
         found, _ = flatten(root, file)
-        refuse_wrapped_tensors(found, window.span.file)
+        single_files.refuse_wrapped_tensors(found, window.span.file)
         return held.setdefault(file, {item.place.key: item for item in found})
 
     for key, file in weight_map.items():

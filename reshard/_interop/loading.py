@@ -12,9 +12,8 @@ from reshard._core.errors import ConversionError, UsageError, some_of, suggestio
 from reshard._core.graph import Node
 from reshard._core.reports import LoadReport
 from reshard._edits.rank_order import COLUMNS, order_warning
-from reshard._formats.common.held_tensors import held_tensors
 from reshard._formats.common.keys import unwrapped
-from reshard._formats.common.trees import value_of
+from reshard._formats.common.trees import held_tensors, value_of
 from reshard._interop.frameworks import dtype_of, module_for
 from reshard._interop.load_targets import LoadTarget, framework_of, memory_of
 from reshard._pipeline.request import Request

@@ -7,26 +7,13 @@ from typing import Any
 
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._core.checkpoint import Entry
-from reshard._core.dtypes import BFLOAT16
+from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import LazyView, Node, View
 from reshard._formats.common.trees import value_of
 from reshard._storage.reader import Reader
 
-_CODES = {
-    "float16": "e",
-    "float32": "f",
-    "float64": "d",
-    "bfloat16": "f",
-    "int8": "b",
-    "int16": "h",
-    "int32": "i",
-    "int64": "q",
-    "uint8": "B",
-    "uint16": "H",
-    "uint32": "I",
-    "uint64": "Q",
-}
+_FLOAT_CODES = {BFLOAT16: "<f", FLOAT16: "<e", FLOAT32: "<f", FLOAT64: "<d"}
 _NUMPY_CODES = {"f4": "f", "f8": "d", "i4": "i", "i8": "q"}
 _MOST_STEPS = 1 << 53
 
@@ -77,11 +64,14 @@ def _read_element(node: Node, reader: Reader) -> float | None:
     [copy] = node.copies(node.box)
     leaf = copy.leaf
     view = leaf.unpack(leaf, reader.window(leaf.span)) if isinstance(leaf, LazyView) else leaf
-    if not isinstance(view, View) or view.dtype.name not in _CODES:
+    is_integer = view.dtype.name.startswith(("int", "uint"))
+    if not isinstance(view, View) or not (is_integer or view.dtype in _FLOAT_CODES):
         return None
     start = view.offset + sum(map(mul, copy.source, view.strides))
     content = reader.window(view.span).read(start, view.dtype.itemsize)
+    if is_integer:
+        return int.from_bytes(content, "little", signed=view.dtype.name.startswith("int"))
     if view.dtype == BFLOAT16:
         content = b"\0\0" + content
-    number: float = struct.unpack(f"<{_CODES[view.dtype.name]}", content)[0]
+    number: float = struct.unpack(_FLOAT_CODES[view.dtype], content)[0]
     return number

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from reshard._containers.numpy_pickles import array_view, is_array
 from reshard._containers.pickles.inert import Ordered, Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.checkpoint import (
@@ -99,6 +101,18 @@ def _leaves(
         return
     for key, child in children:
         yield from _leaves(child, (*path, key), empty_containers)
+
+
+def held_tensors(value: Any, key: str, most_steps: int) -> Iterator[tuple[str, Node]]:
+    """Yield the tensors and arrays within a leaf, with keys at most `most_steps` below `key`."""
+    if isinstance(value, Tensor):
+        yield key, value.node
+    elif is_array(value):
+        with suppress(TypeError, ValueError):  # An array of objects or of text is no tensor.
+            yield key, array_view(value)
+    elif most_steps and isinstance(value, dict | list | tuple):
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from held_tensors(child, f"{key}.{step}", most_steps - 1)
 
 
 def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[KeyPath, Any]) -> Any:

@@ -1,7 +1,6 @@
 """Writing the state that all of Megatron's ranks share, which holds its args."""
 
 import tomllib
-from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -15,12 +14,9 @@ from reshard._models.model import model_of
 
 def profile_table(name: str, **values: Any) -> dict[str, Any]:
     """Return a table of profile.toml, with `values` filled in."""
-    return {key: None if value == {} else value for key, value in _profile()[name].items()} | values
-
-
-@cache
-def _profile() -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("profile.toml").read_text("utf-8"))
+    text = resources.files(__package__).joinpath("profile.toml").read_text("utf-8")
+    table = tomllib.loads(text)[name]
+    return {key: None if value == {} else value for key, value in table.items()} | values
 
 
 def common_state(plan: Plan, format_args: dict[str, Any]) -> dict[Any, Any]:

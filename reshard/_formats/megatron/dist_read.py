@@ -25,7 +25,7 @@ from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ran
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import (
-    STEP_FOLDERS,
+    RELEASE,
     TRACKER,
     DistSpelling,
     Origin,
@@ -58,7 +58,7 @@ def detect(source: Source) -> bool:
     if not source.matching(f"{re.escape(INDEX)}|{DATA_FILES}"):
         return False
     tracker = files.join(files.parent(source.folder), TRACKER)
-    is_step = re.fullmatch(STEP_FOLDERS, files.basename(source.folder))
+    is_step = re.fullmatch(rf"iter_\d+|{RELEASE}", files.basename(source.folder))
     return COMMON in source.listing or bool(is_step and files.file_size(tracker))
 
 

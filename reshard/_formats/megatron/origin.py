@@ -29,7 +29,6 @@ from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
-STEP_FOLDERS = rf"iter_\d+|{RELEASE}"
 KEEPS_NAMES_FLAG = "reshard_keeps_names"
 """The flag in reshard's own entry that stands for a setting which forbids other names."""
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import NamedTuple
 
 from reshard._core import ops
@@ -27,11 +27,11 @@ _OTHER_HEADS = ("score.", "value_head.", "v_head.")
 class Plan(NamedTuple):
     checkpoint: Checkpoint
     origin: Origin | None
-    """The source's, if that is Megatron's."""
+    """How the source was saved, if Megatron saved it."""
     template: Origin | None
     """The origin of --like, or else the source's."""
     args: Args
-    """The source's, which are empty unless that is Megatron's."""
+    """The source's args, which are empty unless Megatron saved it."""
     mesh: Mesh
     expert_tp: int
     shapes: Mapping[str, Shape]
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     keeps_layout: bool
     """Whether every rank has what it had in the source."""
     iteration: int | None
-    """None for a release, from which Megatron starts afresh."""
+    """The step, or None for a release, from which Megatron starts afresh."""
 
     @property
     def folder(self) -> str:
@@ -72,10 +72,11 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     origin = origin_of(checkpoint)
     template, args = origin_of(target.like) or origin, origin.args if origin else Args()
     keys = _weight_keys(checkpoint)
-    has_sizes = target.like or target.has_format_of(checkpoint)
-    recorded = template if target.mesh is None and has_sizes else None
+    recorded = template if target.keeps_cuts(checkpoint) else None
     mesh, expert_tp = _parallel_sizes(target.mesh or Mesh(), recorded, origin)
     keeps_layout = origin is not None and (origin.mesh, origin.expert_tp) == (mesh, expert_tp)
+    if target.vocab_multiple:
+        checkpoint = checkpoint.with_model(vocab_multiple=target.vocab_multiple)
     is_recut = origin is not None and (not keeps_layout or target.vocab_multiple)
     if target.like is None and (is_recut or _vocabulary_rows(checkpoint) % mesh.tp):
         checkpoint = _pad_vocabulary(checkpoint, target, args, mesh.tp)
@@ -96,29 +97,22 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         _iteration(checkpoint, origin),
     )
     _require_possible(plan, keys)
-    if target.vocab_multiple:
-        checkpoint = checkpoint.with_model(vocab_multiple=target.vocab_multiple)
     is_same = keeps_layout and target.has_format_of(checkpoint)
     return plan._replace(checkpoint=_drop_unloadable(checkpoint, origin, is_same))
 
 
 def is_named(entry: Entry) -> bool:
     """Whether it is a weight, or optimizer state that knows its weight."""
-    is_state = entry.kind is Kind.OPTIMIZER and is_megatron_name(entry.parameter or "")
-    is_head = entry.kind is Kind.OPTIMIZER and (
-        entry.place is None or (entry.parameter or "").startswith(_OTHER_HEADS)
-    )
-    return entry.is_tensor and (entry.kind is Kind.WEIGHT or is_state or is_head)
+    if entry.kind is not Kind.OPTIMIZER or not entry.is_tensor:
+        return entry.kind is Kind.WEIGHT and entry.is_tensor
+    weight = entry.parameter or ""
+    return entry.place is None or weight.startswith(_OTHER_HEADS) or is_megatron_name(weight)
 
 
 def is_common(entry: Entry) -> bool:
     """Whether it belongs in the state that all ranks share."""
-    place = entry.place
-    return (
-        entry.kind is Kind.OTHER
-        and isinstance(entry.content, Tree)
-        and bool(place and not place.folder)
-    )
+    is_shared = entry.place is not None and not entry.place.folder
+    return is_shared and entry.kind is Kind.OTHER and isinstance(entry.content, Tree)
 
 
 def _weight_keys(checkpoint: Checkpoint) -> list[Key]:
@@ -192,23 +186,19 @@ def _vocabulary_size(checkpoint: Checkpoint, args: Args) -> int | None:
 
 def _pad_vocabulary(checkpoint: Checkpoint, target: Target, args: Args, tp: int) -> Checkpoint:
     """Pad for `tp` ranks. Stored padding stays as far as it reaches, since training changed it."""
-    usual = NAMINGS[target.format.naming].vocab_multiple
-    unit = (target.vocab_multiple or checkpoint.model.vocab_multiple or usual) * tp
+    multiple = checkpoint.model.vocab_multiple or NAMINGS[target.format.naming].vocab_multiple
     vocab, stored = _vocabulary_size(checkpoint, args), _vocabulary_rows(checkpoint)
-    rows = (vocab or stored) + -(vocab or stored) % unit
-    entries = [
-        entry._replace(content=ops.with_rows(entry.tensor, rows), shards=())
-        if entry.is_tensor
-        and (entry.parameter or entry.name) in (EMBEDDING, OUTPUT)
-        and entry.tensor.shape[:1] == (stored,)
-        else entry
-        for entry in checkpoint.entries.values()
+    rows = (vocab or stored) + -(vocab or stored) % (multiple * tp)
+    padded = [
+        e._replace(content=ops.with_rows(e.tensor, rows), shards=())
+        for e in checkpoint.tensors()
+        if (e.parameter or e.name) in (EMBEDDING, OUTPUT) and e.tensor.shape[:1] == (stored,)
     ]
     if (vocab or 0) > stored > 0:
         raise ConversionError(
             f"The config has {vocab:,} tokens, but {EMBEDDING} only {stored:,} rows."
         )
-    result = checkpoint.with_entries(entries)
+    result = checkpoint.with_entries([*checkpoint.entries.values(), *padded])
     if vocab is None and stored:
         return result.warn(
             f"The true vocabulary size is unknown, so its {stored:,} stored rows become {rows:,}. "
@@ -241,7 +231,7 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
 
 def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: bool) -> Checkpoint:
     """Leave out what Megatron could not load. `is_same`: the format and layout are the source's."""
-    others = [entry for entry in checkpoint.entries.values() if not is_named(entry)]
+    others = list(filterfalse(is_named, checkpoint.entries.values()))
     unnamed = [entry for entry in others if entry.kind is Kind.OPTIMIZER]
     if origin is None:
         if lost := [entry.name for entry in unnamed if entry.is_tensor]:

@@ -43,11 +43,8 @@ def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tupl
     }
     members: dict[int, tuple[dict[str, Any], list[str]]] = {}
     for name, decays in _decays_by_weight(checkpoint).items():
-        group = (
-            by_kind.get((decays, bool(parse(name).experts)))
-            or by_kind.get((decays, False))
-            or saved[0]
-        )
+        dense = by_kind.get((decays, False)) or saved[0]
+        group = by_kind.get((decays, bool(parse(name).experts))) or dense
         members.setdefault(id(group), (group, []))[1].append(name)
     return tuple(
         Group({key: group[key] for key in _SETTINGS if key in group}, tuple(names))
@@ -81,15 +78,13 @@ def add_optimizer_settings(common: dict[Any, Any], plan: Plan) -> dict[Any, Any]
     return common | {"optimizer": {0: dense, 1: optimizer(True)} if plan.mesh.ep > 1 else dense}
 
 
-def _new_groups(checkpoint: Checkpoint, training: OptimizerInfo) -> list[dict[str, Any]]:
+def _new_groups(checkpoint: Checkpoint, info: OptimizerInfo) -> list[dict[str, Any]]:
     """Regroup another framework's weights into those that decay and those that do not."""
     decays = _decays_by_weight(checkpoint)
     groups = []
     for decaying in (True, False):
-        own = [
-            g for g in training.groups if any(decays.get(n) == decaying for n in g.parameters or ())
-        ]
-        settings = [{key: g.settings[key] for key in _SETTINGS} for g in own or training.groups[:1]]
+        own = [g for g in info.groups if decaying in map(decays.get, g.parameters or ())]
+        settings = [{key: g.settings[key] for key in _SETTINGS} for g in own or info.groups[:1]]
         if differing := [k for k in _SETTINGS[:3] if any(s[k] != settings[0][k] for s in settings)]:
             raise ConversionError(
                 f"The optimizer's groups differ in {differing[0]}, but Megatron groups weights "
@@ -97,7 +92,7 @@ def _new_groups(checkpoint: Checkpoint, training: OptimizerInfo) -> list[dict[st
             )
         decay = max(s["weight_decay"] for s in settings) if decaying else 0.0
         values = {**settings[0], "weight_decay": decay, "wd_mult": float(decaying)}
-        groups.append(profile_table("param_group", **values, step=training.step))
+        groups.append(profile_table("param_group", **values, step=info.step))
     return groups
 
 
