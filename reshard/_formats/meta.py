@@ -16,8 +16,9 @@ from reshard._core.spans import Window
 from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Framework, Source
-from reshard._formats.folders.configs import llama3_rope_scaling
 from reshard._layout.grids import Split
+from reshard._models.derived_configs import derive_config
+from reshard._models.model import model_of
 
 _FILES = r"consolidated\.(\d\d)\.pth"
 _PARAMS = "params.json"
@@ -46,7 +47,7 @@ def read(source: Source) -> Checkpoint:
         for name, tensor in (source_files.parsed(file, _tensors) or {}).items():
             pieces.setdefault(name, []).append(Local(rank, file, tensor))
     entries = {
-        name: _joined(name, held, ranks, params, source_files) for name, held in pieces.items()
+        name: _join(name, held, ranks, params, source_files) for name, held in pieces.items()
     }
     dim, queries = params["dim"], entries.get("layers.0.attention.wq.weight")
     rows = params["n_heads"] * params["head_dim"]
@@ -62,21 +63,19 @@ def read(source: Source) -> Checkpoint:
     )
     checkpoint = checkpoint.with_model(config=config)
     for own, name in (("n_heads", "num_attention_heads"), ("n_kv_heads", "num_key_value_heads")):
-        if (
-            source.config
-            and (stated := source.config.values.get(name) or params[own]) != params[own]
-        ):
+        stated = source.config and source.config.values.get(name)
+        if source.config and stated and stated != params[own]:
             refusal = (
                 f"{source.config.path} is not the config of {source.folder}: {name} is {stated} "
                 f"there, but {params[own]} in {_PARAMS}. Pass the right one with --config."
             )
             return checkpoint.with_model(naming_refusal=refusal)
-    if source.config or not config:
+    if source.config or not (model := model_of(config)):
         return checkpoint
     return checkpoint.warn(
         f"The config is derived from {_PARAMS}, which gives neither the context length nor the "
-        "factor of a scaled rotary embedding, so those are Llama's usual ones. --config gives "
-        "yours."
+        f"factor of a scaled rotary embedding, so those are {model.family.title}'s usual ones. "
+        "--config gives yours."
     )
 
 
@@ -102,7 +101,7 @@ def _tensors(window: Window) -> dict[str, Node]:
     return {str(name): value.node for name, value in root.items() if isinstance(value, Tensor)}
 
 
-def _joined(
+def _join(
     name: str, pieces: list[Local], ranks: int, params: Mapping[str, Any], source_files: SourceFiles
 ) -> Entry:
     first = pieces[0].data
@@ -131,37 +130,9 @@ def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelCon
     embedding, gate = entries.get(_EMBEDDING), entries.get("layers.0.feed_forward.w1.weight")
     if not (embedding and gate and embedding.tensor.shape and gate.tensor.shape):
         return None
-    theta, is_scaled = params.get("rope_theta", 10000.0), params.get("use_scaled_rope") is True
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": params["dim"],
-        "intermediate_size": gate.tensor.shape[0],
-        "num_hidden_layers": params["n_layers"],
-        "num_attention_heads": params["n_heads"],
-        "num_key_value_heads": params["n_kv_heads"],
-        "head_dim": params["head_dim"],
-        "vocab_size": embedding.tensor.shape[0],
-        "hidden_act": "silu",
-        "max_position_embeddings": params.get("max_seq_len")
-        or (
-            131072
-            if is_scaled
-            else {10000: 4096, 1000000: 16384}.get(
-                theta if type(theta) in (int, float) else 0, 8192
-            )
-        ),
-        "rms_norm_eps": params.get("norm_eps", 1e-5),
-        "rope_theta": theta,
-        "tie_word_embeddings": False,
-        "torch_dtype": embedding.tensor.dtype.name,
-    }
-    if is_scaled:
-        is_small = params["dim"] <= 3072  # Llama 3.2's 1B and 3B.
-        config["rope_scaling"] = llama3_rope_scaling(
-            params.get("rope_scaling_factor") or (32.0 if is_small else 8.0)
-        )
-    return ModelConfig(config)
+    rows, dtype = embedding.tensor.shape[0], embedding.tensor.dtype.name
+    seen = {"embedding_rows": rows, "embedding_dtype": dtype, "gate_rows": gate.tensor.shape[0]}
+    return ModelConfig(derive_config("meta", {**params, **seen}))
 
 
 FORMAT = Format(

@@ -22,7 +22,7 @@ from reshard._models.model import model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.namings import NAMINGS
 from reshard._models.parallel import match_for_layout, model_layout, tensor_split
-from reshard._models.roles import MODULES, SCALES
+from reshard._models.roles import SCALES
 from reshard._storage.reader import absence
 
 _FILES = r"model-rank-(\d{1,4})-part-(\d{1,5})\.safetensors"
@@ -56,11 +56,11 @@ def read(source: Source) -> Checkpoint:
         if lacking := sorted(set(range(ranks)) - {piece.rank for piece in held}):
             lost = source.path(_file_name(lacking[0], last_parts.get(lacking[0], -1) + 1))
             source_files.damage(f"rank {lacking[0]}", absence(lost, None), name)
-        entries.append(_joined(name, held, ranks, name_map, source_files))
+        entries.append(_join(name, held, ranks, name_map, source_files))
     return source_files.checkpoint(entries, Nesting(), ranks=ranks, layout=f"tp={ranks}")
 
 
-def _joined(
+def _join(
     name: str, pieces: list[Local], ranks: int, name_map: NameMap | None, source_files: SourceFiles
 ) -> Entry:
     first = pieces[0].data
@@ -77,7 +77,7 @@ def _joined(
             split = None
         placement = Placement((split,) if split else ())
     grid = Grid((("tp", ranks),))
-    if name_map and match and not name_map.fits(match.spelling, match.parameter, shape):
+    if name_map and match and not name_map.fits(match.rule, match.parameter, shape):
         reason = (
             f"The {ranks} ranks in {source_files.source.folder} do not make up the "
             f"{name_map.model}. The files of the last ranks may be missing, or the config may be "
@@ -92,14 +92,14 @@ def _joined(
 
 
 def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Shape:
-    model, cut = name_map.model, MODULES[match.module].cut
-    axis = (cut or 0) + match.spelling.stacked
+    model, cut = name_map.model, name_map.model.modules[match.module].tp
+    axis = (cut or 0) + match.rule.stacked
     if cut is None or axis >= len(local.shape):
         return local.shape
     length = local.shape[axis] * ranks
-    if "k" in match.spelling.modules:  # Key and value heads may be repeated.
-        held = model.heads + 2 * max(model.kv_heads, ranks)
-        length = length * (model.heads + 2 * model.kv_heads) // held
+    if "k" in match.rule.modules:  # Key and value heads may be repeated.
+        heads, kv_heads = model.size("heads"), model.size("kv_heads")
+        length = length * (heads + 2 * kv_heads) // (heads + 2 * max(kv_heads, ranks))
     is_one_scale = match.parameter in SCALES and local.shape[axis] == 1 and not model.scale_block
     return local.shape if is_one_scale else replaced(local.shape, axis, length)
 

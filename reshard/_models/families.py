@@ -1,164 +1,218 @@
-"""The model families: which modules each has, and where a framework names them otherwise."""
+"""Finding a family's file, and joining it with the shipped blocks and names."""
 
-from collections.abc import Mapping, Sequence
+import graphlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from reshard._models import roles
-from reshard._models.name_rules import (
-    NameRule,
-    Order,
-    each,
-    fused_mlp,
-    mlp,
-    spelled,
-    transposed,
-    under,
-)
-from reshard._models.namings import IN_MEMORY, LAYER, LINEARS, NORMS, paddle_fused
+from reshard._core.errors import UsageError
+from reshard._core.text import decode
+from reshard._models.data_files import SHIPPED, look_up, parse_file, read_shipped
+from reshard._models.expressions import ALWAYS, Expression
+from reshard._models.name_rules import NameRule, Order
+from reshard._models.namings import NAMINGS
+from reshard._models.roles import Block, Module
+
+_SHIPPED_FAMILIES = SHIPPED / "families"
+_FOLDERS = (_SHIPPED_FAMILIES,)
+"""Where to look for families. The first that describes a model wins, so the shipped one is last."""
+_PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert)\}(?=\.))+")
+
+Rules = dict[str, list[NameRule]]
 
 
-class Family(NamedTuple):
+class NameGroup(NamedTuple):
+    """Names under one prefix. The fields that `NameRule` also has apply to all of them."""
+
+    roles: Mapping[str, str]
+    under: str = ""
+    use: tuple[str, ...] = ()
+    order: Order | None = None
+    transposed: bool = False
+    stacked: bool = False
+    as_row: bool = False
+    widened: bool = False
+    beside: str | None = None
+
+
+class Recipe(NamedTuple):
+    """How a trainer's own settings show a family, and give its config."""
+
+    when: Expression = ALWAYS
+    priority: int = 0
+    refuse: Mapping[str, Expression] = {}
+    config: tuple[str, ...] = ()
+    keys: Mapping[str, Mapping[str, Expression | Mapping[str, Expression]]] = {}
+
+
+class Description(NamedTuple):
+    """A family's file. docs/families.md explains each key."""
+
     title: str
     model_types: tuple[str, ...]
-    """As in `config.json`."""
-    modules: frozenset[str]
-    spellings: Mapping[str, Sequence[NameRule]] = {}
-    """By naming. They come before the naming's own."""
+    architecture: str
+    layer: tuple[str, ...] = ()
+    kinds_from: str = ""
+    kinds: Mapping[str, tuple[str, ...]] = {}
+    outside: tuple[str, ...] = ("ends",)
+    optional: tuple[str, ...] = ()
+    settings_in: str = ""
     defaults: Mapping[str, Any] = {}
-    """What transformers takes for a setting that the config lacks, if that is unusual."""
     rotates_neighbours: bool = False
-    """Whether transformers pairs neighbouring rows of a head, not rows half a head apart."""
-    has_meta_naming: bool = False
     registered_before: Mapping[str, str] = {}
-    """Modules that transformers creates before another, out of the order in `registration`."""
+    sizes: Mapping[str, Expression] = {}
+    nouns: Mapping[str, str] = {}
+    blocks: Mapping[str, Block] = {}
+    groups: Mapping[str, tuple[NameGroup, ...]] = {}
+    names: Mapping[str, tuple[NameGroup, ...]] = {}
+    args: Mapping[str, Recipe] = {}
 
 
-_DENSE = roles.DECODER | roles.ATTENTION
-_PADDLE_FUSED = under(LAYER, paddle_fused())
+class _Shared(NamedTuple):
+    """What blocks.toml and names.toml have for all families."""
 
-_PHI3 = [spelled("self_attn.qkv_proj.", "q k v"), spelled("mlp.gate_up_proj.", "gate up")]
-_PHI3_IN_PADDLE = transposed(spelling._replace(order=Order.BY_RANK) for spelling in _PHI3)
+    registered: tuple[str, ...] = ()
+    sizes: Mapping[str, Expression] = {}
+    nouns: Mapping[str, str] = {}
+    blocks: Mapping[str, Block] = {}
+    groups: Mapping[str, tuple[NameGroup, ...]] = {}
+    names: Mapping[str, tuple[NameGroup, ...]] = {}
 
-_SPARSE = LAYER + "block_sparse_moe."
-_MIXTRAL_ROUTER = under(_SPARSE, each(router="gate."))
-_MIXTRAL = [*_MIXTRAL_ROUTER, *mlp(_SPARSE + "experts.{expert}.", "expert_", "w1.", "w3.", "w2.")]
-_MIXTRAL_IN_VLLM = fused_mlp(_SPARSE + "experts.", "expert_", "w13_", "w2_", stacked=True)
 
-_GLM_ROUTER = [spelled("mlp.gate.", "router", widened=True)]
-_GLM_MTP_IN_PADDLE = [
-    *under("model.layers.{mtp_as_layer}.", each(mtp_norm="norm.")),
-    *under(
-        "model.layers.{mtp_as_layer}.transformer_layer.",
-        [
-            *NORMS,
-            *_GLM_ROUTER,
-            *each(router_bias="mlp.gate.e_score_correction_bias"),
-            *paddle_fused(),
-            *transposed(each(o="self_attn.o_proj.")),
-        ],
-    ),
-]
+class Family:
+    """A family's file, with all that it refers to looked up."""
 
-_ERNIE = {"head_dim": 128, "num_key_value_heads": 2, "tie_word_embeddings": True}
-_ERNIE_BIAS = spelled("mlp.moe_statics.e_score_correction_bias", "router_bias", as_row=True)
-_ERNIE_BIAS_IN_MEMORY = _ERNIE_BIAS._replace(pattern="mlp.gate.moe_statics.e_score_correction_bias")
-_ERNIE_MTP_NORMS = each(
-    mtp_embedding_norm="model.mtp_emb_norm.{mtp}.", mtp_hidden_norm="model.mtp_hidden_norm.{mtp}."
-)
-_ERNIE_MTP_PROJECTION = each(mtp_projection="model.mtp_linear_proj.{mtp}.")
-_ERNIE_BLOCK = "model.mtp_block.{mtp}."
-_ERNIE_MOE = [
-    *_ERNIE_MTP_NORMS,
-    *_ERNIE_MTP_PROJECTION,
-    *under(_ERNIE_BLOCK, [*NORMS, *LINEARS]),
-]
-_ERNIE_MOE_IN_PADDLE = [
-    *_ERNIE_MTP_NORMS,
-    *transposed(_ERNIE_MTP_PROJECTION),
-    *under(_ERNIE_BLOCK, [*NORMS, *paddle_fused(), *transposed(LINEARS)]),
-    *_PADDLE_FUSED,
-    *under(LAYER, [_ERNIE_BIAS._replace(widened=True)]),
-]
+    def __init__(self, path: Path, file: Description) -> None:
+        shared = _read_shared("blocks.toml")
+        self.path, self.file, self.title = path, file, file.title
+        self.nouns = {**shared.nouns, **file.nouns}
+        self.blocks = self._find_blocks({**shared.blocks, **file.blocks})
+        self.modules = _modules_in(self.blocks.values())
+        self.own_modules = _modules_in(file.blocks.values())
+        self.sizes = self._join_sizes(shared.sizes)
+        self.registered = self._order_modules(shared.registered)
+        known = _modules_in(shared.blocks.values()) | self.own_modules
+        groups, usual = _usual_names()
+        own = _expand_names(path, file, dict(groups), known)
+        self.rules = {
+            naming: [
+                rule
+                for rule in (*own[naming], *usual[naming])
+                if all(map(self.modules.__contains__, rule.modules))
+            ]
+            for naming in NAMINGS
+        }
 
-FAMILIES = (
-    Family("Llama", ("llama",), _DENSE, has_meta_naming=True),
-    Family(
-        "Mistral", ("mistral",), _DENSE, defaults={"num_key_value_heads": 8}, has_meta_naming=True
-    ),
-    Family("Qwen2", ("qwen2",), _DENSE, {"paddle": _PADDLE_FUSED}, {"attention_bias": True}),
-    Family(
-        "Qwen3",
-        ("qwen3",),
-        _DENSE | roles.HEAD_NORMS,
-        {"paddle": _PADDLE_FUSED},
-        {"head_dim": 128, "use_qk_norm": True},
-    ),
-    Family(
-        "Phi-3",
-        ("phi3",),
-        _DENSE,
-        {
-            **dict.fromkeys(("hf", IN_MEMORY), under(LAYER, _PHI3)),
-            "paddle": under(LAYER, _PHI3_IN_PADDLE),
-        },
-        registered_before={"o": "q"},
-    ),
-    Family(
-        "Mixtral",
-        ("mixtral",),
-        _DENSE | roles.EXPERTS,
-        {
-            "hf": _MIXTRAL,
-            "paddle": transposed(_MIXTRAL),
-            "vllm": [*_MIXTRAL_ROUTER, *_MIXTRAL_IN_VLLM],
-        },
-        {"num_key_value_heads": 8, "num_local_experts": 8},
-        registered_before={"router": "expert_gate"},
-    ),
-    Family(
-        "Qwen3-MoE",
-        ("qwen3_moe",),
-        _DENSE | roles.HEAD_NORMS | roles.EXPERTS,
-        {"paddle": _PADDLE_FUSED},
-        {"use_qk_norm": True},
-    ),
-    Family(
-        "DeepSeek-V3",
-        ("deepseek_v3", "kimi_k2"),
-        roles.DECODER
-        | roles.LATENT_ATTENTION
-        | roles.EXPERTS
-        | roles.SHARED_EXPERTS
-        | roles.MULTI_TOKEN,
-    ),
-    Family(
-        "GLM-4-MoE",
-        ("glm4_moe",),
-        _DENSE | roles.HEAD_NORMS | roles.EXPERTS | roles.SHARED_EXPERTS | roles.MULTI_TOKEN,
-        {"paddle": [*_GLM_MTP_IN_PADDLE, *_PADDLE_FUSED, *under(LAYER, _GLM_ROUTER)]},
-    ),
-    Family(
-        "ERNIE 4.5",
-        ("ernie4_5",),
-        _DENSE,
-        {"paddle": _PADDLE_FUSED},
-        _ERNIE,
-        rotates_neighbours=True,
-    ),
-    Family(
-        "ERNIE 4.5 MoE",
-        ("ernie4_5_moe",),
-        _DENSE
-        | roles.EXPERTS
-        | roles.SHARED_EXPERTS
-        | roles.MULTI_TOKEN - {"mtp_embedding", "mtp_head"},
-        {
-            "hf": [*_ERNIE_MOE, *under(LAYER, [_ERNIE_BIAS])],
-            IN_MEMORY: [*_ERNIE_MOE, *under(LAYER, [_ERNIE_BIAS_IN_MEMORY])],
-            "paddle": _ERNIE_MOE_IN_PADDLE,
-        },
-        {"num_key_value_heads": 4, "tie_word_embeddings": True},
-        rotates_neighbours=True,
-        registered_before={"router": "expert_gate", "router_bias": "expert_gate"},
-    ),
-)
+    def _find_blocks(self, known: Mapping[str, Block]) -> dict[str, Block]:
+        file, blocks = self.file, {}
+        lists = {"outside": file.outside, "layer": file.layer, "optional": file.optional}
+        lists |= {f"kinds.{kind}": names for kind, names in file.kinds.items()}
+        for key, names in lists.items():
+            for name in names:
+                block = look_up(known, name, "block", f"{self.path}: {key}")
+                blocks[name] = block._replace(roles=_modules_in([block]))
+                for role, module in block.roles.items():
+                    if not 0 <= (module.tp or 0) < len(module.shape):
+                        raise UsageError(
+                            f"{self.path}: blocks.{name}.{role} lacks the axis to cut."
+                        )
+        return blocks
+
+    def _join_sizes(self, shared: Mapping[str, Expression]) -> dict[str, Expression]:
+        sizes = dict(shared)
+        for block in self.blocks.values():
+            sizes |= block.sizes
+        sizes |= self.file.sizes
+        try:
+            graphlib.TopologicalSorter({name: size.names for name, size in sizes.items()}).prepare()
+        except graphlib.CycleError as cycle:
+            circle = " <- ".join(cycle.args[1])
+            raise UsageError(f"{self.path}: sizes depend on themselves: {circle}.") from None
+        return sizes
+
+    def _order_modules(self, usual: Iterable[str]) -> list[str]:
+        """Return the modules in the order in which transformers creates them."""
+        modules, where = list(usual), f"{self.path}: registered_before"
+        modules += [module for module in self.own_modules if module not in modules]
+        for module, follower in self.file.registered_before.items():
+            for name in (module, follower):
+                look_up(dict.fromkeys(modules), name, "role", where)
+            modules.remove(module)
+            modules.insert(modules.index(follower), module)
+        return modules
+
+
+def families_mentioning(word: str) -> Iterator[Family]:
+    """Load the families whose files have `word` in them. TOML is too slow to parse them all."""
+    pattern = re.compile(rf"\b{re.escape(word)}\b")
+    for folder in _FOLDERS:
+        texts = _read_shipped_families() if folder == _SHIPPED_FAMILIES else _read_folder(folder)
+        yield from (_load(path, text) for path, text in texts if pattern.search(text))
+
+
+def _read_folder(folder: Path) -> list[tuple[Path, str]]:
+    return [(path, decode(path.read_bytes())) for path in sorted(folder.glob("*.toml"))]
+
+
+@cache
+def _read_shipped_families() -> list[tuple[Path, str]]:
+    return _read_folder(_SHIPPED_FAMILIES)
+
+
+@lru_cache  # By the text, so that a file which has changed is parsed again.
+def _load(path: Path, text: str) -> Family:
+    return Family(path, parse_file(path, text, Description))
+
+
+@cache
+def _read_shared(name: str) -> _Shared:
+    return read_shipped(name, _Shared)
+
+
+@cache
+def _usual_names() -> tuple[Rules, Rules]:
+    """Return the rules of the shipped groups, and those of each naming."""
+    groups: Rules = {}
+    known = _modules_in(_read_shared("blocks.toml").blocks.values())
+    return groups, _expand_names(SHIPPED / "names.toml", _read_shared("names.toml"), groups, known)
+
+
+def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
+    pairs = (pair for block in blocks for pair in block.roles.items())
+    return {name: module for names, module in pairs for name in names.split()}
+
+
+def _expand_names(
+    path: Path, file: Description | _Shared, groups: Rules, roles: Mapping[str, Module]
+) -> Rules:
+    """Return a file's rules for each naming, and add its own groups to `groups`."""
+    for name, listed in file.groups.items():
+        groups[name] = list(_expand(listed, groups, roles, f"{path}: groups.{name}"))
+    rules: Rules = {naming: [] for naming in NAMINGS}
+    for namings, listed in file.names.items():
+        where = f"{path}: names.{namings}"
+        own = list(_expand(listed, groups, roles, where))
+        for name in namings.split():
+            look_up(rules, name, "naming", where).extend(own)
+            for rule in own:
+                if not _PATTERN.fullmatch(rule.pattern):
+                    raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
+                if rule.order is Order.BY_RANK and not NAMINGS[name].rank_order_sign:
+                    raise UsageError(f"{where}: this naming has no order by_rank.")
+    return rules
+
+
+def _expand(
+    listed: Iterable[NameGroup], groups: Rules, roles: Mapping[str, Module], where: str
+) -> Iterator[NameRule]:
+    for group in listed:
+        rules = [rule for name in group.use for rule in look_up(groups, name, "group", where)]
+        for names, pattern in group.roles.items():
+            for name in names.split():
+                look_up(roles, name, "role", where)
+            rules.append(NameRule(pattern, tuple(names.split())))
+        fields = group._asdict().items()
+        packing = {field: value for field, value in fields if value and field in NameRule._fields}
+        yield from (rule._replace(pattern=group.under + rule.pattern, **packing) for rule in rules)

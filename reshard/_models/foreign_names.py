@@ -18,7 +18,7 @@ _ADAPTER = re.compile(
 
 
 def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
-    """Less the prefix that DistributedDataParallel, Lightning or trl gave every weight."""
+    """Return a copy without the prefix that DDP, Lightning or trl gave every weight."""
     while True:
         names = [w.name for w in checkpoint.of_kind(Kind.WEIGHT)]
         inside = [name for name in names if not name.startswith(_BESIDE_WRAPPER)]
@@ -37,29 +37,29 @@ def refuse_adapters(checkpoint: Checkpoint) -> None:
 
 
 def apparent_framework(names: Collection[str], likely: str) -> str:
-    """For a model with no description: whose names these are."""
+    """Tell whose names these are, for a model with no description."""
     signs = (
         n.name for n in NAMINGS.values() if n.sign and any(map(re.compile(n.sign).search, names))
     )
     return next(signs, likely)
 
 
-def require_known(reading: MatchedWeights, target: Naming) -> None:
-    """An unknown tensor passes where no framework would store it in another form."""
-    source, checkpoint = reading.name_map.naming, reading.checkpoint
+def require_known(weights: MatchedWeights, target: Naming) -> None:
+    """Refuse unknown tensors, unless no framework would store them in another form."""
+    source, checkpoint = weights.name_map.naming, weights.checkpoint
     if source.framework == target.framework:
         return
     turns = source.transposes or target.transposes
     unsafe = [
         name
-        for name in reading.unknown
+        for name in weights.unknown
         if target.refuses_unknown
         or re.search(r"\blayers\.\d", name)
-        or (turns and len(reading.shapes[name] or ()) > 1)
+        or (turns and len(weights.shapes[name] or ()) > 1)
     ]
     if unsafe:
         raise ConversionError(
-            f"{checkpoint.folder} has {some_of(unsafe)}, which the {reading.name_map.model} does "
+            f"{checkpoint.folder} has {some_of(unsafe)}, which the {weights.name_map.model} does "
             f"not, so its form in the {target.name} naming is unknown. Leave it out with "
             "--exclude, or convert with --rules."
         )
@@ -67,12 +67,11 @@ def require_known(reading: MatchedWeights, target: Naming) -> None:
 
 def require_naming(model: Model, naming: Naming) -> None:
     """Refuse to bring a model from another framework to a naming that cannot express it."""
-    if model.config.values.get("rope_interleave") is False:
+    if model.settings.get("rope_interleave") is False:
         raise ConversionError(
             f"{model.config.path} has rope_interleave off, and reshard does not know that order "
             f"of the rotary rows in the {naming.name} naming. Pass --names keep."
         )
-    if naming.name == "meta" and not model.family.has_meta_naming:
-        raise ConversionError(
-            f"The meta naming is for Llama and Mistral, not {model.family.title}."
-        )
+    if naming.only_for and model.family.title not in naming.only_for:
+        titles = " and ".join(naming.only_for)
+        raise ConversionError(f"The {naming} naming is for {titles}, not {model.family.title}.")

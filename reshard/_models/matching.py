@@ -15,7 +15,7 @@ from reshard._layout.blocks import even_count
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap, detect_naming
 from reshard._models.name_rules import Order
-from reshard._models.roles import MODULES, Role
+from reshard._models.roles import ENDS, Role
 
 DERIVED = re.compile(
     r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)"
@@ -43,32 +43,27 @@ class MatchedWeights:
 
     @property
     def vocab_rows(self) -> int:
-        """As stored, with any padding."""
-        padded = (n for n, m in self.matches.items() if m.module in ("embedding", "head"))
-        return max(
-            (
-                (self.shapes[n] or (0,))[0]
-                for n in padded
-                if not self.matches[n].spelling.transposed
-            ),
-            default=0,
-        )
+        """The vocabulary's stored rows, with any padding."""
+        ends = (n for n, m in self.matches.items() if m.module in ENDS and not m.rule.transposed)
+        return max(((self.shapes[name] or (0,))[0] for name in ends), default=0)
 
     @property
     def fuses_by_rank(self) -> bool:
-        return any(match.spelling.order is Order.BY_RANK for match in self.matches.values())
+        return any(match.rule.order is Order.BY_RANK for match in self.matches.values())
 
     @property
     def padded_vocabularies(self) -> dict[str, int]:
         """The true rows of each weight that the naming pads."""
         if self.name_map.naming.vocab_multiple == 1:
             return {}
-        names = (name for name, m in self.matches.items() if MODULES[m.module].rows == "vocab")
-        return dict.fromkeys(names, self.name_map.model.vocab)
+        model = self.name_map.model
+        return {
+            n: model.vocab for n, m in self.matches.items() if model.modules[m.module].is_vocabulary
+        }
 
     def ranks(self, match: Match) -> int:
-        """For how many tensor ranks a fused tensor was laid out."""
-        if match.spelling.order is not Order.BY_RANK:
+        """Count the tensor ranks that a fused tensor was laid out for."""
+        if match.rule.order is not Order.BY_RANK:
             return 1
         own = shaped_alike(self.entries.get(self.name_map.name(match), {})).values()
         noted = (rank_order(self.checkpoint, entry.tensor) for entry in own)
@@ -76,10 +71,10 @@ class MatchedWeights:
         return order.ranks if order else self.cuts(match)
 
     def cuts(self, match: Match) -> int:
-        """How many tensor ranks share a fused tensor now. A bias goes by its weight."""
+        """Count the tensor ranks that share a fused tensor now. A bias goes by its weight."""
         name = self.name_map.name(match._replace(parameter="weight"))
         for entry in shaped_alike(self.entries.get(name, {})).values():
-            count = even_count((s.box for s in entry.shards), int(match.spelling.transposed))
+            count = even_count((s.box for s in entry.shards), int(match.rule.transposed))
             if count is None:
                 raise ConversionError(
                     f"{name} is fused rank by rank, but its shards are not equally wide, so its "
@@ -90,10 +85,10 @@ class MatchedWeights:
 
     def require_fitting_config(self) -> None:
         model, packed = self.name_map.model, packed_tensors(self.checkpoint)
-        for name, (spelling, parameter, layer, expert) in self.matches.items():
+        for name, (rule, parameter, layer, expert) in self.matches.items():
             shape = self.shapes[name]
-            if name not in packed and not self.name_map.fits(spelling, parameter, shape):
-                expected = self.name_map.expected(spelling, parameter) or ()
+            if name not in packed and not self.name_map.fits(rule, parameter, shape):
+                expected = self.name_map.expected(rule, parameter) or ()
                 wanted = ", ".join(str(size or "any") for size in expected)
                 fault = f"{name} has the shape {list(shape or ())}, not [{wanted}]"
             elif expert is not None and expert >= model.experts:
@@ -109,16 +104,17 @@ class MatchedWeights:
             )
 
     def require_whole_model(self) -> None:
-        """A framework would leave what is missing random, with at most a warning."""
-        if lacking := list(self._lacking()):
+        """Refuse missing weights, which a framework would leave random with at most a warning."""
+        model = self.name_map.model
+        if lacking := [n for layer in (None, *range(model.layers)) for n in self._lacking(layer)]:
             raise ConversionError(
                 f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the "
-                f"{self.name_map.model} has. A file or a pipeline stage may be missing.",
+                f"{model} has. A file or a pipeline stage may be missing.",
                 hint="Pass the right --config, or --names keep to take what is there.",
             )
-        model = self.name_map.model
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")
-        if bool(bias := next(biased, None)) != model.has_query_bias and "k" in model.family.modules:
+        bias = next(biased, None)
+        if "query_bias" in model.family.sizes and bool(bias) != model.size("query_bias"):
             fault = (
                 f"has {bias}, which the {model} does not"
                 if bias
@@ -131,46 +127,33 @@ class MatchedWeights:
 
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:
-        """Of each layer: its modules, with the experts that have them. Left-out weights count."""
+        """Each layer's modules, with the experts that have them. Left-out weights count."""
         log = self.checkpoint.log
         chosen = (name for name in log.dropped if name not in log.unlisted)
         left_out = filter(None, map(self.name_map.match, chosen))
         found: dict[int | None, dict[str, set[int | None]]] = {}
-        for spelling, parameter, layer, expert in (*self.matches.values(), *left_out):
-            for module in spelling.modules if parameter.endswith("weight") else ():
-                found.setdefault(layer, {}).setdefault(module, set()).add(expert)
+        for rule, parameter, layer, expert in (*self.matches.values(), *left_out):
+            if parameter.endswith("weight"):
+                for module in rule.modules:
+                    found.setdefault(layer, {}).setdefault(module, set()).add(expert)
         return found
 
     @cached_property
     def _extra_layers(self) -> set[int | None]:
         return {layer for layer, modules in self.modules.items() if "mtp_projection" in modules}
 
-    def _lacking(self) -> Iterator[str]:
-        model, ends = self.name_map.model, self.modules.get(None, {})
-        vocabularies = ends.keys() & {"embedding", "head"}
-        has_other_head = any(MODULES[module].rows is None for module in ends)
-        needed = ["final_norm", *["embedding"] * (not (model.is_tied and vocabularies))]
-        if model.predicts_tokens and not model.is_tied and not has_other_head:
-            needed.append("head")
-        yield from (self._name(module, None) for module in needed if module not in ends)
-        for layer in range(model.layers):
-            held = self.modules.get(layer, {})
-            needed = ["attention_norm", "mlp_norm", "o"]
-            if "kv_down" not in model.family.modules:
-                needed += ["q", "k", "v"]
-            else:
-                needed += ["kv_down", "kv_down_norm", "kv_up", "q_up" if "q_down" in held else "q"]
-            needed += ["q_down_norm"] * ("q_down" in held)
-            needed += ["q_norm", "k_norm"] * model.has_head_norms
-            is_sparse = bool(held.keys() & {"router", "expert_down"}) or model.is_sparse_throughout
-            needed += ["router"] if is_sparse else ["gate", "up", "down"]
-            if is_sparse and model.sizes["shared_width"].length:
-                needed += ["shared_gate", "shared_up", "shared_down"]
-            yield from (self._name(module, layer) for module in needed if module not in held)
-            for module in ("expert_gate", "expert_up", "expert_down") if is_sparse else ():
-                if None not in (experts := held.get(module, set())):
-                    absent = (n for n in range(model.experts) if n not in experts)
-                    yield from (self._name(module, layer, expert) for expert in absent)
+    def _lacking(self, layer: int | None) -> Iterator[str]:
+        """Name what is missing from a layer, or from outside the layers."""
+        model, held = self.name_map.model, self.modules.get(layer, {})
+        needed = model.needed_in(layer, held)
+        for module in needed:
+            if module not in held and not model.modules[module].per_expert:
+                yield self._name(module, layer)
+        for module in needed:
+            experts = held.get(module, set())  # None stands for all of them, stacked.
+            if model.modules[module].per_expert and None not in experts:
+                absent = (n for n in range(model.experts) if n not in experts)
+                yield from (self._name(module, layer, expert) for expert in absent)
 
     def _name(self, module: str, layer: int | None, expert: int | None = None) -> str:
         role = Role(module, "weight", layer, expert)

@@ -1,37 +1,47 @@
 """A family with the sizes that a config gives it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any
 
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
-from reshard._models.families import FAMILIES, Family
-from reshard._models.roles import MODULES
+from reshard._layout.limits import Shared
+from reshard._models.expressions import Expression, Scope
+from reshard._models.families import Family, families_mentioning
+
+Expected = tuple[int | None, ...]
+"""A shape, with None for a length that the config does not give."""
 
 _MOST = 1 << 31
-_MOST_REPEATS = 100_000
+_MOST_LAYERS = 100_000
 
 
-class Size(NamedTuple):
-    length: int | None
-    """None if the config does not say."""
-    heads: int | None = None
-    """How many heads make it up. A head is never cut."""
-
-
-@dataclass(frozen=True, eq=False)
 class Model:
-    family: Family
-    config: ModelConfig
+    def __init__(self, family: Family, config: ModelConfig) -> None:
+        self.family, self.config, self.modules = family, config, family.modules
+        inner = config.values.get(family.file.settings_in)
+        self.settings = {**config.values, **inner} if isinstance(inner, dict) else config.values
+        self._with_defaults = {**family.file.defaults, **self.settings}
+        self._sizes: dict[str, Any] = {}
 
     def __str__(self) -> str:
         return f"{self.family.title} of {self.config.path or 'the derived config'}"
 
+    def evaluate(self, expression: Expression, **functions: Any) -> Any:
+        own = {"setting": self.setting, "required": self.required, "flag": self.flag}
+        return expression.evaluate(Scope(self.size, own | functions))
+
+    def size(self, name: str) -> Any:
+        """Return one of the family's sizes, or else the config's setting of that name."""
+        if name not in self._sizes:
+            expression = self.family.sizes.get(name)
+            self._sizes[name] = self.evaluate(expression) if expression else self.setting(name)
+        return self._sizes[name]
+
     def setting(self, *names: str) -> int | None:
-        """The first of its names that the config has."""
-        for values in (self.config.values, self.family.defaults):
+        """Return a size from the config, by the first of its names that is there."""
+        for values in (self.settings, self.family.file.defaults):
             for name in names:
                 if (value := values.get(name)) is None:
                     continue
@@ -49,109 +59,97 @@ class Model:
             )
         return value
 
+    def flag(self, *names: str) -> bool:
+        return any(self._with_defaults.get(name) is True for name in names)
+
     @cached_property
     def layers(self) -> int:
-        return min(self.required("num_hidden_layers"), _MOST_REPEATS)
-
-    @cached_property
-    def heads(self) -> int:
-        return self.required("num_attention_heads")
-
-    @cached_property
-    def kv_heads(self) -> int:
-        return self.setting("num_key_value_heads") or self.heads
+        return min(self.required("num_hidden_layers"), _MOST_LAYERS)
 
     @cached_property
     def experts(self) -> int:
-        names = "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"
-        return min(self.setting(*names) or 0, _MOST_REPEATS)
+        return int(self.size("experts"))
 
     @cached_property
     def vocab(self) -> int:
-        return self.required("vocab_size")
-
-    @property
-    def is_tied(self) -> bool:
-        return self._is_on("tie_word_embeddings")
-
-    @property
-    def has_query_bias(self) -> bool:
-        return self._is_on("attention_bias", "use_bias") or "attention_bias" in self.family.defaults
-
-    @property
-    def has_head_norms(self) -> bool:
-        return "q_norm" in self.family.modules and self._is_on("use_qk_norm")
-
-    @property
-    def is_sparse_throughout(self) -> bool:
-        return "num_local_experts" in self.family.defaults
-
-    def _is_on(self, *names: str) -> bool:
-        values: Mapping[str, Any] = {**self.family.defaults, **self.config.values}
-        return any(values.get(name) is True for name in names)
+        return int(self.size("vocab"))
 
     @property
     def predicts_tokens(self) -> bool | None:
         """Whether it has a head over the vocabulary, if the config says."""
-        named = self.config.values.get("architectures")
-        return "CausalLM" in str(named) if named else None
+        if not (named := self.config.values.get("architectures")):
+            return None
+        return "CausalLM" in str(named) or self.family.file.architecture in str(named)
 
     @property
     def scale_block(self) -> tuple[int, int] | None:
         settings = self.config.values.get("quantization_config")
-        block = settings.get("weight_block_size") if isinstance(settings, dict) else None
-        if (
-            isinstance(block, list)
-            and len(block) == 2
-            and all(type(n) is int and n > 0 for n in block)
-        ):
-            return block[0], block[1]
+        match settings.get("weight_block_size") if isinstance(settings, dict) else None:
+            case [rows, columns] if all(type(n) is int and n > 0 for n in (rows, columns)):
+                return rows, columns
         return None
 
     @cached_property
-    def sizes(self) -> dict[str, Size]:
-        hidden, heads = self.required("hidden_size"), self.heads
-        head = self.setting("head_dim") or hidden // heads
-        expert = self.setting("moe_intermediate_size", "intermediate_size")
-        shared = self.setting("n_shared_experts", "moe_num_shared_experts")
-        sizes = {
-            "hidden": Size(hidden),
-            "two_hidden": Size(2 * hidden),
-            "vocab": Size(self.vocab),
-            "head": Size(head),
-            "queries": Size(heads * head, heads),
-            "keys": Size(self.kv_heads * head, self.kv_heads),
-            "values": Size(heads * head, heads),
-            "width": Size(self.setting("intermediate_size")),
-            "experts": Size(self.experts or None),
-            "expert_width": Size(expert),
-            "shared_width": Size(expert and shared and expert * shared),
-        }
-        if "kv_down" not in self.family.modules:
-            return sizes
-        latent, plain, rotary, value = map(
-            self.required, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        )
-        return sizes | {
-            "queries": Size(heads * (plain + rotary), heads),
-            "values": Size(heads * value, heads),
-            "q_latent": Size(self.setting("q_lora_rank")),
-            "kv_latent": Size(latent),
-            "kv_latent_and_rotary": Size(latent + rotary),
-            "latent_keys_and_values": Size(heads * (plain + value), heads),
-        }
+    def shapes(self) -> dict[str, Expected]:
+        """The shape of each module's weight. A config with any unsound size is refused."""
+        for name in self.family.sizes:
+            self.size(name)
+        return {name: tuple(map(self.evaluate, m.shape)) for name, m in self.modules.items()}
 
-    def size(self, module: str, axis: int) -> Size:
-        name = MODULES[module][axis]
-        return self.sizes[name] if isinstance(name, str) else Size(None)
+    def shared(self, size: str, may_repeat: bool = False) -> Shared:
+        """Return a size as something that ranks must share evenly."""
+        return Shared(self.size(size) or 1, self.family.nouns.get(size, size), may_repeat)
+
+    def units_of(self, modules: Iterable[str]) -> list[str]:
+        """Return the sizes that count the heads or groups in these modules."""
+        return list(filter(None, (self.modules[module].units for module in modules)))
+
+    def blocks_in(self, layer: int | None) -> tuple[str, ...]:
+        """Return the names of a layer's blocks, or of those outside the layers."""
+        file = self.family.file
+        if layer is None:
+            return file.outside
+        if not file.kinds or layer >= self.layers:
+            return file.layer
+        kinds = self._with_defaults.get(file.kinds_from)
+        kind = str(kinds[layer]) if isinstance(kinds, str | list) and layer < len(kinds) else ""
+        if kind not in file.kinds:
+            raise ConversionError(
+                f"{self.config.path}: {file.kinds_from} is {kinds!r:.60}, but each of the "
+                f"{self.layers} layers must be one of {', '.join(file.kinds)}."
+            )
+        return file.layer + file.kinds[kind]
+
+    def needed_in(self, layer: int | None, held: Collection[str]) -> list[str]:
+        """Return the modules that a layer must have, which may depend on those that it has."""
+        names, needed = self.blocks_in(layer), list[str]()
+        holds = partial(
+            self.evaluate,
+            has=lambda *modules: any(module in held for module in modules),
+            lists=names.__contains__,
+            predicts_tokens=lambda: self.predicts_tokens,
+        )
+        for block in map(self.family.blocks.__getitem__, names):
+            if holds(block.needed):
+                needed += [name for name, module in block.roles.items() if holds(module.needed)]
+        return needed
 
 
 def model_of(config: ModelConfig | None) -> Model | None:
-    """None without a config, and for a family that has no description."""
-    if config is None:
-        return None
-    kind = config.values.get("model_type")
-    return next((Model(f, config) for f in FAMILIES if kind in f.model_types), None)
+    """Return the model that a config describes, or None if no family's file has its type."""
+    kind = config and config.values.get("model_type")
+    if config and isinstance(kind, str) and kind:
+        for family in families_mentioning(kind):
+            if kind in family.file.model_types:
+                return Model(family, config)
+    return None
+
+
+def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:
+    """Return a config's values, with those of the language model on top if they are nested."""
+    if model := model_of(config):
+        return model.settings
+    return config.values if config else {}
 
 
 def why_unknown(config: ModelConfig | None) -> str:

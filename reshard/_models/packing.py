@@ -9,7 +9,7 @@ from reshard._core.graph import Node
 from reshard._models.model import Model
 from reshard._models.name_maps import Match
 from reshard._models.name_rules import Order
-from reshard._models.roles import MODULES, ROTATED, SCALES, Role
+from reshard._models.roles import SCALES, Role
 
 
 class Packing(NamedTuple):
@@ -17,46 +17,44 @@ class Packing(NamedTuple):
 
     match: Match
     ranks: int = 1
-    """For `Order.BY_RANK`."""
+    """The ranks of `Order.BY_RANK`."""
     reorders_rotary: bool = False
     """Whether rotary pairs lie otherwise than in the family's own order."""
     rows: int | None = None
-    """Of a vocabulary, with its padding."""
+    """The rows of a vocabulary, with its padding."""
 
     def is_like(self, other: "Packing") -> bool:
-        return self[1:] == other[1:] and self.match.spelling.packing == other.match.spelling.packing
+        return self[1:] == other[1:] and self.match.rule.packing == other.match.rule.packing
 
 
-def unpacked(tensor: Node, packing: Packing, model: Model) -> list[tuple[Role, Node]]:
+def unpack(tensor: Node, packing: Packing, model: Model) -> list[tuple[Role, Node]]:
     match = packing.match
-    if not match.spelling.stacked:
-        return list(zip(match.roles(), _parts(tensor, packing, model), strict=True))
-    return [
-        pair
-        for expert in range(tensor.shape[0])
-        for pair in zip(
-            match.roles(expert), _parts(ops.select(tensor, expert), packing, model), strict=True
-        )
-    ]
+    if not match.rule.stacked:
+        return list(zip(match.roles(), _split(tensor, packing, model), strict=True))
+    pairs: list[tuple[Role, Node]] = []
+    for expert in range(tensor.shape[0]):
+        parts = _split(ops.select(tensor, expert), packing, model)
+        pairs += zip(match.roles(expert), parts, strict=True)
+    return pairs
 
 
-def packed(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
-    """`parts` has each module in turn, and that for each expert if they are stacked."""
-    if not packing.match.spelling.stacked:
-        return _fused(parts, packing, model)
-    step = len(packing.match.spelling.modules)
+def pack(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
+    """Make the stored tensor from each module in turn, and that for each expert if stacked."""
+    if not packing.match.rule.stacked:
+        return _fuse(parts, packing, model)
+    step = len(packing.match.rule.modules)
     return ops.stack(
-        [_fused(parts[at : at + step], packing, model) for at in range(0, len(parts), step)]
+        [_fuse(parts[at : at + step], packing, model) for at in range(0, len(parts), step)]
     )
 
 
 def part_lengths(match: Match, rows: int, model: Model) -> list[int]:
-    """Of the modules in a fused tensor. Scales have fewer rows than their weights."""
-    modules = match.spelling.modules
-    if len({MODULES[module].rows for module in modules}) == 1:
+    """Return the rows of each module in a fused tensor. Scales have fewer than their weights."""
+    modules = match.rule.modules
+    if len({model.modules[module].shape[0].text for module in modules}) == 1:
         lengths = [rows // len(modules)] * len(modules)
     else:
-        whole = [model.size(module, 0).length or 0 for module in modules]
+        whole = [model.shapes[module][0] or 0 for module in modules]
         block = model.scale_block[0] if model.scale_block and rows != sum(whole) else 1
         lengths = [-(-length // block) for length in whole]
     if sum(lengths) != rows:
@@ -66,25 +64,25 @@ def part_lengths(match: Match, rows: int, model: Model) -> list[int]:
     return lengths
 
 
-def _parts(tensor: Node, packing: Packing, model: Model) -> list[Node]:
-    match, spelling = packing.match, packing.match.spelling
-    if spelling.as_row:
+def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
+    match, rule = packing.match, packing.match.rule
+    if rule.as_row:
         tensor = ops.select(tensor, 0)
-    if spelling.transposed:
+    if rule.transposed:
         tensor = ops.transpose(tensor)
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, model.vocab)
     parts = [tensor]
-    if len(spelling.modules) > 1:
+    if len(rule.modules) > 1:
         _require_rows(tensor, match)
         lengths = part_lengths(match, tensor.shape[0], model)
         parts = ops.unweave(tensor, lengths, 0, _rounds(packing, model))
-    return _rotated(parts, packing, model, to_neighbours=model.family.rotates_neighbours)
+    return _rotate(parts, packing, model, to_neighbours=model.family.file.rotates_neighbours)
 
 
-def _fused(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
-    match, spelling = packing.match, packing.match.spelling
-    parts = _rotated(parts, packing, model, to_neighbours=not model.family.rotates_neighbours)
+def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
+    match, rule = packing.match, packing.match.rule
+    parts = _rotate(parts, packing, model, to_neighbours=not model.family.file.rotates_neighbours)
     tensor = parts[0]
     if len(parts) > 1:
         _require_rows(tensor, match)
@@ -92,30 +90,34 @@ def _fused(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
         tensor = ops.weave(parts, 0, _rounds(packing, model))
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, packing.rows)
-    if spelling.transposed:
+    if rule.transposed:
         tensor = ops.transpose(tensor)
-    return ops.stack([tensor]) if spelling.as_row else tensor
+    return ops.stack([tensor]) if rule.as_row else tensor
 
 
 def _rounds(packing: Packing, model: Model) -> int:
-    return model.kv_heads if packing.match.spelling.order is Order.BY_KV_HEAD else packing.ranks
+    """Count the turns that the parts of a fused tensor take."""
+    rule = packing.match.rule
+    if rule.order is not Order.BY_UNIT:
+        return packing.ranks
+    return min((model.shared(size).amount for size in model.units_of(rule.modules)), default=1)
 
 
-def _rotated(
+def _rotate(
     parts: Sequence[Node], packing: Packing, model: Model, to_neighbours: bool
 ) -> list[Node]:
     if not packing.reorders_rotary:
         return list(parts)
-    half = (model.sizes["head"].length or 0) // 2
+    half = (model.size("head") or 0) // 2
     pairs = (2, half) if to_neighbours else (half, 2)
 
-    def reordered(tensor: Node) -> Node:
+    def reorder(tensor: Node) -> Node:
         rows, *rest = tensor.shape
         heads = ops.reshape(tensor, (rows // max(2 * half, 1), *pairs, *rest))
         return ops.reshape(ops.permute(heads, (0, 2, 1, *range(3, 3 + len(rest)))), tensor.shape)
 
-    modules = packing.match.spelling.modules
-    return [reordered(p) if m in ROTATED else p for p, m in zip(parts, modules, strict=True)]
+    modules = (model.modules[module] for module in packing.match.rule.modules)
+    return [reorder(p) if m.rotary else p for p, m in zip(parts, modules, strict=True)]
 
 
 def _require_rows(tensor: Node, match: Match) -> None:
@@ -127,8 +129,8 @@ def _require_rows(tensor: Node, match: Match) -> None:
 
 def _require_whole_blocks(parts: Sequence[Node], match: Match, model: Model) -> None:
     if match.parameter in SCALES:
-        for part, module in zip(parts[:-1], match.spelling.modules, strict=False):
-            rows = model.size(module, 0).length or 0
+        for part, module in zip(parts[:-1], match.rule.modules, strict=False):
+            rows = model.shapes[module][0] or 0
             block = model.scale_block[0] if model.scale_block else rows // max(part.shape[0], 1)
             if rows not in (part.shape[0], part.shape[0] * block):
                 raise ConversionError(

@@ -13,18 +13,10 @@ from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_of_each_layer, chunk_sizes
 from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.model import Model, model_of, why_unknown
-from reshard._models.name_maps import Match
+from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
 from reshard._models.packing import part_lengths
-from reshard._models.roles import MODULES, SCALES
-
-_KEYS = "keys"
-_NOUNS = {
-    _KEYS: "key/value heads",
-    "width": "rows of intermediate_size",
-    "expert_width": "rows of each expert",
-    "shared_width": "rows of the shared experts",
-}
+from reshard._models.roles import SCALES, Module
 
 
 def match_for_layout(
@@ -49,113 +41,123 @@ def match_for_layout(
     return weights
 
 
-def model_layout(reading: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
-    """`is_local`: whether a rank's file is loaded as it is, so that every cut must be right."""
-    model = reading.name_map.model
-    _require_possible(reading, mesh, is_local)
+def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
+    """Place the weights. `is_local`: a rank's file is loaded as it is, so all cuts must fit."""
+    model = weights.name_map.model
+    _require_possible(weights, mesh, is_local)
     chunks = chunk_of_each_layer(chunk_sizes(model.layers, mesh))
     grid = Grid(tuple((axis, getattr(mesh, axis)) for axis in ("pp", "ep", "fsdp", "tp")))
 
     def blocks(entry: Entry) -> Sequence[Block]:
         name, shape = entry.parameter or entry.name, entry.tensor.shape
-        splits, at = [], []
-        if match := reading.matches.get(name):
-            layer = match.layer
-            if layer is not None and layer < model.layers:
-                at.append(("pp", chunks[layer] % mesh.pp))
-            else:
-                at.append(("pp", 0 if match.module == "embedding" else mesh.pp - 1))
+        splits, at, match = [], [], weights.matches.get(name)
+        if match:
+            at.append(("pp", _stage_of(match, chunks, mesh.pp)))
             if match.expert is not None:
                 at.append(("ep", match.expert * mesh.ep // model.experts))
-            if shape == reading.shapes[name]:
-                splits += [Split("ep", 0)] * match.spelling.stacked
-                if mesh.tp > 1 and (split := tensor_split(match, shape, model)):
-                    splits.append(split)
-        splits += [Split("fsdp", 0)] * is_cut_by_fsdp(entry)
+        if match and shape == weights.shapes[name]:
+            if match.rule.stacked:
+                splits.append(Split("ep", 0))
+            if mesh.tp > 1 and (split := tensor_split(match, shape, model)):
+                splits.append(split)
+        if is_cut_by_fsdp(entry):
+            splits.append(Split("fsdp", 0))
         return blocks_on(grid, Placement(tuple(splits), tuple(at)), shape)
 
     return Layout(grid.ranks, blocks)
 
 
+def _stage_of(match: Match, chunks: Sequence[int], stages: int) -> int:
+    if match.layer is not None and match.layer < len(chunks):
+        return chunks[match.layer] % stages
+    return 0 if match.module == "embedding" else stages - 1
+
+
 def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
-    """None for a tensor that each tensor-parallel rank has whole."""
-    spelling, cut = match.spelling, MODULES[match.module].cut
-    own = shape[spelling.stacked :]
+    """Return how tensor-parallel ranks share a tensor, or None if each has it whole."""
+    rule, cut = match.rule, model.modules[match.module].tp
+    own = shape[rule.stacked :]
     if cut is None or cut >= len(own):
         return None
-    axis = len(own) - 1 - cut if spelling.transposed else cut
+    axis = len(own) - 1 - cut if rule.transposed else cut
     if match.parameter in SCALES and own[axis] == 1:
         return None
-    if spelling.order is not Order.WHOLE:
-        return Split("tp", axis + spelling.stacked)
-    lengths = part_lengths(match, own[axis], model) if len(spelling.modules) > 1 else []
-    most = (model.kv_heads if MODULES[m][cut] == _KEYS else None for m in spelling.modules)
-    return Split("tp", axis + spelling.stacked, tuple(lengths), tuple(most))
+    if rule.order is not Order.WHOLE:
+        return Split("tp", axis + rule.stacked)
+    lengths = part_lengths(match, own[axis], model) if len(rule.modules) > 1 else []
+    modules = (model.modules[name] for name in rule.modules)
+    most = (model.size(m.units) if m.units and m.repeats else None for m in modules)
+    return Split("tp", axis + rule.stacked, tuple(lengths), tuple(most))
 
 
 def require_fusable(match: Match, model: Model, ranks: int) -> None:
-    """For a tensor that is about to be fused rank by rank."""
-    things = [Shared(model.heads, "attention heads"), Shared(model.kv_heads, _NOUNS[_KEYS])]
-    dimension, length = MODULES[match.module].rows, model.size(match.module, 0).length
-    if dimension in _NOUNS and length:
-        things.append(Shared(length, _NOUNS[dimension]))
-    require_shareable("--tp", ranks, things)
+    """Refuse to fuse a tensor rank by rank for ranks that cannot share it."""
+    sizes = ["heads", "kv_heads", *model.units_of(match.rule.modules)]
+    if (rows := model.modules[match.module].shape[0].text) in model.family.nouns and model.size(
+        rows
+    ):
+        sizes.append(rows)
+    require_shareable("--tp", ranks, map(model.shared, sizes))
 
 
-def _require_possible(reading: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
-    model = reading.name_map.model
+def _require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
+    model = weights.name_map.model
     if mesh.ep > 1:
-        if not any("router" in modules for modules in reading.modules.values()):
+        if not any("router" in modules for modules in weights.modules.values()):
             raise ConversionError(f"--ep {mesh.ep} needs experts, and the {model} has none.")
         require_shareable("--ep", mesh.ep, [Shared(model.experts, "experts")])
     if mesh.tp == 1:
         return
-    if is_local and reading.unknown:
+    if is_local and weights.unknown:
         raise ConversionError(
-            f"The {model} has no {some_of(reading.unknown)}, so it is not known how {mesh.tp} "
+            f"The {model} has no {some_of(weights.unknown)}, so it is not known how {mesh.tp} "
             "ranks share that. Leave it out with --exclude, or describe the cuts with --layout."
         )
-    for name, method in packed_tensors(reading.checkpoint).items():
+    for name, method in packed_tensors(weights.checkpoint).items():
         raise ConversionError(f"{name} is packed by {method}, so --tp cannot cut it.")
-    is_even = is_local or reading.name_map.naming.framework != "hf"
+    is_even = is_local or not weights.name_map.naming.cuts_unevenly
     kinds = {
-        (match._replace(layer=None, expert=None), reading.shapes[name]): name
-        for name, match in reading.matches.items()
+        (match._replace(layer=None, expert=None), weights.shapes[name]): name
+        for name, match in weights.matches.items()
     }
-    things = [
-        t
-        for (match, shape), name in kinds.items()
-        for t in _shared(name, match, shape, reading, is_even)
-    ]
-    require_shareable("--tp", mesh.tp, [Shared(model.heads, "attention heads"), *things])
+    things = [model.shared("heads")]
+    for (match, shape), name in kinds.items():
+        if shape is not None:
+            things += _shared(name, match, shape, weights.name_map, is_even)
+    require_shareable("--tp", mesh.tp, things)
 
 
 def _shared(
-    name: str, match: Match, shape: Shape | None, reading: MatchedWeights, is_even: bool
+    name: str, match: Match, shape: Shape, name_map: NameMap, is_even: bool
 ) -> Iterator[Shared]:
-    model, cut = reading.name_map.model, MODULES[match.module].cut
-    split = None if shape is None else tensor_split(match, shape, model)
-    if cut is None or shape is None:
+    """Yield what tensor-parallel ranks must share evenly in one tensor."""
+    model, naming, rule = name_map.model, name_map.naming, match.rule
+    split, cut = tensor_split(match, shape, model), model.modules[match.module].tp
+    if cut is None:
         return
-    naming = reading.name_map.naming
-    for module in match.spelling.modules:
-        dimension, (length, heads) = MODULES[module][cut], model.size(module, cut)
-        is_keys = dimension == _KEYS
-        if match.parameter in SCALES and len(shape) - match.spelling.stacked == 2 and length:
-            count = shape[match.spelling.stacked + cut]
-            if split and split.parts:
-                count = split.parts[match.spelling.modules.index(module)]
-            block = model.scale_block[cut] if model.scale_block else -(-length // count)
-            if count not in (1, length):
-                whole = count if length % block == 0 else 1
-                what = f"whole FP8 scale blocks of {block} in {name}"
-                yield Shared(whole, what, is_keys and count % model.kv_heads == 0)
-        elif split is None:
-            continue
-        elif is_keys:
-            may_repeat = match.spelling.order is Order.WHOLE or naming.framework == "megatron"
-            yield Shared(heads or 1, _NOUNS[_KEYS], may_repeat)
-        elif dimension == "vocab" and naming.vocab_multiple > 1:
-            yield Shared(shape[split.axis], "rows of the padded vocabulary")
-        elif dimension in _NOUNS and length and is_even:
-            yield Shared(length, _NOUNS[str(dimension)])
+    is_scale_matrix = match.parameter in SCALES and len(shape) - rule.stacked == 2
+    for at, role in enumerate(rule.modules):
+        module, length = model.modules[role], model.shapes[role][cut]
+        if is_scale_matrix and length:
+            count = split.parts[at] if split and split.parts else shape[rule.stacked + cut]
+            yield from _scale_blocks(name, count, length, module, model)
+        elif split is not None:
+            dimension = module.shape[cut].text
+            if module.units:
+                may_repeat = rule.order is Order.WHOLE or naming.repeats_fused_units
+                yield model.shared(module.units, module.repeats and may_repeat)
+            elif dimension == "vocab" and naming.vocab_multiple > 1:
+                yield Shared(shape[split.axis], "rows of the padded vocabulary")
+            elif dimension in model.family.nouns and length and is_even:
+                yield model.shared(dimension)
+
+
+def _scale_blocks(
+    name: str, count: int, length: int, module: Module, model: Model
+) -> Iterator[Shared]:
+    """Yield the blocks of a weight that has `count` FP8 scales along the `length` that is cut."""
+    if count not in (1, length):
+        block = model.scale_block[module.tp or 0] if model.scale_block else -(-length // count)
+        may_repeat = module.repeats and count % model.size(module.units or "heads") == 0
+        whole = count if length % block == 0 else 1
+        yield Shared(whole, f"whole FP8 scale blocks of {block} in {name}", may_repeat)

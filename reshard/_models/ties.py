@@ -1,49 +1,62 @@
 """Weights that a model uses twice, and that each framework stores under other names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.attached import OWN, Attached
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import NameMap
-from reshard._models.roles import Role
+from reshard._models.roles import ENDS, Role
 
 AreEqual = Callable[[Node, Node], bool]
-_ENDS = ("embedding", "head")
 
 
-def with_shared_weights(
+def share_weights(
     parts: dict[Role, Attached],
     source: MatchedWeights,
     target: NameMap,
     tied_names: Sequence[str],
     are_equal: AreEqual,
 ) -> dict[str, str]:
-    """Change `parts` to the copies that the target stores. Returns what that leaves out."""
+    """Change `parts` to the copies that the target stores, and return what that leaves out."""
     model, dropped = source.name_map.model, dict[str, str]()
-    ends = [parts[Role(module)] for module in _ENDS if Role(module) in parts]
-    originals = dict(zip(_ENDS, (parts.get(Role(module)) for module in _ENDS), strict=True))
-    if model.is_tied and ends and tied_names:
-        originals = dict.fromkeys(_ENDS, ends[0])
-        modules = source.modules.get(None, {})
-        has_head = "head" in modules or (
-            model.predicts_tokens is not False
-            and source.name_map.root != ""
-            and "score" not in modules
-        )
-        is_left_out = len(ends) == 1 and all(module in modules for module in _ENDS)
-        kept = list(tied_names) if has_head else ["embedding"]
+    originals = {module: parts.get(Role(module)) for module in ENDS}
+    ends = list(filter(None, originals.values()))
+    if model.flag("tie_word_embeddings") and ends and tied_names:
+        originals = dict.fromkeys(ENDS, ends[0])
+        is_left_out = len(ends) == 1 and source.modules.get(None, {}).keys() >= set(ENDS)
+        kept = tied_names if _has_head(source) else ["embedding"]
         if not is_left_out or len(kept) == 1:
-            why = f"tie_word_embeddings is true in the {model}"
-            dropped |= _tie(parts, kept, why, are_equal)
+            dropped = _tie(parts, kept, f"tie_word_embeddings is true in the {model}", are_equal)
+    return dropped | _share_with_multi_token(parts, originals, source, target, are_equal)
+
+
+def _has_head(source: MatchedWeights) -> bool:
+    """Whether the model has a head over the vocabulary, stored or not."""
+    modules, name_map = source.modules.get(None, {}), source.name_map
+    is_other = name_map.model.predicts_tokens is False or name_map.root == "" or "score" in modules
+    return "head" in modules or not is_other
+
+
+def _share_with_multi_token(
+    parts: dict[Role, Attached],
+    originals: Mapping[str, Attached | None],
+    source: MatchedWeights,
+    target: NameMap,
+    are_equal: AreEqual,
+) -> dict[str, str]:
+    """Drop or add the multi-token layers' copies of the embedding and the head."""
+    dropped: dict[str, str] = {}
     for layer, modules in source.modules.items():
-        for module, original in originals.items() if "mtp_projection" in modules else ():
+        if "mtp_projection" not in modules:
+            continue
+        for module, original in originals.items():
             copy = Role(f"mtp_{module}", "weight", layer)
             has_place = target.spell(copy, modules) is not None
             if copy in parts and not has_place:
                 why = f"the {target.naming.name} naming has one for both"
-                dropped |= _as_repeat(parts.pop(copy), original, why, are_equal)
+                dropped |= _drop_repeat(parts.pop(copy), original, why, are_equal)
             elif has_place and original and source.name_map.spell(copy, modules) is None:
                 _put_weight(parts, copy, original)
     return dropped
@@ -52,12 +65,12 @@ def with_shared_weights(
 def _tie(
     parts: dict[Role, Attached], kept: Sequence[str], why: str, are_equal: AreEqual
 ) -> dict[str, str]:
-    """The first name that stays gets the optimizer state."""
-    ends = {module: parts.pop(Role(module)) for module in _ENDS if Role(module) in parts}
-    first, *rest = sorted(ends.values(), key=lambda bundle: bundle is not ends.get(kept[0]))
+    """Store the tied weight under the `kept` modules. The first gets the optimizer state."""
+    ends = {module: parts.pop(Role(module)) for module in ENDS if Role(module) in parts}
+    first, *rest = sorted(ends.values(), key=lambda end: end is not ends.get(kept[0]))
     dropped = {}
     for other in rest:
-        dropped = _as_repeat(other, first, why, are_equal)
+        dropped = _drop_repeat(other, first, why, are_equal)
         dropped = {
             s.entry.name: dropped[s.entry.name]
             for slot, s in other.members.items()
@@ -85,7 +98,7 @@ def _put_weight(parts: dict[Role, Attached], role: Role, original: Attached) -> 
         parts[role] = Attached(None, {OWN: original.elementwise[OWN]}, {})
 
 
-def _as_repeat(
+def _drop_repeat(
     copy: Attached, original: Attached | None, why: str, are_equal: AreEqual
 ) -> dict[str, str]:
     one, other = copy.elementwise.get(OWN), original and original.elementwise.get(OWN)
@@ -95,4 +108,4 @@ def _as_repeat(
             f"{why}. Correct the config, --exclude one of the two, or pass --names keep."
         )
     reason = f"tied to {other.entry.name}" if other else "the state of a tied weight"
-    return {strand.entry.name: reason for strand in copy.members.values()}
+    return {member.entry.name: reason for member in copy.members.values()}

@@ -16,18 +16,18 @@ from reshard._edits.rank_order import with_rank_orders
 from reshard._models.matching import DERIVED, MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
-from reshard._models.namings import Naming
-from reshard._models.packing import Packing, packed, unpacked
-from reshard._models.roles import MODULES, ROTATED, SCALES, Role
-from reshard._models.ties import AreEqual, with_shared_weights
+from reshard._models.namings import USUAL_NAMING, Naming
+from reshard._models.packing import Packing, pack, unpack
+from reshard._models.roles import ENDS, SCALES, Role
+from reshard._models.ties import AreEqual, share_weights
 
 
 class Wanted(NamedTuple):
     name_map: NameMap
     tied_names: Sequence[str]
-    """As `Naming.tied_names`. With none, a tied weight stays as it is stored."""
+    """The modules to store of a tied weight. With none, it stays as it is stored."""
     vocab_rows: int | None
-    """With padding. None leaves the rows as they are stored."""
+    """The vocabulary's rows with padding. None leaves the rows as they are stored."""
     ranks: Callable[[Match], int]
     rotates_neighbours: bool | None
 
@@ -42,7 +42,7 @@ class Values(NamedTuple):
 def wanted_like(reference: MatchedWeights) -> Wanted:
     """Ask for the names, ties, padding and order of ranks that another checkpoint has."""
     model, naming = reference.name_map.model, reference.name_map.naming
-    ends = {m.module: n for n, m in reference.matches.items() if m.module in ("embedding", "head")}
+    ends = {m.module: n for n, m in reference.matches.items() if m.module in ENDS}
     rows = model.vocab
     if naming.vocab_multiple > 1 and ends:
         rows = max(rows, (reference.shapes[next(iter(ends.values()))] or (0,))[0])
@@ -64,7 +64,7 @@ def rotary_order(checkpoint: Checkpoint, naming: Naming) -> bool | None:
 def translate(
     source: MatchedWeights, rotates_neighbours: bool | None, wanted: Wanted, values: Values
 ) -> Checkpoint:
-    """`rotates_neighbours` is the source's rotary order, or None for the family's."""
+    """Rename and repack. `rotates_neighbours` is the source's rotary order, if not the family's."""
     return _Translation(source, rotates_neighbours, wanted, values).run()
 
 
@@ -89,13 +89,9 @@ class _Translation:
                 self._take(name, match, slots)
             elif self._is_foreign and DERIVED.fullmatch(name):
                 self._dropped[name] = "a buffer that each framework computes for itself"
-        self._dropped |= with_shared_weights(
-            self._parts,
-            self._source,
-            self._wanted.name_map,
-            self._wanted.tied_names,
-            self._values.are_equal,
-        )
+        target, tied_names = self._wanted.name_map, self._wanted.tied_names
+        are_equal = self._values.are_equal
+        self._dropped |= share_weights(self._parts, self._source, target, tied_names, are_equal)
         for match in dict.fromkeys(filter(None, map(self._spell, self._parts))):
             self._pack(match)
         return self._result()
@@ -104,162 +100,172 @@ class _Translation:
         return self._wanted.name_map.spell(role, self._source.modules.get(role.layer, ()))
 
     def _take(self, name: str, match: Match, slots: Mapping[Slot, Entry]) -> None:
-        target, shape = self._spell(match.roles()[0]), self._source.shapes[name]
-        naming = self._wanted.name_map.naming
-        if naming.name == "vllm" and (match.layer or 0) >= self._model.layers:
-            reason = "a multi-token layer, which vLLM's main model does not have"
-            self._dropped |= {entry.name: reason for entry in slots.values()}
+        """Rename a tensor whose packing stays, and take any other apart."""
+        naming, shape = self._wanted.name_map.naming, self._source.shapes[name]
+        if naming.drops_multi_token and (match.layer or 0) >= self._model.layers:
+            self._dropped |= {entry.name: naming.drops_multi_token for entry in slots.values()}
             return
+        self._require_place_for_scales(name, match, slots)
+        target = self._spell(match.roles()[0])
+        is_vocabulary = self._model.modules[match.module].is_vocabulary
+        if target is None and not is_vocabulary:
+            raise ConversionError(
+                f"The {naming.name} naming has no place for {name}. Leave it out with --exclude, "
+                "or name the tensors yourself with --rules."
+            )
+        rows = shape[int(match.rule.transposed) % len(shape)] if shape else None
+        old = self._packing(match, self._source.ranks, self._rotates, rows)
+        if target is None or is_vocabulary or not old.is_like(self._new_packing(target)):
+            self._unpack(name, old, self._attach(name, slots))
+        elif (new_name := self._wanted.name_map.name(target)) != name:
+            self._keep(new_name, self._attach(name, slots).members)
+
+    def _require_place_for_scales(
+        self, name: str, match: Match, slots: Mapping[Slot, Entry]
+    ) -> None:
+        naming = self._wanted.name_map.naming
         is_fp8 = OWN in slots and needs_scale(slots[OWN].tensor.dtype)
         if self._is_foreign and not naming.takes_scales and (is_fp8 or match.parameter in SCALES):
             raise ConversionError(
                 f"{name} belongs to an FP8 weight, whose scales the {naming.name} naming has no "
                 "place for. Pass --dequantize."
             )
-        is_vocabulary = MODULES[match.module].rows == "vocab"
-        if target is None and not is_vocabulary:
-            raise ConversionError(
-                f"The {naming.name} naming has no place for {name}. Leave it out with --exclude, "
-                "or name the tensors yourself with --rules."
-            )
-        rows = shape[int(match.spelling.transposed) % len(shape)] if shape else None
-        old = self._packing(
-            match, self._source.ranks, self._rotates, rows if self._trims(match) else None
-        )
-        if target is not None and not is_vocabulary and old.is_like(self._new_packing(target)):
-            if (new_name := self._wanted.name_map.name(target)) != name:
-                self._keep(new_name, self._bundle(name, slots).members)
-            return
-        bundle = self._bundle(name, slots)
-        if len(match.spelling.modules) > 1:
-            self._require_movable([bundle])
-        with _naming(name):
+
+    def _unpack(self, name: str, old: Packing, part: Attached) -> None:
+        match = old.match
+        if len(match.rule.modules) > 1:
+            self._require_movable([part])
+        with _blaming(name):
             moved = {
-                slot: unpacked(s.tensor, old, self._model) for slot, s in bundle.elementwise.items()
+                slot: unpack(s.tensor, old, self._model) for slot, s in part.elementwise.items()
             }
         first = next(iter(moved.values()), [(role, None) for role in match.roles()])
         for at, (role, _) in enumerate(first):
             if role in self._parts:
                 raise ConversionError(f"{name} repeats another tensor. --exclude one of the two.")
-            self._parts[role] = self._moved(
-                [bundle], {slot: made[at][1] for slot, made in moved.items()}
+            self._parts[role] = self._move(
+                [part], {slot: made[at][1] for slot, made in moved.items()}
             )
-        if match.spelling.widened and self._is_foreign:
+        if match.rule.widened and self._is_foreign:
             self._narrow(match.roles()[0])
-
-    def _trims(self, match: Match) -> bool:
-        is_whole = match.parameter in ("weight", "bias")
-        return MODULES[match.module].rows == "vocab" and is_whole and bool(self._wanted.vocab_rows)
 
     def _packing(
         self, match: Match, ranks: Callable[[Match], int], rotates: bool | None, rows: int | None
     ) -> Packing:
-        reorders = rotates not in (None, self._model.family.rotates_neighbours)
-        reorders &= match.module in ROTATED and "kv_down" not in self._model.family.modules
-        count = ranks(match) if match.spelling.order is Order.BY_RANK else 1
-        return Packing(match, count, reorders, rows)
+        module, usual = (
+            self._model.modules[match.module],
+            self._model.family.file.rotates_neighbours,
+        )
+        reorders = module.rotary and rotates not in (None, usual)
+        is_padded = module.is_vocabulary and match.parameter in ("weight", "bias")
+        count = ranks(match) if match.rule.order is Order.BY_RANK else 1
+        return Packing(
+            match, count, reorders, rows if is_padded and self._wanted.vocab_rows else None
+        )
 
     def _new_packing(self, match: Match) -> Packing:
         _, _, rows, ranks, rotates = self._wanted
-        return self._packing(match, ranks, rotates, rows if self._trims(match) else None)
+        return self._packing(match, ranks, rotates, rows)
 
-    def _bundle(self, name: str, slots: Mapping[Slot, Entry]) -> Attached:
+    def _attach(self, name: str, slots: Mapping[Slot, Entry]) -> Attached:
         self._taken.update(entry.name for entry in slots.values())
         return attach(name, slots, self._values.scalar)
 
-    def _moved(self, bundles: Sequence[Attached], tensors: Mapping[Slot, Node]) -> Attached:
-        first = bundles[0]
-        if len(bundles) == 1 and all(first.elementwise[s].content is t for s, t in tensors.items()):
+    def _move(self, parts: Sequence[Attached], tensors: Mapping[Slot, Node]) -> Attached:
+        first = parts[0]
+        if len(parts) == 1 and all(first.elementwise[s].content is t for s, t in tensors.items()):
             return first
-        self._require_movable(bundles)
+        self._require_movable(parts)
 
-        def strand(slot: Slot, content: Node | Saved | Tree) -> Member:
-            origins = (name for bundle in bundles for name in bundle.members[slot].origins)
+        def member(slot: Slot, content: Node | Saved | Tree) -> Member:
+            origins = (name for part in parts for name in part.members[slot].origins)
             return first.members[slot]._replace(
                 content=content, shards=(), origins=tuple(dict.fromkeys(origins))
             )
 
-        moving = {slot: strand(slot, tensor) for slot, tensor in tensors.items()}
+        elementwise = {slot: member(slot, tensor) for slot, tensor in tensors.items()}
         return Attached(
-            None, moving, {slot: strand(slot, s.content) for slot, s in first.others.items()}
+            None, elementwise, {slot: member(slot, s.content) for slot, s in first.others.items()}
         )
 
-    def _require_movable(self, bundles: Sequence[Attached]) -> None:
-        for bundle in bundles:
-            if bundle.obstacle is not None:
-                raise ConversionError(bundle.obstacle)
-            if (
-                OWN in bundle.elementwise
-                and (name := bundle.elementwise[OWN].entry.name) in self._packed
-            ):
+    def _require_movable(self, parts: Sequence[Attached]) -> None:
+        for part in parts:
+            if part.obstacle is not None:
+                raise ConversionError(part.obstacle)
+            own = part.elementwise.get(OWN)
+            if own and (name := own.entry.name) in self._packed:
                 raise ConversionError(
                     f"{name} is packed by {self._packed[name]}, so it cannot be fused, split or "
-                    "transposed. It can be merged as it is, with --names hf or keep."
+                    f"transposed. It can be merged as it is, with --names {USUAL_NAMING} or keep."
                 )
 
     def _narrow(self, role: Role) -> None:
         """Undo a widening to float32, if that loses nothing."""
-        own, settings = self._parts[role].elementwise.get(OWN), self._model.config.values
+        own, settings = self._parts[role].elementwise.get(OWN), self._model.settings
         stated = settings.get("dtype") or settings.get("torch_dtype")
         dtype = next((d for d in (BFLOAT16, FLOAT16) if d.name == stated), None)
         if own and dtype and own.tensor.dtype == FLOAT32:
             narrow = ops.cast(own.tensor, dtype)
             if self._values.are_equal(own.tensor, ops.cast(narrow, FLOAT32)):
-                moving = {**self._parts[role].elementwise, OWN: own._replace(content=narrow)}
-                self._parts[role] = self._parts[role]._replace(elementwise=moving)
+                elementwise = {**self._parts[role].elementwise, OWN: own._replace(content=narrow)}
+                self._parts[role] = self._parts[role]._replace(elementwise=elementwise)
 
     def _pack(self, match: Match) -> None:
         name, packing = self._wanted.name_map.name(match), self._new_packing(match)
-        experts = range(self._model.experts) if match.spelling.stacked else [None]
+        parts = self._gather(name, match)
+        if len(parts) > 1:
+            self._require_movable(parts)
+        with _blaming(name):
+            tensors = {
+                slot: pack([part.elementwise[slot].tensor for part in parts], packing, self._model)
+                for slot in parts[0].elementwise
+            }
+        if match.rule.widened and OWN in tensors:
+            tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
+            self._wide.add(name)
+        if match.rule.order is Order.BY_RANK:
+            self._rank_orders |= dict.fromkeys(tensors.values(), RankOrder(packing.ranks))
+        self._keep(name, self._move(parts, tensors).members)
+
+    def _gather(self, name: str, match: Match) -> list[Attached]:
+        """Return the parts of a new tensor, which must all be there and have like state."""
+        experts = range(self._model.experts) if match.rule.stacked else [None]
         roles = [role for expert in experts for role in match.roles(expert)]
-        bundles = [self._parts[role] for role in roles if role in self._parts]
-        firsts = [next(iter(bundle.members.values())).entry.name for bundle in bundles]
-        if len(bundles) < len(roles):
+        parts = [self._parts[role] for role in roles if role in self._parts]
+        firsts = [next(iter(part.members.values())).entry.name for part in parts]
+        if len(parts) < len(roles):
             role = next(role for role in roles if role not in self._parts)
             lacking = self._source.name_map.spell(role, self._source.modules.get(role.layer, ()))
+            or_state = "" if OWN in parts[0].elementwise else " or has no optimizer state"
             raise ConversionError(
                 f"{name} is made of {firsts[0]} and others, but "
                 f"{self._source.name_map.name(lacking) if lacking else role.module} is not there"
-                f"{' or has no optimizer state' * (OWN not in bundles[0].elementwise)}."
+                f"{or_state}."
             )
-        for first, bundle in zip(firsts, bundles, strict=True):
-            if bundle.members.keys() != bundles[0].members.keys():
+        for first, part in zip(firsts, parts, strict=True):
+            if part.members.keys() != parts[0].members.keys():
                 raise ConversionError(
-                    bundle.obstacle
+                    part.obstacle
                     or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
                     f"alike. {WEIGHTS_ALONE}"
                 )
-        if len(bundles) > 1:
-            self._require_movable(bundles)
-        with _naming(name):
-            tensors = {
-                slot: packed(
-                    [bundle.elementwise[slot].tensor for bundle in bundles], packing, self._model
-                )
-                for slot in bundles[0].elementwise
-            }
-        if match.spelling.widened and OWN in tensors:
-            tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
-            self._wide.add(name)
-        if match.spelling.order is Order.BY_RANK:
-            self._rank_orders |= dict.fromkeys(tensors.values(), RankOrder(packing.ranks))
-        self._keep(name, self._moved(bundles, tensors).members)
+        return parts
 
-    def _keep(self, name: str, strands: Mapping[Slot, Member]) -> None:
+    def _keep(self, name: str, members: Mapping[Slot, Member]) -> None:
         if name in self._results:
             raise ConversionError(f"Two tensors would be named {name}. --exclude one of them.")
-        self._results[name] = strands
+        self._results[name] = members
 
     def _result(self) -> Checkpoint:
-        """A result stands where the first of its sources stood."""
+        """Build the checkpoint, in which a result stands where the first of its sources stood."""
         made: dict[str, list[Entry]] = {}
         origins = {}
-        for key, strands in self._results.items():
-            for slot, strand in strands.items():
-                entry, old = entry_of(key, slot, strand, strand.shards), strand.entry
+        for key, members in self._results.items():
+            for slot, member in members.items():
+                entry, old = entry_of(key, slot, member, member.shards), member.entry
                 made.setdefault(old.name, []).append(entry)
                 if entry.name != old.name or entry.content is not old.content:
-                    origins[entry.name] = strand.origins
+                    origins[entry.name] = member.origins
         kept = self._checkpoint.without(self._dropped)
         entries = [
             entry
@@ -273,7 +279,8 @@ class _Translation:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _blaming(name: str) -> Iterator[None]:
+    """Start the message of any refusal with a tensor's name."""
     try:
         yield
     except ConversionError as error:

@@ -159,19 +159,18 @@ def _wanted(weights: MatchedWeights, name_map: NameMap, goal: Goal) -> Wanted:
     if naming.pads_for_each_rank:
         multiple = (target and target.vocab_multiple) or checkpoint.model.vocab_multiple or multiple
         multiple *= checkpoint.source.tp if keeps_cuts else tp
-
-    def ranks(match: Match) -> int:
-        if keeps_cuts:
-            return weights.cuts(match)
-        count = tp
-        if target and target.layout_file:
-            name = name_map.name(match._replace(parameter="weight"))
-            count = target.layout_file.blocks_along(name, int(match.spelling.transposed))
-        require_fusable(match, model, count)
-        return count
-
+    ranks = weights.cuts if keeps_cuts else partial(_count_new_ranks, name_map, target, tp)
     rows = model.vocab + -model.vocab % multiple
     return Wanted(name_map, naming.tied_names, rows, ranks, naming.rotates_neighbours)
+
+
+def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match: Match) -> int:
+    """Count the ranks to fuse a tensor for: those of the layout file, or else `ranks`."""
+    if target and target.layout_file:
+        name = name_map.name(match._replace(parameter="weight"))
+        ranks = target.layout_file.blocks_along(name, int(match.rule.transposed))
+    require_fusable(match, name_map.model, ranks)
+    return ranks
 
 
 def _warn_of_rival(result: Checkpoint, weights: MatchedWeights, source: Checkpoint) -> Checkpoint:

@@ -45,14 +45,3 @@ def folders_for_side_files(folder: str, given_source: str) -> list[str]:
             folder = files.parent(folder)
             folders.append(folder)
     return [*folders, files.parent(folder)]
-
-
-def llama3_rope_scaling(factor: float) -> dict[str, object]:
-    """Trainers record only the factor. Llama 3 fixes the rest."""
-    return {
-        "rope_type": "llama3",
-        "factor": factor,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    }

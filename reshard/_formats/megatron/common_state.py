@@ -63,9 +63,9 @@ def _own_args(plan: Plan) -> dict[str, Any]:
     own["untie_embeddings_and_output_weights"] = OUTPUT in plan.shapes
     if plan.origin is None:  # What decides the order of the rows, for whoever reads them back.
         own["rotary_interleaved"] = bool(template and template.args.flag("rotary_interleaved"))
-        if (model := model_of(checkpoint.config)) and "k" in model.family.modules:
-            own["num_attention_heads"] = model.heads
-            own["num_query_groups"] = model.kv_heads
+        if (model := model_of(checkpoint.config)) and "k" in model.modules:
+            own["num_attention_heads"] = model.size("heads")
+            own["num_query_groups"] = model.size("kv_heads")
             own["group_query_attention"] = True
     if checkpoint.model.rotary_interleaved:
         own["rotary_interleaved"] = True

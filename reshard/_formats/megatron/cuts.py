@@ -1,86 +1,129 @@
 """How Megatron's modules divide their parameters among tensor-parallel ranks.
 
 This goes by the module's name, so it needs no config and serves any model made of these modules.
+Only the roles that a family defines for itself need a config, and are cut as its file says.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from math import gcd
 from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
+from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key
+from reshard._layout.limits import Shared
+from reshard._models.model import Model, model_of
+from reshard._models.name_maps import Match, NameMap
+from reshard._models.name_rules import Order
+from reshard._models.namings import NAMINGS
 
-_COLUMN_PARALLEL = frozenset(
-    (
-        *("word_embeddings", "output_layer", "linear_qkv", "linear_fc1", "eh_proj"),
-        *("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj", "linear_q", "linear_kv"),
-    )
-)
-_ROW_PARALLEL = frozenset(("linear_proj", "linear_fc2"))
-_LATENT = frozenset(("linear_q_down_proj", "linear_kv_down_proj"))
-_REPLICATED = frozenset(("router", "position_embeddings", "tokentype_embeddings"))
-_HEADS = ("score.", "v_head.", "value_head.", "classifier.")
-
-LINEAR_MODULES = (_COLUMN_PARALLEL | _ROW_PARALLEL | _LATENT) - {"word_embeddings"}
+_NAMING = NAMINGS["megatron"]
+_MODULES = _NAMING.cuts
+LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"]}
 
 
 class Cut(NamedTuple):
     axis: int | None
-    """None if every rank has the whole tensor."""
-    parts: int = 1
-    """2 for gate and up, of each of which a rank has its share."""
+    """The axis that is cut, or None if every rank has the whole tensor."""
+    parts: tuple[int, ...] = (1,)
+    """The proportions of a fused tensor's parts, of each of which a rank has its share."""
+    units: tuple[Shared, ...] = ()
+    """The heads or groups in a family's own weight, which no cut may go through."""
+
+    def lengths(self, length: int) -> list[int]:
+        """Return the parts' lengths in a tensor of this length along the axis."""
+        return [length * part // sum(self.parts) for part in self.parts]
 
     def boxes(self, shape: Shape, ranks: int, rank: int) -> list[Box]:
-        """What one rank holds, in the order of its own tensor."""
+        """Return what one rank holds, in the order of its own tensor."""
         whole = Box.whole(shape)
         if self.axis is None:
             return [whole]
-        size = shape[self.axis] // (self.parts * ranks)
-        starts = ((part * ranks + rank) * size for part in range(self.parts))
-        return [whole.narrowed(self.axis, start, size) for start in starts]
+        sizes = self.lengths(shape[self.axis] // ranks)
+        runs = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        return [whole.narrowed(self.axis, at * ranks + rank * size, size) for at, size in runs]
 
 
 WHOLE = Cut(None)
+GATE_AND_UP = Cut(0, (1, 1))
 
 
-class Cuts(NamedTuple):
-    shapes: Mapping[str, Shape]
-    """Of all the weights: either whole, or as one rank has them."""
-    splits_latent: bool
-    """Whether latent attention's down projections are cut. Transformer Engine replicates them."""
-    is_gated: bool
-    """For an MLP whose shapes do not tell."""
+class Cuts:
+    """The cuts of one checkpoint's weights, whose `shapes` are whole or as one rank has them.
+
+    `splits_latent` says whether latent attention's down projections are cut, which Transformer
+    Engine replicates. `is_gated` decides for an MLP whose shapes do not tell.
+    """
+
+    def __init__(
+        self,
+        shapes: Mapping[str, Shape],
+        splits_latent: bool,
+        is_gated: bool,
+        config: ModelConfig | None,
+    ) -> None:
+        self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
+        self._own = dict(_cuts_by_family(shapes, config))
 
     def of(self, key: Key) -> Cut | None:
-        """None for a module that is not Megatron's."""
-        module, parameter, name = key.module, key.parameter, key.spelled()
-        if (
-            module.endswith("norm")
-            or module in _REPLICATED
-            or parameter.startswith("layer_norm_")
-            or key.rest.endswith("shared_experts.gate_weight")
-            or name.startswith(_HEADS)
-            or (name == OUTPUT and not self.has_vocabulary_head)
-            or not self.shapes[name]
-        ):
+        """Return a weight's cut, or None for a module that neither Megatron nor the family has."""
+        module, name = key.module, key.spelled()
+        if name in self._own:
+            return self._own[name]
+        if self._is_replicated(key, name):
             return WHOLE
-        if parameter == "softmax_offset":
+        if key.parameter == "softmax_offset":
             return Cut(0)
-        if parameter not in ("weight", "bias"):
+        if key.parameter not in ("weight", "bias"):
             return None
-        if module in _ROW_PARALLEL:
-            return Cut(1) if len(self.shapes[name]) > 1 else WHOLE
-        if module in _LATENT:
-            return Cut(0) if self.splits_latent else WHOLE
+        if module in _MODULES["columns"]:
+            return Cut(1) if len(self._shapes[name]) > 1 else WHOLE
+        if module in _MODULES["latent"]:
+            return Cut(0) if self._splits_latent else WHOLE
         if module == "linear_fc1" and self._has_gate(name):
-            return Cut(0, 2)
-        return Cut(0) if module in _COLUMN_PARALLEL else None
+            return GATE_AND_UP
+        return Cut(0) if module in _MODULES["rows"] + _MODULES["vocabulary"] else None
 
-    @property
-    def has_vocabulary_head(self) -> bool:
-        """Reward models and critics put a small replicated layer in the output layer's place."""
-        output = self.shapes.get(OUTPUT, ())
-        return output == self.shapes.get(EMBEDDING, output)
+    def _is_replicated(self, key: Key, name: str) -> bool:
+        # Reward models and critics put a small replicated layer in the output layer's place.
+        shape = self._shapes[name]
+        return (
+            key.module.endswith("norm")
+            or key.module in _MODULES["whole"]
+            or key.parameter.startswith("layer_norm_")
+            or key.rest.endswith("shared_experts.gate_weight")
+            or name.startswith(_MODULES["whole_heads"])
+            or (name == OUTPUT and shape != self._shapes.get(EMBEDDING, shape))
+            or not shape
+        )
 
     def _has_gate(self, name: str) -> bool:
-        down = self.shapes.get(name.rpartition("linear_fc1.")[0] + "linear_fc2.weight", ())
-        return self.shapes[name][0] == 2 * down[1] if len(down) == 2 else self.is_gated
+        down = self._shapes.get(name.rpartition("linear_fc1.")[0] + "linear_fc2.weight", ())
+        return self._shapes[name][0] == 2 * down[1] if len(down) == 2 else self._is_gated
+
+
+def _cuts_by_family(
+    shapes: Mapping[str, Shape], config: ModelConfig | None
+) -> Iterator[tuple[str, Cut | None]]:
+    """Yield the cuts of a family's own roles: None where the config's parts do not fit."""
+    model = model_of(config)
+    if model is None or not model.family.own_modules:
+        return
+    name_map = NameMap(model, _NAMING)
+    for name, shape in shapes.items():
+        match = name_map.match(name)
+        if match and not model.family.own_modules.keys().isdisjoint(match.rule.modules):
+            yield name, _cut_of_role(match, shape, model)
+
+
+def _cut_of_role(match: Match, shape: Shape, model: Model) -> Cut | None:
+    rule, axis = match.rule, model.modules[match.module].tp
+    if axis is None or axis >= len(shape):  # Such as the bias of a layer that is cut by columns.
+        return WHOLE
+    units = tuple(map(model.shared, model.units_of(rule.modules)))
+    if axis or len(rule.modules) == 1 or rule.order is not Order.WHOLE:
+        return Cut(len(shape) - 1 - axis if rule.transposed else axis, units=units)
+    rows = [model.shapes[module][0] or 0 for module in rule.modules]
+    fits = all(rows) and not rule.transposed and shape[0] * gcd(*rows) % sum(rows) == 0
+    return Cut(0, tuple(rows), units) if fits else None

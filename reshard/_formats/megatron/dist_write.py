@@ -14,6 +14,7 @@ from reshard._core.output import OutputFile
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
 from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
+from reshard._formats.megatron.cuts import GATE_AND_UP
 from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
@@ -75,7 +76,7 @@ class _DistWriter:
                 for at, (member, _) in stack.members.items()
             ]
             yield self._entry(key, ops.reshape(tensor, stack.counts + slab[depth:]), blocks)
-        elif not self._spelling.stacks_experts and self._plan.cut_of(first)[0].parts == 2:
+        elif not self._spelling.stacks_experts and self._plan.cut_of(first)[0] == GATE_AND_UP:
             halves = ops.unweave(tensor, [tensor.shape[depth] // 2] * 2, depth, 1)
             for suffix, half in zip(("_w", "_v"), halves, strict=True):
                 yield self._entry(key + suffix, half, [Block(half.box, self._holders(first, 0, 1))])

@@ -16,6 +16,7 @@ from reshard._formats.common.rank_files import Local, look_alike, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Numbering
+from reshard._formats.megatron.config import find_config
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
@@ -26,6 +27,7 @@ from reshard._formats.megatron.origin import (
     megatron_checkpoint,
 )
 from reshard._formats.megatron.ranks import OPTIMIZER_FILES, Rank
+from reshard._models.model import settings_of
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
 _OLD_GROUPED = re.compile(r"(?:.*\.)?mlp\.experts\.weight[12]")
@@ -67,7 +69,8 @@ class _LegacyReader:
         self._drop_copies()
         shapes = {key.spelled(): pieces[0].data.shape for key, pieces in self._pieces.items()}
         splits_latent = self._splits_latent(shapes)
-        cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated)
+        config, _ = find_config(self._args, self._source.config)
+        cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated, config)
         weights = [self._join(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
         self._check_layers()
         own = [entry for file in self._files.values() for entry in self._own_values(file)]
@@ -168,7 +171,7 @@ class _LegacyReader:
         embedding[:] = [piece for piece in embedding if piece.chunk == embedding[0].chunk]
         is_tied = self._args.is_tied
         if is_tied is None and self._source.config is not None:
-            is_tied = self._source.config.values.get("tie_word_embeddings") is True
+            is_tied = settings_of(self._source.config).get("tie_word_embeddings") is True
         output = self._pieces.get(parse(OUTPUT), [])
         if is_tied and len(output) == len(embedding) > 0:
             pairs = zip(output, embedding, strict=True)
@@ -181,7 +184,7 @@ class _LegacyReader:
         down, up = shapes.get(name, ()), shapes.get(name.replace("_down_", "_up_"), ())
         if self._mesh.tp == 1 or len(down) != 2 or len(up) != 2:
             return None
-        config = self._source.config.values if self._source.config else {}
+        config = settings_of(self._source.config)
         rotary = self._args.size("qk_pos_emb_head_dim") or config.get("qk_rope_head_dim")
         # A whole down projection has a row for each latent, and more for the rotary key.
         return down[0] < up[1] + (rotary if type(rotary) is int else 1)

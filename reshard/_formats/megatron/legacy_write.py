@@ -17,6 +17,7 @@ from reshard._formats.megatron.origin import origin_of
 from reshard._formats.megatron.plan import Plan, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
 from reshard._layout.blocks import join_boxes
+from reshard._models.model import settings_of
 
 _Weights = list[tuple[Key, Entry]]
 
@@ -75,7 +76,7 @@ def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
     entries = plan.checkpoint.entries
     if EMBEDDING in entries:
         has_head = any(name.startswith((OUTPUT, "score.")) for name in entries)
-        config = plan.checkpoint.config.values if plan.checkpoint.config else {}
+        config = settings_of(plan.checkpoint.config)
         is_tied = config.get("tie_word_embeddings") or plan.args.is_tied
         if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.log.dropped)):
             yield parse(OUTPUT), entries[EMBEDDING]

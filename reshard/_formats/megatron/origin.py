@@ -10,7 +10,6 @@ from reshard._containers.pickles.inert import Tensor
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
-from reshard._core.facts import ModelConfig
 from reshard._core.text import decode
 from reshard._formats.common.remarks import inherited_refusal
 from reshard._formats.common.source_files import SourceFiles
@@ -19,12 +18,12 @@ from reshard._formats.contract import Source
 from reshard._formats.megatron.args import OWN_KEY, Args
 from reshard._formats.megatron.config import (
     FOREIGN_FLAGS,
-    Undetermined,
     contradiction,
-    derived_config,
+    find_config,
     foreign_setting,
 )
 from reshard._layout.mesh import Mesh
+from reshard._models.model import settings_of
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -107,12 +106,8 @@ def megatron_checkpoint(
         is_release=files.basename(source.folder) == RELEASE,
         weight_shapes={e.name: e.tensor.shape for e in entries if e.kind is Kind.WEIGHT},
     )
-    config, version, why_no_config = source.config, origin.common.get("checkpoint_version"), ""
-    if config is None:
-        try:
-            config = ModelConfig(derived_config(args))
-        except Undetermined as lack:
-            why_no_config = f"Megatron's args {lack}."
+    config, why_no_config = find_config(args, source.config)
+    version = origin.common.get("checkpoint_version")
     settings, doubt = (args, None) if args.saved is not None else _with_yaml_flags(args, source)
     checkpoint = source_files.checkpoint(
         entries,
@@ -152,7 +147,7 @@ def _naming_refusal(args: Args, source: Source) -> str | None:
         )
     if args.flag(KEEPS_NAMES_FLAG):
         return inherited_refusal(source.folder)
-    if source.config and (difference := contradiction(args, source.config.values)):
+    if source.config and (difference := contradiction(args, settings_of(source.config))):
         return (
             f"{source.config.path} is not the config of {source.folder}: {difference}. "
             "Pass the right one with --config."

@@ -90,7 +90,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         mesh,
         expert_tp,
         shapes,
-        Cuts(shapes, splits_latent, args.is_gated),
+        Cuts(shapes, splits_latent, args.is_gated, checkpoint.config),
         _stages(keys, mesh, template if keeps_layout else recorded, least_layers),
         _count_experts(keys),
         keeps_layout,
@@ -218,15 +218,16 @@ def _require_possible(plan: Plan, keys: Sequence[Key]) -> None:
 
 def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
     model, args = model_of(plan.checkpoint.config), plan.args
-    if heads := model.heads if model else args.size("num_attention_heads"):
+    if heads := model.size("heads") if model else args.size("num_attention_heads"):
         yield Shared(heads, "attention heads")
-    if groups := model.kv_heads if model else args.kv_heads:
+    if groups := model.size("kv_heads") if model else args.kv_heads:
         yield Shared(groups, "key/value heads", may_repeat=True)
     for key in {key._replace(layer=None, expert=None): key for key in keys}.values():
         cut, ranks = plan.cut_of(key)
         if cut.axis is not None and ranks == plan.mesh.tp:
-            length = plan.shapes[key.spelled()][cut.axis] // cut.parts
-            yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.spelled()}")
+            yield from cut.units
+            for length in cut.lengths(plan.shapes[key.spelled()][cut.axis]):
+                yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.spelled()}")
 
 
 def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: bool) -> Checkpoint:

@@ -1,0 +1,94 @@
+"""Reading a TOML file into named tuples, whose annotations say what each key must hold."""
+
+import tomllib
+from collections.abc import Mapping
+from enum import EnumType
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
+
+from reshard._core.errors import UsageError, suggestion
+from reshard._core.text import decode
+from reshard._models.expressions import Expression
+
+T = TypeVar("T")
+
+SHIPPED = Path(__file__).with_name("data")
+_VERSION = 1
+_TYPES = {
+    bool: "true or false",
+    int: "a whole number",
+    str: "text",
+    list: "a list",
+    dict: "a table",
+}
+
+
+def read_shipped(name: str, kind: type[T]) -> T:
+    return parse_file(SHIPPED / name, decode((SHIPPED / name).read_bytes()), kind)
+
+
+def parse_file(path: Path, text: str, kind: type[T]) -> T:
+    """Parse and check a file. Every error names the file, and the key if there is one."""
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    if table.pop("version", None) != _VERSION:
+        raise UsageError(f"{path}: version must be {_VERSION}, the one that this reshard reads.")
+    result: T = _convert(table, kind, f"{path}: ")
+    return result
+
+
+def look_up(known: Mapping[str, T], name: str, what: str, where: str) -> T:
+    """Return what a file refers to by name, or refuse."""
+    if name not in known:
+        raise UsageError(f"{where}: there is no {what} {name}.{suggestion(name, known)}")
+    return known[name]
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # `X | None`, or `X | Mapping`. TOML has no None.
+        is_table = isinstance(value, dict) and inner[1] is not type(None)
+        return _convert(value, inner[is_table], where)
+    if kind is Expression:
+        return Expression(value, where)
+    if isinstance(kind, EnumType):
+        members: Mapping[str, Any] = kind.__members__
+        choices = {name.lower(): member for name, member in members.items()}
+        return look_up(choices, value if isinstance(value, str) else repr(value), "choice", where)
+    if origin is tuple:
+        items = enumerate(_require(value, list, where))
+        return tuple(_convert(item, inner[0], f"{where}[{at}]") for at, item in items)
+    if origin is Mapping:
+        pairs = _require(value, dict, where).items()
+        return {key: _convert(item, inner[1], _inside(where, key)) for key, item in pairs}
+    if hasattr(kind, "_fields"):
+        return _convert_record(_require(value, dict, where), kind, where)
+    return value if kind is Any else _require(value, kind, where)
+
+
+def _convert_record(table: dict[str, Any], kind: Any, where: str) -> Any:
+    """Fill a named tuple. Its field `roles`, if it has one, takes the keys that no other takes."""
+    types, fields = dict(kind.__annotations__), {}
+    if roles_type := types.pop("roles", None):
+        rest = {key: table.pop(key) for key in list(table) if key not in types}
+        fields["roles"] = _convert(rest, roles_type, where)
+    for key, value in table.items():
+        place = _inside(where, key)
+        fields[key] = _convert(value, look_up(types, key, "key", place), place)
+    for key in types:
+        if key not in fields and key not in kind._field_defaults:
+            raise UsageError(f"{_inside(where, key)} is missing.")
+    return kind(**fields)
+
+
+def _require(value: Any, kind: type, where: str) -> Any:
+    if type(value) is not kind:
+        raise UsageError(f"{where} must be {_TYPES[kind]}, not {value!r:.60}.")
+    return value
+
+
+def _inside(where: str, key: str) -> str:
+    return where + key if where.endswith(": ") else f"{where}.{key}"

@@ -1,0 +1,64 @@
+"""A `config.json` from a trainer's own settings, by the recipes in the families' files."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NoReturn
+
+from reshard._models.data_files import look_up, read_shipped
+from reshard._models.expressions import ALWAYS, Expression, Scope
+from reshard._models.families import Recipe, families_mentioning
+
+
+class Undetermined(Exception):
+    """The settings give no config. The message completes a sentence that starts with them."""
+
+
+def known(value: Any, name: str) -> Any:
+    """Return a setting that the config cannot do without."""
+    if value is None:
+        raise Undetermined(f"do not record {name}")
+    return value
+
+
+def derive_config(trainer: str, settings: Mapping[str, Any], **functions: Any) -> dict[str, Any]:
+    """Recognize the family, and work out its config. The recipes may call `functions`."""
+
+    def refuse(what: str) -> NoReturn:
+        raise Undetermined(f"describe a model like {file.model_types[0]}, but with {what}")
+
+    def flag(*names: str) -> bool:
+        return any(settings.get(name) is True for name in names)
+
+    scope = Scope(settings.get, {"flag": flag, "known": known, **functions})
+    families = [family for family in families_mentioning(trainer) if trainer in family.file.args]
+    fitting = [family for family in families if family.file.args[trainer].when.evaluate(scope)]
+    family = max(fitting, key=lambda family: family.file.args[trainer].priority)
+    file, own, shared = family.file, family.file.args[trainer], _shared_recipes()[trainer]
+    scope = scope._replace(functions={**scope.functions, "refuse": refuse})
+    for name, is_unfitting in {**shared.refuse, **own.refuse}.items():
+        if is_unfitting.evaluate(scope):
+            refuse(f"another {name}")
+    tables, values = {**shared.keys, **own.keys}, dict[str, Any]()
+    for name in own.config:
+        table = look_up(tables, name, "table of keys", f"{family.path}: args.{trainer}.config")
+        values |= _evaluate_table(table, scope)
+    identity = {"architectures": [file.architecture], "model_type": file.model_types[0]}
+    return identity | ({file.settings_in: values} if file.settings_in else values)
+
+
+def _evaluate_table(table: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+    """Work out each value. A table within is left out unless its `when` holds."""
+    values = {}
+    for key, value in table.items():
+        if not isinstance(value, Expression):
+            if value.get("when", ALWAYS).evaluate(scope):
+                values[key] = _evaluate_table(value, scope)
+        elif key != "when":
+            values[key] = value.evaluate(scope)
+    return values
+
+
+@cache
+def _shared_recipes() -> Any:
+    kind: Any = Mapping[str, Recipe]
+    return read_shipped("args.toml", kind)

@@ -1,0 +1,97 @@
+"""The expressions in data files: a small part of Python's syntax, parsed and never executed."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from reshard._core.errors import UsageError
+
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+_ON_NUMBERS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_TERMS = (ast.Constant, ast.Name, ast.Load, ast.List, ast.Call, ast.IfExp, ast.BinOp, ast.Compare)
+_LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not)
+_SYNTAX = frozenset((*_TERMS, *_LOGIC, *_COMPARISONS, *_ON_NUMBERS))
+_FUNCTIONS = {"float": float, "len": len, "max": max, "min": min}
+
+
+class Scope(NamedTuple):
+    """What the names and the functions in an expression mean."""
+
+    value_of: Callable[[str], Any]
+    functions: Mapping[str, Any]
+
+
+class Expression:
+    """A parsed expression. `where` is its file and key, for errors."""
+
+    def __init__(self, source: object, where: str = "") -> None:
+        self.text, self.where = str(source), where
+        try:
+            self._tree = ast.parse(f"({self.text}\n)", mode="eval").body
+        except (SyntaxError, ValueError):
+            raise UsageError(f"{where} is no expression: {self.text!r}.") from None
+        nodes = list(ast.walk(self._tree))
+        chains = (node for node in nodes if isinstance(node, ast.Compare) and len(node.ops) > 1)
+        if not _SYNTAX.issuperset(map(type, nodes)) or any(chains):
+            raise UsageError(f"{where} uses syntax that data files do not have: {self.text!r}.")
+        self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
+
+    def evaluate(self, scope: Scope) -> Any:
+        try:
+            return _evaluate(self._tree, scope)
+        except (ArithmeticError, NameError, TypeError) as error:
+            raise UsageError(f"{self.where} cannot be worked out: {error}.") from None
+
+
+ALWAYS = Expression(True)
+
+
+def _evaluate(node: ast.expr, scope: Scope) -> Any:
+    match node:
+        case ast.Name(id=name):
+            return name == "true" if name in ("true", "false") else scope.value_of(name)
+        case ast.List(elts=items):
+            return [_evaluate(item, scope) for item in items]
+        case ast.Call(func=function, args=arguments):
+            return _call(ast.unparse(function), arguments, scope)
+        case ast.IfExp(test=test, body=then, orelse=otherwise):
+            return _evaluate(then if _evaluate(test, scope) else otherwise, scope)
+        case ast.UnaryOp(operand=operand):
+            return not _evaluate(operand, scope)
+        case ast.BoolOp(op=kind, values=operands):
+            for operand in operands:
+                if bool(value := _evaluate(operand, scope)) == isinstance(kind, ast.Or):
+                    break
+            return value
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            return _combine(type(sign), _evaluate(left, scope), _evaluate(right, scope))
+    return ast.literal_eval(node)
+
+
+def _call(name: str, arguments: list[ast.expr], scope: Scope) -> Any:
+    if (function := scope.functions.get(name, _FUNCTIONS.get(name))) is None:
+        raise NameError(f"there is no function {name} here")
+    return function(*(_evaluate(argument, scope) for argument in arguments))
+
+
+def _combine(sign: type, left: Any, right: Any) -> Any:
+    """Apply an operator. What is computed from an unknown number is unknown too."""
+    if sign in _COMPARISONS:
+        return _COMPARISONS[sign](left, right)
+    return None if left is None or right is None else _ON_NUMBERS[sign](left, right)
