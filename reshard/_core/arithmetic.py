@@ -45,6 +45,8 @@ class Computed(Node):
 
 
 class Tile(Leaf):
+    """One tile of a computed node, as a leaf from which copies are made."""
+
     __slots__ = ("region", "whole")
 
     def __init__(self, whole: Computed, region: Box) -> None:

@@ -20,6 +20,8 @@ LeafT = TypeVar("LeafT", covariant=True)
 
 
 class Factor(NamedTuple):
+    """A loop of a copy: `size` steps along an axis of the leaf and an axis of the node."""
+
     size: int
     leaf_axis: int
     leaf_step: int

@@ -38,6 +38,8 @@ class Node(ABC):
 
 
 class Leaf(Node):
+    """A node whose elements are read from a span, and not from other nodes."""
+
     __slots__ = ("span",)
     span: Span
 

@@ -21,6 +21,8 @@ _ROOM_FOR_AN_ENTRY = 200
 
 
 class Draft(NamedTuple):
+    """A version that is yet to be written."""
+
     number: int
     encoding: str
     checksum_format: str

@@ -24,6 +24,8 @@ _LARGEST_SIDE_FILE = 256 * MIB
 
 
 class Puller:
+    """Brings LOCAL to a version: by patches if it can be trusted, and else from the base."""
+
     def __init__(self, base: Source, stream: Stream, local: str, rewriter: Rewriter) -> None:
         self._base, self._stream, self._rewriter = base, stream, rewriter
         self._replica = Replica(local)

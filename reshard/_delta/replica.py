@@ -61,6 +61,8 @@ def holds_weights(name: str) -> bool:
 
 
 class Replica:
+    """The folder LOCAL, with its marker, its state and its staged files."""
+
     def __init__(self, folder: str) -> None:
         self.folder, self.records = folder, files.join(folder, DELTA_RECORDS)
         # A name of its own, so that a call cannot take a later one's files for its own.

@@ -92,6 +92,8 @@ class Subfolders:
 
 
 class Rewriter:
+    """Streams a folder's tensors through the engine, to hash them or to patch and copy them."""
+
     def __init__(self, engine: Engine, advance: Advance, max_memory: int) -> None:
         self._engine, self._advance = engine, advance
         self._patches_at_once = max(max_memory // (2 * engine.pool.workers * MEMORY_OF_A_PATCH), 1)

@@ -25,6 +25,8 @@ _FOLDER = re.compile(r"weight_v([0-9]{6,9})")
 
 
 class Patch(NamedTuple):
+    """One version's change to one tensor."""
+
     version: int
     encoding: str
     frame: Span

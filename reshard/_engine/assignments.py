@@ -84,6 +84,8 @@ def produce(assignment: Assignment, reader: Reader, advance: Advance) -> None:
 
 
 class _Production:
+    """The writing of one assignment, with its records in the journal."""
+
     def __init__(self, assignment: Assignment, reader: Reader, advance: Advance) -> None:
         self._assignment, self._advance = assignment, advance
         self._outputs, self._paths = assignment.outputs, assignment.paths
@@ -182,6 +184,8 @@ class _Production:
 
 
 class _Comparison:
+    """A sink that compares its parts with a file, instead of writing them."""
+
     needs_order = True
 
     def __init__(self, file: OutputFile, path: str, reader: Reader) -> None:

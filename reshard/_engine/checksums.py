@@ -52,7 +52,7 @@ class PartialCrc:
 
 
 @dataclass
-class _Progress:
+class _OpenSpan:
     name: str
     seen: int = 0
     is_due: bool = False
@@ -66,7 +66,7 @@ class StoredChecksums:
     def __init__(self, checks_begun: bool = False) -> None:
         # If other processes read the rest of a span, whoever has its first byte checks all of it.
         self._checks_begun = checks_begun
-        self._open: dict[Span, _Progress] = {}
+        self._open: dict[Span, _OpenSpan] = {}
         self._checked: set[Span] = set()
         self._lock = threading.Lock()
 
@@ -80,7 +80,7 @@ class StoredChecksums:
         is_large = len(data) >= min(_WORTH_RECORDING, span.length // 64)
         crc = crc32(data) if is_large or is_url(span.file) else None
         with self._lock:
-            progress = self._open.get(span) or self._open.setdefault(span, _Progress(name))
+            progress = self._open.get(span) or self._open.setdefault(span, _OpenSpan(name))
             progress.seen += len(data)
             progress.is_due |= self._checks_begun and offset == 0
             if crc is not None:
@@ -110,7 +110,7 @@ class StoredChecksums:
 
     def restore(self, snapshot: Iterable[Sequence[Any]]) -> None:
         for *fields, name, seen, is_due in snapshot:
-            progress = self._open.setdefault(Span(*fields), _Progress(name))
+            progress = self._open.setdefault(Span(*fields), _OpenSpan(name))
             progress.seen, progress.is_due = max(progress.seen, seen), progress.is_due or is_due
 
     def finish(self, span: Span, reader: Reader, buffer: memoryview) -> None:

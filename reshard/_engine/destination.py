@@ -14,6 +14,8 @@ _LONGEST_NAME = 255
 
 @dataclass(frozen=True)
 class Destination:
+    """The folder or file that a job writes, and what is there already."""
+
     folder: str
     file: str | None = None
     """The name of the output, if it is a single file in `folder`."""

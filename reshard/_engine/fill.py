@@ -94,7 +94,8 @@ class Filler:
                 first, last = run[0][1], max(map(itemgetter(2), run))
                 content = workspace.read[: last - first]
                 self.reader.read_into(Span(run[0][0], first, len(content)), 0, content)
-                with self._one_at_a_time if len(content) < _TINY * len(run) else nullcontext():
+                are_tiny = len(content) < _TINY * len(run)
+                with self._one_at_a_time if are_tiny else nullcontext():
                     for _, start, stop, name, copy, position, strides in run:  # noqa: B007
                         window = content[start - first : stop - first]
                         _copy_small(copy, window, target, position, strides, workspace)

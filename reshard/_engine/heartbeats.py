@@ -39,6 +39,8 @@ def latest_beats(folder: str) -> dict[str, Beat]:
 
 
 class Heartbeat:
+    """A thread that shows this process to be alive, and in which state, every `pause` seconds."""
+
     def __init__(
         self,
         folder: str,

@@ -40,6 +40,8 @@ class Partial(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One file of the journal. The names of its fields are stored."""
+
     done: Mapping[int, Seal] = {}
     partial: Partial | None = None
     unchecked: Sequence[Sequence[Any]] = ()

@@ -25,6 +25,8 @@ _REMOTE_WORKERS = 16
 
 
 class Engine:
+    """A pool of buffers and workers, which reads tensors within a memory cap."""
+
     def __init__(
         self,
         reader: Reader,

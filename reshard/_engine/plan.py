@@ -27,6 +27,8 @@ class Slot(NamedTuple):
 
 
 class Band(NamedTuple):
+    """A box of a tensor that fits a worker's buffer."""
+
     tensor: Node
     box: Box
     targets: list[tuple[Slot, Box]]

@@ -71,6 +71,8 @@ def write_in_parts(
 
 
 class _Producer:
+    """Fills the parts of one file, and hands them to its sink."""
+
     def __init__(
         self, file: OutputFile, size: int, count: int, sink: Sink, stop: threading.Event
     ) -> None:
