@@ -12,7 +12,7 @@ from reshard._delta.stream import Stream, folder_name
 from reshard._engine.local import Engine
 from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import detected, is_stream
+from reshard._formats.folders.discovery import detect_format, is_stream
 from reshard._pipeline.progress import progress
 from reshard._pipeline.steps import log_warnings
 from reshard._storage import files
@@ -58,7 +58,7 @@ def _check_stream(stream: Stream) -> list[str]:
     if stream.numbers or not names:
         return []
     wanted = f"STREAM is the folder that holds {folder_name(1)} and the rest."
-    if source.names(r".*\.safetensors.*") or detected(source):
+    if source.names(r".*\.safetensors.*") or detect_format(source):
         raise CheckpointError(f"{source.folder} is a checkpoint or a single version. {wanted}")
     folders = [n for n in names if source.listing[n].is_folder and files.may_list(source.path(n))]
     if inner := [source.path(name) for name in folders if is_stream(source.child(name))]:

@@ -21,7 +21,7 @@ from reshard._engine.heartbeats import Lease, exclusive
 from reshard._engine.local import Engine
 from reshard._engine.staging import WriteJob
 from reshard._formats.contract import Source, Target
-from reshard._formats.folders.discovery import detected, is_stream, lone_files, read_checkpoint
+from reshard._formats.folders.discovery import detect_format, is_stream, lone_files, read_checkpoint
 from reshard._formats.folders.side_files import is_other_checkpoint
 from reshard._formats.folders.steps import step_folders
 from reshard._formats.registry import format_of, merged_format
@@ -78,7 +78,7 @@ def _require_stream_of_its_own(stream: Source, sides: Sequence[Checkpoint]) -> N
     )
     own = {files.resolved(files.join(s.folder, name)) for s in sides for name in s.source.files}
     lone = [files.resolved(stream.path(name)) for name in lone_files(stream)]
-    steps = (detected(stream.child(name)) for name in step_folders(stream))
+    steps = (detect_format(stream.child(name)) for name in step_folders(stream))
     holds_checkpoint = not is_stream(stream) and (
         is_other_checkpoint(stream)
         or (bool(lone) and own.isdisjoint(lone))

@@ -13,7 +13,7 @@ from reshard._delta.rewriting import Folder, Rewriter, open_folder, tensors_in
 from reshard._delta.stream import Stream, Version
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import detected, is_stream, markers
+from reshard._formats.folders.discovery import detect_format, is_stream, markers
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.steps import model_files
 from reshard._storage import files
@@ -39,7 +39,7 @@ class Ownership:
         rest = Preview(self._replica.folder, self._base.reader, gone=own)
         has_marker = any(marker in rest.listing for marker in markers())
         has_one_file = not self.weights and WHOLE_TORCH_FILE in model_files(rest)
-        if detected(rest) or has_marker or has_one_file or is_stream(rest):
+        if detect_format(rest) or has_marker or has_one_file or is_stream(rest):
             raise self._other_checkpoint()
 
     def edited(self, new: Mapping[str, Span]) -> Stamps:

@@ -9,10 +9,10 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
 from reshard._formats.common.described_ranks import read_described_ranks
-from reshard._formats.common.remarks import remarked
+from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes, read_tree_file
 from reshard._formats.common.source_files import SourceFiles
-from reshard._formats.common.trees import tree_of, under_trainer_containers
+from reshard._formats.common.trees import nest_like_trainer, tree_of
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
 from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
@@ -28,18 +28,16 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
+    if source.file is not None and source.layout_file is not None:
+        raise UsageError(f"--from-layout describes a folder of rank files. Pass {source.folder}.")
+    if source.file is not None:
+        return read_tree_file(SourceFiles(source), source.file)
     if source.layout_file is not None:
-        if source.file is not None:
-            raise UsageError(
-                f"--from-layout describes a folder of rank files. Pass {source.folder}."
-            )
         return read_described_ranks(source, source.layout_file)
-    if source.file is None:
-        raise CheckpointError(
-            f"The rank files in {source.folder} do not record how their tensors were cut. "
-            "Describe that with --from-layout."
-        )
-    return read_tree_file(SourceFiles(source), source.file)
+    raise CheckpointError(
+        f"The rank files in {source.folder} do not record how their tensors were cut. "
+        "Describe that with --from-layout."
+    )
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
@@ -61,7 +59,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         if all(entry.kind is Kind.WEIGHT for entry in checkpoint.entries.values()):
             placed = checkpoint.unnested()
         else:
-            placed = under_trainer_containers(checkpoint)
+            placed = nest_like_trainer(checkpoint)
     if target.layout.ranks == 1:
         name, entries = target.file or WHOLE_TORCH_FILE, placed.entries.values()
         return Written([_file(name, entries, placed.nesting, target)], checkpoint)
@@ -76,7 +74,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
     file = torch_file(name, tree_of(entries, nesting, target.reader), commits=True)
-    return remarked(file, target.remarks)
+    return append_remarks(file, target.remarks)
 
 
 FORMAT = Format(

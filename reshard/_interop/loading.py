@@ -12,7 +12,7 @@ from reshard._core.errors import ConversionError, UsageError, some_of, suggestio
 from reshard._core.graph import Node
 from reshard._core.reports import LoadReport
 from reshard._edits.rank_order import COLUMNS, order_warning
-from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.trees import held_tensors, value_of
 from reshard._interop.frameworks import dtype_of, module_for
 from reshard._interop.load_targets import LoadTarget, framework_of, memory_of
@@ -73,7 +73,7 @@ def _by_key(checkpoint: Checkpoint) -> dict[str, Entry]:
     containers = {Kind.WEIGHT: "model.", Kind.OPTIMIZER: "optimizer.state.", Kind.OTHER: ""}
     return {
         **{containers[entry.kind] + entry.name: entry for entry in tensors},
-        **{unwrapped(checkpoint.nesting.place_of(entry).key): entry for entry in tensors},
+        **{strip_wrappers(checkpoint.nesting.place_of(entry).key): entry for entry in tensors},
     }
 
 
@@ -110,10 +110,10 @@ def _match_keys(
     # One spelling serves all keys: `model.x` may be a name, or `x` within the container `model`.
     spelled = max(
         (by_name, _by_key(checkpoint)),
-        key=lambda known: sum(unwrapped(key) in known for key in wanted),
+        key=lambda known: sum(strip_wrappers(key) in known for key in wanted),
     )
     lookup = {**within_values, **spelled}
-    found = {key: lookup[unwrapped(key)] for key in wanted if unwrapped(key) in lookup}
+    found = {key: lookup[strip_wrappers(key)] for key in wanted if strip_wrappers(key) in lookup}
     filled = {memory_of(wanted[key]) for key in found}
     if missing := [
         key for key in wanted if key not in found and memory_of(wanted[key]) not in filled

@@ -122,7 +122,7 @@ def _read_optimizer(job: Job) -> OptimizerInfo:
     framework = format_of(job.source).framework
     if has_paddle_slots(job.source):
         framework = next(f.framework for f in all_formats() if f.framework.has_own_slot_names)
-    return (framework.read_optimizer or param_groups.torch_training)(job.source, job.reader)
+    return (framework.read_optimizer or param_groups.read_torch_optimizer)(job.source, job.reader)
 
 
 def _keep_as_stored(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -10,7 +10,7 @@ from reshard._core.errors import some_of
 from reshard._core.output import OutputFile
 from reshard._core.reports import Report
 from reshard._edits.selection import Selection, require_tensors
-from reshard._formats.common.headers import carried_header
+from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import side_files
@@ -64,7 +64,7 @@ def _describe_files(
     selection = job.goal.selection
     require_tensors(checkpoint, selection.state)
     target = replace(target, layout=layout_for(checkpoint, target))
-    header, lost_header = carried_header(job.source, checkpoint, target.format.has_header)
+    header, lost_header = carry_header(job.source, checkpoint, target.format.has_header)
     target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)
     assert target.format.write is not None
     written = target.format.write(warn_of_layout(checkpoint, target), target)

@@ -14,7 +14,7 @@ from reshard._core.facts import SourceInfo
 from reshard._core.graph import Damaged
 from reshard._core.shards import Shard
 from reshard._core.spans import start_of
-from reshard._formats.common.remarks import Remarks, parsed_remarks, with_remarks
+from reshard._formats.common.remarks import Remarks, parse_remarks, with_remarks
 from reshard._formats.registry import all_formats, merged_format
 from reshard._layout.blocks import even_count
 from reshard._models.namings import NAMINGS
@@ -118,7 +118,7 @@ def read_digests(path: str, reader: Reader) -> Checkpoint:
         digests = {name: about["digest"].lower() for name, about in saved["tensors"].items()}
         for name in map(str, saved.get("optimizer_values", ())):
             entries[name] = Entry(name, Kind.OPTIMIZER, Tree(None))
-        remarks = parsed_remarks(saved["remarks"], path) if "remarks" in saved else Remarks()
+        remarks = parse_remarks(saved["remarks"], path) if "remarks" in saved else Remarks()
     except (AttributeError, KeyError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{path} is a damaged digest file: {cause!r}.") from cause
     is_complete = saved["version"] != _PLAIN or bool(saved.get(_IS_COMPLETE))

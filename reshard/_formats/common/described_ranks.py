@@ -24,16 +24,11 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
     layout, source_files = read_layout_file(layout_path, source.reader), SourceFiles(source)
     names = _rank_files(source, layout)
     ranks = [read_tree_file(source_files, name) for name in names]
-    firsts = {name: entry for rank in reversed(ranks) for name, entry in rank.entries.items()}
-    counters = _counters(ranks)
-    entries = []
+    counters, entries = _counters(ranks), []
     for name in dict.fromkeys(name for rank in ranks for name in rank.entries):
-        pieces = [
-            Local(number, names[number], rank.entries[name].tensor)
-            for number, rank in enumerate(ranks)
-            if name in rank.entries and rank.entries[name].is_tensor
-        ]
-        first = firsts[name]
+        held = {at: rank.entries[name] for at, rank in enumerate(ranks) if name in rank.entries}
+        pieces = [Local(at, names[at], own.tensor) for at, own in held.items() if own.is_tensor]
+        first = held[min(held)]
         if first.is_tensor:
             is_counter = name in counters
             placement = layout.placement(name, first.parameter, first.tensor.shape, is_counter)
@@ -46,12 +41,10 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
 
 def _nesting(ranks: Sequence[Checkpoint]) -> Nesting:
     """Combine the ranks' containers, since a rank without weights or state lacks theirs."""
-    with_weights, with_state = (
-        next((rank for rank in ranks if rank.of_kind(kind)), ranks[0]).nesting
-        for kind in (Kind.WEIGHT, Kind.OPTIMIZER)
-    )
+    weights = next((rank for rank in ranks if rank.of_kind(Kind.WEIGHT)), ranks[0]).nesting.weights
+    with_state = next((rank for rank in ranks if rank.of_kind(Kind.OPTIMIZER)), ranks[0]).nesting
     empty = {path: one for rank in ranks for path, one in rank.nesting.empty_containers.items()}
-    return replace(with_state, weights=with_weights.weights, empty_containers=empty)
+    return replace(with_state, weights=weights, empty_containers=empty)
 
 
 def _counters(ranks: Sequence[Checkpoint]) -> set[str]:

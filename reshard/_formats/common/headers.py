@@ -32,7 +32,7 @@ def join_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return joined
 
 
-def carried_header(
+def carry_header(
     source: Checkpoint, result: Checkpoint, has_header: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the source's keys that still hold for `result`, and why each other one is dropped."""

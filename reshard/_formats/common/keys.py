@@ -75,7 +75,7 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
             parameter, slot = states[at].parameter, states[at].slot
             kind, name = Kind.OPTIMIZER, f"{parameter}.{slot}"
         elif at in candidates and len(paths[at]) > 1:
-            copied = unwrapped(str(paths[at][-1]))
+            copied = strip_wrappers(str(paths[at][-1]))
             if shapes.get(copied) == getattr(content, "shape", ()):
                 parameter, slot = copied, dotted(paths[at][:-1])
         name = _unused_name(name, place, entries)
@@ -83,7 +83,7 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
     return list(entries.values()), _nesting(container, states.values(), entries.values())
 
 
-def unwrapped(name: str) -> str:
+def strip_wrappers(name: str) -> str:
     if "_mod" not in name:
         return name
     return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
@@ -129,7 +129,7 @@ def _guess_paths(unknown: Sequence[str]) -> dict[str, KeyPath]:
         if found and "." in rest and _OPTIMIZER.fullmatch(root):
             guessed[key] = (*root.split("."), "state", *rest.rsplit(".", 1))
     keys = [key for key in unknown if key not in guessed]
-    parameters = {unwrapped(str(path[-2])) for path in guessed.values()}
+    parameters = {strip_wrappers(str(path[-2])) for path in guessed.values()}
     if prefix := _container_prefix(keys, parameters):
         for key in keys:
             if key.startswith(prefix):
@@ -141,10 +141,10 @@ def _container_prefix(keys: Sequence[str], parameters: Collection[str]) -> str:
     """Find the prefix that is a container. `model.` may instead start the weights' own names."""
     if parameters:
         sample = min(parameters)
-        found = [name for key in keys if (name := unwrapped(key)).endswith(sample)]
+        found = [name for key in keys if (name := strip_wrappers(key)).endswith(sample)]
         prefix = min(found, key=len, default=sample)[: -len(sample)]
         return prefix if prefix.endswith(".") else ""
-    weights = [unwrapped(key) for key in keys if PARAMETER.fullmatch(key)]
+    weights = [strip_wrappers(key) for key in keys if PARAMETER.fullmatch(key)]
     for prefix in ("app.model.", "state_dict.", "model."):
         inside = [key[len(prefix) :] for key in weights if key.startswith(prefix)]
         is_sure = prefix != "model." or any(n.startswith(("model.", "lm_head.")) for n in inside)
@@ -170,13 +170,13 @@ def _torch_states(paths: Sequence[KeyPath]) -> dict[int, _State]:
         last = str(path[-1])
         for depth in range(len(path) - 2):
             if path[depth] == "state" and is_root(path[:depth]):
-                parameter, slot = unwrapped(str(path[depth + 1])), dotted(path[depth + 2 :])
+                parameter, slot = strip_wrappers(str(path[depth + 1])), dotted(path[depth + 2 :])
                 states[at] = _State(path[: depth + 1], None, parameter, slot)
                 break
         else:
             if last.startswith("state.") and last.count(".") > 1 and is_root(path[:-1]):
                 parameter, _, slot = last.removeprefix("state.").rpartition(".")
-                states[at] = _State(path[:-1], "state.", unwrapped(parameter), slot)
+                states[at] = _State(path[:-1], "state.", strip_wrappers(parameter), slot)
     return states
 
 
@@ -200,7 +200,7 @@ def _suffixed_states(items: Sequence[Item], tensors: _Paths) -> dict[int, _State
         # Paddle's internal names also end in .w_0, where it just means weight.
         has_weight = name in present or items[at].place.folder == _MASTERS_FOLDER
         if (name in trained and keys[at] not in trained) or (slot in _MASTER_SLOTS and has_weight):
-            states[at] = _State(tensors[at][:-1], "", unwrapped(name), slot)
+            states[at] = _State(tensors[at][:-1], "", strip_wrappers(name), slot)
     return states
 
 
@@ -217,7 +217,7 @@ def _weights(
         inside = {at: path[depth:] for at, path in candidates.items() if path[:depth] == container}
     else:
         inside = {at: path for at, path in candidates.items() if len(path) == 1}
-    return container or (), {at: unwrapped(dotted(path)) for at, path in inside.items()}
+    return container or (), {at: strip_wrappers(dotted(path)) for at, path in inside.items()}
 
 
 def _model_container(
@@ -229,7 +229,7 @@ def _model_container(
     models = usable & {
         path[:-1]
         for path in paths
-        if PARAMETER.fullmatch(str(path[-1])) or unwrapped(str(path[-1])) in names
+        if PARAMETER.fullmatch(str(path[-1])) or strip_wrappers(str(path[-1])) in names
     }
     if named := _named_like_models(usable, is_model_at_top=() in models):
         return _outermost(named, parents)

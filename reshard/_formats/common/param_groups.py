@@ -7,7 +7,7 @@ from typing import Any
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, dotted
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError
 from reshard._core.optimizer import STEP, Group, OptimizerInfo, counted
-from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import count_in, plain
 from reshard._formats.common.trees import rebuild, value_entry, value_of
 from reshard._storage.reader import Reader
@@ -27,7 +27,7 @@ class Form(Enum):
     """One value with the whole list, as DCP stored it before torch 2.4."""
 
 
-def torch_training(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
+def read_torch_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     counts = {
         entry.parameter: count_in(entry, reader)
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
@@ -116,7 +116,7 @@ def _group_by_settings(values: dict[str, Any], reader: Reader) -> tuple[Group, .
     by_parameter: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         parameter, _, setting = key.rpartition(".")
-        by_parameter.setdefault(unwrapped(parameter), {})[setting] = value
+        by_parameter.setdefault(strip_wrappers(parameter), {})[setting] = value
     groups: dict[str, tuple[dict[str, Any], list[str]]] = {}
     for parameter, saved in by_parameter.items():
         settings = _settings(saved, reader)
@@ -134,5 +134,5 @@ def _settings(group: dict[Any, Any], reader: Reader) -> dict[str, Any]:
 def _members(group: dict[Any, Any]) -> tuple[str, ...] | None:
     names = group.get("params")
     if isinstance(names, list | tuple) and all(type(name) is str for name in names):
-        return tuple(map(unwrapped, names))
+        return tuple(map(strip_wrappers, names))
     return None

@@ -59,7 +59,6 @@ def look_alike(one: Node, other: Node, reader: Reader) -> bool:
 def read_layout_file(path: str, reader: Reader) -> LayoutFile:
     size = files.file_size(path)
     if size is None or size > _LONGEST_LAYOUT:
-        raise CheckpointError(
-            f"The layout file {path} {'is too long' if size else 'does not exist'}."
-        )
+        fault = "is too long" if size else "does not exist"
+        raise CheckpointError(f"The layout file {path} {fault}.")
     return parse_layout(reader.open(path).read(0, size), path)

@@ -44,7 +44,7 @@ class Remarks(NamedTuple):
         return json.dumps(self.fields(), separators=(",", ":")) if self.fields() else ""
 
 
-def parsed_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
+def parse_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
     if (version := fields.get("version")) != VERSION:
         raise CheckpointError(
             f"{where} has reshard's remarks of version {version!r:.20}, and this reshard reads "
@@ -67,7 +67,7 @@ def _is_order(pair: Any) -> bool:
     return is_shape(pair) and len(pair) == 2 and 0 < pair[0] <= MOST_RANKS and pair[1] < 2
 
 
-def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:
+def read_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Remarks:
     """Read the remarks of a checkpoint that has just been read from `source`."""
     text: str | bytes | None = None
     where = checkpoint.path
@@ -79,7 +79,7 @@ def stored_remarks(checkpoint: Checkpoint, source: Source, kind: Format) -> Rema
         text = trailers.trailer_in(source.reader.open(where))
     if text is None:
         return Remarks()
-    return parsed_remarks(parse_object(text, f"reshard's remarks in {where}"), where)
+    return parse_remarks(parse_object(text, f"reshard's remarks in {where}"), where)
 
 
 def with_remarks(checkpoint: Checkpoint, remarks: Remarks) -> Checkpoint:
@@ -100,7 +100,7 @@ def inherited_refusal(folder: str) -> str:
     )
 
 
-def remarked(file: OutputFile, remarks: str) -> OutputFile:
+def append_remarks(file: OutputFile, remarks: str) -> OutputFile:
     """Append the remarks to a zip or a pickle that is an index, or that holds a whole model."""
     if len(remarks) > trailers.LONGEST:
         raise ConversionError(

@@ -159,7 +159,7 @@ def tree_of(entries: Iterable[Entry], nesting: Nesting, reader: Reader) -> Any:
     return rebuild(leaves, nesting.empty_containers)
 
 
-def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
+def nest_like_trainer(checkpoint: Checkpoint) -> Checkpoint:
     """Place the entries under `model` and `optimizer`, whatever containers they came from."""
     old, entries = checkpoint.nesting, []
     for entry in checkpoint.entries.values():
@@ -180,7 +180,7 @@ def under_trainer_containers(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint.with_entries(entries), nesting=nesting)
 
 
-def by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:
+def group_by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:
     """Group the entries by folder, the weights' last, so that its index appears last of all."""
     folders: dict[str, list[Entry]] = {}
     taken: dict[tuple[str, str], str] = {}

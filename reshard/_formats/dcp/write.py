@@ -14,8 +14,8 @@ from reshard._core.checkpoint import Checkpoint, Entry, Nesting, Saved
 from reshard._core.dtypes import DType
 from reshard._core.output import Deferred, OutputFile, Payload
 from reshard._core.spans import Span
-from reshard._formats.common.remarks import remarked
-from reshard._formats.common.trees import by_folder, under_trainer_containers, value_of
+from reshard._formats.common.remarks import append_remarks
+from reshard._formats.common.trees import group_by_folder, nest_like_trainer, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
@@ -26,10 +26,10 @@ from reshard._storage.reader import Reader
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     keeps = target.keeps_containers(checkpoint)
-    placed = checkpoint if keeps else under_trainer_containers(checkpoint)
+    placed = checkpoint if keeps else nest_like_trainer(checkpoint)
     outputs = [
-        remarked(file, target.remarks) if file.commits else file
-        for folder, entries in by_folder(placed).items()
+        append_remarks(file, target.remarks) if file.commits else file
+        for folder, entries in group_by_folder(placed).items()
         for file in folder_files(folder, entries, placed.nesting, target.layout, target.reader)
     ]
     return Written(outputs, checkpoint)

@@ -11,7 +11,7 @@ from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
 from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.shards import Shard, sole_shard
-from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import is_step, plain
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
@@ -110,16 +110,16 @@ class ModelStates:
             layout=None if is_universal else self._layout(),
             why_unnamed=gathered.unnamed,
             native=Origin(OptimizerInfo(step, groups), scaler),
-        ).with_model(buffers=set(map(unwrapped, self.buffers)))
+        ).with_model(buffers=set(map(strip_wrappers, self.buffers)))
 
     def _entries(self, gathered: Gathered) -> Iterator[Entry]:
         for name, (tensor, shards) in self._weights(gathered.masters).items():
-            yield Entry(unwrapped(name), Kind.WEIGHT, tensor, shards, Place(name, (name,)))
+            yield Entry(strip_wrappers(name), Kind.WEIGHT, tensor, shards, Place(name, (name,)))
         if gathered.unnamed:
             yield Entry("optimizer", Kind.OPTIMIZER, Tree(None))
             return
         for (name, slot), (tensor, shards) in gathered.slots.items():
-            own = unwrapped(name)
+            own = strip_wrappers(name)
             yield Entry(f"{own}.{slot}", Kind.OPTIMIZER, tensor, shards, None, own, slot)
 
     def _layout(self) -> str | None:
@@ -192,7 +192,7 @@ def _group(saved: Any, names: Sequence[str], reader: Reader) -> Group:
     settings = {k: plain(value, reader) for k, value in as_dict(saved).items() if k != "params"}
     if isinstance(settings.get("betas"), list):
         settings["betas"] = tuple(settings["betas"])
-    return Group(settings, tuple(map(unwrapped, names)))
+    return Group(settings, tuple(map(strip_wrappers, names)))
 
 
 def _place(tensor: Node) -> object:

@@ -14,7 +14,7 @@ from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.sizes import MIB
 from reshard._formats.common.buffers import buffer_names
-from reshard._formats.common.remarks import remarked
+from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
 from reshard._optimizer.masters import widen
@@ -58,7 +58,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         *weights.parameter_files(folder, step),
         *weights.model_files(folder, states),
         *(_trainers_files(checkpoint, target) if origin else ()),
-        remarked(torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True), target.remarks),
+        append_remarks(
+            torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True), target.remarks
+        ),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
     return Written(outputs, _add_advice(checkpoint, weights, states["lr_scheduler"]), folder)

@@ -11,7 +11,7 @@ from reshard._core.errors import CheckpointError, Error, some_of
 from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
-from reshard._formats.common.remarks import stored_remarks, with_remarks
+from reshard._formats.common.remarks import read_remarks, with_remarks
 from reshard._formats.common.single_files import NUMBERED_PART
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis
@@ -47,7 +47,7 @@ def read_checkpoint(
         _refuse_part(source, source.file)
     source = replace(source, config=find_config(source, path, config))
     checkpoint = _read(found, source)
-    checkpoint = with_remarks(checkpoint, stored_remarks(checkpoint, source, found))
+    checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
     checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
@@ -70,7 +70,7 @@ def _read(found: Format, source: Source) -> Checkpoint:
     return checkpoint
 
 
-def detected(source: Source, formats: Sequence[Format] | None = None) -> Format | None:
+def detect_format(source: Source, formats: Sequence[Format] | None = None) -> Format | None:
     return next((found for found in formats or all_formats() if found.detect(source)), None)
 
 
@@ -97,7 +97,7 @@ def whole_state_beside(source: Source, formats: Sequence[Format] | None = None) 
     savers = (kind for kind in all_formats() if kind.framework.saves_beside_merged)
     for marker in filter(source.listing.__contains__, markers(savers)):
         inner = source.child(marked_folder(source, marker) or "")
-        if (found := detected(inner, formats)) and found.framework.saves_beside_merged:
+        if (found := detect_format(inner, formats)) and found.framework.saves_beside_merged:
             return found, inner
     return None
 
@@ -130,7 +130,7 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
         )
     wanted = f"{formats[0].name} " if formats else ""
     held = f"It has {some_of(source.listing, 5)}." if source.listing else "It is empty."
-    if formats and (other := detected(source)):
+    if formats and (other := detect_format(source)):
         held = f"It looks like the format {other.name}."
     raise CheckpointError(f"{source.folder} holds no {wanted}checkpoint. {held}")
 
@@ -146,7 +146,7 @@ def _source_at(path: str, reader: Reader, layout_file: str | None) -> Source:
 
 
 def _locate_file(source: Source, file: str, formats: Sequence[Format] | None) -> Format:
-    found = detected(source, formats) or (formats[0] if formats else None)
+    found = detect_format(source, formats) or (formats[0] if formats else None)
     if found is None:
         _refuse_part(source, file)
         start = source.reader.open(source.path(file))
@@ -177,7 +177,7 @@ def _refuse_part(source: Source, file: str) -> None:
 def _detect_quietly(source: Source) -> Format | None:
     """Detect the format of a folder that the user did not name, and may have no right to list."""
     try:
-        return detected(source)
+        return detect_format(source)
     except Error:
         return None
 
@@ -220,7 +220,7 @@ def _without_additions(source: Source) -> Source:
 
 
 def _in_folder(source: Source, formats: Sequence[Format] | None, is_named: bool) -> list[_Found]:
-    if found := detected(source, formats):
+    if found := detect_format(source, formats):
         whole_state = whole_state_beside(source, formats) if found.is_merged else None
         return [whole_state or (found, source)]
     if is_named:
@@ -246,7 +246,7 @@ def _lone_checkpoints(source: Source, formats: Sequence[Format] | None) -> list[
 
 
 def _detect_each(sources: Iterable[Source], formats: Sequence[Format] | None) -> list[_Found]:
-    return [(found, source) for source in sources if (found := detected(source, formats))]
+    return [(found, source) for source in sources if (found := detect_format(source, formats))]
 
 
 def _follow_marker(source: Source) -> Source | None:

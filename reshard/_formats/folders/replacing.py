@@ -9,14 +9,9 @@ from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Format, Source
+from reshard._formats.folders import discovery
 from reshard._formats.folders.configs import CONFIG
-from reshard._formats.folders.discovery import (
-    detected,
-    is_stream,
-    marked_folder,
-    markers,
-    whole_state_beside,
-)
+from reshard._formats.folders.discovery import detect_format, is_stream, whole_state_beside
 from reshard._formats.folders.saves import Preview, Save, named_like, named_like_any, saves_in
 from reshard._formats.folders.side_files import stale_side_files
 from reshard._formats.folders.steps import model_files, step_folders
@@ -177,7 +172,7 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
     with Reader() as reader:
         saves = [s for s in saves_in(Source(folder, reader)) if not s.is_lone_torch_file]
         preview = Preview(folder, reader, added={name: 1})
-        then, warnings = detected(preview), list(_hidden_steps(preview))
+        then, warnings = detect_format(preview), list(_hidden_steps(preview))
     path = files.join(folder, name)
     for save in saves:
         if name in save.files and len(save.files) > 1:
@@ -195,7 +190,7 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
 
 def _hidden_steps(then: Source) -> Iterator[str]:
     """Yield a warning for each step that a result at the top of a run folder hides."""
-    if detected(then) and not whole_state_beside(then):
+    if detect_format(then) and not whole_state_beside(then):
         for marker, step in _marked_steps(then).items():
             yield (
                 f"reshard will read {then.folder} as this result, and no longer as the step that "
@@ -205,7 +200,7 @@ def _hidden_steps(then: Source) -> Iterator[str]:
 
 def _is_in_own_run(then: Source, result: Result) -> bool:
     """Whether all markers are of the result's framework: DeepSpeed's config picks among them."""
-    if not result.inner or is_stream(then) or detected(then):
+    if not result.inner or is_stream(then) or detect_format(then):
         return False
     marked = [kind for kind in all_formats() if kind.marker and kind.marker in then.listing]
     return all(kind.framework is result.format.framework for kind in marked)
@@ -230,7 +225,7 @@ def _marked_steps(source: Source) -> dict[str, str]:
     steps = {}
     for kind in all_formats():
         if kind.marker is not None and kind.marker in source.listing:
-            step = marked_folder(source, kind.marker)
+            step = discovery.marked_folder(source, kind.marker)
             if step is not None and step in source.listing and kind.detect(source.child(step)):
                 steps[kind.marker] = step
     return steps
@@ -267,8 +262,9 @@ def _read_instead(then: Source, result: Result) -> str | None:
     if not result.inner:
         found = whole_state_beside(then) if result.format.is_merged else None
         return None if found is None else found[1].folder
-    if (kind := detected(then)) is not None and not (kind.is_merged and whole_state_beside(then)):
+    kind = detect_format(then)
+    if kind is not None and not (kind.is_merged and whole_state_beside(then)):
         return f"the {kind.name} checkpoint that is there"
-    earlier = takewhile(lambda marker: marker != result.format.marker, markers())
+    earlier = takewhile(lambda marker: marker != result.format.marker, discovery.markers())
     marker = next(filter(then.listing.__contains__, earlier), None)
     return marker and f"the step that {marker} names"

@@ -16,7 +16,7 @@ from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.folders.configs import CONFIG
 from reshard._formats.folders.diagnosis import is_lfs_pointer
-from reshard._formats.folders.discovery import detected, is_stream, lone_files, markers
+from reshard._formats.folders.discovery import detect_format, is_stream, lone_files, markers
 from reshard._formats.folders.saves import named_like_any
 from reshard._formats.registry import all_formats
 from reshard._storage import files
@@ -103,7 +103,7 @@ def stale_side_files(folder: Source, inner: str) -> list[str]:
 def is_other_checkpoint(folder: Source) -> bool:
     """Whether a folder within a checkpoint's own is a checkpoint, or a run with its marker."""
     return bool(
-        detected(folder)
+        detect_format(folder)
         or any(marker in folder.listing for marker in markers())
         or is_stream(folder)
         or (WHOLE_TORCH_FILE in folder.listing and _is_earlier_result(folder, WHOLE_TORCH_FILE))
@@ -169,11 +169,7 @@ class _FolderCopier:
 
     def __init__(self, checkpoint: Checkpoint, destination: str, left_out: dict[str, str]) -> None:
         self._own, self._left_out = checkpoint.source.files, left_out
-        self._own_folders = {
-            name[: slash.start()]
-            for name in checkpoint.source.files
-            for slash in re.finditer("/", name)
-        }
+        self._own_folders = {n[: at.start()] for n in self._own for at in re.finditer("/", n)}
         self._visited = {destination}
 
     def copy(self, source: Source, prefix: str = "") -> Iterator[OutputFile]:

@@ -8,7 +8,7 @@ from reshard._containers.safetensors import is_safetensors
 from reshard._containers.torch_load import is_torch_file
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import detected, lone_files, subfolders
+from reshard._formats.folders.discovery import detect_format, lone_files, subfolders
 from reshard._storage import files
 
 _STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
@@ -37,7 +37,7 @@ def _is_container(start: bytes) -> bool:
 def _holds_checkpoint(folder: Source, counts_exports: bool, depth: int) -> bool:
     if not files.may_list(folder.folder):
         return False
-    kind = detected(folder)
+    kind = detect_format(folder)
     if kind is not None and not kind.is_merged:
         return True
     if (counts_exports or kind is None) and model_files(folder):

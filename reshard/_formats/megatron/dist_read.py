@@ -31,7 +31,7 @@ from reshard._formats.megatron.origin import (
     Origin,
     common_entries,
     is_empty_state,
-    megatron_checkpoint,
+    make_checkpoint,
     refuse_old_order,
 )
 from reshard._storage import files
@@ -135,7 +135,7 @@ class _DistReader:
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)
-        checkpoint = megatron_checkpoint(self._source_files, entries, origin, ranks)
+        checkpoint = make_checkpoint(self._source_files, entries, origin, ranks)
         if is_marked:
             self._source_files.index(BACKENDS)
             return checkpoint

@@ -44,10 +44,6 @@ class Key(NamedTuple):
     def parameter(self) -> str:
         return self.rest.rpartition(".")[2]
 
-    @property
-    def is_mtp(self) -> bool:
-        return self.block.endswith("mtp")
-
 
 def parse(name: str) -> Key:
     block, layer, rest = found.groups() if (found := _LAYER.fullmatch(name)) else ("", None, name)

@@ -24,7 +24,7 @@ from reshard._formats.megatron.origin import (
     Origin,
     common_entries,
     is_empty_state,
-    megatron_checkpoint,
+    make_checkpoint,
 )
 from reshard._formats.megatron.ranks import OPTIMIZER_FILES, Rank
 from reshard._models.model import settings_of
@@ -91,7 +91,7 @@ class _LegacyReader:
         )
         entries = [*weights, *common_entries(common), *own, *self._others]
         ranks = self._mesh.pp * self._mesh.ep * self._mesh.tp
-        result = megatron_checkpoint(self._source_files, entries, origin, ranks)
+        result = make_checkpoint(self._source_files, entries, origin, ranks)
         if self._unknown:
             return result.warn(f"It is not known how the ranks divide {some_of(self._unknown)}.")
         return result

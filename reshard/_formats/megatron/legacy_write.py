@@ -66,9 +66,8 @@ def _has_gaps(weights: _Weights, plan: Plan) -> bool:
             layers.setdefault(key.block, set()).add(key.layer)
         if key.expert is not None:
             experts.setdefault((key.block, key.layer), set()).add(key.expert)
-    return any(len(own) <= max(own) for own in layers.values()) or any(
-        len(own) < plan.experts for own in experts.values()
-    )
+    lacks_layer = any(len(own) <= max(own) for own in layers.values())
+    return lacks_layer or any(len(own) < plan.experts for own in experts.values())
 
 
 def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
@@ -80,7 +79,7 @@ def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
         is_tied = config.get("tie_word_embeddings") or plan.args.is_tied
         if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.log.dropped)):
             yield parse(OUTPUT), entries[EMBEDDING]
-        if any(parse(name).is_mtp for name in entries):
+        if any(parse(name).block.endswith("mtp") for name in entries):
             yield parse(EMBEDDING), entries[EMBEDDING]
 
 

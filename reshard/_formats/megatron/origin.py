@@ -97,7 +97,7 @@ def refuse_old_order(common: Mapping[Any, Any], where: str) -> None:
         )
 
 
-def megatron_checkpoint(
+def make_checkpoint(
     source_files: SourceFiles, entries: Sequence[Entry], origin: Origin, ranks: int
 ) -> Checkpoint:
     source, args = source_files.source, origin.args
@@ -128,9 +128,8 @@ def megatron_checkpoint(
     )
     if source.config is not None or config is None:
         return checkpoint
-    checkpoint = checkpoint.note(
-        f"Derived a {config.values['model_type']} config from Megatron's args"
-    )
+    family = config.values["model_type"]
+    checkpoint = checkpoint.note(f"Derived a {family} config from Megatron's args")
     if args.text("tokenizer_type") == "NullTokenizer" and args.vocab == args.size("vocab_size"):
         return checkpoint.warn(
             f"The config has the vocab_size in Megatron's args, {args.vocab:,}. Some releases' "

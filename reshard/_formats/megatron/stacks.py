@@ -88,10 +88,8 @@ def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
     modules: dict[str, Shape] = {}
     for stack in stacks:
         key, module = stack.first_key, stack.key.rpartition(".")[0]
-        is_linear = (
-            key.module in LINEAR_MODULES - {"output_layer"} and "layer_norm_" not in key.parameter
-        )
-        if is_linear or key.module.endswith("norm"):
+        is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
+        if (is_linear and "layer_norm_" not in key.parameter) or key.module.endswith("norm"):
             modules[module] = stack.counts
         if key.module == "linear_proj":
             modules[module.removesuffix("linear_proj") + "core_attention"] = stack.counts

@@ -12,9 +12,9 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.dtypes import DTYPES, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
-from reshard._formats.common.remarks import remarked
+from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.side_tensors import drop_other_values
-from reshard._formats.common.trees import by_folder, tree_of
+from reshard._formats.common.trees import group_by_folder, tree_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.paddle.index import Described, Piece, index_bytes
 from reshard._formats.paddle.read import Origin
@@ -39,15 +39,15 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
         tree = tree_of(placed.entries.values(), placed.nesting, target.reader)
         file = arrays_file(target.file, _with_name_table(tree, names), commits=True)
-        return Written([remarked(file, target.remarks)], checkpoint)
+        return Written([append_remarks(file, target.remarks)], checkpoint)
     others = (entry.name for entry in placed.entries.values() if not entry.is_tensor)
     values = dict.fromkeys(others, "a FlexCheckpoint holds only tensors")
     checkpoint, placed = checkpoint.without(values), placed.without(values)
     if keeps:
         placed = placed.without(dict.fromkeys(_repeats_of_masters(placed), ""))
     outputs = [
-        remarked(file, target.remarks) if file.commits else file
-        for folder, entries in by_folder(placed).items()
+        append_remarks(file, target.remarks) if file.commits else file
+        for folder, entries in group_by_folder(placed).items()
         for file in _folder_files(folder, entries, placed.nesting, layout, names)
     ]
     return Written(outputs, checkpoint)

@@ -8,7 +8,7 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node, Slice
-from reshard._formats.common.keys import unwrapped
+from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.param_groups import group_entries
 from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.common.rank_files import look_alike
@@ -79,7 +79,7 @@ def _recorded_names(checkpoint: Checkpoint, lists: Mapping[str, list[int]]) -> d
         names = entry.content.root if entry and isinstance(entry.content, Tree) else None
         if not isinstance(names, list) or len(names) != len(positions):
             return {}
-        found |= zip(positions, (unwrapped(str(name)) for name in names), strict=True)
+        found |= zip(positions, (strip_wrappers(str(name)) for name in names), strict=True)
     return found if checkpoint.entries.keys() >= set(found.values()) else {}
 
 

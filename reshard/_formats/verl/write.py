@@ -13,8 +13,8 @@ from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._core.output import OutputFile
 from reshard._formats.common import param_groups
 from reshard._formats.common.buffers import buffer_names
-from reshard._formats.common.remarks import remarked
-from reshard._formats.common.trees import rebuild, under_trainer_containers, value_of
+from reshard._formats.common.remarks import append_remarks
+from reshard._formats.common.trees import nest_like_trainer, rebuild, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.registry import format_of
 from reshard._formats.verl.read import SETTINGS, Origin, specs_in
@@ -58,7 +58,7 @@ class _Writer:
         self._buffers = buffer_names(model)
         weights = checkpoint.of_kind(Kind.WEIGHT)
         self._paths = {w.name: w.place.path for w in weights if w.place and w.shards}
-        self._checkpoint = under_trainer_containers(checkpoint)
+        self._checkpoint = nest_like_trainer(checkpoint)
         self._groups, self.doubts = _number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
@@ -80,7 +80,7 @@ class _Writer:
             yield torch_file(f"optim_{name}", self._optimizer())
         if extra or checkpoint.of_kind(Kind.OPTIMIZER):
             yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
-        yield remarked(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
+        yield append_remarks(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
 
     def fsdp_version(self) -> int:
         path = files.join(self._model.folder, SETTINGS)
