@@ -23,6 +23,7 @@ from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Encoded, Span, Window, start_of
 
 _MULTIARRAY = ("numpy.core.multiarray", "numpy._core.multiarray")
+_RECONSTRUCT = [Global(module, "_reconstruct") for module in _MULTIARRAY]
 _BY_CODE = {
     "b1": DTYPES["bool"],
     **{f"i{size}": DTYPES[f"int{8 * size}"] for size in (1, 2, 4, 8)},
@@ -39,20 +40,16 @@ _PICKLED_AS = {
 
 
 def pickled_as(dtype: DType) -> DType:
-    """numpy lacks some of Paddle's types, so their bits are pickled as integers."""
+    """Return the dtype to pickle: an integer for the bits of a Paddle type that numpy lacks."""
     return _PICKLED_AS.get(dtype, dtype)
 
 
 def is_array(value: object) -> TypeGuard[Record]:
-    return (
-        isinstance(value, Record)
-        and value.origin.name == "_reconstruct"
-        and value.origin.module in _MULTIARRAY
-    )
+    return isinstance(value, Record) and value.origin in _RECONSTRUCT
 
 
 def array_view(array: Record) -> View:
-    """Where an array's elements lie. Raises ValueError or TypeError if it is malformed."""
+    """Locate an array's elements. Raise ValueError or TypeError if it is malformed."""
     _, sizes, kind, is_fortran, payload = array.state
     dtype, shape = _dtype(kind), checked_shape(sizes)
     size = prod(shape) * dtype.itemsize
@@ -97,7 +94,7 @@ INTEGER_SCALARS = builders({f"{module}.scalar": _integer_scalar for module in _M
 
 
 def arrays_file(name: str, root: Any, commits: bool = False) -> OutputFile:
-    """A pickle of `root`, with each `Tensor` in it as an array."""
+    """Lay out a pickle of `root`, with each `Tensor` in it as an array."""
     emitter = _ArrayEmitter(name)
     emitter.value(root)
     return OutputFile(name, payloads=emitter.payloads, footer=emitter.finish(), commits=commits)
@@ -118,7 +115,7 @@ class _ArrayEmitter(Emitter):
     def tensor(self, tensor: Tensor) -> None:
         name, node = tensor.name or self._file, tensor.node
         # numpy 2 still loads this spelling, and early numpy 1 knows no other.
-        self.name(Global(_MULTIARRAY[0], "_reconstruct"))
+        self.name(_RECONSTRUCT[0])
         self.name(Global("numpy", "ndarray"))
         self.out += integers((0,)) + pickle.SHORT_BINBYTES + b"\x01b" + pickle.TUPLE3
         self.out += pickle.REDUCE + pickle.MARK + pickle.BININT1 + b"\x01" + integers(node.shape)

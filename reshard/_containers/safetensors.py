@@ -32,12 +32,12 @@ def is_safetensors(start: bytes) -> bool:
 
 
 def is_unicode(text: str) -> bool:
-    """Python and JSON also allow a lone surrogate, which the library refuses in a header."""
+    """Whether it has no lone surrogate, which Python and JSON allow but the library refuses."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
 def read_safetensors(window: Window, start: int = 0) -> Contents:
-    """The tensors of the blob that runs from `start` to the end of the window."""
+    """Locate the tensors of the blob that runs from `start` to the end of the window."""
     file, available = window.span.file, window.span.length - start
     first = window.read(start, min(available, 16))
     header_size = int.from_bytes(first[:8], "little")

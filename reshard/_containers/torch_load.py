@@ -1,6 +1,7 @@
 """Reading what `torch.save` wrote, in its zip form and its legacy one."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from reshard._containers import zips
@@ -23,29 +24,26 @@ from reshard._core.spans import Span, Window, start_of
 from reshard._storage.reader import MemoryWindow
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-"""Follows the pickle protocol's own first bytes."""
+"""What follows the pickle protocol's own first bytes in the legacy form."""
 
 _FEW_MEMBERS = 8
 _LARGEST_EXPANSION = 1 << 30
 _LARGE_PICKLE = MIB
-"""One that may hold numpy arrays, which stay in the file like the data of tensors."""
+"""The size from which a pickle may hold numpy arrays, which stay in the file as tensors do."""
 
 STORAGE_DTYPES = {
-    f"{storage}Storage": DTYPES[dtype]
-    for storage, dtype in {
-        "Float": "float32",
-        "Half": "float16",
-        "BFloat16": "bfloat16",
-        "Double": "float64",
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "Bool": "bool",
-        "ComplexFloat": "complex64",
-        "ComplexDouble": "complex128",
-    }.items()
+    "FloatStorage": DTYPES["float32"],
+    "HalfStorage": DTYPES["float16"],
+    "BFloat16Storage": DTYPES["bfloat16"],
+    "DoubleStorage": DTYPES["float64"],
+    "LongStorage": DTYPES["int64"],
+    "IntStorage": DTYPES["int32"],
+    "ShortStorage": DTYPES["int16"],
+    "CharStorage": DTYPES["int8"],
+    "ByteStorage": DTYPES["uint8"],
+    "BoolStorage": DTYPES["bool"],
+    "ComplexFloatStorage": DTYPES["complex64"],
+    "ComplexDoubleStorage": DTYPES["complex128"],
 }
 
 
@@ -61,7 +59,7 @@ def is_torch_file(start: bytes) -> bool:
 
 
 def load_torch(window: Window) -> Any:
-    """The saved object, with `Tensor` leaves whose data stays in the file."""
+    """Return the saved object, with `Tensor` leaves whose data stays in the file."""
     start = start_of(window, 32)
     if not is_torch_file(start):
         file, offset = window.span.file, window.span.offset
@@ -82,10 +80,8 @@ def load_archive(archive: zips.Archive) -> Any:
         raise CheckpointError(
             f"{archive.window.span.file} is a TorchScript module. Save its state_dict() instead."
         )
-    if (
-        f"{folder}/byteorder" in archive.members
-        and archive.read(f"{folder}/byteorder") != b"little"
-    ):
+    byteorder = f"{folder}/byteorder"
+    if byteorder in archive.members and archive.read(byteorder) != b"little":
         raise _big_endian(archive.window)
 
     def locate(key: str, size: int) -> Span:
@@ -98,17 +94,17 @@ def load_archive(archive: zips.Archive) -> Any:
     member = archive.members.get(name)
     if member is not None and member.is_stored and member.size >= _LARGE_PICKLE:
         start, stop = archive.checked_range(name)
-        root, end = load(archive.window, _dialect(locate)._replace(left_from=LONG_RUNS), start)
+        root, end = load(archive.window, _options(locate, leaves_runs=True), start)
         if end > stop:
             raise archive.damaged(f"{name} does not end")
         return root
     pickled = archive.read(name)
     where = Span(archive.window.span.file, archive.window.span.offset, len(pickled))
-    return load(MemoryWindow(where, memoryview(pickled)), _dialect(locate))[0]
+    return load(MemoryWindow(where, memoryview(pickled)), _options(locate))[0]
 
 
 def dtype_named(value: object) -> DType:
-    """The dtype that a pickled `torch.float32` or the like stands for."""
+    """Return the dtype that a pickled `torch.float32` or the like stands for."""
     origin = global_of(value)
     if origin is None or origin.module != "torch" or origin.name not in DTYPES:
         raise ValueError(f"reshard does not know the dtype {origin or value!r}")
@@ -116,7 +112,7 @@ def dtype_named(value: object) -> DType:
 
 
 def _load_legacy(window: Window) -> Any:
-    """Five pickles, then the storages. Their places follow from sizes in the fourth pickle."""
+    """Load five pickles, then place the storages by their sizes in the fourth."""
     position = 0
     for _ in range(3):
         header, position = load(window, PickleOptions(), position)
@@ -128,7 +124,7 @@ def _load_legacy(window: Window) -> Any:
         sizes[key] = size
         return window.span.part(0, size)
 
-    end = load(window, _dialect(measure)._replace(left_from=LONG_RUNS), position)[1]
+    end = load(window, _options(measure, leaves_runs=True), position)[1]
     keys, at = load(window, PickleOptions(), end)
     if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(sizes):
         raise CheckpointError(f"{window.span.file} is damaged: its list of storages is wrong.")
@@ -141,18 +137,16 @@ def _load_legacy(window: Window) -> Any:
             f"{window.span.file} has {window.span.length:,} bytes, but its tensors end at byte "
             f"{at:,}. Copy the file again."
         )
-    dialect = _dialect(lambda key, size: spans[key])
-    if end - position >= _LARGE_PICKLE:
-        dialect = dialect._replace(left_from=LONG_RUNS)
-    return load(window, dialect, position)[0]
+    options = _options(lambda key, size: spans[key], leaves_runs=end - position >= _LARGE_PICKLE)
+    return load(window, options, position)[0]
 
 
 def _big_endian(window: Window) -> CheckpointError:
     return CheckpointError(f"{window.span.file} is not little-endian, which reshard does not read.")
 
 
-def _dialect(locate: Callable[[str, int], Span]) -> PickleOptions:
-    storages: dict[tuple[str, int], Span] = {}
+def _options(locate: Callable[[str, int], Span], leaves_runs: bool = False) -> PickleOptions:
+    locate = cache(locate)  # Many tensors may share a storage.
 
     def persistent_load(reference: Any) -> Any:
         if reference[0] == "module":  # The legacy form's way to name a module's class.
@@ -164,21 +158,18 @@ def _dialect(locate: Callable[[str, int], Span]) -> PickleOptions:
             raise ValueError(f"reshard does not know the storage type {name}")
         if any(view):
             raise ValueError("it has a view of a storage, as torch wrote before 0.4")
-        identity = str(key), checked_shape([count])[0] * dtype.itemsize
-        if identity not in storages:
-            storages[identity] = locate(*identity)
-        return _Storage(dtype, storages[identity])
+        return _Storage(dtype, locate(str(key), checked_shape([count])[0] * dtype.itemsize))
 
-    return PickleOptions(_BUILDERS, persistent_load)
+    return PickleOptions(_BUILDERS, persistent_load, LONG_RUNS if leaves_runs else {})
 
 
-def _tensor(storage: Any, offset: Any, size: Any, stride: Any, dtype: DType, flags: Any) -> View:
+def _view(storage: Any, start: Any, size: Any, stride: Any, dtype: DType, flags: Any = ()) -> View:
     if not isinstance(storage, _Storage):
         raise ValueError("a tensor has no storage")
     if isinstance(flags, dict) and any(flags.values()):
         raise ValueError("a tensor was saved with a pending conjugation or negation")
     shape = checked_shape(size)
-    start, *strides = (count * dtype.itemsize for count in checked_shape([offset, *stride]))
+    start, *strides = (count * dtype.itemsize for count in checked_shape([start, *stride]))
     view = View(dtype, shape, storage.span, start, tuple(strides))
     if len(strides) != len(shape) or view.end > storage.span.length:
         raise ValueError(f"a tensor of shape {list(shape)} does not fit its storage")
@@ -187,30 +178,15 @@ def _tensor(storage: Any, offset: Any, size: Any, stride: Any, dtype: DType, fla
     return view
 
 
-def _rebuild_v2(
-    storage: Any,
-    offset: Any,
-    size: Any,
-    stride: Any,
-    requires_grad: Any = False,
-    hooks: Any = None,
-    flags: Any = None,
-) -> Tensor:
-    view = _tensor(storage, offset, size, stride, storage.dtype, flags)
-    return Tensor(view, requires_grad=bool(requires_grad))
+def _rebuild_v2(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor:
+    """Rebuild a tensor. Later releases added `requires_grad`, hooks and flags, as `rest`."""
+    view = _view(storage, offset, size, stride, storage.dtype, *rest[2:])
+    return Tensor(view, requires_grad=any(rest[:1]))
 
 
-def _rebuild_v3(
-    storage: Any,
-    offset: Any,
-    size: Any,
-    stride: Any,
-    requires_grad: Any,
-    hooks: Any,
-    dtype: Any,
-    flags: Any = None,
-) -> Tensor:
-    view = _tensor(storage, offset, size, stride, dtype_named(dtype), flags)
+def _rebuild_v3(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor:
+    requires_grad, _hooks, dtype, *flags = rest
+    view = _view(storage, offset, size, stride, dtype_named(dtype), *flags)
     return Tensor(view, requires_grad=bool(requires_grad))
 
 
@@ -219,7 +195,7 @@ def _rebuild_parameter(data: Any, requires_grad: Any, *rest: Any) -> Any:
 
 
 def _rebuild_from_type(rebuild: Any, kind: Any, args: Any, state: Any) -> Tensor | Record:
-    """A tensor with attributes is that tensor. A wrapper of others, like DTensor, is a record."""
+    """Rebuild a tensor with attributes as that tensor, and a wrapper like DTensor as a record."""
     if isinstance(rebuild, Builder):
         tensor: Tensor = rebuild(*args)
         return tensor
@@ -227,7 +203,7 @@ def _rebuild_from_type(rebuild: Any, kind: Any, args: Any, state: Any) -> Tensor
 
 
 def _attribute(owner: Any, name: Any, *rest: Any) -> Any:
-    """Protocol 2 names a nested class through getattr, and a ShardedTensor has one."""
+    """Stand in for getattr, by which protocol 2 names a nested class such as ShardedTensor's."""
     origin = global_of(owner)
     if origin and type(name) is str and name[:1].isupper() and origin.name.count(".") < 8:
         return stand_in(origin.module, f"{origin.name}.{name}")

@@ -19,10 +19,11 @@ from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Span, Window
 
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
+_UNTYPED = Global("torch.storage", "UntypedStorage")
 
 
 def torch_file(name: str, root: Any, commits: bool = False) -> OutputFile:
-    """A file from which `torch.load` returns `root`, a tree with `Tensor` leaves."""
+    """Lay out a file from which `torch.load` returns `root`, a tree with `Tensor` leaves."""
     payloads, footer = _lay_out(name, root)
     return OutputFile(name, payloads=payloads, footer=footer, commits=commits)
 
@@ -37,7 +38,7 @@ def is_own_file(window: Window) -> bool:
 
 
 def embedded_tensor(name: str, tensor: Node) -> Payload:
-    """What `torch.save` makes of one tensor, for a place within a larger file."""
+    """Lay out one tensor as `torch.save` does, for a place within a larger file."""
     return Payload(name, tensor, *_framing(tensor.dtype, tensor.shape))
 
 
@@ -48,30 +49,24 @@ def embedded_size(dtype: DType, shape: Shape) -> int:
 
 @lru_cache(maxsize=4096)
 def _framing(dtype: DType, shape: Shape) -> tuple[bytes, bytes, tuple[int, ...]]:
-    """What surrounds the data of a tensor that is saved alone depends only on these two."""
+    """Return what surrounds the data of a tensor that is saved alone, and where its CRC goes."""
     [payload], footer = _lay_out("", Tensor(View(dtype, shape, Span.of(b""))))
     moved = tuple(len(payload.tail) + position for position in payload.crc_in_footer)
     return payload.head, payload.tail + footer, payload.crc_in_tail + moved
 
 
-def _lay_out(name: str, root: Any) -> zips.Laid:
+def _lay_out(name: str, root: Any) -> tuple[list[Payload], bytes]:
     emitter = _TorchEmitter(name)
     emitter.value(root)
     end = emitter.finish()
-    pickled = (name, _joined(emitter.payloads, end)) if emitter.payloads else end
+    pickled = (name, _join_runs(emitter.payloads, end)) if emitter.payloads else end
     storages = [(f"archive/data/{key}", named) for key, named in emitter.storages.values()]
-    return zips.lay_out(
-        [
-            ("archive/data.pkl", pickled),
-            ("archive/byteorder", b"little"),
-            *storages,
-            ("archive/version", b"3\n"),
-        ]
-    )
+    first = [("archive/data.pkl", pickled), ("archive/byteorder", b"little")]
+    return zips.lay_out([*first, *storages, ("archive/version", b"3\n")])
 
 
-def _joined(runs: Sequence[Payload], end: bytes) -> Node:
-    """A pickle whose long runs stay where they are until the engine copies them."""
+def _join_runs(runs: Sequence[Payload], end: bytes) -> Node:
+    """Describe a pickle whose long runs stay where they are until the engine copies them."""
     parts = [part for run in runs for part in (ops.raw_bytes(Span.of(run.head)), run.tensor)]
     return ops.concat([*parts, ops.raw_bytes(Span.of(end))], 0)
 
@@ -81,7 +76,7 @@ class _TorchEmitter(Emitter):
         super().__init__(protocol=2)
         self._name = name
         self.storages: dict[Node, tuple[str, tuple[str, Node]]] = {}
-        """A node that occurs twice is stored once, so tied weights stay tied."""
+        """The key and the name of each node. Each is stored once, so tied weights stay tied."""
 
     def tensor(self, tensor: Tensor) -> None:
         if tensor.is_parameter:
@@ -100,9 +95,7 @@ class _TorchEmitter(Emitter):
         storage = _STORAGE_NAMES.get(node.dtype)
         self.name(Global("torch._utils", "_rebuild_tensor_v2" if storage else "_rebuild_tensor_v3"))
         self.out += pickle.MARK + pickle.MARK + text("storage")
-        self.name(
-            Global("torch", storage) if storage else Global("torch.storage", "UntypedStorage")
-        )
+        self.name(Global("torch", storage) if storage else _UNTYPED)
         self.out += text(key) + text("cpu") + integer(node.box.volume if storage else node.nbytes)
         self.out += pickle.TUPLE + pickle.BINPERSID + integer(0)
         self.out += integers(node.shape) + integers(row_major_strides(node.shape))

@@ -10,7 +10,7 @@ from reshard._core.spans import Window
 _MAGIC = b"\nreshard"
 _END = struct.Struct("<H8s")
 LONGEST = 0xFFFF - _END.size
-"""A zip's comment has room for no more."""
+"""The most that a zip's comment has room for."""
 
 
 def with_trailer(file: OutputFile, content: bytes) -> OutputFile:

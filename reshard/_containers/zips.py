@@ -7,7 +7,7 @@ before the data is known.
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
@@ -35,6 +35,9 @@ _ALIGNMENT = 64
 _LONGEST_COMMENT = 0xFFFF
 _MOST_INFLATED = 1 << 26
 _BLOCK = 1 << 20
+
+Content = bytes | tuple[str, Node]
+"""Literal bytes, or a tensor with its name for messages."""
 
 
 class Member(NamedTuple):
@@ -67,13 +70,11 @@ class Archive:
         self.window.expect([(at, at + _LOCAL.size) for at in starts if at + _LOCAL.size <= length])
 
     def span(self, name: str) -> Span:
-        """The entry's content, with its CRC."""
+        """Locate an entry's content, with its CRC."""
         if name not in self.members:
             raise self.damaged(f"it has no entry {name}")
         member = self.members[name]
-        magic, *_, name_size, extra_size = _LOCAL.unpack(
-            self.window.read(member.header_offset, _LOCAL.size)
-        )
+        magic, *_, name_size, extra_size = self._unpack(_LOCAL, member.header_offset)
         start = member.header_offset + _LOCAL.size + name_size + extra_size
         if magic != MAGIC or start + member.stored_size > self.window.span.length:
             raise self.damaged(f"the header of {name} is wrong")
@@ -85,11 +86,9 @@ class Archive:
         return stored._replace(crc=member.crc if self.has_crcs else None)
 
     def read(self, name: str) -> bytes:
-        """The content of an entry that is not bulk data, checked."""
+        """Read and check an entry that is not bulk data."""
         span, member = self.span(name), self.members[name]
-        stored = (
-            span.source.span if not member.is_stored and isinstance(span.source, Encoded) else span
-        )
+        stored = span if member.is_stored else cast(Encoded, span.source).span
         content = self.window.read(stored.offset - self.window.span.offset, stored.length)
         if not member.is_stored:
             if member.size > _MOST_INFLATED:
@@ -103,13 +102,15 @@ class Archive:
         return content
 
     def checked_range(self, name: str) -> tuple[int, int]:
-        """Where in the window a stored entry starts and stops. It is checked block by block."""
+        """Check a stored entry block by block, and return its start and stop in the window."""
         span, crc = self.span(name), 0
         start = span.offset - self.window.span.offset
         stop = start + span.length
-        for at in range(start, stop, _BLOCK) if span.crc is not None else ():
+        if span.crc is None:
+            return start, stop
+        for at in range(start, stop, _BLOCK):
             crc = zlib.crc32(self.window.read(at, min(_BLOCK, stop - at)), crc)
-        if span.crc not in (None, crc):
+        if crc != span.crc:
             raise self.damaged(f"{name} does not match its checksum (CRC-32)")
         return start, stop
 
@@ -118,6 +119,9 @@ class Archive:
         at = f" at byte {span.offset:,}" if span.offset else ""
         text = f"{span.file}: the zip{at} is damaged: {why}. Copy the file again."
         return CheckpointError(text, file=span.file, is_missing=is_missing)
+
+    def _unpack(self, record: struct.Struct, offset: int) -> tuple[Any, ...]:
+        return record.unpack(self.window.read(offset, record.size))
 
     def _directory(self) -> dict[str, Member]:
         count, size, offset = self._directory_extent()
@@ -130,7 +134,7 @@ class Archive:
                 raise ValueError("an entry has no signature")
             name_end = at + _CENTRAL.size + name_size
             name = directory[at + _CENTRAL.size : name_end].decode("utf-8", "replace")
-            full_size, stored_size, header_offset = _widened(
+            full_size, stored_size, header_offset = _widen(
                 [full_size, stored_size, fields[-1]], directory[name_end : name_end + extra_size]
             )
             crc_offset = offset + at + _CRC_IN_CENTRAL
@@ -150,17 +154,14 @@ class Archive:
             raise self.damaged("its end is missing, so it was probably cut short", is_missing=True)
         locator = end[max(at - _LOCATOR.size, 0) : at]
         if locator.startswith(_LOCATOR_MAGIC):
-            magic, *_, count, size, offset = _END64.unpack(
-                self.window.read(_LOCATOR.unpack(locator)[2], _END64.size)
-            )
+            magic, *_, count, size, offset = self._unpack(_END64, _LOCATOR.unpack(locator)[2])
             if magic != _END64_MAGIC:
                 raise ValueError("the zip64 record has no signature")
             return count, size, offset
-        count, size, offset = _END.unpack_from(end, at)[4:7]
-        return count, size, offset
+        return _END.unpack_from(end, at)[4:7]
 
 
-def _widened(numbers: list[int], extra: bytes) -> list[int]:
+def _widen(numbers: list[int], extra: bytes) -> list[int]:
     """Replace each number that did not fit 32 bits by the next of the zip64 field."""
     at = 0
     while _IN_ZIP64 in numbers and at < len(extra):
@@ -172,15 +173,8 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
     return numbers
 
 
-class Laid(NamedTuple):
-    """An archive that lacks only its bulk data and the CRCs of that."""
-
-    payloads: list[Payload]
-    footer: bytes
-
-
-def lay_out(entries: Sequence[tuple[str, bytes | tuple[str, Node]]]) -> Laid:
-    """Entries are literal bytes, or a tensor with its name for messages. All are stored, aligned.
+def lay_out(entries: Sequence[tuple[str, Content]]) -> tuple[list[Payload], bytes]:
+    """Return the payloads and the footer of an archive, with every entry stored and aligned.
 
     Each CRC follows its data in a descriptor, so the archive can be written front to back.
     """
@@ -190,9 +184,8 @@ def lay_out(entries: Sequence[tuple[str, bytes | tuple[str, Node]]]) -> Laid:
         size = len(content) if isinstance(content, bytes) else content[1].nbytes
         crc = zlib.crc32(content) if isinstance(content, bytes) else 0
         header = _local_header(name.encode(), size, position)
-        descriptor = _DESCRIPTOR_MAGIC + struct.pack(
-            "<I2Q" if size >= _IN_ZIP64 else "<3I", crc, size, size
-        )
+        fields = "<I2Q" if size >= _IN_ZIP64 else "<3I"
+        descriptor = _DESCRIPTOR_MAGIC + struct.pack(fields, crc, size, size)
         if isinstance(content, bytes):
             pending += header + content + descriptor
         else:
@@ -202,7 +195,7 @@ def lay_out(entries: Sequence[tuple[str, bytes | tuple[str, Node]]]) -> Laid:
         directory += _central_header(name.encode(), size, crc, position)
         position += len(header) + size + len(descriptor)
     payloads = [payload._replace(crc_in_footer=(len(pending) + at,)) for payload, at in tensors]
-    return Laid(payloads, bytes(pending + directory) + _end(len(entries), len(directory), position))
+    return payloads, bytes(pending + directory) + _end(len(entries), len(directory), position)
 
 
 def is_end_of_archive(footer: bytes) -> bool:
@@ -231,14 +224,13 @@ def _central_header(name: bytes, size: int, crc: int, position: int) -> bytes:
     size, position = min(size, _IN_ZIP64), min(position, _IN_ZIP64)
     fields = _HAS_DESCRIPTOR | _UTF8_NAMES, _STORED, 0, _FIRST_OF_JANUARY_1980, crc, size, size
     lengths = len(name), len(extra), 0, 0, 0, 0
-    return (
-        _CENTRAL.pack(_CENTRAL_MAGIC, version, version, *fields, *lengths, position) + name + extra
-    )
+    header = _CENTRAL.pack(_CENTRAL_MAGIC, version, version, *fields, *lengths, position)
+    return header + name + extra
 
 
 def _end(count: int, size: int, offset: int) -> bytes:
     versions = _VERSION64, _VERSION64
     end64 = _END64.pack(_END64_MAGIC, _END64.size - 12, *versions, 0, 0, count, count, size, offset)
-    short = *(min(count, 0xFFFF),) * 2, min(size, _IN_ZIP64), min(offset, _IN_ZIP64)
+    short = min(count, 0xFFFF), min(count, 0xFFFF), min(size, _IN_ZIP64), min(offset, _IN_ZIP64)
     locator = _LOCATOR.pack(_LOCATOR_MAGIC, 0, offset + size, 1)
     return end64 + locator + _END.pack(_END_MAGIC, 0, 0, *short, 0)

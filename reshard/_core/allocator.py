@@ -4,7 +4,7 @@ _M_ARENA_MAX = -8
 
 
 def share_freed_buffers_between_threads() -> None:
-    """For the rest of the process, so only for one that is reshard's own.
+    """Give glibc one arena for the rest of the process, which must be reshard's own.
 
     glibc otherwise keeps each thread's freed buffers for that thread. An object store's client
     makes new ones for every request, and those that are kept would break the memory cap. Giving

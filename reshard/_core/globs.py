@@ -12,7 +12,7 @@ _NOT_LITERAL = re.compile(r"[*?]|\[.*\]", re.DOTALL)
 
 
 class GlobSet:
-    """`*` also matches dots, and any name matches itself. A glob is known by its position."""
+    """Globs, known by their positions. `*` also matches dots, and any name matches itself."""
 
     def __init__(self, globs: Sequence[str]) -> None:
         self._globs = globs
@@ -32,7 +32,7 @@ class GlobSet:
                 self._always.append(position)
 
     def match(self, *names: str | None) -> set[int]:
-        """The globs that match any of the names."""
+        """Return the globs that match any of the names."""
         return {position for name in names if name is not None for position in self._fitting(name)}
 
     def _fitting(self, name: str) -> Iterator[int]:

@@ -2,7 +2,7 @@
 
 
 def escaped(line: str) -> str:
-    """Line breaks, control codes and other unprintable characters as backslash escapes."""
+    """Write line breaks, control codes and other unprintable characters as backslash escapes."""
     if line.isprintable():
         return line
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNO
 
 
 def parse_size(size: int | str, option: str) -> int:
-    """Bytes in `size`: 5GB is decimal, as on the Hugging Face Hub, and 5GiB is binary."""
+    """Count the bytes in `size`: 5GB is decimal, as on the Hugging Face Hub, and 5GiB is binary."""
     match = _SIZE.fullmatch(str(size))
     if match is None:
         raise UsageError(f"{option} {size!r} is not a size. Write it like 512MiB or 5GB.")

@@ -28,7 +28,7 @@ ReadInto = Callable[[Span, int, memoryview], None]
 
 @dataclass(eq=False)
 class Decoded:
-    """A scratch file lives as long as this object does."""
+    """The result of decoding a span. Its scratch file lives as long as this object does."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     content: bytes | str | None = None
@@ -38,7 +38,7 @@ class Decoded:
 
 
 class Scratch:
-    """Keeps what is in use and a bounded amount of what was."""
+    """The decoded spans that are in use, and a bounded amount of those that were."""
 
     def __init__(self, read_into: ReadInto) -> None:
         self._read_into = weakref.WeakMethod(read_into)
@@ -85,7 +85,7 @@ class Scratch:
     def _decode(self, encoded: Encoded, decoded: Decoded) -> None:
         read_into = self._read_into()
         assert read_into is not None
-        pieces = _checked(encoded, SpanStream(encoded.span, read_into))
+        pieces = _decode_checked(encoded, SpanStream(encoded.span, read_into))
         start = b""
         for piece in pieces:
             start += piece
@@ -128,7 +128,7 @@ class SpanStream(io.RawIOBase):
         return bytes(buffer)
 
 
-def _checked(encoded: Encoded, stream: SpanStream) -> Iterator[bytes]:
+def _decode_checked(encoded: Encoded, stream: SpanStream) -> Iterator[bytes]:
     where = f"{encoded.span.file}: the {encoded.codec} data at byte {encoded.span.offset:,}"
     limit = encoded.most if encoded.size is None else encoded.size
     size = 0

@@ -25,7 +25,7 @@ def explained(action: str, path: str, error: type[Error] = CheckpointError) -> I
 def normalized(path: str | os.PathLike[str]) -> str:
     if not os.fspath(path):
         raise UsageError("A path is empty. Is a shell variable not set?")
-    if (url := stores.canonical(os.fspath(path))) is not None:
+    if (url := stores.canonical_url(os.fspath(path))) is not None:
         return url
     return os.path.expanduser(os.fspath(path)).rstrip("/") or os.fspath(path)
 
@@ -48,7 +48,7 @@ def basename(path: str) -> str:
 
 
 def info(path: str) -> Info | None:
-    """What is at `path`, following links. None if that is neither a file nor a folder."""
+    """Describe what is at `path`, following links. None if it is neither file nor folder."""
     if is_url(path):
         return stores.info(path)
     with explained("read", path):
@@ -58,23 +58,17 @@ def info(path: str) -> Info | None:
             return None
     if stat.S_ISDIR(status.st_mode):
         return Info(True, 0)
-    if not stat.S_ISREG(status.st_mode):
-        return None
-    return info_from(status)
+    return info_from(status) if stat.S_ISREG(status.st_mode) else None
 
 
 def info_from(status: os.stat_result) -> Info:
-    """Of a regular file."""
+    """Describe a regular file."""
     # FUSE mounts of buckets have no device and no ctime, and may renumber a file at any time.
     is_renumbered = os.major(status.st_dev) == 0 and status.st_ctime_ns == status.st_mtime_ns
-    return Info(
-        False,
-        status.st_size,
-        str(status.st_mtime_ns),
-        status.st_ctime_ns,
-        0 if is_renumbered else status.st_ino,
-        (status.st_nlink, status.st_mode, status.st_uid, status.st_gid),
-    )
+    inode = 0 if is_renumbered else status.st_ino
+    attributes = status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+    stamp = str(status.st_mtime_ns)
+    return Info(False, status.st_size, stamp, status.st_ctime_ns, inode, attributes)
 
 
 def exists(path: str) -> bool:
@@ -83,7 +77,7 @@ def exists(path: str) -> bool:
 
 
 def permissions(path: str) -> int | None:
-    """None in a store, which has none."""
+    """Return the permission bits, or None in a store, which has none."""
     if is_url(path):
         return None
     with explained("read", path):
@@ -101,7 +95,7 @@ def is_folder(path: str) -> bool:
 
 
 def may_list(folder: str) -> bool:
-    """A mount point has folders such as `lost+found`, which only root may look into."""
+    # A mount point has folders such as `lost+found`, which only root may look into.
     return is_url(folder) or os.access(folder, os.R_OK | os.X_OK)
 
 
@@ -110,7 +104,7 @@ def may_change(folder: str) -> bool:
 
 
 def listing(folder: str) -> dict[str, Info]:
-    """The files and folders in `folder`, sorted by name."""
+    """List the files and folders in `folder`, sorted by name."""
     if is_url(folder):
         return stores.listing(folder)
     return {
@@ -119,7 +113,7 @@ def listing(folder: str) -> dict[str, Info]:
 
 
 def names_in(folder: str) -> list[str]:
-    """As they are now, dangling links too. No names if there is no such folder."""
+    """List the names as they are now, dangling links too. None are in a missing folder."""
     if is_url(folder):
         return list(stores.fresh_listing(folder))
     with explained("list", folder):
@@ -130,7 +124,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def small_content(path: str, size: int) -> bytes:
-    """At most `size` bytes, of a file that another process may be writing or removing."""
+    """Read at most `size` bytes of a file that another process may be writing or removing."""
     try:
         if is_url(path):
             return bytes(stores.attempt("read", path, lambda system: system.cat_file(path))[:size])
@@ -145,12 +139,12 @@ def link_target(path: str) -> str | None:
 
 
 def resolved(path: str) -> str:
-    """The path with every link followed."""
+    """Return the path with every link followed."""
     return path if is_url(path) else os.path.realpath(path)
 
 
 def absolute(path: str) -> str:
-    """Unlike os.path.abspath, this leaves `link/..` to the file system."""
+    """Make a path absolute. Unlike os.path.abspath, this leaves `link/..` to the file system."""
     return path if is_url(path) else str(Path(path).absolute())
 
 

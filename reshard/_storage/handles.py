@@ -19,7 +19,7 @@ class _Handle:
 
 
 class ReadHandles:
-    """A read of a file that `sources` has noted gives the bytes that it had then, or an error."""
+    """Open files. One that `sources` has noted gives the bytes that it had then, or an error."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
@@ -63,12 +63,12 @@ class ReadHandles:
             handle = self._open.pop(path, None)
             if handle is None:
                 self._close_idle(keep=_MOST_OPEN - 1)
-                handle = self._opened(path)
+                handle = self._open_checked(path)
             self._open[path] = handle
             handle.users += 1
             return handle
 
-    def _opened(self, path: str) -> _Handle:
+    def _open_checked(self, path: str) -> _Handle:
         descriptor = os.open(self._sources.real_path(path), os.O_RDONLY)
         try:
             handle = _Handle(descriptor, os.fstat(descriptor))
@@ -85,7 +85,7 @@ class ReadHandles:
 
 
 def _may_have_changed(before: os.stat_result, now: os.stat_result) -> bool:
-    """Removing a file also sets its ctime, but an open one keeps its bytes."""
     if now.st_mtime_ns != before.st_mtime_ns or now.st_size != before.st_size:
         return True
+    # Removing a file also sets its ctime, but an open one keeps its bytes.
     return now.st_ctime_ns != before.st_ctime_ns and now.st_nlink > 0

@@ -15,7 +15,7 @@ class Info(NamedTuple):
     """The count of links, the mode and the owners."""
 
     def is_unchanged_since(self, earlier: "Info") -> bool:
-        """A new ctime is the sign of a write, unless a hard link or a chmod explains it."""
+        """Whether nothing wrote it. A new ctime means a write, unless a link or a chmod set it."""
         if (self.size, self.stamp) != (earlier.size, earlier.stamp):
             return False
         if self.inode and earlier.inode and self.inode != earlier.inode:

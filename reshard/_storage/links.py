@@ -7,7 +7,7 @@ from reshard._storage import files
 
 
 def place_of(path: str) -> Hashable:
-    """A value that is equal for two paths if replacing one replaces the other."""
+    """Return a value that is equal for two paths if replacing one replaces the other."""
     if files.is_url(path):
         return path
     try:
@@ -18,7 +18,7 @@ def place_of(path: str) -> Hashable:
 
 
 def places_leading_to(paths: Iterable[str]) -> set[Hashable]:
-    """The place of each file, and of every folder and link on the way to it."""
+    """Return the place of each file, and of every folder and link on the way to it."""
     pending, visited = list(paths), set[str]()
     places: set[Hashable] = set()
     while pending:
@@ -41,12 +41,12 @@ def stays_inside(name: str) -> bool:
 
 
 def linked_folder(folder: str, name: str) -> str | None:
-    """The first of the folders in the relative path `name` that is a link."""
+    """Return the first of the folders in the relative path `name` that is a link."""
     return next((inner for inner in folders_of(name) if is_link(files.join(folder, inner))), None)
 
 
 def folders_of(name: str) -> list[str]:
-    """Those on the way to a relative path, the outermost first."""
+    """List the folders on the way to a relative path, the outermost first."""
     return [name[:at] for at, character in enumerate(name) if character == "/"]
 
 

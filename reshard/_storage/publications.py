@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import eq
 from typing import NamedTuple
 
 from reshard._core.output import STAGING
@@ -19,13 +20,22 @@ _DEEPEST_CHECKPOINT = 3
 
 
 class Publication(NamedTuple):
-    """Names are relative to the destination."""
+    """The files that a job takes out and moves in, by their paths from the destination."""
 
     removed: Mapping[str, Seal]
     staged: Sequence[tuple[str, Seal]]
-    """By their numbers. There are none where files are written under their final names."""
+    """The new files, by number. There are none where files are written under their final names."""
     swapped: Collection[str] = ()
     """Files that were there, and that stay until a staged one takes their place."""
+
+    def accounts_for(self, present: Mapping[str, Seal | None]) -> bool:
+        """Whether each file that is present is like the old or the new one of its name."""
+        old, new = self.removed, dict(self.staged)
+        return all(
+            name in self.swapped or seal.is_like(old.get(name)) or seal.is_like(new.get(name))
+            for name, seal in present.items()
+            if seal is not None
+        )
 
 
 class Progress(NamedTuple):
@@ -54,12 +64,12 @@ class Progress(NamedTuple):
 
 
 def staged_path(run: str, number: int) -> str:
-    """A number for a name, so that no tool takes an unfinished file for a checkpoint."""
+    """Name a staged file by number, so that no tool takes an unfinished one for a checkpoint."""
     return files.join(run, f"{number}.part")
 
 
 def announce(run: str, publication: Publication) -> None:
-    """Durably. A job that resumes adds a record, since a crash could tear one that is rewritten."""
+    """Record a publication durably, in a new file, since a crash could tear a rewritten one."""
     fields = {"version": VERSION, "is_publishing": True, **publication._asdict()}
     path = files.join(run, f"{PREFIX}{os.urandom(6).hex()}.record")
     writing.put(path, json.dumps(fields).encode())
@@ -67,39 +77,26 @@ def announce(run: str, publication: Publication) -> None:
 
 
 def progress_of(run: str, destination: str) -> Progress | None:
-    """None if the job whose working folder is `run` has not come to publishing."""
-    records = list(_records_in(run))
-    if not records:
+    """Compare the records in the working folder `run` with the destination, if it has any."""
+    if (publication := _publication_in(run)) is None:
         return None
-    removed = {name: seal for record in records for name, seal in record.removed.items()}
-    swapped = {name for record in records for name in record.swapped}
-    publication = Publication(removed, records[0].staged, swapped)
-    new = dict(publication.staged)
-    seals = ((name, seal_of(files.join(destination, name))) for name in {*removed, *new})
-    present = {name: seal for name, seal in seals if seal is not None}
+    removed, staged, swapped = publication
+    present = {name: seal_of(files.join(destination, name)) for name in {*removed, *dict(staged)}}
     # A copy of the destination has other mtimes. They count once anyone else has written there.
-    is_undisturbed = all(
-        name in swapped or seal.is_like(removed.get(name)) or seal.is_like(new.get(name))
-        for name, seal in present.items()
-    )
-
-    def is_there(name: str, seal: Seal) -> bool:
-        found = present.get(name)
-        return found == seal or (is_undisturbed and seal.is_like(found))
-
+    is_same = Seal.is_like if publication.accounts_for(present) else eq
     moved_in = {
         name
-        for number, (name, seal) in enumerate(publication.staged)
-        if is_there(name, seal)
+        for number, (name, seal) in enumerate(staged)
+        if is_same(seal, present[name])
         # The old file of that name may look just like the new one.
         if not ((name in removed or name in swapped) and files.exists(staged_path(run, number)))
     }
-    to_remove = {name for name, seal in removed.items() if is_there(name, seal)}
+    to_remove = {name for name, seal in removed.items() if is_same(seal, present[name])}
     return Progress(publication, to_remove - moved_in, moved_in)
 
 
 def unfinished_destination(folder: str, names: Collection[str]) -> str | None:
-    """The destination, `folder` or one above it, in which any of these files is a fragment."""
+    """Find the destination, `folder` or one above it, where any of these files is a fragment."""
     if files.is_url(folder):
         return None  # In a store no file is moved in, and none takes another's place.
     destination, prefix = files.resolved(folder), ""
@@ -112,7 +109,7 @@ def unfinished_destination(folder: str, names: Collection[str]) -> str | None:
 
 
 def awaited_files(destination: str) -> set[str]:
-    """All the files of a new checkpoint that is not yet whole, if the old one no longer is."""
+    """List the files of a new checkpoint that is not yet whole, if the old one no longer is."""
     return {
         name
         for progress in _progresses_in(destination)
@@ -122,17 +119,27 @@ def awaited_files(destination: str) -> set[str]:
 
 
 def added_fragments(destination: str) -> set[str]:
-    """The files that are in place of a checkpoint which is not yet whole, and replaces none."""
+    """List the files so far of a checkpoint which is not yet whole, and replaces none."""
     progresses = (p for p in _progresses_in(destination) if not p.publication.removed)
     return {name for progress in progresses for name in progress.fragments}
 
 
 def _progresses_in(destination: str) -> Iterator[Progress]:
     root = files.join(destination, STAGING)
-    for run in files.names_in(root) if files.may_list(root) else ():
+    if not files.may_list(root):
+        return
+    for run in files.names_in(root):
         path = files.join(root, run)
         if files.may_list(path) and (progress := progress_of(path, destination)):
             yield progress
+
+
+def _publication_in(run: str) -> Publication | None:
+    """Join the records of a job and of those that resumed it."""
+    records = list(_records_in(run))
+    removed = {name: seal for record in records for name, seal in record.removed.items()}
+    swapped = {name for record in records for name in record.swapped}
+    return Publication(removed, records[0].staged, swapped) if records else None
 
 
 def _records_in(run: str) -> Iterator[Publication]:

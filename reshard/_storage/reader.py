@@ -28,7 +28,7 @@ class Reader:
         self.sources = Sources()
         self._local = ReadHandles(self.sources)
         self._scratch_files = ReadHandles(Sources())
-        self._remote = RemoteReads()
+        self.remote = RemoteReads()
         stores.forget()
         self.scratch = Scratch(self.read_into)
         self._closers = (self._local.close, self._scratch_files.close, self.scratch.close)
@@ -36,27 +36,21 @@ class Reader:
 
     @property
     def bytes_read(self) -> int:
-        return self._local.bytes_read + self._remote.bytes_read
+        return self._local.bytes_read + self.remote.bytes_read
 
     @property
     def is_remote(self) -> bool:
         return any(map(files.is_url, self.sources.seen))
 
     def size_of(self, path: str) -> int | None:
-        """Also notes the file, so that a change to it is noticed."""
+        """Return the size of a file and note the file, so that a change to it is noticed."""
         found = self.sources.note(path)
         return None if found is None else found.size
 
     def forget(self, folder: str) -> None:
-        """For a folder whose files this job itself replaces."""
+        """Stop checking a folder whose files this job itself replaces."""
         self._local.close()
         self.sources.forget(folder)
-
-    def expect(self, span: Span, ranges: Sequence[tuple[int, int]]) -> None:
-        if isinstance(span.source, str) and files.is_url(span.source):
-            self._remote.expect(
-                span.source, [(span.offset + a, span.offset + b) for a, b in ranges]
-            )
 
     def read_into(self, span: Span, offset: int, buffer: memoryview) -> None:
         """Fill `buffer` from `offset` bytes into `span`."""
@@ -64,7 +58,7 @@ class Reader:
         if isinstance(source, str):
             if files.is_url(source):
                 known = self.sources.seen.get(source)
-                self._remote.read_into(source, start, buffer, known.size if known else None)
+                self.remote.read_into(source, start, buffer, known.size if known else None)
             else:
                 self._local.read_into(source, start, buffer)
             return
@@ -86,7 +80,7 @@ class Reader:
         try:
             yield
         finally:
-            reads = self._remote.last_reads.copy()
+            reads = self.remote.last_reads.copy()
             if urls := [u for u, at in reads.items() if at >= started and u in self.sources.seen]:
                 self.sources.require_unchanged(urls)
 
@@ -96,7 +90,7 @@ class Reader:
         return ReaderWindow(span, self)
 
     def open(self, path: str) -> ReaderWindow:
-        """A window for parsing a whole file, which must exist and not be empty."""
+        """Open a whole file for parsing, which must exist and not be empty."""
         size = self.size_of(path)
         if not size:
             raise CheckpointError(absence(path, size))
@@ -131,7 +125,9 @@ class ReaderWindow(NamedTuple):
         return content
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
-        self.reader.expect(self.span, ranges)
+        source, start = self.span.source, self.span.offset
+        if isinstance(source, str) and files.is_url(source):
+            self.reader.remote.expect(source, [(start + a, start + b) for a, b in ranges])
 
 
 class MemoryWindow(NamedTuple):

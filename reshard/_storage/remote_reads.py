@@ -10,7 +10,7 @@ from reshard._core.sizes import KIB, MIB
 from reshard._storage import stores
 
 NEAR = 512 * KIB
-"""Fetching this many unwanted bytes takes less time than another request."""
+"""The most unwanted bytes that take less time to fetch than another request."""
 CONCURRENT_REQUESTS = 32
 _AHEAD, _BEHIND = 16 * KIB, 2 * KIB
 _LONGEST_JOINED = 2 * MIB
@@ -25,24 +25,21 @@ class RemoteReads:
         """When a read of each object last ended, by `time.monotonic_ns`."""
 
     def read_into(self, url: str, offset: int, buffer: memoryview, size: int | None) -> None:
-        """A parser's small read also fetches what is near, if the object's `size` is known."""
+        """Fill `buffer`. A small read also fetches what is near, if the `size` is known."""
+        stop = offset + len(buffer)
         try:
-            self._read_into(url, offset, buffer, size)
+            if (content := self._expected.pop((url, offset, stop), None)) is not None:
+                buffer[:] = content
+            elif len(buffer) >= _AHEAD or size is None or stop > size:
+                buffer[:] = self._fetch(url, offset, stop)
+            elif buffer:
+                start, content = self._block_with(url, offset, stop, size)
+                buffer[:] = content[offset - start : stop - start]
         finally:
             self.last_reads[url] = time.monotonic_ns()
 
-    def _read_into(self, url: str, offset: int, buffer: memoryview, size: int | None) -> None:
-        stop = offset + len(buffer)
-        if (content := self._expected.pop((url, offset, stop), None)) is not None:
-            buffer[:] = content
-        elif len(buffer) >= _AHEAD or size is None or stop > size:
-            buffer[:] = self._fetch(url, offset, stop)
-        elif buffer:
-            start, content = self._block_with(url, offset, stop, size)
-            buffer[:] = content[offset - start : stop - start]
-
     def _block_with(self, url: str, offset: int, stop: int, size: int) -> tuple[int, bytes]:
-        """A thread keeps two, since a zip is parsed from both its ends."""
+        """Return a block around a range. A thread keeps two, as a zip is parsed from both ends."""
         blocks: list[tuple[str, int, bytes]] = getattr(self._last, "blocks", [])
         for held, start, content in blocks:
             if held == url and start <= offset and stop <= start + len(content):
@@ -56,11 +53,8 @@ class RemoteReads:
         """Fetch small ranges now, all at once, for the reads that are about to ask for them."""
         groups: list[list[tuple[int, int]]] = []
         for start, stop in sorted(ranges):
-            if (
-                not groups
-                or start - groups[-1][-1][1] > _AHEAD
-                or stop - groups[-1][0][0] > _LONGEST_JOINED
-            ):
+            is_near = groups and start - groups[-1][-1][1] <= _AHEAD
+            if not is_near or stop - groups[-1][0][0] > _LONGEST_JOINED:
                 groups.append([])
             groups[-1].append((start, stop))
 

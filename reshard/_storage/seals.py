@@ -14,7 +14,7 @@ _SAMPLES = 5
 
 
 class Seal(NamedTuple):
-    """It has no inode and no ctime, since a rename or another mount changes those."""
+    """What identifies a file, without the inode and ctime that a rename or a mount changes."""
 
     size: int
     content: str
@@ -22,7 +22,7 @@ class Seal(NamedTuple):
     mtime: str = ""
 
     def fits(self, path: str) -> bool:
-        """A seal without an mtime fits any."""
+        """Whether `path` has this seal. One without an mtime fits any mtime."""
         found = seal_of(path)
         return found is not None and self.is_like(found) and self.mtime in ("", found.mtime)
 
@@ -32,7 +32,7 @@ class Seal(NamedTuple):
 
 
 def seal_of(path: str) -> Seal | None:
-    """None if no file or link is there."""
+    """Make the seal of a path, or None if no file or link is there."""
     if (target := files.link_target(path)) is not None:
         return Seal(0, f"link to {target}")
     found = files.info(path)
@@ -44,14 +44,14 @@ def seal_of(path: str) -> Seal | None:
 
 
 def sampled_digest(path: str, size: int) -> str:
-    """Of a local file's start and end, and of a few places between them."""
+    """Digest a local file's start and end, and of a few places between them."""
     last = max(size - SAMPLE_BYTES, 0)
     starts = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
     return digest_of_ranges(path, ((start, SAMPLE_BYTES) for start in starts))
 
 
 def digest_of_ranges(path: str, ranges: Iterable[tuple[int, int]]) -> str:
-    """`ranges` are offsets with lengths. The digest is empty if the file cannot be read."""
+    """Digest `ranges`, which are offsets with lengths. Empty if the file cannot be read."""
     hasher = xxh3_64()
     try:
         with open(path, "rb", buffering=0) as file:

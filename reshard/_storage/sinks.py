@@ -2,6 +2,7 @@
 
 import io
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ _LEAST_S3_PART, _MOST_S3_PARTS = 5 * MIB, 10_000
 
 class Sink(Protocol):
     needs_order: bool
-    """If not, parts may be written by several threads at once."""
+    """Whether parts must come in order. If not, they may be written by several threads at once."""
 
     def write(self, number: int, part: memoryview) -> None: ...
 
@@ -25,7 +26,7 @@ class Sink(Protocol):
 
 
 def least_part(path: str, size: int) -> int:
-    """The smallest part that the store takes for a file of this size."""
+    """Return the smallest part that the store takes for a file of this size."""
     if not _is_s3(path):
         return 1
     return max(min(size, _LEAST_S3_PART), -(-size // _MOST_S3_PARTS), 1)
@@ -41,30 +42,21 @@ def open_sink(path: str, parts: int) -> Sink:
 
 
 def abort_uploads(folder: str, names: set[str]) -> None:
-    """Those that a killed job left, whose parts are billed until then."""
+    """Abort the uploads that a killed job left, whose parts are billed until then."""
     if not _is_s3(folder):
         return
     bucket, _, prefix = folder.partition("://")[2].partition("/")
     keys, markers = {files.join(prefix, name) for name in names}, dict[str, str]()
+    call = partial(_call_s3, folder, Bucket=bucket)
     with suppress(StoreError):  # A policy may forbid listing them.
         while True:
-            page = _call_s3(
-                folder, "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **markers
-            )
-            for upload in (upload for upload in page.get("Uploads", ()) if upload["Key"] in keys):
-                _call_s3(
-                    folder,
-                    "abort_multipart_upload",
-                    Bucket=bucket,
-                    Key=upload["Key"],
-                    UploadId=upload["UploadId"],
-                )
+            page = call("list_multipart_uploads", Prefix=prefix, **markers)
+            for upload in page.get("Uploads", ()):
+                if upload["Key"] in keys:
+                    call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
             if not page.get("IsTruncated"):
                 return
-            markers = {
-                "KeyMarker": page["NextKeyMarker"],
-                "UploadIdMarker": page["NextUploadIdMarker"],
-            }
+            markers = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
 
 
 def _is_s3(path: str) -> bool:
@@ -85,7 +77,8 @@ class _File:
         self._writer.append(part)
 
     def finish(self) -> None:
-        self._writer.finish()
+        self._writer.sync()
+        self._writer.close()
         writing.sync_folder(files.parent(self._writer.path))
 
     def abandon(self) -> None:

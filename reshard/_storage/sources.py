@@ -19,7 +19,7 @@ _WORTH_A_LISTING = 4
 
 
 class Sources:
-    """Each file is known by the path under which it was first asked for."""
+    """The files that were read, each by the path under which it was first asked for."""
 
     def __init__(self) -> None:
         self.seen: dict[str, files.Info] = {}
@@ -30,7 +30,7 @@ class Sources:
         self._parsed: dict[str, int] = {}
 
     def note(self, path: str) -> files.Info | None:
-        """What the file was when it was first noted. None if there is no such file."""
+        """Note a file, and return what it was when first noted. None if there is no such file."""
         found = files.info(path)
         if found is None or found.is_folder:
             return None
@@ -38,7 +38,7 @@ class Sources:
             age = time.time_ns() - found.ctime_ns
             if 0 <= age < _CLOCK_TICK_NS:  # A write within the same tick would leave no trace.
                 time.sleep((_CLOCK_TICK_NS - age) / 1e9)
-            self._real_paths[path] = self._resolved(path)
+            self._real_paths[path] = self._resolve(path)
         return self.seen.setdefault(path, found)
 
     def note_parsed(self, path: str, offset: int, content: bytes) -> None:
@@ -46,7 +46,7 @@ class Sources:
         self._parsed[path] = self._parsed.get(path, 0) + xxh3_64_intdigest(content, offset)
 
     def real_path(self, path: str) -> str:
-        """Where `path` led when it was noted, whatever links and the working folder are now."""
+        """Return where `path` led when noted, whatever links and the working folder are now."""
         return self._real_paths.get(path, path)
 
     def forget(self, folder: str) -> None:
@@ -80,21 +80,21 @@ class Sources:
             self._checked[path] = now
 
     def shared_identity(self) -> str:
-        """A digest of what every machine sees alike: sizes, mtimes, ETags and the indexes."""
+        """Digest what every machine sees alike: sizes, mtimes, ETags and the indexes."""
         return _digest(
             (path, found.size, found.stamp, self._parsed.get(path))
             for path, found in self.seen.items()
         )
 
     def local_identity(self) -> str:
-        """A digest of what tells apart the files that `shared_identity` does not."""
+        """Digest what tells apart the files that `shared_identity` does not."""
         return _digest(
             (path, self.real_path(path), found.ctime_ns, found.inode)
             for path, found in self.seen.items()
         )
 
     def sampled_content(self) -> str:
-        """A digest of samples from a few local files, by which machines compare their copies."""
+        """Digest samples from a few local files, by which machines compare their copies."""
         paths = sorted(path for path in self.seen if not files.is_url(path))
         paths.sort(key=lambda path: -self.seen[path].size)
         return _digest(
@@ -102,7 +102,7 @@ class Sources:
             for path in paths[:_MOST_SAMPLED_FILES]
         )
 
-    def _resolved(self, path: str) -> str:
+    def _resolve(self, path: str) -> str:
         if files.is_url(path) or os.path.islink(path):
             return files.resolved(path)
         folder, name = os.path.split(path)

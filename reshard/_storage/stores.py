@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from reshard._core.errors import StoreError, UsageError
 from reshard._core.job_caches import job_cache
@@ -18,36 +18,20 @@ from reshard._storage.info import Info
 T = TypeVar("T")
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://")
-_PACKAGES = {
-    "s3": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gcs"),
-    "hf": ("huggingface_hub", "hub"),
-}
+_PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hub")}
 _SYNONYMS = {"s3a": "s3", "gcs": "gs"}
 _ANY_SPELLING = re.compile(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
-"""pathlib leaves only one slash."""
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "s3fs": {
-        "config_kwargs": {
-            "max_pool_connections": 64,
-            "read_timeout": 60,
-            "retries": {"total_max_attempts": 1},
-        }
-    },
-}
+"""A URL, also with only one slash, as pathlib leaves it."""
+_S3_CONFIG = {"max_pool_connections": 64, "read_timeout": 60, "retries": {"total_max_attempts": 1}}
 _STAMPS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime")
 _LASTING_FAULTS = re.compile(r"Credentials|Auth|Gated|RepositoryNotFound|Validation|Profile|Token")
 _ATTEMPTS, _FIRST_PAUSE = 7, 0.1
 
 
-class _Known(NamedTuple):
-    listings: dict[str, dict[str, Info]]
-    infos: dict[str, Info | None]
-
-
 @job_cache(maxsize=1)
-def _known() -> _Known:
-    return _Known({}, {})
+def _known() -> tuple[dict[str, dict[str, Info]], dict[str, Info | None]]:
+    """Return the job's listings of folders, and what it knows of single objects."""
+    return {}, {}
 
 
 def is_url(path: str) -> bool:
@@ -58,15 +42,15 @@ def scheme(url: str) -> str:
     return url.partition("://")[0]
 
 
-def canonical(path: str) -> str | None:
-    """One spelling for each object, so that a source is known as such. None for a local path."""
+def canonical_url(path: str) -> str | None:
+    """Spell a URL in one way, so that a source is known as such. None for a local path."""
     if (found := _ANY_SPELLING.fullmatch(path)) is None:
         return None
     name = found[1].lower()
-    return checked(f"{_SYNONYMS.get(name, name)}://{posixpath.normpath('/' + found[2])[1:]}")
+    return check_url(f"{_SYNONYMS.get(name, name)}://{posixpath.normpath('/' + found[2])[1:]}")
 
 
-def checked(url: str) -> str:
+def check_url(url: str) -> str:
     if re.match(r"[^/]*//[^/]*:[^@]*@", url):
         raise UsageError(
             f"A URL ({scheme(url)}://...) has credentials in it, which would end up in logs. Give "
@@ -91,10 +75,10 @@ def _client(name: str) -> Any:
     """Return the file system of a scheme. Jobs share its connections, and it keeps no listing."""
     import fsspec
 
-    package = _PACKAGES[scheme(checked(f"{name}://"))][0]
-    options = _OPTIONS.get(package, {})
+    check_url(f"{name}://")
+    options = {"config_kwargs": _S3_CONFIG} if name == "s3" else {}
     system = fsspec.filesystem(name, skip_instance_cache=True, use_listings_cache=False, **options)
-    if package == "s3fs":
+    if name == "s3":
         system.retries = 1  # `attempt` retries, for all stores alike.
     return system
 
@@ -124,8 +108,8 @@ def _quoted(cause: Exception) -> str:
 
 
 def forget() -> None:
-    _known().listings.clear()
-    _known().infos.clear()
+    for remembered in _known():
+        remembered.clear()
 
 
 def info(url: str) -> Info | None:
@@ -148,7 +132,7 @@ def info(url: str) -> Info | None:
 
 
 def listing(url: str) -> dict[str, Info]:
-    listings = _known().listings
+    listings, _ = _known()
     if (known := listings.get(url)) is None:
         known = listings[url] = fresh_listing(url)
     return known
@@ -167,7 +151,7 @@ def fresh_listing(url: str) -> dict[str, Info]:
 
 
 def read(url: str, start: int, stop: int) -> bytes:
-    """Fewer bytes only if the object is shorter."""
+    """Read a range, which gives fewer bytes only if the object is shorter."""
     exact = {"cache_type": "none"} if scheme(url) == "hf" else {}
 
     def fetch(system: Any) -> bytes:

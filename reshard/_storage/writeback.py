@@ -20,22 +20,21 @@ _WINDOW = 128 * MIB
 
 @cache
 def _linux_call(name: str) -> Callable[..., int] | None:
-    return (
-        getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
-    )
+    library = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+    return getattr(library, name, None)
 
 
 def preallocate(descriptor: int, size: int) -> None:
-    """Only a hint. os.posix_fallocate would write every block where the mount lacks the call.
+    """Reserve space if the mount can. Where it cannot, os.posix_fallocate would write every block.
 
-    On tmpfs it would fetch all pages in one thread, while the others have nothing to do.
+    On tmpfs this would fetch all pages in one thread, while the others have nothing to do.
     """
     if (fallocate := _linux_call("fallocate")) and not _is_in_memory(descriptor):
         fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _is_in_memory(descriptor: int) -> bool:
-    """Only such files have seals."""
+    """Whether a file is on tmpfs, where alone files have seals."""
     try:
         fcntl.fcntl(descriptor, _GET_SEALS)
     except OSError:
@@ -75,14 +74,14 @@ class _Writeback:
                 os.close(earlier)
 
     def forget(self, descriptor: int) -> None:
-        """Call before closing `descriptor`."""
+        """Drop the writes to `descriptor`, which must be done before it is closed."""
         with self._lock:
             self._recent = deque(extent for extent in self._recent if extent[0] != descriptor)
             self._size = sum(size for _, _, size in self._recent)
 
 
 def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> bool:
-    """Whether the mount has the call. fsync does not repeat a disk error that was seen here."""
+    """Sync a range, and return whether the mount can. fsync does not repeat an error seen here."""
     call = _linux_call("sync_file_range")
     if call is None:
         return False

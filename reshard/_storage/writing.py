@@ -6,7 +6,8 @@ import os
 import resource
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from reshard._core.errors import DestinationError
@@ -20,19 +21,43 @@ _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
 _WORTH_EARLY_WRITEBACK = 256 * KIB
 
 
-def _explained(action: str, path: str) -> AbstractContextManager[None]:
-    return files.explained(action, path, DestinationError)
+_explained = partial(files.explained, error=DestinationError)
 
 
-class FileWriter:
+class _OpenFile:
+    def __init__(self, path: str, flags: int = 0) -> None:
+        self.path, self._writeback, self._is_open = path, writeback_of_job(), True
+        with _explained("create", path):
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
+
+    def sync(self) -> None:
+        with _explained("sync", self.path):
+            _sync(self._descriptor)
+            # A missing file is left to whoever needs it next, since NFS may show a new one late.
+            if not _is_at(self._descriptor, self.path, if_missing=True):
+                raise DestinationError(
+                    f"{self.path} was replaced while this job wrote it. Run the command again."
+                )
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._writeback.forget(self._descriptor)
+            with _explained("write", self.path):
+                os.close(self._descriptor)
+
+    def _write_back(self, offset: int, length: int) -> None:
+        if length >= _WORTH_EARLY_WRITEBACK:
+            self._writeback.add(self._descriptor, offset, length)
+
+
+class FileWriter(_OpenFile):
     """A file of known size, which threads write at their own offsets. What it holds stays."""
 
     def __init__(self, path: str, size: int) -> None:
-        self.path, self._writeback = path, writeback_of_job()
+        super().__init__(path)
         self.last_write = 0, 0
-        """The offset and the length of the latest one that is complete."""
-        with _explained("create", path):
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        """The offset and the length of the latest write that is complete."""
         if size:
             preallocate(self._descriptor, size)
 
@@ -42,20 +67,8 @@ class FileWriter:
         with _explained("write", self.path):
             for first in range(0, len(buffers), _MOST_BUFFERS):
                 position = self._write_all(position, buffers[first : first + _MOST_BUFFERS])
-        self.last_write = offset, position - offset
-        if position - offset >= _WORTH_EARLY_WRITEBACK:
-            with _explained("write", self.path):
-                self._writeback.add(self._descriptor, offset, position - offset)
-
-    def sync(self) -> None:
-        with _explained("sync", self.path):
-            _sync(self._descriptor)
-            _require_at(self._descriptor, self.path)
-
-    def close(self) -> None:
-        self._writeback.forget(self._descriptor)
-        with _explained("write", self.path):
-            os.close(self._descriptor)
+            self.last_write = offset, position - offset
+            self._write_back(*self.last_write)
 
     def _write_all(self, position: int, buffers: Sequence[Buffer]) -> int:
         end = position + sum(map(len, buffers))
@@ -67,62 +80,48 @@ class FileWriter:
         return end
 
 
-class SequentialWriter:
+class SequentialWriter(_OpenFile):
     """A new file, written front to back, as the plainest mounts require."""
 
     def __init__(self, path: str) -> None:
-        self.path, self._size, self._is_open = path, 0, True
-        self._writeback = writeback_of_job()
         remove(path)
-        with _explained("create", path):
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        super().__init__(path, os.O_EXCL)
+        self._size = 0
 
     def append(self, content: Buffer) -> None:
         rest = memoryview(content)
         with _explained("write", self.path):
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
-            if len(content) >= _WORTH_EARLY_WRITEBACK:
-                self._writeback.add(self._descriptor, self._size, len(content))
+            self._write_back(self._size, len(content))
         self._size += len(content)
-
-    def finish(self) -> None:
-        with _explained("sync", self.path):
-            _sync(self._descriptor)
-            _require_at(self._descriptor, self.path)
-        self.close()
-
-    def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._writeback.forget(self._descriptor)
-            with _explained("write", self.path):
-                os.close(self._descriptor)
 
 
 def put(path: str, content: bytes, is_durable: bool = True) -> None:
-    """A small file."""
+    """Write a small file."""
     if files.is_url(path):
         stores.put(path, content)
         return
     with closing(SequentialWriter(path)) as writer:
         writer.append(content)
         if is_durable:
-            writer.finish()
+            writer.sync()
 
 
 def replace_file(path: str, content: bytes) -> None:
-    """A small file, which is whole at every moment where the mount has rename."""
+    """Write a small file so that it is whole at every moment, where the mount has rename."""
+    if files.is_url(path):
+        stores.put(path, content)
+        return
     make_folder(files.parent(path))
     draft = files.join(files.parent(path), f".{files.basename(path)}.tmp")
-    put(path if files.is_url(path) else draft, content)
-    if not files.is_url(path):
-        try:
-            move(draft, path)
-        except DestinationError:
-            remove(draft)
-            put(path, content)
-        sync_folder(files.parent(path))
+    put(draft, content)
+    try:
+        move(draft, path)
+    except DestinationError:
+        remove(draft)
+        put(path, content)
+    sync_folder(files.parent(path))
 
 
 class Abilities(NamedTuple):
@@ -131,7 +130,7 @@ class Abilities(NamedTuple):
 
 
 def abilities_of(folder: str) -> Abilities:
-    """Found by trying, since a mount does not say."""
+    """Find what a mount can do by trying, since it does not say."""
     if files.is_url(folder):
         return Abilities(False, False)
     first, second = (files.join(folder, f"probe-{os.urandom(8).hex()}") for _ in range(2))
@@ -201,7 +200,7 @@ def make_folder(path: str) -> list[str]:
 
 @contextmanager
 def flocked(path: str, waits: bool) -> Iterator[bool | None]:
-    """Whether this process has the lock. None if the mount has no locks."""
+    """Lock a file, and yield whether this process has the lock. None if the mount has no locks."""
     while not files.is_url(path):
         make_folder(files.parent(path))
         try:
@@ -226,24 +225,15 @@ def flocked(path: str, waits: bool) -> Iterator[bool | None]:
     yield None
 
 
-def _is_at(descriptor: int, path: str) -> bool:
+def _is_at(descriptor: int, path: str, if_missing: bool = False) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(path))
     except FileNotFoundError:
-        return False
-
-
-def _require_at(descriptor: int, path: str) -> None:
-    """A missing file is left to whoever needs it next, since NFS may show a new one late."""
-    with suppress(FileNotFoundError):
-        if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
-            raise DestinationError(
-                f"{path} was replaced while this job wrote it. Run the command again."
-            )
+        return if_missing
 
 
 def set_permissions(path: str, mode: int) -> None:
-    """Where the mount has any."""
+    """Set the permissions, where the mount has any."""
     if not files.is_url(path):
         with suppress(OSError):
             os.chmod(path, mode)
@@ -269,7 +259,7 @@ def most_open_files() -> int:
 
 
 def free_space(path: str) -> int | None:
-    """Bytes free where `path` is or will be. None if the mount does not tell."""
+    """Return the bytes free where `path` is or will be. None if the mount does not tell."""
     if files.is_url(path):
         return None
     while not files.is_folder(path):

@@ -26,7 +26,7 @@ _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 
 
 class Emitter:
-    """Subclasses say how a tensor is written.
+    """Writes a pickle. Subclasses say how a tensor is written.
 
     Under protocol 2, plain data uses only opcodes that `torch.load(weights_only=True)` knows.
     """
@@ -136,7 +136,8 @@ class Emitter:
 
     def _tuple(self, values: tuple[Any, ...]) -> None:
         is_long = len(values) >= len(_SHORT_TUPLES)
-        self.out += pickle.MARK * is_long
+        if is_long:
+            self.out += pickle.MARK
         for value in values:
             self.value(value)
         self.out += pickle.TUPLE if is_long else _SHORT_TUPLES[len(values)]
@@ -179,17 +180,16 @@ class Emitter:
 
     def _memoize(self, key: Any) -> None:
         index = len(self._memo)
-        put, get, code = (
-            (pickle.BINPUT, pickle.BINGET, bytes([index]))
-            if index < 256
-            else (pickle.LONG_BINPUT, pickle.LONG_BINGET, struct.pack("<I", index))
-        )
+        if index < 256:
+            put, get, code = pickle.BINPUT, pickle.BINGET, bytes([index])
+        else:
+            put, get, code = pickle.LONG_BINPUT, pickle.LONG_BINGET, struct.pack("<I", index)
         self.out += put + code
         self._memo[key] = get + code
 
 
 def new(origin: Global, state: Any) -> Record:
-    """An object as pickle records one of a plain class: made empty, then given its state."""
+    """Make the record of an object of a plain class: made empty, then given its state."""
     kind = stand_in(*origin)
     record = kind.__new__(kind)
     record.state = state
@@ -210,7 +210,7 @@ def integer(value: int) -> bytes:
 
 
 def integers(values: tuple[int, ...]) -> bytes:
-    """A tuple of integers."""
+    """Pickle a tuple of integers."""
     body = b"".join(map(integer, values))
     if len(values) < len(_SHORT_TUPLES):
         return body + _SHORT_TUPLES[len(values)]

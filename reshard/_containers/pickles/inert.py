@@ -70,14 +70,14 @@ def stand_in(module: str, name: str) -> type[Record]:
 
 
 def global_of(value: object) -> Global | None:
-    """The name of a class, function or constant that a pickle refers to without calling it."""
+    """Name the class, function or constant that a pickle refers to without calling it."""
     if isinstance(value, Builder) or (isinstance(value, type) and issubclass(value, Record)):
         return value.origin
     return None
 
 
 class Sealed:
-    """A pickle can hold these objects but cannot set their attributes."""
+    """An object that a pickle can hold, but whose attributes it cannot set."""
 
     __slots__ = ()
 
@@ -98,7 +98,7 @@ class Builder(Sealed):
 
 
 class Tensor(Sealed):
-    """`name` is for messages about a tensor that is being written."""
+    """A tensor in a pickle. `name` is for messages about one that is being written."""
 
     __slots__ = ("is_parameter", "name", "node", "requires_grad")
 
@@ -120,7 +120,7 @@ class Unread(Sealed):
 
     def __init__(self, span: Span, opcode: bytes) -> None:
         self.span, self.opcode = span, opcode
-        """The one that precedes the run's length. With none, the run is itself opcodes."""
+        """The opcode that precedes the run's length. With none, the run is itself opcodes."""
 
     def __hash__(self) -> int:
         raise RunAsKey

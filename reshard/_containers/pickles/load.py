@@ -1,9 +1,8 @@
 """Unpickling into plain data and inert records."""
 
-from __future__ import annotations
-
 import io
 import pickle
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -27,12 +26,9 @@ _MOST_GLOBALS = 10_000
 
 # Nothing named here could run in any case. But no trainer saves these, so a file that names one
 # was made to attack whoever loads it, and it must not be passed on as if it were sound.
-_HOSTILE_MODULES = frozenset(
-    (
-        *("os", "posix", "nt", "sys", "subprocess", "commands", "pty", "shutil", "runpy"),
-        *("importlib", "ctypes", "socket", "webbrowser", "code", "pdb", "bdb", "timeit"),
-        *("urllib", "http", "requests", "pickle", "_pickle", "marshal"),
-    )
+_HOSTILE_MODULES = re.compile(
+    "os|posix|nt|sys|subprocess|commands|pty|shutil|runpy|importlib|ctypes|socket|webbrowser|code"
+    "|pdb|bdb|timeit|urllib|http|requests|pickle|_pickle|marshal"
 )
 _HOSTILE_BUILTINS = frozenset(("eval", "exec", "execfile", "compile", "open", "__import__"))
 
@@ -50,15 +46,15 @@ class PickleOptions(NamedTuple):
 LONG_RUNS = dict.fromkeys(RUNS, LONG_RUN)
 
 
-def load(window: Window, dialect: PickleOptions, start: int = 0) -> tuple[Any, int]:
-    """The object pickled at `start`, and the position after it."""
+def load(window: Window, options: PickleOptions, start: int = 0) -> tuple[Any, int]:
+    """Return the object pickled at `start`, and the position after it."""
     file = window.span.file
-    scanner = Scanner(window, start, dialect.left_from)
-    unpickler = _Unpickler(io.BufferedReader(_Blocks(scanner.blocks())), scanner, window, dialect)
+    scanner = Scanner(window, start, options.left_from)
+    unpickler = _Unpickler(scanner, window, options)
     try:
         return unpickler.load(), scanner.position
     except RunAsKey:
-        return load(window, dialect._replace(left_from={}), start)
+        return load(window, options._replace(left_from={}), start)
     except Error:
         raise
     except EOFError:
@@ -72,13 +68,13 @@ def load(window: Window, dialect: PickleOptions, start: int = 0) -> tuple[Any, i
 
 
 def builders(functions: Mapping[str, Callable[..., Any]]) -> dict[tuple[str, str], Any]:
-    """Entries for `PickleOptions.known`, from functions by the dotted name that they replace."""
+    """Make entries for `PickleOptions.known` of functions by the dotted name that they replace."""
     origins = {name: Global(*name.rsplit(".", 1)) for name in functions}
     return {origin: Builder(origin, functions[name]) for name, origin in origins.items()}
 
 
 def _encode(text: str | Unread, encoding: str) -> Any:
-    """Protocol 2 has no bytes, and spells them as a call."""
+    """Stand in for the call by which protocol 2, which has no bytes, spells them."""
     if isinstance(text, str) and encoding in ("latin1", "latin-1"):
         return text.encode("latin-1")
     return stand_in("_codecs", "encode")(text, encoding)
@@ -89,27 +85,25 @@ def _size(sizes: tuple[int, ...]) -> Size:
 
 
 _ALWAYS_KNOWN = {
-    ("collections", "OrderedDict"): Builder(Global("collections", "OrderedDict"), Ordered),
-    **builders({"_codecs.encode": _encode, "torch.Size": _size}),
+    **builders(
+        {"collections.OrderedDict": Ordered, "_codecs.encode": _encode, "torch.Size": _size}
+    ),
     **builders({f"{module}.bytes": lambda: b"" for module in ("builtins", "__builtin__")}),
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(
-        self, file: io.BufferedReader, scanner: Scanner, window: Window, dialect: PickleOptions
-    ) -> None:
-        super().__init__(file, encoding="utf-8")
-        self._scanner, self._span, self._dialect = scanner, window.span, dialect
+    def __init__(self, scanner: Scanner, window: Window, options: PickleOptions) -> None:
+        super().__init__(io.BufferedReader(_Blocks(scanner.blocks())), encoding="utf-8")
+        self._scanner, self._span, self._options = scanner, window.span, options
         self._tuple_elements = self._globals = 0
 
     def find_class(self, module: str, name: str, /) -> Any:
-        known = self._dialect.known.get((module, name)) or _ALWAYS_KNOWN.get((module, name))
+        known = self._options.known.get((module, name)) or _ALWAYS_KNOWN.get((module, name))
         if known is not None:
             return known
-        if module.partition(".")[0] in _HOSTILE_MODULES or (
-            module in ("builtins", "__builtin__") and name in _HOSTILE_BUILTINS
-        ):
+        is_hostile_builtin = module in ("builtins", "__builtin__") and name in _HOSTILE_BUILTINS
+        if is_hostile_builtin or _HOSTILE_MODULES.fullmatch(module.partition(".")[0]):
             # pickle records os.system under the name of the platform's own module.
             called = f" (os.{name})" if module in ("posix", "nt") else ""
             raise CheckpointError(
@@ -128,9 +122,9 @@ class _Unpickler(pickle.Unpickler):
             return call[0]
         if kind != Callback.PERSISTENT_ID:
             return Unread(self._span.part(call[0], call[1]), bytes([call[2]]))
-        if self._dialect.persistent_load is None:
+        if self._options.persistent_load is None:
             raise ValueError("it refers to data outside itself")
-        return self._dialect.persistent_load(call[0])
+        return self._options.persistent_load(call[0])
 
     def _check_tuple(self, value: tuple[Any, ...], depth: int) -> None:
         """Bound the depth and the work of hashing, which visits a shared tuple at each use."""

@@ -51,7 +51,7 @@ _SHORT_BY_PATTERN = 128
 
 @cache
 def _harmless_run() -> re.Pattern[bytes]:
-    """Matches as many opcodes as need no attention, which is nearly all."""
+    """Compile a pattern for a run of opcodes that need no attention, which is nearly all."""
     number = rb"(?:K.|M..|J....)"
     memo = rb"(?:\x94|q.|r..[\x00-\x0f]\x00)"
     wrapped = memo + rb"?\x85?"
@@ -76,7 +76,7 @@ _CHECK_TUPLE = _call_back(Callback.TUPLE)
 
 
 class Scanner:
-    """Raises ValueError for what is not a pickle of protocol 2 or later."""
+    """Filters one pickle. Raises ValueError for what is not one of protocol 2 or later."""
 
     def __init__(self, window: Window, start: int, left_from: Mapping[bytes, int]) -> None:
         self._window, self._left_from = window, left_from
@@ -114,7 +114,7 @@ class Scanner:
         self.position = base + at
 
     def _special(self, opcode: bytes, data: bytes, at: int, base: int) -> tuple[bytes, int]:
-        """What to pass on for the opcode at `at`, and how many bytes it takes in the file."""
+        """Return what to pass on for the opcode at `at`, and the bytes it takes in the file."""
 
         def read(offset: int, length: int) -> bytes:
             piece = data[at + offset : at + offset + length]
