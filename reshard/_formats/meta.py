@@ -18,7 +18,7 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Framework, Source
 from reshard._layout.grids import Split
 from reshard._models.derived_configs import derive_config
-from reshard._models.model import model_of
+from reshard._models.model import Model, model_of
 
 _FILES = r"consolidated\.(\d\d)\.pth"
 _PARAMS = "params.json"
@@ -57,26 +57,29 @@ def read(source: Source) -> Checkpoint:
             f"{queries.name} is {list(queries.tensor.shape)} in {ranks} files, but {_PARAMS} makes "
             f"it {[rows, dim]}. The last files may be missing from {source.folder}.",
         )
-    config = source.config or _config(params, entries)
     checkpoint = source_files.checkpoint(
         entries.values(), Nesting(), ranks=ranks, layout=f"tp={ranks}"
     )
-    checkpoint = checkpoint.with_model(config=config)
-    for own, name in (("n_heads", "num_attention_heads"), ("n_kv_heads", "num_key_value_heads")):
-        stated = source.config and source.config.values.get(name)
-        if source.config and stated and stated != params[own]:
-            refusal = (
-                f"{source.config.path} is not the config of {source.folder}: {name} is {stated} "
-                f"there, but {params[own]} in {_PARAMS}. Pass the right one with --config."
-            )
-            return checkpoint.with_model(naming_refusal=refusal)
-    if source.config or not (model := model_of(config)):
+    if source.config:
+        refusal = _contradiction(source.config, params, source.folder)
+        return checkpoint.with_model(config=source.config, naming_refusal=refusal)
+    if (model := _derive_model(params, entries)) is None:
         return checkpoint
-    return checkpoint.warn(
+    return checkpoint.with_model(config=model.config).warn(
         f"The config is derived from {_PARAMS}, which gives neither the context length nor the "
         f"factor of a scaled rotary embedding, so those are {model.family.title}'s usual ones. "
         "--config gives yours."
     )
+
+
+def _contradiction(config: ModelConfig, params: Mapping[str, Any], folder: str) -> str | None:
+    for own, name in (("n_heads", "num_attention_heads"), ("n_kv_heads", "num_key_value_heads")):
+        if (stated := config.values.get(name)) and stated != params[own]:
+            return (
+                f"{config.path} is not the config of {folder}: {name} is {stated} there, but "
+                f"{params[own]} in {_PARAMS}. Pass the right one with --config."
+            )
+    return None
 
 
 def _params(source_files: SourceFiles) -> dict[str, Any]:
@@ -126,13 +129,13 @@ def _join(
     return Entry(name, Kind.WEIGHT, source_files.tensor(name, first.dtype, shape, shards), shards)
 
 
-def _config(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> ModelConfig | None:
+def _derive_model(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> Model | None:
     embedding, gate = entries.get(_EMBEDDING), entries.get("layers.0.feed_forward.w1.weight")
     if not (embedding and gate and embedding.tensor.shape and gate.tensor.shape):
         return None
     rows, dtype = embedding.tensor.shape[0], embedding.tensor.dtype.name
     seen = {"embedding_rows": rows, "embedding_dtype": dtype, "gate_rows": gate.tensor.shape[0]}
-    return ModelConfig(derive_config("meta", {**params, **seen}))
+    return model_of(ModelConfig(derive_config("meta", {**params, **seen})))
 
 
 FORMAT = Format(

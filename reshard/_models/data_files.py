@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from enum import EnumType
+from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -15,16 +16,11 @@ T = TypeVar("T")
 
 SHIPPED = Path(__file__).with_name("data")
 _VERSION = 1
-_TYPES = {
-    bool: "true or false",
-    int: "a whole number",
-    str: "text",
-    list: "a list",
-    dict: "a table",
-}
+_TYPES = {bool: "true or false", int: "an integer", str: "text", list: "a list", dict: "a table"}
 
 
-def read_shipped(name: str, kind: type[T]) -> T:
+@cache
+def read_shipped(name: str, kind: Any) -> Any:
     return parse_file(SHIPPED / name, decode((SHIPPED / name).read_bytes()), kind)
 
 
@@ -33,7 +29,7 @@ def parse_file(path: Path, text: str, kind: type[T]) -> T:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
     if table.pop("version", None) != _VERSION:
         raise UsageError(f"{path}: version must be {_VERSION}, the one that this reshard reads.")
     result: T = _convert(table, kind, f"{path}: ")

@@ -1,7 +1,6 @@
 """A `config.json` from a trainer's own settings, by the recipes in the families' files."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, NoReturn
 
 from reshard._models.data_files import look_up, read_shipped
@@ -33,7 +32,8 @@ def derive_config(trainer: str, settings: Mapping[str, Any], **functions: Any) -
     families = [family for family in families_mentioning(trainer) if trainer in family.file.args]
     fitting = [family for family in families if family.file.args[trainer].when.evaluate(scope)]
     family = max(fitting, key=lambda family: family.file.args[trainer].priority)
-    file, own, shared = family.file, family.file.args[trainer], _shared_recipes()[trainer]
+    file, own = family.file, family.file.args[trainer]
+    shared = read_shipped("args.toml", Mapping[str, Recipe])[trainer]
     scope = scope._replace(functions={**scope.functions, "refuse": refuse})
     for name, is_unfitting in {**shared.refuse, **own.refuse}.items():
         if is_unfitting.evaluate(scope):
@@ -56,9 +56,3 @@ def _evaluate_table(table: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
         elif key != "when":
             values[key] = value.evaluate(scope)
     return values
-
-
-@cache
-def _shared_recipes() -> Any:
-    kind: Any = Mapping[str, Recipe]
-    return read_shipped("args.toml", kind)

@@ -85,7 +85,7 @@ class Family:
     """A family's file, with all that it refers to looked up."""
 
     def __init__(self, path: Path, file: Description) -> None:
-        shared = _read_shared("blocks.toml")
+        shared = read_shipped("blocks.toml", _Shared)
         self.path, self.file, self.title = path, file, file.title
         self.nouns = {**shared.nouns, **file.nouns}
         self.blocks = self._find_blocks({**shared.blocks, **file.blocks})
@@ -96,14 +96,10 @@ class Family:
         known = _modules_in(shared.blocks.values()) | self.own_modules
         groups, usual = _usual_names()
         own = _expand_names(path, file, dict(groups), known)
-        self.rules = {
-            naming: [
-                rule
-                for rule in (*own[naming], *usual[naming])
-                if all(map(self.modules.__contains__, rule.modules))
-            ]
-            for naming in NAMINGS
-        }
+        self.rules: Rules = {}
+        for naming in NAMINGS:
+            rules = own[naming] + usual[naming]
+            self.rules[naming] = [r for r in rules if self.modules.keys() >= set(r.modules)]
 
     def _find_blocks(self, known: Mapping[str, Block]) -> dict[str, Block]:
         file, blocks = self.file, {}
@@ -148,17 +144,15 @@ def families_mentioning(word: str) -> Iterator[Family]:
     """Load the families whose files have `word` in them. TOML is too slow to parse them all."""
     pattern = re.compile(rf"\b{re.escape(word)}\b")
     for folder in _FOLDERS:
-        texts = _read_shipped_families() if folder == _SHIPPED_FAMILIES else _read_folder(folder)
-        yield from (_load(path, text) for path, text in texts if pattern.search(text))
+        read = _read_shipped_folder if folder == _SHIPPED_FAMILIES else _read_folder
+        yield from (_load(path, text) for path, text in read(folder) if pattern.search(text))
 
 
 def _read_folder(folder: Path) -> list[tuple[Path, str]]:
     return [(path, decode(path.read_bytes())) for path in sorted(folder.glob("*.toml"))]
 
 
-@cache
-def _read_shipped_families() -> list[tuple[Path, str]]:
-    return _read_folder(_SHIPPED_FAMILIES)
+_read_shipped_folder = cache(_read_folder)
 
 
 @lru_cache  # By the text, so that a file which has changed is parsed again.
@@ -167,16 +161,12 @@ def _load(path: Path, text: str) -> Family:
 
 
 @cache
-def _read_shared(name: str) -> _Shared:
-    return read_shipped(name, _Shared)
-
-
-@cache
 def _usual_names() -> tuple[Rules, Rules]:
     """Return the rules of the shipped groups, and those of each naming."""
     groups: Rules = {}
-    known = _modules_in(_read_shared("blocks.toml").blocks.values())
-    return groups, _expand_names(SHIPPED / "names.toml", _read_shared("names.toml"), groups, known)
+    known = _modules_in(read_shipped("blocks.toml", _Shared).blocks.values())
+    file = read_shipped("names.toml", _Shared)
+    return groups, _expand_names(SHIPPED / "names.toml", file, groups, known)
 
 
 def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
@@ -210,7 +200,7 @@ def _expand(
     for group in listed:
         rules = [rule for name in group.use for rule in look_up(groups, name, "group", where)]
         for names, pattern in group.roles.items():
-            for name in names.split():
+            for name in names.split() or [names]:
                 look_up(roles, name, "role", where)
             rules.append(NameRule(pattern, tuple(names.split())))
         fields = group._asdict().items()

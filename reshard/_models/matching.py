@@ -62,9 +62,7 @@ class MatchedWeights:
         }
 
     def ranks(self, match: Match) -> int:
-        """Count the tensor ranks that a fused tensor was laid out for."""
-        if match.rule.order is not Order.BY_RANK:
-            return 1
+        """Count the tensor ranks that a tensor was fused for, if it is fused rank by rank."""
         own = shaped_alike(self.entries.get(self.name_map.name(match), {})).values()
         noted = (rank_order(self.checkpoint, entry.tensor) for entry in own)
         order = next(filter(None, noted), None)
@@ -85,6 +83,7 @@ class MatchedWeights:
 
     def require_fitting_config(self) -> None:
         model, packed = self.name_map.model, packed_tensors(self.checkpoint)
+        multi_token = {layer for layer, held in self.modules.items() if "mtp_projection" in held}
         for name, (rule, parameter, layer, expert) in self.matches.items():
             shape = self.shapes[name]
             if name not in packed and not self.name_map.fits(rule, parameter, shape):
@@ -93,7 +92,7 @@ class MatchedWeights:
                 fault = f"{name} has the shape {list(shape or ())}, not [{wanted}]"
             elif expert is not None and expert >= model.experts:
                 fault = f"it has {model.experts} experts, but there is {name}"
-            elif (layer or 0) >= model.layers and layer not in self._extra_layers:
+            elif (layer or 0) >= model.layers and layer not in multi_token:
                 fault = f"it has {model.layers} layers, but there is {name}"
             else:
                 continue
@@ -115,15 +114,11 @@ class MatchedWeights:
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")
         bias = next(biased, None)
         if "query_bias" in model.family.sizes and bool(bias) != model.size("query_bias"):
-            fault = (
-                f"has {bias}, which the {model} does not"
-                if bias
-                else f"lacks the attention biases of the {model}"
-            )
-            raise ConversionError(
-                f"{self.checkpoint.folder} {fault}.",
-                hint="Pass the right --config, or --names keep.",
-            )
+            fault = f"lacks the attention biases of the {model}"
+            if bias:
+                fault = f"has {bias}, which the {model} does not"
+            hint = "Pass the right --config, or --names keep."
+            raise ConversionError(f"{self.checkpoint.folder} {fault}.", hint=hint)
 
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:
@@ -138,27 +133,23 @@ class MatchedWeights:
                     found.setdefault(layer, {}).setdefault(module, set()).add(expert)
         return found
 
-    @cached_property
-    def _extra_layers(self) -> set[int | None]:
-        return {layer for layer, modules in self.modules.items() if "mtp_projection" in modules}
-
     def _lacking(self, layer: int | None) -> Iterator[str]:
         """Name what is missing from a layer, or from outside the layers."""
         model, held = self.name_map.model, self.modules.get(layer, {})
         needed = model.needed_in(layer, held)
         for module in needed:
             if module not in held and not model.modules[module].per_expert:
-                yield self._name(module, layer)
+                yield self.name_of(Role(module, "weight", layer))
         for module in needed:
             experts = held.get(module, set())  # None stands for all of them, stacked.
             if model.modules[module].per_expert and None not in experts:
                 absent = (n for n in range(model.experts) if n not in experts)
-                yield from (self._name(module, layer, expert) for expert in absent)
+                yield from (self.name_of(Role(module, "weight", layer, n)) for n in absent)
 
-    def _name(self, module: str, layer: int | None, expert: int | None = None) -> str:
-        role = Role(module, "weight", layer, expert)
-        match = self.name_map.spell(role, self.modules.get(layer, {}))
-        return self.name_map.name(match) if match else module
+    def name_of(self, role: Role) -> str:
+        """Return the name that a role would have in this checkpoint, for a message."""
+        match = self.name_map.spell(role, self.modules.get(role.layer, {}))
+        return self.name_map.name(match) if match else role.module
 
 
 def match_weights(
@@ -193,10 +184,8 @@ def _match(
         if OWN not in slots or slots[OWN].kind is Kind.WEIGHT
     }
     shapes = {name: _shape(slots) for name, slots in entries.items()}
-    if any(OWN in slots for slots in entries.values()):
-        voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots}
-    else:
-        voting = shapes
+    # Optimizer state has a say in the naming only if there are no weights.
+    voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
     name_map = name_map or detect_naming(model, voting, likely)
     return MatchedWeights(checkpoint, name_map, entries, shapes) if name_map else None
 

@@ -83,9 +83,8 @@ class NameMap:
         """Find the rule that writes a role. `neighbours` are the modules in its layer."""
         is_extra = role.layer is not None and role.layer >= self.model.layers
         for rule in self._by_module.get(role.module, ()):
-            if (is_extra or "{mtp" not in rule.pattern) and (
-                rule.beside is None or rule.beside in neighbours
-            ):
+            has_neighbour = rule.beside is None or rule.beside in neighbours
+            if has_neighbour and (is_extra or "{mtp" not in rule.pattern):
                 expert = None if rule.stacked else role.expert
                 return Match(rule, role.parameter, role.layer, expert)
         return None

@@ -1,7 +1,7 @@
 """What each framework's naming does, apart from its names: see data/namings.toml."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reshard._models.data_files import read_shipped
 
@@ -55,9 +55,7 @@ class Naming(NamedTuple):
         return self.title or self.name
 
 
-_FILE: Any = Mapping[str, Naming]
-NAMINGS: dict[str, Naming] = {
-    name: naming._replace(name=name) for name, naming in read_shipped("namings.toml", _FILE).items()
-}
+_FILE: Mapping[str, Naming] = read_shipped("namings.toml", Mapping[str, Naming])
+NAMINGS = {name: naming._replace(name=name) for name, naming in _FILE.items()}
 NAMING_CHOICES = ("auto", "keep", *(name for name, naming in NAMINGS.items() if not naming.title))
 """The values of --names."""

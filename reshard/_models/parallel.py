@@ -93,11 +93,10 @@ def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
 def require_fusable(match: Match, model: Model, ranks: int) -> None:
     """Refuse to fuse a tensor rank by rank for ranks that cannot share it."""
     sizes = ["heads", "kv_heads", *model.units_of(match.rule.modules)]
-    if (rows := model.modules[match.module].shape[0].text) in model.family.nouns and model.size(
-        rows
-    ):
+    rows = model.modules[match.module].shape[0].text
+    if rows in model.family.nouns:
         sizes.append(rows)
-    require_shareable("--tp", ranks, map(model.shared, sizes))
+    require_shareable("--tp", ranks, map(model.shared, filter(model.size, sizes)))
 
 
 def _require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
@@ -141,15 +140,15 @@ def _shared(
         if is_scale_matrix and length:
             count = split.parts[at] if split and split.parts else shape[rule.stacked + cut]
             yield from _scale_blocks(name, count, length, module, model)
-        elif split is not None:
-            dimension = module.shape[cut].text
-            if module.units:
-                may_repeat = rule.order is Order.WHOLE or naming.repeats_fused_units
-                yield model.shared(module.units, module.repeats and may_repeat)
-            elif dimension == "vocab" and naming.vocab_multiple > 1:
-                yield Shared(shape[split.axis], "rows of the padded vocabulary")
-            elif dimension in model.family.nouns and length and is_even:
-                yield model.shared(dimension)
+        elif split is None:
+            continue
+        elif module.units:
+            may_repeat = rule.order is Order.WHOLE or naming.repeats_fused_units
+            yield model.shared(module.units, module.repeats and may_repeat)
+        elif module.is_vocabulary and naming.vocab_multiple > 1:
+            yield Shared(shape[split.axis], "rows of the padded vocabulary")
+        elif is_even and length and module.shape[cut].text in model.family.nouns:
+            yield model.shared(module.shape[cut].text)
 
 
 def _scale_blocks(

@@ -62,10 +62,10 @@ def rotary_order(checkpoint: Checkpoint, naming: Naming) -> bool | None:
 
 
 def translate(
-    source: MatchedWeights, rotates_neighbours: bool | None, wanted: Wanted, values: Values
+    source: MatchedWeights, rotates: bool | None, wanted: Wanted, values: Values
 ) -> Checkpoint:
-    """Rename and repack. `rotates_neighbours` is the source's rotary order, if not the family's."""
-    return _Translation(source, rotates_neighbours, wanted, values).run()
+    """Rename and repack. `rotates` is the source's rotary order, or None for the family's."""
+    return _Translation(source, rotates, wanted, values).run()
 
 
 class _Translation:
@@ -74,7 +74,8 @@ class _Translation:
     ) -> None:
         self._source, self._rotates, self._wanted, self._values = source, rotates, wanted, values
         self._model, self._checkpoint = source.name_map.model, source.checkpoint
-        self._is_foreign = source.name_map.naming.framework != wanted.name_map.naming.framework
+        self._target, self._naming = wanted.name_map, wanted.name_map.naming
+        self._is_foreign = source.name_map.naming.framework != self._naming.framework
         self._packed = packed_tensors(self._checkpoint)
         self._results: dict[str, Mapping[Slot, Member]] = {}
         self._parts: dict[Role, Attached] = {}
@@ -89,23 +90,22 @@ class _Translation:
                 self._take(name, match, slots)
             elif self._is_foreign and DERIVED.fullmatch(name):
                 self._dropped[name] = "a buffer that each framework computes for itself"
-        target, tied_names = self._wanted.name_map, self._wanted.tied_names
-        are_equal = self._values.are_equal
-        self._dropped |= share_weights(self._parts, self._source, target, tied_names, are_equal)
+        tied, are_equal = self._wanted.tied_names, self._values.are_equal
+        self._dropped |= share_weights(self._parts, self._source, self._target, tied, are_equal)
         for match in dict.fromkeys(filter(None, map(self._spell, self._parts))):
             self._pack(match)
         return self._result()
 
     def _spell(self, role: Role) -> Match | None:
-        return self._wanted.name_map.spell(role, self._source.modules.get(role.layer, ()))
+        return self._target.spell(role, self._source.modules.get(role.layer, ()))
 
     def _take(self, name: str, match: Match, slots: Mapping[Slot, Entry]) -> None:
         """Rename a tensor whose packing stays, and take any other apart."""
-        naming, shape = self._wanted.name_map.naming, self._source.shapes[name]
+        naming, shape = self._naming, self._source.shapes[name]
         if naming.drops_multi_token and (match.layer or 0) >= self._model.layers:
             self._dropped |= {entry.name: naming.drops_multi_token for entry in slots.values()}
             return
-        self._require_place_for_scales(name, match, slots)
+        self._refuse_fp8(name, match, slots.get(OWN))
         target = self._spell(match.roles()[0])
         is_vocabulary = self._model.modules[match.module].is_vocabulary
         if target is None and not is_vocabulary:
@@ -117,14 +117,12 @@ class _Translation:
         old = self._packing(match, self._source.ranks, self._rotates, rows)
         if target is None or is_vocabulary or not old.is_like(self._new_packing(target)):
             self._unpack(name, old, self._attach(name, slots))
-        elif (new_name := self._wanted.name_map.name(target)) != name:
+        elif (new_name := self._target.name(target)) != name:
             self._keep(new_name, self._attach(name, slots).members)
 
-    def _require_place_for_scales(
-        self, name: str, match: Match, slots: Mapping[Slot, Entry]
-    ) -> None:
-        naming = self._wanted.name_map.naming
-        is_fp8 = OWN in slots and needs_scale(slots[OWN].tensor.dtype)
+    def _refuse_fp8(self, name: str, match: Match, weight: Entry | None) -> None:
+        """Refuse an FP8 weight or its scale, unless the new naming has a place for them."""
+        naming, is_fp8 = self._naming, weight is not None and needs_scale(weight.tensor.dtype)
         if self._is_foreign and not naming.takes_scales and (is_fp8 or match.parameter in SCALES):
             raise ConversionError(
                 f"{name} belongs to an FP8 weight, whose scales the {naming.name} naming has no "
@@ -132,36 +130,29 @@ class _Translation:
             )
 
     def _unpack(self, name: str, old: Packing, part: Attached) -> None:
-        match = old.match
+        match, model = old.match, self._model
         if len(match.rule.modules) > 1:
             self._require_movable([part])
         with _blaming(name):
-            moved = {
-                slot: unpack(s.tensor, old, self._model) for slot, s in part.elementwise.items()
-            }
+            moved = {slot: unpack(s.tensor, old, model) for slot, s in part.elementwise.items()}
         first = next(iter(moved.values()), [(role, None) for role in match.roles()])
         for at, (role, _) in enumerate(first):
             if role in self._parts:
                 raise ConversionError(f"{name} repeats another tensor. --exclude one of the two.")
-            self._parts[role] = self._move(
-                [part], {slot: made[at][1] for slot, made in moved.items()}
-            )
+            tensors = {slot: made[at][1] for slot, made in moved.items()}
+            self._parts[role] = self._move([part], tensors)
         if match.rule.widened and self._is_foreign:
             self._narrow(match.roles()[0])
 
     def _packing(
         self, match: Match, ranks: Callable[[Match], int], rotates: bool | None, rows: int | None
     ) -> Packing:
-        module, usual = (
-            self._model.modules[match.module],
-            self._model.family.file.rotates_neighbours,
-        )
-        reorders = module.rotary and rotates not in (None, usual)
+        module = self._model.modules[match.module]
+        usual = self._model.family.file.rotates_neighbours
         is_padded = module.is_vocabulary and match.parameter in ("weight", "bias")
+        rows = rows if is_padded and self._wanted.vocab_rows else None
         count = ranks(match) if match.rule.order is Order.BY_RANK else 1
-        return Packing(
-            match, count, reorders, rows if is_padded and self._wanted.vocab_rows else None
-        )
+        return Packing(match, count, module.rotary and rotates not in (None, usual), rows)
 
     def _new_packing(self, match: Match) -> Packing:
         _, _, rows, ranks, rotates = self._wanted
@@ -184,9 +175,8 @@ class _Translation:
             )
 
         elementwise = {slot: member(slot, tensor) for slot, tensor in tensors.items()}
-        return Attached(
-            None, elementwise, {slot: member(slot, s.content) for slot, s in first.others.items()}
-        )
+        others = {slot: member(slot, s.content) for slot, s in first.others.items()}
+        return Attached(None, elementwise, others)
 
     def _require_movable(self, parts: Sequence[Attached]) -> None:
         for part in parts:
@@ -211,7 +201,7 @@ class _Translation:
                 self._parts[role] = self._parts[role]._replace(elementwise=elementwise)
 
     def _pack(self, match: Match) -> None:
-        name, packing = self._wanted.name_map.name(match), self._new_packing(match)
+        name, packing = self._target.name(match), self._new_packing(match)
         parts = self._gather(name, match)
         if len(parts) > 1:
             self._require_movable(parts)
@@ -235,12 +225,10 @@ class _Translation:
         firsts = [next(iter(part.members.values())).entry.name for part in parts]
         if len(parts) < len(roles):
             role = next(role for role in roles if role not in self._parts)
-            lacking = self._source.name_map.spell(role, self._source.modules.get(role.layer, ()))
+            lacking = self._source.name_of(role)
             or_state = "" if OWN in parts[0].elementwise else " or has no optimizer state"
             raise ConversionError(
-                f"{name} is made of {firsts[0]} and others, but "
-                f"{self._source.name_map.name(lacking) if lacking else role.module} is not there"
-                f"{or_state}."
+                f"{name} is made of {firsts[0]} and others, but {lacking} is not there{or_state}."
             )
         for first, part in zip(firsts, parts, strict=True):
             if part.members.keys() != parts[0].members.keys():
@@ -266,14 +254,11 @@ class _Translation:
                 made.setdefault(old.name, []).append(entry)
                 if entry.name != old.name or entry.content is not old.content:
                     origins[entry.name] = member.origins
+        entries: list[Entry] = []
+        for name, old in self._checkpoint.entries.items():
+            is_replaced = name in self._taken or name in self._dropped
+            entries += made.get(name, []) if is_replaced else [old]
         kept = self._checkpoint.without(self._dropped)
-        entries = [
-            entry
-            for name, old in self._checkpoint.entries.items()
-            for entry in (
-                made.get(name, ()) if name in self._taken or name in self._dropped else (old,)
-            )
-        ]
         result = with_rank_orders(kept.derived(entries, origins), self._rank_orders)
         return result.with_model(keep_fp32=self._wide)
 

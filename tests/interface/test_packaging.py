@@ -47,6 +47,10 @@ def built(tmp_path_factory):
     return folder
 
 
+def data_files(folder):
+    return {path.relative_to(folder) for path in folder.glob("reshard/**/*.toml")}
+
+
 def link_dependencies(installed, site):
     """From this environment, which spares the download of torch."""
     for requirement in map(Requirement, installed.requires or ()):
@@ -81,6 +85,7 @@ def test_it_merges_and_converts(built, tmp_path, origin):
     run(program, "inspect", "two", "--html", "page.html", cwd=tmp_path)
     assert_same(tmp_path / "model", corpus.truth(CASE))
     assert (site / "reshard/py.typed").exists()
+    assert data_files(site) == data_files(ROOT)
 
 
 def test_the_archives_hold_no_test_data(built):
