@@ -55,7 +55,7 @@ class Expression:
     def evaluate(self, scope: Scope) -> Any:
         try:
             return _evaluate(self._tree, scope)
-        except (ArithmeticError, NameError, TypeError) as error:
+        except (ArithmeticError, NameError, TypeError, ValueError) as error:
             raise UsageError(f"{self.where} cannot be worked out: {error}.") from None
 
 
@@ -68,8 +68,8 @@ def _evaluate(node: ast.expr, scope: Scope) -> Any:
             return name == "true" if name in ("true", "false") else scope.value_of(name)
         case ast.List(elts=items):
             return [_evaluate(item, scope) for item in items]
-        case ast.Call(func=function, args=arguments):
-            return _call(ast.unparse(function), arguments, scope)
+        case ast.Call(func=ast.Name(id=name), args=arguments):
+            return _call(name, arguments, scope)
         case ast.IfExp(test=test, body=then, orelse=otherwise):
             return _evaluate(then if _evaluate(test, scope) else otherwise, scope)
         case ast.UnaryOp(operand=operand):

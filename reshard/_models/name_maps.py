@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reshard._core.box import Shape
@@ -133,9 +133,8 @@ class NameMap:
     def _by_text(self) -> dict[tuple[str, ...], list[_Candidate]]:
         found: dict[tuple[str, ...], list[_Candidate]] = {}
         for rule in self._rules:
-            for parameter in PARAMETERS:
-                pieces = _PLACEHOLDER.split(rule.name(parameter))
-                found.setdefault(tuple(pieces[::2]), []).append((rule, parameter, pieces[1::2]))
+            for text, candidate in _candidates(rule):
+                found.setdefault(text, []).append(candidate)
         return found
 
     @cached_property
@@ -145,6 +144,13 @@ class NameMap:
             for module in rule.modules:
                 found.setdefault(module, []).append(rule)
         return found
+
+
+@lru_cache(maxsize=4096)  # Namings share most rules, and a job makes a map of each several times.
+def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
+    """Return each parameter's name as the text between its numbers, and what it stands for."""
+    names = {parameter: _PLACEHOLDER.split(rule.name(parameter)) for parameter in PARAMETERS}
+    return [(tuple(name[::2]), (rule, parameter, name[1::2])) for parameter, name in names.items()]
 
 
 class _Score(NamedTuple):
