@@ -1,9 +1,12 @@
 """--lora: peft's LoRA adapters, folded into their base weights or set apart."""
 
 import re
+import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from math import prod, sqrt
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._core import ops
@@ -27,21 +30,13 @@ _PART = re.compile(
     r"|lora_embedding_(?P<table>[AB])(?:\.(?P<embedding>[^.]+))?"
     r"|modules_to_save\.(?P<saved>[^.]+)\.(?P<rest>.+))"
 )
-_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _MATRICES, _TABLES = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
-_OTHER_METHODS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QALoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow",
-    "kasa_config": "KaSA",
-    "monteclora_config": "MonteCLoRA",
-    "layer_replication": "layer replication",
-    "target_parameters": "LoRA on target_parameters",
-    "trainable_token_indices": "trainable tokens",
-}
 _AreEqual = Callable[[Node, Node], bool]
+
+
+@cache
+def _known() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 class Settings(NamedTuple):
@@ -131,7 +126,7 @@ def _base_weights_to_save(model: _Model, biases: object) -> dict[str, Entry]:
 
 def _require_plain_lora(settings: Settings) -> None:
     method = settings.values.get("peft_type", "LORA")
-    others = [title for key, title in _OTHER_METHODS.items() if settings.values.get(key)]
+    others = [title for key, title in _known()["other_methods"].items() if settings.values.get(key)]
     if method != "LORA" or others:
         raise ConversionError(
             f"{settings.path} describes {others[0] if others else method}, and --lora knows only "
@@ -171,12 +166,9 @@ def _sort_weights(checkpoint: Checkpoint, settings: Settings) -> _Model:
 
 def _is_transposed(module: str, model: _Model, checkpoint: Checkpoint, settings: Settings) -> bool:
     """Whether a square weight is [in, out]. peft saves only the last layer's answer."""
-    last, kind = (
-        module.rpartition(".")[2],
-        checkpoint.config and checkpoint.config.values.get("model_type"),
-    )
-    if kind in _WITH_CONV1D:
-        return last in ("c_attn", "q_attn", "c_proj", "c_fc")
+    last, conv1d = module.rpartition(".")[2], _known()["conv1d"]
+    if checkpoint.config and checkpoint.config.values.get("model_type") in conv1d["model_types"]:
+        return last in conv1d["modules"]
     if last not in model.transposed:
         model.transposed[last] = bool(settings.values.get("fan_in_fan_out"))
         for other, parts in model.adapters.items():

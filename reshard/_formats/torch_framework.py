@@ -11,9 +11,8 @@ from reshard._formats.common.param_groups import Form
 from reshard._formats.common.trees import TRAINER_NESTING, nest_like_trainer
 from reshard._formats.contract import Export, Framework
 from reshard._formats.registry import format_of
-from reshard._models.matching import try_matching
+from reshard._models.matching import in_registered_order, try_matching
 from reshard._models.namings import USUAL_NAMING
-from reshard._models.registration import in_registered_order
 from reshard._optimizer import groups
 from reshard._optimizer.checks import ADAM_OR_SGD
 from reshard._optimizer.slots import with_step_slots

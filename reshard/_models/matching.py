@@ -26,6 +26,8 @@ DERIVED = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class MatchedWeights:
+    """A checkpoint's weights, each with the roles that its name stands for."""
+
     checkpoint: Checkpoint
     name_map: NameMap
     entries: Mapping[str, Mapping[Slot, Entry]]
@@ -194,3 +196,19 @@ def _shape(slots: Mapping[Slot, Entry]) -> Shape | None:
     if OWN in slots:
         return slots[OWN].tensor.shape
     return next((entry.tensor.shape for entry in shaped_alike(slots).values()), None)
+
+
+def in_registered_order(weights: MatchedWeights) -> list[str]:
+    """Sort the names as `model.parameters()` does, by which an optimizer numbers its state."""
+    model = weights.name_map.model
+    modules = model.family.registered
+
+    def place(name: str) -> tuple[int, int, int, bool]:
+        match = weights.matches.get(name)
+        if match is None or match.module not in modules:
+            return model.layers + 1, 0, 0, False  # What the family does not have comes last.
+        outside = -1 if match.module == "embedding" else model.layers
+        layer = outside if match.layer is None else match.layer
+        return layer, modules.index(match.module), match.expert or 0, match.parameter != "weight"
+
+    return sorted(weights.shapes, key=place)

@@ -48,7 +48,7 @@ def require_known_slots(
             raise refusal(f"{name} has {listed}, but {target} can be given only {usable}.")
         if name not in source.entries:
             continue
-        for slot in slots.keys() - _COUNTS:
+        for slot in sorted(slots.keys() - _COUNTS):
             _require_like_weight(slots[slot], source.entries[name], target, known is None)
 
 

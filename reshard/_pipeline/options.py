@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, PathLike, Rules, choice
+from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, Rules, choice
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
 from reshard._core.sizes import parse_size
@@ -46,7 +46,8 @@ def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:
     given = {name: value for name, value in arguments.items() if value is not None}
 
     def parse(names: Iterable[str]) -> dict[str, Any]:
-        return {n: _PARSERS.get(n, _as_given)(given[n], _flag(n)) for n in names if n in given}
+        own = {name: given[name] for name in names if name in given}
+        return own | {n: _PARSERS[n](value, _flag(n)) for n, value in own.items() if n in _PARSERS}
 
     values, settings = parse(field.name for field in fields(Options)), parse(RunSettings._fields)
     if sizes := parse(Mesh._fields):
@@ -97,14 +98,6 @@ def _flag(name: str) -> str:
     return "--" + name.strip("_").replace("_", "-")
 
 
-def _as_given(value: Any, flag: str) -> Any:
-    return value
-
-
-def _path(value: PathLike, flag: str) -> str:
-    return files.normalized(value)
-
-
 def _globs(value: Globs, flag: str) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value)
 
@@ -116,7 +109,7 @@ def _count(value: Any, flag: str) -> int:
 
 
 _PARSERS: dict[str, Any] = {
-    **dict.fromkeys(("config", "from_layout", "layout", "like"), _path),
+    **dict.fromkeys(("config", "from_layout", "layout", "like"), lambda v, _: files.normalized(v)),
     **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
     **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
     **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),

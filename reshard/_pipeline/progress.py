@@ -43,10 +43,7 @@ class _Lines:
             if now - self._printed < _SECONDS_BETWEEN_LINES or not count:
                 return
             self._printed, rate = now, self._done / max(now - self._started, 1e-9)
-            print(
-                f"{self._action}: {self._done / self._total:.0%} of {format_size(self._total)}, "
-                f"{format_size(rate)}/s, {max(self._total - self._done, 0) / rate / 60:.1f} min "
-                "left",
-                file=sys.stderr,
-                flush=True,
-            )
+            done = f"{self._done / self._total:.0%} of {format_size(self._total)}"
+            left = f"{max(self._total - self._done, 0) / rate / 60:.1f} min left"
+            line = f"{self._action}: {done}, {format_size(rate)}/s, {left}"
+            print(line, file=sys.stderr, flush=True)

@@ -6,26 +6,16 @@ from typing import Any
 from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.args import Args
 from reshard._models.derived_configs import Undetermined, derive_config, known
+from reshard._models.namings import NAMINGS
 
-GLU_INTERLEAVING = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
-_ZERO_CENTRED = "stores each norm's weight minus 1"
-FOREIGN_FLAGS = {
-    "apply_layernorm_1p": _ZERO_CENTRED,
-    "layernorm_zero_centered_gamma": _ZERO_CENTRED,
-    "attention_output_gate": "puts gate rows among those of linear_qkv",
-    "qk_l2_norm": "normalizes queries and keys without a weight",
-    "apply_residual_connection_post_layernorm": "takes the residual after the norm",
-    "moe_apply_probs_on_input": "weighs an expert's input, not its output",
-}
+FOREIGN_FLAGS, _FOREIGN_SIZES = NAMINGS["megatron"].foreign_flags, NAMINGS["megatron"].foreign_sizes
 _MOST_LAYERS = 100_000
 
 
 def foreign_setting(args: Args) -> str | None:
     """Say why the rows would mean something else to another framework, if they would."""
     found = [f"{name}, which {what}" for name, what in FOREIGN_FLAGS.items() if args.flag(name)]
-    found += [
-        f"{name}, which mixes gate and up rows" for name in GLU_INTERLEAVING if args.size(name)
-    ]
+    found += [f"{name}, which {what}" for name, what in _FOREIGN_SIZES.items() if args.size(name)]
     if args.fields.get("swiglu") is False:
         found.append("an activation other than swiglu")
     if args.text("normalization") not in (None, "RMSNorm"):

@@ -13,7 +13,7 @@ from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
-from reshard._formats.megatron.origin import origin_of
+from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
 from reshard._layout.blocks import join_boxes
@@ -50,7 +50,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 def _splits_latent(checkpoint: Checkpoint, target: Target) -> bool:
     """Whether ranks share the down projections of latent attention."""
-    template = origin_of(target.like) or origin_of(checkpoint)
+    template = (target.like or checkpoint).native(Origin)
     if template and template.splits_latent is not None:
         return template.splits_latent
     # Only the local layer spec cuts them, and has this norm apart.

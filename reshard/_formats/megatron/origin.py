@@ -1,7 +1,5 @@
 """What the two readers share, and what they keep for the writers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -68,11 +66,6 @@ class Origin:
     """Why the optimizer state serves only this format and layout."""
     is_release: bool = False
     weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
-
-
-def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
-    native = checkpoint and checkpoint.source.native
-    return native if isinstance(native, Origin) else None
 
 
 def common_entries(common: Mapping[Any, Any]) -> Iterator[Entry]:

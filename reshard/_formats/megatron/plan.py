@@ -14,7 +14,7 @@ from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, is_megatron_name, parse
-from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin, origin_of
+from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
@@ -69,8 +69,8 @@ class Plan(NamedTuple):
 
 def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_dist: bool) -> Plan:
     """Decide the layout, fit the checkpoint to it, and refuse what Megatron could not load."""
-    origin = origin_of(checkpoint)
-    template, args = origin_of(target.like) or origin, origin.args if origin else Args()
+    origin = checkpoint.native(Origin)
+    template, args = (target.like or checkpoint).native(Origin), origin.args if origin else Args()
     keys = _weight_keys(checkpoint)
     recorded = template if target.keeps_cuts(checkpoint) else None
     mesh, expert_tp = _parallel_sizes(target.mesh or Mesh(), recorded, origin)

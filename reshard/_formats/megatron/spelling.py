@@ -3,7 +3,7 @@
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.renaming import rename_weights
 from reshard._formats.megatron.keys import parse
-from reshard._formats.megatron.origin import origin_of
+from reshard._formats.megatron.origin import Origin
 
 _DIST_KEYS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
@@ -20,7 +20,7 @@ def respell_for_dist(checkpoint: Checkpoint) -> Checkpoint:
 
 def respell_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     """Give the norms their own names back, if the local layer spec saved them as torch_dist."""
-    origin = origin_of(checkpoint)
+    origin = checkpoint.native(Origin)
     if checkpoint.model.given_naming or origin is None or origin.dist is None:
         return checkpoint
     names = _parameter_names(checkpoint)

@@ -9,7 +9,7 @@ from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common.scalars import is_step, plain
 from reshard._formats.megatron.common_state import profile_table
 from reshard._formats.megatron.keys import parse
-from reshard._formats.megatron.origin import origin_of
+from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan
 from reshard._storage.reader import Reader
 
@@ -18,7 +18,7 @@ _SETTINGS = ("lr", "betas", "eps", "weight_decay")
 
 def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     """Read the step and the groups from the common state."""
-    origin = origin_of(checkpoint)
+    origin = checkpoint.native(Origin)
     common = origin.common if origin else {}
     optimizers = _optimizers(common.get("optimizer"))
     saved = [

@@ -19,9 +19,8 @@ from reshard._formats.contract import Target, Written
 from reshard._formats.registry import format_of
 from reshard._formats.verl.read import SETTINGS, Origin, specs_in
 from reshard._formats.verl.wrapping import RowMesh, dtensor, row_spec, sharded_tensor
-from reshard._models.matching import match_weights
+from reshard._models.matching import in_registered_order, match_weights
 from reshard._models.model import model_of
-from reshard._models.registration import in_registered_order
 from reshard._optimizer import groups
 from reshard._storage import files
 
