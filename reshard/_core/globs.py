@@ -3,7 +3,9 @@
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from reshard._core.errors import ConversionError, suggestion
 
 _PIECE = 5
 _WORTH_AN_INDEX = 16
@@ -47,6 +49,23 @@ class GlobSet:
                 self._matchers[position] = re.compile(pattern).match
             if self._matchers[position](name):
                 yield position
+
+
+def match_globs(globs: Sequence[str], names: Collection[str], option: str) -> set[str]:
+    """Return the names that any glob matches, and refuse a glob that matches none."""
+    if not globs:
+        return set()
+    patterns = GlobSet(globs)
+    hits = {name: positions for name in names if (positions := patterns.match(name))}
+    used = set[int]().union(*hits.values())
+    for position, glob in enumerate(globs):
+        if position in used:
+            continue
+        is_inside = any(glob in name for name in names)
+        whole = f" A glob matches whole names: try '*{glob}*'."
+        hint = whole if is_inside else suggestion(glob, names)
+        raise ConversionError(f"{option} {glob!r} matches nothing in the checkpoint.{hint}")
+    return set(hits)
 
 
 def _literal_pieces(glob: str) -> set[str]:

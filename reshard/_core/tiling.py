@@ -1,7 +1,5 @@
 """Sets of boxes: which of them meet a given box, and whether they cover a shape exactly."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from functools import cached_property
@@ -18,7 +16,7 @@ _MOST_CUT_AXES = 10
 class _Branch(NamedTuple):
     bounds: Box
     members: list[int]
-    children: tuple[_Branch, ...]
+    children: tuple["_Branch", ...]
 
 
 class BoxIndex:

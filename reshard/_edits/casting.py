@@ -8,8 +8,8 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import ConversionError
+from reshard._core.globs import match_globs
 from reshard._core.graph import Node
-from reshard._edits.globs import match_globs
 from reshard._edits.quantization import packed_tensors, scale_tensors
 
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")

@@ -6,8 +6,7 @@ from functools import cached_property
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import ConversionError
-from reshard._core.globs import GlobSet
-from reshard._edits.globs import match_globs
+from reshard._core.globs import GlobSet, match_globs
 
 _NOUNS = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer state", Kind.OTHER: "other values"}
 

@@ -1,7 +1,5 @@
 """A copy in terms of bytes, and carrying it out between two buffers."""
 
-from __future__ import annotations
-
 from functools import cached_property, lru_cache
 from math import prod
 from operator import mul
@@ -36,12 +34,12 @@ class ByteCopy:
         return prod(self.shape) * max(dtype.itemsize for dtype in self.dtypes)
 
     @cached_property
-    def inner(self) -> ByteCopy:
+    def inner(self) -> "ByteCopy":
         """One step of the outermost loop."""
         shape, source, target = self.shape[1:], self.source_strides[1:], self.target_strides[1:]
         return ByteCopy(shape, source, target, self.dtypes)
 
-    def with_outer(self, steps: int, source_stride: int) -> ByteCopy:
+    def with_outer(self, steps: int, source_stride: int) -> "ByteCopy":
         shape, source = (steps, *self.shape[1:]), (source_stride, *self.source_strides[1:])
         return ByteCopy(shape, source, self.target_strides, self.dtypes)
 

@@ -1,7 +1,5 @@
 """Which value each name means at each step, and which values are results. No shapes yet."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,7 +13,7 @@ class Value:
 
     __slots__ = ("ending", "is_needed", "is_result", "key", "maker", "readers")
 
-    def __init__(self, key: str, maker: Link | None = None) -> None:
+    def __init__(self, key: str, maker: "Link | None" = None) -> None:
         self.key, self.maker = key, maker
         self.readers: list[Link] = []
         self.ending: Step | None = None

@@ -1,7 +1,5 @@
 """Ranged reads of spans, wherever they lie."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -84,12 +82,12 @@ class Reader:
             if urls := [u for u, at in reads.items() if at >= started and u in self.sources.seen]:
                 self.sources.require_unchanged(urls)
 
-    def window(self, span: Span) -> ReaderWindow:
+    def window(self, span: Span) -> "ReaderWindow":
         if span.length < 0 and isinstance(span.source, Encoded):
             span = span._replace(length=self.scratch.get(span.source).size)
         return ReaderWindow(span, self)
 
-    def open(self, path: str) -> ReaderWindow:
+    def open(self, path: str) -> "ReaderWindow":
         """Open a whole file for parsing, which must exist and not be empty."""
         size = self.size_of(path)
         if not size:

@@ -1,7 +1,5 @@
 """What a pickle turns into here, beside plain data."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Iterable
 from functools import lru_cache

@@ -1,1 +1,23 @@
-"""Paddle's FlexCheckpoint, and plain `.pdparams` files. `format.py` has the entry point."""
+"""Paddle's FlexCheckpoint, and plain `.pdparams` files."""
+
+from reshard._formats.contract import ANY_LAYOUT, Format
+from reshard._formats.paddle.framework import PADDLE
+from reshard._formats.paddle.read import DATA_FILES, INDEX_FILES, PART_FOLDERS, detect, read, saves
+from reshard._formats.paddle.write import write
+
+FORMAT = Format(
+    "paddle",
+    PADDLE,
+    detect,
+    read,
+    write,
+    index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
+    naming="paddle",
+    is_flat=True,
+    data_files=[r"\d+_\d+\.distcp", f"{PART_FOLDERS}/{DATA_FILES}"],
+    companions=[r"\d{1,6}_\d+\.safetensors"],
+    saves=saves,
+    suffixes=(".pdparams",),
+    holds_optimizer=True,
+    axes=ANY_LAYOUT,
+)

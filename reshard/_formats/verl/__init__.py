@@ -1,1 +1,23 @@
 """verl's rank files, and other folders of per-rank FSDP state dicts."""
+
+from reshard._formats.contract import Format
+from reshard._formats.torch_framework import TORCH
+from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, read
+from reshard._formats.verl.write import write
+
+FORMAT = Format(
+    "verl",
+    TORCH,
+    detect,
+    read,
+    write,
+    index_files=[MODEL_FILES],
+    data_files=[STATE_FILES],
+    companions=[r"fsdp_config\.json"],
+    holds_live_model=True,
+    holds_optimizer=True,
+    numbers_state=True,
+    drops_foreign_values=True,
+    config_folder="huggingface",
+    axes=["fsdp"],
+)
