@@ -18,9 +18,7 @@ def with_trailer(file: OutputFile, content: bytes) -> OutputFile:
     if (deferred := file.deferred) is not None:
         later = Deferred(file.size + len(trailer), lambda: with_trailer(deferred.make(), content))
         return replace(file, deferred=later)
-    if zips.is_end_of_archive(file.footer):
-        return replace(file, footer=zips.with_comment(file.footer, trailer))
-    return replace(file, footer=file.footer + trailer)
+    return replace(file, footer=zips.append_comment(file.footer, trailer))
 
 
 def trailer_in(window: Window) -> bytes | None:

@@ -198,13 +198,11 @@ def lay_out(entries: Sequence[tuple[str, Content]]) -> tuple[list[Payload], byte
     return payloads, bytes(pending + directory) + _end(len(entries), len(directory), position)
 
 
-def is_end_of_archive(footer: bytes) -> bool:
-    """Whether `footer` ends as `lay_out` ends one."""
-    return footer[-_END.size :].startswith(_END_MAGIC)
-
-
-def with_comment(footer: bytes, comment: bytes) -> bytes:
-    return footer[:-2] + struct.pack("<H", len(comment)) + comment
+def append_comment(footer: bytes, comment: bytes) -> bytes:
+    """Add bytes to a file's end: as the archive's comment, if `lay_out` made the footer."""
+    if footer[-_END.size :].startswith(_END_MAGIC):
+        footer = footer[:-2] + struct.pack("<H", len(comment))
+    return footer + comment
 
 
 def _local_header(name: bytes, size: int, position: int) -> bytes:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_128
+
 USUAL = "xxh3-128"
 FORMATS = (USUAL, "blake3", "adler32")
 
@@ -49,6 +51,4 @@ def _new_hasher(name: str) -> Any:
         from blake3 import blake3
 
         return blake3()
-    from xxhash import xxh3_128
-
     return xxh3_128()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from reshard._containers.json_files import json_bytes
@@ -37,13 +38,10 @@ def write_version(
 ) -> tuple[int, dict[str, str]]:
     """Fill a scratch folder. Return the number of changed tensors, and each file by its name."""
     shards = {files.join(folder, str(n)): group for n, group in enumerate(_groups(draft.old))}
-    digests: dict[str, str] = {}
-
-    def write(path: str) -> list[str]:
-        return _write_shard(draft, shards[path], path, engine, advance, digests)
-
+    write = partial(_write_shard, draft, engine, advance)
     engine.filler.fetch_headers([*draft.old.values(), *draft.new.values()])
-    changed = dict(zip(shards, engine.map(write, list(shards)), strict=True))
+    written = engine.map(lambda path: write(shards[path], path), list(shards))
+    changed = {path: names for path, (names, _) in zip(shards, written, strict=True)}
     engine.finish_checksums()
     used = [path for path in shards if changed[path]]
     paths = {f"model-{n:05d}-of-{len(used):05d}.safetensors": path for n, path in enumerate(used)}
@@ -57,7 +55,7 @@ def write_version(
         "checksum_format": draft.checksum_format,
     }
     weight_map = {name: file for file, path in paths.items() for name in changed[path]}
-    digests = dict(sorted(digests.items()))
+    digests = dict(sorted(pair for _, own in written for pair in own.items()))
     manifest = {"version": MANIFEST_VERSION, "algorithm": USUAL, "digests": digests}
     paths |= {name: files.join(folder, name) for name in (MANIFEST, INDEX)}
     writing.put(paths[MANIFEST], json_bytes(manifest))
@@ -73,17 +71,12 @@ def _groups(tensors: Mapping[str, Node]) -> Iterator[list[str]]:
 
 
 def _write_shard(
-    draft: Draft,
-    names: Sequence[str],
-    path: str,
-    engine: Engine,
-    advance: Advance,
-    digests: dict[str, str],
-) -> list[str]:
-    """Write the frames of the tensors that have changed, and return their names."""
+    draft: Draft, engine: Engine, advance: Advance, names: Sequence[str], path: str
+) -> tuple[list[str], dict[str, str]]:
+    """Write the frames of the tensors that have changed. Return their names, and all digests."""
     # The header's size is not known until the end, so it gets room for all, padded with spaces.
     room = sum(2 * len(json.dumps(name)) + _ROOM_FOR_AN_ENTRY for name in names) // 8 * 8
-    entries, checksums, position = {}, {}, 0
+    entries, checksums, digests, position = {}, {}, {}, 0
     with closing(writing.FileWriter(path, 0)) as writer:
 
         def emit(content: bytes) -> None:
@@ -108,7 +101,7 @@ def _write_shard(
         header = json.dumps({"__metadata__": checksums, **entries}, separators=(",", ":"))
         writer.write(0, [room.to_bytes(8, "little"), header.encode().ljust(room)])
         writer.sync()
-    return list(entries)
+    return list(entries), digests
 
 
 def not_newest(number: int, why: str) -> ConversionError:

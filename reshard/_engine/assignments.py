@@ -183,10 +183,8 @@ class _Production:
             write_in_parts(self._engine, self._outputs, open_sink, lambda count: self._advance(0))
 
 
-class _Comparison:
+class _Comparison(sinks.Sink):
     """A sink that compares its parts with a file, instead of writing them."""
-
-    needs_order = True
 
     def __init__(self, file: OutputFile, path: str, reader: Reader) -> None:
         self._name, self._position = file.name, 0
@@ -204,9 +202,3 @@ class _Comparison:
                     "so nothing was published. Check the disk and the memory."
                 )
             self._position += len(expected)
-
-    def finish(self) -> None:
-        pass
-
-    def abandon(self) -> None:
-        pass

@@ -182,11 +182,8 @@ class _Source(NamedTuple):
         if loops.is_plain:
             self.read_plainly(start, at, loops.extent)
             return
-        steps, stride, target_stride = (
-            loops.shape[0],
-            loops.source_strides[0],
-            loops.target_strides[0],
-        )
+        steps = loops.shape[0]
+        stride, target_stride = loops.source_strides[0], loops.target_strides[0]
         inner = loops.inner
         run = inner.extent
         if max(run, inner.working_size) > len(block) or _has_gaps(inner, self.filler.gap):

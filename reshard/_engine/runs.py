@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from reshard._core.output import OutputFile
 from reshard._engine.journal import Record, records_by_path, records_in
@@ -22,10 +22,9 @@ class Run(NamedTuple):
     source: str | None
     """The local identity of the source. A version 1 journal has none."""
 
-    @classmethod
-    def new(cls, root: str, fingerprint: str, source: str) -> Self:
-        name = f"{fingerprint}_{source}_{os.urandom(6).hex()}"
-        return cls(files.join(root, name), fingerprint, source)
+
+def new_run_folder(root: str, fingerprint: str, source: str) -> str:
+    return files.join(root, f"{fingerprint}_{source}_{os.urandom(6).hex()}")
 
 
 def runs_in(root: str) -> list[Run]:

@@ -28,11 +28,6 @@ class Finding(NamedTuple):
     has_special_values: bool = False
 
 
-class Difference(NamedTuple):
-    elements: int
-    largest: float
-
-
 def scan(
     engine: Engine, tensors: Sequence[tuple[str, Node]], advance: Advance
 ) -> dict[Node, Finding]:
@@ -87,8 +82,8 @@ def check_remaining_crcs(engine: Engine) -> list[str]:
     return problems
 
 
-def difference(engine: Engine, name: str, one: Node, other: Node) -> Difference:
-    """Compare two tensors of one shape. Within one dtype, elements differ if their bits do."""
+def measure_difference(engine: Engine, name: str, one: Node, other: Node) -> tuple[int, float]:
+    """Count the elements that differ, by their bits within one dtype, and find the largest gap."""
     elements, largest = 0, 0.0
     for box, bands in engine.stream_together(name, (one, other)):
         bits = bits_view(bands[0], one.dtype.itemsize, (box.volume,))
@@ -103,7 +98,7 @@ def difference(engine: Engine, name: str, one: Node, other: Node) -> Difference:
             if differs.any():
                 elements += int(differs.sum())
                 largest = float(np.max([largest, gaps[differs].max()]))
-    return Difference(elements, largest)
+    return elements, largest
 
 
 def _as_numbers(bits: Array, dtype: DType) -> Array:

@@ -9,26 +9,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from reshard._core.errors import (
-    CheckpointError,
-    ConversionError,
-    DestinationError,
-    Error,
-    UsageError,
-    VerificationError,
-)
+from reshard._core.errors import DestinationError, Error, StoreError
 from reshard._core.output import STAGING, OutputFile
 from reshard._engine.assignments import Assignment
 from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import HOLDER, exclusive
 from reshard._engine.journal import Journal, Record, records_in, release_claims
-from reshard._engine.runs import SWITCHED_MARKER, Run, has_switched, leftovers, runs_in
+from reshard._engine.runs import (
+    SWITCHED_MARKER,
+    Run,
+    has_switched,
+    leftovers,
+    new_run_folder,
+    runs_in,
+)
 from reshard._engine.settings import RunSettings
 from reshard._storage import files, publications, sinks, stores, writing
 from reshard._storage.publications import Publication, staged_path
 from reshard._storage.seals import Seal, seal_of
 
-_PERMANENT_ERRORS = (CheckpointError, ConversionError, UsageError, VerificationError)
+_RETRYABLE_ERRORS = (DestinationError, StoreError)
 
 
 class WriteJob(NamedTuple):
@@ -54,7 +54,7 @@ class Stage:
         self._job, self._outputs = job, job.outputs
         self.destination = place = job.destination
         self.root = place.path_of(f".{place.file}{STAGING}" if place.file else STAGING)
-        self.folder = Run.new(self.root, job.fingerprint, job.source_identity).folder
+        self.folder = new_run_folder(self.root, job.fingerprint, job.source_identity)
         self.notes: list[str] = []
         self.replaced: list[str] = []
         """Every file that goes or is written anew, with what an interrupted job has left."""
@@ -106,7 +106,7 @@ class Stage:
                     is_over = self._lease.is_held()
                 except Error as error:
                     self._lease.require()
-                    is_over = isinstance(error, _PERMANENT_ERRORS) and not self._is_publishing
+                    is_over = not (isinstance(error, _RETRYABLE_ERRORS) or self._is_publishing)
                     if is_over:
                         with suppress(Error):
                             self._discard([self.folder], self._claims())

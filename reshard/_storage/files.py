@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from posixpath import basename as basename
 
 from reshard._core.errors import CheckpointError, Error, UsageError
 from reshard._storage import stores
@@ -41,10 +42,6 @@ def parent(path: str) -> str:
     if name in (".", ".."):
         return posixpath.dirname(os.path.realpath(path))
     return folder or "."
-
-
-def basename(path: str) -> str:
-    return posixpath.basename(path)
 
 
 def info(path: str) -> Info | None:

@@ -4,7 +4,7 @@ import io
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 from reshard._core.errors import Error, StoreError
 from reshard._core.sizes import MIB
@@ -14,15 +14,20 @@ from reshard._storage.writing import SequentialWriter
 _LEAST_S3_PART, _MOST_S3_PARTS = 5 * MIB, 10_000
 
 
-class Sink(Protocol):
-    needs_order: bool
+class Sink:
+    """Where the numbered parts of one file go."""
+
+    needs_order = True
     """Whether parts must come in order. If not, they may be written by several threads at once."""
 
-    def write(self, number: int, part: memoryview) -> None: ...
+    def write(self, number: int, part: memoryview) -> None:
+        raise NotImplementedError
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Complete the file, once it has all its parts."""
 
-    def abandon(self) -> None: ...
+    def abandon(self) -> None:
+        """Clear away a file that will not be completed."""
 
 
 def least_part(path: str, size: int) -> int:
@@ -67,9 +72,7 @@ def _call_s3(url: str, method: str, **arguments: Any) -> Any:
     return stores.attempt_write(url, lambda system: system.call_s3(method, **arguments))
 
 
-class _File:
-    needs_order = True
-
+class _File(Sink):
     def __init__(self, path: str) -> None:
         self._writer = SequentialWriter(path)
 
@@ -87,7 +90,7 @@ class _File:
             writing.remove(self._writer.path)
 
 
-class _Object:
+class _Object(Sink):
     needs_order = False
 
     def __init__(self, url: str) -> None:
@@ -96,14 +99,8 @@ class _Object:
     def write(self, number: int, part: memoryview) -> None:
         stores.put(self._url, bytes(part))
 
-    def finish(self) -> None:
-        pass
 
-    def abandon(self) -> None:
-        pass
-
-
-class _Multipart:
+class _Multipart(Sink):
     needs_order = False
 
     def __init__(self, url: str) -> None:
@@ -148,10 +145,8 @@ class _Multipart:
         return _call_s3(self._url, method, **self._upload, **arguments)
 
 
-class _Stream:
+class _Stream(Sink):
     """Google's resumable upload, which gcsfs retries itself."""
-
-    needs_order = True
 
     def __init__(self, url: str) -> None:
         self._url = url

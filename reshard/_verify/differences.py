@@ -8,7 +8,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node
 from reshard._engine.local import Engine
-from reshard._engine.scan import difference
+from reshard._engine.scan import measure_difference
 from reshard._models.matching import try_matching
 from reshard._verify.audit import compared_entries
 from reshard._verify.digests import lists_everything, saved_digests
@@ -70,6 +70,6 @@ def _compare_forms(one: Node, other: Node) -> Iterator[str]:
 def _compare_values(name: str, one: Node, other: Node, engine: Engine) -> Iterator[str]:
     if one.shape == other.shape:
         with suppress(CheckpointError, ConversionError):
-            count, largest = difference(engine, name, one, other)
+            count, largest = measure_difference(engine, name, one, other)
             if count:
                 yield f"{count:,} of {one.box.volume:,} elements differ, by at most {largest:.6g}"
