@@ -32,6 +32,10 @@ class Selection:
     def excludes(self, *names: str | None) -> bool:
         return bool(self._globs[1].match(*names))
 
+    def passes_globs(self, entry: Entry) -> bool:
+        names = entry.name, entry.parameter
+        return self.includes(*names) and not self.excludes(*names)
+
     @cached_property
     def _globs(self) -> tuple[GlobSet, GlobSet]:
         return GlobSet(self.include), GlobSet(self.exclude)

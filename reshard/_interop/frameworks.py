@@ -16,11 +16,15 @@ def module_for(framework: str) -> Any:
     return import_module(f"reshard._interop.{framework}")
 
 
-def import_framework(framework: str, pip_name: str) -> Any:
+def find_dtype(framework: str, pip_name: str, dtype: DType, unusable: str = "") -> Any:
+    """Return a framework's own object for a dtype. `unusable` names one that it misreads."""
     try:
-        return import_module(framework)
+        native = getattr(import_module(framework), dtype.name, None)
     except ImportError as cause:
         raise UsageError(f"This needs {framework}: pip install {pip_name}") from cause
+    if native is None or dtype.name == unusable:
+        raise ConversionError(f"This version of {framework} has no {dtype}.")
+    return native
 
 
 def dtype_of(tensor: Any, name: str) -> DType:

@@ -25,7 +25,7 @@ class LoadTarget:
         self.fresh_optimizers: list[str] = []
         self.is_nested = False
         self._detached: list[tuple[Any, Any]] = []
-        self._walk(target, (), ())
+        self._collect(target, (), ())
         if not self.tensors and not _is_module(target):
             raise UsageError(
                 "load fills tensors in place, and the target has none. `reshard.open` gives a "
@@ -37,7 +37,7 @@ class LoadTarget:
         for owner, state in self._detached:
             (getattr(owner, "load_state_dict", None) or owner.set_state_dict)(state)
 
-    def _walk(self, value: Any, path: tuple[str, ...], around: tuple[int, ...]) -> None:
+    def _collect(self, value: Any, path: tuple[str, ...], around: tuple[int, ...]) -> None:
         key = ".".join(path)
         if framework_of(value):
             if self.tensors.setdefault(key, value) is not value:
@@ -46,21 +46,19 @@ class LoadTarget:
         elif id(value) in around:
             return
         elif _is_stateful(value):
-            self._walk_stateful(value, path, (*around, id(value)))
-        elif (isinstance(value, Mapping) and value) or _holds_tensors(
-            value, _DEEPEST_ATTRIBUTE, set()
-        ):
+            self._collect_stateful(value, path, (*around, id(value)))
+        elif (isinstance(value, Mapping) and value) or _holds_tensors(value, set()):
             for step, child in _children(value, key):
-                self._walk(child, (*path, str(step)), (*around, id(value)))
+                self._collect(child, (*path, str(step)), (*around, id(value)))
         elif isinstance(value, Iterator):
             raise _unnamed(value, key)
         else:
             self.values.append(key)
 
-    def _walk_stateful(self, owner: Any, path: tuple[str, ...], around: tuple[int, ...]) -> None:
+    def _collect_stateful(self, owner: Any, path: tuple[str, ...], around: tuple[int, ...]) -> None:
         state, before = owner.state_dict(), len(self.tensors)
         if state or not _is_module(owner):
-            self._walk(state, path, around)
+            self._collect(state, path, around)
         found = list(self.tensors.values())[before:]
         if hasattr(owner, "param_groups") and not _is_module(owner) and not found:
             self.fresh_optimizers.append(".".join(path))
@@ -87,11 +85,8 @@ def memory_of(tensor: Any) -> object:
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     if hasattr(tensor, "local_shards") or not hasattr(local, "data_ptr"):
         return id(tensor)
-    return (
-        local.data_ptr(),
-        tuple(tensor.shape),
-        tuple(local.stride()) if hasattr(local, "stride") else (),
-    )
+    strides = tuple(local.stride()) if hasattr(local, "stride") else ()
+    return local.data_ptr(), tuple(tensor.shape), strides
 
 
 def _is_stateful(value: Any) -> bool:
@@ -113,7 +108,7 @@ def _are_own(tensors: Iterable[Any], module: Any) -> bool:
     return all(memory_of(tensor) in own for tensor in views)
 
 
-def _holds_tensors(value: Any, attributes_left: int, seen: set[int]) -> bool:
+def _holds_tensors(value: Any, seen: set[int], attributes_left: int = _DEEPEST_ATTRIBUTE) -> bool:
     if type(value) in _PLAIN:
         return False
     if framework_of(value) or _is_stateful(value):
@@ -121,12 +116,11 @@ def _holds_tensors(value: Any, attributes_left: int, seen: set[int]) -> bool:
     if id(value) in seen or isinstance(value, (str, bytes, bytearray, range, Iterator, *_CODE)):
         return False
     seen.add(id(value))
-    if isinstance(value, Mapping):
-        return any(_holds_tensors(child, attributes_left, seen) for child in value.values())
-    if _is_collection(value):
-        return any(_holds_tensors(child, attributes_left, seen) for child in value)
+    if isinstance(value, Mapping) or _is_collection(value):
+        items = value.values() if isinstance(value, Mapping) else value
+        return any(_holds_tensors(item, seen, attributes_left) for item in items)
     children = _attributes(value).values() if attributes_left else ()
-    return any(_holds_tensors(child, attributes_left - 1, seen) for child in children)
+    return any(_holds_tensors(child, seen, attributes_left - 1) for child in children)
 
 
 def _children(value: Any, key: str) -> Iterable[tuple[Any, Any]]:

@@ -11,14 +11,12 @@ from reshard._core.dtypes import DType
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._engine.local import Engine
-from reshard._interop.frameworks import import_framework
+from reshard._interop.frameworks import find_dtype
 
 
 def native_dtype(dtype: DType) -> Any:
-    native = getattr(import_framework("paddle", "paddlepaddle"), dtype.name, None)
-    if native is None or dtype.name == "uint16":  # That is Paddle's other name for bfloat16.
-        raise ConversionError(f"This version of paddle has no {dtype}.")
-    return native
+    # uint16 is Paddle's other name for bfloat16.
+    return find_dtype("paddle", "paddlepaddle", dtype, unusable="uint16")
 
 
 def new_tensor(name: str, node: Node, engine: Engine, device: Any) -> Any:

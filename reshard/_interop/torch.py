@@ -8,15 +8,12 @@ from reshard._core.dtypes import DType
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._engine.local import Engine
-from reshard._interop.frameworks import import_framework
+from reshard._interop.frameworks import find_dtype
 from reshard._layout.placements import Cut, held_ranges
 
 
 def native_dtype(dtype: DType) -> Any:
-    native = getattr(import_framework("torch", "torch"), dtype.name, None)
-    if native is None:
-        raise ConversionError(f"This version of torch has no {dtype}.")
-    return native
+    return find_dtype("torch", "torch", dtype)
 
 
 def new_tensor(name: str, node: Node, engine: Engine, device: Any) -> Any:

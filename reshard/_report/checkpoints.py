@@ -11,6 +11,7 @@ from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
+from reshard._layout.mesh import Mesh
 from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold, fold_names
 from reshard._report.tables import count_of, problem_lines, shorten, table
@@ -27,7 +28,7 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "format": checkpoint.source.format,
         "path": checkpoint.folder,
         "config": checkpoint.config and checkpoint.config.path,
-        "writer": overview.writer,
+        "writer": checkpoint.source.writer,
         "step": overview.step,
         "architecture": overview.architecture,
         "naming": overview.naming,
@@ -78,13 +79,13 @@ def checkpoint_lines(overview: Overview) -> list[str]:
 
 
 def facts(overview: Overview) -> list[tuple[str, str]]:
-    checkpoint = overview.checkpoint
+    checkpoint, writer = overview.checkpoint, overview.checkpoint.source.writer
     naming = f", in the {overview.naming} naming" if overview.naming else ""
     ranks = f" on {checkpoint.source.ranks:,} ranks" if checkpoint.source.ranks > 1 else ""
     basis = "recorded" if overview.is_layout_recorded else "inferred from the cuts"
-    layout = overview.layout.replace("one rank", "whole tensors") if ranks else overview.layout
+    layout = "whole tensors" if ranks and overview.layout == Mesh().sizes else overview.layout
     rows = [
-        ("format", checkpoint.source.format + (f" ({overview.writer})" if overview.writer else "")),
+        ("format", checkpoint.source.format + (f" ({writer})" if writer else "")),
         ("step", None if overview.step is None else f"{overview.step:,}"),
         ("model", overview.architecture and overview.architecture + naming),
         ("layout", f"{layout}{ranks} ({basis})"),

@@ -1,7 +1,7 @@
 """Naming many tensors in a few lines."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from itertools import takewhile
 from textwrap import wrap
 
 from reshard._report.folding import fold_names
@@ -51,12 +51,11 @@ def _group(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[st
 def _star(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
-    start = reduce(_common_start, (name.split(".") for name in names))
-    end = reduce(_common_start, (name.split(".")[len(start) :][::-1] for name in names))
+    start = _common_start(name.split(".") for name in names)
+    end = _common_start(name.split(".")[len(start) :][::-1] for name in names)
     return ".".join([*start, "*", *reversed(end)])
 
 
-def _common_start(one: list[str], other: list[str]) -> list[str]:
-    while one != other[: len(one)]:
-        one = one[:-1]
-    return one
+def _common_start(paths: Iterable[list[str]]) -> list[str]:
+    columns = zip(*paths, strict=False)
+    return [steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, columns)]

@@ -12,7 +12,7 @@ from reshard._engine.local import Advance, Engine
 from reshard._engine.scan import Finding, check_remaining_crcs, scan
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.trees import value_of
-from reshard._verify.digests import saved_digests
+from reshard._verify.digests import SavedDigests
 
 _Replica = tuple[str, Shard, Shard]
 """A tensor's name, one of its shards, and a further copy of that."""
@@ -37,7 +37,7 @@ def bytes_to_read(checkpoint: Checkpoint) -> int:
 def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: Advance) -> Audit:
     """Read all of `checkpoint`, which is `source` with the options applied, and list its faults."""
     compared = compared_entries(checkpoint)
-    if saved := saved_digests(checkpoint):
+    if saved := checkpoint.native(SavedDigests):
         return Audit({name: saved.by_name[name] for name in compared}, [], [])
     problems, known = list(source.source.problems), set(source.source.problems)
     taken = [entry for entry in source.entries.values() if entry.name not in checkpoint.log.dropped]

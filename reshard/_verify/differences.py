@@ -11,7 +11,7 @@ from reshard._engine.local import Engine
 from reshard._engine.scan import measure_difference
 from reshard._models.matching import try_matching
 from reshard._verify.audit import compared_entries
-from reshard._verify.digests import lists_everything, saved_digests
+from reshard._verify.digests import SavedDigests, lists_everything
 from reshard._verify.sides import LABELS
 
 
@@ -30,7 +30,7 @@ def find_differences(
         own = [side.get(name) for side in digests]
         if (one.dtype, one.shape, own[0]) == (other.dtype, other.shape, own[1]):
             continue
-        if None in own or saved_digests(sides[1]):
+        if None in own or sides[1].native(SavedDigests):
             why = "one side cannot be read" if None in own else "the digests differ"
             found[name] = "; ".join(_compare_forms(one, other)) or why
             continue

@@ -38,14 +38,8 @@ class SavedDigests(NamedTuple):
     """Whether it would show if its source had anything but weights and optimizer tensors."""
 
 
-def saved_digests(checkpoint: Checkpoint) -> SavedDigests | None:
-    """Give the digests of a checkpoint that stands for a digest file."""
-    native = checkpoint.source.native
-    return native if isinstance(native, SavedDigests) else None
-
-
 def lists_everything(checkpoint: Checkpoint) -> bool:
-    saved = saved_digests(checkpoint)
+    saved = checkpoint.native(SavedDigests)
     return saved is None or saved.is_complete
 
 
@@ -88,10 +82,8 @@ def recorded_boxes(checkpoint: Checkpoint, entry: Entry) -> list[Box]:
 
 def _has_column_blocks(checkpoint: Checkpoint, entry: Entry) -> bool:
     """Whether its blocks of columns are kept, on which the order of fused ones depends."""
-    return (
-        bool(NAMINGS[checkpoint.model.usual_naming].rank_order_sign)
-        and len(entry.tensor.shape) == 2
-    )
+    naming = NAMINGS[checkpoint.model.usual_naming]
+    return bool(naming.rank_order_sign) and len(entry.tensor.shape) == 2
 
 
 def is_digest_file(path: str, reader: Reader) -> bool:
@@ -130,11 +122,8 @@ def read_digests(path: str, reader: Reader) -> Checkpoint:
 
 def _entry(name: str, about: Any, path: str) -> Entry:
     blocks = about.get("column_blocks", 1)
-    if (
-        not is_shape(about["shape"])
-        or type(blocks) is not int
-        or not 0 < blocks <= _MOST_COLUMN_BLOCKS
-    ):
+    has_sound_blocks = type(blocks) is int and 0 < blocks <= _MOST_COLUMN_BLOCKS
+    if not is_shape(about["shape"]) or not has_sound_blocks:
         raise ValueError(f"the shape of {name}")
     tensor = Damaged(DTYPES[about["dtype"]], tuple(about["shape"]), f"{path} has only digests.")
     boxes = tensor.box.split(1, blocks) if len(tensor.shape) == 2 else [tensor.box]

@@ -32,9 +32,8 @@ class Overview(NamedTuple):
     """The facts that `inspect` shows of a checkpoint."""
 
     checkpoint: Checkpoint
-    """With the options applied. Only an unusable index is an error; other damage is in it."""
+    """The source with the options applied. Damage is recorded in it, unless to the index."""
     opened: Checkpoint
-    writer: str | None
     step: int | None
     architecture: str | None
     naming: str | None
@@ -60,7 +59,6 @@ def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
     return Overview(
         checkpoint,
         opened,
-        opened.source.writer,
         next(_steps(opened, reader), None),
         architecture,
         str(naming) if naming else None,
@@ -109,10 +107,9 @@ def _steps(checkpoint: Checkpoint, reader: Reader) -> Iterator[int]:
         with suppress(Error):
             yield count_in(entry, reader)
     with suppress(Error):
-        step = read_object(files.join(checkpoint.folder, "trainer_state.json"), reader).get(
-            "global_step"
-        )
-        yield from [step] if type(step) is int else []
+        state = read_object(files.join(checkpoint.folder, "trainer_state.json"), reader)
+        if type(step := state.get("global_step")) is int:
+            yield step
 
 
 def _next_command(checkpoint: Checkpoint, src: str) -> str | None:

@@ -1,6 +1,7 @@
 """Which stored bytes make up a tensor."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from operator import mul
 from typing import NamedTuple
 
@@ -53,13 +54,7 @@ def stretches(tensor: Node, reader: Reader) -> Iterator[Stretch]:
 
 
 def _view(leaf: Leaf, reader: Reader) -> View | None:
-    if not isinstance(leaf, LazyView):
-        return leaf if isinstance(leaf, View) else None
-    try:
-        return (
-            leaf.unpack(leaf, reader.window(leaf.span))
-            if isinstance(leaf.span.source, str)
-            else None
-        )
-    except CheckpointError:
-        return None
+    if isinstance(leaf, LazyView) and isinstance(leaf.span.source, str):
+        with suppress(CheckpointError):
+            return leaf.unpack(leaf, reader.window(leaf.span))
+    return leaf if isinstance(leaf, View) else None

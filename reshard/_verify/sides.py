@@ -1,9 +1,8 @@
 """What `verify` compares of two checkpoints, and what it must say that it did not."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.selection import Selection, select_state
 from reshard._formats.common.side_tensors import container_of, side_tensors
 from reshard._formats.folders.side_files import files_of_other_weights
@@ -29,27 +28,19 @@ def sides_of(job: Job, other: Checkpoint) -> Sides:
         result = apply_edits(job.selecting(also=beside[0], **changes))
         return _without_side_tensors(result, source, beside[0])
 
-    def is_selected(entry: Entry) -> bool:
-        names = entry.name, entry.parameter
-        return selection.includes(*names) and not selection.excludes(*names)
-
-    ours, state = edit_source(), selection.state
-    theirs = _without_side_tensors(select_state(other, state, beside[1]), other, beside[1])
+    ours = edit_source()
+    theirs = select_state(other, selection.state, beside[1])
+    theirs = _without_side_tensors(theirs, other, beside[1])
     if selection.has_globs:  # They match the source's names, which the edits may have changed.
         everything = edit_source(include=(), exclude=()).entries
-        theirs = theirs.without(
-            {
-                name: "filtered"
-                for name, entry in theirs.entries.items()
-                if not (name in ours.entries if name in everything else is_selected(entry))
-            }
-        )
+        passing = {name for name, entry in theirs.entries.items() if selection.passes_globs(entry)}
+        kept = (passing - everything.keys()) | (ours.entries.keys() & everything)
+        theirs = theirs.without({name: "filtered" for name in theirs.entries if name not in kept})
     not_compared: dict[str, str] = {}
     for label, opened, partner, compared in zip(
         LABELS, (source, other), (other, source), beside, strict=True
     ):
-        entries = filter(is_selected, opened.entries.values())
-        not_compared |= _passed_over(entries, opened, partner, state, compared, label)
+        not_compared |= _passed_over(opened, partner, selection, compared, label)
         for name in files_of_other_weights(opened, job.reader):
             not_compared[name] = f"a file of other weights in {label}"
     return Sides([_note_lone_state(ours, source, other, selection), theirs], not_compared)
@@ -85,21 +76,16 @@ def _without_side_tensors(result: Checkpoint, opened: Checkpoint, kept: set[str]
 
 
 def _passed_over(
-    entries: Iterable[Entry],
-    side: Checkpoint,
-    partner: Checkpoint,
-    state: str,
-    beside: set[str],
-    label: str,
+    side: Checkpoint, partner: Checkpoint, selection: Selection, beside: set[str], label: str
 ) -> dict[str, str]:
-    learned = {entry.name for entry in side_tensors(side)}
+    state, learned = selection.state, {entry.name for entry in side_tensors(side)}
     skipped = {"model": Kind.OPTIMIZER, "optimizer": Kind.WEIGHT}.get(state)
     reasons = {}
     if skipped is not None:
         why = f"with --state {state}" if partner.of_kind(skipped) else f"which only {label} has"
         reasons[skipped] = f"{_SUBJECTS[skipped]}, {why}"
     found = {}
-    for entry in entries:
+    for entry in filter(selection.passes_globs, side.entries.values()):
         if entry.kind in reasons:
             found[entry.name] = reasons[entry.kind]
         elif entry.name in learned:
