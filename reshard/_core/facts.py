@@ -25,7 +25,7 @@ class SourceInfo:
     layout: str | None = None
     """The parallel sizes, if the files record them."""
     owns_folder: bool = True
-    """False for a single file, whose neighbours have nothing to do with it."""
+    """Whether the folder is its own. A single file's neighbours have nothing to do with it."""
     config_folders: Sequence[str] = ()
     """The folders in which its config and the like may lie, the likeliest first."""
     header: Mapping[str, Any] | None = None
@@ -53,7 +53,7 @@ class RankOrder(NamedTuple):
 
     ranks: int
     axis: int = 1
-    """The fused one, if the tensor is a matrix."""
+    """The fused axis, if the tensor is a matrix."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ class ModelInfo:
     """Whether rotary pairs are neighbouring rows, in a naming where that is unusual."""
     vocab_multiple: int | None = None
     rank_orders: Mapping[Node, RankOrder] = field(default_factory=dict)
-    """They go by node, so they follow a new name, a cast or a transpose."""
+    """The order of each fused tensor, by node, so that it follows a rename, cast or transpose."""
     keep_fp32: Collection[str] = ()
     """Weights that the target's framework keeps in float32 in any model."""
     buffers: Collection[str] | None = None
-    """Their names in the source, if it records them."""
+    """The names of the source's buffers, if it records them."""
     may_leave_buffers_whole: bool = False
     """Whether FSDP may have saved it, which cuts every parameter and no buffer."""
 

@@ -112,7 +112,7 @@ def select(tensor: Node, position: int) -> Node:
     return reshape(narrow(tensor, 0, position, 1), tensor.shape[1:])
 
 
-def taken(tensor: Node, axis: int, runs: Sequence[range]) -> Node:
+def take(tensor: Node, axis: int, runs: Sequence[range]) -> Node:
     """Join these runs of `axis`, end to end."""
     return concat([narrow(tensor, axis, run.start, len(run)) for run in runs or [range(0)]], axis)
 

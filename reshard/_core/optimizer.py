@@ -32,7 +32,7 @@ class OptimizerInfo(NamedTuple):
     """Warnings about values that the source does not record and that were inferred."""
 
 
-def counted(counts: Mapping[str, int], groups: tuple[Group, ...] = ()) -> OptimizerInfo:
+def from_step_counts(counts: Mapping[str, int], groups: tuple[Group, ...] = ()) -> OptimizerInfo:
     """Describe an optimizer that counts the steps of each weight."""
     step = max(counts.values(), default=None)
     return OptimizerInfo(

@@ -11,9 +11,9 @@ class Report:
     Attributes:
         format: The format of the result.
         destination: The folder or file of the result.
-        tensors: How many the result holds.
-        bytes_read: By this run; with the engine "ranks", by this rank.
-        bytes_written: Likewise. What an interrupted run had written does not count.
+        tensors: How many tensors the result holds.
+        bytes_read: The bytes that this run read or, with the engine "ranks", this rank.
+        bytes_written: The bytes that it wrote, without those of an interrupted run.
         seconds: How long the call took.
         files: The size of each file of the result, by its path within the destination.
         dropped: What the result lacks, each with the reason.
@@ -44,8 +44,8 @@ class LoadReport:
     """What `load` did in this process.
 
     Attributes:
-        tensors: How many of the target's were filled.
-        bytes_read: From the checkpoint's files, with its index.
+        tensors: How many of the target's tensors were filled.
+        bytes_read: The bytes read from the checkpoint's files, with its index.
         seconds: How long the call took.
         unused: The checkpoint's weights that nothing asked for.
         not_filled: The target's values that are no tensors, such as a learning rate.
@@ -69,7 +69,7 @@ class VerifyReport:
         digests: The xxh3-128 of each of the source's compared tensors that could be read.
         notes: Choices that were made for the caller, and that need no action.
         warnings: What may need action, such as NaN in a weight.
-        bytes_read: From both sides.
+        bytes_read: The bytes read from both sides.
         seconds: How long the call took.
         not_compared: What either side has, but that was not compared, each with the reason.
     """
@@ -93,11 +93,11 @@ class DeltaReport:
     """What `create_delta` or `apply_delta` did.
 
     Attributes:
-        version: The one that was added, or that the local checkpoint is now at.
-        folder: That of the new version, or the local checkpoint.
-        tensors: How many differ from the version before, or were patched by this call.
-        bytes_read: By this call.
-        bytes_written: By this call.
+        version: The version that was added, or that the local checkpoint is now at.
+        folder: The folder of the new version, or the local checkpoint.
+        tensors: How many tensors differ from the version before, or were patched by this call.
+        bytes_read: The bytes that this call read.
+        bytes_written: The bytes that this call wrote.
         seconds: How long the call took.
         warnings: What may need action. They are also logged, under the name "reshard".
     """

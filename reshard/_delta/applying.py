@@ -25,30 +25,30 @@ def apply_versions(
     started = time.perf_counter()
     if version is not None and (type(version) is not int or version < 0):
         raise UsageError(f"--version must be a whole number from 0 up, not {version!r}.")
-    paths = [files.normalized(path) for path in (base, stream, local)]
-    if files.is_url(paths[2]):
+    base, stream, local = map(files.normalized, (base, stream, local))
+    if files.is_url(local):
         raise UsageError("LOCAL is what a server loads, so it must be a folder on this machine.")
     with Reader() as reader:
-        for path in paths[: 1 if version == 0 else 2]:
+        for path in [base] if version == 0 else [base, stream]:
             if not files.is_folder(path):
                 raise CheckpointError(f"{path} is not a folder.")
-        versions = Stream(Source(paths[1], reader))
+        versions = Stream(Source(stream, reader))
         doubts = [] if version == 0 else _check_stream(versions)
         target = versions.newest() if version is None else version
         engine = Engine(reader, max(settings.max_memory // 2, 256), settings.workers)
-        size = sum(at.size for at in files.listing(paths[0]).values())
+        size = sum(at.size for at in files.listing(base).values())
         with progress("Applying", size, settings.quiet) as advance:
             rewriter = Rewriter(engine, advance, settings.max_memory)
-            puller = Puller(Source(paths[0], reader), versions, paths[2], rewriter)
+            puller = Puller(Source(base, reader), versions, local, rewriter)
             try:
                 puller.pull(target, was_asked_for=version is not None)
             finally:
                 log_warnings([*doubts, *puller.warnings])
-        reached = target if version is not None else max(target, Replica(paths[2]).marker() or 0)
+        reached = target if version is not None else max(target, Replica(local).marker() or 0)
         seconds = time.perf_counter() - started
         read, written = reader.bytes_read, rewriter.bytes_written
         warnings = (*doubts, *puller.warnings)
-        return DeltaReport(reached, paths[2], len(puller.patched), read, written, seconds, warnings)
+        return DeltaReport(reached, local, len(puller.patched), read, written, seconds, warnings)
 
 
 def _check_stream(stream: Stream) -> list[str]:

@@ -15,9 +15,9 @@ from reshard._delta.decoding import MEMORY_OF_A_PATCH, Patcher
 from reshard._delta.stream import Patch, VersionError
 from reshard._engine.local import Advance, Engine
 from reshard._engine.threads import run_all
-from reshard._formats import hf
 from reshard._formats.contract import Source
 from reshard._formats.folders.side_files import NOT_PART_OF_IT, is_other_checkpoint
+from reshard._formats.registry import merged_format
 from reshard._storage import files, writing
 from reshard._storage.publications import DELTA_RECORDS
 
@@ -40,12 +40,12 @@ class Changed(CheckpointError):
 
 
 def open_folder(source: Source) -> Folder:
-    if not hf.detect(source):
+    if not merged_format().detect(source):
         raise CheckpointError(
             f"{source.folder} is not a Hugging Face folder of safetensors, which a delta stream "
             "patches. `reshard merge` makes one."
         )
-    checkpoint = hf.read(source)
+    checkpoint = merged_format().read(source)
     checkpoint.require_sound()
     weights = [name for name in checkpoint.source.files if not name.endswith(".json")]
     if not all(name.endswith(".safetensors") and "/" not in name for name in weights):

@@ -44,7 +44,7 @@ def with_stored_orders(checkpoint: Checkpoint, recorded: Mapping[str, RankOrder]
     entries = (e for e in checkpoint.tensors() if recorded or _FUSED.search(e.name))
     for module, members in _by_module(entries).items():
         order = recorded.get(module) or recorded.get(_pattern(module))
-        if order is None and (matrix := _paddles_matrix(module, members)):
+        if order is None and (matrix := _matrix_from_paddle(module, members)):
             ranks = order_for([Block(shard.box, (shard.rank,)) for shard in matrix.shards])
             order = RankOrder(ranks) if ranks else None
         if order is not None:
@@ -96,7 +96,7 @@ def orders_to_record(
         order = rank_order(checkpoint, (_matrix(members) or members[0]).tensor)
         assert order is not None
         alike.setdefault(_pattern(module), {})[module] = order
-        matrix = _paddles_matrix(module, members)
+        matrix = _matrix_from_paddle(module, members)
         if matrix is None or order != (even_count(boxes(matrix), COLUMNS), COLUMNS):
             hidden.add(_pattern(module))
     modules = _by_module(checkpoint.tensors()) if hidden else ()
@@ -123,7 +123,7 @@ def _matrix(members: Iterable[Entry]) -> Entry | None:
     return next((entry for entry in members if len(entry.tensor.shape) == 2), None)
 
 
-def _paddles_matrix(module: str, members: Iterable[Entry]) -> Entry | None:
+def _matrix_from_paddle(module: str, members: Iterable[Entry]) -> Entry | None:
     """Return the matrix if Paddle seems to have fused it. Under the same names, torch's is tall."""
     matrix = _matrix(members)
     if matrix is None or not _FUSED.search(module):

@@ -30,9 +30,9 @@ class Source:
     file: str | None = None
     """The file in `folder` that the user named, if SRC is a file."""
     config: ModelConfig | None = None
-    """Known when a format reads, not yet when it detects."""
+    """The model's config, which is known when a format reads but not yet when it detects."""
     layout_file: str | None = None
-    """From --from-layout."""
+    """The path of --from-layout."""
 
     @cached_property
     def listing(self) -> Mapping[str, files.Info]:
@@ -66,7 +66,7 @@ class Target:
 
     format: Format
     reader: Reader
-    """For the small values that a writer must look into."""
+    """The reader for the small values that a writer must look into."""
     file: str | None = None
     """The name of the output, if it is a single file."""
     merging: bool = False
@@ -79,7 +79,7 @@ class Target:
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
     remarks: str = ""
-    """For the writer to store: see `remarks.py`. Like `header`, they are set with the layout."""
+    """What the writer must store: see `remarks.py`. It and `header` are set with the layout."""
     header: Mapping[str, str] = field(default_factory=dict)
     """What is carried of the source's safetensors metadata."""
 
@@ -108,7 +108,7 @@ class Export(NamedTuple):
     """What a framework needs to put optimizer state in its own form."""
 
     source: Checkpoint
-    """As it was opened."""
+    """The source as it was opened."""
     saved: OptimizerInfo
     """The source's step and groups, under the source's names."""
     is_own: bool

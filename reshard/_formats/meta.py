@@ -110,7 +110,7 @@ def _join(
     first = pieces[0].data
     axis = next((axis for pattern, axis in _AXES.items() if pattern.fullmatch(name)), None)
     if name == _EMBEDDING:  # Early releases cut its columns, later ones its rows.
-        axis = int(first.shape[1:] != (params["dim"],))
+        axis = 0 if first.shape[1:] == (params["dim"],) else 1
     if axis is None or len(first.shape) != 2:
         if ranks > 1 and not _COPIES.fullmatch(name):
             reason = (

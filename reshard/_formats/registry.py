@@ -26,7 +26,7 @@ _MODULES = {
 _formats: dict[str, Format | str] = dict(_MODULES)
 
 FORMAT_NAMES = tuple(sorted(_MODULES))
-"""Of the shipped formats."""
+"""The names of the shipped formats."""
 
 
 def register(added: Format, before: str | None = None) -> None:

@@ -1,7 +1,6 @@
 """vLLM's and SGLang's sharded_state: each tensor-parallel rank's own state dict, with no index."""
 
 import re
-from collections.abc import Mapping
 
 from reshard._containers.safetensors import read_safetensors, safetensors_file
 from reshard._core.box import Shape, replaced
@@ -120,13 +119,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     for rank, local in enumerate(local_entries(checkpoint.tensors(), target.layout)):
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
         for part, group in enumerate(groups):
-            name = _file_name(rank, part)
-            files.append(safetensors_file(name, _by_name(group), {}, commits=rank == 0))
+            name, tensors = _file_name(rank, part), {e.name: e.tensor for e in group}
+            files.append(safetensors_file(name, tensors, {}, commits=rank == 0))
     return Written(files[::-1], checkpoint)
-
-
-def _by_name(entries: list[Entry]) -> Mapping[str, Node]:
-    return {entry.name: entry.tensor for entry in entries}
 
 
 def _file_name(rank: int, part: int) -> str:

@@ -67,5 +67,5 @@ def _dtensor_part(tensor: Any, node: Node, name: str) -> Node:
             cuts.append(Cut(placement.dim % len(node.shape), parts, at, factor))
     for axis in {cut.axis for cut in cuts}:
         runs = held_ranges(node.shape[axis], [cut for cut in cuts if cut.axis == axis])
-        node = ops.taken(node, axis, runs)
+        node = ops.take(node, axis, runs)
     return node

@@ -139,29 +139,29 @@ def _filled(blocks: tuple[Block, ...], shape: Shape) -> tuple[Owners, dict[int, 
 
 def deal(entries: Sequence[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
     """List what each rank's file gets, when each block is stored once."""
-    shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
+    by_rank: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
     for entry, (boxes, ranks) in zip(entries, choose_owners(entries, layout), strict=True):
         for box, rank in zip(boxes, ranks, strict=True):
-            shares[rank].append((entry, box))
-    return shares
+            by_rank[rank].append((entry, box))
+    return by_rank
 
 
 def holdings(entries: Iterable[Entry], layout: Layout) -> list[list[tuple[Entry, Box]]]:
     """List all that each rank holds, replicas and empty blocks too."""
-    shares: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
+    by_rank: list[list[tuple[Entry, Box]]] = [[] for _ in range(layout.ranks)]
     for entry in entries:
         for box, ranks in layout.blocks(entry):
             for rank in ranks:
-                shares[rank].append((entry, box))
-    return shares
+                by_rank[rank].append((entry, box))
+    return by_rank
 
 
 def local_entries(entries: Iterable[Entry], layout: Layout) -> list[list[Entry]]:
     """List each rank's own tensors. Its shares of a fused tensor's parts are joined."""
     ranks = []
-    for share in holdings(entries, layout):
+    for pieces in holdings(entries, layout):
         held: dict[str, tuple[Entry, list[Box]]] = {}
-        for entry, box in share:
+        for entry, box in pieces:
             held.setdefault(entry.name, (entry, []))[1].append(box)
         ranks.append([e._replace(content=join_boxes(e.tensor, own)) for e, own in held.values()])
     return ranks

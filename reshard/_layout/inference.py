@@ -20,7 +20,7 @@ def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     fsdp = max(_most_cuts(samples, 0) // tp, 1) if is_fsdp else 1
     # Whole tensors are dealt to ranks at will, which says nothing.
     pp, ep = _stages_and_expert_groups(weights) if tp * fsdp > 1 else (1, 1)
-    if any(map(_is_flat, samples)):
+    if any(shard.flat is not None for weight in samples for shard in weight.shards):
         fsdp = max(checkpoint.source.ranks // (tp * pp), 1)
     return Mesh(tp=tp, pp=pp, ep=ep, fsdp=fsdp)
 
@@ -28,10 +28,6 @@ def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
 def _most_cuts(entries: Iterable[Entry], axis: int) -> int:
     starts = ({s.box.offset[axis : axis + 1] for s in e.shards if s.box.volume} for e in entries)
     return max([1, *map(len, starts)])
-
-
-def _is_flat(entry: Entry) -> bool:
-    return any(shard.flat is not None for shard in entry.shards)
 
 
 def _stages_and_expert_groups(weights: Iterable[Entry]) -> tuple[int, int]:

@@ -64,10 +64,10 @@ def state_entry(parameter: str, slot: str, content: Node | Tree) -> Entry:
     return Entry(f"{parameter}.{slot}", Kind.OPTIMIZER, content, parameter=parameter, slot=slot)
 
 
-def rename_slots(checkpoint: Checkpoint, spelling: Callable[[str | None], str]) -> Checkpoint:
+def rename_slots(checkpoint: Checkpoint, new_name: Callable[[str | None], str]) -> Checkpoint:
     entries, made_of = [], {}
     for entry in checkpoint.entries.values():
-        slot = spelling(entry.slot)
+        slot = new_name(entry.slot)
         if entry.kind is Kind.OPTIMIZER and entry.parameter and slot != entry.slot:
             name = f"{entry.parameter}.{slot}"
             made_of[name] = [entry.name]

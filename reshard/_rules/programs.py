@@ -61,7 +61,8 @@ def parse_lines(texts: Iterable[object], file: str, unit: str = "line") -> Progr
             raise RuleError(f"{file}: {unit} {number + 1} must be text, not {type(text).__name__}.")
         lines = _LINE_BREAK.split(text.rstrip("\r\n"))
         for position, line in enumerate(lines):
-            number += unit == "line" or position == 0
+            if unit == "line" or position == 0:
+                number += 1
             # Files that were joined with cat have a byte-order mark in the middle.
             statements += parse(Line(file, number, line.removeprefix("\ufeff"), unit))
     return Program(file, statements)

@@ -174,7 +174,8 @@ class _Parser:
 
     def _skip(self, kind: str) -> bool:
         found = self._tokens[self._at].kind == kind
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def _take(self, kind: str, wanted: str) -> _Token:

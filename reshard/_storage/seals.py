@@ -44,7 +44,7 @@ def seal_of(path: str) -> Seal | None:
 
 
 def sampled_digest(path: str, size: int) -> str:
-    """Digest a local file's start and end, and of a few places between them."""
+    """Digest a local file's start and end, and a few places between them."""
     last = max(size - SAMPLE_BYTES, 0)
     starts = sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)})
     return digest_of_ranges(path, ((start, SAMPLE_BYTES) for start in starts))

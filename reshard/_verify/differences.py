@@ -30,7 +30,7 @@ def find_differences(
         own = [side.get(name) for side in digests]
         if (one.dtype, one.shape, own[0]) == (other.dtype, other.shape, own[1]):
             continue
-        if None in own or sides[1].native(SavedDigests):
+        if None in own or sides[1].native(SavedDigests) is not None:
             why = "one side cannot be read" if None in own else "the digests differ"
             found[name] = "; ".join(_compare_forms(one, other)) or why
             continue

@@ -17,7 +17,7 @@ class Stretch(NamedTuple):
     box: Box
     """The smallest box that holds the elements which come from here."""
     file: str | None
-    """None for padding."""
+    """The path of the file, or None for padding."""
     start: int
     stop: int
     elements: int

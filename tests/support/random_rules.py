@@ -63,11 +63,11 @@ class Program:
         if like.dtype != torch.float32:
             return self._transpose(name, like)
         axis, shape = self._dice.randrange(like.ndim), list(like.shape)
-        if twins := [
+        if alike := [
             n for n, t in self._live.items() if (t.shape, t.dtype) == (like.shape, like.dtype)
         ]:
-            del self._live[twins[0]]
-            other = twins[0]
+            del self._live[alike[0]]
+            other = alike[0]
         else:
             shape[axis] += 0 if self._is_reversible else self._dice.randint(0, 3)
             other = self._dice.choice(("{}^T", "{}"))

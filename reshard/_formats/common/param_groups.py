@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, dotted
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError
-from reshard._core.optimizer import STEP, Group, OptimizerInfo, counted
+from reshard._core.optimizer import STEP, Group, OptimizerInfo, from_step_counts
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import count_in, plain
 from reshard._formats.common.trees import rebuild, value_entry, value_of
@@ -33,7 +33,7 @@ def read_torch_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInf
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
         if entry.slot == STEP and entry.parameter is not None
     }
-    return counted(counts, read_groups(checkpoint, reader))
+    return from_step_counts(counts, read_groups(checkpoint, reader))
 
 
 def group_entries(checkpoint: Checkpoint) -> dict[str, Entry]:

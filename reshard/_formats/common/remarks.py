@@ -29,11 +29,11 @@ VERSION = 1
 class Remarks(NamedTuple):
     naming: str | None = None
     rank_orders: Mapping[str, RankOrder] = {}
-    """As `orders_to_record` gives them."""
+    """The orders of fused weights, from `orders_to_record`."""
     rotary_interleaved: bool = False
     keeps_names: bool = False
     side_tensors: Sequence[str] = ()
-    """As `side_containers` gives them."""
+    """The containers of tensors beside the model, from `side_containers`."""
 
     def fields(self) -> dict[str, Any]:
         """Return what is to be stored, which is empty if there is nothing to say."""

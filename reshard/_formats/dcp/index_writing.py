@@ -21,7 +21,7 @@ class Chunks(NamedTuple):
     """The chunks of one key. Keys that are cut alike share the object."""
 
     dtype: DType | None
-    """None for a value that is no tensor."""
+    """The dtype, or None for a value that is no tensor."""
     shape: Shape
     boxes: Sequence[Box]
     files: Sequence[str]

@@ -54,13 +54,12 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         **weights.describe(info.groups),
     }
     shared = _global_state(info.groups, {0: {STEP: step}} if weights.slots else {}, origin)
+    index = torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True)
     outputs = [
         *weights.parameter_files(folder, step),
         *weights.model_files(folder, states),
         *(_trainers_files(checkpoint, target) if origin else ()),
-        append_remarks(
-            torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True), target.remarks
-        ),
+        append_remarks(index, target.remarks),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
     return Written(outputs, _add_advice(checkpoint, weights, states["lr_scheduler"]), folder)
@@ -83,9 +82,8 @@ class _Weights:
         self.trained: dict[str, Node] = {}
         self.tied: dict[str, str] = {}
         self.stateless: list[str] = []
-        for name, tensor in sorted(
-            self.tensors.items(), key=lambda item: item[0] not in self.slots
-        ):
+        state_first = sorted(self.tensors.items(), key=lambda item: item[0] not in self.slots)
+        for name, tensor in state_first:
             first = firsts.setdefault(tensor, name)
             if name in self.slots:
                 self.trained[name] = tensor

@@ -1,4 +1,4 @@
-"""Why something is no checkpoint, where its bytes or its surroundings tell."""
+"""Why something is no checkpoint, where its bytes or the files beside it tell."""
 
 import re
 

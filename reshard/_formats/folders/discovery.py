@@ -252,6 +252,7 @@ def _detect_each(sources: Iterable[Source], formats: Sequence[Format] | None) ->
 def _follow_marker(source: Source) -> Source | None:
     """Return the folder that a run's marker, or a Hub cache's main branch, points to."""
     for marker in markers():
+        # Many trainers make `latest` a link to the step, where DeepSpeed has a file.
         if marker == "latest" and files.is_folder(source.path(marker)):
             return source.child(marker)
         if folder := marked_folder(source, marker):

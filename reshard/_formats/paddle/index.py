@@ -28,7 +28,7 @@ class Described(NamedTuple):
     key: str
     path: KeyPath | None
     dtype: DType | None
-    """None before Paddle 3.0."""
+    """The dtype, which Paddle records from 3.0 on."""
     shape: Shape
     pieces: Sequence[Piece]
 

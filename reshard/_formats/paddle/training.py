@@ -8,7 +8,7 @@ from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.optimizer import Group, OptimizerInfo, counted
+from reshard._core.optimizer import Group, OptimizerInfo, from_step_counts
 from reshard._formats.common.scalars import is_step, number_in
 from reshard._formats.paddle.powers import Estimate, Pair, estimate_step
 from reshard._optimizer.slots import POWERS, torch_slot
@@ -48,7 +48,7 @@ def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
         for pair, names in members.items()
     )
     unsure = next((estimate for estimate in estimates.values() if not estimate.is_sure), None)
-    return counted(counts, groups)._replace(doubts=_doubts(unsure, step, checkpoint))
+    return from_step_counts(counts, groups)._replace(doubts=_doubts(unsure, step, checkpoint))
 
 
 def _doubts(unsure: Estimate | None, step: int | None, checkpoint: Checkpoint) -> tuple[str, ...]:

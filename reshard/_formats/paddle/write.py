@@ -82,10 +82,10 @@ def _folder_files(
     places = {entry.name: nesting.place_of(entry) for entry in entries}
     holders: dict[str, dict[Box, list[str]]] = {entry.name: {} for entry in entries}
     outputs = []
-    shares = holdings(entries, layout) if layout.stores_replicas else deal(entries, layout)
-    for rank, share in enumerate(shares):
+    by_rank = holdings(entries, layout) if layout.stores_replicas else deal(entries, layout)
+    for rank, boxes in enumerate(by_rank):
         file, arrays = f"{rank}_0.distcp", {}
-        for entry, box in share:
+        for entry, box in boxes:
             if not box.volume and entry.tensor.box.volume:
                 continue
             key = places[entry.name].key

@@ -67,7 +67,7 @@ def row_spec(rank: int, mesh: RowMesh, model: Record | None) -> Record:
 def dtensor(entry: Entry, spec: Record) -> Record:
     whole = local = entry.tensor
     for axis, runs in enumerate(held_runs(spec, whole.shape)):
-        local = ops.taken(local, axis, runs)
+        local = ops.take(local, axis, runs)
     about = Size(whole.shape), row_major_strides(whole.shape), stand_in("torch", whole.dtype.name)
     meta = _named_tuple(Global(spec.origin.module, "TensorMeta"), *about)
     own = new(spec.origin, {**spec.fields, "tensor_meta": meta, "_hash": None})
