@@ -164,11 +164,9 @@ class Ownership:
     def _is_copy(self, name: str, *new: Span) -> bool:
         """Whether LOCAL's file has just the bytes of the new one, or of an origin's."""
         path = files.join(self._replica.folder, name)
-        size = files.file_size(path)
-        return size is not None and any(
-            self._rewriter.are_equal(Span(path, 0, size), span)
-            for span in chain(new, self._originals(name))
-        )
+        size, digest_of = files.file_size(path), self._rewriter.digest_of
+        same_size = (span for span in chain(new, self._originals(name)) if span.length == size)
+        return any(digest_of(Span(path, 0, span.length)) == digest_of(span) for span in same_size)
 
     def _is_start_of_copy(self, name: str) -> bool:
         size = files.file_size(files.join(self._replica.folder, name)) or 0

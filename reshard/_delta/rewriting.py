@@ -117,9 +117,6 @@ class Rewriter:
     def digest_of(self, span: Span) -> str:
         return self._checksum(span.file, span, USUAL)
 
-    def are_equal(self, one: Span, other: Span) -> bool:
-        return one.length == other.length and self.digest_of(one) == self.digest_of(other)
-
     def _checksum(self, name: str, span: Span, kind: str) -> str:
         hashers = Hashers([kind])
         for _, band in self._engine.stream(name, ops.raw_bytes(span)):

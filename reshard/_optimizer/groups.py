@@ -1,6 +1,6 @@
 """Hyperparameter groups, as the weights in them are renamed, fused, split and left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
@@ -86,6 +86,14 @@ def sort_members(info: OptimizerInfo, names: Sequence[str]) -> OptimizerInfo:
 
     groups = (Group(settings, members and sort(members)) for settings, members in info.groups)
     return info._replace(groups=tuple(groups))
+
+
+def merge_alike(groups: Iterable[Group]) -> tuple[Group, ...]:
+    """Join the groups that have the same settings."""
+    alike: dict[str, tuple[Mapping[str, Any], list[str]]] = {}
+    for settings, members in groups:
+        alike.setdefault(repr(sorted(settings.items())), (settings, []))[1].extend(members or ())
+    return tuple(Group(settings, tuple(names)) for settings, names in alike.values())
 
 
 def group_the_rest(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:

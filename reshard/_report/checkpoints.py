@@ -33,7 +33,7 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "architecture": overview.architecture,
         "naming": overview.naming,
         "layout": overview.layout,
-        "layout_recorded": overview.is_layout_recorded,
+        "layout_recorded": checkpoint.source.layout is not None,
         "ranks": checkpoint.source.ranks,
         "files": dict(checkpoint.source.files),
         "problems": list(map(str, checkpoint.source.problems)),
@@ -82,7 +82,7 @@ def facts(overview: Overview) -> list[tuple[str, str]]:
     checkpoint, writer = overview.checkpoint, overview.checkpoint.source.writer
     naming = f", in the {overview.naming} naming" if overview.naming else ""
     ranks = f" on {checkpoint.source.ranks:,} ranks" if checkpoint.source.ranks > 1 else ""
-    basis = "recorded" if overview.is_layout_recorded else "inferred from the cuts"
+    basis = "inferred from the cuts" if checkpoint.source.layout is None else "recorded"
     layout = "whole tensors" if ranks and overview.layout == Mesh().sizes else overview.layout
     rows = [
         ("format", checkpoint.source.format + (f" ({writer})" if writer else "")),

@@ -38,7 +38,6 @@ class Overview(NamedTuple):
     architecture: str | None
     naming: str | None
     layout: str
-    is_layout_recorded: bool
     next_command: str | None
 
 
@@ -55,15 +54,13 @@ def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
     log_warnings(checkpoint.log.warnings)
     architecture, naming = _architecture(checkpoint)
     namings = filter(None, [naming, NAMINGS[opened.model.usual_naming]])
-    layout = opened.source.layout
     return Overview(
         checkpoint,
         opened,
         next(_steps(opened, reader), None),
         architecture,
         str(naming) if naming else None,
-        layout or infer_mesh(opened, any(own.transposes for own in namings)).sizes,
-        layout is not None,
+        opened.source.layout or infer_mesh(opened, any(own.transposes for own in namings)).sizes,
         _next_command(opened, files.normalized(src)),
     )
 

@@ -67,7 +67,8 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
         boxes = partial(recorded_boxes, result)
         remarks = remarks_on(result, job, result.model.usual_naming, boxes)
         writing.replace_file(files.normalized(save), digest_file(result, digests[0], remarks))
-    log_warnings(warned := tuple(dict.fromkeys(result.log.warnings)))
+    warned = tuple(dict.fromkeys(result.log.warnings))
+    log_warnings(warned)
     return VerifyReport(
         ok=not damage and not differences,
         problems=damage,

@@ -10,6 +10,7 @@ from reshard._core.optimizer import STEP, Group, OptimizerInfo, from_step_counts
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import count_in, plain
 from reshard._formats.common.trees import rebuild, value_entry, value_of
+from reshard._optimizer.groups import merge_alike
 from reshard._storage.reader import Reader
 
 GROUPS = "param_groups"
@@ -117,11 +118,7 @@ def _group_by_settings(values: dict[str, Any], reader: Reader) -> tuple[Group, .
     for key, value in values.items():
         parameter, _, setting = key.rpartition(".")
         by_parameter.setdefault(strip_wrappers(parameter), {})[setting] = value
-    groups: dict[str, tuple[dict[str, Any], list[str]]] = {}
-    for parameter, saved in by_parameter.items():
-        settings = _settings(saved, reader)
-        groups.setdefault(repr(sorted(settings.items())), (settings, []))[1].append(parameter)
-    return tuple(Group(settings, tuple(names)) for settings, names in groups.values())
+    return merge_alike(Group(_settings(own, reader), (name,)) for name, own in by_parameter.items())
 
 
 def _settings(group: dict[Any, Any], reader: Reader) -> dict[str, Any]:

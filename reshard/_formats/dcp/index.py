@@ -45,13 +45,8 @@ class Described(NamedTuple):
     chunks: list[tuple[Box, Stored | None]]
 
 
-class Index(NamedTuple):
-    keys: list[Described]
-    attributes: dict[str, Any]
-    """The other attributes of the pickled `Metadata`, as inert data."""
-
-
-def read_index(window: Window) -> Index:
+def read_index(window: Window) -> tuple[list[Described], dict[str, Any]]:
+    """Return the keys, and the other attributes of the pickled `Metadata` as inert data."""
     # Classes with no methods let the C unpickler fill the many small objects by itself.
     # They are made anew because a pickle could set their attributes.
     plain: dict[tuple[str, str], Any] = {c: type(c.name, (), {}) for c in _PER_CHUNK}
@@ -67,7 +62,7 @@ def read_index(window: Window) -> Index:
         described = _describe_keys(attributes.pop("state_dict_metadata"), places, paths)
         if integers := set(attributes.pop(INTEGER_KEYS, ())):
             described = (_with_integer_keys(key, integers) for key in described)
-        return Index(list(described), attributes)
+        return list(described), attributes
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
 

@@ -23,10 +23,11 @@ def name_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
     shapes = _shapes_by_position(checkpoint)
     buffers = checkpoint.model.buffers or ()
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.name not in buffers]
-    first_pieces = {w.tensor: _stored(w.shards[0].data) for w in weights if w.shards}
+    firsts = {w.tensor: w.shards[0].data for w in weights if w.shards}
+    stored = {whole: own.inner if isinstance(own, Slice) else own for whole, own in firsts.items()}
 
     def are_tied(one: Node, other: Node) -> bool:
-        return look_alike(first_pieces.get(one, one), first_pieces.get(other, other), reader)
+        return look_alike(stored.get(one, one), stored.get(other, other), reader)
 
     names = _recorded_names(checkpoint, lists) or names_by_position(
         groups, shapes, {w.name: w.tensor for w in weights}, are_tied
@@ -81,7 +82,3 @@ def _recorded_names(checkpoint: Checkpoint, lists: Mapping[str, list[int]]) -> d
             return {}
         found |= zip(positions, (strip_wrappers(str(name)) for name in names), strict=True)
     return found if checkpoint.entries.keys() >= set(found.values()) else {}
-
-
-def _stored(data: Node) -> Node:
-    return data.inner if isinstance(data, Slice) else data

@@ -157,7 +157,7 @@ def _number_groups(checkpoint: Checkpoint, target: Target) -> tuple[Sequence[Gro
     model = None if is_sure else model_of(checkpoint.config)
     if model and (weights := match_weights(checkpoint, model)):
         order, is_sure = in_registered_order(weights), True
-    merged = groups.sort_members(OptimizerInfo(None, _merge_alike(found)), order).groups
+    merged = groups.sort_members(OptimizerInfo(None, groups.merge_alike(found)), order).groups
     if is_sure and len(merged) == 1:
         return merged, []
     how = f"in {len(merged)} groups" if len(merged) > 1 else "in the source's order"
@@ -165,12 +165,3 @@ def _number_groups(checkpoint: Checkpoint, target: Target) -> tuple[Sequence[Gro
         f"The optimizer's state is numbered {how}, and the run that loads it must do the same. "
         "--like a checkpoint of that run takes its groups and order."
     ]
-
-
-def _merge_alike(found: Sequence[Group]) -> tuple[Group, ...]:
-    alike: dict[str, Group] = {}
-    for settings, members in found:
-        key = repr(sorted(settings.items()))
-        earlier = alike[key].parameters if key in alike else None
-        alike[key] = Group(settings, (earlier or ()) + (members or ()))
-    return tuple(alike.values())
