@@ -10,10 +10,11 @@ import re
 import sys
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import reshard
 from reshard._formats.registry import FORMAT_NAMES
 
 PACKAGE = Path(__file__).parent.parent / "reshard"
@@ -95,6 +96,7 @@ def family_names(modules: Sequence[Module]) -> Iterator[str]:
 _MESSAGE = re.compile(
     r"(^|[._])(error|exception|failure|problem|message|warning|note|reason|why|hint)(\.text)?$"
 )
+_OWN_ERRORS = {name for name in reshard.__all__ if name.endswith("Error")}
 _SEARCHES = frozenset(
     {"startswith", "endswith", "find", "rfind", "index", "count", "replace", "split", "rsplit"}
     | {"partition", "rpartition", "removeprefix", "removesuffix", "strip", "rstrip", "lstrip"}
@@ -102,32 +104,42 @@ _SEARCHES = frozenset(
 )
 
 
-def _is_message(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call) and ast.unparse(node.func) in ("str", "repr") and node.args:
-        return _is_message(node.args[0])
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return node.func.attr in ("lower", "casefold") and _is_message(node.func.value)
-    return isinstance(node, ast.Name | ast.Attribute) and bool(_MESSAGE.search(ast.unparse(node)))
-
-
-def _reads_a_message(node: ast.AST) -> bool:
+def _is_message(node: ast.AST, caught: Collection[str]) -> bool:
     match node:
-        case ast.Call(func=ast.Attribute(value=receiver, attr=method), args=arguments):
-            return method in _SEARCHES and any(map(_is_message, [receiver, *arguments]))
-        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[searched]):
-            return _is_message(searched)
-        case ast.Compare(ops=[ast.Eq() | ast.NotEq()], left=left, comparators=[right]):
-            return _is_message(left) or _is_message(right)
-        case ast.Subscript(value=value, slice=ast.Slice()):
-            return _is_message(value)
+        case ast.Call(func=ast.Name(id="str" | "repr"), args=[inner]):
+            return _is_message(inner, caught)
+        case ast.Call(func=ast.Attribute(value=inner, attr="lower" | "casefold")):
+            return _is_message(inner, caught)
+        case ast.Name() | ast.Attribute():
+            return ast.unparse(node) in caught or bool(_MESSAGE.search(ast.unparse(node)))
     return False
 
 
+def _examined(node: ast.AST) -> list[ast.expr]:
+    """List the values that an expression searches, cuts or compares."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=receiver, attr=method)) if method in _SEARCHES:
+            return [receiver, *node.args]
+        case ast.Compare(ops=[ast.In() | ast.NotIn()]):
+            return node.comparators
+        case ast.Compare(ops=[ast.Eq() | ast.NotEq()]):
+            return [node.left, *node.comparators]
+        case ast.Subscript(slice=ast.Slice()):
+            return [node.value]
+    return []
+
+
 def message_matches(modules: Sequence[Module]) -> Iterator[str]:
-    """Find a search, cut or comparison of the text of an error, problem or note."""
+    """Find a search, cut or comparison of the text of one of our errors, problems or notes."""
     for module in modules:
+        caught = {
+            node.name
+            for node in ast.walk(module.tree)
+            if isinstance(node, ast.ExceptHandler) and node.name and node.type
+            if _OWN_ERRORS.intersection(re.findall(r"[\w.]+", ast.unparse(node.type)))
+        }
         for node in ast.walk(module.tree):
-            if _reads_a_message(node):
+            if any(_is_message(value, caught) for value in _examined(node)):
                 yield module.place(node, ast.unparse(node))
 
 

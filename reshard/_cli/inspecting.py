@@ -59,10 +59,8 @@ def _write_page(overview: Overview, path: str) -> None:
     from reshard._report.page import page
     from reshard._storage.writing import replace_file
 
-    is_page = path.endswith((".html", ".htm")) or files.small_content(path, 9) in (
-        b"",
-        b"<!doctype",
-    )
+    is_named_so = path.endswith((".html", ".htm"))
+    is_page = is_named_so or files.small_content(path, 9) in (b"", b"<!doctype")
     if files.is_folder(path) or not is_page:
         raise DestinationError(f"--html {path} would replace something that is no page.")
     replace_file(path, page(overview))

@@ -253,8 +253,8 @@ class Puller:
             return self._audit(at, state)
         except CheckpointError as change:
             self.warnings.append(
-                f"{replica.folder} is not version {at}, as its marker says "
-                f"({str(change).rstrip('.')}), so it is made anew."
+                f"{replica.folder} is not version {at}, as its marker says, so it is made anew. "
+                f"{change}"
             )
             return None
 

@@ -192,7 +192,7 @@ class Format:
     """Whether tensors under other names could not be written."""
     holds_live_model: bool = False
     """Whether a trainer loads it straight into its model, and so needs the naming in memory."""
-    respell: Callable[[Checkpoint], Checkpoint] | None = None
+    adjust_names: Callable[[Checkpoint], Checkpoint] | None = None
     """Renames the weights that it stores under other names than its framework's other formats."""
 
     default_state: str = "all"

@@ -92,7 +92,7 @@ def _join(
 
 def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Shape:
     model, cut = name_map.model, name_map.model.modules[match.module].tp
-    axis = (cut or 0) + match.rule.stacked
+    axis = (cut or 0) + match.rule.first_axis
     if cut is None or axis >= len(local.shape):
         return local.shape
     length = local.shape[axis] * ranks

@@ -47,7 +47,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     origin, inner = get_origin(kind), get_args(kind)
     if origin is UnionType:  # `X | None`, or `X | Mapping`. TOML has no None.
         is_table = isinstance(value, dict) and inner[1] is not type(None)
-        return _convert(value, inner[is_table], where)
+        return _convert(value, inner[1] if is_table else inner[0], where)
     if kind is Expression:
         return Expression(value, where)
     if isinstance(kind, EnumType):

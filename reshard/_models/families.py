@@ -132,11 +132,11 @@ class Family:
         """Return the modules in the order in which transformers creates them."""
         modules, where = list(usual), f"{self.path}: registered_before"
         modules += [module for module in self.own_modules if module not in modules]
-        for module, follower in self.file.registered_before.items():
-            for name in (module, follower):
+        for module, later in self.file.registered_before.items():
+            for name in (module, later):
                 look_up(dict.fromkeys(modules), name, "role", where)
             modules.remove(module)
-            modules.insert(modules.index(follower), module)
+            modules.insert(modules.index(later), module)
         return modules
 
 

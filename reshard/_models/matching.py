@@ -74,7 +74,7 @@ class MatchedWeights:
         """Count the tensor ranks that share a fused tensor now. A bias goes by its weight."""
         name = self.name_map.name(match._replace(parameter="weight"))
         for entry in shaped_alike(self.entries.get(name, {})).values():
-            count = even_count((s.box for s in entry.shards), int(match.rule.transposed))
+            count = even_count((s.box for s in entry.shards), match.rule.row_axis)
             if count is None:
                 raise ConversionError(
                     f"{name} is fused rank by rank, but its shards are not equally wide, so its "
@@ -150,7 +150,7 @@ class MatchedWeights:
 
     def name_of(self, role: Role) -> str:
         """Return the name that a role would have in this checkpoint, for a message."""
-        match = self.name_map.spell(role, self.modules.get(role.layer, {}))
+        match = self.name_map.rule_for(role, self.modules.get(role.layer, {}))
         return self.name_map.name(match) if match else role.module
 
 

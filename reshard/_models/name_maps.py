@@ -79,7 +79,7 @@ class NameMap:
             layer = self.model.layers + numbers["mtp"]
         return Match(rule, parameter, layer, numbers.get("expert"))
 
-    def spell(self, role: Role, neighbours: Collection[str]) -> Match | None:
+    def rule_for(self, role: Role, neighbours: Collection[str]) -> Match | None:
         """Find the rule that writes a role. `neighbours` are the modules in its layer."""
         is_extra = role.layer is not None and role.layer >= self.model.layers
         for rule in self._by_module.get(role.module, ()):
@@ -193,7 +193,7 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
         named += count
         if name_map.fits(match.rule, match.parameter, shape):
             fitting += count
-        written = name_map.spell(match.roles()[0], modules)
+        written = name_map.rule_for(match.roles()[0], modules)
         if written and written.rule == match.rule:
             as_written += 1
     is_likely = name_map.naming.framework == NAMINGS[likely].framework

@@ -36,6 +36,16 @@ class NameRule(NamedTuple):
         """What two rules share if they differ only in name."""
         return self._replace(pattern="", beside=None)
 
+    @property
+    def first_axis(self) -> int:
+        """The axis at which one expert's own axes start."""
+        return 1 if self.stacked else 0
+
+    @property
+    def row_axis(self) -> int:
+        """The stored axis that has a matrix's rows, along which its parts are fused."""
+        return 1 if self.transposed else 0
+
     def name(self, parameter: str) -> str:
         if self.pattern.endswith((".", "_")):
             return self.pattern + parameter

@@ -76,18 +76,18 @@ def _stage_of(match: Match, chunks: Sequence[int], stages: int) -> int:
 def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
     """Return how tensor-parallel ranks share a tensor, or None if each has it whole."""
     rule, cut = match.rule, model.modules[match.module].tp
-    own = shape[rule.stacked :]
+    own = shape[rule.first_axis :]
     if cut is None or cut >= len(own):
         return None
     axis = len(own) - 1 - cut if rule.transposed else cut
     if match.parameter in SCALES and own[axis] == 1:
         return None
     if rule.order is not Order.WHOLE:
-        return Split("tp", axis + rule.stacked)
+        return Split("tp", axis + rule.first_axis)
     lengths = part_lengths(match, own[axis], model) if len(rule.modules) > 1 else []
     modules = (model.modules[name] for name in rule.modules)
     most = (model.size(m.units) if m.units and m.repeats else None for m in modules)
-    return Split("tp", axis + rule.stacked, tuple(lengths), tuple(most))
+    return Split("tp", axis + rule.first_axis, tuple(lengths), tuple(most))
 
 
 def require_fusable(match: Match, model: Model, ranks: int) -> None:
@@ -134,11 +134,11 @@ def _shared(
     split, cut = tensor_split(match, shape, model), model.modules[match.module].tp
     if cut is None:
         return
-    is_scale_matrix = match.parameter in SCALES and len(shape) - rule.stacked == 2
+    is_scale_matrix = match.parameter in SCALES and len(shape) - rule.first_axis == 2
     for at, role in enumerate(rule.modules):
         module, length = model.modules[role], model.shapes[role][cut]
         if is_scale_matrix and length:
-            count = split.parts[at] if split and split.parts else shape[rule.stacked + cut]
+            count = split.parts[at] if split and split.parts else shape[rule.first_axis + cut]
             yield from _scale_blocks(name, count, length, module, model)
         elif split is None:
             continue

@@ -53,11 +53,11 @@ def _share_with_multi_token(
             continue
         for module, original in originals.items():
             copy = Role(f"mtp_{module}", "weight", layer)
-            has_place = target.spell(copy, modules) is not None
+            has_place = target.rule_for(copy, modules) is not None
             if copy in parts and not has_place:
                 why = f"the {target.naming.name} naming has one for both"
                 dropped |= _drop_repeat(parts.pop(copy), original, why, are_equal)
-            elif has_place and original and source.name_map.spell(copy, modules) is None:
+            elif has_place and original and source.name_map.rule_for(copy, modules) is None:
                 _put_weight(parts, copy, original)
     return dropped
 

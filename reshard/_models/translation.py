@@ -92,12 +92,12 @@ class _Translation:
                 self._dropped[name] = "a buffer that each framework computes for itself"
         tied, are_equal = self._wanted.tied_names, self._values.are_equal
         self._dropped |= share_weights(self._parts, self._source, self._target, tied, are_equal)
-        for match in dict.fromkeys(filter(None, map(self._spell, self._parts))):
+        for match in dict.fromkeys(filter(None, map(self._rule_for, self._parts))):
             self._pack(match)
         return self._result()
 
-    def _spell(self, role: Role) -> Match | None:
-        return self._target.spell(role, self._source.modules.get(role.layer, ()))
+    def _rule_for(self, role: Role) -> Match | None:
+        return self._target.rule_for(role, self._source.modules.get(role.layer, ()))
 
     def _take(self, name: str, match: Match, slots: Mapping[Slot, Entry]) -> None:
         """Rename a tensor whose packing stays, and take any other apart."""
@@ -106,14 +106,14 @@ class _Translation:
             self._dropped |= {entry.name: naming.drops_multi_token for entry in slots.values()}
             return
         self._refuse_fp8(name, match, slots.get(OWN))
-        target = self._spell(match.roles()[0])
+        target = self._rule_for(match.roles()[0])
         is_vocabulary = self._model.modules[match.module].is_vocabulary
         if target is None and not is_vocabulary:
             raise ConversionError(
                 f"The {naming.name} naming has no place for {name}. Leave it out with --exclude, "
                 "or name the tensors yourself with --rules."
             )
-        rows = shape[int(match.rule.transposed) % len(shape)] if shape else None
+        rows = shape[match.rule.row_axis % len(shape)] if shape else None
         old = self._packing(match, self._source.ranks, self._rotates, rows)
         if target is None or is_vocabulary or not old.is_like(self._new_packing(target)):
             self._unpack(name, old, self._attach(name, slots))

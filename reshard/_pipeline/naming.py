@@ -45,8 +45,10 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
         checkpoint = _give_naming(checkpoint, naming, job)
-    kind = goal.target.format if goal.target else goal.reference and format_of(goal.reference)
-    return kind.respell(checkpoint) if kind and kind.respell else checkpoint
+    kind = format_of(goal.reference) if goal.reference else None
+    if goal.target is not None:
+        kind = goal.target.format
+    return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
 
 
 def _reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -168,7 +170,7 @@ def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match
     """Count the ranks to fuse a tensor for: those of the layout file, or else `ranks`."""
     if target and target.layout_file:
         name = name_map.name(match._replace(parameter="weight"))
-        ranks = target.layout_file.blocks_along(name, int(match.rule.transposed))
+        ranks = target.layout_file.blocks_along(name, match.rule.row_axis)
     require_fusable(match, name_map.model, ranks)
     return ranks
 

@@ -12,6 +12,10 @@ def module(code, path="reshard/_pipeline/step.py"):
     return lint.Module(Path(path), ast.parse(code))
 
 
+def catching(kind):
+    return f"try: ...\nexcept {kind} as change: str(change).rstrip('.')"
+
+
 def function_with(branches):
     return "def f(x):\n" + "    if x: pass\n" * (branches - 2) + "    return [y for y in x if y]"
 
@@ -27,6 +31,7 @@ def function_with(branches):
         (lint.message_matches, "'is missing' in str(error)", "name in problem.tensors"),
         (lint.message_matches, "problem.text.startswith(name)", "name.startswith('model.')"),
         (lint.message_matches, "re.search('x', message)", "f'{message} Try again.'"),
+        (lint.message_matches, catching("CheckpointError"), catching("OSError")),
         (lint.branchy_functions, function_with(15), function_with(14)),
         (lint.repeated_by_condition, "['a'] * bool(x)", "['a'] * count"),
         (lint.repeated_by_condition, "'s' * (count != 1)", "(count - 1) * size"),

@@ -68,7 +68,7 @@ class Cuts:
 
     def of(self, key: Key) -> Cut | None:
         """Return a weight's cut, or None for a module that neither Megatron nor the family has."""
-        module, name = key.module, key.spelled()
+        module, name = key.module, key.to_name()
         if name in self._own:
             return self._own[name]
         if self._is_replicated(key, name):

@@ -27,7 +27,7 @@ from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import (
     RELEASE,
     TRACKER,
-    DistSpelling,
+    KeyStyle,
     Origin,
     common_entries,
     is_empty_state,
@@ -106,7 +106,7 @@ class _DistReader:
         self._items = {item.place.key: item for item in folder.items()}
         self._true_shapes = folder.attributes.get("mcore_data")
         wrapped = [found[1] for key in self._items if (found := _WRAPPERS.match(key))]
-        self._spelling = DistSpelling(prefix=min(wrapped, key=len, default=""))
+        self._style = KeyStyle(prefix=min(wrapped, key=len, default=""))
         self._is_empty: dict[tuple[str, int], bool] = {}
 
     def checkpoint(self, is_marked: bool) -> Checkpoint:
@@ -129,9 +129,9 @@ class _DistReader:
         self._join_halves(tensors)
         entries = [*self._entries(tensors), *others]
         args = Args.within(common)
-        spelling = self._spelling._replace(empty_states=empty_states)
+        style = self._style._replace(empty_states=empty_states)
         unnamed = self._why_unnamed(others)
-        origin = Origin(common, args, args.mesh, args.expert_tp, spelling, why_unnamed=unnamed)
+        origin = Origin(common, args, args.mesh, args.expert_tp, style, why_unnamed=unnamed)
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)
@@ -182,17 +182,17 @@ class _DistReader:
         stored = _Stored(tensor.dtype, tensor.shape, item.shards)
         if slot is not None:
             if item.place.key.startswith("chained_"):
-                self._spelling = self._spelling._replace(is_chained=True)
+                self._style = self._style._replace(is_chained=True)
             stored = self._unflatten(item.place.key, stored, model_key)
         if slot in ("param", "fp32_param"):
-            self._spelling = self._spelling._replace(master=slot)
+            self._style = self._style._replace(master=slot)
             slot = MASTER if tensor.dtype in CASTABLE else REMAINDER
-        key = parse(model_key.removeprefix(self._spelling.prefix))
+        key = parse(model_key.removeprefix(self._style.prefix))
         if key.block and key.layer is None:
-            stacked = self._spelling.stacked_blocks | {key.block}
-            self._spelling = self._spelling._replace(stacked_blocks=stacked)
+            stacked = self._style.stacked_blocks | {key.block}
+            self._style = self._style._replace(stacked_blocks=stacked)
         if key.expert is not None:
-            self._spelling = self._spelling._replace(stacks_experts=False)
+            self._style = self._style._replace(stacks_experts=False)
         parts = _unstack(key, stored, f"{self._source.path(INDEX)}: {item.place.key}")
         return {(name, slot): part for name, part in parts}
 
@@ -207,7 +207,7 @@ class _DistReader:
                 f"{self._source.path(INDEX)} is damaged: {key} is stored as {list(stored.shape)}, "
                 f"which is no flattened form of {model_key}."
             )
-        self._spelling = self._spelling._replace(is_flattened=True)
+        self._style = self._style._replace(is_flattened=True)
         block = tuple(size // pieces for size, pieces in zip(shape, stored.shape[:-1], strict=True))
         shards = []
         for shard in stored.shards:
@@ -230,7 +230,7 @@ class _DistReader:
             del tensors[name, slot], tensors[other, slot]
             shape = replaced(gate.shape, 0, 2 * gate.shape[0])
             tensors[name[:-2], slot] = _Stored(gate.dtype, shape, [*gate.shards, *moved])
-            self._spelling = self._spelling._replace(stacks_experts=False)
+            self._style = self._style._replace(stacks_experts=False)
 
     def _entries(self, tensors: _Tensors) -> Iterator[Entry]:
         for parameter, slot in sorted(tensors, key=lambda pair: _order(*pair)):
@@ -289,7 +289,7 @@ def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stor
     if key.experts and key.expert is None:
         axes.append("expert")
     if not axes:
-        yield key.spelled(), stored
+        yield key.to_name(), stored
         return
     depth, whole = len(axes), Box.whole(stored.shape)
     counts = stored.shape[:depth]
@@ -305,7 +305,7 @@ def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stor
             shards[at].append(part)
     for at, parts in shards.items():
         numbers: dict[str, Any] = dict(zip(axes, at, strict=True))
-        yield key._replace(**numbers).spelled(), _Stored(stored.dtype, stored.shape[depth:], parts)
+        yield key._replace(**numbers).to_name(), _Stored(stored.dtype, stored.shape[depth:], parts)
 
 
 def _slabs(shard: Shard, depth: int) -> Iterator[tuple[Shape, Shard]]:

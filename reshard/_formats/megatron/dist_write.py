@@ -19,7 +19,7 @@ from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRU
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
-from reshard._formats.megatron.stacks import Stack, choose_spelling, extra_state_keys, make_stacks
+from reshard._formats.megatron.stacks import Stack, choose_key_style, extra_state_keys, make_stacks
 from reshard._formats.megatron.training import add_optimizer_settings
 from reshard._layout.blocks import Block, Layout
 
@@ -42,7 +42,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 class _DistWriter:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._spelling = plan, choose_spelling(plan)
+        self._plan, self._style = plan, choose_key_style(plan)
         self.ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
         self.blocks: dict[str, Sequence[Block]] = {}
         self.true_shapes: dict[str, Any] = {}
@@ -56,18 +56,18 @@ class _DistWriter:
             elif not is_common(entry):
                 yield self._as_stored(entry)
         for slot, entries in slots.items():
-            stacks = make_stacks(entries, self._spelling)
+            stacks = make_stacks(entries, self._style)
             for stack in stacks:
                 yield from self._tensors(slot, stack)
             if slot is None:
-                for key in dict.fromkeys((*self._spelling.empty_states, *extra_state_keys(stacks))):
+                for key in dict.fromkeys((*self._style.empty_states, *extra_state_keys(stacks))):
                     if key not in checkpoint.entries:
                         yield Entry(key, Kind.OTHER, _NO_STATE, place=Place(key))
 
     def _tensors(self, slot: str | None, stack: Stack) -> Iterator[Entry]:
         key = self._state_prefix(slot, stack) + stack.key if slot else stack.key
         tensor, first, depth = stack.tensor(), stack.first_key, len(stack.counts)
-        if slot and self._spelling.is_flattened:
+        if slot and self._style.is_flattened:
             self.true_shapes[key] = {TRUE_SHAPE: tensor.shape}
             own = tensor.shape[depth:]
             slab = (1,) * len(tensor.shape) + (Box.whole(own).volume,)
@@ -76,7 +76,7 @@ class _DistWriter:
                 for at, (member, _) in stack.members.items()
             ]
             yield self._entry(key, ops.reshape(tensor, stack.counts + slab[depth:]), blocks)
-        elif not self._spelling.stacks_experts and self._plan.cut_of(first)[0] == GATE_AND_UP:
+        elif not self._style.stacks_experts and self._plan.cut_of(first)[0] == GATE_AND_UP:
             halves = ops.unweave(tensor, [tensor.shape[depth] // 2] * 2, depth, 1)
             for suffix, half in zip(("_w", "_v"), halves, strict=True):
                 yield self._entry(key + suffix, half, [Block(half.box, self._holders(first, 0, 1))])
@@ -87,7 +87,7 @@ class _DistWriter:
         """Yield each tensor-parallel rank's part of each member."""
         for at, (key, entry) in stack.members.items():
             cut, ranks = self._plan.cut_of(key)
-            if cut.axis is None or entry.tensor.shape != self._plan.shapes[key.spelled()]:
+            if cut.axis is None or entry.tensor.shape != self._plan.shapes[key.to_name()]:
                 ranks = 1
             for rank in range(ranks):
                 holders, whole = self._holders(key, rank, ranks), entry.tensor.box
@@ -95,8 +95,8 @@ class _DistWriter:
                     yield Block(Box(at + offset, (1,) * len(at) + shape), holders)
 
     def _state_prefix(self, slot: str, stack: Stack) -> str:
-        own = self._spelling.master if slot in (MASTER, REMAINDER) else slot
-        if self._spelling.is_chained and self._plan.mesh.ep > 1:
+        own = self._style.master if slot in (MASTER, REMAINDER) else slot
+        if self._style.is_chained and self._plan.mesh.ep > 1:
             # Older releases number the optimizers of dense weights and of experts in the keys.
             return f"chained_{1 if stack.first_key.experts else 0}.optimizer.state.{own}."
         return f"optimizer.state.{own}."

@@ -6,9 +6,9 @@ from dataclasses import replace
 from reshard._formats.common.optimizer_export import export_with_one_step
 from reshard._formats.contract import Format, Framework
 from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy_write
+from reshard._formats.megatron.local_norms import name_norms_for_dist, name_norms_for_legacy
 from reshard._formats.megatron.origin import TRACKER
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
-from reshard._formats.megatron.spelling import respell_for_dist, respell_for_legacy
 from reshard._formats.megatron.training import read_optimizer
 from reshard._layout.blocks import ONE_RANK
 
@@ -32,7 +32,7 @@ LEGACY = Format(
     marker=TRACKER,
     naming="megatron",
     needs_own_names=True,
-    respell=respell_for_legacy,
+    adjust_names=name_norms_for_legacy,
     axes=["tp", "pp", "vpp", "ep"],
     place=lambda checkpoint, target: ONE_RANK,  # The writers cut by the names of the modules.
 )
@@ -46,6 +46,6 @@ DIST = replace(
     data_files=(),
     companions=[re.escape(dist_read.BACKENDS), re.escape(dist_read.COMMON)],
     has_index=True,
-    respell=respell_for_dist,
+    adjust_names=name_norms_for_dist,
     holds_optimizer=True,
 )

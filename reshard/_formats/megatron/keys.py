@@ -25,7 +25,7 @@ class Key(NamedTuple):
     expert: int | None
     rest: str
 
-    def spelled(self, expert_word: str = "local_experts") -> str:
+    def to_name(self, expert_word: str = "local_experts") -> str:
         layer = (self.block, "layers", self.layer) if self.block else ()
         expert = (self.experts, expert_word, self.expert) if self.experts else ()
         return ".".join(str(part) for part in (*layer, *expert, self.rest) if part is not None)
@@ -33,7 +33,7 @@ class Key(NamedTuple):
     def grouped(self) -> str:
         """Return an expert's parameter as Transformer Engine's grouped GEMM names it."""
         rest = f"{self.experts}.{self.rest}{'' if self.expert is None else self.expert}"
-        return Key(self.block, self.layer, "", None, rest).spelled()
+        return Key(self.block, self.layer, "", None, rest).to_name()
 
     @property
     def module(self) -> str:

@@ -67,7 +67,7 @@ class _LegacyReader:
     def checkpoint(self) -> Checkpoint:
         self._collect()
         self._drop_copies()
-        shapes = {key.spelled(): pieces[0].data.shape for key, pieces in self._pieces.items()}
+        shapes = {key.to_name(): pieces[0].data.shape for key, pieces in self._pieces.items()}
         splits_latent = self._splits_latent(shapes)
         config, _ = find_config(self._args, self._source.config)
         cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated, config)
@@ -150,13 +150,13 @@ class _LegacyReader:
     ) -> Iterator[tuple[Key, Node]]:
         """Split the old grouped GEMM's tensor: a rank's experts end to end, each as [in, out]."""
         experts, _, which = key.rest.rpartition(".weight")
-        router = state.get(key.spelled().rpartition("experts.")[0] + "router.weight")
+        router = state.get(key.to_name().rpartition("experts.")[0] + "router.weight")
         total = router.node.shape[0] if isinstance(router, Tensor) and router.node.shape else 0
         count = total // self._mesh.ep
         axis = 1 if which == "1" else 0
         if len(data.shape) != 2 or not 0 < count <= _MOST_EXPERTS or data.shape[axis] % count:
             raise CheckpointError(
-                f"{self._source.path(file.name)}: {key.spelled()} is {list(data.shape)}, "
+                f"{self._source.path(file.name)}: {key.to_name()} is {list(data.shape)}, "
                 f"which does not hold this rank's share of {total} experts."
             )
         each = replaced(data.shape, axis, data.shape[axis] // count)
@@ -190,7 +190,7 @@ class _LegacyReader:
         return down[0] < up[1] + (rotary if type(rotary) is int else 1)
 
     def _join(self, key: Key, pieces: list[_Piece], cut: Cut | None) -> Entry:
-        name, first = key.spelled(), pieces[0].data
+        name, first = key.to_name(), pieces[0].data
         ranks = self._expert_tp if key.experts else self._mesh.tp
         if cut is None and ranks > 1:
             self._unknown.append(name)

@@ -118,5 +118,5 @@ def _local_tensors(
         if key.expert is not None:
             key = key._replace(expert=key.expert % (plan.experts // plan.mesh.ep))
         tensor = join_boxes(weight.tensor, boxes) if ranks > 1 else weight.tensor
-        name = key.grouped() if key.experts and is_grouped else key.spelled()
+        name = key.grouped() if key.experts and is_grouped else key.to_name()
         yield name, Tensor(tensor, name=weight.name)

@@ -34,7 +34,7 @@ _LONGEST_YAML = 1_000_000
 _SMALLEST_FP8_STATE = 9
 
 
-class DistSpelling(NamedTuple):
+class KeyStyle(NamedTuple):
     """The choices in a torch_dist checkpoint's keys."""
 
     prefix: str = ""
@@ -56,7 +56,7 @@ class Origin:
     args: Args
     mesh: Mesh
     expert_tp: int
-    dist: DistSpelling | None = None
+    dist: KeyStyle | None = None
     stages: Sequence[int] | None = None
     """Legacy: the number of layers in each model chunk, in the model's order."""
     expert_style: str | None = None

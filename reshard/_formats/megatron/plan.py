@@ -226,8 +226,8 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
         cut, ranks = plan.cut_of(key)
         if cut.axis is not None and ranks == plan.mesh.tp:
             yield from cut.units
-            for length in cut.lengths(plan.shapes[key.spelled()][cut.axis]):
-                yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.spelled()}")
+            for length in cut.lengths(plan.shapes[key.to_name()][cut.axis]):
+                yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.to_name()}")
 
 
 def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: bool) -> Checkpoint:

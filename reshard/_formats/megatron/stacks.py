@@ -12,7 +12,7 @@ from reshard._core.errors import ConversionError
 from reshard._core.graph import Mosaic, Node
 from reshard._formats.megatron.cuts import LINEAR_MODULES
 from reshard._formats.megatron.keys import Key, parse
-from reshard._formats.megatron.origin import DistSpelling
+from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan
 
 
@@ -53,7 +53,7 @@ class Stack(NamedTuple):
         return Mosaic(dtype, counts + shape, boxes, parts)
 
 
-def choose_spelling(plan: Plan) -> DistSpelling:
+def choose_key_style(plan: Plan) -> KeyStyle:
     """Take the template's keys, or else stack the layers unless a list says which have experts."""
     if plan.template and plan.template.dist:
         return plan.template.dist
@@ -66,20 +66,20 @@ def choose_spelling(plan: Plan) -> DistSpelling:
     config = plan.checkpoint.config.values if plan.checkpoint.config else {}
     is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
     is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))
-    return DistSpelling(stacked_blocks=frozenset(["decoder"] if is_stacked else []))
+    return KeyStyle(stacked_blocks=frozenset(["decoder"] if is_stacked else []))
 
 
-def make_stacks(entries: Iterable[Entry], spelling: DistSpelling) -> list[Stack]:
+def make_stacks(entries: Iterable[Entry], style: KeyStyle) -> list[Stack]:
     """Group the weights, or one slot of their state, by the key that they are stored under."""
     stacks: dict[str, dict[Shape, tuple[Key, Entry]]] = {}
     for entry in entries:
         key = parse(entry.parameter or entry.name)
         stored, at = key, list[int]()
-        if key.layer is not None and key.block in spelling.stacked_blocks:
+        if key.layer is not None and key.block in style.stacked_blocks:
             stored, at = stored._replace(layer=None), [key.layer]
-        if key.expert is not None and spelling.stacks_experts:
+        if key.expert is not None and style.stacks_experts:
             stored, at = stored._replace(expert=None), [*at, key.expert]
-        stacks.setdefault(spelling.prefix + stored.spelled("experts"), {})[tuple(at)] = key, entry
+        stacks.setdefault(style.prefix + stored.to_name("experts"), {})[tuple(at)] = key, entry
     return [Stack(key, members) for key, members in stacks.items()]
 
 

@@ -11,14 +11,14 @@ _DIST_KEYS = {
 }
 
 
-def respell_for_dist(checkpoint: Checkpoint) -> Checkpoint:
+def name_norms_for_dist(checkpoint: Checkpoint) -> Checkpoint:
     names = _parameter_names(checkpoint)
     if any(parse(name).rest.endswith("input_layernorm.weight") for name in names):
         return _rename_norms(checkpoint, names, _DIST_KEYS)
     return checkpoint
 
 
-def respell_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
+def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     """Give the norms their own names back, if the local layer spec saved them as torch_dist."""
     origin = checkpoint.native(Origin)
     if checkpoint.model.given_naming or origin is None or origin.dist is None:
