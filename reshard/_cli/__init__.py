@@ -19,7 +19,7 @@ from reshard._cli.verify import verify
 from reshard._core.allocator import share_freed_buffers_between_threads
 from reshard._core.collector import stop_collecting
 from reshard._core.errors import Error, UsageError
-from reshard._core.printing import escaped
+from reshard._core.text import escaped
 from reshard._core.version import VERSION
 from reshard._rules.lines import RuleError
 from reshard._storage.stores import silence_clients

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from reshard._core.printing import escaped
+from reshard._core.text import escaped
 from reshard._report.tables import BadNews
 
 

@@ -10,8 +10,11 @@ def true_keys(text: str) -> Iterator[str]:
     try:
         # Composing constructs nothing, so any tag will do. The C loader crashes on deep nesting.
         pending = list(yaml.compose_all(text, yaml.SafeLoader))
-    except (yaml.YAMLError, RecursionError) as cause:
-        raise ValueError("it is not valid YAML") from cause
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as cause:
+        mark = getattr(cause, "problem_mark", None)
+        raise ValueError(
+            f"{f'line {mark.line + 1}' if mark else 'it'} is not valid YAML"
+        ) from cause
     seen = set()  # Aliases share nodes.
     while pending:
         if (node := pending.pop()) in seen:

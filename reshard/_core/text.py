@@ -1,4 +1,4 @@
-"""The one place where the bytes of a text file become text."""
+"""Text from untrusted files: decoding it, and making it safe for a terminal."""
 
 import json
 
@@ -9,3 +9,10 @@ def decode(content: bytes) -> str:
     Other bytes become replacement characters, so a comment may be in any encoding.
     """
     return content.decode(json.detect_encoding(content), "replace")
+
+
+def escaped(line: str) -> str:
+    """Write line breaks, control codes and other unprintable characters as backslash escapes."""
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -11,10 +11,6 @@ class Mesh(NamedTuple):
     fsdp: int = 1
 
     @property
-    def needs_architecture(self) -> bool:
-        return self._replace(fsdp=1) != Mesh()
-
-    @property
     def sizes(self) -> str:
         sizes = [f"{axis}={size}" for axis, size in self._asdict().items() if size > 1]
         return " ".join(sizes) or "one rank"

@@ -1,7 +1,5 @@
 """Dividing layers among pipeline stages."""
 
-from collections.abc import Sequence
-
 from reshard._core.errors import ConversionError
 from reshard._layout.mesh import Mesh
 
@@ -28,7 +26,3 @@ def chunk_sizes(layers: int, mesh: Mesh) -> list[int]:
         if (ends := layers - middle * (chunks - 2)) >= 2
     ]
     return min(candidates, key=max)
-
-
-def chunk_of_each_layer(sizes: Sequence[int]) -> list[int]:
-    return [chunk for chunk, size in enumerate(sizes) for _ in range(size)]

@@ -12,7 +12,7 @@ from reshard._core.text import decode
 from reshard._models.data_files import SHIPPED, look_up, parse_file, read_shipped
 from reshard._models.expressions import ALWAYS, Expression
 from reshard._models.name_rules import NameRule, Order
-from reshard._models.namings import NAMINGS
+from reshard._models.namings import NAMINGS, Naming
 from reshard._models.roles import Block, Module
 
 _SHIPPED_FAMILIES = SHIPPED / "families"
@@ -103,6 +103,8 @@ class Family:
 
     def _find_blocks(self, known: Mapping[str, Block]) -> dict[str, Block]:
         file, blocks = self.file, {}
+        if bool(file.kinds) != bool(file.kinds_from):
+            raise UsageError(f"{self.path}: kinds and kinds_from go together.")
         lists = {"outside": file.outside, "layer": file.layer, "optional": file.optional}
         lists |= {f"kinds.{kind}": names for kind, names in file.kinds.items()}
         for key, names in lists.items():
@@ -111,9 +113,8 @@ class Family:
                 blocks[name] = block._replace(roles=_modules_in([block]))
                 for role, module in block.roles.items():
                     if not 0 <= (module.tp or 0) < len(module.shape):
-                        raise UsageError(
-                            f"{self.path}: blocks.{name}.{role} lacks the axis to cut."
-                        )
+                        lack = "the axis to cut" if module.shape else "a shape"
+                        raise UsageError(f"{self.path}: blocks.{name}.{role} lacks {lack}.")
         return blocks
 
     def _join_sizes(self, shared: Mapping[str, Expression]) -> dict[str, Expression]:
@@ -133,9 +134,9 @@ class Family:
         modules, where = list(usual), f"{self.path}: registered_before"
         modules += [module for module in self.own_modules if module not in modules]
         for module, later in self.file.registered_before.items():
-            for name in (module, later):
-                look_up(dict.fromkeys(modules), name, "role", where)
+            look_up(dict.fromkeys(modules), module, "role", where)
             modules.remove(module)
+            look_up(dict.fromkeys(modules), later, "other role", where)
             modules.insert(modules.index(later), module)
         return modules
 
@@ -187,11 +188,21 @@ def _expand_names(
         for name in namings.split():
             look_up(rules, name, "naming", where).extend(own)
             for rule in own:
-                if not _PATTERN.fullmatch(rule.pattern):
-                    raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
-                if rule.order is Order.BY_RANK and not NAMINGS[name].rank_order_sign:
-                    raise UsageError(f"{where}: this naming has no order by_rank.")
+                _check_rule(rule, NAMINGS[name], roles, where)
     return rules
+
+
+def _check_rule(rule: NameRule, naming: Naming, roles: Mapping[str, Module], where: str) -> None:
+    if not _PATTERN.fullmatch(rule.pattern):
+        raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
+    if rule.order is Order.BY_RANK and not naming.rank_order_sign:
+        raise UsageError(f"{where}: this naming has no order by_rank.")
+    if rule.beside is not None:
+        look_up(roles, rule.beside, "role", where)
+    has_experts = rule.stacked or "{expert}" in rule.pattern
+    if any(roles[module].per_expert != has_experts for module in rule.modules):
+        fault = "must be stacked or have {expert} if, and only if, its roles are per_expert"
+        raise UsageError(f"{where}: {rule.pattern!r} {fault}.")
 
 
 def _expand(

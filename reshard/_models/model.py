@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from reshard._core.errors import ConversionError
+from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import ModelConfig
 from reshard._layout.limits import Shared
 from reshard._models.expressions import Expression, Scope
@@ -36,8 +36,19 @@ class Model:
         """Return one of the family's sizes, or else the config's setting of that name."""
         if name not in self._sizes:
             expression = self.family.sizes.get(name)
-            self._sizes[name] = self.evaluate(expression) if expression else self.setting(name)
+            self._sizes[name] = self._length(expression) if expression else self.setting(name)
         return self._sizes[name]
+
+    def known_size(self, name: str) -> int:
+        """Return a size without which rows would be put in the wrong order."""
+        if not (size := self.size(name)):
+            raise ConversionError(f"{self.family.path} needs {name}, which the {self} lacks.")
+        return int(size)
+
+    def _length(self, expression: Expression) -> int | None:
+        if not isinstance(value := self.evaluate(expression), int | None):
+            raise UsageError(f"{expression.where} is {value!r:.60}, not a size.")
+        return value
 
     def setting(self, *names: str) -> int | None:
         """Return a size from the config, by the first of its names that is there."""
@@ -68,11 +79,11 @@ class Model:
 
     @cached_property
     def experts(self) -> int:
-        return int(self.size("experts"))
+        return self.size("experts") or 0
 
     @cached_property
     def vocab(self) -> int:
-        return int(self.size("vocab"))
+        return self.known_size("vocab")
 
     @property
     def predicts_tokens(self) -> bool | None:
@@ -94,11 +105,11 @@ class Model:
         """The shape of each module's weight. A config with any unsound size is refused."""
         for name in self.family.sizes:
             self.size(name)
-        return {name: tuple(map(self.evaluate, m.shape)) for name, m in self.modules.items()}
+        return {name: tuple(map(self._length, m.shape)) for name, m in self.modules.items()}
 
     def shared(self, size: str, may_repeat: bool = False) -> Shared:
         """Return a size as something that ranks must share evenly."""
-        return Shared(self.size(size) or 1, self.family.nouns.get(size, size), may_repeat)
+        return Shared(self.known_size(size), self.family.nouns.get(size, size), may_repeat)
 
     def units_of(self, modules: Iterable[str]) -> list[str]:
         """Return the sizes that count the heads or groups in these modules."""

@@ -100,7 +100,7 @@ def _rounds(packing: Packing, model: Model) -> int:
     rule = packing.match.rule
     if rule.order is not Order.BY_UNIT:
         return packing.ranks
-    return min((model.shared(size).amount for size in model.units_of(rule.modules)), default=1)
+    return min(map(model.known_size, model.units_of(rule.modules)), default=1)
 
 
 def _rotate(
@@ -108,7 +108,7 @@ def _rotate(
 ) -> list[Node]:
     if not packing.reorders_rotary:
         return list(parts)
-    half = (model.size("head") or 0) // 2
+    half = model.known_size("head") // 2
     pairs = (2, half) if to_neighbours else (half, 2)
 
     def reorder(tensor: Node) -> Node:

@@ -10,7 +10,7 @@ from reshard._layout.blocks import Block, Layout, is_cut_by_fsdp
 from reshard._layout.grids import Grid, Placement, Split, blocks_on
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
-from reshard._layout.stages import chunk_of_each_layer, chunk_sizes
+from reshard._layout.stages import chunk_sizes
 from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
@@ -45,7 +45,8 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
     """Place the weights. `is_local`: a rank's file is loaded as it is, so all cuts must fit."""
     model = weights.name_map.model
     _require_possible(weights, mesh, is_local)
-    chunks = chunk_of_each_layer(chunk_sizes(model.layers, mesh))
+    sizes = chunk_sizes(model.layers, mesh)
+    chunks = [chunk for chunk, size in enumerate(sizes) for _ in range(size)]
     grid = Grid(tuple((axis, getattr(mesh, axis)) for axis in ("pp", "ep", "fsdp", "tp")))
 
     def blocks(entry: Entry) -> Sequence[Block]:

@@ -4,6 +4,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._edits.rank_order import order_for, order_warning
 from reshard._formats.contract import Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
+from reshard._layout.mesh import Mesh
 from reshard._models.parallel import match_for_layout, model_layout
 from reshard._optimizer.slots import counters_in
 
@@ -17,10 +18,10 @@ def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
         return kind.place(checkpoint, target)
     if mesh is None:
         return recorded_layout(checkpoint) if target.keeps_cuts(checkpoint) else ONE_RANK
-    if not mesh.needs_architecture:
+    asked = mesh._replace(fsdp=1)
+    if asked == Mesh():  # Only the other axes need to know the model.
         return fsdp_layout(mesh.fsdp)
-    asked = str(mesh._replace(fsdp=1))
-    weights = match_for_layout(checkpoint, asked, kind.naming, takes_any_naming=True)
+    weights = match_for_layout(checkpoint, str(asked), kind.naming, takes_any_naming=True)
     return model_layout(weights, mesh, is_local=kind.needs_layout_file)
 
 

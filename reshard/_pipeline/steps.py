@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
-from reshard._core.printing import escaped
+from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template

@@ -5,7 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 from reshard._core.graph import is_damaged
-from reshard._core.printing import escaped
+from reshard._core.text import escaped
 from reshard._report.checkpoints import facts
 from reshard._verify.inspection import Overview
 

@@ -263,6 +263,22 @@ def test_a_layer_of_no_known_kind_is_refused(cli, weights, tmp_path, pattern):
         ("tp = 1", 'tp = "1"', "blocks.mamba.mixer_out.tp must be an integer, not '1'."),
         ("tp = 1", "tp = 2", "blocks.mamba.mixer_out lacks the axis to cut."),
         ('["mamba"]', '"mamba"', "kinds.M must be a list, not 'mamba'."),
+        ('"mamba_heads * mamba_head_dim"', "\"'wide'\"", "sizes.inner is 'wide', not a size."),
+        ('["inner", 1,', '["inner", "[1]",', "blocks.mamba.conv_x.shape[1] is [1], not a size."),
+        (
+            '{ shape = ["inner"], tp = 0 }',
+            "{ shape = [] }",
+            "blocks.mamba.gated_norm lacks a shape",
+        ),
+        ('kinds_from = "layer_pattern"', "", "kinds and kinds_from go together."),
+        (
+            "[kinds]",
+            "[registered_before]\nq = 'q'\n[kinds]",
+            "registered_before: there is no other",
+        ),
+        ('under = "mixer."', 'beside = "z_"', "names.hf hf-in-memory: there is no role z_."),
+        ('under = "mixer."', "stacked = true", "names.hf hf-in-memory: 'model.layers.{layer}.in_"),
+        ('"mixer."', '"{expert}."', "names.hf hf-in-memory: 'model.layers.{layer}.{expert}."),
         ("version = 1", "version = 2", "version must be 1"),
         ("version = 1", "", "version must be 1"),
         ("[kinds]", "[kinds", "this is not valid TOML"),
@@ -272,6 +288,13 @@ def test_a_bad_file_is_named_with_its_key(cli, model, file, tmp_path, old, new, 
     file.write_text(FILE.read_text().replace(old, new))
     said = cli("convert", model, tmp_path / "ranks", *TO_RANKS, status=2).stderr
     assert f"{file}: {complaint}" in said
+
+
+@pytest.mark.parametrize("size", ["kv_heads", "vocab"])
+def test_a_size_that_decides_the_order_must_have_a_value(cli, model, file, tmp_path, size):
+    file.write_text(FILE.read_text().replace("[sizes]", f'[sizes]\n{size} = "misspelled"'))
+    said = cli("convert", model, tmp_path / "ranks", "--to", "megatron", status=1).stderr
+    assert f"{file} needs {size}, which the Toy hybrid of {model}/config.json lacks." in said
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

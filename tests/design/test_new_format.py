@@ -10,6 +10,7 @@ import torch
 
 from reshard._core.checkpoint import Place
 from reshard._core.dtypes import DTYPES
+from reshard._core.errors import CheckpointError
 from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.shards import sole_shard
@@ -31,7 +32,10 @@ def view_in(window):
     head = io.BytesIO(window.read(0, min(window.span.length, 4096)))
     numpy.lib.format.read_magic(head)
     shape, _, dtype = numpy.lib.format.read_array_header_1_0(head)
-    return View(DTYPES[dtype.name], shape, window.span, head.tell())
+    view = View(DTYPES[dtype.name], shape, window.span, head.tell())
+    if view.end > window.span.length:
+        raise CheckpointError(f"{window.span.file} is cut short.")
+    return view
 
 
 def read(source):
@@ -98,7 +102,8 @@ def test_inspect_shows_it_and_its_damage(cli, saved):
     shown = cli("inspect", saved, "--json").json
     assert shown["format"] == "npy"
     assert shown["tensors"].keys() == stored(truth(CASE)).keys()
-    (saved / f"{NORM}.npy").unlink()
+    file = saved / f"{NORM}.npy"
+    file.write_bytes(file.read_bytes()[:-1])
     [problem] = cli("inspect", saved, "--json", status=1).json["problems"]
     assert f"{NORM}.npy" in problem
 

@@ -56,3 +56,9 @@ def test_rules_given_as_an_iterator_are_read_once(tmp_path):
     report = reshard.verify(source, tmp_path, rules=iter(rules), exclude="*.norm.*")
     assert report.ok
     assert "head" in report.digests
+
+
+def test_a_report_that_the_first_release_pickled_loads():
+    saved = b"creshard._api.results\nLoadReport\n)\x81(Vtensors\nI3\nVunused\n)db."
+    report = pickle.loads(saved)
+    assert (type(report), report.tensors, report.not_filled) == (reshard.LoadReport, 3, ())

@@ -62,3 +62,11 @@ def test_damage_that_hides_no_flag_changes_nothing(tmp_path):
     source = saved_with(b'name: "cut\n', tmp_path)
     reshard.merge(source, tmp_path / "out", config=corpus.CORPUS / CASE)
     assert "model.embed_tokens.weight" in reshard.open(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("damage", "place"), [("b:\tc", "line 2"), ('b: "\\UFFFFFFFF"', "it"), ("b: \0", "it")]
+)
+def test_damage_is_named_with_its_line_if_that_is_known(damage, place):
+    with pytest.raises(ValueError, match=f"^{place} is not valid YAML"):
+        list(true_keys(f"flag: true\n{damage}\n"))

@@ -167,6 +167,6 @@ def _with_yaml_flags(args: Args, source: Source) -> tuple[Args, str | None]:
     except ValueError as cause:
         return args, (
             f"{path} cannot tell whether the weights keep their meaning under other names: "
-            f"{cause}. Copy the file again, or pass --names keep."
+            f"{cause}. Correct the file, or pass --names keep."
         )
     return Args({**args.fields, **found}), None

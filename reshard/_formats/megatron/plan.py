@@ -92,7 +92,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         shapes,
         Cuts(shapes, splits_latent, args.is_gated, checkpoint.config),
         _stages(keys, mesh, template if keeps_layout else recorded, least_layers),
-        _count_experts(keys),
+        1 + max((key.expert for key in keys if key.expert is not None), default=-1),
         keeps_layout,
         _iteration(checkpoint, origin),
     )
@@ -154,10 +154,6 @@ def _stages(keys: list[Key], mesh: Mesh, kept: Origin | None, least: int | None)
     if kept and kept.stages and sum(kept.stages) >= layers:
         return kept.stages
     return chunk_sizes(layers, mesh)
-
-
-def _count_experts(keys: list[Key]) -> int:
-    return 1 + max((key.expert for key in keys if key.expert is not None), default=-1)
 
 
 def _iteration(checkpoint: Checkpoint, origin: Origin | None) -> int | None:
