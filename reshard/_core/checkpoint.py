@@ -188,10 +188,10 @@ class Checkpoint:
         return replace(self, entries={entry.name: entry for entry in entries})
 
     def with_source(self, **facts: Any) -> Checkpoint:
-        return replace(self, source=replace(self.source, **facts))
+        return replace(self, source=self.source._replace(**facts))
 
     def with_model(self, **facts: Any) -> Checkpoint:
-        return replace(self, model=replace(self.model, **facts))
+        return replace(self, model=self.model._replace(**facts))
 
     def derived(self, entries: Iterable[Entry], made_of: Mapping[str, Iterable[str]]) -> Checkpoint:
         """Take new entries, of which those in `made_of` come from the named present ones."""
@@ -200,7 +200,7 @@ class Checkpoint:
         for name, parts in made_of.items():
             sources = (source for part in parts for source in known.get(part, (part,)))
             origins[name] = tuple(dict.fromkeys(sources))
-        return replace(result, log=replace(self.log, origins=origins))
+        return replace(result, log=self.log._replace(origins=origins))
 
     def unnested(self) -> Checkpoint:
         """Put each entry at the top level, under its name."""
@@ -212,14 +212,14 @@ class Checkpoint:
         if not reasons:
             return self
         kept = {name: entry for name, entry in self.entries.items() if name not in reasons}
-        log = replace(self.log, dropped={**self.log.dropped, **reasons})
+        log = self.log._replace(dropped={**self.log.dropped, **reasons})
         return replace(self, entries=kept, log=log)
 
     def warn(self, *warnings: str) -> Checkpoint:
-        return replace(self, log=replace(self.log, warnings=(*self.log.warnings, *warnings)))
+        return replace(self, log=self.log._replace(warnings=(*self.log.warnings, *warnings)))
 
     def note(self, *notes: str) -> Checkpoint:
-        return replace(self, log=replace(self.log, notes=(*self.log.notes, *notes)))
+        return replace(self, log=self.log._replace(notes=(*self.log.notes, *notes)))
 
     def require_sound(self) -> None:
         if problems := self.source.problems:

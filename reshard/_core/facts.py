@@ -1,15 +1,14 @@
 """What is known of a checkpoint beside its entries: of its files, its model and its edits."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard._core.errors import Problem
 from reshard._core.graph import Node
 
 
-@dataclass(frozen=True)
-class SourceInfo:
+class SourceInfo(NamedTuple):
     """The files that a checkpoint was read from."""
 
     folder: str
@@ -56,8 +55,7 @@ class RankOrder(NamedTuple):
     """The fused axis, if the tensor is a matrix."""
 
 
-@dataclass(frozen=True)
-class ModelInfo:
+class ModelInfo(NamedTuple):
     """What the tensors mean. An edit that changes a fact updates it."""
 
     config: ModelConfig | None = None
@@ -78,7 +76,7 @@ class ModelInfo:
     rotary_interleaved: bool = False
     """Whether rotary pairs are neighbouring rows, in a naming where that is unusual."""
     vocab_multiple: int | None = None
-    rank_orders: Mapping[Node, RankOrder] = field(default_factory=dict)
+    rank_orders: Mapping[Node, RankOrder] = {}
     """The order of each fused tensor, by node, so that it follows a rename, cast or transpose."""
     keep_fp32: Collection[str] = ()
     """Weights that the target's framework keeps in float32 in any model."""
@@ -93,16 +91,15 @@ class ModelInfo:
         return self.given_naming or self.recorded_naming or self.usual_naming
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(NamedTuple):
     """What a job has to tell the user."""
 
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """Choices made for the user, which are printed but need no action."""
-    dropped: Mapping[str, str] = field(default_factory=dict)
+    dropped: Mapping[str, str] = {}
     """What was left out, each with the reason."""
     unlisted: Collection[str] = ()
     """Those of them that the source's index lacks. The user chose to leave out the rest."""
-    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    origins: Mapping[str, tuple[str, ...]] = {}
     """For each entry that an edit named, the entries of the source that it is made of."""
