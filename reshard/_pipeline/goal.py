@@ -62,6 +62,8 @@ class Goal:
     dequantize: bool
     lora: Lora | None
     rules: Program | None
+    has_rules: bool
+    """False also for an empty list, which keeps the names as rules do and changes nothing."""
     names: Names
     reference: Checkpoint | None
     """A checkpoint whose names, padding and order of ranks the result is to have."""

@@ -48,12 +48,13 @@ def _hidden_naming(result: Checkpoint, job: Job, usual_naming: str) -> str | Non
 def _loses_naming(result: Checkpoint, job: Job, usual_naming: str) -> bool:
     """Whether a result with the source's packing may show less of that than the source did."""
     source = job.source
-    if job.goal.rules is not None:
-        return has_stored_matrices(result, source)
+    if job.goal.rules is not None and not has_stored_matrices(result, source):
+        return False
     return (
         source.model.recorded_naming is not None
         or source.model.usual_naming != usual_naming
         or job.goal.selection.has_globs
+        or job.goal.has_rules
         or bool(result.of_kind(Kind.WEIGHT)) != bool(source.of_kind(Kind.WEIGHT))
     )
 

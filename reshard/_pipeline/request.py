@@ -101,6 +101,7 @@ class Request:
             dequantize=options.dequantize,
             lora=lora,
             rules=rules.read_rules(options.rules, options.reverse, reader),
+            has_rules=bool(options.rules),
             names=self._names(source, target, reference),
             reference=reference,
             trainer=trainer,

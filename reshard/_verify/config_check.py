@@ -10,7 +10,8 @@ from reshard._pipeline.goal import Goal
 def check_config(checkpoint: Checkpoint, goal: Goal) -> Checkpoint:
     """Warn if the config does not fit the weights, or if any of them are missing."""
     names = checkpoint.weight_shapes()
-    if checkpoint.source.problems or goal.rules or not names or any(".lora_" in n for n in names):
+    is_base_model = names and not any(".lora_" in name for name in names)
+    if checkpoint.source.problems or goal.has_rules or not is_base_model:
         return checkpoint
     try:
         model = model_of(checkpoint.config)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import pickle
 import re
 
@@ -62,3 +63,12 @@ def test_a_report_that_the_first_release_pickled_loads():
     saved = b"creshard._api.results\nLoadReport\n)\x81(Vtensors\nI3\nVunused\n)db."
     report = pickle.loads(saved)
     assert (type(report), report.tensors, report.not_filled) == (reshard.LoadReport, 3, ())
+
+
+def test_an_empty_list_of_rules_does_not_hide_a_missing_layer(tmp_path):
+    source = copy_of("hf-safetensors", tmp_path)
+    config = json.loads((source / "config.json").read_text())
+    config["num_hidden_layers"] += 1
+    (source / "config.json").write_text(json.dumps(config))
+    warnings = reshard.verify(source, rules=[]).warnings
+    assert any("A file or a pipeline stage may be missing" in warning for warning in warnings)
