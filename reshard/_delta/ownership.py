@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 
 from reshard._core.errors import CheckpointError, DestinationError, some_of
@@ -164,7 +164,7 @@ class Ownership:
     def _is_copy(self, name: str, *new: Span) -> bool:
         """Whether LOCAL's file has just the bytes of the new one, or of an origin's."""
         path = files.join(self._replica.folder, name)
-        size, digest_of = files.file_size(path), self._rewriter.digest_of
+        size, digest_of = files.file_size(path), cache(self._rewriter.digest_of)
         same_size = (span for span in chain(new, self._originals(name)) if span.length == size)
         return any(digest_of(Span(path, 0, span.length)) == digest_of(span) for span in same_size)
 

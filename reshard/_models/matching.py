@@ -8,7 +8,7 @@ from functools import cached_property
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError, some_of
-from reshard._edits.attached import OWN, Slot, entries_by_key, shaped_alike
+from reshard._edits.attached import OWN, Slot, entries_by_key, shape_of, shaped_alike
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import even_count
@@ -195,7 +195,7 @@ def _match(
 def _shape(slots: Mapping[Slot, Entry]) -> Shape | None:
     if OWN in slots:
         return slots[OWN].tensor.shape
-    return next((entry.tensor.shape for entry in shaped_alike(slots).values()), None)
+    return shape_of(shaped_alike(slots))
 
 
 def in_registered_order(weights: MatchedWeights) -> list[str]:

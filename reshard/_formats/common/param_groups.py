@@ -11,6 +11,7 @@ from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import count_in, plain
 from reshard._formats.common.trees import rebuild, value_entry, value_of
 from reshard._optimizer.groups import merge_alike
+from reshard._optimizer.slots import swap_entries
 from reshard._storage.reader import Reader
 
 GROUPS = "param_groups"
@@ -80,11 +81,9 @@ def with_groups(checkpoint: Checkpoint, groups: Sequence[Group], form: Form) -> 
     """Return the checkpoint with these groups in the place of its own."""
     root, old = checkpoint.nesting.optimizer_root, group_entries(checkpoint).values()
     folder = next((entry.place.folder for entry in old if entry.place is not None), "")
-    replaced = {entry.name for entry in old}
-    entries = [entry for entry in checkpoint.entries.values() if entry.name not in replaced]
-    for path, value in _leaves(groups, form, names_members(checkpoint)):
-        entries.append(value_entry((*root, *path), value, folder))
-    return checkpoint.with_entries(entries)
+    leaves = _leaves(groups, form, names_members(checkpoint))
+    new = [value_entry((*root, *path), value, folder) for path, value in leaves]
+    return swap_entries(checkpoint, old, new)
 
 
 def _leaves(groups: Sequence[Group], form: Form, has_names: bool) -> Iterator[tuple[KeyPath, Any]]:

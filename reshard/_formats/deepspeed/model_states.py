@@ -14,6 +14,7 @@ from reshard._core.shards import Shard, sole_shard
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import is_step, plain
 from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.trees import value_entry
 from reshard._formats.contract import Source
 from reshard._formats.deepspeed.values import SavedGroup, as_dict, as_list, load_dict, tensors_in
 from reshard._layout.flat import cut_each
@@ -96,9 +97,7 @@ class ModelStates:
         if step is not None:
             values[STEP] = step
         taken = {entry.name for entry in entries}
-        for key, value in values.items():
-            if key not in taken:
-                entries.append(Entry(key, Kind.OTHER, Tree(value), place=Place(key, (key,))))
+        entries += (value_entry((key,), value) for key, value in values.items() if key not in taken)
         groups = tuple(_group(*group, self.source.reader) for group in gathered.groups)
         scaler = {key: gathered.saved[key] for key in _SCALER_KEYS if key in gathered.saved}
         version = self.root.get("ds_version")

@@ -87,11 +87,9 @@ def _unflatten(groups: _Groups, tensors: _ByPosition, weights: _Tensors) -> _ByN
 
 
 def _split(flats: _Tensors, weights: _Tensors) -> dict[str, _Tensors]:
-    found, start = {}, 0
-    for name, weight in weights.items():
-        parts = {
-            slot: ops.narrow(flat, 0, start, weight.box.volume) for slot, flat in flats.items()
-        }
-        found[name] = {slot: ops.reshape(part, weight.shape) for slot, part in parts.items()}
-        start += weight.box.volume
-    return found
+    lengths = [weight.box.volume for weight in weights.values()]
+    parts = {slot: ops.unweave(flat, lengths, 0, 1) for slot, flat in flats.items()}
+    return {
+        name: {slot: ops.reshape(own[at], weight.shape) for slot, own in parts.items()}
+        for at, (name, weight) in enumerate(weights.items())
+    }

@@ -1,7 +1,7 @@
 """Writing the state that all of Megatron's ranks share, which holds its args."""
 
 import tomllib
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
@@ -14,7 +14,7 @@ from reshard._models.model import model_of
 
 def profile_table(name: str, **values: Any) -> dict[str, Any]:
     """Return a table of profile.toml, with `values` filled in."""
-    text = resources.files(__package__).joinpath("profile.toml").read_text("utf-8")
+    text = Path(__file__).with_name("profile.toml").read_text("utf-8")
     table = tomllib.loads(text)[name]
     return {key: None if value == {} else value for key, value in table.items()} | values
 

@@ -20,6 +20,7 @@ from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS
+from reshard._optimizer.slots import swap_entries
 
 _OTHER_HEADS = ("score.", "value_head.", "v_head.")
 
@@ -194,7 +195,7 @@ def _pad_vocabulary(checkpoint: Checkpoint, target: Target, args: Args, tp: int)
         raise ConversionError(
             f"The config has {vocab:,} tokens, but {EMBEDDING} only {stored:,} rows."
         )
-    result = checkpoint.with_entries([*checkpoint.entries.values(), *padded])
+    result = swap_entries(checkpoint, new=padded)
     if vocab is None and stored:
         return result.warn(
             f"The true vocabulary size is unknown, so its {stored:,} stored rows become {rows:,}. "

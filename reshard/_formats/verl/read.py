@@ -21,6 +21,7 @@ from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
 from reshard._formats.verl.naming import name_state
 from reshard._formats.verl.wrapped import kind_of, mesh_shape, unwrap
+from reshard._optimizer.slots import swap_entries
 from reshard._storage.reader import Reader
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
@@ -108,8 +109,7 @@ def _mark_state_unreadable(checkpoint: Checkpoint) -> Checkpoint:
         entry._replace(content=Damaged(entry.tensor.dtype, entry.tensor.shape, reason), shards=())
         for entry in _state_tensors(checkpoint)
     ]
-    entries = [*checkpoint.entries.values(), *lost]
-    return checkpoint.with_entries(entries).with_source(why_unnamed=reason)
+    return swap_entries(checkpoint, new=lost).with_source(why_unnamed=reason)
 
 
 def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:

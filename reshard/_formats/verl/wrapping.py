@@ -1,7 +1,6 @@
 """The records from which torch unpickles one rank's DTensor or ShardedTensor."""
 
 import struct
-from importlib import metadata
 from typing import Any, NamedTuple, Self
 
 from reshard._containers.pickles.emit import integers, new
@@ -43,6 +42,8 @@ class RowMesh(NamedTuple):
 
 def _usual_device() -> str:
     """Guess the device by torch's build: it loads a DTensor only into one on the same kind."""
+    from importlib import metadata  # Slow to import, and detecting formats loads this module.
+
     try:
         return "cpu" if metadata.version("torch").endswith("+cpu") else "cuda"
     except metadata.PackageNotFoundError:
