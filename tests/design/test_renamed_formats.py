@@ -12,7 +12,7 @@ from tests.support import corpus
 from tests.support.tensors import tree_of
 
 ALIAS = "another-name"
-CASES = sorted(case.parent.name for case in corpus.CORPUS.glob("*/ckpt"))
+CASES = corpus.cases_in()
 WRITTEN = [name for name in registry.FORMAT_NAMES if registry.format_named(name).write]
 
 

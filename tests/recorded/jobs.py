@@ -12,7 +12,7 @@ a command line without SRC and DST, a call (see `calls`) or an edit (see `edits`
 """
 
 from tests.recorded import models
-from tests.support.corpus import CORPUS
+from tests.support.corpus import CORPUS, cases_in
 
 TARGETS = (
     *("dcp", "deepspeed-universal", "hf", "megatron", "megatron-legacy"),
@@ -51,10 +51,6 @@ def each(start, *last_steps, quick=False):
     """Yield a job for each last step, after the source or the chain `start`."""
     for step in last_steps:
         yield job(*([start] if isinstance(start, str) else start), step, quick=quick)
-
-
-def cases_in(folder):
-    return sorted(path.parent.name for path in folder.glob("*/ckpt"))
 
 
 def case_jobs(source):
@@ -444,7 +440,7 @@ def fine_tune_jobs():
     yield from each(LLAMA, "merge --lora fold", "merge --dequantize")
     for name in models.QUANTIZED:
         source = f"models/{name}"
-        yield job(source, "merge --dequantize", "verify PREVIOUS --dequantize", quick=True)
+        yield job(source, "merge --dequantize", "verify", quick=True)
         yield job(source, "convert --to vllm", "merge")
         yield job(source, NO_CONFIG, "merge --dequantize")
         yield from each(

@@ -1,7 +1,6 @@
 """Runs a job in this process, and notes what it wrote and printed."""
 
 import contextlib
-import gc
 import hashlib
 import io
 import json
@@ -9,10 +8,8 @@ import os
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 from tests.recorded import calls, edits
 
@@ -77,19 +74,11 @@ def _command_line(command, options, read, folder):
 
 
 def _run_command(arguments):
-    from reshard._cli import main
+    from reshard._cli import run
 
     stdout, stderr = io.StringIO(), io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["reshard", *map(str, arguments)]),
-        contextlib.redirect_stdout(stdout),
-        contextlib.redirect_stderr(stderr),
-    ):
-        try:
-            main()
-        except SystemExit as stop:
-            status = stop.code
-    gc.enable()  # The command stops the collector, as it expects to own its process.
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        status = run(list(map(str, arguments)))
     if status == _INTERRUPTED:
         raise KeyboardInterrupt
     return status, stdout.getvalue(), stderr.getvalue()

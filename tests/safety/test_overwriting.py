@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import reshard
 from tests.support import dcp
-from tests.support.corpus import CORPUS, checkpoint, copy_of, truth
+from tests.support.corpus import CORPUS, cases_in, checkpoint, copy_of, truth
 from tests.support.crashes import at_move_to, contents_of, killed, killed_at_every_call
 from tests.support.tensors import assert_same, stored
 
@@ -202,7 +202,7 @@ def test_nothing_is_written_through_a_link(cli, tmp_path, to, linked):
     assert contents_of(tmp_path) == before
 
 
-@pytest.mark.parametrize("case", sorted(path.parent.name for path in CORPUS.glob("*/ckpt")))
+@pytest.mark.parametrize("case", cases_in())
 def test_every_real_checkpoint_goes_whole_as_the_dry_run_says(cli, tmp_path, model, case):
     out = copy_of(case, tmp_path)
     before, command = contents_of(out), ("merge", model, out, "--overwrite", "--json")

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import reshard
 from tests.support import dcp
-from tests.support.corpus import CORPUS, checkpoint, copy_of
+from tests.support.corpus import cases_in, checkpoint, copy_of
 from tests.support.tensors import tree_of
 
 ONE = {"a.weight": torch.ones(2)}
@@ -110,7 +110,7 @@ def test_a_config_of_more_layers_gets_a_warning(cli, tmp_path, command):
     assert "lacks model.layers.4." in cli(command, source).stderr
 
 
-@pytest.mark.parametrize("case", sorted(path.parent.name for path in CORPUS.glob("*/ckpt")))
+@pytest.mark.parametrize("case", cases_in())
 def test_no_sound_case_gets_one(cli, case):
     assert cli("inspect", checkpoint(case)).stderr == ""
 

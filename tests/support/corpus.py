@@ -13,6 +13,10 @@ def cases(*prefixes):
     return found
 
 
+def cases_in(folder=CORPUS):
+    return sorted(path.parent.name for path in folder.glob("*/ckpt"))
+
+
 def checkpoint(case):
     return CORPUS / case / "ckpt"
 
