@@ -13,7 +13,7 @@ SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
+.PHONY: demo test test-quick test-releases recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -27,6 +27,9 @@ test: setup browser
 
 test-quick: setup
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not framework and not slow" $(ARGS)
+
+test-releases: setup
+	$(BIN)/pytest -n 2 --dist loadfile tests/releases $(ARGS)
 
 recorded: setup
 	$(BIN)/python -m tests.recorded $(ARGS)

@@ -1,5 +1,7 @@
 """`merge` and `convert`."""
 
+from collections.abc import Sequence
+
 from reshard._core.arguments import Globs, PathLike, Rules, Size
 from reshard._core.reports import Report
 
@@ -68,6 +70,7 @@ def convert(
     dst: PathLike,
     *,
     to: str | None = None,
+    for_: str | Sequence[str] = (),
     tp: int | None = None,
     pp: int | None = None,
     vpp: int | None = None,
@@ -103,6 +106,8 @@ def convert(
         src: The checkpoint: its folder, a folder above it, an index, a single file, or a URL.
         dst: A folder or a URL, or a file ending in .safetensors, .pt, .pth, .bin or .pdparams.
         to: The format to write. Default: the source's.
+        for_: The releases that will load the result, each as "NAME==VERSION", or as a NAME for
+            the newest known one.
         tp: Tensor-parallel ranks.
         pp: Pipeline stages.
         vpp: Model chunks on each stage.

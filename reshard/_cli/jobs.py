@@ -48,6 +48,13 @@ def merge(as_json: bool, **arguments: Any) -> None:
 
 @click.command()
 @options.word("--to", FORMAT_NAMES, "The format to write. Default: that of SRC.", "FORMAT")
+@click.option(
+    "--for",
+    "for_",
+    multiple=True,
+    metavar="NAME==VERSION",
+    help="The release that will load DST, such as vllm==0.19.1. Repeatable.",
+)
 @options.count("--tp", "Tensor-parallel ranks.")
 @options.count("--pp", "Pipeline stages.")
 @options.count("--vpp", "Model chunks on each stage.")

@@ -221,6 +221,14 @@ class Checkpoint:
     def note(self, *notes: str) -> Checkpoint:
         return replace(self, log=self.log._replace(notes=(*self.log.notes, *notes)))
 
+    def with_traits(self, **traits: object) -> Checkpoint:
+        """Record what a consumer needs to know of the result. A list gives several values."""
+        added = {
+            name: tuple(map(str, value)) if isinstance(value, list) else (str(value),)
+            for name, value in traits.items()
+        }
+        return replace(self, log=self.log._replace(traits={**self.log.traits, **added}))
+
     def require_sound(self) -> None:
         if problems := self.source.problems:
             more = len(problems) - 1

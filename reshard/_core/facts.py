@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 from reshard._core.errors import Problem
 from reshard._core.graph import Node
 
+Traits = Mapping[str, tuple[str, ...]]
+"""The ways in which a result differs from others of its format, as its consumers see them.
+
+A trait has several values if the result is as each of them would have it.
+"""
+
 
 class SourceInfo(NamedTuple):
     """The files that a checkpoint was read from."""
@@ -103,3 +109,5 @@ class Log(NamedTuple):
     """Those of them that the source's index lacks. The user chose to leave out the rest."""
     origins: Mapping[str, tuple[str, ...]] = {}
     """For each entry that an edit named, the entries of the source that it is made of."""
+    traits: Mapping[str, tuple[str, ...]] = {}
+    """What decides which releases load the result, and with which flags."""

@@ -22,6 +22,7 @@ class Report:
         warnings: What may need action. They are also logged, under the name "reshard".
         dry_run: Whether nothing was written.
         replaced: The files in the destination that went or were written anew.
+        loading: Which releases load the result, and the flags or lines that they need.
     """
 
     format: str
@@ -37,6 +38,7 @@ class Report:
     warnings: tuple[str, ...]
     dry_run: bool
     replaced: tuple[str, ...] = ()
+    loading: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from reshard._consumers.releases import NO_CONSUMERS, Consumers
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
@@ -78,6 +79,8 @@ class Target:
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
+    consumers: Consumers = NO_CONSUMERS
+    """The releases of --for, which choose among the forms that the format can take."""
     remarks: str = ""
     """What the writer must store: see `remarks.py`. It and `header` are set with the layout."""
     header: Mapping[str, str] = field(default_factory=dict)
@@ -185,6 +188,8 @@ class Format:
     """Whether its writer stores `Target.header`."""
     is_flat: bool = False
     """Whether it puts the tensors beside the model among the weights, where remarks name them."""
+    consumers: Sequence[str] = ()
+    """The programs that load it, each with a file in `_consumers/data`."""
 
     naming: str = USUAL_NAMING
     """The names and packing that the format's own framework loads."""

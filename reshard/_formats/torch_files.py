@@ -84,6 +84,7 @@ FORMAT = Format(
     read,
     write,
     index_files=[r"model\.pt", _RANKS],
+    consumers=["torch"],
     suffixes=_SUFFIXES,
     saves=saves,
     is_plain=True,

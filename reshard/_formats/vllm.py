@@ -136,6 +136,7 @@ FORMAT = Format(
     write,
     index_files=[r"model-rank-0-part-\d+\.safetensors"],
     data_files=[_FILES],
+    consumers=["vllm", "sglang"],
     naming="vllm",
     default_state="model",
     axes=["tp"],

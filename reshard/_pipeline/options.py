@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from reshard._consumers.releases import NO_CONSUMERS, Consumers, parse_consumers
 from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, Rules, choice
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
@@ -34,6 +35,7 @@ class Options:
     dtype: DType | None = None
     keep_dtype: tuple[str, ...] = ()
     to: str | None = None
+    for_: Consumers = NO_CONSUMERS
     like: str | None = None
     layout: str | None = None
     mesh: Mesh | None = None
@@ -113,6 +115,7 @@ _PARSERS: dict[str, Any] = {
     **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
     **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
     **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),
+    "for_": parse_consumers,
     "dtype": lambda value, flag: parse_cast_target(value),
     "state": lambda value, flag: choice(value, flag, STATES),
     "names": lambda value, flag: choice(value, flag, NAMING_CHOICES),

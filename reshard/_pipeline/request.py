@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from reshard._consumers.profiles import Consumer
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import UsageError
@@ -67,6 +68,8 @@ class Request:
             }
         )
         chosen = chosen or (merged_format() if merging else _written_form(source))
+        for release in options.for_.releases:
+            _require_loadable(chosen, release.consumer, is_file=by_suffix is not None)
         _require_writable(chosen, options)
         return Target(
             chosen,
@@ -78,6 +81,7 @@ class Request:
             layout_file=read_layout_file(options.layout, reader) if options.layout else None,
             max_shard_size=options.max_shard_size,
             vocab_multiple=options.vocab_multiple,
+            consumers=options.for_,
         )
 
     def decide(
@@ -139,6 +143,18 @@ def _agreed_format(wishes: Mapping[str, Format | None]) -> Format | None:
         meanings = (f"{argument} means the format {kind.name}" for argument, kind in named.items())
         raise UsageError(f"{', but '.join(meanings)}.")
     return next(iter(named.values()), None)
+
+
+def _require_loadable(kind: Format, consumer: Consumer, is_file: bool) -> None:
+    if consumer.name in kind.consumers or (
+        kind.is_merged and consumer.loads_merged and not is_file
+    ):
+        return
+    loaded = [own.name for own in all_formats() if consumer.name in own.consumers]
+    if kind.default_target in loaded:
+        return  # The refusal of a format that is only read says more.
+    what = "a single file" if is_file else f"the format {kind.name}"
+    raise UsageError(f"{consumer.name} does not load {what}. Pass --to {' or --to '.join(loaded)}.")
 
 
 def _require_writable(kind: Format, options: Options) -> None:

@@ -1,10 +1,13 @@
 """`merge` and `convert`, from top to bottom."""
 
+import json
+import shlex
 import time
 from dataclasses import replace
 
+from reshard._consumers.loading import Loading, how_to_load
 from reshard._core.arguments import PathLike
-from reshard._core.checkpoint import Checkpoint, Entry
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.collector import collector_paused, leave_to_exit
 from reshard._core.errors import some_of
 from reshard._core.output import OutputFile
@@ -33,6 +36,8 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
         state = "model" if merging else target.format.default_state
         job = request.decide(source, reader, state, target)
         written, beside = _describe_files(apply_edits(job), job, target, destination)
+        loading = _how_to_load(written, target, destination)
+        written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
         log_warnings(written.checkpoint.log.warnings)
         planning = time.perf_counter() - started
         outcome = run_job(written, beside, source, destination, request, target, planning)
@@ -53,6 +58,7 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
             warnings=result.log.warnings,
             dry_run=request.settings.dry_run,
             replaced=tuple(outcome.replaced),
+            loading=tuple(loading.lines),
         )
 
 
@@ -73,6 +79,19 @@ def _describe_files(
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
     result = _warn_of_side_tensors(written.checkpoint, learned, selection)
     return written._replace(checkpoint=result.without(left_out | lost_header)), beside
+
+
+def _how_to_load(written: Written, target: Target, destination: str) -> Loading:
+    """Add the traits that every result has, and find the releases that load it."""
+    output = "merged" if target.format.is_merged else "folder"
+    result = written.checkpoint.with_traits(
+        output="file" if target.file else output,
+        state="all" if written.checkpoint.of_kind(Kind.OPTIMIZER) else "model",
+        destination=shlex.quote(destination),
+        destination_string=json.dumps(destination, ensure_ascii=False),
+    )
+    usual = () if target.merging else target.format.consumers
+    return how_to_load(result.log.traits, target.consumers, usual)
 
 
 def _remarks_text(checkpoint: Checkpoint, job: Job, target: Target) -> str:

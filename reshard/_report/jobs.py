@@ -14,9 +14,9 @@ def job_lines(report: Report) -> list[str]:
     tensors = count_of(report.tensors, "tensor")
     what = f"{tensors} to {report.destination} ({report.format}, {files}, {size})"
     if report.dry_run:
-        return [*report.notes, f"Would write {what}", *_plan(report)]
+        return [*report.notes, f"Would write {what}", *_plan(report), *report.loading]
     left_out = named_by_reason("Left out", report.dropped)
-    return [*report.notes, f"Wrote {what} in {report.seconds:.1f} s", *left_out]
+    return [*report.notes, f"Wrote {what} in {report.seconds:.1f} s", *left_out, *report.loading]
 
 
 def verify_lines(report: VerifyReport, other: str | None) -> list[str]:

@@ -14,6 +14,7 @@ FORMAT = Format(
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
     data_files=[DATA_FILES, f"{PART_FOLDERS}/{DATA_FILES}"],
     has_index=True,
+    consumers=[TORCH.name, "torchtitan"],
     holds_live_model=True,
     holds_optimizer=True,
     drops_foreign_values=True,

@@ -107,6 +107,7 @@ FORMAT = Format(
     index_files=[r"zero/optimizer_state\.pt"],
     companions=[f"zero/.*/{_SLOT_FILES}"],
     marker=MARKER,
+    consumers=["deepspeed"],
     holds_live_model=True,
     holds_optimizer=True,
 )

@@ -30,6 +30,7 @@ LEGACY = Format(
     legacy_write.write,
     data_files=[f"{FOLDERS}/({re.escape(MODEL_FILE)}|{OPTIMIZER_FILES})"],
     marker=TRACKER,
+    consumers=["megatron-core"],
     naming="megatron",
     needs_own_names=True,
     adjust_names=name_norms_for_legacy,

@@ -12,6 +12,7 @@ FORMAT = Format(
     read,
     write,
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
+    consumers=["paddlepaddle", "paddleformers"],
     naming="paddle",
     is_flat=True,
     data_files=[r"\d+_\d+\.distcp", f"{PART_FOLDERS}/{DATA_FILES}"],

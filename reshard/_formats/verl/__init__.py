@@ -14,6 +14,7 @@ FORMAT = Format(
     index_files=[MODEL_FILES],
     data_files=[STATE_FILES],
     companions=[r"fsdp_config\.json"],
+    consumers=[TORCH.name],
     holds_live_model=True,
     holds_optimizer=True,
     numbers_state=True,

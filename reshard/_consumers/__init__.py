@@ -1,0 +1,1 @@
+"""The programs that load what reshard writes, and what each of their releases needs."""

@@ -1,0 +1,91 @@
+"""The releases that --for names."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from reshard._consumers.profiles import Consumer, Profile, consumer_named, consumer_names
+from reshard._core.errors import UsageError, suggestion
+
+_OTHER_NAMES = {"paddlepaddle-gpu": "paddlepaddle"}
+_WHAT_COUNTS = {
+    "verl": "Its rank files depend on the release of torch, so pass --for torch==VERSION.",
+    "megatron-bridge": "Pass the release of its Megatron, as --for megatron-core==VERSION.",
+    "nemo-toolkit": "Pass the release of its Megatron, as --for megatron-core==VERSION.",
+}
+
+
+class Release(NamedTuple):
+    consumer: Consumer
+    version: Version
+    """Its numbers alone: a candidate or a nightly counts as the release that it leads to."""
+    profile: Profile
+    build: str | None = None
+    """What follows the `+` in its version, such as `cu128`."""
+
+    def __str__(self) -> str:
+        return f"{self.consumer.name} {self.version}"
+
+
+@dataclass(frozen=True)
+class Consumers:
+    """The releases that must load a result. With no --for there are none."""
+
+    releases: tuple[Release, ...] = ()
+
+    def choose(self, trait: str, default: str) -> str:
+        """Give the value of a trait to write: `default`, unless a release cannot load that.
+
+        If no value suits them all, `loading.py` refuses the result.
+        """
+        wishes = [r.profile.accepts[trait] for r in self.releases if trait in r.profile.accepts]
+        candidates = [default, *(value for accepted in wishes for value in accepted)]
+        suiting = (value for value in candidates if all(value in accepted for accepted in wishes))
+        return next(suiting, next(iter(candidates[1:]), default))
+
+    def builds_of(self, name: str) -> set[str]:
+        return {r.build for r in self.releases if r.consumer.name == name and r.build}
+
+
+NO_CONSUMERS = Consumers()
+
+
+def parse_consumers(texts: str | Iterable[str], flag: str) -> Consumers:
+    texts = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else texts
+    return Consumers(tuple(_parse_release(str(text), flag) for text in texts))
+
+
+def _parse_release(text: str, flag: str) -> Release:
+    name, has_version, number = text.partition("==")
+    if set(name) & set("=<>~!@"):
+        raise UsageError(f"{flag} takes NAME==VERSION or NAME, and not {text!r}.")
+    consumer = _find_consumer(name, flag)
+    try:
+        given = Version(number if has_version else consumer.newest)
+    except InvalidVersion:
+        raise UsageError(
+            f"{flag} {text}: {number!r} is no version. Give the one that `pip show "
+            f"{consumer.name}` prints, such as {consumer.newest}."
+        ) from None
+    version = Version(given.base_version)
+    profile = consumer.profile_of(version)
+    if profile is None:
+        raise UsageError(
+            f"{flag} {text}: reshard knows {consumer.name} from {consumer.profiles[0].since} on. "
+            "For an older one, pass --like a checkpoint that it saved."
+        )
+    return Release(consumer, version, profile, given.local)
+
+
+def _find_consumer(given: str, flag: str) -> Consumer:
+    name, known = given.strip().lower().replace("_", "-"), consumer_names()
+    name = _OTHER_NAMES.get(name, name)
+    if name in _WHAT_COUNTS:
+        raise UsageError(f"{flag} does not take {name}. {_WHAT_COUNTS[name]}")
+    if name not in known:
+        raise UsageError(
+            f"{flag} must name one of {', '.join(known)}, not {given!r}.{suggestion(name, known)}"
+        )
+    return consumer_named(name)
