@@ -1,6 +1,5 @@
 """--like: taking on the containers, dtypes and shards of another checkpoint."""
 
-import re
 from dataclasses import replace
 
 from reshard._core import ops
@@ -18,8 +17,6 @@ from reshard._edits.casting import with_config_dtype
 from reshard._edits.selection import belongs_to
 from reshard._layout.blocks import recorded_blocks
 
-_ATTENTION_SCALE = re.compile(r".*attn\._(q|k|v|prob)_scale")
-
 
 def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) -> Checkpoint:
     """Fill the template's entries with the checkpoint's values. Its data files may be absent."""
@@ -27,7 +24,7 @@ def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) ->
     source = {_meaning(entry, checkpoint): entry for entry in checkpoint.entries.values()}
     pairs, lacking = [], []
     for entry in wanted:
-        if own := source.pop(_meaning(entry, template), None) or _engine_default(entry):
+        if own := source.pop(_meaning(entry, template), None):
             pairs.append((own, entry))
         elif entry.name not in checkpoint.log.dropped:
             lacking.append(entry)
@@ -47,14 +44,10 @@ def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) ->
 
 
 def _float_dtypes(checkpoint: Checkpoint) -> set[DType]:
-    return {weight.tensor.dtype for weight in checkpoint.of_kind(Kind.WEIGHT)} & CASTABLE
-
-
-def _engine_default(model: Entry) -> Entry | None:
-    """Supply an attention scale, which newer releases of vLLM want in the files. It is 1."""
-    if not _ATTENTION_SCALE.fullmatch(model.name) or model.tensor.box.volume != 1:
-        return None
-    return model._replace(content=ops.filled(1, model.tensor.shape))
+    weights = (
+        w for w in checkpoint.of_kind(Kind.WEIGHT) if w.name not in checkpoint.model.keep_fp32
+    )
+    return {weight.tensor.dtype for weight in weights} & CASTABLE
 
 
 def _meaning(entry: Entry, checkpoint: Checkpoint) -> tuple[str, str]:

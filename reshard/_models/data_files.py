@@ -16,7 +16,14 @@ T = TypeVar("T")
 
 SHIPPED = Path(__file__).with_name("data")
 _VERSION = 1
-_TYPES = {bool: "true or false", int: "an integer", str: "text", list: "a list", dict: "a table"}
+_TYPES = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number with a point",
+    str: "text",
+    list: "a list",
+    dict: "a table",
+}
 
 
 @cache

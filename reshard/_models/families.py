@@ -60,6 +60,7 @@ class Description(NamedTuple):
     optional: tuple[str, ...] = ()
     settings_in: str = ""
     defaults: Mapping[str, Any] = {}
+    stated: Mapping[str, Any] = {}
     rotates_neighbours: bool = False
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}

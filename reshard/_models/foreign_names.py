@@ -38,10 +38,7 @@ def refuse_adapters(checkpoint: Checkpoint) -> None:
 
 def apparent_framework(names: Collection[str], likely: str) -> str:
     """Tell whose names these are, for a model with no description."""
-    signs = (
-        n.name for n in NAMINGS.values() if n.sign and any(map(re.compile(n.sign).search, names))
-    )
-    return next(signs, likely)
+    return next((naming.name for naming in NAMINGS.values() if naming.shows_in(names)), likely)
 
 
 def require_known(weights: MatchedWeights, target: Naming) -> None:

@@ -1,6 +1,5 @@
 """A checkpoint's weights, seen as the roles of a model."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,16 +11,12 @@ from reshard._edits.attached import OWN, Slot, entries_by_key, shape_of, shaped_
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import even_count
+from reshard._models.buffers import is_buffer
 from reshard._models.model import Model, model_of
+from reshard._models.moved_names import moved_maps
 from reshard._models.name_maps import Match, NameMap, detect_naming
 from reshard._models.name_rules import Order
 from reshard._models.roles import ENDS, Role
-
-DERIVED = re.compile(
-    r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)"
-    r"|.*\.(attn|mla_attn)\._(q|k|v|prob)_scale"
-)
-"""Buffers that each framework computes for itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +34,10 @@ class MatchedWeights:
         found = ((name, self.name_map.match(name, shape)) for name, shape in self.shapes.items())
         return {name: match for name, match in found if match is not None}
 
-    @property
+    @cached_property
     def unknown(self) -> list[str]:
-        return [n for n in self.shapes if n not in self.matches and not DERIVED.fullmatch(n)]
+        unmatched = (name for name in self.shapes if name not in self.matches)
+        return [name for name in unmatched if not is_buffer(name, self.name_map)]
 
     @property
     def vocab_rows(self) -> int:
@@ -188,7 +184,7 @@ def _match(
     shapes = {name: _shape(slots) for name, slots in entries.items()}
     # Optimizer state has a say in the naming only if there are no weights.
     voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
-    name_map = name_map or detect_naming(model, voting, likely)
+    name_map = name_map or detect_naming(model, voting, likely, moved_maps(model, voting, likely))
     return MatchedWeights(checkpoint, name_map, entries, shapes) if name_map else None
 
 

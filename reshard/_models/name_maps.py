@@ -162,15 +162,18 @@ class _Score(NamedTuple):
     as_written: int
 
 
-def detect_naming(model: Model, shapes: Mapping[str, Shape | None], likely: str) -> NameMap | None:
+def detect_naming(
+    model: Model, shapes: Mapping[str, Shape | None], likely: str, others: Iterable[NameMap] = ()
+) -> NameMap | None:
     """Find the naming that explains the most names, and then the most shapes.
 
     Paddle may have transformers' names, so only shapes tell them apart, or else `likely`.
+    `others` are maps to consider beside those of the namings as they are.
     """
     kinds = Counter((_NUMBER.sub("0", name), shape) for name, shape in shapes.items())
     roots = {name.partition("layers.")[0] for name, _ in kinds if "layers.0." in name}
     older = [root for root in sorted(roots) if root != _ROOT and root.count(".") == 1][:1]
-    scores = {m: _score(m, kinds, likely) for m in _name_maps(model, roots, older)}
+    scores = {m: _score(m, kinds, likely) for m in (*_name_maps(model, roots, older), *others)}
     name_map, score = max(scores.items(), key=lambda pair: pair[1])
     is_guess = name_map.root in older and not score.is_likely and score.fitting < score.named
     return name_map if 2 * score.named > len(shapes) and not is_guess else None

@@ -1,6 +1,7 @@
 """What each framework's naming does, apart from its names: see data/namings.toml."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from reshard._models.data_files import read_shipped
@@ -42,6 +43,8 @@ class Naming(NamedTuple):
     takes_any_root: bool = False
     refuses_unknown: bool = False
     """Whether the framework fails on a tensor that its model does not have."""
+    has_name_tables: bool = False
+    """Whether its names move between releases, as data/name_tables records."""
     drops_multi_token: str = ""
     """The reason to leave out multi-token layers, if the framework has none."""
     keeps_trained_rows: bool = False
@@ -58,6 +61,9 @@ class Naming(NamedTuple):
 
     def __str__(self) -> str:
         return self.title or self.name
+
+    def shows_in(self, names: Iterable[str]) -> bool:
+        return self.sign is not None and any(map(re.compile(self.sign).search, names))
 
 
 _FILE: Mapping[str, Naming] = read_shipped("namings.toml", Mapping[str, Naming])

@@ -28,6 +28,10 @@ class Module(NamedTuple):
     needed: Expression = ALWAYS
 
     @property
+    def is_optional(self) -> bool:
+        return self.needed.text == str(False)
+
+    @property
     def is_vocabulary(self) -> bool:
         return self.shape[0].text == "vocab"
 

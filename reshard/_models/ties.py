@@ -26,13 +26,13 @@ def share_weights(
     if model.flag("tie_word_embeddings") and ends and tied_names:
         originals = dict.fromkeys(ENDS, ends[0])
         is_left_out = len(ends) == 1 and source.modules.get(None, {}).keys() >= set(ENDS)
-        kept = tied_names if _has_head(source) else ["embedding"]
+        kept = tied_names if has_head(source) else ["embedding"]
         if not is_left_out or len(kept) == 1:
             dropped = _tie(parts, kept, f"tie_word_embeddings is true in the {model}", are_equal)
     return dropped | _share_with_multi_token(parts, originals, source, target, are_equal)
 
 
-def _has_head(source: MatchedWeights) -> bool:
+def has_head(source: MatchedWeights) -> bool:
     """Whether the model has a head over the vocabulary, stored or not."""
     modules, name_map = source.modules.get(None, {}), source.name_map
     is_other = name_map.model.predicts_tokens is False or name_map.root == "" or "score" in modules

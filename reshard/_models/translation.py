@@ -13,7 +13,8 @@ from reshard._core.graph import Node
 from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, attach, entry_of
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import with_rank_orders
-from reshard._models.matching import DERIVED, MatchedWeights
+from reshard._models.buffers import is_buffer
+from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
 from reshard._models.namings import USUAL_NAMING, Naming
@@ -88,7 +89,7 @@ class _Translation:
         for name, slots in self._source.entries.items():
             if (match := self._source.matches.get(name)) is not None:
                 self._take(name, match, slots)
-            elif self._is_foreign and DERIVED.fullmatch(name):
+            elif self._is_foreign and is_buffer(name, self._source.name_map):
                 self._dropped[name] = "a buffer that each framework computes for itself"
         tied, are_equal = self._wanted.tied_names, self._values.are_equal
         self._dropped |= share_weights(self._parts, self._source, self._target, tied, are_equal)

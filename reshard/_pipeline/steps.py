@@ -11,6 +11,7 @@ from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
+from reshard._pipeline.name_tables import fit_to_server, leave_server
 from reshard._pipeline.naming import rename
 from reshard._pipeline.optimizer import export_optimizer, import_optimizer
 from reshard._pipeline.rules import apply_rules
@@ -26,7 +27,9 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = import_optimizer(checkpoint, job)
         checkpoint = compute_weights(checkpoint, job)
         checkpoint = apply_rules(checkpoint, job)
+        checkpoint = leave_server(checkpoint, job)
         checkpoint = rename(checkpoint, job)
+        checkpoint = fit_to_server(checkpoint, job)
         checkpoint = export_optimizer(checkpoint, job)
         checkpoint = cast_weights(checkpoint, goal.casting)
         if goal.target is not None and goal.target.like is not None:

@@ -1,0 +1,22 @@
+"""vLLM's and SGLang's sharded_state: each tensor-parallel rank's own state dict, with no index."""
+
+from reshard._formats.contract import Format, Framework
+from reshard._formats.vllm.files import FILES, FIRST_RANKS_FILES
+from reshard._formats.vllm.read import detect, read
+from reshard._formats.vllm.write import place, write
+
+FORMAT = Format(
+    "vllm",
+    Framework("vllm"),
+    detect,
+    read,
+    write,
+    index_files=[FIRST_RANKS_FILES],
+    data_files=[FILES],
+    consumers=["vllm", "sglang"],
+    naming="vllm",
+    default_state="model",
+    axes=["tp"],
+    place=place,
+    needs_own_names=True,
+)

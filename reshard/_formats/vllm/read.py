@@ -1,0 +1,137 @@
+"""Joining the ranks' files by the model's own plan, since they record no cuts."""
+
+import re
+from collections.abc import Mapping
+from itertools import product
+
+from reshard._containers.safetensors import read_safetensors
+from reshard._core.box import Shape, replaced
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import Damaged, Node
+from reshard._edits.quantization import PACKED_SUFFIXES
+from reshard._formats.common.rank_files import Local, shards_of
+from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.contract import Source
+from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
+from reshard._layout.grids import Grid, Placement
+from reshard._layout.mesh import Mesh
+from reshard._models.buffers import is_buffer
+from reshard._models.model import model_of, why_unknown
+from reshard._models.moved_names import with_moved_names
+from reshard._models.name_maps import Match, NameMap
+from reshard._models.namings import NAMINGS
+from reshard._models.parallel import tensor_split
+from reshard._models.roles import SCALES
+from reshard._storage.reader import absence
+
+_MADE_AFTER_LOADING = re.compile(r".*\.mla_attn\.W_\w+")
+
+
+def detect(source: Source) -> bool:
+    return source.file is None and source.names(FILES)
+
+
+def read(source: Source) -> Checkpoint:
+    source_files = SourceFiles(source)
+    found = {position_of(name): name for name in source.matching(FILES)}
+    is_staged = _is_staged(source)
+    last_parts = dict(sorted(((stage, rank), part) for stage, rank, part in found))
+    stages, ranks = (1 + max(numbers) for numbers in zip(*last_parts, strict=True))
+    pieces: dict[str, list[Local]] = {}
+    for stage, rank in product(range(stages), range(ranks)):
+        for part in range(1 + last_parts.get((stage, rank), 0)):
+            file = found.get((stage, rank, part)) or file_name(rank, part, stage, is_staged)
+            contents = source_files.parsed(file, read_safetensors)
+            for name, view in contents.tensors.items() if contents else ():
+                pieces.setdefault(name, []).append(Local(stage * ranks + rank, file, view))
+    made = [name for name in pieces if _MADE_AFTER_LOADING.fullmatch(name)]
+    pieces = {name: held for name, held in pieces.items() if name not in made}
+    name_map, entries = _name_map(source, pieces, ranks), []
+    for name, held in pieces.items():
+        holders = {divmod(piece.rank, ranks) for piece in held}
+        for stage, rank in sorted(set(product({s for s, _ in holders}, range(ranks))) - holders)[
+            :1
+        ]:
+            lost = file_name(rank, last_parts.get((stage, rank), -1) + 1, stage, is_staged)
+            subject = f"rank {stage * ranks + rank}"
+            source_files.damage(subject, absence(source.path(lost), None), name)
+        entries.append(_join(name, held, ranks, name_map, source_files))
+    mesh = Mesh(tp=ranks, pp=stages)
+    layout = f"tp={ranks} pp={stages}" if is_staged else f"tp={ranks}"
+    checkpoint = source_files.checkpoint(
+        entries, Nesting(), ranks=stages * ranks, layout=layout, native=mesh
+    )
+    return checkpoint.without(dict.fromkeys(made, "a copy that the server makes after loading"))
+
+
+def _is_staged(source: Source) -> bool:
+    staged = source.matching(STAGED_FILES)
+    if staged and staged != source.matching(FILES):
+        raise CheckpointError(
+            f"{source.folder} has rank files of two saves, one with pipeline stages and one "
+            "without. Move one of them to another folder."
+        )
+    return bool(staged)
+
+
+def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> NameMap | None:
+    if (model := model_of(source.config)) is None:
+        if ranks == 1:
+            return None
+        raise CheckpointError(
+            f"The rank files in {source.folder} do not record how they were cut, and "
+            f"{why_unknown(source.config)}. Pass --config, or describe them with --from-layout."
+        )
+    usual = NameMap(model, NAMINGS["vllm"])
+
+    def fits(name: str, match: Match) -> bool:
+        shape = _whole_shape(pieces[name][0].data, match, ranks, usual)
+        return usual.fits(match.rule, match.parameter, shape)
+
+    return with_moved_names(usual, pieces, fits)
+
+
+def _join(
+    name: str, pieces: list[Local], ranks: int, name_map: NameMap | None, source_files: SourceFiles
+) -> Entry:
+    first = pieces[0].data
+    shape, placement = first.shape, Placement()
+    match = name_map and name_map.match(name)
+    is_known = not name.endswith(PACKED_SUFFIXES) if match else is_buffer(name, name_map)
+    if ranks > 1 and not is_known:
+        reason = f"It is not known how {ranks} ranks share {name}. Leave it out with --exclude."
+        return Entry(name, Kind.WEIGHT, Damaged(first.dtype, shape, reason))
+    if name_map and match and not name.endswith(PACKED_SUFFIXES):
+        shape = _whole_shape(first, match, ranks, name_map)
+        try:
+            split = tensor_split(match, shape, name_map.model)
+        except ConversionError:
+            split = None
+        placement = Placement((split,) if split else ())
+    grid = Grid((("tp", ranks),))
+    if name_map and match and not name_map.fits(match.rule, match.parameter, shape):
+        reason = (
+            f"The {ranks} ranks in {source_files.source.folder} do not make up the "
+            f"{name_map.model}. The files of the last ranks may be missing, or the config may be "
+            "another model's."
+        )
+        source_files.damage("ranks", reason, name)
+        return Entry(name, Kind.WEIGHT, Damaged(first.dtype, shape, reason))
+    shards = shards_of(
+        [p._replace(boxes=grid.boxes(placement, shape, {"tp": p.rank % ranks})) for p in pieces]
+    )
+    return Entry(name, Kind.WEIGHT, source_files.tensor(name, first.dtype, shape, shards), shards)
+
+
+def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Shape:
+    model, cut = name_map.model, name_map.model.modules[match.module].tp
+    axis = (cut or 0) + match.rule.first_axis
+    if cut is None or axis >= len(local.shape):
+        return local.shape
+    length = local.shape[axis] * ranks
+    if "k" in match.rule.modules:  # Key and value heads may be repeated.
+        heads, kv_heads = model.size("heads"), model.size("kv_heads")
+        length = length * (heads + 2 * kv_heads) // (heads + 2 * max(kv_heads, ranks))
+    is_one_scale = match.parameter in SCALES and local.shape[axis] == 1 and not model.scale_block
+    return local.shape if is_one_scale else replaced(local.shape, axis, length)

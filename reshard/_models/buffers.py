@@ -1,0 +1,27 @@
+"""Tensors that a framework makes for itself, and that are no part of the model."""
+
+import re
+
+from reshard._models.name_maps import NameMap
+from reshard._models.name_tables import all_changes
+
+_COMPUTED = re.compile(
+    r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)"
+    r"|.*\.(attn|mla_attn)\._(q|k|v|prob)_scale"
+)
+
+
+def is_buffer(name: str, name_map: NameMap | None) -> bool:
+    return bool(_COMPUTED.fullmatch(name) or (name_map and is_extra(name, name_map)))
+
+
+def is_extra(name: str, name_map: NameMap) -> bool:
+    """Whether a name ends as one of the tensors that some release of a server adds."""
+    if not name_map.naming.has_name_tables:
+        return False
+    extras = (extra for change in all_changes(name_map.model) for extra in change.extras)
+    return last_word(name) in map(last_word, extras) and name_map.match(name) is None
+
+
+def last_word(name: str) -> str:
+    return name.rpartition(".")[2]

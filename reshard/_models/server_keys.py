@@ -1,0 +1,174 @@
+"""The keys that a name table gives a model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from reshard._core.errors import ConversionError, some_of
+from reshard._core.facts import Log
+from reshard._models.matching import MatchedWeights
+from reshard._models.name_maps import Match, NameMap
+from reshard._models.name_tables import (
+    LAYER,
+    Change,
+    Extra,
+    NameTable,
+    all_changes,
+    model_features,
+    name_tables,
+    quantization_of,
+    table_type,
+)
+from reshard._models.roles import ENDS, Role
+from reshard._models.ties import has_head
+
+
+class Keys(NamedTuple):
+    """What a server's state dict has."""
+
+    names: dict[str, str]
+    """Its name for each of a checkpoint's weights."""
+    extras: dict[str, Extra]
+    float32: set[str]
+    """Those of its names that are float32 in any model."""
+    copies: dict[str, str]
+    """Further names, each with the one of `names` whose tensor it repeats."""
+
+
+class ServedWeights:
+    """A checkpoint's weights in a naming that has name tables, whichever of them it follows."""
+
+    def __init__(self, weights: MatchedWeights, is_staged: bool = False) -> None:
+        self.weights, self.model = weights, weights.name_map.model
+        self.is_staged = is_staged
+        """Whether the ends lie on different pipeline stages, and so share no storage."""
+        self._usual_map = NameMap(self.model, weights.name_map.naming)
+
+    @property
+    def repeated_end(self) -> tuple[str, str] | None:
+        """The name of a tied weight that a server would not save, and the name that it would."""
+        if self.is_staged or not self.model.flag("tie_word_embeddings") or len(self._ends) < 2:
+            return None
+        return self._ends["embedding"], self._ends["head"]
+
+    @cached_property
+    def _ends(self) -> dict[str, str]:
+        weights = ((n, m) for n, m in self.weights.matches.items() if m.parameter == "weight")
+        return {match.module: name for name, match in weights if match.module in ENDS}
+
+    @cached_property
+    def usual(self) -> dict[str, Match]:
+        """For each weight, the rule that gives it its usual name."""
+        weights, found = self.weights, {}
+        is_tied = self.model.flag("tie_word_embeddings") and has_head(weights)
+        stands_for_head = is_tied and "head" not in self._ends
+        for name, match in weights.matches.items():
+            role = match.roles()[0]
+            if stands_for_head and role == Role("embedding"):
+                role = Role("head")
+            usual = self._usual_map.rule_for(role, weights.modules.get(role.layer, ()))
+            is_renamed = usual and (match.layer is None or usual.rule.modules == match.rule.modules)
+            found[name] = usual if usual and is_renamed else match
+        return found
+
+    def features(self, layer: int | None) -> set[str]:
+        return model_features(self.model).union(self.weights.modules.get(layer, ()))
+
+    def keys(self, table: NameTable) -> Keys:
+        keys, changes = Keys({}, {}, set(), {}), self._changes_by_layer(table)
+        for name, match in self.usual.items():
+            stem, own = stem_of(match), changes.get(match.layer, ())
+            new = next((change.renames[stem] for change in own if stem in change.renames), stem)
+            rule = match.rule._replace(pattern=match.rule.pattern.removesuffix(stem) + new)
+            keys.names[name] = self._usual_map.name(match._replace(rule=rule))
+            if match.parameter == "weight" and any(stem in change.float32 for change in own):
+                keys.float32.add(keys.names[name])
+        if any(change.unties for change in changes[None]):
+            self._untie(keys)
+        elif repeated := self.repeated_end:
+            del keys.names[repeated[0]]
+        for layer, own in changes.items():
+            under = "" if layer is None else LAYER.format(layer=layer)
+            keys.extras.update({under + n: e for change in own for n, e in change.extras.items()})
+        return keys
+
+    def _untie(self, keys: Keys) -> None:
+        if len(self._ends) == 1 and has_head(self.weights):
+            [(module, name)] = self._ends.items()
+            usual = {end: self.usual_name_of(end) for end in ENDS}
+            keys.names[name] = usual.pop(module)
+            keys.copies.update(dict.fromkeys(usual.values(), keys.names[name]))
+
+    def usual_name_of(self, end: str) -> str:
+        match = self._usual_map.rule_for(Role(end), ())
+        assert match is not None
+        return self._usual_map.name(match)
+
+    def obstacle(self, table: NameTable) -> str | None:
+        """Say why the releases of a table cannot load these weights under any names."""
+        model, quantization = self.model, quantization_of(self.model)
+        if table_type(model) not in table.model_types:
+            return f"reshard does not know its {model.family.title}. Pass --like its own files."
+        if quantization and quantization not in table.quantizations:
+            return (
+                f"reshard does not know its keys for the {quantization} quantization in "
+                f"{model.config.path}. Pass --dequantize, or --like files that it saved."
+            )
+        changes = self._changes_by_layer(table)
+        homeless = self.weights.unknown + [
+            name
+            for name, match in self.usual.items()
+            if any(short_name(match) in change.lacks for change in changes.get(match.layer, ()))
+            or match.layer not in changes
+        ]
+        if homeless:
+            return f"Its {model.family.title} has no place for {some_of(homeless)}."
+        return self._gap
+
+    def tables_followed(self) -> list[str]:
+        """Name the tables that give the model exactly the keys which it has."""
+        own, followed = self.weights.shapes, []
+        for name, table in name_tables().items():
+            if self.obstacle(table) is None:
+                names, extras, _, copies = self.keys(table)
+                is_named_so = not copies and all(old == new for old, new in names.items())
+                rest = {key: shape for key, shape in own.items() if key not in names}
+                if is_named_so and rest == {key: extra.shape for key, extra in extras.items()}:
+                    followed.append(name)
+        return followed
+
+    def widened(self) -> list[str]:
+        """Name the weights that some release holds in float32. Usual names show no release."""
+        usual_names = {self._usual_map.name(match) for match in self.usual.values()}
+        if usual_names == self.weights.shapes.keys():
+            return []
+        stems = {stem for change in all_changes(self.model) for stem in change.float32}
+        return [n for n, m in self.usual.items() if m.parameter == "weight" and stem_of(m) in stems]
+
+    @cached_property
+    def _gap(self) -> str | None:
+        """Say what the model lacks, also if the user has left it out."""
+        checkpoint = replace(self.weights.checkpoint, log=Log())
+        try:
+            replace(self.weights, checkpoint=checkpoint).require_whole_model()
+        except ConversionError:
+            return f"It needs every weight of the {self.model}, and the result lacks some."
+        return None
+
+    def _changes_by_layer(self, table: NameTable) -> dict[int | None, list[Change]]:
+        changes = table.changes_for(self.model)
+
+        def suiting(layer: int | None) -> Iterator[Change]:
+            features = self.features(layer)
+            return (c for c in changes if c.outside == (layer is None) and c.suits(features))
+
+        return {layer: list(suiting(layer)) for layer in (None, *range(self.model.layers))}
+
+
+def stem_of(match: Match) -> str:
+    return match.rule.pattern.removeprefix(LAYER)
+
+
+def short_name(match: Match) -> str:
+    return match.rule.name(match.parameter).removeprefix(LAYER)

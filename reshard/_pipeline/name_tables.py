@@ -1,0 +1,217 @@
+"""The steps around renaming for a server, whose loader wants exactly its own release's keys."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from reshard._core import ops
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32, DType
+from reshard._core.errors import ConversionError, some_of
+from reshard._core.graph import Node
+from reshard._edits.renaming import rename_weights
+from reshard._formats.common.scalars import scalar_of
+from reshard._formats.contract import Target
+from reshard._layout.mesh import Mesh
+from reshard._models.buffers import is_extra, last_word
+from reshard._models.matching import try_matching
+from reshard._models.model import model_of
+from reshard._models.name_tables import Extra, all_changes, layer_of, name_tables
+from reshard._models.namings import NAMINGS
+from reshard._models.server_keys import ServedWeights
+from reshard._pipeline.goal import Job
+
+_TRAIT = "name_table"
+
+
+def leave_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Undo a server's widening to float32 before its weights go to another framework."""
+    naming = job.goal.names.naming
+    if naming is None or naming.has_name_tables or job.goal.reference:
+        return checkpoint
+    if (served := _served(checkpoint)) is None:
+        return checkpoint
+    stated = served.model.settings.get("dtype") or served.model.settings.get("torch_dtype")
+    dtypes = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype.name == stated]
+    return _narrowed(checkpoint, {n: d for n in served.widened() for d in dtypes}, job)
+
+
+def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Give the weights the keys of the release that --for names, or those of the reference."""
+    target, reference = job.goal.target, job.goal.reference
+    if reference is not None:
+        checkpoint = _fit_to_reference(checkpoint, reference, job)
+    elif target is not None and NAMINGS[target.format.naming].has_name_tables:
+        checkpoint = _fit_to_release(checkpoint, target, job)
+    if target is None:
+        return checkpoint
+    return _warn_of_lost_values(_state_settings(checkpoint, target), job)
+
+
+def _served(checkpoint: Checkpoint) -> ServedWeights | None:
+    """See the weights as a server's, if they have such a naming."""
+    likely, names = checkpoint.model.likely_naming, checkpoint.entries
+    servers = (naming for naming in NAMINGS.values() if naming.has_name_tables)
+    if not any(naming.name == likely or naming.shows_in(names) for naming in servers):
+        return None
+    weights = try_matching(checkpoint)
+    return ServedWeights(weights) if weights and weights.name_map.naming.has_name_tables else None
+
+
+def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpoint:
+    if (served := _served(checkpoint)) is None:
+        return checkpoint  # Placing the weights refuses this.
+    consumers, was_staged = target.consumers, (checkpoint.native(Mesh) or Mesh()).pp > 1
+    chosen = consumers.choose(_TRAIT, "")
+    served.is_staged = was_staged and target.keeps_cuts(checkpoint)
+    if not chosen:
+        if was_staged and served.repeated_end:
+            checkpoint = _without_repeat(checkpoint, *served.repeated_end, job)
+        return _spared(checkpoint, _extras_in(served))
+    table, release = name_tables()[chosen], consumers.releases[0]
+    if obstacle := served.obstacle(table):
+        raise ConversionError(f"{release} would not load the result. {obstacle}")
+    names, extras, float32, copies = served.keys(table)
+    if served.repeated_end and served.repeated_end[0] not in names:
+        checkpoint = _without_repeat(checkpoint, *served.repeated_end, job)
+    checkpoint = _with_extras(rename_weights(checkpoint, names), served, extras)
+    buffers = sorted(checkpoint.weight_shapes().keys() - {*names.values(), *extras})
+    checkpoint = checkpoint.without(dict.fromkeys(buffers, f"a buffer that {release} lacks"))
+    repeats = [checkpoint.entries[old]._replace(name=new) for new, old in copies.items()]
+    made_of = {new: [old] for new, old in copies.items()}
+    checkpoint = checkpoint.derived([*checkpoint.entries.values(), *repeats], made_of)
+    return _in_float32(_spared(checkpoint, extras), float32)
+
+
+def _without_repeat(checkpoint: Checkpoint, repeat: str, kept: str, job: Job) -> Checkpoint:
+    if not job.are_equal(checkpoint.entries[repeat].tensor, checkpoint.entries[kept].tensor):
+        raise ConversionError(
+            f"{repeat} differs from {kept}, but tie_word_embeddings is true in the config. Correct "
+            "the config, or --exclude one of the two."
+        )
+    return checkpoint.without({repeat: f"tied to {kept}"})
+
+
+def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -> Checkpoint:
+    """Take on the extras of a server's own files, and the float32 that they have or lack."""
+    dtypes = {weight.name: weight.tensor.dtype for weight in reference.of_kind(Kind.WEIGHT)}
+    if source := _served(job.source):
+        wide, origins = set(source.widened()), checkpoint.log.origins
+        own = (name for name in dtypes if wide.intersection(origins.get(name, (name,))))
+        checkpoint = _narrowed(checkpoint, {name: dtypes[name] for name in own}, job)
+    served = _served(checkpoint)
+    wanted = served and _served(reference.with_model(config=checkpoint.config))
+    if not served or not wanted:
+        return checkpoint
+    followed = wanted.tables_followed()
+    known = wanted.keys(name_tables()[followed[-1]]).extras if followed else {}
+    extras = {n: _extra_like(n, wanted, known.get(n), job) for n in _extras_in(wanted)}
+    checkpoint = _with_extras(checkpoint, served, {n: e for n, e in extras.items() if e})
+    unset = (n for n in _extras_in(served) if n not in dtypes and n in checkpoint.entries)
+    unset = (name for name in unset if not _is_calibrated(checkpoint.entries[name], job))
+    checkpoint = checkpoint.without(dict.fromkeys(unset, f"a buffer that {reference.folder} lacks"))
+    float32 = [name for name in wanted.widened() if dtypes[name] == FLOAT32]
+    return _in_float32(_spared(checkpoint, extras), float32)
+
+
+def _extras_in(served: ServedWeights) -> list[str]:
+    return [name for name in served.weights.shapes if is_extra(name, served.weights.name_map)]
+
+
+def _extra_like(name: str, served: ServedWeights, known: Extra | None, job: Job) -> Extra | None:
+    """Give an extra of the reference the value that it starts with, unless that is in doubt."""
+    entry, features = served.weights.checkpoint.entries[name], served.features(layer_of(name))
+    values = {
+        extra.value
+        for change in all_changes(served.model)
+        if change.suits(features)
+        for own, extra in change.extras.items()
+        if (last_word(own), extra.shape) == (last_word(name), entry.tensor.shape)
+    }
+    if job.goal.target is None and len(values) > 1:  # Only a template's values are never read.
+        values = {v for v in values if repr(v) == scalar_of(job.reader, entry)} or values
+    if known and len(values) > 1:
+        values = {known.value}
+    if len(values) != 1 or entry.tensor.dtype not in CASTABLE:
+        return None
+    return Extra(values.pop(), entry.tensor.dtype.name, entry.tensor.shape)
+
+
+def _with_extras(
+    checkpoint: Checkpoint, served: ServedWeights, extras: Mapping[str, Extra]
+) -> Checkpoint:
+    """Add the extras. One that the weights have under a moved name keeps its value."""
+    own = {(layer_of(n), last_word(n)): n for n in _extras_in(served) if n not in extras}
+    absent = [name for name in extras if name not in checkpoint.entries]
+    moves = {old: new for new in absent if (old := own.pop((layer_of(new), last_word(new)), None))}
+    checkpoint = rename_weights(checkpoint, moves)
+    new = (Entry(n, Kind.WEIGHT, extras[n].tensor()) for n in absent if n not in checkpoint.entries)
+    return checkpoint.with_entries([*checkpoint.entries.values(), *new])
+
+
+def _in_float32(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    tensors = {n: checkpoint.entries[n].tensor for n in names if n in checkpoint.entries}
+    wide = {n: ops.cast(t, FLOAT32) for n, t in tensors.items() if t.dtype in (BFLOAT16, FLOAT16)}
+    return _spared(_with_tensors(checkpoint, wide), names)
+
+
+def _spared(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """Keep --dtype from casting these."""
+    return checkpoint.with_model(keep_fp32={*checkpoint.model.keep_fp32, *names})
+
+
+def _narrowed(checkpoint: Checkpoint, dtypes: Mapping[str, DType], job: Job) -> Checkpoint:
+    """Cast float32 weights to these dtypes, where that loses nothing."""
+    casts = {}
+    for name in dtypes.keys() & checkpoint.entries.keys():
+        tensor = checkpoint.entries[name].tensor
+        if tensor.dtype == FLOAT32 and dtypes[name] in (BFLOAT16, FLOAT16):
+            narrow = ops.cast(tensor, dtypes[name])
+            if not job.source.source.problems and job.are_equal(tensor, ops.cast(narrow, FLOAT32)):
+                casts[name] = narrow
+    return _with_tensors(checkpoint, casts)
+
+
+def _with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Node]) -> Checkpoint:
+    changed = {n: checkpoint.entries[n]._replace(content=t) for n, t in tensors.items()}
+    return replace(checkpoint, entries={**checkpoint.entries, **changed})
+
+
+def _state_settings(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Put into the config what transformers takes for granted, and a server must be told."""
+    if not NAMINGS[target.format.naming].has_name_tables and not target.consumers.choose(
+        _TRAIT, ""
+    ):
+        return checkpoint
+    if (model := model_of(checkpoint.config)) is None:
+        return checkpoint
+    config = model.config
+    unsaid = {key: own for key, own in model.family.file.stated.items() if key not in config.values}
+    if not unsaid:
+        return checkpoint
+    result = checkpoint.with_model(
+        config=replace(config, values={**config.values, **unsaid}, edited=True)
+    )
+    return result.note(f"Added {', '.join(unsaid)} to the config, since servers assume otherwise")
+
+
+def _warn_of_lost_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Warn of the scales that a server had calibrated, and that the result has no place for."""
+    source, like = _served(job.source), job.goal.reference
+    if source is None:
+        return checkpoint
+    names = (name for name in checkpoint.entries if like is None or name in like.entries)
+    kept = {old for name in names for old in checkpoint.log.origins.get(name, (name,))}
+    entries = (job.source.entries[name] for name in _extras_in(source) if name not in kept)
+    chosen = filter(job.goal.selection.passes_globs, entries)
+    if not (lost := [entry.name for entry in chosen if _is_calibrated(entry, job)]):
+        return checkpoint
+    dropped = dict.fromkeys(lost, "a calibrated scale, which the result has no place for")
+    return checkpoint.without(dropped).warn(
+        f"{job.source.folder} has scales for an FP8 KV cache that are not 1, and the result has no "
+        f"place for them: {some_of(lost)}. With such a cache, the model must be calibrated again."
+    )
+
+
+def _is_calibrated(scale: Entry, job: Job) -> bool:
+    """Whether a scale has a value of its own. Servers mark an unset one with 1, 0 or -1."""
+    return scalar_of(job.reader, scale) not in ("1.0", "0.0", "-1.0")

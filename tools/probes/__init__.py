@@ -1,0 +1,1 @@
+"""Programs that run in a server's own environment, and list the keys of its models."""

@@ -1,0 +1,120 @@
+"""What a server's keys show, layer by layer, beside the usual names of the same model."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reshard._models.matching import try_matching
+from reshard._models.name_maps import Match
+from reshard._models.name_tables import LAYER, Extra, layer_of, quantization_of, table_type
+from reshard._models.server_keys import ServedWeights, short_name, stem_of
+from reshard._pipeline.request import Request
+from reshard._pipeline.steps import apply_edits
+from reshard._storage.reader import Reader
+
+Subject = tuple[str, str]
+"""A field of `Change`, and the stem or name in it."""
+
+
+class Sample(NamedTuple):
+    """One layer of one model, or what lies outside its layers."""
+
+    variant: str
+    model_type: str
+    quantization: str | None
+    outside: bool
+    features: frozenset[str]
+    facts: dict[Subject, Any]
+    """A false value says that the server does as usual."""
+
+
+class Unexplained(Exception):
+    """A table cannot say how the server holds a model."""
+
+
+def observe(folders: Mapping[str, Path], models: Mapping[str, Any]) -> list[Sample]:
+    """Give the samples of each family, and then each quantization, that is wholly explained."""
+    samples, failed = [], set()
+    for variant, folder in folders.items():
+        usual = _usual_weights(folder)
+        try:
+            if variant not in models:
+                raise Unexplained("the release did not build it")
+            samples += _samples(variant, usual, models[variant])
+        except Unexplained as reason:
+            print(f"{variant}: {reason}.", file=sys.stderr)
+            failed.add((table_type(usual.model), quantization_of(usual.model)))
+    unknown = {kind for kind, quantization in failed if quantization is None}
+    unknown |= {quantization for kind, quantization in failed if kind not in unknown} - {None}
+    return [sample for sample in samples if unknown.isdisjoint(sample[1:3])]
+
+
+@functools.cache
+def _usual_weights(folder: Path) -> ServedWeights:
+    request = Request({"names": "vllm"})
+    with Reader() as reader:
+        job = request.decide(request.open(folder, reader), reader, "model")
+        weights = try_matching(apply_edits(job))
+    assert weights is not None
+    return ServedWeights(weights)
+
+
+def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> list[Sample]:
+    model, layers = usual.model, (None, *range(usual.model.layers))
+    kept = {alias: name for name, own in keys.items() for alias in (name, *own["aliases"])}
+    facts: dict[int | None, dict[Subject, Any]] = {layer: {} for layer in layers}
+    unclaimed = dict(keys)
+    for name, match in usual.usual.items():
+        own = kept.get(name) or _moved(name, usual, kept)
+        facts[match.layer]["lacks", short_name(match)] = own is None
+        if own is not None:
+            facts[match.layer] |= _facts_of(name, match, own, unclaimed.pop(own), usual)
+    if model.flag("tie_word_embeddings"):
+        other_end = usual.usual_name_of("embedding")
+        facts[None]["unties", ""] = unclaimed.pop(other_end, None) is not None
+    for name, own in unclaimed.items():
+        if own["value"] is None or layer_of(name) not in facts:
+            raise Unexplained(f"it has {name}, which is no weight and no single number")
+        extra = Extra(own["value"], own["dtype"], tuple(own["shape"]))
+        facts[layer_of(name)]["extras", _short(name)] = extra
+    kind, quantization = table_type(model), quantization_of(model)
+    return [
+        Sample(variant, kind, quantization, at is None, frozenset(usual.features(at)), facts[at])
+        for at in layers
+    ]
+
+
+def _moved(name: str, usual: ServedWeights, kept: Mapping[str, str]) -> str | None:
+    """Find the one key that no usual name reaches, and that is this name with more in it."""
+    reached = {kept[own] for own in usual.usual if own in kept}
+
+    def extends(key: str) -> bool:
+        letters = iter(key)
+        is_alike = key.rpartition(".")[2] == name.rpartition(".")[2]
+        return is_alike and layer_of(key) == layer_of(name) and all(c in letters for c in name)
+
+    found = {key for alias, key in kept.items() if key not in reached and extends(alias)}
+    if len(found) > 1:
+        raise Unexplained(f"{name} may be any of {sorted(found)}")
+    return next(iter(found), None)
+
+
+def _facts_of(
+    name: str, match: Match, own: str, held: Mapping[str, Any], usual: ServedWeights
+) -> dict[Subject, Any]:
+    tensor, stem = usual.weights.checkpoint.entries[name].tensor, stem_of(match)
+    if tuple(held["shape"]) != tensor.shape:
+        raise Unexplained(f"{own} is {held['shape']}, and not {list(tensor.shape)}")
+    new = _short(own).removesuffix(short_name(match).removeprefix(stem))
+    facts: dict[Subject, Any] = {("renames", stem): new != stem and new}
+    if match.parameter == "weight" and tensor.dtype.name == "bfloat16":
+        facts["float32", stem] = held["dtype"] == "float32"
+    elif held["dtype"] != tensor.dtype.name and match.parameter == "weight":
+        raise Unexplained(f"{own} is {held['dtype']}, and not {tensor.dtype}")
+    return facts
+
+
+def _short(name: str) -> str:
+    return name.removeprefix(LAYER.format(layer=layer_of(name)))
