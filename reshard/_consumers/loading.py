@@ -35,6 +35,10 @@ def how_to_load(traits: Traits, asked: Consumers, usual: Sequence[str]) -> Loadi
 
 def _advise_release(release: Release, asked: Consumers, traits: Traits, loading: Loading) -> None:
     consumer = release.consumer
+    if release.version > Version(consumer.newest) and traits.get("template"):
+        loading.lines.append(f"reshard does not know {release}, so the result follows --like")
+        _add_advice(consumer, release.version, traits, loading)
+        return
     if release.profile.obstacles(traits):
         refusal = f"{release} would not load the result."
         if len(asked.releases) > 1:

@@ -87,6 +87,7 @@ def _how_to_load(written: Written, target: Target, destination: str) -> Loading:
     result = written.checkpoint.with_traits(
         output="file" if target.file else output,
         state="all" if written.checkpoint.of_kind(Kind.OPTIMIZER) else "model",
+        template=[target.like.folder] if target.like else [],
         destination=shlex.quote(destination),
         destination_string=json.dumps(destination, ensure_ascii=False),
     )
