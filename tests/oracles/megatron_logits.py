@@ -71,7 +71,7 @@ def cpu_patches():
     DotProductAttention.__init__ = init
 
 
-def build(c):
+def build(c, **parallel_sizes):
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -98,6 +98,7 @@ def build(c):
         "qk_layernorm": family in ("qwen3", "qwen3_moe", "deepseek_v3"),
         "attention_dropout": 0.0,
         "hidden_dropout": 0.0,
+        **parallel_sizes,
     }
     if experts := c.get("n_routed_experts") or c.get("num_experts") or c.get("num_local_experts"):
         options.update(

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.emit import new
-from reshard._containers.pickles.inert import Record
+from reshard._containers.pickles.inert import Global, Record
 from reshard._core.errors import CheckpointError
 from reshard._layout.mesh import Mesh
 
 OWN_KEY = "reshard"
-"""Holds the layout in the place of `args`, which Megatron refuses unless they have many fields."""
+"""Holds what the next job needs to know of a checkpoint whose `args` are not Megatron's own."""
 _OWN_VERSIONS = _PLAIN, _WITH_NUMBERING = 1, 2
 _MOST = 1 << 40
+_NAMESPACE = Global("argparse", "Namespace")
 
 
 class Numbering(NamedTuple):
@@ -54,14 +55,20 @@ class Args(NamedTuple):
 
     @staticmethod
     def within(common: Mapping[Any, Any]) -> Args:
-        saved, own = common.get("args"), common.get(OWN_KEY)
+        """Return the args of the job that trained it, or else reshard's own record."""
+        own = common.get(OWN_KEY)
+        is_known = isinstance(own, dict) and own.get("version") in _OWN_VERSIONS
+        if is_known and isinstance(own, dict) and isinstance(own.get("args"), dict):
+            return Args(own["args"])
+        return Args.saved_in(common)
+
+    @staticmethod
+    def saved_in(common: Mapping[Any, Any]) -> Args:
+        """Return what Megatron's loader finds, which reshard may have written."""
+        saved = common.get("args")
         if isinstance(saved, Record):
             return Args(saved.fields, saved)
-        if isinstance(saved, dict):
-            return Args(saved, saved)
-        if isinstance(own, dict) and own.get("version") in _OWN_VERSIONS:
-            return Args(own["args"] if isinstance(own.get("args"), dict) else {})
-        return Args()
+        return Args(saved, saved) if isinstance(saved, dict) else Args()
 
     def size(self, name: str) -> int | None:
         value = self.fields.get(name)
@@ -120,10 +127,12 @@ class Args(NamedTuple):
         is_full = bool(unit) and stated % unit == 0 and padded == stated + unit
         return stated + 1 if is_full and self.text("tokenizer_type") == "NullTokenizer" else stated
 
-    def to_state(self, changes: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the args as common state: Megatron's with `changes`, or else `own`."""
-        if self.saved is None:
-            return {OWN_KEY: {"version": _PLAIN, "args": dict(own)}}
-        fields = {**self.fields, **changes}
-        is_object = isinstance(self.saved, Record)
-        return {"args": new(self.saved.origin, fields) if is_object else fields}
+    def with_fields(self, fields: Mapping[str, Any]) -> Any:
+        """Return an object like the saved one, or else a Namespace, that has these fields."""
+        if isinstance(self.saved, dict):
+            return dict(fields)
+        return new(self.saved.origin if self.saved is not None else _NAMESPACE, dict(fields))
+
+
+def own_entry(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {OWN_KEY: {"version": _PLAIN, "args": dict(fields)}}

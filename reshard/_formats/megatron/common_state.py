@@ -1,26 +1,26 @@
 """Writing the state that all of Megatron's ranks share, which holds its args."""
 
-import tomllib
-from pathlib import Path
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
+from reshard._core.errors import some_of
 from reshard._formats.common.trees import rebuild
+from reshard._formats.megatron.args import Args, own_entry
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT
+from reshard._formats.megatron.late_classes import late_fields, with_plain_signals
+from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
-from reshard._formats.megatron.plan import Plan, is_common
+from reshard._formats.megatron.plan import Plan, is_common, vocabulary_multiple
+from reshard._formats.megatron.tables import profile_table
 from reshard._models.model import model_of
 
-
-def profile_table(name: str, **values: Any) -> dict[str, Any]:
-    """Return a table of profile.toml, with `values` filled in."""
-    text = Path(__file__).with_name("profile.toml").read_text("utf-8")
-    table = tomllib.loads(text)[name]
-    return {key: None if value == {} else value for key, value in table.items()} | values
+_FIRST_VERSION = 3.0
 
 
-def common_state(plan: Plan, format_args: dict[str, Any]) -> dict[Any, Any]:
-    """Return the source's common state, with the plan's iteration and layout."""
+def common_state(
+    plan: Plan, format_args: dict[str, Any], numbers_layers: bool
+) -> tuple[dict[Any, Any], Plan]:
+    """Return the source's common state with the plan's iteration and layout, and the new plan."""
     entries = filter(is_common, plan.checkpoint.entries.values()) if plan.origin else ()
     leaves = [
         (e.place.path, e.content.root)
@@ -28,31 +28,48 @@ def common_state(plan: Plan, format_args: dict[str, Any]) -> dict[Any, Any]:
         if e.place and e.place.path and isinstance(e.content, Tree)
     ]
     common: dict[Any, Any] = rebuild(leaves, {("optimizer",): {}})
-    common |= {"checkpoint_version": 3.0, "iteration": plan.iteration or 0}
-    return common | plan.args.to_state(format_args | _changed_args(plan), _own_args(plan))
+    # A later version tells a job how the optimizer's flat buffers are keyed.
+    version = max(Args(common).number("checkpoint_version") or 0, _FIRST_VERSION)
+    common |= {"checkpoint_version": version, "iteration": plan.iteration or 0}
+    if plan.args.saved is not None:
+        fields, plan = _loadable({**plan.args.fields, **format_args, **_changed_args(plan)}, plan)
+        return common | {"args": plan.args.with_fields(fields)}, plan
+    common.pop("args", None)
+    if model := model_args(plan, numbers_layers):
+        common["args"] = Args().with_fields(model | format_args | _new_args(plan))
+    return common | own_entry(_own_args(plan)), plan
 
 
-def note_load_flags(plan: Plan) -> Checkpoint:
-    """Return the plan's checkpoint, with a note of the flags that Megatron-LM needs to load it."""
-    checkpoint = plan.checkpoint
-    args = {} if plan.keeps_layout else _stage_args(plan)
-    flags = [f"--{name.replace('_', '-')} {value!r}" for name, value in args.items() if value]
-    if plan.iteration is not None:
-        flags += [f"--no-load-{state}" for state in _missing_states(checkpoint)]
-    if not flags:
-        return checkpoint
-    return checkpoint.note(f"Load it in Megatron-LM with {' '.join(flags)}")
+def _loadable(fields: dict[str, Any], plan: Plan) -> tuple[dict[str, Any], Plan]:
+    """Leave out the args whose classes a release of --for lacks. No loader reads those."""
+    fields = with_plain_signals(fields)
+    late = late_fields(fields)
+    lost = [name for name, group in late.items() if plan.choose("args_classes", group) != group]
+    if lost:
+        note = f"Left {some_of(lost)} out of the args, since that release cannot unpickle them"
+        plan = plan._replace(checkpoint=plan.checkpoint.note(note))
+    return {name: value for name, value in fields.items() if name not in lost}, plan
+
+
+def _new_args(plan: Plan) -> dict[str, Any]:
+    """Return what args that reshard makes say of the files, as opposed to the model."""
+    own, missing = _own_args(plan), missing_states(plan.checkpoint)
+    args = _parallel_args(plan) | stage_args(plan) | _vocabulary_args(plan)
+    args |= {f"no_save_{state}": state in missing for state in ("optim", "rng")}
+    args["make_vocab_size_divisible_by"] = vocabulary_multiple(plan)
+    args["untie_embeddings_and_output_weights"] = own["untie_embeddings_and_output_weights"]
+    return args | {"rotary_interleaved": bool(own.get("rotary_interleaved"))}
 
 
 def _changed_args(plan: Plan) -> dict[str, Any]:
     """Return what to change in the args that Megatron saved."""
     changes = _vocabulary_args(plan)
     if not plan.keeps_layout:
-        stages = {"transformer_pipeline_model_parallel_size": plan.mesh.pp, **_stage_args(plan)}
+        stages = {"transformer_pipeline_model_parallel_size": plan.mesh.pp, **stage_args(plan)}
         changes = _parallel_args(plan) | changes | stages
     if multiple := plan.checkpoint.model.vocab_multiple:
         changes["make_vocab_size_divisible_by"] = multiple
-    return changes | {f"no_save_{state}": True for state in _missing_states(plan.checkpoint)}
+    return changes | {f"no_save_{state}": True for state in missing_states(plan.checkpoint)}
 
 
 def _own_args(plan: Plan) -> dict[str, Any]:
@@ -88,13 +105,13 @@ def _vocabulary_args(plan: Plan) -> dict[str, Any]:
     return {"padded_vocab_size": plan.shapes[EMBEDDING][0]} if EMBEDDING in plan.shapes else {}
 
 
-def _stage_args(plan: Plan) -> dict[str, Any]:
+def stage_args(plan: Plan) -> dict[str, Any]:
     """Return the args that give each model chunk its layers."""
     args, stages = profile_table("stage_args"), plan.stages
     is_even, is_virtual = len(set(stages)) == 1, plan.mesh.vpp > 1
     if is_even and is_virtual:
         args["num_layers_per_virtual_pipeline_stage"] = stages[0]
-    elif is_virtual:
+    elif is_virtual or len(set(stages[1:-1])) > 1:
         args["pipeline_model_parallel_layout"] = "E" + "|".join(f"t*{n}" for n in stages) + ",L"
     elif not is_even:
         args["decoder_first_pipeline_num_layers"] = stages[0]
@@ -102,7 +119,7 @@ def _stage_args(plan: Plan) -> dict[str, Any]:
     return args
 
 
-def _missing_states(checkpoint: Checkpoint) -> list[str]:
+def missing_states(checkpoint: Checkpoint) -> list[str]:
     """Return Megatron's words for the training state that the checkpoint lacks."""
     missing = [] if checkpoint.of_kind(Kind.OPTIMIZER) else ["optim"]
     if not any("rng_state" in name for name in checkpoint.entries):

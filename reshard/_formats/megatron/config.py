@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.tokens import NO_TOKENS, NULL_END, ROLES, Tokens
 from reshard._models.derived_configs import Undetermined, derive_config, known
 from reshard._models.namings import NAMINGS
 
@@ -34,7 +36,8 @@ def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
         "hidden_size": args.size("hidden_size"),
         "num_attention_heads": args.size("num_attention_heads"),
     }
-    if not args.flag("multi_latent_attention"):
+    # Args that another tool made may have only the sizes that every job compares.
+    if not args.flag("multi_latent_attention") and "group_query_attention" in args.fields:
         sizes |= {"num_key_value_heads": args.kv_heads, "head_dim": args.head_dim}
     for name, size in sizes.items():
         if size and type(config.get(name)) is int and config[name] != size:
@@ -42,15 +45,58 @@ def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def find_config(args: Args, given: ModelConfig | None) -> tuple[ModelConfig | None, str]:
+def find_config(
+    args: Args, given: ModelConfig | None, tokens: Tokens = NO_TOKENS
+) -> tuple[ModelConfig | None, str]:
     """Return the given config or a derived one, or else the reason that there is none."""
+    if given is not None:
+        return given, ""
     try:
-        return given or ModelConfig(_derive_config(args)), ""
+        vocab = args.vocab or _vocabulary_of(tokens, args)
+        return ModelConfig(_derive_config(args, vocab) | _special_ids(tokens, vocab)), ""
     except Undetermined as lack:
         return None, f"Megatron's args {lack}."
 
 
-def _derive_config(args: Args) -> dict[str, Any]:
+def remark_on_derived(
+    checkpoint: Checkpoint, config: ModelConfig, args: Args, tokens: Tokens
+) -> Checkpoint:
+    """Say that the config is derived, and what is doubtful in it."""
+    origin = f" and the tokenizer in {tokens.folder}" if tokens.folder else ""
+    family = config.values["model_type"]
+    checkpoint = checkpoint.note(f"Derived a {family} config from Megatron's args{origin}")
+    may_add_one = args.text("tokenizer_type") == "NullTokenizer" and NULL_END not in args.fields
+    if may_add_one and args.vocab == args.size("vocab_size"):
+        checkpoint = checkpoint.warn(
+            f"The config has the vocab_size in Megatron's args, {args.vocab:,}. Some releases' "
+            "NullTokenizer adds an end-of-document token: to keep its row, pass --config."
+        )
+    if config.values["eos_token_id"] is not None:
+        return checkpoint
+    unknown = [key for role in ROLES if config.values[key := f"{role}_token_id"] is None]
+    return checkpoint.warn(
+        f"The tokenizer's special ids are not known, so the derived config has no "
+        f"{', '.join(unknown)}, and generation would not stop. Put the tokenizer's files in "
+        f"{checkpoint.folder}/tokenizer, or pass --config."
+    )
+
+
+def _vocabulary_of(tokens: Tokens, args: Args) -> int | None:
+    """Return the tokenizer's size, if the job padded that to the rows that it has."""
+    size, multiple = tokens.size, args.size("make_vocab_size_divisible_by")
+    if not size or not multiple:
+        return None
+    rows = size + -size % (multiple * args.mesh.tp)
+    return size if rows == args.size("padded_vocab_size") else None
+
+
+def _special_ids(tokens: Tokens, vocab: int | None) -> dict[str, int | None]:
+    """Give None for an unknown id: for an absent one, transformers takes another model's."""
+    ids = {f"{role}_token_id": tokens.ids.get(role) for role in ROLES}
+    return {key: n if type(n) is int and 0 <= n < (vocab or 0) else None for key, n in ids.items()}
+
+
+def _derive_config(args: Args, vocab: int | None) -> dict[str, Any]:
     if args.saved is None:
         raise Undetermined("are not in this checkpoint")
     if setting := foreign_setting(args):
@@ -59,7 +105,8 @@ def _derive_config(args: Args) -> dict[str, Any]:
     before = window[0] if isinstance(window, tuple | list) and window else None
     settings = {
         **args.fields,
-        **{name: getattr(args, name) for name in ("kv_heads", "head_dim", "is_tied", "vocab")},
+        **{name: getattr(args, name) for name in ("kv_heads", "head_dim", "is_tied")},
+        "vocab": vocab,
         "expert_width": args.size("moe_ffn_hidden_size") or args.size("ffn_hidden_size"),
         "tokens_before": before if type(before) is int else None,
     }

@@ -13,14 +13,24 @@ from reshard._core.optimizer import MASTER
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
-from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
+from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.cuts import GATE_AND_UP
 from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
+from reshard._formats.megatron.flattening import flatten
+from reshard._formats.megatron.key_styles import (
+    choose_key_style,
+    has_expert_optimizer,
+    has_named_state,
+    with_content_metadata,
+)
 from reshard._formats.megatron.keys import Key
+from reshard._formats.megatron.optimizer_settings import add_optimizer_settings
+from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
-from reshard._formats.megatron.stacks import Stack, choose_key_style, extra_state_keys, make_stacks
-from reshard._formats.megatron.training import add_optimizer_settings
+from reshard._formats.megatron.stacks import Stack, extra_state_keys, make_stacks
+from reshard._formats.megatron.tables import profile_table
+from reshard._formats.megatron.traits import with_dist_traits
 from reshard._layout.blocks import Block, Layout
 
 _NO_STATE = Tree([None])
@@ -28,21 +38,42 @@ _NO_STATE = Tree([None])
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     plan = make_plan(checkpoint, target, splits_latent=False, is_dist=True)
-    writer = _DistWriter(plan)
+    style = choose_key_style(plan)
+    plan = _without_rekeyed_states(plan, style)
+    writer = _DistWriter(plan, style)
     entries = list(writer.entries())
     layout = Layout(writer.ranks, lambda entry: writer.blocks[entry.name])
     attributes = {"planner_data": None, "mcore_data": writer.true_shapes}
     files = [*folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes)]
-    common = add_optimizer_settings(common_state(plan, profile_table("dist_args")), plan)
+    common, plan = _common(plan, style)
     files.append(torch_file(f"{plan.folder}/{COMMON}", common))
     backends = json.dumps(profile_table("backends")).encode()
     files.append(OutputFile(f"{plan.folder}/{BACKENDS}", backends, commits=True))
-    return Written([*files, plan.tracker], note_load_flags(plan), plan.folder)
+    return Written([*files, plan.tracker], with_dist_traits(plan, common, style), plan.folder)
+
+
+def _common(plan: Plan, style: KeyStyle) -> tuple[dict[Any, Any], Plan]:
+    args = profile_table("dist_args")
+    if style.is_flattened and has_named_state(plan):
+        args |= profile_table("flattened_args")
+    common, plan = common_state(plan, args, numbers_layers="decoder" not in style.stacked_blocks)
+    common, checkpoint = add_optimizer_settings(common, style, plan)
+    return with_content_metadata(common, style, plan), plan._replace(checkpoint=checkpoint)
+
+
+def _without_rekeyed_states(plan: Plan, style: KeyStyle) -> Plan:
+    """Leave out the extra states of modules whose keys change, since no job would find them."""
+    saved = plan.origin and plan.origin.dist
+    if not saved or saved.stacks_experts == style.stacks_experts:
+        return plan
+    states = (name for name in plan.checkpoint.entries if "._extra_state/" in name)
+    lost = dict.fromkeys(states, "its module has another key in the result")
+    return plan._replace(checkpoint=plan.checkpoint.without(lost))
 
 
 class _DistWriter:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._style = plan, choose_key_style(plan)
+    def __init__(self, plan: Plan, style: KeyStyle) -> None:
+        self._plan, self._style = plan, style
         self.ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
         self.blocks: dict[str, Sequence[Block]] = {}
         self.true_shapes: dict[str, Any] = {}
@@ -69,13 +100,9 @@ class _DistWriter:
         tensor, first, depth = stack.tensor(), stack.first_key, len(stack.counts)
         if slot and self._style.is_flattened:
             self.true_shapes[key] = {TRUE_SHAPE: tensor.shape}
-            own = tensor.shape[depth:]
-            slab = (1,) * len(tensor.shape) + (Box.whole(own).volume,)
-            blocks = [
-                Block(Box(at + (0,) * (len(own) + 1), slab), self._holders(member, 0, 1))
-                for at, (member, _) in stack.members.items()
-            ]
-            yield self._entry(key, ops.reshape(tensor, stack.counts + slab[depth:]), blocks)
+            flat, cells = flatten(stack, self._plan)
+            blocks = [Block(c.box, self._holders(c.key, c.rank, c.ranks)) for c in cells]
+            yield self._entry(key, flat, blocks)
         elif not self._style.stacks_experts and self._plan.cut_of(first)[0] == GATE_AND_UP:
             halves = ops.unweave(tensor, [tensor.shape[depth] // 2] * 2, depth, 1)
             for suffix, half in zip(("_w", "_v"), halves, strict=True):
@@ -96,7 +123,7 @@ class _DistWriter:
 
     def _state_prefix(self, slot: str, stack: Stack) -> str:
         own = self._style.master if slot in (MASTER, REMAINDER) else slot
-        if self._style.is_chained and self._plan.mesh.ep > 1:
+        if self._style.is_chained and has_expert_optimizer(self._plan):
             # Older releases number the optimizers of dense weights and of experts in the keys.
             return f"chained_{1 if stack.first_key.experts else 0}.optimizer.state.{own}."
         return f"optimizer.state.{own}."

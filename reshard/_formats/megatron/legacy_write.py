@@ -11,11 +11,15 @@ from reshard._core.errors import ConversionError, some_of
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
-from reshard._formats.megatron.common_state import common_state, note_load_flags, profile_table
+from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
+from reshard._formats.megatron.local_norms import layer_spec_of
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
+from reshard._formats.megatron.stacks import modules_with_state
+from reshard._formats.megatron.tables import profile_table
+from reshard._formats.megatron.traits import with_legacy_traits
 from reshard._layout.blocks import join_boxes
 from reshard._models.model import settings_of
 
@@ -40,12 +44,26 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         chunks[plan.chunk_of(key)].append((key, weight))
     if plan.mesh.pp > 1:
         chunks[-1] += _copies_for_last_stage(plan)
-    common = common_state(plan, profile_table("legacy_args"))
+    common, plan = common_state(plan, profile_table("legacy_args"), _has_dense_layers(weights))
     if _has_gaps(weights, plan):
         common = Numbering(plan.stages, plan.experts // plan.mesh.ep).add_to(common)
     ranks = dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
-    files = [file for rank in ranks for file in _rank_files(rank, chunks, common, plan)]
-    return Written([*files, plan.tracker], note_load_flags(plan), plan.folder)
+    states = _extra_states(plan)
+    files = [
+        file for rank in ranks for file in _rank_files(rank, chunks, common, plan, states == "all")
+    ]
+    return Written([*files, plan.tracker], with_legacy_traits(plan, common, states), plan.folder)
+
+
+def _has_dense_layers(weights: _Weights) -> bool:
+    return any(key.rest == "mlp.linear_fc2.weight" and not key.experts for key, _ in weights)
+
+
+def _extra_states(plan: Plan) -> str | None:
+    """Choose which extra states to write. The local layer spec's modules supply their own."""
+    if layer_spec_of(plan.shapes, is_dist=False) != "transformer_engine":
+        return None
+    return plan.choose("extra_state", "filled")
 
 
 def _splits_latent(checkpoint: Checkpoint, target: Target) -> bool:
@@ -84,7 +102,7 @@ def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
 
 
 def _rank_files(
-    rank: Rank, chunks: list[_Weights], common: dict[Any, Any], plan: Plan
+    rank: Rank, chunks: list[_Weights], common: dict[Any, Any], plan: Plan, has_all_states: bool
 ) -> Iterator[OutputFile]:
     mesh, own = plan.mesh, rank.folder(plan.mesh)
     folder = f"{plan.folder}/{own}"
@@ -92,6 +110,9 @@ def _rank_files(
     for local in range(mesh.vpp):
         chunk = local * mesh.pp + rank.stage
         state = Ordered(_local_tensors(rank, chunks[chunk], first_layers[chunk], plan))
+        if has_all_states:
+            modules = [module for name in state for module in modules_with_state(name)]
+            state.update({f"{module}._extra_state": None for module in modules})
         root["model" if mesh.vpp == 1 else f"model{local}"] = state
     for _, _, content, _, place, *_ in plan.checkpoint.entries.values():
         if place is None or place.folder != own:

@@ -1,5 +1,7 @@
 """The local layer spec's norms, which torch_dist saves under other keys than the model's own."""
 
+from collections.abc import Collection
+
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.renaming import rename_weights
 from reshard._formats.megatron.keys import parse
@@ -32,6 +34,23 @@ def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     )
     own_names = {key: module for module, key in _DIST_KEYS.items()}
     return _rename_norms(checkpoint, names, own_names) if is_local else checkpoint
+
+
+def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
+    """Name the --transformer-impl whose norms have these keys, or None if both do."""
+    layers: dict[int | None, set[str]] = {}
+    for key in map(parse, names):
+        if key.block.endswith("decoder"):
+            layers.setdefault(key.layer, set()).add(key.rest)
+    held = set[str]().union(*layers.values())
+    if is_dist and "self_attention.linear_kv_down_proj.weight" not in held:
+        sparse = [own for own in layers.values() if "mlp.router.weight" in own]
+        if not sparse:
+            return None
+        return "transformer_engine" if "pre_mlp_layernorm.weight" in sparse[0] else "local"
+    if any(rest.endswith(".layer_norm_weight") for rest in held):
+        return "transformer_engine"
+    return "local" if "input_layernorm.weight" in held else None
 
 
 def _rename_norms(checkpoint: Checkpoint, names: set[str], parts: dict[str, str]) -> Checkpoint:

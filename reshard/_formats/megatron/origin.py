@@ -19,7 +19,9 @@ from reshard._formats.megatron.config import (
     contradiction,
     find_config,
     foreign_setting,
+    remark_on_derived,
 )
+from reshard._formats.megatron.tokens import find_tokens
 from reshard._layout.mesh import Mesh
 from reshard._models.model import settings_of
 from reshard._storage import files
@@ -99,7 +101,8 @@ def make_checkpoint(
         is_release=files.basename(source.folder) == RELEASE,
         weight_shapes={e.name: e.tensor.shape for e in entries if e.kind is Kind.WEIGHT},
     )
-    config, why_no_config = find_config(args, source.config)
+    tokens = find_tokens(args, source)
+    config, why_no_config = find_config(args, source.config, tokens)
     version = origin.common.get("checkpoint_version")
     settings, doubt = (args, None) if args.saved is not None else _with_yaml_flags(args, source)
     checkpoint = source_files.checkpoint(
@@ -121,14 +124,7 @@ def make_checkpoint(
     )
     if source.config is not None or config is None:
         return checkpoint
-    family = config.values["model_type"]
-    checkpoint = checkpoint.note(f"Derived a {family} config from Megatron's args")
-    if args.text("tokenizer_type") == "NullTokenizer" and args.vocab == args.size("vocab_size"):
-        return checkpoint.warn(
-            f"The config has the vocab_size in Megatron's args, {args.vocab:,}. Some releases' "
-            "NullTokenizer adds an end-of-document token: to keep its row, pass --config."
-        )
-    return checkpoint
+    return remark_on_derived(checkpoint, config, args, tokens)
 
 
 def _naming_refusal(args: Args, source: Source) -> str | None:

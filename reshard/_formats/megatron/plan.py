@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, filterfalse
 from typing import NamedTuple
 
+from reshard._consumers.releases import NO_CONSUMERS, Consumers
 from reshard._core import ops
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
@@ -22,6 +23,8 @@ from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS
 from reshard._optimizer.slots import swap_entries
 
+_NAMING = "megatron"
+_RERUN = "rerun_state_machine"
 _OTHER_HEADS = ("score.", "value_head.", "v_head.")
 
 
@@ -45,6 +48,11 @@ class Plan(NamedTuple):
     """Whether every rank has what it had in the source."""
     iteration: int | None
     """The step, or None for a release, from which Megatron starts afresh."""
+    consumers: Consumers
+    """The releases that may change the form of the files. None may where --like gives it."""
+
+    def choose(self, trait: str, default: str) -> str:
+        return self.consumers.choose(trait, default)
 
     @property
     def folder(self) -> str:
@@ -96,8 +104,10 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         1 + max((key.expert for key in keys if key.expert is not None), default=-1),
         keeps_layout,
         _iteration(checkpoint, origin),
+        NO_CONSUMERS if target.like else target.consumers,
     )
     _require_possible(plan, keys)
+    _require_same_gate_order(plan)
     is_same = keeps_layout and target.has_format_of(checkpoint)
     return plan._replace(checkpoint=_drop_unloadable(checkpoint, origin, is_same))
 
@@ -181,6 +191,16 @@ def _vocabulary_size(checkpoint: Checkpoint, args: Args) -> int | None:
     return stated if type(stated) is int else args.vocab
 
 
+def vocabulary_multiple(plan: Plan) -> int | None:
+    """Return a --make-vocab-size-divisible-by with which a job pads to the stored rows."""
+    checkpoint, tp = plan.checkpoint, plan.mesh.tp
+    if not (rows := _vocabulary_rows(checkpoint)):
+        return None
+    vocab = _vocabulary_size(checkpoint, plan.args) or rows
+    usual = checkpoint.model.vocab_multiple or NAMINGS[_NAMING].vocab_multiple
+    return usual if vocab + -vocab % (usual * tp) == rows else rows // tp
+
+
 def _pad_vocabulary(checkpoint: Checkpoint, target: Target, args: Args, tp: int) -> Checkpoint:
     """Pad for `tp` ranks. Stored padding stays as far as it reaches, since training changed it."""
     multiple = checkpoint.model.vocab_multiple or NAMINGS[target.format.naming].vocab_multiple
@@ -213,6 +233,18 @@ def _require_possible(plan: Plan, keys: Sequence[Key]) -> None:
         require_shareable("--tp", mesh.tp, _divided_counts(plan, keys))
 
 
+def _require_same_gate_order(plan: Plan) -> None:
+    """Refuse a new TP for state in which each rank has mixed its own gate and up rows."""
+    origin, checkpoint = plan.origin, plan.checkpoint
+    mixing = [name for name in NAMINGS[_NAMING].foreign_sizes if plan.args.size(name)]
+    is_recut = origin and (origin.mesh.tp, origin.expert_tp) != (plan.mesh.tp, plan.expert_tp)
+    if mixing and is_recut and checkpoint.of_kind(Kind.OPTIMIZER):
+        raise ConversionError(
+            f"{checkpoint.folder} was trained with {mixing[0]}, so its optimizer state serves "
+            f"only the tensor parallel size that saved it. {WEIGHTS_ALONE}"
+        )
+
+
 def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
     model, args = model_of(plan.checkpoint.config), plan.args
     if heads := model.size("heads") if model else args.size("num_attention_heads"):
@@ -241,4 +273,6 @@ def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: boo
     if is_same:
         return checkpoint
     reason = "it serves only the ranks that saved it"
-    return checkpoint.without({entry.name: reason for entry in others if not is_common(entry)})
+    # A job that finds the common part of its rerun state asks for each rank's part too.
+    lost = [entry.name for entry in others if not is_common(entry) or entry.name == _RERUN]
+    return checkpoint.without(dict.fromkeys(lost, reason))

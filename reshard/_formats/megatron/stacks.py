@@ -13,7 +13,6 @@ from reshard._core.graph import Mosaic, Node
 from reshard._formats.megatron.cuts import LINEAR_MODULES
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import KeyStyle
-from reshard._formats.megatron.plan import Plan
 
 
 class Stack(NamedTuple):
@@ -53,22 +52,6 @@ class Stack(NamedTuple):
         return Mosaic(dtype, counts + shape, boxes, parts)
 
 
-def choose_key_style(plan: Plan) -> KeyStyle:
-    """Take the template's keys, or else stack the layers unless a list says which have experts."""
-    if plan.template and plan.template.dist:
-        return plan.template.dist
-    layers: dict[int | None, set[str]] = {}
-    for key in map(parse, plan.shapes):
-        if key.block == "decoder":
-            layers.setdefault(key.layer, set()).add(key.rest)
-    kinds = set(map(frozenset, layers.values()))
-    pattern = plan.args.fields.get("moe_layer_freq")
-    config = plan.checkpoint.config.values if plan.checkpoint.config else {}
-    is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
-    is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))
-    return KeyStyle(stacked_blocks=frozenset(["decoder"] if is_stacked else []))
-
-
 def make_stacks(entries: Iterable[Entry], style: KeyStyle) -> list[Stack]:
     """Group the weights, or one slot of their state, by the key that they are stored under."""
     stacks: dict[str, dict[Shape, tuple[Key, Entry]]] = {}
@@ -87,13 +70,18 @@ def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
     """Yield a key for each linear layer, and for the others that Transformer Engine asks for."""
     modules: dict[str, Shape] = {}
     for stack in stacks:
-        key, module = stack.first_key, stack.key.rpartition(".")[0]
-        is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
-        if (is_linear and "layer_norm_" not in key.parameter) or key.module.endswith("norm"):
-            modules[module] = stack.counts
-        if key.module == "linear_proj":
-            modules[module.removesuffix("linear_proj") + "core_attention"] = stack.counts
+        modules |= dict.fromkeys(modules_with_state(stack.key), stack.counts)
     for module, counts in modules.items():
         sizes = ".".join(map(str, counts or (1,)))
         for at in itertools.product(*map(range, counts or (1,))):
             yield f"{module}._extra_state/shard_{'.'.join(map(str, at))}_{sizes}"
+
+
+def modules_with_state(name: str) -> Iterator[str]:
+    """Yield those among a weight's module and its neighbours that can have an extra state."""
+    key, module = parse(name), name.rpartition(".")[0]
+    is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
+    if (is_linear and "layer_norm_" not in key.parameter) or key.module.endswith("norm"):
+        yield module
+    if key.module == "linear_proj":
+        yield module.removesuffix("linear_proj") + "core_attention"

@@ -1,0 +1,137 @@
+"""What decides which releases load a result, and with which flags: see megatron-core.toml."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.common_state import missing_states, stage_args
+from reshard._formats.megatron.dist_read import REMAINDER
+from reshard._formats.megatron.key_styles import (
+    FLATTENED,
+    UNDISTRIBUTED,
+    cuts_only_experts_otherwise,
+    has_expert_optimizer,
+    has_named_state,
+    layout_of,
+)
+from reshard._formats.megatron.keys import EMBEDDING
+from reshard._formats.megatron.late_classes import late_fields
+from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
+from reshard._formats.megatron.origin import KeyStyle
+from reshard._formats.megatron.plan import Plan, vocabulary_multiple
+from reshard._formats.megatron.training import SHARDING_TYPE, optimizers_in
+
+_RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
+_NEW_BUFFER_KEYS = 3.1
+"""From this checkpoint_version on, flat buffers are keyed without the gradients' dtype."""
+
+_Traits = dict[str, Any]
+
+
+def with_dist_traits(plan: Plan, common: Mapping[Any, Any], style: KeyStyle) -> Checkpoint:
+    traits = _shared_traits(plan, common) | {
+        "ckpt_format": "torch_dist",
+        "args": "present" if "args" in common else "absent",
+        "weight_keys": "stacked" if style.stacks_experts else "singleton",
+        "layer_spec": layer_spec_of(plan.shapes, is_dist=True),
+    }
+    if has_named_state(plan):
+        traits |= _named_state_traits(plan, style)
+    elif saved := optimizers_in(common) if plan.checkpoint.of_kind(Kind.OPTIMIZER) else []:
+        traits |= _buffer_traits(common, str(saved[0].get(SHARDING_TYPE)))
+        traits |= _layout_traits(plan)
+    if plan.keeps_layout:  # The job's own flags made it, and the files do not record the stages.
+        traits["stage_flags"] = None
+    return _recorded(plan, traits)
+
+
+def with_legacy_traits(
+    plan: Plan, common: Mapping[Any, Any], extra_state: str | None
+) -> Checkpoint:
+    traits = _shared_traits(plan, common) | _layout_traits(plan)
+    is_grouped = plan.template is not None and plan.template.expert_style == "grouped"
+    traits |= {
+        "ckpt_format": "torch",
+        "layer_spec": layer_spec_of(plan.shapes, is_dist=False),
+        "extra_state": extra_state,
+        "expert_layer": "grouped" if is_grouped else None,
+        "stage_form": "layout" if stage_args(plan)["pipeline_model_parallel_layout"] else None,
+    }
+    if slots := {entry.slot for entry in plan.checkpoint.of_kind(Kind.OPTIMIZER)}:
+        traits["optimizer_layout"] = UNDISTRIBUTED
+        if "distrib_optim.pt" in slots:
+            traits |= _buffer_traits(common, "distrib_optim")
+    return _recorded(plan, traits)
+
+
+def _recorded(plan: Plan, traits: _Traits) -> Checkpoint:
+    return plan.checkpoint.with_traits(**{k: v for k, v in traits.items() if v is not None})
+
+
+def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
+    flags = [
+        f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
+        for name, value in stage_args(plan).items()
+        if value
+    ]
+    traits: _Traits = {
+        "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
+        "stage_flags": " ".join(flags) or None,
+        "stages": plan.mesh.pp,
+    }
+    if plan.iteration is None:  # Megatron loads only the weights of a `release`.
+        return traits
+    missing = missing_states(plan.checkpoint)
+    traits["rng"] = "absent" if "rng" in missing else _rng_form(plan)
+    if "optim" in missing:
+        return traits | {"optimizer": "absent"}
+    schedule = schedule_in(common)
+    rates = Args(schedule)
+    traits |= {"lr": rates.number("max_lr"), "min_lr": rates.number("min_lr")}
+    if is_stand_in(schedule):
+        return traits | {"schedule": "stand_in", "weight_decay": rates.number("start_wd")}
+    return traits | {"schedule": "own" if schedule else None}
+
+
+def _rng_form(plan: Plan) -> str | None:
+    """Say which ranks have a state of their own, as a key shows. Rank files serve any release."""
+    for found in filter(None, map(_RNG_SHARD.fullmatch, plan.checkpoint.entries)):
+        ranks = "every_rank" if found[1].count(".") > 1 else "model_ranks"
+        return f"{ranks}_with_ep" if plan.mesh.ep > 1 else ranks
+    return None
+
+
+def _named_state_traits(plan: Plan, style: KeyStyle) -> _Traits:
+    layout, has_two = layout_of(style, plan), has_expert_optimizer(plan)
+    traits: _Traits = {"optimizer_layout": layout, "ep": plan.mesh.ep if plan.experts else None}
+    if has_two:
+        traits["optimizer_keys"] = "numbered" if style.is_chained else "shared"
+    if cuts_only_experts_otherwise(plan):
+        traits |= _layout_traits(plan) | {"expert_optimizer": "own" if has_two else "shared"}
+    if any(entry.slot == REMAINDER for entry in plan.checkpoint.of_kind(Kind.OPTIMIZER)):
+        traits["masters"] = "remainders"
+    if layout == FLATTENED and EMBEDDING in plan.shapes:
+        traits["vocab_multiple"] = vocabulary_multiple(plan)
+        traits["most_rows"] = plan.shapes[EMBEDDING][0]
+    return traits
+
+
+def _buffer_traits(common: Mapping[Any, Any], layout: str) -> _Traits:
+    is_new = common["checkpoint_version"] >= _NEW_BUFFER_KEYS
+    return {"optimizer_layout": layout, "buffer_keys": "param_dtype" if is_new else "dtype_pair"}
+
+
+def _layout_traits(plan: Plan) -> _Traits:
+    """Give the sizes for a result that serves only its own layout."""
+    has_experts = bool(plan.experts)
+    return {
+        "tp": plan.mesh.tp,
+        "pp": plan.mesh.pp,
+        "ep": plan.mesh.ep if has_experts else None,
+        "expert_tp": plan.expert_tp if has_experts and plan.expert_tp != plan.mesh.tp else None,
+        "vocab_multiple": vocabulary_multiple(plan),
+    }
