@@ -77,6 +77,7 @@ def convert(
     ep: int | None = None,
     fsdp: int | None = None,
     vocab_multiple: int | None = None,
+    zero: int | None = None,
     like: PathLike | None = None,
     layout: PathLike | None = None,
     state: str | None = None,
@@ -114,6 +115,7 @@ def convert(
         ep: Expert-parallel ranks.
         fsdp: Ranks that share axis 0 of every tensor.
         vocab_multiple: Pad Megatron's vocabulary to a multiple of this times `tp`.
+        zero: The ZeRO stage of the DeepSpeed job that will load the result.
         like: A checkpoint whose format, names, dtypes and shards the result takes.
         layout: A layout file that says how each tensor is to be cut.
         state: "model", "optimizer" or "all". Default: "model" for hf and vllm, else "all".

@@ -61,6 +61,7 @@ def merge(as_json: bool, **arguments: Any) -> None:
 @options.count("--ep", "Expert-parallel ranks.")
 @options.count("--fsdp", "Ranks that share axis 0 of every tensor.")
 @options.count("--vocab-multiple", "Pad Megatron's vocabulary to a multiple of N x tp.")
+@click.option("--zero", type=int, metavar="STAGE", help="The ZeRO stage that will load DST.")
 @options.path("--like", "CKPT", "Take the format, names, dtypes and shards of this checkpoint.")
 @options.path("--layout", "FILE", "A TOML file that says how each tensor is cut.")
 @_writing

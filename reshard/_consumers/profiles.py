@@ -2,7 +2,7 @@
 
 A trait is one way in which outputs differ, such as the layout of the optimizer's state. A profile
 lists the values of each trait that a range of releases can load. Writers choose and record traits,
-and never see a version.
+and never see a version. `_pipeline/writing.py` adds the traits that every result has.
 """
 
 from collections.abc import Collection, Mapping
@@ -18,11 +18,9 @@ from reshard._models.data_files import parse_file
 
 _DATA = Path(__file__).with_name("data")
 
-Conditions = Mapping[str, tuple[str, ...]]
-"""For each trait, the values of which a result must have one."""
 
-
-def holds(conditions: Conditions, traits: Traits) -> bool:
+def holds(conditions: Traits, traits: Traits) -> bool:
+    """Whether a result has one of the listed values of each trait."""
     return all(set(values) & set(traits.get(name, ())) for name, values in conditions.items())
 
 

@@ -79,6 +79,7 @@ class Target:
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
+    zero_stage: int | None = None
     consumers: Consumers = NO_CONSUMERS
     """The releases of --for, which choose among the forms that the format can take."""
     remarks: str = ""
@@ -211,6 +212,8 @@ class Format:
 
     axes: Sequence[str] = ()
     """The layout options that its writer takes."""
+    has_zero_stages: bool = False
+    """Whether its writer takes --zero."""
     place: Callable[[Checkpoint, Target], Layout] | None = None
     """Gives the boxes of each rank, where the format has a rule of its own for that."""
     needs_layout_file: bool = False

@@ -40,6 +40,7 @@ class Options:
     layout: str | None = None
     mesh: Mesh | None = None
     vocab_multiple: int | None = None
+    zero: int | None = None
     max_shard_size: int = 5_000_000_000
 
 
@@ -110,12 +111,19 @@ def _count(value: Any, flag: str) -> int:
     return int(value)
 
 
+def _zero_stage(value: Any, flag: str) -> int:
+    if isinstance(value, bool) or value not in (0, 1, 2, 3):
+        raise UsageError(f"{flag} must be a ZeRO stage from 0 to 3, not {value!r}.")
+    return int(value)
+
+
 _PARSERS: dict[str, Any] = {
     **dict.fromkeys(("config", "from_layout", "layout", "like"), lambda v, _: files.normalized(v)),
     **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
     **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
     **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),
     "for_": parse_consumers,
+    "zero": _zero_stage,
     "dtype": lambda value, flag: parse_cast_target(value),
     "state": lambda value, flag: choice(value, flag, STATES),
     "names": lambda value, flag: choice(value, flag, NAMING_CHOICES),

@@ -81,6 +81,7 @@ class Request:
             layout_file=read_layout_file(options.layout, reader) if options.layout else None,
             max_shard_size=options.max_shard_size,
             vocab_multiple=options.vocab_multiple,
+            zero_stage=options.zero,
             consumers=options.for_,
         )
 
@@ -146,9 +147,8 @@ def _agreed_format(wishes: Mapping[str, Format | None]) -> Format | None:
 
 
 def _require_loadable(kind: Format, consumer: Consumer, is_file: bool) -> None:
-    if consumer.name in kind.consumers or (
-        kind.is_merged and consumer.loads_merged and not is_file
-    ):
+    is_merged_folder = kind.is_merged and not is_file
+    if consumer.name in kind.consumers or (is_merged_folder and consumer.loads_merged):
         return
     loaded = [own.name for own in all_formats() if consumer.name in own.consumers]
     if kind.default_target in loaded:
@@ -173,6 +173,8 @@ def _require_writable(kind: Format, options: Options) -> None:
             f"The format {kind.name} {has}. Leave out --{refused[0]}, or choose another --to, such "
             "as dcp."
         )
+    if options.zero is not None and not kind.has_zero_stages:
+        raise UsageError(f"--zero is DeepSpeed's ZeRO stage, but this writes {kind.name}.")
     namings = filter(None, map(NAMINGS.get, (kind.naming, options.names)))
     if options.vocab_multiple and not any(own.pads_for_each_rank for own in namings):
         raise UsageError(

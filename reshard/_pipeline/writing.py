@@ -89,7 +89,7 @@ def _how_to_load(written: Written, target: Target, destination: str) -> Loading:
         state="all" if written.checkpoint.of_kind(Kind.OPTIMIZER) else "model",
         template=[target.like.folder] if target.like else [],
         destination=shlex.quote(destination),
-        destination_string=json.dumps(destination, ensure_ascii=False),
+        destination_string=json.dumps(destination, ensure_ascii=False),  # As Python spells it.
     )
     usual = () if target.merging else target.format.consumers
     return how_to_load(result.log.traits, target.consumers, usual)

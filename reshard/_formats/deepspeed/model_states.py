@@ -39,6 +39,8 @@ _MOST_RANKS = 100_000
 class Origin(NamedTuple):
     optimizer: OptimizerInfo
     scaler: Mapping[str, Any]
+    stage: int | None
+    """The ZeRO stage that loads these files, with 2 for 1 as well. None: stage 0, or any."""
 
 
 class Gathered(NamedTuple):
@@ -108,7 +110,7 @@ class ModelStates:
             writer=f"DeepSpeed {version:.30}" if type(version) is str else None,
             layout=None if is_universal else self._layout(),
             why_unnamed=gathered.unnamed,
-            native=Origin(OptimizerInfo(step, groups), scaler),
+            native=Origin(OptimizerInfo(step, groups), scaler, self._stage(is_universal)),
         ).with_model(buffers=set(map(strip_wrappers, self.buffers)))
 
     def _entries(self, gathered: Gathered) -> Iterator[Entry]:
@@ -120,6 +122,13 @@ class ModelStates:
         for (name, slot), (tensor, shards) in gathered.slots.items():
             own = strip_wrappers(name)
             yield Entry(f"{own}.{slot}", Kind.OPTIMIZER, tensor, shards, None, own, slot)
+
+    def _stage(self, is_universal: bool) -> int | None:
+        if self.is_partitioned:
+            return 3
+        if is_universal:
+            return None if rank_states(0) in self.source.listing else 2
+        return 2 if self.flat_groups else None
 
     def _layout(self) -> str | None:
         stage = as_dict(self.config.get("zero_optimization")).get("stage")

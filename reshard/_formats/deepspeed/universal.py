@@ -110,4 +110,5 @@ FORMAT = Format(
     consumers=["deepspeed"],
     holds_live_model=True,
     holds_optimizer=True,
+    has_zero_stages=True,
 )

@@ -1,4 +1,4 @@
-"""Writing a Universal Checkpoint, which DeepSpeed resumes at any stage and world size."""
+"""Writing a Universal Checkpoint, which DeepSpeed resumes at any world size."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +8,17 @@ from reshard._containers.pickles.inert import Ordered, Size, Tensor
 from reshard._containers.torch_save import torch_file
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
+from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
-from reshard._core.optimizer import STEP, Group, OptimizerInfo
+from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.sizes import MIB
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
+from reshard._formats.deepspeed.universal_forms import Form, choose_form
 from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
 from reshard._storage import files
@@ -31,11 +33,11 @@ _TRAINERS_FILES = (
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    origin = checkpoint.native(Origin)
+    origin, form = checkpoint.native(Origin), choose_form(checkpoint, target)
     if origin is None:
         others = checkpoint.of_kind(Kind.OTHER)
         checkpoint = checkpoint.without({e.name: "DeepSpeed has no place for it" for e in others})
-    weights = _Weights(checkpoint)
+    weights = _Weights(checkpoint, form, target)
     info = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(weights.trained)),))
     others = checkpoint.of_kind(Kind.OTHER)
     values = {e.name: e.content.root for e in others if isinstance(e.content, Tree)}
@@ -53,7 +55,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         "mp_world_size": 1,
         **weights.describe(info.groups),
     }
-    shared = _global_state(info.groups, {0: {STEP: step}} if weights.slots else {}, origin)
+    if not form.serves_whole:
+        states["dp_world_size"] = form.rank_files
+    shared = {**(origin.scaler if origin else {}), **_global_state(info.groups, weights, step)}
     index = torch_file(f"{folder}/{GLOBAL_STATE}", shared, commits=True)
     outputs = [
         *weights.parameter_files(folder, step),
@@ -62,20 +66,26 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         append_remarks(index, target.remarks),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
-    return Written(outputs, _add_advice(checkpoint, weights, states["lr_scheduler"]), folder)
+    checkpoint = checkpoint.with_traits(scheduler="saved" if states["lr_scheduler"] else "none")
+    return Written(outputs, _describe_loading(checkpoint, weights, info.groups), folder)
 
 
 class _Weights:
     """The weights, sorted by the files from which DeepSpeed loads them."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        weights = checkpoint.of_kind(Kind.WEIGHT)
+    def __init__(self, checkpoint: Checkpoint, form: Form, target: Target) -> None:
+        weights, self.form = checkpoint.of_kind(Kind.WEIGHT), form
         self.tensors = {weight.name: weight.tensor for weight in weights}
         self.slots, self.buffers = slots_of(checkpoint), buffer_names(checkpoint)
         if lacking := sorted(self.slots.keys() - self.tensors.keys()):
             raise ConversionError(
                 f"A Universal Checkpoint needs {lacking[0]} beside its state. Pass --state all."
             )
+        self.moments = "saved" if self.slots else "none"
+        if not self.slots and not form.serves_whole:
+            # Zero moments at step 0 are a new optimizer, for a loader that cannot do without.
+            is_needed = target.consumers.choose("moments", "none") == "zeros"
+            self.moments = "zeros" if is_needed else "none"
         is_own = checkpoint.native(Origin) is not None
         self.keys = {w.name: w.place.key if is_own and w.place else w.name for w in weights}
         firsts: dict[Node, str] = {}
@@ -98,9 +108,11 @@ class _Weights:
         is_small = self.tensors[name].nbytes <= _LARGEST_BUFFER
         return name in self.buffers or (is_small and not name.endswith(("weight", "bias")))
 
+    def members(self, group: Group) -> list[str]:
+        return [name for name in group.parameters or () if name in self.trained]
+
     def describe(self, groups: Sequence[Group]) -> dict[str, Any]:
-        keys, trained = self.keys, self.trained
-        members = ([name for name in group.parameters or () if name in trained] for group in groups)
+        keys, trained, members = self.keys, self.trained, map(self.members, groups)
         return {
             "buffer_names": [keys[name] for name in self.tensors if name in self.buffers],
             "shared_params": {keys[name]: keys[first] for name, first in self.tied.items()},
@@ -118,47 +130,71 @@ class _Weights:
                         f"A Universal Checkpoint has a file for each name, and {part!r:.300} "
                         "cannot be one. Rename it with --rules."
                     )
-            contents: dict[str, Any] = {MASTER_SLOT: {"param": Tensor(widen(tensor), name=name)}}
+            contents = {MASTER_SLOT: self._stored(widen(tensor), name)}
             for slot, entry in slots.items():
                 if entry.is_tensor:
-                    contents[slot] = {"param": Tensor(entry.tensor, name=entry.name)}
-            if slots:
+                    contents[slot] = self._stored(entry.tensor, entry.name)
+            if self.moments == "zeros":
+                zeros = self._stored(ops.zeros(FLOAT32, tensor.shape), name)
+                contents |= dict.fromkeys(MOMENTS, zeros)
+            if slots and self.form.serves_whole:
                 contents[STEP] = step
             for slot, root in contents.items():
                 yield torch_file(f"{folder}/zero/{key}/{slot}.pt", root)
 
+    def _stored(self, tensor: Node, name: str) -> Any:
+        if self.form.serves_whole:
+            return {"param": Tensor(tensor, name=name)}
+        return Tensor(ops.reshape(tensor, (tensor.box.volume,)), name=name)
+
     def model_files(self, folder: str, states: Mapping[str, Any]) -> Iterator[OutputFile]:
         untrained = [name for name in self.stateless if name not in self.trained]
         buffers = list(filter(self.may_be_buffer, self.stateless))
-        # Stage 3 opens a file of another name, and takes only the model's buffers from it.
-        for file, names in ((WHOLE_STATES, untrained + buffers), (rank_states(0), buffers)):
+        # Stage 3 opens files of other names. Any stage takes only the model's buffers from them.
+        own = [WHOLE_STATES] if self.form.serves_whole else []
+        own += map(rank_states, range(self.form.rank_files))
+        for file in own:
+            names = untrained + buffers if file == own[0] else buffers
             module = Ordered((self.keys[n], Tensor(self.tensors[n], name=n)) for n in names)
             yield torch_file(f"{folder}/{file}", {**states, "module": module})
 
 
-def _global_state(groups: Sequence[Group], state: Any, origin: Origin | None) -> dict[str, Any]:
+def _global_state(groups: Sequence[Group], weights: _Weights, step: Tensor) -> dict[str, Any]:
+    form = weights.form
     saved = [{**group.settings, "params": [number]} for number, group in enumerate(groups)]
-    return {
-        **(origin.scaler if origin else {}),
-        "ds_version": _FORMAT_OF_VERSION,
-        "param_groups": saved,
-        "optimizer_state_dict": {"state": state, "param_groups": saved},
-    }
+    if form.rank_files > 1:  # These loaders replace the job's groups, and FusedAdam reads this.
+        saved = [{"bias_correction": True, **group} for group in saved]
+    shared: dict[str, Any] = {"ds_version": _FORMAT_OF_VERSION, "param_groups": saved}
+    if form.rank_files:
+        state = {} if weights.moments == "none" else {0: {STEP: step}}
+        shared["optimizer_state_dict"] = {"state": state, "param_groups": saved}
+    is_for_one_stage = form.serves_whole != bool(form.rank_files)
+    if is_for_one_stage and weights.slots:  # The newest releases match the groups by these.
+        names = [[weights.keys[name] for name in weights.members(group)] for group in groups]
+        shared["param_group_param_names"] = names
+    return shared
 
 
-def _add_advice(checkpoint: Checkpoint, weights: _Weights, scheduler: Any) -> Checkpoint:
-    note = 'Load it in ZeRO 1, 2 or 3 with "checkpoint": {"load_universal": true}'
-    if not weights.slots:
-        note += ", and load_module_only=True"
-    elif scheduler is None:
-        note += ", and load_lr_scheduler_states=False"
+def _describe_loading(
+    checkpoint: Checkpoint, weights: _Weights, groups: Sequence[Group]
+) -> Checkpoint:
+    """Record the traits that deepspeed.toml asks for, and warn of what no release restores."""
+    traits: dict[str, object] = {"form": weights.form.name}
+    if not weights.form.serves_whole:
+        traits |= {"moments": weights.moments, "groups": len(groups)}
+    if len(groups) > 1:
+        traits["group_count"] = len(groups)
+    if any(group.settings != groups[0].settings for group in groups):
+        traits["group_settings"] = "different"
+    if buffers := [name for name in weights.stateless if name in weights.buffers]:
+        traits["buffers"] = some_of(buffers)
     untrained = (name for name in weights.stateless if name not in weights.trained)
     if frozen := [name for name in untrained if not weights.may_be_buffer(name)]:
         checkpoint = checkpoint.warn(
             f"DeepSpeed does not restore frozen weights from a Universal Checkpoint. Build the "
             f"model with its own {some_of(frozen)}."
         )
-    return checkpoint.note(note)
+    return checkpoint.with_traits(**traits)
 
 
 def _trainers_files(checkpoint: Checkpoint, target: Target) -> Iterator[OutputFile]:

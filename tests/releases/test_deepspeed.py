@@ -1,0 +1,77 @@
+"""Each release of DeepSpeed resumes from what is written for it, and its own files merge.
+
+With RESHARD_RECORD=1, this also renews tests/releases/recorded/deepspeed.
+"""
+
+import json
+import os
+
+import pytest
+import torch
+from packaging.version import Version
+
+import reshard
+from tests.support.releases import RECORDED, installed, judge
+from tests.support.tensors import stored
+
+RELEASES = ["0.14.5", "0.16.9", "0.18.0", "0.19.2", "0.19.3", "0.20.3", "0.20.4"]
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+    path = installed("--no-build-isolation", f"deepspeed=={request.param}")
+    # Before 0.16, it calls torch.load as torch did before 2.6.
+    old_torch = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "TORCHDYNAMO_DISABLE": "1"}
+    judge("deepspeed_resume.py", folder, path=[path], LOCAL_SIZE="1", **old_torch)
+    return Version(request.param), folder, json.loads((folder / "outcomes.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "case", ["own-1-for-1", "own-3-for-3", "elsewhere-for-2", "elsewhere-for-3"]
+)
+def test_the_next_step_is_that_of_an_unbroken_run(run, case):
+    _, folder, outcomes = run
+    assert outcomes[case] == "loaded"
+    unbroken = stored(folder / f"unbroken-{case[-1]}")
+    torch.testing.assert_close(stored(folder / f"resumed-{case}"), unbroken, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_weights_alone_load_or_are_refused(run, stage):
+    version, folder, outcomes = run
+    case = f"weights-for-{stage}"
+    if stage == 3 and version < Version("0.18"):
+        assert outcomes[case].startswith("refused")
+        return
+    assert outcomes[case] == "loaded"
+    saved = stored(folder / "saved-2")
+    torch.testing.assert_close(stored(folder / f"resumed-{case}"), saved, rtol=0, atol=0)
+
+
+def test_with_no_stage_it_serves_all_or_asks_for_one(run):
+    version, _, outcomes = run
+    expected = "refused" if version < Version("0.19.3") else "loaded"
+    assert outcomes["no-stage-3"].startswith(expected)
+
+
+def test_the_default_loads_just_where_the_summary_says(run):
+    version, _, outcomes = run
+    assert (outcomes["default-2"] == "loaded") == (version < Version("0.20.4"))
+    assert (outcomes["default-3"] == "loaded") == (Version("0.19.3") <= version < Version("0.20.4"))
+
+
+@pytest.mark.parametrize("case", ["own-1", "own-2", "own-3", "theirs-2", "theirs-3"])
+def test_its_own_files_merge_to_the_truth(run, case, tmp_path):
+    _, folder, _ = run
+    reshard.merge(folder / case, tmp_path / "merged.safetensors")
+    merged, truth = stored(tmp_path / "merged.safetensors"), stored(folder / f"saved-{case[-1]}")
+    torch.testing.assert_close({name: merged[name] for name in truth}, truth, rtol=0, atol=0)
+
+
+def test_the_record_is_what_it_writes(run):
+    version, folder, _ = run
+    record, text = RECORDED / f"deepspeed/{version}.json", (folder / "forms.json").read_text()
+    if os.environ.get("RESHARD_RECORD"):
+        record.write_text(text)
+    assert record.read_text() == text
