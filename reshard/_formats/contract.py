@@ -200,6 +200,8 @@ class Format:
     """Whether a trainer loads it straight into its model, and so needs the naming in memory."""
     adjust_names: Callable[[Checkpoint], Checkpoint] | None = None
     """Renames the weights that it stores under other names than its framework's other formats."""
+    fit_to_trainer: Callable[[Checkpoint, Checkpoint, Target], Checkpoint] | None = None
+    """Adds and places what the trainer of --for or --like resumes from. It gets the source too."""
 
     default_state: str = "all"
     """What `convert` writes to this format when --state is not given."""

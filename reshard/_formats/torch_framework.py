@@ -8,7 +8,7 @@ from reshard._core.optimizer import OptimizerInfo
 from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups, widen_state
 from reshard._formats.common.param_groups import Form
-from reshard._formats.common.trees import TRAINER_NESTING, nest_like_trainer
+from reshard._formats.common.trees import FLAT_NESTING, TRAINER_NESTING, nest_like_trainer
 from reshard._formats.contract import Export, Framework
 from reshard._formats.registry import format_of
 from reshard._models.matching import in_registered_order, try_matching
@@ -36,7 +36,7 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
         info = groups.with_defaults(info, checkpoint)
     info = groups.with_torch_settings(info, checkpoint, has_own_groups or like is not None)
     placed = nest_like_trainer(with_step_slots(checkpoint, info))
-    placed = replace(placed, nesting=TRAINER_NESTING)
+    placed = replace(placed, nesting=FLAT_NESTING if form is Form.FLATTENED else TRAINER_NESTING)
     return param_groups.with_groups(placed, info.groups, form).warn(*info.doubts)
 
 

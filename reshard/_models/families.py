@@ -35,6 +35,7 @@ class NameGroup(NamedTuple):
     as_row: bool = False
     widened: bool = False
     beside: str | None = None
+    for_state: bool = False
 
 
 class Recipe(NamedTuple):
@@ -162,6 +163,11 @@ def _load(path: Path, text: str) -> Family:
     return Family(path, parse_file(path, text, Description))
 
 
+def usual_rules(naming: str) -> list[NameRule]:
+    """Return the rules of a naming that all families share."""
+    return _usual_names()[1][naming]
+
+
 @cache
 def _usual_names() -> tuple[Rules, Rules]:
     """Return the rules of the shipped groups, and those of each naming."""
@@ -198,6 +204,10 @@ def _check_rule(rule: NameRule, naming: Naming, roles: Mapping[str, Module], whe
         raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
     if rule.order is Order.BY_RANK and not naming.rank_order_sign:
         raise UsageError(f"{where}: this naming has no order by_rank.")
+    if rule.order is Order.ON_AXIS:
+        rows = {roles[module].shape[0].text for module in rule.modules}
+        if rule.transposed or len(rule.modules) < 2 or len(rows) > 1:
+            raise UsageError(f"{where}: on_axis is for several like roles, not transposed.")
     if rule.beside is not None:
         look_up(roles, rule.beside, "role", where)
     has_experts = rule.stacked or "{expert}" in rule.pattern

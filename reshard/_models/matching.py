@@ -161,7 +161,7 @@ def match_weights(
     if not source or checkpoint.log.origins or source.entries.keys() == checkpoint.entries.keys():
         return _match(checkpoint, model, likely)
     whole = _match(source, model, likely)
-    return whole and _match(checkpoint, model, likely, whole.name_map)
+    return whole and matched_by(checkpoint, whole.name_map)
 
 
 def try_matching(checkpoint: Checkpoint) -> MatchedWeights | None:
@@ -173,18 +173,27 @@ def try_matching(checkpoint: Checkpoint) -> MatchedWeights | None:
         return None
 
 
-def _match(
-    checkpoint: Checkpoint, model: Model, likely: str, name_map: NameMap | None = None
-) -> MatchedWeights | None:
+def matched_by(checkpoint: Checkpoint, name_map: NameMap) -> MatchedWeights:
+    """Match weights whose naming is known."""
+    return MatchedWeights(checkpoint, name_map, *_weights_in(checkpoint))
+
+
+def _weights_in(
+    checkpoint: Checkpoint,
+) -> tuple[Mapping[str, Mapping[Slot, Entry]], Mapping[str, Shape | None]]:
     entries = {
         name: slots
         for name, slots in entries_by_key(checkpoint).items()
         if OWN not in slots or slots[OWN].kind is Kind.WEIGHT
     }
-    shapes = {name: _shape(slots) for name, slots in entries.items()}
+    return entries, {name: _shape(slots) for name, slots in entries.items()}
+
+
+def _match(checkpoint: Checkpoint, model: Model, likely: str) -> MatchedWeights | None:
+    entries, shapes = _weights_in(checkpoint)
     # Optimizer state has a say in the naming only if there are no weights.
     voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
-    name_map = name_map or detect_naming(model, voting, likely, moved_maps(model, voting, likely))
+    name_map = detect_naming(model, voting, likely, moved_maps(model, voting, likely))
     return MatchedWeights(checkpoint, name_map, entries, shapes) if name_map else None
 
 

@@ -9,8 +9,9 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reshard._core.box import Shape
+from reshard._models.families import usual_rules
 from reshard._models.model import Expected, Model
-from reshard._models.name_rules import NameRule
+from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, Naming
 from reshard._models.roles import PARAMETERS, Role
 
@@ -52,6 +53,11 @@ class NameMap:
             listed = [s._replace(pattern=re.sub(r"^model\.", root, s.pattern)) for s in listed]
         self._rules = list(dict.fromkeys((*first, *listed)))
         self._expected: dict[tuple[NameRule, str], Expected | None] = {}
+
+    @property
+    def rotates_neighbours(self) -> bool | None:
+        """Whether rotary pairs are neighbouring rows. None: as the family."""
+        return (self.naming.variant(self.model.family.title) or self.naming).rotates_neighbours
 
     def match(self, name: str, shape: Shape | None = None) -> Match | None:
         """Find what a name stands for. Of several rules, the first that fits `shape` wins."""
@@ -116,11 +122,18 @@ class NameMap:
         used = sorted({match.rule for match in matches}, key=self._rules.index)
         return NameMap(self.model, self.naming, self.root, used)
 
+    def for_state(self) -> NameMap:
+        """Return a map that writes the parameters by which the optimizer keeps its state."""
+        own = [rule for rule in self.model.family.rules[self.naming.name] if rule.for_state]
+        return NameMap(self.model, self.naming, self.root, own + self._rules) if own else self
+
     def _shape(self, rule: NameRule, parameter: str) -> Expected | None:
         if parameter not in ("weight", "bias"):
             return None
         lengths = [self.model.shapes[module][0] for module in rule.modules]
         shape: Expected = (None if None in lengths else sum(filter(None, lengths)),)
+        if rule.order is Order.ON_AXIS:
+            shape = (len(lengths), lengths[0])
         if parameter == "weight":
             shape += self.model.shapes[rule.modules[0]][1:]
         if rule.transposed:
@@ -153,6 +166,19 @@ def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
     return [(tuple(name[::2]), (rule, parameter, name[1::2])) for parameter, name in names.items()]
 
 
+def namings_that_write(names: Iterable[str], framework: str) -> list[str]:
+    """Find those of a framework's namings that have the most of these names. It needs no config."""
+    texts = Counter(tuple(_NUMBER.split(name)[::2]) for name in names)
+    counts = {}
+    for naming in NAMINGS.values():
+        if naming.framework == framework:
+            rules = (rule for rule in usual_rules(naming.name) if not rule.for_state)
+            own = {text for rule in rules for text, _ in _candidates(rule)}
+            counts[naming.name] = sum(count for text, count in texts.items() if text in own)
+    most = max(counts.values())
+    return [name for name, count in counts.items() if count == most and 2 * most > texts.total()]
+
+
 class _Score(NamedTuple):
     """How well a naming explains a checkpoint, with the weightiest evidence first."""
 
@@ -180,7 +206,7 @@ def detect_naming(
 
 
 def _name_maps(model: Model, roots: set[str], older: list[str]) -> Iterator[NameMap]:
-    namings = NAMINGS.values()
+    namings = [naming for naming in NAMINGS.values() if naming.has_family(model.family.title)]
     yield from (NameMap(model, naming) for naming in namings)
     yield from (NameMap(model, n, root) for n in namings if n.takes_any_root for root in older)
     yield from (NameMap(model, n, root) for n in namings for root in n.other_roots if root in roots)

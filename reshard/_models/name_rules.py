@@ -13,6 +13,8 @@ class Order(Enum):
     """Each key/value head's share of every part, or that of whichever units are fewest."""
     BY_RANK = auto()
     """Each tensor-parallel rank's share of every part."""
+    ON_AXIS = auto()
+    """As `WHOLE`, for equal parts, which an axis before the rows counts."""
 
 
 class NameRule(NamedTuple):
@@ -30,11 +32,14 @@ class NameRule(NamedTuple):
     """Whether it is float32 in a 16-bit model."""
     beside: str | None = None
     """A module that a layer must have for this name to be written."""
+    for_state: bool = False
+    """Whether it is the model's parameter, which has the optimizer state. The state dict has the
+    same roles under other names."""
 
     @property
     def packing(self) -> object:
         """What two rules share if they differ only in name."""
-        return self._replace(pattern="", beside=None)
+        return self._replace(pattern="", beside=None, for_state=False)
 
     @property
     def first_axis(self) -> int:

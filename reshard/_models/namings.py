@@ -5,9 +5,22 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from reshard._models.data_files import read_shipped
+from reshard._models.expressions import Expression
 
 USUAL_NAMING = "hf"
 """The naming of a merged model, and of a format that states no other."""
+
+
+class Variant(NamedTuple):
+    """How a framework's own model of a family differs from the family."""
+
+    rotates_neighbours: bool | None = None
+    unties: bool = False
+    """Whether its head is a parameter of its own, whatever the config says."""
+    lacks: Mapping[str, Expression] = {}
+    """What it cannot be built with, each with the condition under which a model has that."""
+    ignores: Mapping[str, Expression] = {}
+    """The same for settings that change no weight."""
 
 
 class Naming(NamedTuple):
@@ -17,7 +30,12 @@ class Naming(NamedTuple):
     """The framework, whose namings read each other's names."""
     name: str = ""
     title: str = ""
-    """The value of --names that gives it, if that is not its name."""
+    """What messages call it, if it is no value of --names."""
+    families: Mapping[str, Variant] = {}
+    """The framework's models, by one or several families' titles, if it has only some."""
+    has_biases: bool = True
+    zero_filled: tuple[str, ...] = ()
+    """Buffers that the framework has beside each router, and that are 0 if the source has none."""
     only_for: tuple[str, ...] = ()
     """The titles of the families that it can express, if it cannot express all."""
     tied_names: tuple[str, ...] = ("embedding", "head")
@@ -64,6 +82,12 @@ class Naming(NamedTuple):
 
     def shows_in(self, names: Iterable[str]) -> bool:
         return self.sign is not None and any(map(re.compile(self.sign).search, names))
+
+    def has_family(self, family: str) -> bool:
+        return not self.families or self.variant(family) is not None
+
+    def variant(self, family: str) -> Variant | None:
+        return next((own for key, own in self.families.items() if family in key.split()), None)
 
 
 _FILE: Mapping[str, Naming] = read_shipped("namings.toml", Mapping[str, Naming])

@@ -70,6 +70,8 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
         tensor = ops.select(tensor, 0)
     if rule.transposed:
         tensor = ops.transpose(tensor)
+    if rule.order is Order.ON_AXIS and len(shape := tensor.shape) > 1:
+        tensor = ops.reshape(tensor, (shape[0] * shape[1], *shape[2:]))
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, model.vocab)
     parts = [tensor]
@@ -83,6 +85,8 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
 def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     match, rule = packing.match, packing.match.rule
     parts = _rotate(parts, packing, model, to_neighbours=not model.family.file.rotates_neighbours)
+    if rule.order is Order.ON_AXIS:
+        return ops.stack(parts)
     tensor = parts[0]
     if len(parts) > 1:
         _require_rows(tensor, match)

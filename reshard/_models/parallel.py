@@ -83,6 +83,8 @@ def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
     axis = len(own) - 1 - cut if rule.transposed else cut
     if match.parameter in SCALES and own[axis] == 1:
         return None
+    if rule.order is Order.ON_AXIS:
+        axis += 1
     if rule.order is not Order.WHOLE:
         return Split("tp", axis + rule.first_axis)
     lengths = part_lengths(match, own[axis], model) if len(rule.modules) > 1 else []

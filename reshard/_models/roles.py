@@ -25,6 +25,8 @@ class Module(NamedTuple):
     rotary: bool = False
     """Whether its rows are in the order of the rotary embedding."""
     per_expert: bool = False
+    trainers_own: bool = False
+    """Whether it is a buffer that only some trainers add, and that does nothing while it is 0."""
     needed: Expression = ALWAYS
 
     @property

@@ -17,7 +17,7 @@ from reshard._models.buffers import is_buffer
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
-from reshard._models.namings import USUAL_NAMING, Naming
+from reshard._models.namings import USUAL_NAMING
 from reshard._models.packing import Packing, pack, unpack
 from reshard._models.roles import ENDS, SCALES, Role
 from reshard._models.ties import AreEqual, share_weights
@@ -53,13 +53,13 @@ def wanted_like(reference: MatchedWeights) -> Wanted:
         tied or naming.tied_names,
         rows,
         reference.ranks,
-        rotary_order(reference.checkpoint, naming),
+        rotary_order(reference.checkpoint, reference.name_map),
     )
 
 
-def rotary_order(checkpoint: Checkpoint, naming: Naming) -> bool | None:
+def rotary_order(checkpoint: Checkpoint, name_map: NameMap) -> bool | None:
     """Say whether rotary pairs are neighbouring rows. None leaves that to the family."""
-    return checkpoint.model.rotary_interleaved or naming.rotates_neighbours
+    return checkpoint.model.rotary_interleaved or name_map.rotates_neighbours
 
 
 def translate(

@@ -7,14 +7,15 @@ from reshard._core.errors import ConversionError, some_of
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
-from reshard._models import foreign_names
+from reshard._models import foreign_names, variants
 from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.model import model_of, why_unknown
-from reshard._models.name_maps import Match, NameMap, rival_of
+from reshard._models.name_maps import Match, NameMap, namings_that_write, rival_of
 from reshard._models.namings import NAMINGS, Naming
 from reshard._models.parallel import require_fusable
+from reshard._models.parameters import translate_to_state_dict
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
-from reshard._pipeline.goal import Goal, Job
+from reshard._pipeline.goal import Goal, Job, Names
 
 
 def suits_as_stored(
@@ -33,6 +34,22 @@ def suits_as_stored(
     if target is None:
         return True
     return not target.merging and format_of(source).framework is target.format.framework
+
+
+def names_for_trainer(source: Checkpoint, target: Target) -> Names | None:
+    """Give the names that the program of --for needs, if they are not the format's usual ones."""
+    naming = NAMINGS.get(target.consumers.choose("naming", ""))
+    if naming is None or naming.framework == NAMINGS[target.format.naming].framework:
+        return None
+    if target.format.is_merged:
+        variants.require_family(source, naming)
+        return None
+    is_own_save = not source.nesting.weights or source.nesting.flat_optimizer is not None
+    is_named_so = naming.name in namings_that_write(source.weight_shapes(), naming.framework)
+    if is_named_so and (source.config is None or (is_own_save and target.has_format_of(source))):
+        return Names(None, is_asked=False)
+    variants.require_family(source, naming)
+    return Names(naming, is_asked=True)
 
 
 def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -61,7 +78,7 @@ def _reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return checkpoint
     weights.require_fitting_config()
     name_map = weights.name_map.preferring(weights.matches.values())
-    wanted = _wanted(weights, name_map, job.goal)._replace(
+    wanted = _wanted(weights, name_map, job.goal, _like(name_map, job.goal))._replace(
         name_map=name_map, tied_names=(), vocab_rows=None, rotates_neighbours=None
     )
     return translate(weights, None, wanted, _values(job))
@@ -113,15 +130,28 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     own, name_map = weights.name_map.naming, NameMap(model, naming)
     if naming.keeps_root and own.framework == naming.framework:
         name_map = NameMap(model, naming, weights.name_map.root)
-    wanted = _wanted(weights, name_map, job.goal)
+    like = _like(name_map, job.goal)
+    wanted = _wanted(weights, name_map, job.goal, like)
     naming = wanted.name_map.naming
     _require_translatable(weights, naming, job.goal)
-    if own.framework == naming.framework:
-        result = translate(weights, None, wanted._replace(rotates_neighbours=None), _values(job))
-    else:
-        result = translate(weights, rotary_order(checkpoint, own), wanted, _values(job))
+    result = _translate(weights, wanted, like, job)
     result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
     return _report_translation(result, weights, wanted)
+
+
+def _translate(
+    weights: MatchedWeights, wanted: Wanted, like: MatchedWeights | None, job: Job
+) -> Checkpoint:
+    """Give the weights their new names, and the buffers that the new framework's model has."""
+    naming, rotates = wanted.name_map.naming, None
+    doubts = [] if like else variants.check_variant(weights, naming)
+    weights = variants.without_trainers_own(weights, naming, like, job.are_equal)
+    if weights.name_map.naming.framework == naming.framework:
+        wanted = wanted._replace(rotates_neighbours=None)
+    else:
+        rotates = rotary_order(weights.checkpoint, weights.name_map)
+    result = translate_to_state_dict(weights, rotates, wanted, _values(job), like)
+    return variants.completed(result, weights, wanted.name_map, like).warn(*doubts)
 
 
 def _require_named_so(checkpoint: Checkpoint, naming: Naming) -> None:
@@ -148,11 +178,19 @@ def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -
     foreign_names.require_known(weights, naming)
 
 
-def _wanted(weights: MatchedWeights, name_map: NameMap, goal: Goal) -> Wanted:
+def _like(name_map: NameMap, goal: Goal) -> MatchedWeights | None:
+    """Match the checkpoint whose names the result is to have, unless --names asks for others."""
+    like = match_weights(goal.reference, name_map.model) if goal.reference else None
+    is_alike = like and like.name_map.naming.framework == name_map.naming.framework
+    return like if is_alike or not goal.names.is_required else None
+
+
+def _wanted(
+    weights: MatchedWeights, name_map: NameMap, goal: Goal, like: MatchedWeights | None
+) -> Wanted:
     """Work out the ties, the padding and the order of ranks that go with the new names."""
     model, naming, target = name_map.model, name_map.naming, goal.target
-    like = goal.reference and match_weights(goal.reference, model)
-    if like and (not goal.names.is_required or like.name_map.naming.framework == naming.framework):
+    if like:
         return wanted_like(like)
     checkpoint = weights.checkpoint
     tp = target.mesh.tp if target and target.mesh else 1
@@ -163,7 +201,7 @@ def _wanted(weights: MatchedWeights, name_map: NameMap, goal: Goal) -> Wanted:
         multiple *= checkpoint.source.tp if keeps_cuts else tp
     ranks = weights.cuts if keeps_cuts else partial(_count_new_ranks, name_map, target, tp)
     rows = model.vocab + -model.vocab % multiple
-    return Wanted(name_map, naming.tied_names, rows, ranks, naming.rotates_neighbours)
+    return Wanted(name_map, naming.tied_names, rows, ranks, name_map.rotates_neighbours)
 
 
 def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match: Match) -> int:

@@ -17,6 +17,7 @@ from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._models.parameters import as_parameters
 from reshard._pipeline import fine_tunes, naming, optimizer, rules
 from reshard._pipeline.goal import Goal, Job, Lora, Names
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
@@ -96,6 +97,9 @@ class Request:
         """Decide the goal of a job that writes `target`, or is compared with `reference`."""
         options, reference = self._options, target.like if target else reference
         state = options.state or default_state
+        names = self._names(source, target, reference)
+        if names.naming is not None and state != "model":
+            source = as_parameters(source)
         trainer = target or optimizer.trainer_to_compare_with(reference, source, state, reader)
         lora = None
         if options.lora is not None:
@@ -107,7 +111,7 @@ class Request:
             lora=lora,
             rules=rules.read_rules(options.rules, options.reverse, reader),
             has_rules=bool(options.rules),
-            names=self._names(source, target, reference),
+            names=names,
             reference=reference,
             trainer=trainer,
             route=optimizer.route_of(source, trainer),
@@ -123,6 +127,9 @@ class Request:
         name, is_asked = options.names, options.names != "auto"
         if not is_asked:
             keeps = options.rules is not None or options.lora == "adapter"
+            is_free = not keeps and reference is None
+            if target and is_free and (names := naming.names_for_trainer(source, target)):
+                return names
             if keeps or naming.suits_as_stored(source, target, reference):
                 return Names(None, is_asked)
             name = target.format.naming if target else USUAL_NAMING

@@ -31,6 +31,8 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = rename(checkpoint, job)
         checkpoint = fit_to_server(checkpoint, job)
         checkpoint = export_optimizer(checkpoint, job)
+        if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
+            checkpoint = fit(checkpoint, job.source, goal.target)
         checkpoint = cast_weights(checkpoint, goal.casting)
         if goal.target is not None and goal.target.like is not None:
             checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)

@@ -90,6 +90,8 @@ def _how_to_load(written: Written, target: Target, destination: str) -> Loading:
         template=[target.like.folder] if target.like else [],
         destination=shlex.quote(destination),
         destination_string=json.dumps(destination, ensure_ascii=False),  # As Python spells it.
+        full_path=shlex.quote(files.absolute(destination)),
+        full_path_string=json.dumps(files.absolute(destination), ensure_ascii=False),
     )
     usual = () if target.merging else target.format.consumers
     return how_to_load(result.log.traits, target.consumers, usual)

@@ -6,7 +6,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE, needs_scale
 
 _USUAL = re.compile(
-    r"(.*\.)?(running_(mean|var)|inv_freq|freqs_cis|final_logits_bias|expert_bias"
+    r"(.*\.)?(running_(mean|var)|inv_freq|freqs_cis|final_logits_bias|expert_bias(_E)?"
     r"|(?<!statics\.)e_score_correction_bias)"
 )
 

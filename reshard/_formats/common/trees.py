@@ -35,6 +35,8 @@ _TAKEN_FROM_LISTS = frozenset((dict, Ordered, Tensor))
 
 TRAINER_NESTING = Nesting(("model",), ("optimizer", "state"))
 """What torch's `get_state_dict` is commonly saved under."""
+FLAT_NESTING = Nesting(("model",), ("optimizer",), "state.")
+"""The same with `flatten_optimizer_state_dict`."""
 
 
 def flatten(root: Any, file: str) -> tuple[list[Item], dict[KeyPath, Any]]:
@@ -174,9 +176,7 @@ def nest_like_trainer(checkpoint: Checkpoint) -> Checkpoint:
         elif old.weights and path[: len(old.weights)] == old.weights:
             path = ("model", *path[len(old.weights) :])
         entries.append(entry._replace(place=Place(dotted(path), path)))
-    nesting = TRAINER_NESTING
-    if old.flat_optimizer == "state.":
-        nesting = Nesting(("model",), ("optimizer",), old.flat_optimizer)
+    nesting = FLAT_NESTING if old.flat_optimizer == FLAT_NESTING.flat_optimizer else TRAINER_NESTING
     return replace(checkpoint.with_entries(entries), nesting=nesting)
 
 

@@ -1,6 +1,7 @@
 """PyTorch Distributed Checkpoint."""
 
 from reshard._formats.contract import ANY_LAYOUT, Format
+from reshard._formats.dcp import torchtitan
 from reshard._formats.dcp.read import DATA_FILES, INDEX_FILES, PART_FOLDERS, detect, read
 from reshard._formats.dcp.write import write
 from reshard._formats.torch_framework import TORCH
@@ -14,7 +15,8 @@ FORMAT = Format(
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
     data_files=[DATA_FILES, f"{PART_FOLDERS}/{DATA_FILES}"],
     has_index=True,
-    consumers=[TORCH.name, "torchtitan"],
+    consumers=[TORCH.name, torchtitan.NAME],
+    fit_to_trainer=torchtitan.fit_to_trainer,
     holds_live_model=True,
     holds_optimizer=True,
     drops_foreign_values=True,

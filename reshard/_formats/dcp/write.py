@@ -17,6 +17,7 @@ from reshard._core.spans import Span
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.trees import group_by_folder, nest_like_trainer, value_of
 from reshard._formats.contract import Target, Written
+from reshard._formats.dcp import torchtitan
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
 from reshard._layout.blocks import Layout, choose_owners
@@ -25,14 +26,14 @@ from reshard._storage.reader import Reader
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    keeps = target.keeps_containers(checkpoint)
+    keeps = target.keeps_containers(checkpoint) or torchtitan.is_asked_for(target)
     placed = checkpoint if keeps else nest_like_trainer(checkpoint)
     outputs = [
         append_remarks(file, target.remarks) if file.commits else file
         for folder, entries in group_by_folder(placed).items()
         for file in folder_files(folder, entries, placed.nesting, target.layout, target.reader)
     ]
-    return Written(outputs, checkpoint)
+    return Written(outputs, torchtitan.with_traits(checkpoint, placed, target))
 
 
 def folder_files(
