@@ -31,6 +31,8 @@ class SourceInfo(NamedTuple):
     """The parallel sizes, if the files record them."""
     owns_folder: bool = True
     """Whether the folder is its own. A single file's neighbours have nothing to do with it."""
+    below_src: str = ""
+    """The path to its folder from the one that the user named."""
     config_folders: Sequence[str] = ()
     """The folders in which its config and the like may lie, the likeliest first."""
     header: Mapping[str, Any] | None = None
@@ -67,8 +69,8 @@ class ModelInfo(NamedTuple):
     config: ModelConfig | None = None
     why_no_config: str = ""
     """Why none could be derived from the trainer's own settings."""
-    adapter_config: str | None = None
-    """The path of peft's settings, if the tensors are an adapter alone."""
+    adapter_config: ModelConfig | None = None
+    """peft's settings, if the tensors are an adapter alone."""
     usual_naming: str = ""
     """The naming of the source's format."""
     recorded_naming: str | None = None

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -14,6 +15,7 @@ from reshard._core.arithmetic import LowRankSum
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, some_of
+from reshard._core.facts import ModelConfig
 from reshard._core.globs import GlobSet
 from reshard._core.graph import Node
 from reshard._core.ties import HEAD
@@ -42,6 +44,8 @@ def _known() -> dict[str, Any]:
 class Settings(NamedTuple):
     values: Mapping[str, Any]
     path: str
+    is_derived: bool = False
+    """Whether the file is a trainer's own, and the weights gave the rest of peft's settings."""
 
     def for_module(self, name: str, patterns: str, module: str) -> float:
         """Read the setting `name`, or the module's own value in the table `patterns`."""
@@ -109,7 +113,33 @@ def extract_adapter(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     left_out = [name for name in checkpoint.entries if name not in taken]
     result = checkpoint.without(dict.fromkeys(left_out, "not part of the adapter"))
     entries = (entry._replace(name=_ROOT + name, place=None) for name, entry in kept.items())
-    return result.derived(entries, made_of).with_model(config=None, adapter_config=settings.path)
+    written = ModelConfig(settings.values, settings.path, edited=settings.is_derived)
+    return result.derived(entries, made_of).with_model(config=None, adapter_config=written)
+
+
+def complete_settings(checkpoint: Checkpoint, known: Settings) -> Settings:
+    """Add to a trainer's record of r and alpha what the weights show of peft's other settings."""
+    model, config = _sort_weights(checkpoint, known), checkpoint.config
+    for module, parts in model.adapters.items():
+        if pair := next((p for p in (_MATRICES, _TABLES) if parts.keys() >= set(p)), None):
+            right, left = (_as_matrix(parts[part].tensor) for part in pair)
+            _factor(module, left, right, known)  # Refuses ranks that the record does not explain.
+    layers = config.values.get("num_hidden_layers") if config else None
+    saved = dict.fromkeys(name.rpartition(".")[0] for name in model.saved)
+    values = {"peft_type": "LORA", **known.values, "target_modules": _targets(model, layers)}
+    values |= {"modules_to_save": list(saved)} if saved else {}
+    has_bias = any("lora_B.bias" in parts for parts in model.adapters.values())
+    return Settings(values | {"lora_bias": True} if has_bias else values, known.path, True)
+
+
+def _targets(model: _Model, layers: object) -> list[str]:
+    """Name the adapted modules by their last part, where that means no others."""
+    modules = {name.rpartition(".")[0] for name in model.base}
+    in_base = Counter(module.rpartition(".")[2] for module in modules)
+    adapted = Counter(module.rpartition(".")[2] for module in model.adapters)
+    whole = {last for last, count in adapted.items() if count == in_base.get(last, layers)}
+    lasts = {module: module.rpartition(".")[2] for module in model.adapters}
+    return sorted({last if last in whole else module for module, last in lasts.items()})
 
 
 def _base_weights_to_save(model: _Model, biases: object) -> dict[str, Entry]:

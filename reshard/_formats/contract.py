@@ -13,6 +13,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
+from reshard._edits.adapters import Settings
 from reshard._edits.casting import Casting
 from reshard._layout.blocks import ONE_RANK, Layout
 from reshard._layout.files import LayoutFile
@@ -70,6 +71,7 @@ class Target:
     """The reader for the small values that a writer must look into."""
     file: str | None = None
     """The name of the output, if it is a single file."""
+    destination: str = ""
     merging: bool = False
     mesh: Mesh | None = None
     """The sizes that were asked for, if any were."""
@@ -179,6 +181,8 @@ class Format:
     """The files of each save in a folder, where those are not just the ones that `read` uses."""
     marker: str | None = None
     """The file that names the folder, beside it, which holds the checkpoint."""
+    adapter_settings: Callable[[Checkpoint, Reader], Settings | None] | None = None
+    """Reads its trainer's own record of a LoRA run, for a checkpoint that lacks peft's."""
     config_folder: str = ""
     """Where in the checkpoint's folder the config and the tokenizer go."""
     is_merged: bool = False

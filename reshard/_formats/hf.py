@@ -135,8 +135,11 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if target.file is not None:
         return Written([file(target.file, entries, commits=True)], checkpoint)
     if settings := checkpoint.model.adapter_config:
-        copy = copied_file(ADAPTER_CONFIG, settings, files.file_size(settings) or 0)
-        return Written([copy, file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
+        if settings.path is None or settings.edited:
+            config = OutputFile(ADAPTER_CONFIG, json_bytes(settings.values))
+        else:
+            config = copied_file(ADAPTER_CONFIG, settings.path, files.file_size(settings.path) or 0)
+        return Written([config, file(ADAPTER_WEIGHTS, entries, commits=True)], checkpoint)
     if target.like is not None:
         groups = _group_as_stored(entries)
     else:

@@ -5,6 +5,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings, extract_adapter, fold_adapters
 from reshard._edits.dequantizing import dequantize
+from reshard._formats.registry import format_of
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -20,6 +21,11 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         raise ConversionError(
             "--lora writes weights, which the optimizer state does not fit. Pass --state model."
         )
+    if lora.settings.is_derived:
+        checkpoint = checkpoint.note(
+            f"Using r and lora_alpha of {lora.settings.path}. If the run began from an adapter "
+            f"with rsLoRA or an alpha_pattern, put its {ADAPTER_CONFIG} beside that"
+        )
     if not lora.folds:
         return extract_adapter(checkpoint, lora.settings)
     return fold_adapters(checkpoint, lora.settings, casting, job.are_equal)
@@ -33,6 +39,9 @@ def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader
     for path in (files.join(folder, ADAPTER_CONFIG) for folder in folders):
         if files.file_size(path) is not None:
             return Settings(read_object(path, reader), path)
+    read_own = format_of(source).adapter_settings
+    if own := read_own and read_own(source, reader):
+        return own
     raise CheckpointError(
         f"--lora needs peft's {ADAPTER_CONFIG}, since the weights do not record alpha. Put it in "
         f"{source.folder}, or beside the --config."

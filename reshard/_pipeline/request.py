@@ -76,6 +76,7 @@ class Request:
             chosen,
             reader,
             file=files.basename(destination) if by_suffix else None,
+            destination=destination,
             merging=merging,
             mesh=options.mesh,
             like=like,

@@ -69,15 +69,12 @@ def test_strided_and_replicated_placements(cli, saved, tmp_path):
 
 
 @judged
-def test_sharded_tensors(cli, saved, tmp_path):
+def test_sharded_tensors(saved):
     expected = stored(saved / "fsdp1.safetensors")
     assert_same({name: reshard.open(saved / "fsdp1")[name][...] for name in expected}, expected)
     assert_same(saved / "fsdp1-two.safetensors", expected)
-    for options in (("--fsdp", 2), ("--to", "dcp")):
-        assert (
-            "neither names nor shapes"
-            in cli("convert", saved / "fsdp1", tmp_path / "out", *options, status=1).stderr
-        )
+    state = reshard.open(saved / "fsdp1", state="optimizer", include="*.exp_avg")
+    assert_same(dict(state.full()), saved / "fsdp1-moments.safetensors")
 
 
 @judged

@@ -63,12 +63,23 @@ def whole_state(model):
         return {name: tensor.clone() for name, tensor in model.module.named_parameters()}
 
 
+def gathered(sharded):
+    whole = torch.zeros(sharded.shape)
+    for shard in sharded.local_shards():
+        whole[shard.metadata.shard_offsets[0] :][: len(shard.tensor)] = shard.tensor
+    dist.all_reduce(whole)
+    return whole
+
+
 def save_models():
     model = first_generation(0)
     run_torch(model, optimizer := adam(model.parameters()), range(2))
     torch.save(model.state_dict(), path("fsdp1"))
     torch.save(optimizer.state_dict(), path("fsdp1", "optim"))
     save_tensors("fsdp1.safetensors", whole_state(model))
+    state = FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"]
+    moments = {f"{name}.exp_avg": gathered(slots["exp_avg"]) for name, slots in state.items()}
+    save_tensors("fsdp1-moments.safetensors", moments)
     for name, frozen in (("frozen", "hidden.weight"), ("ambiguous", "back.bias")):
         model = Network(0)
         model.twin = torch.nn.Parameter(torch.ones(10), requires_grad=name == "frozen")

@@ -18,8 +18,8 @@ def names_by_position(
 
     `parameters` are in the model's order, as each group is. The groups may list frozen ones or not.
     """
-    own = _shapes_by_first_name(parameters, are_tied)
-    adapters = {n: shape for n, shape in own.items() if ".lora_" in n or ".modules_to_save." in n}
+    own = distinct_shapes(parameters, are_tied)
+    adapters = {n: shape for n, shape in own.items() if is_adapter(n)}
     for candidates in (own, adapters):
         if len(groups) == 1 and len(groups[0]) == len(candidates):
             names = dict(zip(groups[0], candidates, strict=True))
@@ -30,6 +30,11 @@ def names_by_position(
     return None
 
 
+def is_adapter(name: str) -> bool:
+    """Whether peft trains this weight, and not the rest of the model."""
+    return ".lora_" in name or ".modules_to_save." in name
+
+
 def member_lists(param_groups: Any) -> list[list[int]] | None:
     if not isinstance(param_groups, list) or not all(isinstance(g, dict) for g in param_groups):
         return None
@@ -38,9 +43,10 @@ def member_lists(param_groups: Any) -> list[list[int]] | None:
     return lists if is_sound else None
 
 
-def _shapes_by_first_name(
+def distinct_shapes(
     parameters: Mapping[str, Node], are_tied: Callable[[Node, Node], bool]
 ) -> dict[str, Shape]:
+    """Give the shape of each parameter, and of a tied one under its first name alone."""
     firsts: dict[Node, str] = {}
     ends: list[Node] = []
     for name, tensor in parameters.items():

@@ -18,6 +18,7 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.trees import group_by_folder, nest_like_trainer, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp import torchtitan
+from reshard._formats.dcp.adam_groups import with_decay_setting
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
 from reshard._layout.blocks import Layout, choose_owners
@@ -26,6 +27,7 @@ from reshard._storage.reader import Reader
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
+    checkpoint = with_decay_setting(checkpoint, target.consumers)
     keeps = target.keeps_containers(checkpoint) or torchtitan.is_asked_for(target)
     placed = checkpoint if keeps else nest_like_trainer(checkpoint)
     outputs = [

@@ -27,6 +27,8 @@ _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
 _LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
 _NOT_WEIGHTS = re.compile(r"(training_args|scheduler|optimizer|scaler|rng_state.*)\.\w+")
+_DATALOADER = re.compile(r"data(_\d+)?\.pt")
+"""What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
 
 _Found = tuple[Format, Source]
 
@@ -48,7 +50,10 @@ def read_checkpoint(
     source = replace(source, config=find_config(source, path, config))
     checkpoint = _read(found, source)
     checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
-    checkpoint = checkpoint.with_source(config_folders=folders_for_side_files(source.folder, path))
+    checkpoint = checkpoint.with_source(
+        config_folders=folders_for_side_files(source.folder, path),
+        below_src=source.folder[len(path) :].lstrip("/") if source.file is None else "",
+    )
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
@@ -89,7 +94,11 @@ def is_stream(source: Source) -> bool:
 
 def lone_files(source: Source) -> list[str]:
     """List the files in a folder that are named like a whole model."""
-    return [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
+    names = [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
+    is_step = any(
+        name == "actor" or name.startswith("model_world_size_") for name in source.listing
+    )
+    return [name for name in names if not (is_step and _DATALOADER.fullmatch(name))]
 
 
 def whole_state_beside(source: Source, formats: Sequence[Format] | None = None) -> _Found | None:

@@ -96,7 +96,7 @@ class Survey:
     def _old_place(self, now: Source, marked: Mapping[str, str], has_switched: bool) -> str | None:
         """Return the new checkpoint's folder if taken, else the sole old one's. None in a run."""
         inner = self._result.inner
-        is_taken = inner in now.listing if inner else self._saves(now)
+        is_taken = _is_in(now, inner) if inner else self._saves(now)
         if is_taken:
             return inner
         if has_switched:

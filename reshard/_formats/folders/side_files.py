@@ -60,7 +60,8 @@ def side_files(written: Written, target: Target, destination: str) -> SideFiles:
     if target.file is not None:
         return SideFiles([], left_out)
     copies = _copies(written, target, destination, left_out)
-    kept = own | {files.basename(name) for name in copies}.intersection(beside)
+    within = {name.removeprefix(f"{written.inner}/") for name in own}
+    kept = within | {files.basename(name) for name in copies}.intersection(beside)
     lost = {name: why for name, why in left_out.items() if name not in kept}
     return SideFiles([replace(f, name=name) for name, f in copies.items() if name not in own], lost)
 
@@ -71,13 +72,14 @@ def _copies(
     """Return each file by its path in the destination, and add the rest to `left_out`."""
     checkpoint, copies = written.checkpoint, {}
     if checkpoint.config is not None:
+        own = target.format.config_folder
         for file in _model_files(checkpoint.config, target, left_out):
-            copies[files.join(target.format.config_folder, file.name)] = file
+            copies[files.join(own and files.join(written.inner, own), file.name)] = file
     if not target.merging and target.has_format_of(checkpoint) and checkpoint.source.owns_folder:
         copier = _FolderCopier(checkpoint, files.resolved(destination), left_out)
         for file in copier.copy(Source(checkpoint.folder, target.reader)):
             if file.name not in copies:
-                copies[files.join(written.inner, file.name)] = file
+                copies.setdefault(files.join(written.inner, file.name), file)
     return copies
 
 

@@ -2,7 +2,9 @@
 
 from reshard._formats.contract import Format
 from reshard._formats.torch_framework import TORCH
+from reshard._formats.verl.adapters import adapter_settings
 from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, read
+from reshard._formats.verl.steps import TRACKER
 from reshard._formats.verl.write import write
 
 FORMAT = Format(
@@ -19,6 +21,8 @@ FORMAT = Format(
     holds_optimizer=True,
     numbers_state=True,
     drops_foreign_values=True,
+    marker=TRACKER,
+    adapter_settings=adapter_settings,
     config_folder="huggingface",
     axes=["fsdp"],
 )

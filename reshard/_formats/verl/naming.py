@@ -1,6 +1,6 @@
 """Giving the optimizer's positions the names of their weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -16,21 +16,15 @@ from reshard._storage.reader import Reader
 
 
 def name_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
-    lists = _position_lists(checkpoint)
+    lists = position_lists(checkpoint)
     groups = member_lists([{"params": members} for members in lists.values()])
     if not groups or checkpoint.source.problems:
         return checkpoint
     shapes = _shapes_by_position(checkpoint)
     buffers = checkpoint.model.buffers or ()
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.name not in buffers]
-    firsts = {w.tensor: w.shards[0].data for w in weights if w.shards}
-    stored = {whole: own.inner if isinstance(own, Slice) else own for whole, own in firsts.items()}
-
-    def are_tied(one: Node, other: Node) -> bool:
-        return look_alike(stored.get(one, one), stored.get(other, other), reader)
-
     names = _recorded_names(checkpoint, lists) or names_by_position(
-        groups, shapes, {w.name: w.tensor for w in weights}, are_tied
+        groups, shapes, {w.name: w.tensor for w in weights}, tie_test(weights, reader)
     )
     if names is None:
         reason = (
@@ -42,7 +36,18 @@ def name_state(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
     return checkpoint.with_entries(_rename(e, lists, names) for e in checkpoint.entries.values())
 
 
-def _position_lists(checkpoint: Checkpoint) -> dict[str, Any]:
+def tie_test(weights: Sequence[Entry], reader: Reader) -> Callable[[Node, Node], bool]:
+    """Compare two weights by what the first rank stores of them."""
+    firsts = {w.tensor: w.shards[0].data for w in weights if w.shards}
+    stored = {whole: own.inner if isinstance(own, Slice) else own for whole, own in firsts.items()}
+
+    def are_tied(one: Node, other: Node) -> bool:
+        return look_alike(stored.get(one, one), stored.get(other, other), reader)
+
+    return are_tied
+
+
+def position_lists(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the `params` of each group, by the name of its entry."""
     return {
         e.name: e.content.root
@@ -51,7 +56,7 @@ def _position_lists(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _position(entry: Entry) -> int | None:
+def position_of(entry: Entry) -> int | None:
     owner = entry.parameter or ""
     return int(owner) if entry.kind is Kind.OPTIMIZER and owner.isdecimal() else None
 
@@ -59,7 +64,7 @@ def _position(entry: Entry) -> int | None:
 def _shapes_by_position(checkpoint: Checkpoint) -> dict[int, Shape]:
     shapes: dict[int, Shape] = {}
     for entry in checkpoint.tensors():
-        if (at := _position(entry)) is not None and entry.slot != "step":
+        if (at := position_of(entry)) is not None and entry.slot != "step":
             shapes[at] = max(entry.tensor.shape, shapes.get(at, ()), key=prod)
     return shapes
 
@@ -67,7 +72,7 @@ def _shapes_by_position(checkpoint: Checkpoint) -> dict[int, Shape]:
 def _rename(entry: Entry, lists: Mapping[str, list[int]], names: Mapping[int, str]) -> Entry:
     if entry.name in lists:
         return entry._replace(content=Tree([names.get(at, f"#{at}") for at in lists[entry.name]]))
-    if (at := _position(entry)) is not None and at in names:
+    if (at := position_of(entry)) is not None and at in names:
         return entry.following(names[at], entry.content)
     return entry
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, Tensor
@@ -10,8 +9,8 @@ from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Place, Tree, dotted
 from reshard._core.dtypes import DType
-from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
-from reshard._core.graph import Damaged, Node
+from reshard._core.errors import CheckpointError
+from reshard._core.graph import Node
 from reshard._core.shards import Shard
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.rank_files import look_alike
@@ -19,9 +18,15 @@ from reshard._formats.common.scalars import plain
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
+from reshard._formats.verl.flat_read import (
+    Vectors,
+    flattening_of,
+    with_state_by_weight,
+    with_state_unreadable,
+)
 from reshard._formats.verl.naming import name_state
-from reshard._formats.verl.wrapped import kind_of, mesh_shape, unwrap
-from reshard._optimizer.slots import swap_entries
+from reshard._formats.verl.origin import Origin
+from reshard._formats.verl.wrapped import kind_of, mesh_names, mesh_shape, unwrap
 from reshard._storage.reader import Reader
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
@@ -31,32 +36,12 @@ _OTHER_FILES = r"(?!\.|rank_\d{5}\.pt|rng_|random_)(.*rank[_-]?)(\d{1,5})(\D*\.(
 _CONTAINERS = {"model": ("model",), "optim": ("optimizer",), "extra_state": ()}
 
 
-@dataclass
-class Origin:
-    """How the ranks held their tensors.
-
-    Each rank's file describes all ranks, so keeping every spec would take quadratic memory.
-    """
-
-    any_spec: Record | None = None
-    dtensors: dict[KeyPath, Sequence[str]] = field(default_factory=dict)
-    """The paths of each DTensor's files, by rank."""
-    sharded_tensors: set[KeyPath] = field(default_factory=set)
-    by_rank: dict[KeyPath, list[Any]] = field(default_factory=dict)
-    """The values of the extra state, which has each rank's RNG."""
-    weights: Sequence[str] = ()
-    """The names of the weights, sorted."""
-
-    @property
-    def wrapped(self) -> set[KeyPath]:
-        return self.dtensors.keys() | self.sharded_tensors
-
-
-def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record | None]:
+def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record]:
     """Read the specs of the DTensors in one rank's model file, by their paths within it."""
     items = _items_of(load_torch(reader.open(path)), path)
     values = ((item.place.path or (), _value(item)) for item in items)
-    return {key: unwrap(value).spec for key, value in values if kind_of(value)}
+    specs = {key: unwrap(value).spec for key, value in values if kind_of(value)}
+    return {key: spec for key, spec in specs.items() if spec}
 
 
 def detect(source: Source) -> bool:
@@ -70,8 +55,12 @@ def read(source: Source) -> Checkpoint:
     source_files, origin = SourceFiles(source), Origin()
     series = _verl_series(source) or _plain_series(source)
     items: list[Item] = []
+    vectors = Vectors({}, (), 1)
     for root, names in series:
-        items += _Series(source_files, origin, root, names).items()
+        own = _Series(source_files, origin, root, names)
+        items += own.items()
+        if root == _CONTAINERS["optim"]:
+            vectors = Vectors(own.vectors, names, origin.parts(len(names)))
     ranks = len(series[0][1])
     layout = _layout(origin, ranks)
     checkpoint = source_files.checkpoint(
@@ -82,13 +71,23 @@ def read(source: Source) -> Checkpoint:
     if wrapped := origin.wrapped:
         checkpoint = checkpoint.with_model(buffers={n for n in paths if paths[n] not in wrapped})
         if _has_flat_state(checkpoint, wrapped):
-            return _mark_state_unreadable(checkpoint)
+            return _unflattened(checkpoint, vectors, source) or with_state_unreadable(checkpoint)
     elif ranks > 1 and not checkpoint.source.problems and not _is_uncut(checkpoint, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
         )
-    return name_state(checkpoint, source.reader)
+    named = name_state(checkpoint, source.reader)
+    # On one rank, FSDP1 saves plain weights beside the state of its flat parameters.
+    may_be_flat = ranks == 1 and not wrapped and named.source.why_unnamed
+    return (_unflattened(checkpoint, vectors, source) if may_be_flat else None) or named
+
+
+def _unflattened(checkpoint: Checkpoint, vectors: Vectors, source: Source) -> Checkpoint | None:
+    origin = checkpoint.native(Origin)
+    assert origin is not None
+    origin.flattening = flattening_of(checkpoint, vectors, source.reader)
+    return origin.flattening and with_state_by_weight(checkpoint, origin.flattening, vectors)
 
 
 def _state_tensors(checkpoint: Checkpoint) -> list[Entry]:
@@ -98,18 +97,6 @@ def _state_tensors(checkpoint: Checkpoint) -> list[Entry]:
 def _has_flat_state(checkpoint: Checkpoint, wrapped: set[KeyPath]) -> bool:
     states = (entry for entry in _state_tensors(checkpoint) if entry.tensor.box.volume > 1)
     return any(entry.place and entry.place.path not in wrapped for entry in states)
-
-
-def _mark_state_unreadable(checkpoint: Checkpoint) -> Checkpoint:
-    reason = (
-        f"The optimizer state in {checkpoint.folder} is FSDP1's: pieces of flat parameters, with "
-        f"neither names nor shapes. {WEIGHTS_ALONE}"
-    )
-    lost = [
-        entry._replace(content=Damaged(entry.tensor.dtype, entry.tensor.shape, reason), shards=())
-        for entry in _state_tensors(checkpoint)
-    ]
-    return swap_entries(checkpoint, new=lost).with_source(why_unnamed=reason)
 
 
 def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
@@ -131,8 +118,8 @@ def _layout(origin: Origin, ranks: int) -> str:
     if spec is None or spec.fields["mesh"].fields["_coordinate_on_dim"] is None:
         return f"fsdp={ranks}"
     mesh = spec.fields["mesh"].fields
-    shape, names = mesh_shape(mesh), mesh.get("_mesh_dim_names") or mesh.get("mesh_dim_names")
-    if not isinstance(names, tuple) or len(names) != len(shape):
+    shape, names = mesh_shape(mesh), mesh_names(mesh)
+    if names is None or len(names) != len(shape):
         return "a mesh of " + " x ".join(map(str, shape))
     return " ".join(f"{name!s:.20}={size}" for name, size in zip(names, shape, strict=True))
 
@@ -194,6 +181,8 @@ class _Series:
         self._files, self._origin, self._root, self._names = files, origin, root, names
         self._paths = [files.source.path(name) for name in names]
         self._is_whole = True
+        self.vectors: dict[KeyPath, dict[int, Node]] = {}
+        """Each rank's own tensor, of the optimizer's plain ones with one axis."""
 
     def items(self) -> Iterator[Item]:
         by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
@@ -248,6 +237,10 @@ class _Series:
             ]
             dtype, shape = first.content.dtype, first.content.shape
             return Item(place, self._files.tensor(place.key, dtype, shape, shards), shards)
+        elif self._root == _CONTAINERS["optim"]:
+            nodes = {rank: it.content for rank, it in held.items() if isinstance(it.content, Node)}
+            if nodes and all(len(node.shape) == 1 for node in nodes.values()):
+                self.vectors[place.path] = nodes
         return first._replace(place=place)
 
     def _from_parts(self, place: Place, parts: Mapping[int, _Part]) -> Item:

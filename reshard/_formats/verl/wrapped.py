@@ -81,6 +81,11 @@ def mesh_shape(mesh: dict[str, Any]) -> Shape:
     return checked_shape([a if type(a) is int else prod(checked_shape(a)) for a in axes])
 
 
+def mesh_names(mesh: dict[str, Any]) -> tuple[str, ...] | None:
+    names = mesh.get("_mesh_dim_names") or mesh.get("mesh_dim_names")
+    return names if isinstance(names, tuple) else None
+
+
 def _local_shard(shard: dict[str, Any]) -> tuple[Box, Node]:
     place = shard["metadata"].fields
     box = Box(checked_shape(place["shard_offsets"]), checked_shape(place["shard_sizes"]))

@@ -1,6 +1,7 @@
 """Writing verl's rank files."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
@@ -17,55 +18,101 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.trees import nest_like_trainer, rebuild, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.registry import format_of
-from reshard._formats.verl.read import SETTINGS, Origin, specs_in
-from reshard._formats.verl.wrapping import RowMesh, dtensor, row_spec, sharded_tensor
+from reshard._formats.verl.flat_write import FlatState
+from reshard._formats.verl.mesh_forms import choose_style
+from reshard._formats.verl.meshes import Specs
+from reshard._formats.verl.origin import Origin
+from reshard._formats.verl.read import SETTINGS, specs_in
+from reshard._formats.verl.steps import in_trainer_folders
+from reshard._formats.verl.wrapping import dtensor, sharded_tensor
 from reshard._models.matching import in_registered_order, match_weights
 from reshard._models.model import model_of
 from reshard._optimizer import groups
 from reshard._storage import files
 
 _MOST_RANKS = 99_999
+_CONTENTS = {"model": "model", "optim": "optimizer", "extra": "extra"}
+"""What `load_contents` calls the files, by the start of their names."""
+_STRATEGIES = ("fsdp", "fsdp2")
+_GENERATORS = {"cpu", "numpy", "random"}
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER) and checkpoint.source.why_unnamed:
         raise ConversionError(checkpoint.source.why_unnamed)
-    writer = _Writer(checkpoint, target)
-    if writer.ranks > _MOST_RANKS:
+    if target.layout.ranks > _MOST_RANKS:
         raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
+    writer = _Writer(checkpoint, target)
     outputs = [file for rank in reversed(range(writer.ranks)) for file in writer.files(rank)]
-    settings = {"FSDP_version": writer.fsdp_version(), "world_size": writer.ranks}
-    checkpoint = checkpoint.warn(*writer.doubts)
-    if not writer.follows_verl:
-        checkpoint = checkpoint.note(
-            f"The DTensors are on a {writer.mesh.device} mesh named fsdp, in the form of torch "
-            "2.13. --like takes these from a checkpoint of the run that is to load them"
-        )
-    return Written([OutputFile(SETTINGS, json_bytes(settings)), *outputs], checkpoint)
+    settings = {"FSDP_version": writer.version, "world_size": writer.ranks}
+    result = checkpoint.without(writer.left_out).warn(*writer.doubts)
+    result = result.with_traits(**writer.traits(outputs))
+    written = Written([OutputFile(SETTINGS, json_bytes(settings)), *outputs], result)
+    return in_trainer_folders(written, target)
 
 
 class _Writer:
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
         self._target, self.ranks = target, target.layout.ranks
         self._model = model = target.like or checkpoint
-        self.follows_verl = model.native(Origin) is not None
-        self._origin = model.native(Origin) or Origin()
+        self._follows_verl = model.native(Origin) is not None
+        self._origin = origin = model.native(Origin) or Origin()
         self._own = checkpoint.native(Origin) or Origin()
-        self._keeps_meshes = target.mesh is None or self.ranks == model.source.ranks == 1
-        self._is_plain = self.follows_verl and self.ranks == 1 and not self._origin.wrapped
-        self.mesh = RowMesh.of(self.ranks)
+        self._keeps_meshes = self.ranks == model.source.ranks and (
+            target.mesh is None or self.ranks == 1
+        )
+        self._parts = origin.parts(self.ranks) if self._keeps_meshes else self.ranks
+        self._has_state = bool(checkpoint.of_kind(Kind.OPTIMIZER))
+        self.version = self._fsdp_version()
+        # On one rank, FSDP1 cuts nothing and loads plain tensors.
+        was_plain = self._follows_verl and not origin.wrapped
+        self._is_plain = self.ranks == 1 and (was_plain or self.version == 1)
+        self._style = choose_style(origin.any_spec, target.consumers)
+        self._specs = Specs(self.ranks, self._style, origin.any_spec)
         self._buffers = buffer_names(model)
         weights = checkpoint.of_kind(Kind.WEIGHT)
         self._paths = {w.name: w.place.path for w in weights if w.place and w.shards}
-        self._checkpoint = nest_like_trainer(checkpoint)
+        nested = nest_like_trainer(checkpoint)
+        self.left_out = {} if checkpoint.native(Origin) else _foreign_rng(nested)
+        self._checkpoint = nested.without(self.left_out)
         self._groups, self.doubts = _number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
+        self._flat = None
+        if self._has_state and origin.flattening:
+            flattening, reader = origin.flattening, target.reader
+            self._flat = FlatState(checkpoint, flattening, self._parts, self._groups, reader)
+
+    def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
+        saved = {file.name.partition("_")[0] for file in outputs}
+        contents = [name for start, name in _CONTENTS.items() if start in saved]
+        traits: dict[str, object] = {"ranks": self.ranks, "contents": ",".join(contents)}
+        has_meshes = not self._is_plain and not self._origin.sharded_tensors
+        if self._has_state or self.ranks == 1 or not has_meshes:
+            is_first = self._flat or not has_meshes
+            traits["strategy"] = _STRATEGIES[0 if is_first else 1]
+        else:
+            traits["either_strategy"] = "yes"
+        if self._flat and self._origin.flattening and self._origin.flattening.alignment:
+            traits["original_parameters"] = "yes"
+        if self._has_state and not self._follows_verl:
+            traits["strategy_choice"] = "default"
+        if self._parts != self.ranks:
+            traits["fsdp_size"] = self._parts
+        if has_meshes:
+            is_chosen = self._origin.any_spec or self._target.consumers.releases
+            traits |= {
+                "mesh_form": self._style.name,
+                "mesh_choice": "given" if is_chosen else "default",
+                "device": self._style.device,
+                "device_origin": self._style.device_origin,
+            }
+        return traits
 
     def files(self, rank: int) -> Iterator[OutputFile]:
         self._rank, self._made = rank, dict[Node, Any]()
-        self._rows = row_spec(rank, self.mesh, self._origin.any_spec)
-        self._specs: dict[KeyPath, Record | None] | None = None
+        self._rows = self._specs.rows(rank)
+        self._kept: dict[KeyPath, Record] | None = None
         checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
         model = Ordered((self._key(w), self._local(w)) for w in checkpoint.of_kind(Kind.WEIGHT))
         extra = []
@@ -75,21 +122,26 @@ class _Writer:
                 model[path[1]] = value_of(entry, self._target.reader)
             elif entry.name not in self._settings:
                 extra.append((path, self._extra_value(entry, path)))
-        if checkpoint.of_kind(Kind.OPTIMIZER):
-            yield torch_file(f"optim_{name}", self._optimizer())
-        if extra or checkpoint.of_kind(Kind.OPTIMIZER):
+        if self._has_state:
+            state = self._flat.of_rank(rank) if self._flat else self._optimizer()
+            yield torch_file(f"optim_{name}", state)
+        if extra or self._has_state:
             yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
         yield append_remarks(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
 
-    def fsdp_version(self) -> int:
-        path = files.join(self._model.folder, SETTINGS)
-        if self.follows_verl and files.file_size(path):
-            return 1 if read_object(path, self._target.reader).get("FSDP_version") == 1 else 2
-        return 1 if self._origin.sharded_tensors else 2
+    def _fsdp_version(self) -> int:
+        origin, path = self._origin, files.join(self._model.folder, SETTINGS)
+        if origin.flattening or origin.sharded_tensors:
+            return 1
+        # The state of each weight, as a DTensor, is FSDP2's.
+        if not self._follows_verl or (self._has_state and (origin.wrapped or self.ranks > 1)):
+            return 2
+        saved = read_object(path, self._target.reader) if files.file_size(path) else {}
+        return 1 if saved.get("FSDP_version") == 1 else 2
 
     def _key(self, weight: Entry) -> str:
         path = self._paths.get(weight.name)
-        return str(path[-1]) if path and self.follows_verl else weight.name
+        return str(path[-1]) if path and self._follows_verl else weight.name
 
     def _extra_value(self, entry: Entry, path: KeyPath) -> Any:
         if values := self._own.by_rank.get(path):  # A new rank takes the RNG state of an old one.
@@ -113,7 +165,9 @@ class _Writer:
     def _local(self, entry: Entry) -> Any:
         name = entry.parameter or entry.name
         weight = self._checkpoint.entries.get(name, entry)
-        is_whole = entry.slot == STEP or self._is_plain or name in self._buffers
+        if entry.slot == STEP:  # The parts of a split weight must not add to one tensor.
+            return value_of(entry._replace(content=copy(entry.content)), self._target.reader)
+        is_whole = self._is_plain or name in self._buffers
         if is_whole or not entry.is_tensor or not entry.tensor.shape:
             return value_of(entry, self._target.reader)
         if entry.tensor not in self._made:
@@ -121,7 +175,7 @@ class _Writer:
                 self._made[entry.tensor] = sharded_tensor(entry, self._rank, self.ranks)
             else:
                 spec = self._kept_spec(name) if weight.tensor.shape == entry.tensor.shape else None
-                self._made[entry.tensor] = dtensor(entry, spec or self._rows)
+                self._made[entry.tensor] = dtensor(entry, spec or self._rows, self._style.form)
         return self._made[entry.tensor]
 
     def _kept_spec(self, name: str) -> Record | None:
@@ -129,10 +183,21 @@ class _Writer:
         stored = self._origin.dtensors.get(path, ())
         if not self._keeps_meshes or len(stored) != self.ranks:
             return None
-        if self._specs is None:
-            self._specs = specs_in(stored[self._rank], self._target.reader)
+        if self._kept is None:
+            found = specs_in(stored[self._rank], self._target.reader)
+            restyled = self._specs.restyled(list(found.values()), self._rank)
+            self._kept = dict(zip(found, restyled, strict=True))
         # The reader puts a file's own paths under "model" where there is an optimizer beside it.
-        return self._specs.get(path) or self._specs.get(path[1:])
+        return self._kept.get(path) or self._kept.get(path[1:])
+
+
+def _foreign_rng(checkpoint: Checkpoint) -> dict[str, str]:
+    """Find another trainer's RNG state under `rng`, where verl would take it for its own."""
+    paths = {e.name: e.place.path for e in checkpoint.of_kind(Kind.OTHER) if e.place}
+    found = {name: path for name, path in paths.items() if path and path[0] == "rng"}
+    if {path[1] for path in found.values() if len(path) > 1} >= _GENERATORS:
+        return {}
+    return dict.fromkeys(found, "RNG state that verl could not load")
 
 
 def _is_as_read(checkpoint: Checkpoint) -> bool:

@@ -1,0 +1,105 @@
+"""The folders of verl's trainers around the rank files: `global_step_N`, and `actor` within it."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.output import OutputFile, copied_file
+from reshard._formats.contract import Source, Target, Written
+from reshard._formats.verl.read import detect
+from reshard._storage import files
+
+TRACKER = "latest_checkpointed_iteration.txt"
+_STEP = re.compile(r"global_step_(\d+)")
+_ROLES = ("actor", "critic")
+_LOADER, _LOADER_OF_RANK = "data.pt", r"data_\d{1,5}\.pt"
+
+
+def in_trainer_folders(written: Written, target: Target) -> Written:
+    """Put the rank files where the source has them below SRC, with the rest of its step."""
+    checkpoint, folder = written.checkpoint, files.absolute(written.checkpoint.folder)
+    role = files.basename(folder) if files.basename(folder) in _ROLES else None
+    step = Source(files.parent(folder) if role else folder, target.reader)
+    is_recut = target.has_format_of(checkpoint) and files.may_list(step.folder)
+    is_whole_step = is_recut and step.names(f"{_LOADER}|{_LOADER_OF_RANK}")
+    inner = _kept_folders(checkpoint, target.destination) if is_whole_step else []
+    outputs = [_moved(file, inner) for file in written.files]
+    if role and inner:
+        outputs = [*(_moved(file, inner[:-1]) for file in _rest_of_step(step)), *outputs]
+    elif is_whole_step and not role:
+        loaders = [_moved(file, inner) for file in _loaders_of_ranks(step, target.layout.ranks)]
+        outputs = [*loaders, *outputs]
+        if loaders and target.layout.ranks != checkpoint.source.ranks:
+            checkpoint = checkpoint.warn(
+                "The dataloader's state counts each rank's samples. On another number of ranks, "
+                "the rest of this epoch repeats or skips some."
+            )
+    if number := _STEP.fullmatch(inner[0] if inner else ""):
+        outputs.append(OutputFile(TRACKER, number[1].encode(), commits=True))
+    result = files.absolute(files.join(target.destination, *inner))
+    checkpoint = _with_resume_path(checkpoint, result, role or _ROLES[0])
+    if is_recut and role:
+        checkpoint = _with_what_is_left(checkpoint, step, role, result, copies=bool(inner))
+    return Written(outputs, checkpoint, "/".join(inner))
+
+
+def _kept_folders(checkpoint: Checkpoint, destination: str) -> list[str]:
+    """List the trainer's folders between SRC and the rank files, less those that DST ends in."""
+    below = checkpoint.source.below_src.split("/")
+    role = [below.pop()] if below[-1] in _ROLES else []
+    step = [name for name in below[-1:] if _STEP.fullmatch(name)]
+    last = files.basename(files.absolute(destination))
+    if last in _ROLES:
+        return []
+    return role if _STEP.fullmatch(last) else step + role
+
+
+def _moved(file: OutputFile, folders: list[str]) -> OutputFile:
+    return replace(file, name="/".join([*folders, file.name])) if folders else file
+
+
+def _rest_of_step(step: Source, prefix: str = "") -> Iterator[OutputFile]:
+    """Copy all but the models: the dataloader's state, and the queue of an asynchronous run."""
+    for name, found in step.listing.items():
+        if name.startswith(".") or (not prefix and name in _ROLES):
+            continue
+        if not found.is_folder:
+            yield copied_file(prefix + name, step.path(name), found.size)
+        elif not files.link_target(step.path(name)) and not detect(step.child(name)):
+            yield from _rest_of_step(step.child(name), f"{prefix}{name}/")
+
+
+def _loaders_of_ranks(step: Source, ranks: int) -> Iterator[OutputFile]:
+    """Give each new rank a dataloader's state. The ranks of a supervised run save equal ones."""
+    old = step.matching(_LOADER_OF_RANK)
+    for name in (f"data_{rank}.pt" for rank in range(ranks) if old):
+        original = name if name in old else old[0]
+        yield copied_file(name, step.path(original), step.listing[original].size)
+
+
+def _with_resume_path(checkpoint: Checkpoint, folder: str, role: str) -> Checkpoint:
+    """Record the folder to resume from. verl takes the number of the step from its name."""
+    is_role = files.basename(folder) in _ROLES
+    step = files.parent(folder) if is_role else folder
+    if _STEP.fullmatch(files.basename(step)):
+        return checkpoint.with_traits(resume_path=shlex.quote(step))
+    if is_role:
+        return checkpoint.with_traits(unnumbered_step=shlex.quote(step))
+    return checkpoint.with_traits(loose_folder=shlex.quote(folder), role=role)
+
+
+def _with_what_is_left(
+    checkpoint: Checkpoint, step: Source, role: str, result: str, copies: bool
+) -> Checkpoint:
+    """Record the parts of the source's step that do not lie beside the result."""
+    beside = Source(files.parent(result), step.reader)
+    is_in_step = files.basename(result) in _ROLES and files.may_list(beside.folder)
+    there = beside.listing if is_in_step else ()
+    lacking = step.listing.keys() - {role, *there}
+    if _LOADER in lacking and not copies:
+        checkpoint = checkpoint.with_traits(loader_to_copy=shlex.quote(step.path(_LOADER)))
+    for other in lacking.intersection(_ROLES):
+        checkpoint = checkpoint.with_traits(other_role=other)
+    return checkpoint
