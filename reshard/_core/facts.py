@@ -72,7 +72,7 @@ class ModelInfo(NamedTuple):
     adapter_config: ModelConfig | None = None
     """peft's settings, if the tensors are an adapter alone."""
     usual_naming: str = ""
-    """The naming of the source's format."""
+    """The naming of the source's format, unless its reader knows better."""
     recorded_naming: str | None = None
     """The naming that the job which wrote the source knew it to have."""
     given_naming: str | None = None

@@ -73,6 +73,8 @@ class Target:
     """The name of the output, if it is a single file."""
     destination: str = ""
     merging: bool = False
+    is_format_asked: bool = False
+    """Whether --to names the format, and so its usual form in the place of the source's."""
     mesh: Mesh | None = None
     """The sizes that were asked for, if any were."""
     like: Checkpoint | None = None
@@ -123,6 +125,17 @@ class Export(NamedTuple):
     casting: Casting
 
 
+class Purpose(NamedTuple):
+    """What a job wants of a source whose framework is also the target's or the reference's."""
+
+    target: Target | None
+    reference: Checkpoint | None
+    state: str
+    casting: Casting
+    may_repack: bool
+    """Whether the options leave it to reshard how the tensors are packed."""
+
+
 @dataclass(frozen=True, eq=False)
 class Framework:
     """The program behind one or several formats, which share their names and optimizer state."""
@@ -134,6 +147,10 @@ class Framework:
     """Puts state with torch's slots in the form that the framework loads."""
     regroup: Callable[[Checkpoint, Checkpoint, Reader], Checkpoint] | None = None
     """Brings the groups up to date with the edits of a source whose state stays as stored."""
+    prepare: Callable[[Checkpoint, Purpose], Checkpoint] | None = None
+    """Brings a source from one of its own forms to another, before any step."""
+    read_step: Callable[[Checkpoint, Reader], int | None] | None = None
+    """Reads the step that its trainer records in a file beside the tensors."""
     slot_sets: Sequence[Set[str]] = (frozenset(MOMENTS),)
     """What each optimizer that it can be given keeps for a weight."""
     takes_any_state: bool = False
@@ -227,7 +244,8 @@ class Format:
 
     def claim(self, checkpoint: Checkpoint) -> Checkpoint:
         """Mark a checkpoint as being of this format."""
-        return checkpoint.with_source(format=self.name).with_model(usual_naming=self.naming)
+        naming = checkpoint.model.usual_naming or self.naming
+        return checkpoint.with_source(format=self.name).with_model(usual_naming=naming)
 
 
 ANY_LAYOUT = (*Mesh._fields, "layout")

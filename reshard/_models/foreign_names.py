@@ -11,6 +11,8 @@ from reshard._models.model import Model
 from reshard._models.namings import NAMINGS, Naming
 
 _WRAPPER = re.compile(r"(module|_forward_module|pretrained_model|model(?=\.(model|lm_head)\.))\.")
+_HEAD_WITHIN_ROOT = "model.embedding.embed_tokens.weight"
+"""Beside this, `model.lm_head` is the head's own name, as in PaddleFleet."""
 _BESIDE_WRAPPER = ("v_head.", "value_head.")
 _ADAPTER = re.compile(
     r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)\.|^base_model\.model\."
@@ -22,7 +24,7 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     while True:
         names = [w.name for w in checkpoint.of_kind(Kind.WEIGHT)]
         inside = [name for name in names if not name.startswith(_BESIDE_WRAPPER)]
-        found = _WRAPPER.match(inside[0]) if inside else None
+        found = _WRAPPER.match(inside[0]) if inside and _HEAD_WITHIN_ROOT not in inside else None
         if found is None or not all(name.startswith(found[0]) for name in inside):
             return checkpoint
         checkpoint = rename_weights(checkpoint, {name: name[found.end() :] for name in inside})

@@ -72,6 +72,8 @@ class Naming(NamedTuple):
     foreign_sizes: Mapping[str, str] = {}
     cuts_unevenly: bool = False
     """Whether tensor ranks may hold unequal shares of an MLP."""
+    keeps_experts_whole: bool = False
+    """Whether tensor ranks do not share a routed expert whose gate and up are plainly joined."""
     repeats_fused_units: bool = False
     """Whether there may be more tensor ranks than key/value heads that are fused by unit."""
     cuts: Mapping[str, tuple[str, ...]] = {}

@@ -49,6 +49,11 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
     chunks = [chunk for chunk, size in enumerate(sizes) for _ in range(size)]
     grid = Grid(tuple((axis, getattr(mesh, axis)) for axis in ("pp", "ep", "fsdp", "tp")))
 
+    whole_experts = weights.name_map.naming.keeps_experts_whole and any(
+        match.expert is not None and len(match.rule.modules) > 1 and match.rule.order is Order.WHOLE
+        for match in weights.matches.values()
+    )
+
     def blocks(entry: Entry) -> Sequence[Block]:
         name, shape = entry.parameter or entry.name, entry.tensor.shape
         splits, at, match = [], [], weights.matches.get(name)
@@ -59,7 +64,8 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
         if match and shape == weights.shapes[name]:
             if match.rule.stacked:
                 splits.append(Split("ep", 0))
-            if mesh.tp > 1 and (split := tensor_split(match, shape, model)):
+            is_whole = match.expert is not None and whole_experts
+            if mesh.tp > 1 and not is_whole and (split := tensor_split(match, shape, model)):
                 splits.append(split)
         if is_cut_by_fsdp(entry):
             splits.append(Split("fsdp", 0))

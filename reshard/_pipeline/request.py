@@ -12,7 +12,7 @@ from reshard._core.errors import UsageError
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._formats.common.rank_files import read_layout_file
-from reshard._formats.contract import Format, Target
+from reshard._formats.contract import Format, Purpose, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
@@ -78,6 +78,7 @@ class Request:
             file=files.basename(destination) if by_suffix else None,
             destination=destination,
             merging=merging,
+            is_format_asked=options.to is not None,
             mesh=options.mesh,
             like=like,
             layout_file=read_layout_file(options.layout, reader) if options.layout else None,
@@ -98,6 +99,7 @@ class Request:
         """Decide the goal of a job that writes `target`, or is compared with `reference`."""
         options, reference = self._options, target.like if target else reference
         state = options.state or default_state
+        source = self._prepared(source, state, target, reference)
         names = self._names(source, target, reference)
         if names.naming is not None and state != "model":
             source = as_parameters(source)
@@ -121,6 +123,17 @@ class Request:
         )
         return Job(source, goal, reader, self.settings)
 
+    def _prepared(
+        self, source: Checkpoint, state: str, target: Target | None, reference: Checkpoint | None
+    ) -> Checkpoint:
+        options, framework = self._options, format_of(source).framework
+        wanted = target.format if target else format_of(reference) if reference else None
+        if framework.prepare is None or wanted is None or wanted.framework is not framework:
+            return source
+        may_repack = options.rules is None and options.names in ("auto", wanted.naming)
+        casting = Casting(options.dtype, options.keep_dtype)
+        return framework.prepare(source, Purpose(target, reference, state, casting, may_repack))
+
     def _names(
         self, source: Checkpoint, target: Target | None, reference: Checkpoint | None
     ) -> Names:
@@ -135,6 +148,9 @@ class Request:
                 return Names(None, is_asked)
             name = target.format.naming if target else USUAL_NAMING
         chosen = NAMINGS.get(name)
+        if chosen and target and name == target.format.naming:
+            variant = NAMINGS[target.consumers.choose("naming_variant", name)]
+            chosen = variant if variant.framework == chosen.framework else chosen
         if chosen and chosen.in_memory and target and target.format.holds_live_model:
             chosen = NAMINGS[chosen.in_memory]
         return Names(chosen, is_asked)

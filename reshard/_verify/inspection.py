@@ -104,6 +104,10 @@ def _steps(checkpoint: Checkpoint, reader: Reader) -> Iterator[int]:
         with suppress(Error):
             yield count_in(entry, reader)
     with suppress(Error):
+        read_step = format_of(checkpoint).framework.read_step
+        if read_step and (recorded := read_step(checkpoint, reader)) is not None:
+            yield recorded
+    with suppress(Error):
         state = read_object(files.join(checkpoint.folder, "trainer_state.json"), reader)
         if type(step := state.get("global_step")) is int:
             yield step

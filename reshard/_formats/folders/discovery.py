@@ -26,7 +26,9 @@ _LONGEST_MARKER = 1000
 _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
 _LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
-_NOT_WEIGHTS = re.compile(r"(training_args|scheduler|optimizer|scaler|rng_state.*)\.\w+")
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|trainer_state|scheduler|optimizer|scaler|rng_state.*)\.\w+"
+)
 _DATALOADER = re.compile(r"data(_\d+)?\.pt")
 """What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
 

@@ -31,7 +31,7 @@ _MODEL_FILES = (
     r"additional_chat_templates/.*\.jinja",
 )
 _TRAINER_FILES = (
-    r"trainer_state\.json|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)",
+    r"trainer_state\.(json|bin)|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin|pdparams)",
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
 )
 NOT_PART_OF_IT = re.compile(

@@ -6,10 +6,17 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import FLOAT32
 from reshard._core.optimizer import MOMENTS, STEP, OptimizerInfo
-from reshard._formats.common.optimizer_export import carry_groups, settle_masters, widen_state
+from reshard._formats.common.optimizer_export import (
+    carry_groups,
+    settle_masters,
+    widen_state,
+    with_optimizer,
+)
 from reshard._formats.common.param_groups import group_entries
 from reshard._formats.contract import Export, Framework
 from reshard._formats.paddle.powers import power_after
+from reshard._formats.paddle.preparing import prepare
+from reshard._formats.paddle.trainer_files import read_step
 from reshard._formats.paddle.training import read_optimizer
 from reshard._optimizer import groups, slots
 from reshard._optimizer.checks import ADAM_OR_SGD, refusal
@@ -28,7 +35,7 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
     steps = slots.in_slots(checkpoint, [STEP])
     checkpoint = slots.swap_entries(checkpoint, steps, _missing_powers(checkpoint, info))
     checkpoint = with_tied_state_under(checkpoint, min)
-    return slots.rename_slots(checkpoint, slots.paddle_slot).warn(*info.doubts)
+    return with_optimizer(slots.rename_slots(checkpoint, slots.paddle_slot), info)
 
 
 def _missing_powers(checkpoint: Checkpoint, info: OptimizerInfo) -> Iterator[Entry]:
@@ -50,6 +57,8 @@ PADDLE = Framework(
     "paddle",
     read_optimizer,
     _export,
+    prepare=prepare,
+    read_step=read_step,
     slot_sets=ADAM_OR_SGD,
     keeps_masters=True,
     has_own_slot_names=True,

@@ -13,7 +13,9 @@ from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
 
-_MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
+USUAL_MODULE = "flex_checkpoint.dcp"
+_MODULES = {name: f"paddle.distributed.{name}.metadata" for name in (USUAL_MODULE, "checkpoint")}
+"""Where the index's classes are, for each value of the trait `index_module`."""
 _Holders = dict[Any, list[tuple[int, str]]]
 
 
@@ -33,7 +35,12 @@ class Described(NamedTuple):
     pieces: Sequence[Piece]
 
 
-def read_index(window: Window) -> list[Described]:
+class Index(NamedTuple):
+    keys: Sequence[Described]
+    module: str = USUAL_MODULE
+
+
+def read_index(window: Window) -> Index:
     root, _ = load(window, PickleOptions(INTEGER_SCALARS))
     fields = root.fields if isinstance(root, Record) else {}
     if "storage_metadata" not in fields:
@@ -41,9 +48,11 @@ def read_index(window: Window) -> list[Described]:
     try:
         holders, paths = _holders(fields["storage_metadata"]), fields.get("flat_mapping") or {}
         keys = fields["state_dict_metadata"].items()
-        return [_describe(key, records, holders, paths) for key, records in keys]
+        described = [_describe(key, records, holders, paths) for key, records in keys]
     except (AttributeError, LookupError, TypeError, ValueError) as cause:
         raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
+    modules = (name for name, module in _MODULES.items() if module == root.origin.module)
+    return Index(described, next(modules, USUAL_MODULE))
 
 
 def _holders(storage: Any) -> _Holders:
@@ -99,7 +108,9 @@ def _dtype(name: Any) -> DType | None:
     return DTYPES["bfloat16" if short == "uint16" else short]
 
 
-def index_bytes(keys: Sequence[Described]) -> bytes:
+def index_bytes(keys: Sequence[Described], module_name: str) -> bytes:
+    """Pickle an index. It has the newest fields, which older releases take on and never read."""
+    module = _MODULES[module_name]
     tensors: dict[str, list[Record]] = {}
     storage = {}
     for key, _, dtype, shape, pieces in keys:
@@ -113,16 +124,16 @@ def index_bytes(keys: Sequence[Described]) -> bytes:
                 "flattened_range": None,
             }
             described = {**block, "dtype": str(dtype), "global_shape": shape}
-            tensors[key].append(new(Global(_MODULE, "LocalTensorMetadata"), described))
+            tensors[key].append(new(Global(module, "LocalTensorMetadata"), described))
             for replica, file in enumerate(files):
                 replica_id = replica if has_replicas else None
                 index = {"tensor_key": key, **block, "replica_id": replica_id}
-                storage[new(Global(_MODULE, "LocalTensorIndex"), index)] = file
+                storage[new(Global(module, "LocalTensorIndex"), index)] = file
     state = {
         "state_dict_metadata": tensors,
         "storage_metadata": storage,
         "flat_mapping": {key: tuple(map(str, path or (key,))) for key, path, *_ in keys},
     }
     emitter = Emitter(protocol=4)
-    emitter.value(new(Global(_MODULE, "Metadata"), state))
+    emitter.value(new(Global(module, "Metadata"), state))
     return emitter.finish()

@@ -1,10 +1,9 @@
-"""Reading a FlexCheckpoint, the three of a PaddleFormers trainer, or a `.pdparams` file."""
+"""Reading a FlexCheckpoint, a folder of the PaddleFormers Trainer, or a `.pdparams` file."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
-from reshard._containers.numpy_pickles import pickled_as
+from reshard._containers.numpy_pickles import is_own_file, pickled_as
 from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
@@ -20,28 +19,23 @@ from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.single_files import first_bytes, load_tree, tree_checkpoint
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.paddle.index import Described, Piece, read_index
+from reshard._formats.paddle import unified_read
+from reshard._formats.paddle.index import USUAL_MODULE, Described, Piece, read_index
+from reshard._formats.paddle.origin import MASTER_SLOT, PARTS, WEIGHTS_FOLDER, Form, Origin
 from reshard._storage import files
 
 INDEX_FILES = r"\d+\.metadata"
 DATA_FILES = r"\d+_\d+\.(distcp|safetensors)"
-_PARTS = ("model_state", "optimizer_state", "master_weight")
-PART_FOLDERS = f"({'|'.join(_PARTS)})"
+FIRST_INDEX = "0.metadata"
+PART_FOLDERS = f"({'|'.join(PARTS)})"
 _SECOND_SAVE = "A second save into one folder keeps the old index: save to a new folder."
 
 
-class Origin(NamedTuple):
-    """What the reader keeps for the writer."""
-
-    internal_names: Mapping[str, str] = {}
-    """Paddle's own name for each key, where the files have one."""
-    only_masters: Collection[str] = ()
-    """The weights that are stored only as their masters."""
-
-
 def detect(source: Source) -> bool:
+    if unified_read.detect(source):
+        return True
     if source.file is None:
-        return _is_flex(source) or source.names(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
+        return _is_flex(source) or _has_parts(source)
     if source.names(rf"{INDEX_FILES}|.*\.pdparams"):
         return True
     start = first_bytes(source)
@@ -54,30 +48,70 @@ def _is_flex(source: Source) -> bool:
     return is_unindexed or source.names(rf"{INDEX_FILES}|\d+_\d+\.distcp")
 
 
+def _has_parts(source: Source) -> bool:
+    return source.names(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
+
+
+def _is_unified(source: Source) -> bool:
+    return unified_read.detect(source) and not _is_flex(source) and not _has_parts(source)
+
+
 def _folders(source: Source) -> list[str]:
-    return [""] if _is_flex(source) else [part for part in _PARTS if part in source.listing]
+    if _is_flex(source) and not _flat_copy(source):
+        return [""]
+    return [part for part in PARTS if part in source.listing]
+
+
+def _flat_copy(source: Source) -> list[str]:
+    """List the files at the top of the Trainer's folder with which reshard repeated its weights."""
+    if source.file is not None or source.matching(INDEX_FILES) != [FIRST_INDEX]:
+        return []
+    if not source.matching(f"{WEIGHTS_FOLDER}/{re.escape(FIRST_INDEX)}"):
+        return []
+    top, inner = (
+        source.reader.open(source.child(f).path(FIRST_INDEX)) for f in ("", WEIGHTS_FOLDER)
+    )
+    is_same = is_own_file(top) and top.read(0, top.span.length) == inner.read(0, inner.span.length)
+    return [FIRST_INDEX, *source.matching(r"\d+_0\.distcp")] if is_same else []
+
+
+def _check_flat_copy(source_files: SourceFiles) -> None:
+    """Count the copy among the checkpoint's files. Its values are those that are read."""
+    for name, size in list(source_files.sizes.items()):
+        if name.startswith(f"{WEIGHTS_FOLDER}/"):
+            source_files.span(files.basename(name), 0, size, f"the copy of {name}")
 
 
 def read(source: Source) -> Checkpoint:
+    if _is_unified(source):
+        return unified_read.read(source)
     source_files = SourceFiles(source)
     if source.file is not None and not source.names(INDEX_FILES):
         root, names = load_saved(source_files.index(source.file))
         return tree_checkpoint(source_files, source.file, root).with_source(native=Origin(names))
     folders, reader = _folders(source), _Reader(source_files)
     items = [item for folder in folders for item in reader.items(folder)]
-    ranks, origin = 1 + max(map(_rank_of, source_files.named)), Origin(reader.internal_names)
+    if has_copy := bool(_flat_copy(source)):
+        _check_flat_copy(source_files)
+    form = Form.FLAT if folders == [""] else Form.FOLDERS
+    origin = Origin(reader.internal_names, (), form, reader.index_module, has_copy)
+    ranks = 1 + max(map(_rank_of, source_files.named))
     checkpoint = source_files.checkpoint(*classify(items), ranks=ranks, native=origin)
     checkpoint = checkpoint.note(*reader.notes)
-    return _add_absent_weights(checkpoint, origin) if "model_state" in folders else checkpoint
+    return _add_absent_weights(checkpoint, origin) if WEIGHTS_FOLDER in folders else checkpoint
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
     """List the files of each id's save: those that its index names, and its empty ones."""
-    by_id: dict[str, set[str]] = {}
+    if _is_unified(source):
+        yield unified_read.read(source).source.files
+        return
+    by_id = {"0": set(copy)} if (copy := _flat_copy(source)) else {}
     for folder in _folders(source):
         inside = source.child(folder)
         for index in inside.matching(INDEX_FILES):
-            keys, number = read_index(source.reader.open(inside.path(index))), index.split(".")[0]
+            keys, _ = read_index(source.reader.open(inside.path(index)))
+            number = index.split(".")[0]
             named = {file for key in keys for piece in key.pieces for file in piece.files}
             others = set(inside.matching(rf"\d+_{number}\.(distcp|safetensors)")) - named
             empty = {name for name in others if _holds_nothing(inside, name)}
@@ -98,7 +132,9 @@ def _add_absent_weights(checkpoint: Checkpoint, origin: Origin) -> Checkpoint:
     lacking = {
         entry.parameter: entry
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
-        if entry.slot == "w_0" and entry.parameter and entry.parameter not in checkpoint.entries
+        if entry.slot == MASTER_SLOT
+        and entry.parameter
+        and entry.parameter not in checkpoint.entries
     }
     if not lacking:
         return checkpoint
@@ -123,6 +159,7 @@ class _Reader:
         self._files = source_files
         self.internal_names: dict[str, str] = {}
         self.notes: list[str] = []
+        self.index_module = USUAL_MODULE
 
     def items(self, folder: str) -> Iterator[Item]:
         source = self._files.source.child(folder)
@@ -136,14 +173,14 @@ class _Reader:
         index = source.file or indexes[-1]
         if source.file is None:
             self._check_newest(source, indexes)
-        keys = read_index(self._files.index(files.join(folder, index)))
+        keys, self.index_module = read_index(self._files.index(files.join(folder, index)))
         yield from (self._item(described, folder) for described in keys)
         self._check_not_stale(source, folder, keys)
         # A rank with nothing to save still has a file, which the index does not name.
         for name in source.matching(rf"\d+_{index.partition('.')[0]}\.(distcp|safetensors)"):
             self._files.sizes.setdefault(files.join(folder, name), source.listing[name].size)
 
-    def _check_not_stale(self, source: Source, folder: str, keys: list[Described]) -> None:
+    def _check_not_stale(self, source: Source, folder: str, keys: Sequence[Described]) -> None:
         listed = {described.key for described in keys}
         for name in {file for key in keys for piece in key.pieces for file in piece.files}:
             file, stem = files.join(folder, name), name.rpartition(".")[0]

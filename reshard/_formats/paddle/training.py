@@ -1,31 +1,26 @@
 """The step and the hyperparameters of a Paddle optimizer, which its tensors only imply."""
 
-from contextlib import suppress
-from typing import Any
-
-from reshard._containers.json_files import read_object
-from reshard._containers.paddle_load import load_saved
-from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import ConversionError
 from reshard._core.optimizer import Group, OptimizerInfo, from_step_counts
-from reshard._formats.common.scalars import is_step, number_in
+from reshard._formats.common.scalars import number_in
 from reshard._formats.paddle.powers import Estimate, Pair, estimate_step
+from reshard._formats.paddle.trainer_files import JSON_STATE, read_arguments, read_rate, read_step
 from reshard._optimizer.slots import POWERS, torch_slot
-from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_STATE, _ARGUMENTS = "trainer_state.json", "training_args.bin"
 _SETTINGS = {"learning_rate": "lr", "adam_epsilon": "eps", "weight_decay": "weight_decay"}
 
 
 def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
-    arguments = _arguments(checkpoint, reader)
+    arguments = read_arguments(checkpoint, reader)
     settings = {_SETTINGS[key]: value for key, value in arguments.items() if key in _SETTINGS}
+    if (rate := read_rate(checkpoint, reader)) and rate != settings.get("lr"):
+        settings |= {"initial_lr": settings["lr"], "lr": rate} if "lr" in settings else {"lr": rate}
     betas = None
     if all(0 <= arguments.get(f"adam_beta{which}", -1) < 1 for which in (1, 2)):
         betas = arguments["adam_beta1"], arguments["adam_beta2"]
-    step = _recorded_step(checkpoint, reader)
+    step = read_step(checkpoint, reader)
 
     estimates: dict[Pair, Estimate] = {}
     counts: dict[str, int] = {}
@@ -37,7 +32,7 @@ def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
             if estimate is None:
                 raise ConversionError(
                     f"Paddle records no step, and the beta powers of {parameter} ({powers[0]:.7g} "
-                    f"and {powers[1]:.7g}) fit no usual betas. Put a {_STATE} with the "
+                    f"and {powers[1]:.7g}) fit no usual betas. Put a {JSON_STATE} with the "
                     f'"global_step" in {checkpoint.folder}, or pass --state model.'
                 )
             estimates[powers], betas = estimate, betas or estimate.betas
@@ -55,7 +50,7 @@ def _doubts(unsure: Estimate | None, step: int | None, checkpoint: Checkpoint) -
     if unsure is None:
         return ()
     betas = f" and the betas {unsure.betas}" if unsure.betas else ""
-    advice = f' A {_STATE} with the "global_step" in {checkpoint.folder} gives the true step.'
+    advice = f' A {JSON_STATE} with the "global_step" in {checkpoint.folder} gives the true step.'
     return (
         "Paddle's beta powers have become too small for float32 to tell the step and the betas "
         f"for sure. Taking step {unsure.step:,}{betas}.{advice if step is None else ''}",
@@ -68,24 +63,3 @@ def _powers(checkpoint: Checkpoint, reader: Reader) -> dict[str, Pair]:
         if (slot := torch_slot(entry.slot)) in POWERS and entry.parameter is not None:
             found.setdefault(entry.parameter, {})[slot] = number_in(entry, reader)
     return {name: (own[POWERS[0]], own[POWERS[1]]) for name, own in found.items() if len(own) == 2}
-
-
-def _beside(checkpoint: Checkpoint, name: str) -> str | None:
-    path = files.join(checkpoint.folder, name)
-    return path if checkpoint.source.owns_folder and files.file_size(path) else None
-
-
-def _recorded_step(checkpoint: Checkpoint, reader: Reader) -> int | None:
-    path = _beside(checkpoint, _STATE)
-    step = read_object(path, reader).get("global_step") if path else None
-    return step if type(step) is int and is_step(step) else None
-
-
-def _arguments(checkpoint: Checkpoint, reader: Reader) -> dict[str, float]:
-    """Read the numbers among the arguments of a PaddleFormers trainer. They are only hints."""
-    saved: Any = None
-    if path := _beside(checkpoint, _ARGUMENTS):
-        with suppress(CheckpointError):
-            saved = load_saved(reader.open(path)).root
-    fields = saved.fields if isinstance(saved, Record) else {}
-    return {key: value for key, value in fields.items() if type(value) in (int, float)}

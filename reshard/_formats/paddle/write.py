@@ -1,6 +1,7 @@
 """Writing FlexCheckpoints and `.pdparams` files."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from reshard._containers.numpy_pickles import arrays_file
@@ -16,41 +17,112 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.common.trees import group_by_folder, tree_of
 from reshard._formats.contract import Target, Written
-from reshard._formats.paddle.index import Described, Piece, index_bytes
-from reshard._formats.paddle.read import Origin
+from reshard._formats.paddle import trainer
+from reshard._formats.paddle.index import USUAL_MODULE, Described, Piece, index_bytes
+from reshard._formats.paddle.origin import (
+    MASTER_SLOT,
+    MASTERS_FOLDER,
+    STATE_FOLDER,
+    WEIGHTS_FOLDER,
+    Form,
+    form_for,
+    is_for_trainer,
+    origin_of,
+)
+from reshard._formats.paddle.read import FIRST_INDEX
+from reshard._formats.paddle.unified_write import unified_files
 from reshard._layout.blocks import Layout, deal, holdings
+from reshard._optimizer.checks import require_named
 from reshard._storage import files
 
 _UNKNOWN_TO_PADDLE = {DTYPES[name] for name in ("uint16", "uint32", "uint64")}
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    keeps = target.keeps_containers(checkpoint)
-    layout = target.layout
+    form, keeps = form_for(checkpoint, target), target.keeps_containers(checkpoint)
+    if form is Form.UNIFIED and not _fits_unified(checkpoint, target):
+        form = Form.FLAT
+    _require_usable_state(checkpoint, form)
     if not keeps:
         checkpoint = drop_other_values(checkpoint, target.format, "Paddle's files")
     for entry in checkpoint.tensors():
         _check_dtype(entry, has_index=target.file is None)
-    placed = checkpoint if keeps else checkpoint.unnested()
-    origin = (target.like or checkpoint).native(Origin)
-    names = origin.internal_names if origin else {}
+    checkpoint = checkpoint.with_traits(paddle_form=form)
     if target.file is not None:
-        if layout.ranks > 1:
-            raise ConversionError(f"One file cannot hold {layout.ranks} ranks. Name a folder.")
-        tree = tree_of(placed.entries.values(), placed.nesting, target.reader)
-        file = arrays_file(target.file, _with_name_table(tree, names), commits=True)
-        return Written([append_remarks(file, target.remarks)], checkpoint)
-    others = (entry.name for entry in placed.entries.values() if not entry.is_tensor)
-    values = dict.fromkeys(others, "a FlexCheckpoint holds only tensors")
-    checkpoint, placed = checkpoint.without(values), placed.without(values)
+        return Written([_single_file(checkpoint, target, target.file)], checkpoint)
+    others = (entry.name for entry in checkpoint.entries.values() if not entry.is_tensor)
+    checkpoint = checkpoint.without(dict.fromkeys(others, "a FlexCheckpoint holds only tensors"))
+    outputs: list[OutputFile] = []
+    if form is not Form.FLAT:
+        checkpoint, outputs = trainer.with_side_files(checkpoint, target)
+        checkpoint = trainer.with_trainer_traits(checkpoint, target, form)
+    elif origin_of(checkpoint).form is Form.UNIFIED:
+        checkpoint = checkpoint.note(
+            "The Trainer resumes only from what --for paddleformers writes"
+        )
+    if form is Form.UNIFIED and (unified := origin_of(target.like or checkpoint).unified):
+        return Written([*outputs, *unified_files(checkpoint, unified, target)], checkpoint)
+    module = origin_of(target.like).index_module or USUAL_MODULE
+    module = target.consumers.choose("index_module", module)
+    checkpoint = checkpoint.with_traits(index_module=module)
+    outputs += _flex_files(checkpoint, target, form, module)
+    if form is Form.FOLDERS and _wants_flat_copy(checkpoint, target):
+        copied = (file for file in outputs if files.parent(file.name) == WEIGHTS_FOLDER)
+        outputs += [replace(file, name=files.basename(file.name)) for file in copied]
+        checkpoint = checkpoint.with_traits(flat_copy=True)
+    return Written(outputs, checkpoint)
+
+
+def _fits_unified(checkpoint: Checkpoint, target: Target) -> bool:
+    """Whether there are weights, in a packing of which it is known how the Trainer stores it."""
+    model = checkpoint.model
+    is_known = target.like is not None or model.given_naming in (None, model.usual_naming)
+    return is_known and bool(checkpoint.of_kind(Kind.WEIGHT))
+
+
+def _wants_flat_copy(checkpoint: Checkpoint, target: Target) -> bool:
+    """With nothing to resume, a script loads the folder itself into its model."""
+    is_asked = is_for_trainer(target) or origin_of(target.like or checkpoint).has_flat_copy
+    return is_asked and not checkpoint.of_kind(Kind.OPTIMIZER)
+
+
+def _require_usable_state(checkpoint: Checkpoint, form: Form) -> None:
+    is_placed_anew = form is Form.FOLDERS and origin_of(checkpoint).form is not form
+    if checkpoint.source.why_unnamed or is_placed_anew:
+        require_named(checkpoint, checkpoint, "be given to the PaddleFormers Trainer")
+
+
+def _single_file(checkpoint: Checkpoint, target: Target, name: str) -> OutputFile:
+    if target.layout.ranks > 1:
+        raise ConversionError(f"One file cannot hold {target.layout.ranks} ranks. Name a folder.")
+    placed = checkpoint if target.keeps_containers(checkpoint) else checkpoint.unnested()
+    tree = tree_of(placed.entries.values(), placed.nesting, target.reader)
+    names = origin_of(target.like or checkpoint).internal_names
+    file = arrays_file(name, _with_name_table(tree, names), commits=True)
+    return append_remarks(file, target.remarks)
+
+
+def _flex_files(
+    checkpoint: Checkpoint, target: Target, form: Form, module: str
+) -> list[OutputFile]:
+    """Lay out one FlexCheckpoint, or the Trainer's three."""
+    keeps = target.keeps_containers(checkpoint)
+    placed = checkpoint if keeps else checkpoint.unnested()
     if keeps:
         placed = placed.without(dict.fromkeys(_repeats_of_masters(placed), ""))
-    outputs = [
-        append_remarks(file, target.remarks) if file.commits else file
-        for folder, entries in group_by_folder(placed).items()
-        for file in _folder_files(folder, entries, placed.nesting, layout, names)
-    ]
-    return Written(outputs, checkpoint)
+    folders: dict[str, list[Entry]] = {}
+    if form is Form.FOLDERS:
+        placed = trainer.in_folders(placed, keeps)
+        # The Trainer wants an index in each. The weights' comes last, and completes the folder.
+        folders = {STATE_FOLDER: [], MASTERS_FOLDER: []}
+        folders |= {WEIGHTS_FOLDER: []} if checkpoint.of_kind(Kind.WEIGHT) else {}
+    names = origin_of(target.like or checkpoint).internal_names
+    outputs = []
+    for folder, entries in (folders | group_by_folder(placed)).items():
+        data, keys = _folder_files(folder, entries, placed.nesting, target.layout, names)
+        index = OutputFile(files.join(folder, FIRST_INDEX), index_bytes(keys, module), commits=True)
+        outputs += [*data, append_remarks(index, target.remarks)]
+    return outputs
 
 
 def _check_dtype(entry: Entry, has_index: bool) -> None:
@@ -64,9 +136,8 @@ def _check_dtype(entry: Entry, has_index: bool) -> None:
 
 def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
     """Name the weights that the source had only as masters, while those masters stay."""
-    origin = checkpoint.native(Origin) or Origin()
-    masters = {e.parameter for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.slot == "w_0"}
-    return [name for name in origin.only_masters if name in masters]
+    masters = {e.parameter for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.slot == MASTER_SLOT}
+    return [name for name in origin_of(checkpoint).only_masters if name in masters]
 
 
 def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -78,7 +149,8 @@ def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[s
 
 def _folder_files(
     folder: str, entries: list[Entry], nesting: Nesting, layout: Layout, names: Mapping[str, str]
-) -> list[OutputFile]:
+) -> tuple[list[OutputFile], list[Described]]:
+    """Lay out a FlexCheckpoint's data files, and describe them for its index."""
     places = {entry.name: nesting.place_of(entry) for entry in entries}
     holders: dict[str, dict[Box, list[str]]] = {entry.name: {} for entry in entries}
     outputs = []
@@ -102,5 +174,4 @@ def _folder_files(
         key, path, _ = places[entry.name]
         pieces = [Piece(box, None, held) for box, held in sorted(holders[entry.name].items())]
         described.append(Described(key, path, entry.tensor.dtype, entry.tensor.shape, pieces))
-    index = OutputFile(files.join(folder, "0.metadata"), index_bytes(described), commits=True)
-    return [*outputs, index]
+    return outputs, described
