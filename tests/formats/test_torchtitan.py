@@ -96,10 +96,13 @@ def test_one_release_to_another(tmp_path, old, new, model):
 @pytest.mark.parametrize("version", RELEASES)
 @pytest.mark.parametrize("source", ["zero", "dcp"])
 def test_another_frameworks_state(llama, tmp_path, source, version):
-    reshard.convert(llama / source, tmp_path, to="dcp", for_=f"torchtitan=={version}", fsdp=2)
+    release = f"torchtitan=={version}"
+    report = reshard.convert(llama / source, tmp_path, to="dcp", for_=release, fsdp=2)
+    assert report.loading[2].endswith("name it step-7")
     assert_loads(tmp_path, version, "llama")
     tree = dcp.tree_in(tmp_path)
     assert tree["train_state"] == {"step": 7, "ntokens_seen": 0}
+    assert tree["dataloader"] is None
     assert tree["lr_scheduler"]["last_epoch"] == 7
     assert tree["lr_scheduler"]["base_lrs"] == [0.4]
     assert reshard.verify(llama / source, tmp_path).ok

@@ -9,7 +9,8 @@ steps and saves out/step-2. It leaves the weights in start, saved and next.safet
 step, as saved, and one step later. They are named by the adapter, which 0.1.0 lacks.
 
 A job with `advice`, the flags or the Python that reshard printed, loads as that says. It leaves
-saved.safetensors, next.safetensors and progress.json.
+saved.safetensors, next.safetensors and progress.json. With `has_loader` false, its manager is
+given no dataloader.
 
 A gradient is a function of its own element, so all releases and frameworks train alike.
 Prints `ok` or `FAIL` for each job.
@@ -218,7 +219,7 @@ def parts_of_0_4(model, adapter, states, advice, folder):
 
 
 class Run:
-    def __init__(self, config, out, advice):
+    def __init__(self, config, out, advice, has_loader):
         package = PACKAGES.get(config["model_type"], config["model_type"])
         build = model_before_0_3 if RELEASE < "0.3" else model_since_0_3
         shape, self.model = build(package, sizes_of(config))
@@ -228,7 +229,7 @@ class Run:
             self.adapter = getattr(module, f"{ADAPTERS[package]}StateDictAdapter")(shape, None)
         self.trainer = Values(step=0, **({} if RELEASE == "0.1" else {"ntokens_seen": 0}))
         self.loader = Values(dp_rank_0=b"", world_size=1)
-        states = {"train_state": self.trainer, "dataloader": self.loader}
+        states = {"train_state": self.trainer, "dataloader": self.loader if has_loader else None}
         parts = globals()[f"parts_of_{RELEASE.replace('.', '_')}"]
         folder = str(out / "unused" if advice else out)
         self.optimizers, self.schedules, self.manager = parts(
@@ -263,7 +264,7 @@ def judge(rank, ranks, store, job):
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
     out = Path(job["out"])
     out.mkdir(parents=True)
-    run = Run(job["config"], out, job.get("advice"))
+    run = Run(job["config"], out, job.get("advice"), job.get("has_loader", True))
     if "advice" in job:
         assert run.manager.load(), "nothing was loaded"
     else:

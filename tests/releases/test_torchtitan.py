@@ -114,6 +114,7 @@ def cases_of(version):
     add("like", "qwen3-moe", trained_by_transformers, "qwen3-moe", like=True)
     add("merged-weights", "llama", step, "0.3.0", "llama", to="hf")
     if version == "0.2.2":
+        add("no-loader", "llama", step, "0.4.0", "llama")
         add("untied", "tied-llama", step, "0.4.0", "tied-llama")
     return cases
 
@@ -133,6 +134,9 @@ def resumed(version):
             report.loading[1].removeprefix("Start it with ").removeprefix("In the recipe, set ")
         )
         jobs.append({"config": CONFIGS[model], "out": folder / "out", "advice": advice})
+        if name.endswith("no-loader"):
+            advice = advice.removesuffix(" --checkpoint.exclude_from_loading dataloader")
+            jobs[-1] |= {"advice": advice, "has_loader": False}
     return run(version, jobs)
 
 

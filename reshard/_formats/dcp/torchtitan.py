@@ -5,15 +5,17 @@ trainer's counters and the dataloader.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.errors import some_of
+from reshard._core.errors import CheckpointError, some_of
 from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
 from reshard._formats.common import param_groups
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.param_groups import Form
+from reshard._formats.common.scalars import count_in
 from reshard._formats.common.trees import FLAT_NESTING, nest_like_trainer, value_entry
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
@@ -25,7 +27,8 @@ from reshard._optimizer.slots import slots_of, swap_entries
 NAME = "torchtitan"
 _NESTING = replace(FLAT_NESTING, weights=())
 _ROTARY_TABLE = "freqs_cis"
-_PARTS = ("dataloader", "lr_scheduler", "train_state")
+_DATA = "dataloader"
+_PARTS = (_DATA, "lr_scheduler", "train_state")
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 
 
@@ -68,10 +71,14 @@ def with_traits(checkpoint: Checkpoint, placed: Checkpoint, target: Target) -> C
         return checkpoint.with_traits(naming=[]) if is_asked_for(target) else checkpoint
     checkpoint = checkpoint.with_traits(trainer=NAME, **shape._asdict())
     if shape.nesting == "weights":
-        return checkpoint
-    if lacking := [part for part in _PARTS if not _entries_in(placed, part)]:
+        return checkpoint.with_traits(step=0)
+    if counter := placed.entries.get("train_state.step"):
+        with suppress(CheckpointError):
+            checkpoint = checkpoint.with_traits(step=count_in(counter, target.reader))
+    filled = {e.name.partition(".")[0] for e in placed.of_kind(Kind.OTHER) if "." in e.name}
+    if lacking := [part for part in _PARTS if part not in filled]:
         checkpoint = checkpoint.with_traits(lacking=",".join(lacking), lacking_list=repr(lacking))
-    return checkpoint.with_traits(dataloader="none" if _PARTS[0] in lacking else "kept")
+    return checkpoint.with_traits(dataloader="none" if _DATA in lacking else "kept")
 
 
 def fit_to_trainer(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
@@ -165,9 +172,9 @@ def _peak_rate(source: Checkpoint, target: Target) -> float | None:
 
 def _with_progress(checkpoint: Checkpoint, info: OptimizerInfo, is_own: bool) -> Checkpoint:
     """Set the schedule and the trainer to the optimizer's step, unless they are torchtitan's."""
-    reasons = {_PARTS[0]: "only the program and release that saved it can load it"}
+    reasons = {_DATA: "only the release that saved it can load it"}
     if not is_own:
-        reasons |= dict.fromkeys(_PARTS[1:], f"{NAME} has its own under that name")
+        reasons = dict.fromkeys(_PARTS, f"{NAME} has its own under that name")
     foreign = {e.name: why for part, why in reasons.items() for e in _entries_in(checkpoint, part)}
     checkpoint = checkpoint.without(foreign)
     values = [
@@ -175,6 +182,7 @@ def _with_progress(checkpoint: Checkpoint, info: OptimizerInfo, is_own: bool) ->
         for part, own in _progress(info).items()
         for key, value in own.items()
     ]
+    values.append(value_entry((_DATA,), None))  # A manager that has no dataloader asks for this.
     added = [entry for entry in values if entry.name not in checkpoint.entries]
     result = swap_entries(checkpoint, new=added)
     dropped = {name: why for name, why in result.log.dropped.items() if name not in result.entries}
