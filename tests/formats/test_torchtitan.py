@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import reshard
 from tests.support import dcp
+from tests.support.corpus import CORPUS
 from tests.support.tensors import comparable
 from tests.support.torchtitan import CONFIGS, MODELS, RECORDED, keys_in
 
@@ -279,3 +280,22 @@ def test_a_llama_that_it_cannot_build(llama, tmp_path, fault):
     config_of(tmp_path, "llama", **changes)
     with pytest.raises(reshard.Error, match=fault):
         reshard.convert(tmp_path, tmp_path / "out", to="dcp", for_="torchtitan==0.2.2")
+
+
+def test_megatrons_peak_rate_and_groups(tmp_path):
+    source = CORPUS / "megatron-dist-optim-reshardable/ckpt"
+    common = torch.load(next(source.glob("iter_*/common.pt")), weights_only=False)
+    report = reshard.convert(source, tmp_path, to="dcp", for_="torchtitan==0.2.2")
+    tree = dcp.tree_in(tmp_path)
+    assert tree["lr_scheduler"]["base_lrs"] == [common["opt_param_scheduler"]["max_lr"]]
+    assert tree["train_state"]["step"] == common["iteration"]
+    assert any("groups differ in weight_decay" in warning for warning in report.warnings)
+
+
+def test_an_average_is_no_optimizer_state(llama, tmp_path):
+    average = {"state.norm.weight.ema_params.decay_0p9": torch.ones(256)}
+    source = dcp.save(own_tree("0.4.0", "llama") | {"ema": average}, tmp_path / "in")
+    reshard.convert(source, tmp_path / "recut", for_="torchtitan", fsdp=2)
+    assert comparable(dcp.tree_in(tmp_path / "recut")["ema"]) == comparable(average)
+    report = reshard.convert(source, tmp_path / "out", to="megatron", config=llama / "config.json")
+    assert "ema.state.norm.weight.ema_params.decay_0p9" in report.dropped
