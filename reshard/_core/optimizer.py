@@ -30,6 +30,8 @@ class OptimizerInfo(NamedTuple):
     """The count of each weight that has had fewer updates, as an expert without tokens has."""
     doubts: tuple[str, ...] = ()
     """Warnings about values that the source does not record and that were inferred."""
+    peak_rate: float | None = None
+    """The highest learning rate of the schedule, where that is no `initial_lr` in the groups."""
 
 
 def from_step_counts(counts: Mapping[str, int], groups: tuple[Group, ...] = ()) -> OptimizerInfo:

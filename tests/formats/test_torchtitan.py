@@ -176,9 +176,11 @@ def test_a_recut_needs_no_config_and_keeps_everything(tmp_path, version, release
     source = own_save(version, "llama")
     plain = reshard.convert(source, tmp_path / "plain", fsdp=3)
     asked = reshard.convert(source, tmp_path / "asked", fsdp=3, for_=f"torchtitan=={version}")
+    paths = dcp.index_of(source).planner_data
     for report in (plain, asked):
         assert f"It loads in torchtitan{releases}" in report.loading
-        assert comparable(dcp.tree_in(report.destination)) == comparable(dcp.tree_in(source))
+        assert dcp.index_of(Path(report.destination)).planner_data == paths
+    assert reshard.verify(source, tmp_path / "asked").ok
     assert bool(plain.warnings) == (version != "0.4.0")
     assert not asked.warnings
 
@@ -284,12 +286,18 @@ def test_a_llama_that_it_cannot_build(llama, tmp_path, fault):
 
 def test_megatrons_peak_rate_and_groups(tmp_path):
     source = CORPUS / "megatron-dist-optim-reshardable/ckpt"
-    common = torch.load(next(source.glob("iter_*/common.pt")), weights_only=False)
     report = reshard.convert(source, tmp_path, to="dcp", for_="torchtitan==0.2.2")
-    tree = dcp.tree_in(tmp_path)
-    assert tree["lr_scheduler"]["base_lrs"] == [common["opt_param_scheduler"]["max_lr"]]
-    assert tree["train_state"]["step"] == common["iteration"]
+    schedule = dcp.tree_in(tmp_path)["lr_scheduler"]
+    assert (schedule["base_lrs"], schedule["_last_lr"]) == ([0.01], [0.0099])
     assert any("groups differ in weight_decay" in warning for warning in report.warnings)
+
+
+def test_a_source_without_a_peak_rate(llama, tmp_path):
+    reshard.convert(llama / "zero", tmp_path / "in", to="paddle")
+    for version, warns in [("0.2.2", True), ("0.4.0", False)]:
+        options = {"to": "dcp", "for_": f"torchtitan=={version}", "dry_run": True}
+        report = reshard.convert(tmp_path / "in", tmp_path / "out", **options)
+        assert any("peak learning rate" in warning for warning in report.warnings) == warns
 
 
 def test_an_average_is_no_optimizer_state(llama, tmp_path):

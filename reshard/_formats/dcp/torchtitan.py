@@ -149,7 +149,8 @@ def _with_all_settings(
         )
     if all("initial_lr" in own for own in settings):
         return info._replace(doubts=doubts)
-    peak = _peak_rate(source, target)
+    read = format_of(source).framework.read_optimizer
+    peak = read(source, target.reader).peak_rate if read else None
     if peak is None and target.consumers.choose("schedule", "step") == "whole":
         doubts += (
             f"The source does not record its peak learning rate, and this {NAME} takes that from "
@@ -160,14 +161,6 @@ def _with_all_settings(
         for own, members in info.groups
     )
     return info._replace(groups=tuple(filled), doubts=doubts)
-
-
-def _peak_rate(source: Checkpoint, target: Target) -> float | None:
-    """Find the peak of another framework's schedule, which its groups have as `max_lr`."""
-    read = format_of(source).framework.read_optimizer
-    saved = read(source, target.reader).groups if read else ()
-    rates = (group.settings.get("max_lr") for group in saved)
-    return next((rate for rate in rates if type(rate) in (int, float)), None)
 
 
 def _with_progress(checkpoint: Checkpoint, info: OptimizerInfo, is_own: bool) -> Checkpoint:

@@ -31,7 +31,10 @@ def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
             steps.append(plain(state.get("common_step"), reader))
     steps.append(common.get("iteration"))
     groups = _assign_members(saved, checkpoint) if saved else ()
-    return OptimizerInfo(next(map(int, filter(is_step, steps)), None), groups)
+    step = next(map(int, filter(is_step, steps)), None)
+    holders = (own for own in (*saved, common.get("opt_param_scheduler")) if isinstance(own, dict))
+    peaks = (own["max_lr"] for own in holders if isinstance(own.get("max_lr"), float))
+    return OptimizerInfo(step, groups, peak_rate=next(peaks, None))
 
 
 def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tuple[Group, ...]:
