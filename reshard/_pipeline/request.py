@@ -16,7 +16,7 @@ from reshard._formats.contract import Format, Purpose, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
-from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.parameters import as_parameters
 from reshard._pipeline import fine_tunes, naming, optimizer, rules
 from reshard._pipeline.goal import Goal, Job, Lora, Names
@@ -148,12 +148,17 @@ class Request:
                 return Names(None, is_asked)
             name = target.format.naming if target else USUAL_NAMING
         chosen = NAMINGS.get(name)
-        if chosen and target and name == target.format.naming:
-            variant = NAMINGS[target.consumers.choose("naming_variant", name)]
-            chosen = variant if variant.framework == chosen.framework else chosen
-        if chosen and chosen.in_memory and target and target.format.holds_live_model:
-            chosen = NAMINGS[chosen.in_memory]
-        return Names(chosen, is_asked)
+        return Names(_as_loaded(chosen, target) if chosen and target else chosen, is_asked)
+
+
+def _as_loaded(chosen: Naming, target: Target) -> Naming:
+    """Give the naming of the same framework that the target's loader has."""
+    if chosen.name == target.format.naming:
+        variant = NAMINGS[target.consumers.choose("naming_variant", chosen.name)]
+        chosen = variant if variant.framework == chosen.framework else chosen
+    if chosen.in_memory and target.format.holds_live_model:
+        return NAMINGS[chosen.in_memory]
+    return chosen
 
 
 def _written_form(checkpoint: Checkpoint) -> Format:

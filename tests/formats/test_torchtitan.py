@@ -307,3 +307,18 @@ def test_an_average_is_no_optimizer_state(llama, tmp_path):
     assert comparable(dcp.tree_in(tmp_path / "recut")["ema"]) == comparable(average)
     report = reshard.convert(source, tmp_path / "out", to="megatron", config=llama / "config.json")
     assert "ema.state.norm.weight.ema_params.decay_0p9" in report.dropped
+
+
+def test_like_a_run_that_does_not_fuse_qkv(llama, tmp_path):
+    tree = own_tree("0.3.0", "llama")
+    state = tree["optimizer"]
+    for key in [key for key in state if ".wqkv." in key]:
+        fused = state.pop(key)
+        parts = fused.split([256, 64, 64]) if "exp_avg" in key else [fused] * 3
+        state |= {key.replace("wqkv", f"w{n}"): part for n, part in zip("qkv", parts, strict=True)}
+    reshard.convert(llama / "zero", tmp_path / "out", like=dcp.save(tree, tmp_path / "template"))
+    ours = dcp.tensors_of(tmp_path / "out")
+    moment = own_tree("0.2.2", "llama")["optimizer"]["state.layers.0.attention.wk.weight.exp_avg"]
+    assert torch.equal(
+        ours["optimizer.state.layers.0.attention.qkv_linear.wk.weight.exp_avg"], moment
+    )
