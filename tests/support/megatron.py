@@ -1,5 +1,6 @@
 """Sources for Megatron to resume from, and the flags that a summary gives."""
 
+import io
 import json
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import torch
 from tests.support import dcp
 from tests.support.corpus import CORPUS, truth
 from tests.support.tensors import stored
+from tests.support.torch_files import LenientUnpickler, load_leniently
 
 DENSE, TIED, SPARSE = (
     "megatron-dist-llama-tp2pp2",
@@ -52,6 +54,12 @@ def stepped(weights, optimizer):
 def trained_by_torch(case, folder, **settings):
     """Saves a case's model as DCP after three steps, and returns its weights after a fourth."""
     weights = {name: tensor.float() for name, tensor in stored(truth(case)).items()}
+    optimizer = save_trained(weights, folder, **settings)
+    shutil.copy(CORPUS / case / "config.json", folder)
+    return stepped(weights, optimizer)
+
+
+def save_trained(weights, folder, **settings):
     optimizer = adam(weights, 0.1, **{"lr": 0.02, "betas": (0.8, 0.95)} | settings)
     random = torch.Generator().manual_seed(0)
     for _ in range(3):
@@ -67,8 +75,7 @@ def trained_by_torch(case, folder, **settings):
         ],
     }
     dcp.save({"model": weights, "optim": state}, folder)
-    shutil.copy(CORPUS / case / "config.json", folder)
-    return stepped(weights, optimizer)
+    return optimizer
 
 
 def unbroken(case):
@@ -80,3 +87,39 @@ def unbroken(case):
         moments = {slot: state[f"{name}.{slot}"] for slot in ("exp_avg", "exp_avg_sq")}
         optimizer.state[weight] = {"step": torch.tensor(1.0), **moments}
     return stepped(weights, optimizer)
+
+
+def index_of(folder):
+    """A checkpoint's `.metadata`."""
+    with open(step_folder(folder) / ".metadata", "rb") as file:
+        return LenientUnpickler(file).load()
+
+
+def common_of(folder):
+    """A checkpoint's common state, which is in its data files from 0.19 on."""
+    if (path := step_folder(folder) / "common.pt").exists():
+        return load_leniently(path)
+    stored_at = index_of(folder).storage_data
+    [at] = [at for key, at in stored_at.items() if key.fqn == "common_state/shard_0_1"]
+    content = (step_folder(folder) / at.relative_path).read_bytes()[at.offset :][: at.length]
+    return load_leniently(io.BytesIO(content))[0]
+
+
+def outline(folder):
+    """What a job asks of a checkpoint: the shape of each key, and the marks of each group."""
+    common, entries = common_of(folder), index_of(folder).state_dict_metadata
+    saved = common["optimizer"]
+    optimizers = list(saved.values()) if 0 in saved else [saved]
+    marks = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "max_lr", "min_lr")
+    return {
+        "keys": {
+            key: list(getattr(entries[key], "size", ()))
+            for key in sorted(entries)
+            if not key.startswith(("rng_", "rerun_", "common_"))
+        },
+        "layouts": [optimizer["param_state_sharding_type"] for optimizer in optimizers],
+        "groups": [
+            [{mark: group[mark] for mark in marks} for group in one["optimizer"]["param_groups"]]
+            for one in optimizers
+        ],
+    }

@@ -11,7 +11,7 @@ class _Blank:
         pass
 
 
-class _Unpickler(pickle.Unpickler):
+class LenientUnpickler(pickle.Unpickler):
     def find_class(self, module, name):
         if module.startswith(("megatron", "deepspeed")):
             return type(name, (_Blank,), {})
@@ -20,5 +20,5 @@ class _Unpickler(pickle.Unpickler):
 
 def load_leniently(path):
     module = types.ModuleType("pickle")
-    module.Unpickler = _Unpickler
+    module.Unpickler = LenientUnpickler
     return torch.load(path, weights_only=False, pickle_module=module)

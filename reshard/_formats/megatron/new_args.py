@@ -31,12 +31,13 @@ def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
     shapes = {key: shape for key, shape in shapes.items() if key.block == "decoder" and shape}
     dense = {key.rest: shape for key, shape in shapes.items() if not key.experts}
     routed = {key.rest: shape for key, shape in shapes.items() if key.experts}
-    width = dense.get("mlp.linear_fc2.weight") or routed.get("linear_fc2.weight")
+    width = _columns(dense.get("mlp.linear_fc2.weight"))
+    config = Args(settings_of(plan.checkpoint.config))
     has_biases = "self_attention.linear_proj.bias" in dense
     fields = {
         "num_layers": sum(plan.stages) or None,
         "hidden_size": _columns(plan.shapes.get(EMBEDDING)),
-        "ffn_hidden_size": _columns(width),
+        "ffn_hidden_size": width or config.size("intermediate_size"),
     }
     if "self_attention.linear_proj.weight" in dense:
         fields["add_bias_linear"] = has_biases
