@@ -273,6 +273,29 @@ def test_the_group_of_a_decoupled_rate_is_marked_as_the_release_marks_it(tmp_pat
     assert marks(tmp_path / "old") == [(True, 0.5), (False, 0.01), (False, 0.01)]
 
 
+def test_the_experts_optimizer_shares_no_dict_with_the_other(tmp_path, from_torch):
+    def undistribute(common):  # As the float32 optimizer saves it.
+        groups = common["optimizer"]["optimizer"]["param_groups"]
+        common["optimizer"] = {"state": {"common_step": 3}, "param_groups": groups}
+
+    convert(from_torch / SPARSE, tmp_path / "first")
+    report = convert(edited(tmp_path / "first", tmp_path, undistribute), tmp_path / "out", ep=2)
+    dense, experts = common_of(tmp_path / "out")["optimizer"].values()
+    assert dense["state"] == experts["state"] == {"common_step": 3}
+    assert dense["state"] is not experts["state"]
+    assert [group["is_expert_parallel"] for group in experts["param_groups"]] == [True]
+    assert "--use-distributed-optimizer" not in flags_in(report)
+
+
+def test_the_keys_of_singleton_shards_are_stacked_for_older_releases(tmp_path):
+    convert(FOLDER / "0.16.1-singleton/ckpt", tmp_path / "old", "0.12.3", verify=True)
+    keys = outline(tmp_path / "old")["keys"]
+    assert keys.keys() >= recorded("0.12.3")["sparse"]["keys"].keys()
+    assert common_of(tmp_path / "old")["content_metadata"]["singleton_local_shards"] is False
+    convert(FOLDER / "0.16.1-singleton/ckpt", tmp_path / "weights", state="model")
+    assert common_of(tmp_path / "weights")["content_metadata"]["singleton_local_shards"] is True
+
+
 def test_state_with_mixed_gate_rows_keeps_its_tp(tmp_path):
     source = with_args(NEW, tmp_path, moe_mlp_glu_interleave_size=4)
     with pytest.raises(reshard.Error, match="moe_mlp_glu_interleave_size"):

@@ -55,6 +55,7 @@ def parse(flags):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--override-opt_param-scheduler", action="store_true")
     parser.add_argument("--dist-ckpt-optim-fully-reshardable", action="store_true")
+    parser.add_argument("--singleton-local-shards", action="store_true")  # Only the API has it.
     parser.add_argument("--make-vocab-size-divisible-by", type=int)
     return parser.parse_args(flags)
 
@@ -167,7 +168,8 @@ class Restated:
         layout = "fully_reshardable" if self.minor >= 15 else "fully_sharded_model_space"
         metadata = {"distrib_optim_sharding_type": layout}
         if self.minor >= 14:
-            metadata |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+            metadata["singleton_local_shards"] = self.args.singleton_local_shards
+            metadata["chained_optim_avoid_prefix"] = True
         sizes = ("num_layers", "hidden_size", "num_attention_heads")
         fields = vars(self.args) | {name: getattr(self.gpt.config, name) for name in sizes}
         state = self.state(metadata, True, is_loading=False) | {

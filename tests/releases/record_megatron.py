@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.releases.test_megatron import OWN, RELEASES, save_own, wheel
+from tests.releases.test_megatron import OWN, RELEASES, WITH_SINGLETONS, save_own, wheel
 from tests.support.megatron import outline
 from tests.support.releases import RECORDED
 
@@ -29,6 +29,9 @@ def record(release, saved):
     if release == RELEASES[-1]:
         unneeded = shutil.ignore_patterns("optimizer.safetensors", "stepped.safetensors")
         shutil.copytree(saved / "dense", FOLDER / release, ignore=unneeded)
+    if release == WITH_SINGLETONS:
+        unneeded = shutil.ignore_patterns("*.safetensors")
+        shutil.copytree(saved / "singleton", FOLDER / f"{release}-singleton", ignore=unneeded)
 
 
 if __name__ == "__main__":

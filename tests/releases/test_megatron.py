@@ -15,7 +15,7 @@ from tests.support.releases import installed, judge
 from tests.support.tensors import assert_same, stored
 
 RELEASES = ["0.12.3", "0.14.0", "0.15.3", "0.16.1", "0.19.2", "0.21.0"]
-WITH_TRAINER = RELEASES[-2:]
+WITH_TRAINER, WITH_SINGLETONS = RELEASES[-2:], "0.16.1"
 OLD, NEW = "megatron-dist-optim-v012", "megatron-dist-optim-reshardable"
 TP2, EP2 = ["--tensor-model-parallel-size", "2"], ["--expert-model-parallel-size", "2"]
 OWN = {"dense": (NEW, TP2), "sparse": (SPARSE, EP2)}
@@ -47,9 +47,12 @@ def save_own(release, folder):
     for name, (case, layout) in OWN.items():
         flags = ["--save", str(folder / name / "ckpt"), *SAVING.split(), *named, *layout]
         jobs[name] = {"config": config_of(case), "flags": flags, "ranks": 2}
+    if release == WITH_SINGLETONS:
+        flags = ["--save", str(folder / "singleton/ckpt"), "--singleton-local-shards"]
+        jobs["singleton"] = jobs["sparse"] | {"flags": jobs["sparse"]["flags"] + flags}
     assert run_jobs(release, jobs, folder) == {name: f"ok {name}" for name in jobs}
-    for name, (case, _) in OWN.items():
-        (folder / name / "config.json").write_text(json.dumps(config_of(case)))
+    for name, job in jobs.items():
+        (folder / name / "config.json").write_text(json.dumps(job["config"]))
     return folder
 
 
@@ -87,7 +90,10 @@ def sources(release, own, from_torch):
         "other-experts": (*saved(other / "sparse"), SPARSE, {}, []),
         "weights": (truth(DENSE), None, DENSE, {}, []),
     }
+    if release in (RELEASES[0], WITH_SINGLETONS):
+        jobs["singleton"] = (*saved(own(WITH_SINGLETONS) / "singleton"), SPARSE, {"ep": 1}, [])
     if release in WITH_TRAINER:
+        jobs["its-args"] = (truth(SPARSE), None, SPARSE, local, ["--use-checkpoint-args"])
         legacy = {"to": "megatron-legacy", "state": "model", **local}
         jobs["rank-files"] = (truth(TIED), None, TIED, {"pp": 2, **legacy}, [])
         jobs["own-rank-files"] = (own(release) / "dense/ckpt", None, NEW, {"tp": 1, **legacy}, [])

@@ -12,7 +12,7 @@ from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
 from reshard._formats.megatron.plan import Plan, is_common, vocabulary_multiple
 from reshard._formats.megatron.tables import profile_table
-from reshard._models.model import model_of
+from reshard._models.model import model_of, settings_of
 
 _FIRST_VERSION = 3.0
 
@@ -57,7 +57,8 @@ def _new_args(plan: Plan) -> dict[str, Any]:
     args = _parallel_args(plan) | stage_args(plan) | _vocabulary_args(plan)
     args |= {f"no_save_{state}": state in missing for state in ("optim", "rng")}
     args["make_vocab_size_divisible_by"] = vocabulary_multiple(plan)
-    args["untie_embeddings_and_output_weights"] = own["untie_embeddings_and_output_weights"]
+    is_untied = settings_of(plan.checkpoint.config).get("tie_word_embeddings") is False
+    args["untie_embeddings_and_output_weights"] = is_untied or OUTPUT in plan.shapes
     return args | {"rotary_interleaved": bool(own.get("rotary_interleaved"))}
 
 

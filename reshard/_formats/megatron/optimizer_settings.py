@@ -94,7 +94,12 @@ def _regrouped(first: dict[Any, Any], plan: Plan) -> list[dict[Any, Any]]:
         for group in dense
         if bool(group.get("wd_mult", 1)) in kinds and not _is_decoupled(group, plan)
     ]
-    return [with_groups(first, dense), with_groups(first, experts)]
+    return [with_groups(first, dense), with_groups(_copied(first), experts)]
+
+
+def _copied(value: Any) -> Any:
+    """Copy nested dicts. A job fills those of each optimizer in place, so two cannot share one."""
+    return {key: _copied(own) for key, own in value.items()} if type(value) is dict else value
 
 
 def _is_decoupled(group: Mapping[Any, Any], plan: Plan) -> bool:

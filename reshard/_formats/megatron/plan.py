@@ -25,7 +25,7 @@ from reshard._optimizer.slots import swap_entries
 
 _NAMING = "megatron"
 _RERUN = "rerun_state_machine"
-_OTHER_HEADS = ("score.", "value_head.", "v_head.")
+OTHER_HEADS = ("score.", "value_head.", "v_head.")
 
 
 class Plan(NamedTuple):
@@ -117,7 +117,7 @@ def is_named(entry: Entry) -> bool:
     if entry.kind is not Kind.OPTIMIZER or not entry.is_tensor:
         return entry.kind is Kind.WEIGHT and entry.is_tensor
     weight = entry.parameter or ""
-    return entry.place is None or weight.startswith(_OTHER_HEADS) or is_megatron_name(weight)
+    return entry.place is None or weight.startswith(OTHER_HEADS) or is_megatron_name(weight)
 
 
 def is_common(entry: Entry) -> bool:

@@ -22,7 +22,7 @@ from reshard._formats.megatron.late_classes import late_fields
 from reshard._formats.megatron.local_norms import layer_spec_of
 from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
 from reshard._formats.megatron.origin import KeyStyle
-from reshard._formats.megatron.plan import Plan, vocabulary_multiple
+from reshard._formats.megatron.plan import OTHER_HEADS, Plan, vocabulary_multiple
 from reshard._formats.megatron.training import SHARDING_TYPE, optimizers_in
 
 _RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
@@ -82,6 +82,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
+        "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.
         return traits
