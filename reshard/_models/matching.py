@@ -104,9 +104,14 @@ class MatchedWeights:
         """Refuse missing weights, which a framework would leave random with at most a warning."""
         model = self.name_map.model
         if lacking := [n for layer in (None, *range(model.layers)) for n in self._lacking(layer)]:
+            why = "A file or a pipeline stage may be missing."
+            if self.name_map.naming.has_name_tables and self.unknown:
+                why = (
+                    f"Name and shape do not settle what {some_of(self.unknown)} would be, so "
+                    "rename that with --rules or leave it out with --exclude."
+                )
             raise ConversionError(
-                f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the "
-                f"{model} has. A file or a pipeline stage may be missing.",
+                f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the {model} has. {why}",
                 hint="Pass the right --config, or --names keep to take what is there.",
             )
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")

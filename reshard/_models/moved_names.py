@@ -80,7 +80,7 @@ def _rules_by_last_word(name: str, usual: NameMap, fits: Fits) -> tuple[int | No
             and fits(name, Match(rule, "weight", layer))
         ):
             rules.append(rule._replace(pattern=pattern))
-    return layer, rules
+    return layer, list(dict.fromkeys(rules))
 
 
 def _last_word(pattern: str) -> str:
