@@ -41,6 +41,8 @@ class SourceInfo(NamedTuple):
     """Damage found on opening. Only `inspect` and `verify` go on when there is any."""
     why_unnamed: str | None = None
     """The refusal to give for optimizer state that does not say which weights it belongs to."""
+    trainer_files: Collection[str] = ()
+    """What lies in its folder for a trainer's sake. A writer that keeps them empties this."""
     native: object = None
     """What a format's reader keeps for its writer. Its type is that format's own."""
 
@@ -69,6 +71,8 @@ class ModelInfo(NamedTuple):
     config: ModelConfig | None = None
     why_no_config: str = ""
     """Why none could be derived from the trainer's own settings."""
+    tokenizer_folder: str | None = None
+    """Where the trainer saved the tokenizer, which goes with a config that was derived."""
     adapter_config: ModelConfig | None = None
     """peft's settings, if the tensors are an adapter alone."""
     usual_naming: str = ""

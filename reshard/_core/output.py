@@ -1,7 +1,7 @@
 """What a writer asks the engine to produce. Every offset is known before any data moves."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -48,6 +48,11 @@ class OutputFile:
 
     def lay_out(self) -> "OutputFile":
         return self if self.deferred is None else self.deferred.make()
+
+    def within(self, folder: str) -> "OutputFile":
+        """Return the same file, moved into a folder."""
+        later = self.deferred and self.deferred._replace(make=lambda: self.lay_out().within(folder))
+        return replace(self, name=f"{folder}/{self.name}", deferred=later) if folder else self
 
     @cached_property
     def size(self) -> int:

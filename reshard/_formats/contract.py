@@ -110,6 +110,8 @@ class Written(NamedTuple):
     """What the files hold: the writer's input, without what the format has no place for."""
     inner: str = ""
     """The folder within the destination that a marker file points to, if there is one."""
+    config_folder: str = ""
+    """Where in the destination the config and the tokenizer go, if not where the format says."""
 
 
 class Export(NamedTuple):
@@ -202,6 +204,10 @@ class Format:
     """Reads its trainer's own record of a LoRA run, for a checkpoint that lacks peft's."""
     config_folder: str = ""
     """Where in the checkpoint's folder the config and the tokenizer go."""
+    whole: Callable[[Source], Source] | None = None
+    """Gives the checkpoint's folder, for a folder that may be only one of its parts."""
+    config_places: Callable[[Source], Sequence[str]] | None = None
+    """Lists further folders within the checkpoint's own in which its config may lie."""
     is_merged: bool = False
     """Whether it holds a finished model in whole tensors, and so is what `merge` writes."""
     is_plain: bool = False

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import yaml
 
 import reshard
-from reshard._containers.yaml_files import true_keys
+from reshard._containers.yaml_files import Document, true_keys
 from tests.support import corpus
 
 CASE = "megatron-dist-llama-tp2pp2"
@@ -70,3 +71,28 @@ def test_damage_that_hides_no_flag_changes_nothing(tmp_path):
 def test_damage_is_named_with_its_line_if_that_is_known(damage, place):
     with pytest.raises(ValueError, match=f"^{place} is not valid YAML"):
         list(true_keys(f"flag: true\n{damage}\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("m:\n  a: 1  # One.\n  z: 0\n", "m:\n  b: [5]\n  a: 2  # One.\n  z: 0\n"),
+        ("m:\r\n    a:\r\n    - 1\r\n    b:\r\nn: 1", "m:\r\n    a: 2\r\n    b: [5]\r\nn: 1"),
+    ],
+)
+def test_an_edit_leaves_the_rest_of_the_text(text, expected):
+    assert Document(text).with_values({("m",): {"a": 2, "b": [5]}}) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m: {a: 1, z: 0}\n",
+        "m:\n  a: &x {k: 1}\n  z: *x\n",
+        "k: &x 1\nm:\n  a: *x\n  z: *x\n",
+    ],
+)
+def test_an_edit_changes_no_other_entry_that_shares_its_value(text):
+    expected = yaml.safe_load(text)
+    expected["m"] |= {"a": 2, "b": 3}
+    assert yaml.safe_load(Document(text).with_values({("m",): {"a": 2, "b": 3}})) == expected

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import reshard
 from reshard._cli import cli
 from reshard._formats.registry import FORMAT_NAMES
-from tests.support import corpus, dcp, models
+from tests.support import corpus, dcp, models, trainers
 from tests.support.processes import ENVIRONMENT
 
 ROOT = corpus.TESTS.parent
@@ -47,6 +47,7 @@ def checkpoints(tmp_path_factory):
         shutil.copytree(
             corpus.CORPUS / case, folder / name, ignore=shutil.ignore_patterns("*.safetensors")
         )
+    shutil.copytree(trainers.FOLDERS / "bridge", folder / "bridge-run")
     model = models.build("llama")
     optimizer = torch.optim.AdamW(model.parameters())
     for step in (1000, 1010, 1020):

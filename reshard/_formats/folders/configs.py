@@ -1,5 +1,7 @@
 """Finding a model's `config.json`."""
 
+from collections.abc import Sequence
+
 from reshard._containers.json_files import read_object
 from reshard._core.errors import CheckpointError, Error
 from reshard._core.facts import ModelConfig
@@ -11,13 +13,15 @@ from reshard._storage.reader import absence
 CONFIG = "config.json"
 
 
-def find_config(source: Source, given_source: str, given: str | None) -> ModelConfig | None:
+def find_config(
+    source: Source, given_source: str, given: str | None, places: Sequence[str] = ()
+) -> ModelConfig | None:
     if given is not None:
         path = files.join(given, CONFIG) if files.is_folder(given) else given
         if files.file_size(path) is None:
             raise CheckpointError(f"--config: {path} does not exist.")
         return ModelConfig(read_object(path, source.reader), path)
-    for folder in folders_for_side_files(source.folder, given_source):
+    for folder in folders_for_side_files(source.folder, given_source, places):
         path = files.join(folder, CONFIG)
         try:
             size = files.file_size(path)
@@ -37,9 +41,9 @@ def find_config(source: Source, given_source: str, given: str | None) -> ModelCo
     return None
 
 
-def folders_for_side_files(folder: str, given_source: str) -> list[str]:
-    """List the checkpoint's folder, its `huggingface/`, then the trainer's folders above."""
-    folders = [folder, files.join(folder, "huggingface")]
+def folders_for_side_files(folder: str, given_source: str, places: Sequence[str] = ()) -> list[str]:
+    """List the checkpoint's folder, its `huggingface/` and `places`, then the folders above."""
+    folders = [folder, *(files.join(folder, name) for name in ("huggingface", *places))]
     if files.is_folder(given_source):
         while folder.startswith(given_source + "/"):
             folder = files.parent(folder)

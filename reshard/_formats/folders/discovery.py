@@ -27,7 +27,7 @@ _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
 _LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
 _NOT_WEIGHTS = re.compile(
-    r"(training_args|trainer_state|scheduler|optimizer|scaler|rng_state.*)\.\w+"
+    r"(training_args|(latest_)?train(er)?_state|scheduler|optimizer|scaler|rng_state.*)\.\w+"
 )
 _DATALOADER = re.compile(r"data(_\d+)?\.pt")
 """What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
@@ -49,17 +49,24 @@ def read_checkpoint(
     found, source = locate(_source_at(path, reader, layout_file), formats)
     if formats is None and found.is_plain and source.file is not None:
         _refuse_part(source, source.file)
-    source = replace(source, config=find_config(source, path, config))
+    source = found.whole(source) if found.whole else source
+    places = found.config_places(source) if found.config_places else ()
+    source = replace(source, config=find_config(source, path, config, places))
     checkpoint = _read(found, source)
     checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
     checkpoint = checkpoint.with_source(
-        config_folders=folders_for_side_files(source.folder, path),
-        below_src=source.folder[len(path) :].lstrip("/") if source.file is None else "",
+        config_folders=folders_for_side_files(source.folder, path, places),
+        below_src=_way_down(path, source),
     )
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
+
+
+def _way_down(path: str, source: Source) -> str:
+    is_below = source.file is None and source.folder.startswith(path)
+    return source.folder[len(path) :].lstrip("/") if is_below else ""
 
 
 def _read(found: Format, source: Source) -> Checkpoint:

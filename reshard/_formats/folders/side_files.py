@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reshard._containers import numpy_pickles, torch_save
 from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
-from reshard._core.facts import ModelConfig
+from reshard._core.facts import ModelConfig, ModelInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
@@ -33,6 +33,7 @@ _MODEL_FILES = (
 _TRAINER_FILES = (
     r"trainer_state\.(json|bin)|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin|pdparams)",
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
+    r"(latest_)?train_state\.pt",
 )
 NOT_PART_OF_IT = re.compile(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
@@ -57,6 +58,7 @@ def side_files(written: Written, target: Target, destination: str) -> SideFiles:
         for name in beside
         if files.resolved(files.join(checkpoint.folder, name)) != files.resolved(destination)
     }
+    left_out |= dict.fromkeys(checkpoint.source.trainer_files, "only its own trainer reads it")
     if target.file is not None:
         return SideFiles([], left_out)
     copies = _copies(written, target, destination, left_out)
@@ -73,9 +75,11 @@ def _copies(
     checkpoint, copies = written.checkpoint, {}
     if checkpoint.config is not None:
         own = target.format.config_folder
-        for file in _model_files(checkpoint.config, target, left_out):
-            copies[files.join(own and files.join(written.inner, own), file.name)] = file
-    if not target.merging and target.has_format_of(checkpoint) and checkpoint.source.owns_folder:
+        folder = written.config_folder or (own and files.join(written.inner, own))
+        for file in _model_files(checkpoint.config, checkpoint.model, target, left_out):
+            copies[files.join(folder, file.name)] = file
+    keeps_folder = target.has_format_of(checkpoint) and not checkpoint.source.trainer_files
+    if not target.merging and keeps_folder and checkpoint.source.owns_folder:
         copier = _FolderCopier(checkpoint, files.resolved(destination), left_out)
         for file in copier.copy(Source(checkpoint.folder, target.reader)):
             if file.name not in copies:
@@ -121,16 +125,17 @@ def _is_earlier_result(folder: Source, name: str) -> bool:
 
 
 def _model_files(
-    config: ModelConfig, target: Target, left_out: dict[str, str]
+    config: ModelConfig, model: ModelInfo, target: Target, left_out: dict[str, str]
 ) -> Iterator[OutputFile]:
     # transformers takes no byte-order mark, and no UTF-16.
     if config.path and not config.edited and _PLAIN_JSON.match(files.small_content(config.path, 2)):
         yield _copy(CONFIG, config.path)
     else:
         yield OutputFile(CONFIG, json_bytes(config.values))
-    if config.path is None:
+    folder = files.parent(config.path) if config.path else model.tokenizer_folder
+    if folder is None:
         return
-    beside = Source(files.parent(config.path), target.reader)
+    beside = Source(folder, target.reader)
     names = {name for pattern in _MODEL_FILES for name in beside.matching(pattern)}
     for name in set(files.names_in(beside.folder)) - beside.listing.keys():
         if any(re.fullmatch(pattern, name) for pattern in _MODEL_FILES):

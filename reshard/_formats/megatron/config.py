@@ -11,6 +11,7 @@ from reshard._models.derived_configs import Undetermined, derive_config, known
 from reshard._models.namings import NAMINGS
 
 FOREIGN_FLAGS, _FOREIGN_SIZES = NAMINGS["megatron"].foreign_flags, NAMINGS["megatron"].foreign_sizes
+ARGS = "Megatron's args"
 _MOST_LAYERS = 100_000
 
 
@@ -46,7 +47,7 @@ def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
 
 
 def find_config(
-    args: Args, given: ModelConfig | None, tokens: Tokens = NO_TOKENS
+    args: Args, given: ModelConfig | None, tokens: Tokens = NO_TOKENS, called: str = ARGS
 ) -> tuple[ModelConfig | None, str]:
     """Return the given config or a derived one, or else the reason that there is none."""
     if given is not None:
@@ -55,16 +56,16 @@ def find_config(
         vocab = args.vocab or _vocabulary_of(tokens, args)
         return ModelConfig(_derive_config(args, vocab) | _special_ids(tokens, vocab)), ""
     except Undetermined as lack:
-        return None, f"Megatron's args {lack}."
+        return None, f"{called[0].upper()}{called[1:]} {lack}."
 
 
 def remark_on_derived(
-    checkpoint: Checkpoint, config: ModelConfig, args: Args, tokens: Tokens
+    checkpoint: Checkpoint, config: ModelConfig, args: Args, tokens: Tokens, called: str
 ) -> Checkpoint:
     """Say that the config is derived, and what is doubtful in it."""
     origin = f" and the tokenizer in {tokens.folder}" if tokens.folder else ""
     family = config.values["model_type"]
-    checkpoint = checkpoint.note(f"Derived a {family} config from Megatron's args{origin}")
+    checkpoint = checkpoint.note(f"Derived a {family} config from {called}{origin}")
     may_add_one = args.text("tokenizer_type") == "NullTokenizer" and NULL_END not in args.fields
     if may_add_one and args.vocab == args.size("vocab_size"):
         checkpoint = checkpoint.warn(

@@ -23,6 +23,7 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.exported import with_exported_weights
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import (
     RELEASE,
@@ -34,6 +35,12 @@ from reshard._formats.megatron.origin import (
     make_checkpoint,
     refuse_old_order,
 )
+from reshard._formats.megatron.trainers import (
+    TrainerLayout,
+    has_parts,
+    layout_of_folder,
+    saved_parts,
+)
 from reshard._storage import files
 
 BACKENDS = "metadata.json"
@@ -43,7 +50,7 @@ REMAINDER = "master_remainder"
 """The slot in which a precision-aware optimizer keeps the bits that a bfloat16 weight lacks."""
 
 _COMMON_INSIDE = "common_state/shard_0_1"
-_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
 _NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")
 _WRAPPERS = re.compile(r"((?:module\.|model\.)*)(embedding|decoder|output_layer)\.")
 _MOST_STACKED = 1_000_000
@@ -53,7 +60,7 @@ _LONGEST_BACKENDS = 100_000
 def detect(source: Source) -> bool:
     if source.file not in (None, INDEX, BACKENDS, COMMON):
         return False
-    if _backend(source) is not None:
+    if _backend(source) is not None or has_parts(source):
         return True
     if not source.matching(f"{re.escape(INDEX)}|{DATA_FILES}"):
         return False
@@ -91,36 +98,55 @@ _Tensors = dict[tuple[str, str | None], _Stored]
 
 def read(source: Source) -> Checkpoint:
     source = replace(source, file=None)
-    if (backend := _backend(source)) not in (None, "torch_dist"):
+    layout = layout_of_folder(source)
+    backends = {part: _backend(source.child(part)) for part in saved_parts(source, layout)}
+    if others := [backend for backend in backends.values() if backend not in (None, "torch_dist")]:
         raise CheckpointError(
-            f"{source.folder} was saved with Megatron's {backend} backend, which reshard does not "
-            "read. Have Megatron-LM save it again with --ckpt-convert-format torch_dist."
+            f"{source.folder} was saved with Megatron's {others[0]} backend, which reshard does "
+            "not read. Have Megatron-LM save it again with --ckpt-convert-format torch_dist."
         )
-    return _DistReader(_Unassembled(source)).checkpoint(is_marked=backend is not None)
+    marked = {part: backend is not None for part, backend in backends.items()}
+    checkpoint = _DistReader(_Unassembled(source), marked, layout).checkpoint()
+    return with_exported_weights(checkpoint, source)
 
 
 class _DistReader:
-    def __init__(self, source_files: SourceFiles) -> None:
+    """Reads one or several folders as one. `marked` says of each whether it names its backend."""
+
+    def __init__(
+        self, source_files: SourceFiles, marked: Mapping[str, bool], layout: TrainerLayout | None
+    ) -> None:
         self._source_files, self._source = source_files, source_files.source
-        folder = FolderReader(source_files)
-        self._items = {item.place.key: item for item in folder.items()}
-        self._true_shapes = folder.attributes.get("mcore_data")
+        self._marked, self._layout = marked, layout
+        self._items: dict[str, Item] = {}
+        self._true_shapes: dict[Any, Any] = {}
+        self._common: dict[Any, Any] = {}
+        for part in marked:
+            folder = FolderReader(source_files, part)
+            self._items |= {item.place.key: item for item in folder.items()}
+            if isinstance(true_shapes := folder.attributes.get("mcore_data"), dict):
+                self._true_shapes |= true_shapes
+            self._common |= self._read_common(part)
+        if layout and layout.lists_optimizer:
+            match self._common.get("optimizer"):
+                case [dict() as only]:
+                    self._common["optimizer"] = only
         wrapped = [found[1] for key in self._items if (found := _WRAPPERS.match(key))]
         self._style = KeyStyle(prefix=min(wrapped, key=len, default=""))
         self._is_empty: dict[tuple[str, int], bool] = {}
 
-    def checkpoint(self, is_marked: bool) -> Checkpoint:
-        common = self._read_common(is_marked)
+    def checkpoint(self) -> Checkpoint:
+        common = self._common
         refuse_old_order(common, self._source.folder)
         tensors: _Tensors = {}
         others: list[Entry] = []
         empty_states = []
         for key, item in self._items.items():
             state = _NAMED_STATE.fullmatch(key)
-            if isinstance(item.content, Node) and (state or not _OPTIMIZER.match(key)):
+            if isinstance(item.content, Node) and (state or not OPTIMIZER_KEY.match(key)):
                 slot, model_key = state.groups() if state else (None, key)
                 tensors |= self._split_stack(item, item.content, slot, model_key)
-            elif _OPTIMIZER.match(key):
+            elif OPTIMIZER_KEY.match(key):
                 others.append(_unnamed_state(item))
             elif "._extra_state/" in key and self._holds_nothing(item):
                 empty_states.append(key)
@@ -136,19 +162,23 @@ class _DistReader:
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)
         checkpoint = make_checkpoint(self._source_files, entries, origin, ranks)
-        if is_marked:
-            self._source_files.index(BACKENDS)
-            return checkpoint
-        return checkpoint.warn(
-            f"{self._source.path(BACKENDS)} is missing or damaged. Only Megatron needs it."
-        )
+        for part, is_marked in self._marked.items():
+            if is_marked:
+                self._source_files.index(files.join(part, BACKENDS))
+            else:
+                path = self._source.path(part, BACKENDS)
+                checkpoint = checkpoint.warn(
+                    f"{path} is missing or damaged. Only Megatron needs it."
+                )
+        return checkpoint
 
-    def _read_common(self, is_marked: bool) -> Mapping[Any, Any]:
-        inside, has_file = self._items.pop(_COMMON_INSIDE, None), COMMON in self._source.listing
+    def _read_common(self, part: str) -> Mapping[Any, Any]:
+        inside = self._items.pop(_COMMON_INSIDE, None)
+        has_file = COMMON in self._source.child(part).listing
         if inside is not None and not has_file:
             common = self._load_object(inside)
-        elif has_file or is_marked:
-            common = self._source_files.parsed(COMMON, load_torch)
+        elif has_file or self._marked[part]:
+            common = self._source_files.parsed(files.join(part, COMMON), load_torch)
         else:
             raise CheckpointError(
                 f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp or "
@@ -198,7 +228,7 @@ class _DistReader:
 
     def _unflatten(self, key: str, stored: _Stored, model_key: str) -> _Stored:
         """Give flattened state its shape: it is a grid of equal blocks, each one a last axis."""
-        about = self._true_shapes.get(key) if isinstance(self._true_shapes, dict) else None
+        about = self._true_shapes.get(key)
         shape = about.get(TRUE_SHAPE) if isinstance(about, dict) else None
         if shape is None:
             return stored
@@ -247,11 +277,13 @@ class _DistReader:
         if not unnamed:
             return None
         layout = "dp_reshardable" if any(e.is_tensor for e in unnamed) else "dp_zero_gather_scatter"
+        way = "Megatron-LM save it again with --dist-ckpt-optim-fully-reshardable"
+        if self._layout:
+            way = "the trainer save it again with dist_ckpt_optim_fully_reshardable=True"
         return (
             f"The optimizer state in {self._source.folder} is {layout}: flat buckets that record "
             "no parameter names, which serve only the model, format and layout that saved them. "
-            "Pass --state model for the weights alone, or have Megatron-LM save it again with "
-            "--dist-ckpt-optim-fully-reshardable."
+            f"Pass --state model for the weights alone, or have {way}."
         )
 
 

@@ -1,7 +1,7 @@
 """Writing torch_dist. Megatron loads it at any layout, so that only decides the chunks."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from reshard._containers.torch_save import torch_file
@@ -30,6 +30,12 @@ from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
 from reshard._formats.megatron.stacks import Stack, extra_state_keys, make_stacks
 from reshard._formats.megatron.tables import profile_table
+from reshard._formats.megatron.trainer_write import (
+    Dist,
+    fit_to_trainer,
+    in_trainer_layout,
+    kept_origin,
+)
 from reshard._formats.megatron.traits import with_dist_traits
 from reshard._layout.blocks import Block, Layout
 
@@ -37,19 +43,31 @@ _NO_STATE = Tree([None])
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
+    kept = kept_origin(checkpoint, target)
     plan = make_plan(checkpoint, target, splits_latent=False, is_dist=True)
     style = choose_key_style(plan)
-    plan = _without_rekeyed_states(plan, style)
+    plan = fit_to_trainer(_without_rekeyed_states(plan, style), checkpoint, kept)
     writer = _DistWriter(plan, style)
     entries = list(writer.entries())
     layout = Layout(writer.ranks, lambda entry: writer.blocks[entry.name])
-    attributes = {"planner_data": None, "mcore_data": writer.true_shapes}
-    files = [*folder_files(plan.folder, entries, Nesting(), layout, target.reader, attributes)]
     common, plan = _common(plan, style)
-    files.append(torch_file(f"{plan.folder}/{COMMON}", common))
-    backends = json.dumps(profile_table("backends")).encode()
-    files.append(OutputFile(f"{plan.folder}/{BACKENDS}", backends, commits=True))
-    return Written([*files, plan.tracker], with_dist_traits(plan, common, style), plan.folder)
+    plan = plan._replace(checkpoint=with_dist_traits(plan, common, style))
+
+    def files_of(folder: str, held: Sequence[Entry], shared: Mapping[Any, Any]) -> list[OutputFile]:
+        keys = {entry.name for entry in held}
+        true_shapes = {key: shape for key, shape in writer.true_shapes.items() if key in keys}
+        attributes = {"planner_data": None, "mcore_data": true_shapes}
+        backends = json.dumps(profile_table("backends")).encode()
+        return [
+            *folder_files(folder, held, Nesting(), layout, target.reader, attributes),
+            torch_file(COMMON, shared).within(folder),
+            OutputFile(BACKENDS, backends, commits=True).within(folder),
+        ]
+
+    if kept:
+        return in_trainer_layout(plan, kept, Dist(entries, common, files_of), target)
+    files = files_of(plan.folder, entries, common)
+    return Written([*files, plan.tracker], plan.checkpoint, plan.folder)
 
 
 def _common(plan: Plan, style: KeyStyle) -> tuple[dict[Any, Any], Plan]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reshard._formats.common.optimizer_export import export_with_one_step
 from reshard._formats.contract import Format, Framework
-from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy_write
+from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy_write, trainers
 from reshard._formats.megatron.local_norms import name_norms_for_dist, name_norms_for_legacy
 from reshard._formats.megatron.origin import TRACKER
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
@@ -45,8 +45,10 @@ DIST = replace(
     read=dist_read.read,
     write=dist_write.write,
     data_files=(),
-    companions=[re.escape(dist_read.BACKENDS), re.escape(dist_read.COMMON)],
+    companions=[re.escape(dist_read.BACKENDS), re.escape(dist_read.COMMON), r"integrity\.json"],
     has_index=True,
+    whole=trainers.whole_folder,
+    config_places=trainers.config_folders,
     adjust_names=name_norms_for_dist,
     holds_optimizer=True,
 )

@@ -108,7 +108,9 @@ def with_content_metadata(common: dict[Any, Any], style: KeyStyle, plan: Plan) -
             needed |= profile_table(layout)
         needed[_AVOIDS_PREFIX] = not style.is_chained
     # Without the fields, a job takes the style to be that of the oldest releases.
-    if not said and style.stacks_experts and (is_as_saved or not needed):
+    # Megatron-Bridge 0.3 fails without them, unless it loads an optimizer.
+    has_state = bool(plan.checkpoint.of_kind(Kind.OPTIMIZER))
+    if has_state and not said and style.stacks_experts and (is_as_saved or not needed):
         return common
     return common | {
         _METADATA: said | needed | {"singleton_local_shards": not style.stacks_experts}

@@ -1,27 +1,33 @@
 """What the two readers share, and what they keep for the writers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
+from reshard._core.facts import ModelConfig
 from reshard._core.text import decode
 from reshard._formats.common.remarks import inherited_refusal
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import value_entry
 from reshard._formats.contract import Source
+from reshard._formats.megatron import trainer_read
 from reshard._formats.megatron.args import OWN_KEY, Args
 from reshard._formats.megatron.config import (
+    ARGS,
     FOREIGN_FLAGS,
     contradiction,
     find_config,
     foreign_setting,
     remark_on_derived,
 )
+from reshard._formats.megatron.keys import EMBEDDING
 from reshard._formats.megatron.tokens import find_tokens
+from reshard._formats.megatron.trainer_read import Trainer
 from reshard._layout.mesh import Mesh
 from reshard._models.model import settings_of
 from reshard._storage import files
@@ -68,6 +74,10 @@ class Origin:
     """Why the optimizer state serves only this format and layout."""
     is_release: bool = False
     weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    trainer: Trainer | None = None
+    """The folders around it, if another trainer than Megatron-LM saved it."""
+    config_doubts: Sequence[str] = ()
+    """The warnings about a config that was derived."""
 
 
 def common_entries(common: Mapping[Any, Any]) -> Iterator[Entry]:
@@ -95,16 +105,16 @@ def refuse_old_order(common: Mapping[Any, Any], where: str) -> None:
 def make_checkpoint(
     source_files: SourceFiles, entries: Sequence[Entry], origin: Origin, ranks: int
 ) -> Checkpoint:
-    source, args = source_files.source, origin.args
+    source, origin = source_files.source, _with_trainer(origin, source_files, entries)
+    args, trainer = origin.args, origin.trainer
     origin = replace(
         origin,
         is_release=files.basename(source.folder) == RELEASE,
         weight_shapes={e.name: e.tensor.shape for e in entries if e.kind is Kind.WEIGHT},
     )
-    tokens = find_tokens(args, source)
-    config, why_no_config = find_config(args, source.config, tokens)
+    config, why_no_config, remark = _find_config(origin, source, _rows(entries))
     version = origin.common.get("checkpoint_version")
-    settings, doubt = (args, None) if args.saved is not None else _with_yaml_flags(args, source)
+    settings, doubt = (args, None) if args.saved is not None else _with_flags(origin, source)
     checkpoint = source_files.checkpoint(
         entries,
         _NESTING,
@@ -113,18 +123,57 @@ def make_checkpoint(
         writer=f"checkpoint_version {version}" if type(version) is float else None,
         layout=origin.mesh.sizes if args.size("tensor_model_parallel_size") else None,
         why_unnamed=origin.why_unnamed,
+        trainer_files=trainer_read.trainer_files(trainer) if trainer else (),
         native=origin,
     ).with_model(
         config=config,
         why_no_config=why_no_config,
+        tokenizer_folder=trainer and trainer_read.tokenizer_folder(trainer),
         vocab_multiple=args.size("make_vocab_size_divisible_by"),
         rotary_interleaved=settings.flag("rotary_interleaved"),
         keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings) or doubt),
         naming_refusal=_naming_refusal(settings, source) or doubt,
     )
+    checkpoint = remark(checkpoint)
+    return checkpoint.with_source(native=replace(origin, config_doubts=checkpoint.log.warnings))
+
+
+def _find_config(
+    origin: Origin, source: Source, rows: int | None
+) -> tuple[ModelConfig | None, str, Callable[[Checkpoint], Checkpoint]]:
+    """Return the config or why there is none, and what adds the remarks on a derived one."""
+    args, called = origin.args, ARGS
+    trainer = origin.trainer if args.saved is None and source.config is None else None
+    if trainer and trainer.model:
+        args = trainer_read.described(trainer, rows)
+        called = f"the settings in {trainer.settings_path}"
+    tokens = find_tokens(args, source)
+    config, why_none = find_config(args, source.config, tokens, called)
+    if trainer and trainer.model and (lack := trainer_read.why_not_plain(trainer, config)):
+        config, why_none = None, f"The settings in {trainer.settings_path} {lack}."
     if source.config is not None or config is None:
-        return checkpoint
-    return remark_on_derived(checkpoint, config, args, tokens)
+        return config, why_none, lambda checkpoint: checkpoint
+    return (
+        config,
+        "",
+        partial(remark_on_derived, config=config, args=args, tokens=tokens, called=called),
+    )
+
+
+def _with_trainer(origin: Origin, source_files: SourceFiles, entries: Sequence[Entry]) -> Origin:
+    """Add the trainer's files, whose settings stand in for the args that it does not save."""
+    trainer = trainer_read.read_trainer(source_files, entries) if origin.dist else None
+    if trainer is None or origin.args.saved is not None:
+        return replace(origin, trainer=trainer)
+    sizes = trainer_read.for_writers(trainer, _rows(entries), source_files.source.config)
+    args = Args({**origin.args.fields, **sizes})
+    return replace(origin, trainer=trainer, args=args, mesh=args.mesh, expert_tp=args.expert_tp)
+
+
+def _rows(entries: Sequence[Entry]) -> int | None:
+    """Return the embedding's stored rows, which its optimizer state has too."""
+    shapes = (e.tensor.shape for e in entries if e.is_tensor and EMBEDDING in (e.name, e.parameter))
+    return max((shape[0] for shape in shapes if shape), default=None)
 
 
 def _naming_refusal(args: Args, source: Source) -> str | None:
@@ -143,13 +192,17 @@ def _naming_refusal(args: Args, source: Source) -> str | None:
     return None
 
 
-def _with_yaml_flags(args: Args, source: Source) -> tuple[Args, str | None]:
-    """Add the flags that Megatron-Bridge and NeMo save as YAML, in the place of `args`.
+def _with_flags(origin: Origin, source: Source) -> tuple[Args, str | None]:
+    """Add the flags that another trainer saves in the place of `args`, at any depth of its YAML.
 
     Also return the refusal of other names, if damage to the file may hide a flag.
     """
-    nemo = files.join(files.parent(source.folder), "context", "model.yaml")
-    for path in (source.path("run_config.yaml"), nemo):
+    args = origin.args
+    if origin.trainer:
+        args = Args({**args.fields, **trainer_read.as_args(origin.trainer)})
+    names = trainer_read.yaml_names()
+    beside = (files.join(files.parent(source.folder), name) for name in names if "/" in name)
+    for path in (*map(source.path, names), *beside):
         if 0 < (size := files.file_size(path) or 0) <= _LONGEST_YAML:
             break
     else:

@@ -79,6 +79,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         if value
     ]
     traits: _Traits = {
+        "trainer": "megatron-lm",
         "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,

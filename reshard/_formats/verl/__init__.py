@@ -1,10 +1,10 @@
 """verl's rank files, and other folders of per-rank FSDP state dicts."""
 
+from reshard._formats.common.role_folders import TRACKER
 from reshard._formats.contract import Format
 from reshard._formats.torch_framework import TORCH
 from reshard._formats.verl.adapters import adapter_settings
 from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, read
-from reshard._formats.verl.steps import TRACKER
 from reshard._formats.verl.write import write
 
 FORMAT = Format(

@@ -15,6 +15,7 @@ from reshard._core.output import OutputFile
 from reshard._formats.common import param_groups
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import append_remarks
+from reshard._formats.common.role_folders import in_trainer_folders
 from reshard._formats.common.trees import nest_like_trainer, rebuild, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.registry import format_of
@@ -23,7 +24,6 @@ from reshard._formats.verl.mesh_forms import choose_style
 from reshard._formats.verl.meshes import Specs
 from reshard._formats.verl.origin import Origin
 from reshard._formats.verl.read import SETTINGS, specs_in
-from reshard._formats.verl.steps import in_trainer_folders
 from reshard._formats.verl.wrapping import dtensor, sharded_tensor
 from reshard._models.matching import in_registered_order, match_weights
 from reshard._models.model import model_of
@@ -48,7 +48,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     result = checkpoint.without(writer.left_out).warn(*writer.doubts)
     result = result.with_traits(**writer.traits(outputs))
     written = Written([OutputFile(SETTINGS, json_bytes(settings)), *outputs], result)
-    return in_trainer_folders(written, target)
+    return in_trainer_folders(written, target, target.has_format_of(written.checkpoint))
 
 
 class _Writer:

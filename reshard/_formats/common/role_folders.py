@@ -1,14 +1,12 @@
-"""The folders of verl's trainers around the rank files: `global_step_N`, and `actor` within it."""
+"""The folders of verl's trainers around a model's files: `global_step_N`, and `actor` within it."""
 
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.verl.read import detect
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -17,18 +15,23 @@ _ROLES = ("actor", "critic")
 _LOADER, _LOADER_OF_RANK = "data.pt", r"data_\d{1,5}\.pt"
 
 
-def in_trainer_folders(written: Written, target: Target) -> Written:
-    """Put the rank files where the source has them below SRC, with the rest of its step."""
+def in_trainer_folders(
+    written: Written, target: Target, is_recut: bool, has_rank_files: bool = True
+) -> Written:
+    """Put the files where the source of a recut has them below SRC, with the rest of its step.
+
+    Other programs save rank files too, so only a dataloader's state shows that they are of a step.
+    """
     checkpoint, folder = written.checkpoint, files.absolute(written.checkpoint.folder)
     role = files.basename(folder) if files.basename(folder) in _ROLES else None
     step = Source(files.parent(folder) if role else folder, target.reader)
-    is_recut = target.has_format_of(checkpoint) and files.may_list(step.folder)
-    is_whole_step = is_recut and step.names(f"{_LOADER}|{_LOADER_OF_RANK}")
+    is_recut = is_recut and files.may_list(step.folder)
+    is_whole_step = is_recut and (not has_rank_files or step.names(f"{_LOADER}|{_LOADER_OF_RANK}"))
     inner = _kept_folders(checkpoint, target.destination) if is_whole_step else []
     outputs = [_moved(file, inner) for file in written.files]
     if role and inner:
-        outputs = [*(_moved(file, inner[:-1]) for file in _rest_of_step(step)), *outputs]
-    elif is_whole_step and not role:
+        outputs = [*(_moved(file, inner[:-1]) for file in _rest_of_step(step, target)), *outputs]
+    elif is_whole_step and has_rank_files and not role:
         loaders = [_moved(file, inner) for file in _loaders_of_ranks(step, target.layout.ranks)]
         outputs = [*loaders, *outputs]
         if loaders and target.layout.ranks != checkpoint.source.ranks:
@@ -57,18 +60,18 @@ def _kept_folders(checkpoint: Checkpoint, destination: str) -> list[str]:
 
 
 def _moved(file: OutputFile, folders: list[str]) -> OutputFile:
-    return replace(file, name="/".join([*folders, file.name])) if folders else file
+    return file.within("/".join(folders))
 
 
-def _rest_of_step(step: Source, prefix: str = "") -> Iterator[OutputFile]:
+def _rest_of_step(step: Source, target: Target, prefix: str = "") -> Iterator[OutputFile]:
     """Copy all but the models: the dataloader's state, and the queue of an asynchronous run."""
     for name, found in step.listing.items():
         if name.startswith(".") or (not prefix and name in _ROLES):
             continue
         if not found.is_folder:
             yield copied_file(prefix + name, step.path(name), found.size)
-        elif not files.link_target(step.path(name)) and not detect(step.child(name)):
-            yield from _rest_of_step(step.child(name), f"{prefix}{name}/")
+        elif not files.link_target(step.path(name)) and not target.format.detect(step.child(name)):
+            yield from _rest_of_step(step.child(name), target, f"{prefix}{name}/")
 
 
 def _loaders_of_ranks(step: Source, ranks: int) -> Iterator[OutputFile]:
