@@ -190,7 +190,7 @@ def test_new_args_agree_with_those_of_the_real_job(tmp_path, case):
     [file, *_] = sorted(step_folder(checkpoint(case)).rglob("*.pt"))
     theirs = vars(load_leniently(file)["args"])
     of_the_files = ("ckpt_format", "use_dist_ckpt", "no_save_rng", "data_parallel_random_init")
-    compared = ours.keys() - {*of_the_files, "norm_epsilon"}
+    compared = ours.keys() - {*of_the_files, "norm_epsilon", "made_by_reshard"}
     assert {name: ours[name] for name in compared} == {name: theirs[name] for name in compared}
     assert {"num_layers", "hidden_size", "num_attention_heads", "kv_channels"} <= compared
     assert ("moe_ffn_hidden_size" in compared) == (case == SPARSE)
@@ -243,8 +243,11 @@ def test_rng_state_serves_the_releases_that_key_it_alike(tmp_path, release, load
 def test_rank_files_for_a_strict_loader_have_extra_states(tmp_path):
     report = from_hf(DENSE, tmp_path / "usual", to="megatron-legacy")
     assert report.loading[0] == "It loads in megatron-core>=0.13.0"
+    assert "args" not in torch.load(tmp_path / "usual/release/mp_rank_00/model_optim_rng.pt")
     from_hf(DENSE, tmp_path / "old", "0.12.3", to="megatron-legacy", verify=True)
-    state = load_leniently(tmp_path / "old/release/mp_rank_00/model_optim_rng.pt")["model"]
+    file = load_leniently(tmp_path / "old/release/mp_rank_00/model_optim_rng.pt")
+    assert (file["args"].ckpt_format, file["args"].num_layers) == ("torch", 4)
+    state = file["model"]
     for module in ("linear_qkv", "linear_proj", "core_attention"):
         assert state[f"decoder.layers.3.self_attention.{module}._extra_state"] is None
 

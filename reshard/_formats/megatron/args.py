@@ -13,6 +13,8 @@ from reshard._layout.mesh import Mesh
 
 OWN_KEY = "reshard"
 """Holds what the next job needs to know of a checkpoint whose `args` are not Megatron's own."""
+MADE_FLAG = "made_by_reshard"
+"""Marks `args` that no training job saved, and which lack most of its fields."""
 _OWN_VERSIONS = _PLAIN, _WITH_NUMBERING = 1, 2
 _MOST = 1 << 40
 _NAMESPACE = Global("argparse", "Namespace")
@@ -56,11 +58,12 @@ class Args(NamedTuple):
     @staticmethod
     def within(common: Mapping[Any, Any]) -> Args:
         """Return the args of the job that trained it, or else reshard's own record."""
-        own = common.get(OWN_KEY)
-        is_known = isinstance(own, dict) and own.get("version") in _OWN_VERSIONS
-        if is_known and isinstance(own, dict) and isinstance(own.get("args"), dict):
-            return Args(own["args"])
-        return Args.saved_in(common)
+        saved, own = Args.saved_in(common), common.get(OWN_KEY)
+        has_record = isinstance(own, dict) and own.get("version") in _OWN_VERSIONS
+        if not has_record or (saved.saved is not None and not saved.flag(MADE_FLAG)):
+            return saved
+        fields = common[OWN_KEY].get("args")
+        return Args(fields if isinstance(fields, dict) else {})
 
     @staticmethod
     def saved_in(common: Mapping[Any, Any]) -> Args:

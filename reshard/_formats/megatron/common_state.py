@@ -5,7 +5,7 @@ from typing import Any
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import some_of
 from reshard._formats.common.trees import rebuild
-from reshard._formats.megatron.args import Args, own_entry
+from reshard._formats.megatron.args import MADE_FLAG, Args, own_entry
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT
 from reshard._formats.megatron.late_classes import late_fields, with_plain_signals
 from reshard._formats.megatron.new_args import model_args
@@ -18,7 +18,7 @@ _FIRST_VERSION = 3.0
 
 
 def common_state(
-    plan: Plan, format_args: dict[str, Any], numbers_layers: bool
+    plan: Plan, format_args: dict[str, Any], numbers_layers: bool, makes_args: bool = True
 ) -> tuple[dict[Any, Any], Plan]:
     """Return the source's common state with the plan's iteration and layout, and the new plan."""
     entries = filter(is_common, plan.checkpoint.entries.values()) if plan.origin else ()
@@ -35,7 +35,7 @@ def common_state(
         fields, plan = _loadable({**plan.args.fields, **format_args, **_changed_args(plan)}, plan)
         return common | {"args": plan.args.with_fields(fields)}, plan
     common.pop("args", None)
-    if model := model_args(plan, numbers_layers):
+    if makes_args and (model := model_args(plan, numbers_layers)):
         common["args"] = Args().with_fields(model | format_args | _new_args(plan))
     return common | own_entry(_own_args(plan)), plan
 
@@ -59,7 +59,7 @@ def _new_args(plan: Plan) -> dict[str, Any]:
     args["make_vocab_size_divisible_by"] = vocabulary_multiple(plan)
     is_untied = settings_of(plan.checkpoint.config).get("tie_word_embeddings") is False
     args["untie_embeddings_and_output_weights"] = is_untied or OUTPUT in plan.shapes
-    return args | {"rotary_interleaved": bool(own.get("rotary_interleaved"))}
+    return args | {"rotary_interleaved": bool(own.get("rotary_interleaved")), MADE_FLAG: True}
 
 
 def _changed_args(plan: Plan) -> dict[str, Any]:

@@ -44,7 +44,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         chunks[plan.chunk_of(key)].append((key, weight))
     if plan.mesh.pp > 1:
         chunks[-1] += _copies_for_last_stage(plan)
-    common, plan = common_state(plan, profile_table("legacy_args"), _has_dense_layers(weights))
+    # No release needs args here. A job checks its layout by them, but torch.load refuses them.
+    makes_args, args = bool(target.consumers.releases), profile_table("legacy_args")
+    common, plan = common_state(plan, args, _has_dense_layers(weights), makes_args)
     if _has_gaps(weights, plan):
         common = Numbering(plan.stages, plan.experts // plan.mesh.ep).add_to(common)
     ranks = dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
