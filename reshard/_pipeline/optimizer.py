@@ -134,8 +134,8 @@ def _keep_as_stored(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return checkpoint
     if trainer is not None and trainer.like is not None:
         keeps_slot_names = has_paddle_slots(trainer.like)
-    elif job.goal.reference is not None and has_paddle_slots(job.goal.reference):
-        keeps_slot_names = True
+    elif (reference := job.goal.reference) and reference.of_kind(Kind.OPTIMIZER):
+        keeps_slot_names = has_paddle_slots(reference)
     else:
         keeps_slot_names = not job.goal.names.is_required and not checkpoint.model.given_naming
     if keeps_slot_names or (trainer is not None and not _takes_any_tensors(trainer)):

@@ -5,7 +5,12 @@ import pickletools
 import pytest
 
 import reshard
-from tests.support.paddle_releases import PADDLES, RECORDED_PADDLE
+from tests.support.paddle_releases import (
+    PADDLES,
+    RECORDED_PADDLE,
+    WITH_FLAT_RANGES,
+    counting_tensors,
+)
 from tests.support.tensors import assert_same, stored
 
 
@@ -32,6 +37,13 @@ def test_the_index_names_all_that_the_releases_own_does(tmp_path, version):
         reshard.verify(own, tmp_path / "for").digests.keys()
         == stored(f"{own}.truth.safetensors").keys()
     )
+
+
+@pytest.mark.parametrize("version", WITH_FLAT_RANGES)
+def test_the_flat_ranges_of_3_2(tmp_path, version):
+    reshard.convert(RECORDED_PADDLE / f"{version}-flat", tmp_path)
+    for folder in (RECORDED_PADDLE / f"{version}-flat", tmp_path):
+        assert_same(dict(reshard.open(folder).full()), counting_tensors())
 
 
 def test_the_summary_says_which_releases_load_it(cli, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import reshard
 from tests.support import dcp, paddleformers
+from tests.support.corpus import checkpoint, truth
 from tests.support.models import saved
 from tests.support.paddle_releases import RECORDED_TRAINER, RUNS
 from tests.support.tensors import assert_same, stored, tree_of
@@ -102,6 +103,14 @@ def test_a_unified_checkpoint_merges_as_the_same_runs_folders_do(tmp_path, name)
     for source in (name, "llama-folders"):
         reshard.merge(RECORDED_TRAINER / source, tmp_path / source, state="all")
     assert_same(tmp_path / name, tmp_path / "llama-folders")
+    assert reshard.verify(RECORDED_TRAINER / name, tmp_path / name, state="all").ok
+
+
+def test_tied_state_stays_under_the_name_that_paddle_asks_for(tmp_path):
+    reshard.convert(
+        RECORDED_TRAINER / "ernie-unified", tmp_path / "out", names="paddle", **FOR_TRAINER
+    )
+    assert_holds_the_truth(tmp_path / "out", "ernie-unified")
 
 
 def test_weights_that_transformers_loads_are_shown_as_stored(tmp_path):
@@ -129,6 +138,17 @@ def test_a_unified_checkpoint_is_written_again(tmp_path, name, is_like):
         assert json.loads((tmp_path / "out" / path.name).read_text()) == json.loads(
             path.read_text()
         )
+
+
+@pytest.mark.parametrize(("name", "kind"), [("ernie-unified", "paddle"), ("llama-unified", "hf")])
+def test_weights_that_the_trainer_saved_alone(cli, tmp_path, name, kind):
+    source = copy_of(name, tmp_path)
+    for path in (*source.glob("optimizer*"), source / "scheduler.pdparams"):
+        path.unlink()
+    assert cli("inspect", source, "--json").json["format"] == kind
+    reshard.merge(source, tmp_path / "alone")
+    reshard.merge(RECORDED_TRAINER / name, tmp_path / "whole")
+    assert_same(tmp_path / "alone", tmp_path / "whole")
 
 
 def test_a_model_with_no_description(tmp_path):
@@ -298,9 +318,29 @@ def test_each_form_replaces_each_other(tmp_path):
         assert reshard.verify(source, out).ok
 
 
+def test_a_trainers_containers_are_taken_off(tmp_path):
+    case = "paddle-dp2-nested"
+    reshard.convert(checkpoint(case), tmp_path, for_="paddleformers")
+    keys = keys_in(tmp_path)
+    assert keys["model_state"].keys() == stored(truth(case)).keys()
+    state = keys["optimizer_state"] | keys["master_weight"]
+    assert state.keys() == stored(truth(case, "optimizer")).keys()
+
+
+def test_a_recut_names_the_average_that_it_leaves_out(tmp_path):
+    source = copy_of("llama-folders", tmp_path)
+    shutil.copytree(source / "model_state", source / "ema_state")
+    (source / "model_meta.json").write_text('{"parallel_config": {"mp_degree": 1, "pp_degree": 4}}')
+    assert list(reshard.convert(source, tmp_path / "out", tp=2).dropped) == ["ema_state/"]
+    meta = json.loads((tmp_path / "out/model_meta.json").read_text())
+    assert meta == {"parallel_config": {"mp_degree": 2, "pp_degree": 1}}
+
+
 def test_what_the_trainer_would_not_load(cli, tmp_path):
     source = RECORDED_TRAINER / "llama-folders"
     wish = "--for", "paddleformers"
+    alone = cli("convert", source, tmp_path / "a", *wish, "--state", "optimizer", status=1)
+    assert "needs the weights" in alone.stderr
     assert "folder" in cli("convert", source, tmp_path / "a.pdparams", *wish, status=1).stderr
     assert (
         "another framework's"

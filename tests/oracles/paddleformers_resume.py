@@ -44,7 +44,6 @@ USUAL = {
     "adam_beta2": 0.95,
     "per_device_train_batch_size": 1,
     "amp_master_grad": False,
-    "flex_ckpt_comm_method": "broadcast",
     "report_to": "none",
     "logging_dir": "logs",
     "disable_tqdm": True,
@@ -104,6 +103,7 @@ def stand_in_for_bf16_kernels(run):
 
 def train(rank, ranks, store, job):
     arguments = TrainingArguments(job["output"], **USUAL | job.get("arguments", {}))
+    arguments.flex_ckpt_comm_method = "broadcast"  # Not every release takes it as an argument.
     config = AutoConfig.from_pretrained(job["model"])
     config.fuse_rms_norm = False  # A GPU kernel.
     dtype = "bfloat16" if arguments.bf16 else "float32"

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import reshard
@@ -15,10 +16,13 @@ from tests.support.paddle_releases import (
     PADDLES,
     RUNS,
     UNIFIED,
+    WITH_FLAT_RANGES,
+    counting_tensors,
     model_of,
     run_paddle,
     run_paddleformers,
     run_trainer,
+    save_flat_ranges,
     train,
     verdicts,
 )
@@ -53,9 +57,18 @@ def test_paddle_resumes(tmp_path, version):
 
 @pytest.mark.parametrize("version", ["3.1.1", "3.2.2"])
 def test_releases_that_know_no_replicas_load_them(tmp_path, version):
-    case = "paddle-dp2-tp2-replicas"
-    reshard.convert(checkpoint(case), tmp_path / "out", for_=f"paddlepaddle=={version}")
-    run_paddle(version, "paddle_fill.py", tmp_path / "out", truth(case))
+    case, wanted = "paddle-dp2-tp2-replicas", tmp_path / "wanted.safetensors"
+    reshard.convert(
+        checkpoint(case), tmp_path / "out", dtype="fp32", for_=f"paddlepaddle=={version}"
+    )
+    save_file({name: tensor.float() for name, tensor in stored(truth(case)).items()}, wanted)
+    run_paddle(version, "paddle_fill.py", tmp_path / "out", wanted)
+
+
+@pytest.mark.parametrize("version", WITH_FLAT_RANGES)
+def test_flat_ranges_of_several_ranks(tmp_path, version):
+    save_flat_ranges(version, tmp_path)
+    assert_same(dict(reshard.open(tmp_path).full()), counting_tensors())
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +80,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_trainers_own_files_hold_the_truth(runs, tmp_path, name):
-    reshard.convert(runs / name, tmp_path / "flex", to="paddle", config=model_of(RUNS[name][0]))
+    reshard.convert(runs / name / "checkpoint-2", tmp_path / "flex", to="paddle")
     merged = widened(tmp_path / "flex", tmp_path / "merged", names="keep")
     assert_same(merged, runs / name / "truth.safetensors")
 
@@ -112,6 +125,16 @@ def test_the_trainer_goes_on_as_an_unbroken_run(runs, resumed, name, route):
     assert not any(torch.equal(tensor, before[key]) for key, tensor in stored(after).items())
 
 
+@pytest.mark.parametrize("version", ["1.0.0", "1.1.1"])
+def test_the_files_of_earlier_trainers(tmp_path, version):
+    names = ("llama-folders", "llama-unified", "ernie-unified")
+    train(tmp_path, {name: RUNS[name] for name in names}, version=version)
+    for name in names:
+        reshard.convert(tmp_path / name / "checkpoint-2", tmp_path / f"{name}.flex", to="paddle")
+        merged = widened(tmp_path / f"{name}.flex", tmp_path / f"{name}.merged", names="keep")
+        assert_same(merged, tmp_path / name / "truth.safetensors")
+
+
 def torch_run(family, folder):
     """Saves a run of torch's AdamW after two steps, and returns its model after the third."""
     model, tokens = loaded(model_of(family)), torch.arange(3, 20)
@@ -152,7 +175,7 @@ def test_the_trainer_takes_over_from_torch(tmp_path, version):
 
 def test_a_bf16_run_takes_over_from_a_float32_one(runs, tmp_path):
     source = runs / "llama-folders"
-    reshard.convert(source, tmp_path / "out", dtype="bf16", for_="paddleformers")
+    reshard.convert(source / "checkpoint-2", tmp_path / "out", dtype="bf16", for_="paddleformers")
     job = {"model": model_of("llama"), "resume": tmp_path / "out", "arguments": BF16, "stop": 0}
     run_trainer([job | {"output": tmp_path / "run"}], tmp_path)
     masters, before = stored(tmp_path / "run.safetensors"), stored(source / "truth.safetensors")

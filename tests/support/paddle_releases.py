@@ -4,15 +4,22 @@
 """
 
 import json
+import math
 import shutil
 import tempfile
 from pathlib import Path
 
+import torch
+
+from tests.support.corpus import TESTS
 from tests.support.models import saved
+from tests.support.processes import on_paddle_ranks
 from tests.support.releases import RECORDED, installed, judge
 
 PADDLES = ("3.0.0", "3.1.1", "3.2.0", "3.2.2", "3.3.1")
 """A release for each set of fields that the index has had, and the last with its first module."""
+WITH_FLAT_RANGES = ("3.2.0", "3.2.2")
+"""One saves the box around each range, and the other the range, with no shape in its key."""
 RECORDED_PADDLE, RECORDED_TRAINER = RECORDED / "paddlepaddle", RECORDED / "paddleformers"
 
 UNIFIED = dict.fromkeys(("save_checkpoint_format", "load_checkpoint_format"), "unified_checkpoint")
@@ -46,7 +53,10 @@ _WITH_TRAINER = (
 
 def model_of(family):
     """q_proj and o_proj are square, so that a missed transpose shows in no shape."""
-    return saved(family, **_SIZES, **_HEADS, tie_word_embeddings=family == "ernie4_5")
+    # Paddle embeds the padding token as zeros, so it is one that no input has.
+    return saved(
+        family, **_SIZES, **_HEADS, pad_token_id=19, tie_word_embeddings=family == "ernie4_5"
+    )
 
 
 def verdicts(result):
@@ -61,6 +71,17 @@ def run_paddle(version, script, *arguments, check=True):
     path = [] if version == PADDLES[-1] else [installed(f"paddlepaddle=={version}")]
     path += [installed("astor==0.8.1")] if version == "3.0.0" else []
     return judge(script, *arguments, path=path, check=check)
+
+
+def save_flat_ranges(version, folder):
+    path = f"{installed(f'paddlepaddle=={version}')}:{TESTS.parent}"
+    on_paddle_ranks(3, "-m", "tests.programs.paddle_flat_ranges", folder, PYTHONPATH=path)
+
+
+def counting_tensors():
+    """What `save_flat_ranges` saves."""
+    shapes = (7, 5), (4, 10), (3, 4, 5), (9,)
+    return {"x".join(map(str, s)): torch.arange(float(math.prod(s))).view(s) for s in shapes}
 
 
 def run_paddleformers(script, *arguments, version="1.2.0", check=True):
@@ -94,6 +115,8 @@ def record():
     for version in PADDLES:
         run_paddle(version, "paddle_resume.py", RECORDED_PADDLE / version)
         (RECORDED_PADDLE / f"{version}.safetensors").unlink()
+    for version in WITH_FLAT_RANGES:
+        save_flat_ranges(version, RECORDED_PADDLE / f"{version}-flat")
     with tempfile.TemporaryDirectory() as scratch:
         train(Path(scratch))
         for name, (family, _) in RUNS.items():

@@ -85,7 +85,7 @@ def started(*arguments, **environment):
     )
 
 
-def on_paddle_ranks(count, *arguments):
+def on_paddle_ranks(count, *arguments, **environment):
     endpoints = [f"127.0.0.1:{port}" for port in free_ports(count)]
 
     def run(rank):
@@ -96,6 +96,7 @@ def on_paddle_ranks(count, *arguments):
             PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
             PADDLE_TRAINER_ID=str(rank),
             PADDLE_CURRENT_ENDPOINT=endpoints[rank],
+            **environment,
         )
 
     with ThreadPoolExecutor(count) as pool:

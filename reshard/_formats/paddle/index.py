@@ -33,6 +33,7 @@ class Described(NamedTuple):
     """The dtype, which Paddle records from 3.0 on."""
     shape: Shape
     pieces: Sequence[Piece]
+    may_overlap: bool = False
 
 
 class Index(NamedTuple):
@@ -77,7 +78,9 @@ def _describe(key: Any, records: Any, holders: _Holders, paths: Any) -> Describe
     if len(shapes) > 1 or len(dtypes) > 1:
         raise ValueError(f"the shards of {key} disagree on its shape or dtype")
     shape = shapes.pop() if shapes else Box.around(box for box, _ in pieces).stop
-    return Described(key, _path(key, paths.get(key)), dtypes.pop(), shape, list(pieces.values()))
+    path = _path(key, paths.get(key))
+    may_overlap = "global_shape" in parts[0] and "is_flattened" not in parts[0]
+    return Described(key, path, dtypes.pop(), shape, list(pieces.values()), may_overlap)
 
 
 def _path(key: str, path: Any) -> KeyPath | None:
@@ -113,7 +116,7 @@ def index_bytes(keys: Sequence[Described], module_name: str) -> bytes:
     module = _MODULES[module_name]
     tensors: dict[str, list[Record]] = {}
     storage = {}
-    for key, _, dtype, shape, pieces in keys:
+    for key, _, dtype, shape, pieces, _ in keys:
         tensors[key] = []
         has_replicas = any(len(piece.files) > 1 for piece in pieces)
         for box, _, files in pieces:

@@ -2,11 +2,12 @@
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import FLOAT32
-from reshard._formats.contract import Purpose
+from reshard._formats.contract import Purpose, Target
 from reshard._formats.paddle.origin import MASTER_SLOT, Form, form_for, is_for_trainer, origin_of
 from reshard._formats.paddle.transposes import transposed
 from reshard._optimizer.masters import promote_masters, widen
 from reshard._optimizer.slots import in_slots, slots_of, state_entry, swap_entries
+from reshard._optimizer.ties import with_tied_state_under
 
 
 def prepare(source: Checkpoint, purpose: Purpose) -> Checkpoint:
@@ -20,6 +21,12 @@ def prepare(source: Checkpoint, purpose: Purpose) -> Checkpoint:
     if purpose.state == "all" and form in (Form.FOLDERS, Form.UNIFIED):
         return _with_fitting_masters(source, purpose)
     return source
+
+
+def fit_ties(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    """Paddle looks for a tied weight's state under the name that sorts first."""
+    is_renamed = checkpoint.model.given_naming and not (target.like or target.merging)
+    return with_tied_state_under(checkpoint, min) if is_renamed else checkpoint
 
 
 def _is_turned_alike(source: Checkpoint, purpose: Purpose) -> bool:

@@ -22,6 +22,7 @@ from reshard._formats.contract import Source
 from reshard._formats.paddle import unified_read
 from reshard._formats.paddle.index import USUAL_MODULE, Described, Piece, read_index
 from reshard._formats.paddle.origin import MASTER_SLOT, PARTS, WEIGHTS_FOLDER, Form, Origin
+from reshard._formats.paddle.overlaps import without_overlaps
 from reshard._storage import files
 
 INDEX_FILES = r"\d+\.metadata"
@@ -205,7 +206,7 @@ class _Reader:
             self.notes.append(f"Reading {indexes[-1]}, the newest of {len(indexes)} saves")
 
     def _item(self, described: Described, folder: str) -> Item:
-        key, path, dtype, shape, pieces = described
+        key, path, dtype, shape, pieces, may_overlap = described
         found = [
             (piece, replica > 0, name, self._array(name, key))
             for piece in pieces
@@ -219,6 +220,8 @@ class _Reader:
                 array = self._files.lost(name, dtype, size)
             data = _as_described(array, dtype, piece)
             shards.append(Shard(piece.box, name, _rank_of(name), data, piece.flat, is_replica))
+        if may_overlap:
+            shards = without_overlaps(shards)
         tensor = self._files.tensor(key, dtype, shape, shards)
         return Item(Place(key, path, folder), tensor, shards)
 

@@ -87,7 +87,7 @@ def _progress_files(
 def with_trainer_traits(checkpoint: Checkpoint, target: Target, form: Form) -> Checkpoint:
     """Record what the Trainer's arguments must agree with."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
-    traits: dict[str, object] = {"trainer": TRAINER}
+    traits: dict[str, object] = {"trainer": TRAINER, "has_weights": bool(weights)}
     if precisions := [
         _PRECISIONS[w.tensor.dtype] for w in weights if w.tensor.dtype in _PRECISIONS
     ]:

@@ -42,7 +42,12 @@ def find_transposes(stored: Checkpoint, model_type: object) -> Transposes:
     turned = frozenset(name for name in matrices if shown.get(name, name in listed))
     left = _named(matrices, (*table.usual, *table.fused)) - turned
     unsure = [] if str(model_type) in table.more else [n for n in matrices if n not in shown]
-    return Transposes(turned, not left and not _named(matrices, table.only_paddles), unsure)
+    return Transposes(turned, not left and not only_paddles(matrices), unsure)
+
+
+def only_paddles(names: Iterable[str]) -> set[str]:
+    """Pick the names that no Hugging Face model has."""
+    return _named(names, _table().only_paddles)
 
 
 def transposed(checkpoint: Checkpoint, weights: Collection[str], *kinds: Kind) -> Checkpoint:

@@ -16,8 +16,8 @@ from reshard._formats.common.headers import USUAL, join_headers
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.paddle.origin import MASTER_SLOT, Form, Origin, Unified
-from reshard._formats.paddle.trainer_files import SCHEDULER
-from reshard._formats.paddle.transposes import Transposes, find_transposes, transposed
+from reshard._formats.paddle.trainer_files import ARGUMENTS, SCHEDULER
+from reshard._formats.paddle.transposes import Transposes, find_transposes, only_paddles, transposed
 from reshard._models.namings import USUAL_NAMING
 from reshard._optimizer.slots import slots_of, state_entry, swap_entries
 
@@ -33,8 +33,21 @@ _UNMERGED = rf"({STATE}|{MASTERS})(\.\w+)?\.safetensors(_shard_\d+)?"
 def detect(source: Source) -> bool:
     if source.file is not None and not source.names(f"{STATE_INDEXES}|{WEIGHTS}{INDEX_END}"):
         return False
-    is_trainers = STATE + INDEX_END in source.listing or SCHEDULER in source.listing
-    return is_trainers and bool(source.matching(_WEIGHT_FILES))
+    if STATE + INDEX_END in source.listing or SCHEDULER in source.listing:
+        return bool(source.matching(_WEIGHT_FILES))
+    return {ARGUMENTS, WEIGHTS + INDEX_END} <= source.listing.keys() and _has_paddles_names(source)
+
+
+def _has_paddles_names(source: Source) -> bool:
+    """Whether weights that were saved alone are the Trainer's, and no Hugging Face model."""
+    path = source.path(WEIGHTS + INDEX_END)
+    try:
+        index = read_object(path, source.reader)
+        names = weight_map_in(index, path)
+    except CheckpointError:
+        return False
+    # transformers and reshard count the parameters, and PaddleFormers does not.
+    return "total_parameters" not in str(index.get("metadata")) and bool(only_paddles(names))
 
 
 def read(source: Source) -> Checkpoint:
