@@ -271,7 +271,7 @@ def test_flat_optimizer_state_goes_by_the_sizes_in_the_settings(tmp_path, out):
     with pytest.raises(reshard.Error, match="dist_ckpt_optim_fully_reshardable=True"):
         reshard.convert(source, out, tp=1)
     report = reshard.convert(source, out, tp=2)
-    assert f"model.{TP}=2 model.{PP}=1" in report.loading[1]
+    assert any(f"model.{TP}=2 model.{PP}=1" in line for line in report.loading)
 
 
 def test_nemos_context_gets_the_sizes_even_where_it_had_left_them_out(out):
@@ -297,6 +297,29 @@ def test_like_gives_the_folders_to_another_frameworks_state(saved, foreign, tmp_
         assert "data starts over" in report.loading[-1]
     elif name.startswith("verl"):
         assert any("load_contents=[model,optimizer]" in line for line in report.loading)
+
+
+@pytest.mark.parametrize(("name", "samples"), [("verl-exported", 4), ("nemo", 0)])
+def test_bridge_gets_a_schedule_from_the_other_trainers(out, name, samples):
+    report = reshard.convert(FOLDERS / name, out, like=FOLDERS / "bridge")
+    [step] = out.glob("iter_*")
+    schedule = torch.load(step / "common.pt", weights_only=False)["opt_param_scheduler"]
+    assert (schedule["max_lr"], schedule["num_steps"]) == (0.01, samples)
+    assert any("override_opt_param_scheduler" in line for line in report.loading) == (not samples)
+
+
+def test_lightnings_state_stays_as_it_was(saved, out):
+    source = saved("nemo")
+    loops = {
+        "loops": {"fit_loop": {"epoch_loop.batch_progress": {"total": {"ready": 4}}}},
+        "callbacks": {"Checkpoint{'monitor': 'a.b'}": {"dirpath": source, "best": torch.ones(())}},
+        "lr_schedulers": [{"last_epoch": 1}],
+    }
+    common = torch.load(source / "weights/common.pt", weights_only=False)
+    torch.save(common | loops, source / "weights/common.pt")
+    report = reshard.convert(source, out, tp=1)
+    assert torch.load(out / "weights/common.pt", weights_only=False).items() >= loops.items()
+    assert "resume_from_path" in report.loading[-1]
 
 
 def test_like_takes_the_samples_that_megatron_counted(tmp_path, out):

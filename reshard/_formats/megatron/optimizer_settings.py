@@ -36,9 +36,12 @@ def add_optimizer_settings(
     if not (optimizers := optimizers_in(common)):
         groups, checkpoint = _new_groups(checkpoint, info)
         optimizers = [{"optimizer": {"param_groups": groups}}]
-        rate, decay = groups[0]["max_lr"], groups[0]["weight_decay"]
-        schedule = profile_table("scheduler", max_lr=rate, start_wd=decay, end_wd=decay)
-        common = common | {SCHEDULE: schedule}
+        common = common | {SCHEDULE: _stand_in(groups[0])}
+    elif plan.origin and plan.template is not plan.origin and not schedule_in(common):
+        # The trainer of --like has another name for the schedule, or the source's keeps none here.
+        group = max(groups_of(optimizers[0]), key=lambda own: own.get("wd_mult", 1), default=None)
+        if schedule := schedule_in(plan.origin.common) or (group and _stand_in(group)):
+            common = common | {SCHEDULE: schedule}
     optimizers = [_in_layout(one, layout_of(style, plan), common, plan) for one in optimizers]
     if (len(optimizers) > 1) != has_expert_optimizer(plan):
         optimizers = _regrouped(optimizers[0], plan)
@@ -48,6 +51,12 @@ def add_optimizer_settings(
         return common | {"optimizer": optimizers}, checkpoint
     chained = dict(enumerate(optimizers)) if len(optimizers) > 1 else optimizers[0]
     return common | {"optimizer": chained}, checkpoint
+
+
+def _stand_in(group: Mapping[Any, Any]) -> dict[str, Any]:
+    """Make a schedule that holds a group's rate and weight decay constant."""
+    rate, decay = group.get("max_lr", group.get("lr")), group.get("weight_decay")
+    return profile_table("scheduler", max_lr=rate, start_wd=decay, end_wd=decay)
 
 
 def schedule_in(common: Mapping[Any, Any]) -> Mapping[str, Any]:

@@ -196,7 +196,8 @@ def _with_traits(plan: Plan, form: Trainer, common: _Common) -> Checkpoint:
         "extra": any(name.startswith(_RNG) for name in checkpoint.entries),
     }
     progress = "step" if plan.iteration else "none"
-    if counters.saved_counters(plan) or counters.consumed_samples(plan) or _LOOP_STEP in common:
+    is_counted = counters.saved_counters(plan) or counters.consumed_samples(plan)
+    if is_counted if layout.counters else _LOOP_STEP in common:
         progress = "kept"
     # Its settings serve in the place of Megatron's args.
     traits: dict[str, object] = {"trainer": layout.trainer, "args": "present", "progress": progress}
