@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import reshard
+from tests.support.corpus import checkpoint
 from tests.support.releases import RECORDED
 from tests.support.tensors import assert_same, comparable, stored, tree_of
 
@@ -188,3 +189,27 @@ def test_each_rank_of_a_supervised_run_gets_a_dataloader_state(tmp_path):
     report = reshard.convert(tmp_path / "run", tmp_path / "out", fsdp=3)
     assert torch.load(tmp_path / "out/global_step_5/data_2.pt") == {"_num_yielded": 3}
     assert "repeats or skips" in report.warnings[0] and not report.dropped
+
+
+def test_for_joins_the_groups_as_verl_has_them(tmp_path):
+    reshard.convert(SAVED / "fsdp1", tmp_path / "two", to="megatron")
+    for name, wish, count, words in (
+        ("apart", (), 2, "does not load this state"),
+        ("joined", "torch", 1, "all weights get weight_decay=0.1"),
+    ):
+        report = reshard.convert(tmp_path / "two", tmp_path / name, to="verl", for_=wish)
+        saved = torch.load(tmp_path / name / "optim_world_size_1_rank_0.pt", weights_only=False)[
+            "param_groups"
+        ]
+        assert len(saved) == count and words in " ".join(report.warnings)
+    parameters = [name for name in reshard.open(SAVED / "fsdp1") if name != "lm_head.weight"]
+    assert saved[0]["param_names"] == parameters
+
+
+def test_for_gives_frozen_weights_their_positions(tmp_path):
+    source = checkpoint("deepspeed-zero3-lora")
+    reshard.convert(source, tmp_path / "out", to="verl", names="keep", for_="torch")
+    saved = torch.load(tmp_path / "out/optim_world_size_1_rank_0.pt", weights_only=False)
+    names = saved["param_groups"][0]["param_names"]
+    assert any("base_layer" in name for name in names)
+    assert [names[at] for at in saved["state"]] == [name for name in names if "lora_" in name]

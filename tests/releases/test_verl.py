@@ -30,6 +30,7 @@ def jobs_for(release):
     }
     if release == NEWEST:
         jobs |= {
+            "fsdp2-from-two-groups": (release, "megatron", {"to": "verl", "fsdp": 3}),
             "fsdp1-like": (other, "dcp", {"like": "fsdp1", "for_": ()}),
             "fsdp2-like": (other, "fsdp1", {"like": "fsdp2", "for_": ()}),
             "fsdp1-to-one": (release, "fsdp1", {"fsdp": 1}),
@@ -60,8 +61,9 @@ def saved(plain, tmp_path_factory):
     def save(release):
         folder = tmp_path_factory.mktemp(f"saved-{release}")
         judge("verl_load.py", plain, *(folder / n for n in SAVES[release]), **with_verl(release))
-        reshard.convert(folder / "fsdp1", folder / "dcp", to="dcp")
-        (folder / "dcp.safetensors").symlink_to("fsdp1.safetensors")
+        for name in ("dcp", "megatron"):
+            reshard.convert(folder / "fsdp1", folder / name, to=name)
+            (folder / f"{name}.safetensors").symlink_to("fsdp1.safetensors")
         return folder
 
     return save

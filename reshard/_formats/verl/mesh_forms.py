@@ -90,6 +90,6 @@ def _host_device() -> str:
     from importlib import metadata  # Slow to import, and detecting formats loads this module.
 
     try:
-        return "cpu" if metadata.version("torch").endswith("+cpu") else "cuda"
+        return "cpu" if metadata.version(TORCH.name).endswith("+cpu") else "cuda"
     except metadata.PackageNotFoundError:
         return "cuda"

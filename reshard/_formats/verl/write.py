@@ -10,7 +10,7 @@ from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._core.optimizer import STEP, Group, OptimizerInfo
+from reshard._core.optimizer import STEP
 from reshard._core.output import OutputFile
 from reshard._formats.common import param_groups
 from reshard._formats.common.buffers import buffer_names
@@ -18,16 +18,13 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.role_folders import in_trainer_folders
 from reshard._formats.common.trees import nest_like_trainer, rebuild, value_of
 from reshard._formats.contract import Target, Written
-from reshard._formats.registry import format_of
 from reshard._formats.verl.flat_write import FlatState
+from reshard._formats.verl.groups import number_groups
 from reshard._formats.verl.mesh_forms import choose_style
 from reshard._formats.verl.meshes import Specs
 from reshard._formats.verl.origin import Origin
 from reshard._formats.verl.read import SETTINGS, specs_in
 from reshard._formats.verl.wrapping import dtensor, sharded_tensor
-from reshard._models.matching import in_registered_order, match_weights
-from reshard._models.model import model_of
-from reshard._optimizer import groups
 from reshard._storage import files
 
 _MOST_RANKS = 99_999
@@ -75,7 +72,7 @@ class _Writer:
         nested = nest_like_trainer(checkpoint)
         self.left_out = {} if checkpoint.native(Origin) else _foreign_rng(nested)
         self._checkpoint = nested.without(self.left_out)
-        self._groups, self.doubts = _number_groups(checkpoint, target)
+        self._groups, self.doubts = number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
         self._flat = None
@@ -205,28 +202,3 @@ def _is_as_read(checkpoint: Checkpoint) -> bool:
     origin = checkpoint.native(Origin)
     weights = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
     return origin is not None and not checkpoint.log.origins and sorted(weights) == origin.weights
-
-
-def _number_groups(checkpoint: Checkpoint, target: Target) -> tuple[Sequence[Group], list[str]]:
-    """Return the groups in the order in which the loader numbers them, and any doubt about it."""
-    if not checkpoint.of_kind(Kind.OPTIMIZER):
-        return [], []
-    saved = param_groups.read_groups(checkpoint, target.reader)
-    found = groups.group_the_rest(OptimizerInfo(None, saved), checkpoint).groups
-    own = format_of(checkpoint)
-    has_torch_groups = own.framework is target.format.framework and own.holds_optimizer
-    if target.like is not None or has_torch_groups:
-        return found, []
-    order = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
-    is_sure = own.framework.keeps_parameter_order
-    model = None if is_sure else model_of(checkpoint.config)
-    if model and (weights := match_weights(checkpoint, model)):
-        order, is_sure = in_registered_order(weights), True
-    merged = groups.sort_members(OptimizerInfo(None, groups.merge_alike(found)), order).groups
-    if is_sure and len(merged) == 1:
-        return merged, []
-    how = f"in {len(merged)} groups" if len(merged) > 1 else "in the source's order"
-    return merged, [
-        f"The optimizer's state is numbered {how}, and the run that loads it must do the same. "
-        "--like a checkpoint of that run takes its groups and order."
-    ]
