@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.output import OutputFile, copied_file
@@ -28,17 +28,13 @@ def in_trainer_folders(
     is_recut = is_recut and files.may_list(step.folder)
     is_whole_step = is_recut and (not has_rank_files or step.names(f"{_LOADER}|{_LOADER_OF_RANK}"))
     inner = _kept_folders(checkpoint, target.destination) if is_whole_step else []
-    outputs = [_moved(file, inner) for file in written.files]
+    written = written._replace(files=_moved(written.files, inner))
     if role and inner:
-        outputs = [*(_moved(file, inner[:-1]) for file in _rest_of_step(step, target)), *outputs]
+        rest = _moved(_rest_of_step(step, target), inner[:-1])
+        written = written._replace(files=[*rest, *written.files])
     elif is_whole_step and has_rank_files and not role:
-        loaders = [_moved(file, inner) for file in _loaders_of_ranks(step, target.layout.ranks)]
-        outputs = [*loaders, *outputs]
-        if loaders and target.layout.ranks != checkpoint.source.ranks:
-            checkpoint = checkpoint.warn(
-                "The dataloader's state counts each rank's samples. On another number of ranks, "
-                "the rest of this epoch repeats or skips some."
-            )
+        written = _with_loaders_of_ranks(written, step, inner, target.layout.ranks)
+    checkpoint, outputs = written.checkpoint, list(written.files)
     if number := _STEP.fullmatch(inner[0] if inner else ""):
         outputs.append(OutputFile(TRACKER, number[1].encode(), commits=True))
     result = files.absolute(files.join(target.destination, *inner))
@@ -59,8 +55,8 @@ def _kept_folders(checkpoint: Checkpoint, destination: str) -> list[str]:
     return role if _STEP.fullmatch(last) else step + role
 
 
-def _moved(file: OutputFile, folders: list[str]) -> OutputFile:
-    return file.within("/".join(folders))
+def _moved(outputs: Iterable[OutputFile], folders: list[str]) -> list[OutputFile]:
+    return [file.within("/".join(folders)) for file in outputs]
 
 
 def _rest_of_step(step: Source, target: Target, prefix: str = "") -> Iterator[OutputFile]:
@@ -74,12 +70,18 @@ def _rest_of_step(step: Source, target: Target, prefix: str = "") -> Iterator[Ou
             yield from _rest_of_step(step.child(name), target, f"{prefix}{name}/")
 
 
-def _loaders_of_ranks(step: Source, ranks: int) -> Iterator[OutputFile]:
+def _with_loaders_of_ranks(written: Written, step: Source, inner: list[str], ranks: int) -> Written:
     """Give each new rank a dataloader's state. The ranks of a supervised run save equal ones."""
-    old = step.matching(_LOADER_OF_RANK)
+    old, checkpoint, loaders = step.matching(_LOADER_OF_RANK), written.checkpoint, []
     for name in (f"data_{rank}.pt" for rank in range(ranks) if old):
-        original = name if name in old else old[0]
-        yield copied_file(name, step.path(original), step.listing[original].size)
+        original = name if name in step.listing else old[0]
+        loaders.append(copied_file(name, step.path(original), step.listing[original].size))
+    if loaders and ranks != checkpoint.source.ranks:
+        checkpoint = checkpoint.warn(
+            "The dataloader's state counts each rank's samples. On another number of ranks, the "
+            "rest of this epoch repeats or skips some."
+        )
+    return written._replace(files=[*_moved(loaders, inner), *written.files], checkpoint=checkpoint)
 
 
 def _with_resume_path(checkpoint: Checkpoint, folder: str, role: str) -> Checkpoint:

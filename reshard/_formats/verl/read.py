@@ -70,24 +70,28 @@ def read(source: Source) -> Checkpoint:
     origin.weights = sorted(paths)
     if wrapped := origin.wrapped:
         checkpoint = checkpoint.with_model(buffers={n for n in paths if paths[n] not in wrapped})
-        if _has_flat_state(checkpoint, wrapped):
-            return _unflattened(checkpoint, vectors, source) or with_state_unreadable(checkpoint)
     elif ranks > 1 and not checkpoint.source.problems and not _is_uncut(checkpoint, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
         )
-    named = name_state(checkpoint, source.reader)
-    # On one rank, FSDP1 saves plain weights beside the state of its flat parameters.
-    may_be_flat = ranks == 1 and not wrapped and named.source.why_unnamed
-    return (_unflattened(checkpoint, vectors, source) if may_be_flat else None) or named
+    return _with_named_state(checkpoint, origin, vectors, source.reader)
 
 
-def _unflattened(checkpoint: Checkpoint, vectors: Vectors, source: Source) -> Checkpoint | None:
-    origin = checkpoint.native(Origin)
-    assert origin is not None
-    origin.flattening = flattening_of(checkpoint, vectors, source.reader)
-    return origin.flattening and with_state_by_weight(checkpoint, origin.flattening, vectors)
+def _with_named_state(
+    checkpoint: Checkpoint, origin: Origin, vectors: Vectors, reader: Reader
+) -> Checkpoint:
+    if origin.wrapped and _has_flat_state(checkpoint, origin.wrapped):
+        otherwise = with_state_unreadable(checkpoint)
+    else:
+        otherwise = name_state(checkpoint, reader)
+        # On one rank, FSDP1 saves plain weights beside the state of its flat parameters.
+        if origin.wrapped or checkpoint.source.ranks > 1 or not otherwise.source.why_unnamed:
+            return otherwise
+    origin.flattening = flattening_of(checkpoint, vectors, reader)
+    if origin.flattening is None:
+        return otherwise
+    return with_state_by_weight(checkpoint, origin.flattening, vectors)
 
 
 def _state_tensors(checkpoint: Checkpoint) -> list[Entry]:

@@ -67,44 +67,48 @@ class _Writer:
         self._style = choose_style(origin.any_spec, target.consumers)
         self._specs = Specs(self.ranks, self._style, origin.any_spec)
         self._buffers = buffer_names(model)
-        weights = checkpoint.of_kind(Kind.WEIGHT)
-        self._paths = {w.name: w.place.path for w in weights if w.place and w.shards}
+        self._paths = _stored_paths(checkpoint)
         nested = nest_like_trainer(checkpoint)
         self.left_out = {} if checkpoint.native(Origin) else _foreign_rng(nested)
         self._checkpoint = nested.without(self.left_out)
         self._groups, self.doubts = number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
-        self._flat = None
-        if self._has_state and origin.flattening:
-            flattening, reader = origin.flattening, target.reader
-            self._flat = FlatState(checkpoint, flattening, self._parts, self._groups, reader)
+        self._flat = self._flat_state(checkpoint)
+
+    def _flat_state(self, checkpoint: Checkpoint) -> FlatState | None:
+        flattening = self._origin.flattening
+        if flattening is None or not self._has_state:
+            return None
+        return FlatState(checkpoint, flattening, self._parts, self._groups, self._target.reader)
 
     def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
         saved = {file.name.partition("_")[0] for file in outputs}
         contents = [name for start, name in _CONTENTS.items() if start in saved]
         traits: dict[str, object] = {"ranks": self.ranks, "contents": ",".join(contents)}
-        has_meshes = not self._is_plain and not self._origin.sharded_tensors
-        if self._has_state or self.ranks == 1 or not has_meshes:
-            is_first = self._flat or not has_meshes
-            traits["strategy"] = _STRATEGIES[0 if is_first else 1]
-        else:
-            traits["either_strategy"] = "yes"
-        if self._flat and self._origin.flattening and self._origin.flattening.alignment:
-            traits["original_parameters"] = "yes"
-        if self._has_state and not self._follows_verl:
-            traits["strategy_choice"] = "default"
         if self._parts != self.ranks:
             traits["fsdp_size"] = self._parts
-        if has_meshes:
-            is_chosen = self._origin.any_spec or self._target.consumers.releases
-            traits |= {
-                "mesh_form": self._style.name,
-                "mesh_choice": "given" if is_chosen else "default",
-                "device": self._style.device,
-                "device_origin": self._style.device_origin,
-            }
-        return traits
+        if self._flat and self._origin.flattening and self._origin.flattening.alignment:
+            traits["original_parameters"] = "yes"
+        if self._is_plain or self._origin.sharded_tensors:
+            return traits | {"strategy": _STRATEGIES[0]}
+        is_chosen = self._origin.any_spec or self._target.consumers.releases
+        return traits | {
+            **self._strategy_traits(),
+            "mesh_form": self._style.name,
+            "mesh_choice": "given" if is_chosen else "default",
+            "device": self._style.device,
+            "device_origin": self._style.device_origin,
+        }
+
+    def _strategy_traits(self) -> dict[str, str]:
+        """Say which strategy loads DTensors with this optimizer state."""
+        if not self._has_state:
+            return {"either_strategy": "yes"} if self.ranks > 1 else {"strategy": _STRATEGIES[1]}
+        if self._flat:
+            return {"strategy": _STRATEGIES[0]}
+        choice = "given" if self._follows_verl else "default"
+        return {"strategy": _STRATEGIES[1], "strategy_choice": choice}
 
     def files(self, rank: int) -> Iterator[OutputFile]:
         self._rank, self._made = rank, dict[Node, Any]()
@@ -186,6 +190,10 @@ class _Writer:
             self._kept = dict(zip(found, restyled, strict=True))
         # The reader puts a file's own paths under "model" where there is an optimizer beside it.
         return self._kept.get(path) or self._kept.get(path[1:])
+
+
+def _stored_paths(checkpoint: Checkpoint) -> dict[str, KeyPath | None]:
+    return {w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place and w.shards}
 
 
 def _foreign_rng(checkpoint: Checkpoint) -> dict[str, str]:
