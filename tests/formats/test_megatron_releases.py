@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 import torch
+import yaml
 
 import reshard
 from tests.support import megatron
@@ -180,6 +181,22 @@ def test_the_newest_releases_files_merge(tmp_path):
     merged, weights = stored(tmp_path), stored(FOLDER / "0.21.0/weights.safetensors")
     assert_same({name: merged[name] for name in weights}, weights)
     assert_same({name: merged[f"{name}.master"] for name in weights}, weights)
+
+
+def test_the_newest_release_is_not_taken_for_megatron_bridge(tmp_path):
+    report = convert(FOLDER / "0.21.0/ckpt", tmp_path / "all", tp=1)
+    assert "--use-distributed-optimizer" in flags_in(report)
+    convert(FOLDER / "0.21.0/ckpt", tmp_path / "weights", state="model")
+    assert step_folder(tmp_path / "weights").name == "release"
+
+
+def test_the_settings_beside_rank_files_follow_a_recut(tmp_path):
+    convert(FOLDER / "0.21.0/ckpt", tmp_path / "in", to="megatron-legacy", tp=2, state="model")
+    shutil.copy(step_folder(FOLDER / "0.21.0/ckpt") / "run_config.yaml", tmp_path / "in/release")
+    reshard.convert(tmp_path / "in", tmp_path / "out", tp=1, pp=2)
+    settings = yaml.safe_load((tmp_path / "out/release/run_config.yaml").read_text())
+    sizes = settings["model"]["transformer"]
+    assert (sizes["tensor_model_parallel_size"], sizes["pipeline_model_parallel_size"]) == (1, 2)
 
 
 @pytest.mark.parametrize("case", [DENSE, SPARSE, TIED])

@@ -19,6 +19,7 @@ from reshard._formats.megatron.plan import Plan, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
 from reshard._formats.megatron.stacks import modules_with_state
 from reshard._formats.megatron.tables import profile_table
+from reshard._formats.megatron.trainer_write import with_step_files
 from reshard._formats.megatron.traits import with_legacy_traits
 from reshard._layout.blocks import join_boxes
 from reshard._models.model import settings_of
@@ -54,7 +55,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     files = [
         file for rank in ranks for file in _rank_files(rank, chunks, common, plan, states == "all")
     ]
-    return Written([*files, plan.tracker], with_legacy_traits(plan, common, states), plan.folder)
+    written = Written([*files, plan.tracker], with_legacy_traits(plan, common, states), plan.folder)
+    return with_step_files(written, plan, target)
 
 
 def _has_dense_layers(weights: _Weights) -> bool:

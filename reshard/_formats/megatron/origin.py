@@ -75,7 +75,7 @@ class Origin:
     is_release: bool = False
     weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
     trainer: Trainer | None = None
-    """The folders around it, if another trainer than Megatron-LM saved it."""
+    """The folders and settings around it, which Megatron-LM itself has only from 0.20 on."""
     config_doubts: Sequence[str] = ()
     """The warnings about a config that was derived."""
 
@@ -162,7 +162,8 @@ def _find_config(
 
 def _with_trainer(origin: Origin, source_files: SourceFiles, entries: Sequence[Entry]) -> Origin:
     """Add the trainer's files, whose settings stand in for the args that it does not save."""
-    trainer = trainer_read.read_trainer(source_files, entries) if origin.dist else None
+    may_have_one = origin.dist or origin.args.saved is not None
+    trainer = trainer_read.read_trainer(source_files, entries) if may_have_one else None
     if trainer is None or origin.args.saved is not None:
         return replace(origin, trainer=trainer)
     sizes = trainer_read.for_writers(trainer, _rows(entries), source_files.source.config)

@@ -87,13 +87,31 @@ def in_trainer_layout(plan: Plan, kept: Origin, dist: Dist, target: Target) -> W
     return _in_step_folder(written, plan, [trainer, form], target)
 
 
+def with_step_files(written: Written, plan: Plan, target: Target) -> Written:
+    """Add the settings and counters that Megatron-LM saves beside its rank files from 0.20 on."""
+    origin = plan.origin
+    if not (origin and origin.trainer and target.has_format_of(written.checkpoint)):
+        return written
+    settings, checkpoint = _settings_files(plan._replace(checkpoint=written.checkpoint), origin)
+    outputs = [file.within(plan.folder) for file in settings]
+    if counters.saved_counters(plan):
+        outputs += _files_of_step(plan, origin.trainer.layout, plan.folder, target)
+    checkpoint = checkpoint.with_source(trainer_files=())
+    return written._replace(files=[*outputs, *written.files], checkpoint=checkpoint)
+
+
+def _is_megatron_lm(origin: Origin | None) -> bool:
+    """Whether it saved this. From 0.20 on it has the files of Megatron-Bridge, but also args."""
+    return origin is not None and origin.args.saved is not None
+
+
 def _in_step_folder(
     written: Written, plan: Plan, trainers: Sequence[Trainer], target: Target
 ) -> Written:
     """Move the files into a step's folder, with counters if one of the trainers has them."""
     layout, counted = trainers[0].layout, list[OutputFile]()
-    step = plan
-    if any(trainer.has(layout.counters) for trainer in trainers):
+    step, is_release = plan, plan.iteration is None and _is_megatron_lm(plan.template)
+    if not is_release and any(trainer.has(layout.counters) for trainer in trainers):
         # Counters cannot name a `release`, so such a trainer saves weights alone as step 0.
         step = plan._replace(iteration=plan.iteration or 0)
         counted += _files_of_step(plan, layout, step.folder, target)
@@ -190,6 +208,8 @@ def _copies(root: str, folder: str, target: Target) -> Iterator[OutputFile]:
 def _with_traits(plan: Plan, form: Trainer, common: _Common) -> Checkpoint:
     """Record what the advice for this trainer goes by."""
     checkpoint, layout = plan.checkpoint, form.layout
+    if _is_megatron_lm(plan.template) and not layout.weights:
+        return checkpoint
     has = {
         "model": checkpoint.of_kind(Kind.WEIGHT),
         "optimizer": checkpoint.of_kind(Kind.OPTIMIZER),
