@@ -2,6 +2,7 @@
 
     python -m tools.name_tables vllm                    the release that `make test` uses
     python -m tools.name_tables vllm==0.19.1            that release, installed on first use
+    python -m tools.name_tables sglang==1.0.1           the same for SGLang
     python -m tools.name_tables vllm --path DIR ...     the one in these folders
     python -m tools.name_tables vllm --python EXE       the one of this interpreter
 
@@ -22,9 +23,10 @@ from typing import Any
 from packaging.version import Version
 
 from reshard._models.name_tables import FOLDER
-from tests.support import releases
-from tests.support.served import VARIANTS, served
-from tools.table_facts import observe
+from reshard._models.older_settings import older_settings
+from tests.support import releases, sglang
+from tests.support.served import served, variants_of
+from tools.table_facts import observe, usual_weights
 from tools.table_text import table_text
 
 _ROOT = Path(__file__).parent.parent
@@ -36,16 +38,27 @@ def probe(consumer: str, python: str, path: list[Path]) -> dict[str, Any]:
     search = os.pathsep.join(map(str, [*path, _ROOT / "tests/oracles", _ROOT]))
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "keys.json"
-        command = [python, "-m", f"tools.probes.{consumer}", out, *map(served, VARIANTS)]
+        folders = (_config_alone(served(name), Path(scratch)) for name in variants_of(consumer))
+        command = [python, "-m", f"tools.probes.{consumer}", out, *folders]
         subprocess.run(command, check=True, cwd=_ROOT, env=os.environ | {"PYTHONPATH": search})
         found: dict[str, Any] = json.loads(out.read_text())
     return found
 
 
+def _config_alone(source: Path, scratch: Path) -> Path:
+    """Copy a folder's config with the older spellings, which reshard would write too."""
+    model, folder = usual_weights(source).model, scratch / source.name
+    folder.mkdir()
+    (folder / "config.json").write_text(
+        json.dumps({**model.config.values, **older_settings(model)})
+    )
+    return folder
+
+
 def update(consumer: str, release: str, models: dict[str, Any]) -> str:
     """Write the table, the profile and the record of a release, and say what became of them."""
-    samples = observe({name: served(name) for name in VARIANTS}, models)
-    text, path = table_text(consumer, samples), FOLDER / f"{consumer}-{release}.toml"
+    samples, refusals = observe({name: served(name) for name in variants_of(consumer)}, models)
+    text, path = table_text(consumer, samples, refusals), FOLDER / f"{consumer}-{release}.toml"
     _record(consumer, release, {name: models[name] for name in {s.variant for s in samples}})
     others = {Version(p.stem.rpartition("-")[2]): p for p in FOLDER.glob(f"{consumer}-*.toml")}
     before = max((version for version in others if version < Version(release)), default=None)
@@ -91,6 +104,12 @@ def _update_profiles(consumer: str, release: str, has_table: bool) -> None:
         print(f"{path} still needs a profile for {consumer}-{release}.", file=sys.stderr)
 
 
+def _installed(consumer: str, version: str) -> list[Path]:
+    if consumer == "sglang":  # Each release works only with the transformers that it pins.
+        return list(sglang.environment(version))
+    return [releases.installed(f"{consumer}=={version}")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -99,10 +118,10 @@ def main() -> None:
     parser.add_argument("--path", type=Path, nargs="+", default=[])
     parser.add_argument("--python")
     arguments = parser.parse_args()
-    consumer, has_version, _ = arguments.release.partition("==")
+    consumer, has_version, version = arguments.release.partition("==")
     path = [folder.resolve() for folder in arguments.path]
     if has_version:
-        path.insert(0, releases.installed(arguments.release))
+        path[:0] = _installed(consumer, version)
     if not arguments.python:
         path.append(Path(sys.prefix) / "apart" / consumer)
     logging.getLogger("reshard").setLevel(logging.ERROR)

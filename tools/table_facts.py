@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._models.matching import try_matching
-from reshard._models.name_maps import Match
+from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import LAYER, Extra, layer_of, quantization_of, table_type
-from reshard._models.server_keys import ServedWeights, short_name, stem_of
+from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._models.server_keys import IN_WORDS, ServedWeights, short_name, stem_of
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits
 from reshard._storage.reader import Reader
@@ -34,25 +35,50 @@ class Unexplained(Exception):
     """A table cannot say how the server holds a model."""
 
 
-def observe(folders: Mapping[str, Path], models: Mapping[str, Any]) -> list[Sample]:
-    """Give the samples of each family, and then each quantization, that is wholly explained."""
-    samples, failed = [], set()
+class Refusal(NamedTuple):
+    """The features with which a release cannot hold a family that it otherwise has."""
+
+    model_type: str
+    features: tuple[str, ...]
+
+
+def observe(
+    folders: Mapping[str, Path], models: Mapping[str, Any]
+) -> tuple[list[Sample], list[Refusal]]:
+    """Give the samples of the variants that are explained, and what sets the others apart.
+
+    A family's first variant is its plain one. Without that, the family is unknown.
+    """
+    samples, failed, plain = [], [], dict[str, ServedWeights]()
     for variant, folder in folders.items():
-        usual = _usual_weights(folder)
+        usual = usual_weights(folder)
+        plain.setdefault(table_type(usual.model), usual)
         try:
             if variant not in models:
                 raise Unexplained("the release did not build it")
             samples += _samples(variant, usual, models[variant])
         except Unexplained as reason:
             print(f"{variant}: {reason}.", file=sys.stderr)
-            failed.add((table_type(usual.model), quantization_of(usual.model)))
-    unknown = {kind for kind, quantization in failed if quantization is None}
-    unknown |= {quantization for kind, quantization in failed if kind not in unknown} - {None}
-    return [sample for sample in samples if unknown.isdisjoint(sample[1:3])]
+            failed.append(usual)
+    refusals = {_refusal(usual, plain[table_type(usual.model)]) for usual in failed}
+    unknown = {kind for kind, features in refusals if not features}
+    samples = [sample for sample in samples if sample.model_type not in unknown]
+    unseen = {quantization_of(usual.model) for usual in failed} - {s.quantization for s in samples}
+    return samples, [
+        r for r in refusals if r.model_type not in unknown and r.features[0] not in unseen
+    ]
+
+
+def _refusal(failed: ServedWeights, plain: ServedWeights) -> Refusal:
+    own, usual = failed.all_features, plain.all_features
+    added = [word for word in IN_WORDS if word in own - usual][:1] or sorted(own - usual)
+    features = added or [f"not {word}" for word in sorted(usual - own)]
+    quantization = quantization_of(failed.model)
+    return Refusal(table_type(failed.model), (quantization,) if quantization else tuple(features))
 
 
 @functools.cache
-def _usual_weights(folder: Path) -> ServedWeights:
+def usual_weights(folder: Path) -> ServedWeights:
     request = Request({"names": "vllm"})
     with Reader() as reader:
         job = request.decide(request.open(folder, reader), reader, "model")
@@ -67,6 +93,12 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
     facts: dict[int | None, dict[Subject, Any]] = {layer: {} for layer in layers}
     unclaimed = dict(keys)
     for name, match in usual.usual.items():
+        if len(match.rule.modules) > 1 and not match.rule.stacked:
+            parts = _parts(name, match, usual, unclaimed)
+            facts[match.layer]["splits", stem_of(match)] = parts
+            if parts:
+                facts[match.layer]["lacks", short_name(match)] = False
+                continue
         own = kept.get(name) or _moved(name, usual, kept)
         facts[match.layer]["lacks", short_name(match)] = own is None
         if own is not None:
@@ -77,6 +109,8 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
     for name, own in unclaimed.items():
         if own["value"] is None or layer_of(name) not in facts:
             raise Unexplained(f"it has {name}, which is no weight and no single number")
+        if usual.weights.name_map.match(name):
+            raise Unexplained(f"it has the parameter {name}, which the model lacks")
         extra = Extra(own["value"], own["dtype"], tuple(own["shape"]))
         facts[layer_of(name)]["extras", _short(name)] = extra
     kind, quantization = table_type(model), quantization_of(model)
@@ -84,6 +118,21 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
         Sample(variant, kind, quantization, at is None, frozenset(usual.features(at)), facts[at])
         for at in layers
     ]
+
+
+def _parts(
+    name: str, match: Match, usual: ServedWeights, unclaimed: dict[str, Any]
+) -> tuple[str, ...]:
+    """Claim the keys of a fused tensor's modules, if they lie apart under transformers' names."""
+    plain = NameMap(usual.model, NAMINGS[USUAL_NAMING])
+    parts = [part for role in match.roles() if (part := plain.rule_for(role, ()))]
+    names = [plain.name(part) for part in parts]
+    if name in unclaimed or not all(own in unclaimed for own in names):
+        return ()
+    dtype = usual.weights.checkpoint.entries[name].tensor.dtype.name
+    if (held := {unclaimed.pop(own)["dtype"] for own in names}) != {dtype}:
+        raise Unexplained(f"the parts of {name} are {sorted(held)}, and not {dtype}")
+    return tuple(map(stem_of, parts))
 
 
 def _moved(name: str, usual: ServedWeights, kept: Mapping[str, str]) -> str | None:
@@ -105,10 +154,11 @@ def _facts_of(
     name: str, match: Match, own: str, held: Mapping[str, Any], usual: ServedWeights
 ) -> dict[Subject, Any]:
     tensor, stem = usual.weights.checkpoint.entries[name].tensor, stem_of(match)
-    if tuple(held["shape"]) != tensor.shape:
+    is_row = len(tensor.shape) == 1 and tuple(held["shape"]) == (1, *tensor.shape)
+    if tuple(held["shape"]) != tensor.shape and not is_row:
         raise Unexplained(f"{own} is {held['shape']}, and not {list(tensor.shape)}")
     new = _short(own).removesuffix(short_name(match).removeprefix(stem))
-    facts: dict[Subject, Any] = {("renames", stem): new != stem and new}
+    facts: dict[Subject, Any] = {("renames", stem): new != stem and new, ("as_row", stem): is_row}
     if match.parameter == "weight" and tensor.dtype.name == "bfloat16":
         facts["float32", stem] = held["dtype"] == "float32"
     elif held["dtype"] != tensor.dtype.name and match.parameter == "weight":

@@ -6,10 +6,11 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from reshard._models.name_tables import Change, Extra
-from tools.table_facts import Sample, Subject
+from tools.table_facts import Refusal, Sample, Subject
 
 # Where several features explain the samples equally well, the earlier one is taken for the cause.
-_CAUSES = ("tied", "shared_down", "q_down", "router", "down")
+_CAUSES = ("tied", "shared_down", "q_down", "router", "down", "other_class")
+_LISTS = ("as_row", "float32", "lacks")
 _LINE = 100
 
 
@@ -19,7 +20,7 @@ class Condition(NamedTuple):
     when: tuple[str, ...]
 
 
-def table_text(consumer: str, samples: Sequence[Sample]) -> str:
+def table_text(consumer: str, samples: Sequence[Sample], refusals: Sequence[Refusal]) -> str:
     changes: dict[Condition, dict[Subject, Any]] = {}
     facts = {(s.outside, key, value) for s in samples for key, value in s.facts.items() if value}
     for outside, subject, value in sorted(facts, key=repr):
@@ -34,6 +35,8 @@ def table_text(consumer: str, samples: Sequence[Sample]) -> str:
     ]
     for condition, own in sorted(changes.items()):
         lines += ["", "[[changes]]", *_change_lines(condition, own)]
+    for kind, features in sorted(refusals):
+        lines += ["", "[[refusals]]", f'model_type = "{kind}"', _list("when", features)]
     return "\n".join(lines) + "\n"
 
 
@@ -79,8 +82,8 @@ def _change_lines(condition: Condition, facts: dict[Subject, Any]) -> Iterator[s
     yield from (_list(key, values) for key, values in lists.items() if values)
     flags = {"outside": condition.outside, "unties": of("unties")}
     yield from (f"{key} = true" for key, is_set in flags.items() if is_set)
-    yield from (_list(field, list(of(field))) for field in ("float32", "lacks") if of(field))
-    for field, show in (("renames", json.dumps), ("extras", _extra_text)):
+    yield from (_list(field, list(of(field))) for field in _LISTS if of(field))
+    for field, show in (("renames", json.dumps), ("splits", json.dumps), ("extras", _extra_text)):
         if of(field):
             yield f"[changes.{field}]"
             yield from (f"{json.dumps(key)} = {show(value)}" for key, value in of(field).items())

@@ -62,6 +62,7 @@ class Description(NamedTuple):
     settings_in: str = ""
     defaults: Mapping[str, Any] = {}
     stated: Mapping[str, Any] = {}
+    older_keys: Mapping[str, str] = {}
     rotates_neighbours: bool = False
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}

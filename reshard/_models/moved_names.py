@@ -59,6 +59,7 @@ def with_moved_names(usual: NameMap, names: Collection[str], fits: Fits) -> Name
 def _listed_rules(usual: NameMap) -> Iterator[NameRule]:
     rules = usual.model.family.rules[usual.naming.name]
     for change in all_changes(usual.model):
+        yield from change.repackings(rules)
         under = "" if change.outside else LAYER
         for old, new in change.renames.items():
             yield from (r._replace(pattern=under + new) for r in rules if r.pattern == under + old)

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from reshard._core.dtypes import DTYPES
 from reshard._core.graph import Node
 from reshard._models.data_files import SHIPPED, read_shipped
 from reshard._models.model import Model
+from reshard._models.name_rules import NameRule
 
 LAYER = "model.layers.{layer}."
 FOLDER = SHIPPED / "name_tables"
@@ -40,6 +41,10 @@ class Change(NamedTuple):
     """Whether it is about the tensors outside the layers, whose names are given whole."""
     renames: Mapping[str, str] = {}
     """The server's stem for a usual one."""
+    splits: Mapping[str, tuple[str, ...]] = {}
+    """For a usual stem of fused modules that the server keeps apart, its stem for each."""
+    as_row: tuple[str, ...] = ()
+    """The usual stems of vectors that it holds as [1, n]."""
     extras: Mapping[str, Extra] = {}
     float32: tuple[str, ...] = ()
     """The usual stems of weights that are float32 in any model."""
@@ -48,10 +53,25 @@ class Change(NamedTuple):
     unties: bool = False
     """Whether the server holds a tied weight twice, and so wants it under both names."""
 
+    def repackings(self, usual: Iterable[NameRule]) -> Iterator[NameRule]:
+        """Yield the rules that take the place of usual ones, and pack otherwise."""
+        for rule in usual:
+            stem = rule.pattern.removeprefix(LAYER)
+            if stem in self.as_row:
+                yield rule._replace(as_row=True)
+            for module, own in zip(rule.modules, self.splits.get(stem, ()), strict=False):
+                yield rule._replace(pattern=LAYER + own, modules=(module,))
+
     def suits(self, features: Collection[str]) -> bool:
-        return all(
-            (word.removeprefix("not ") in features) != word.startswith("not ") for word in self.when
-        )
+        return are_met(self.when, features)
+
+
+class Refusal(NamedTuple):
+    """A form of a family that the releases cannot build, or whose keys no change describes."""
+
+    model_type: str
+    when: tuple[str, ...]
+    """The features, in any of its layers."""
 
 
 class NameTable(NamedTuple):
@@ -60,6 +80,7 @@ class NameTable(NamedTuple):
     quantizations: tuple[str, ...] = ()
     """The values of `quantization_of` for which their keys are known."""
     changes: tuple[Change, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
 
     def changes_for(self, model: Model) -> list[Change]:
         kind = table_type(model)
@@ -79,6 +100,10 @@ def all_changes(model: Model) -> Iterator[Change]:
         yield from table.changes_for(model)
 
 
+def are_met(conditions: Iterable[str], features: Collection[str]) -> bool:
+    return all((w.removeprefix("not ") in features) != w.startswith("not ") for w in conditions)
+
+
 def layer_of(name: str) -> int | None:
     number = re.search(r"\.(\d{1,9})\.", name)
     return int(number[1]) if number else None
@@ -90,8 +115,15 @@ def table_type(model: Model) -> str:
 
 def model_features(model: Model) -> set[str]:
     """Give the features that all layers share. A layer's modules are its others."""
-    tied = "tied" if model.flag("tie_word_embeddings") else None
-    return set(filter(None, (tied, quantization_of(model))))
+    own_class = [model.family.file.architecture]
+    features = {
+        "tied": model.flag("tie_word_embeddings"),
+        "biased": model.size("query_bias"),
+        "wide_heads": model.size("head") * model.size("heads") != model.size("hidden"),
+        "other_class": (model.config.values.get("architectures") or own_class) != own_class,
+        quantization_of(model): True,
+    }
+    return {feature for feature, holds in features.items() if feature and holds}
 
 
 def quantization_of(model: Model) -> str | None:

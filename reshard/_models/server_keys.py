@@ -1,6 +1,6 @@
 """The keys that a name table gives a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from reshard._models.name_tables import (
     Extra,
     NameTable,
     all_changes,
+    are_met,
     model_features,
     name_tables,
     quantization_of,
@@ -22,6 +23,15 @@ from reshard._models.name_tables import (
 )
 from reshard._models.roles import ENDS, Role
 from reshard._models.ties import has_head
+
+IN_WORDS = {
+    "biased": "attention biases",
+    "down": "a dense layer",
+    "score": "a score head",
+    "wide_heads": "a head_dim other than hidden_size / num_attention_heads",
+    "other_class": "another class in `architectures`",
+}
+"""The features for which a release may refuse a model, with the likeliest cause first."""
 
 
 class Keys(NamedTuple):
@@ -75,6 +85,25 @@ class ServedWeights:
     def features(self, layer: int | None) -> set[str]:
         return model_features(self.model).union(self.weights.modules.get(layer, ()))
 
+    @cached_property
+    def all_features(self) -> set[str]:
+        return model_features(self.model).union(*self.weights.modules.values())
+
+    def packing_of(self, table: NameTable) -> NameMap:
+        """Give a map that writes the usual names, but packs as the releases of a table do."""
+        naming = self._usual_map.naming
+        usual = self.model.family.rules[naming.name]
+        changes = (c for c in table.changes_for(self.model) if c.suits(self.all_features))
+        return NameMap(self.model, naming, first=[r for c in changes for r in c.repackings(usual)])
+
+    def is_packed_for(self, table: NameTable) -> bool:
+        name_map, modules = self.packing_of(table), self.weights.modules
+        for match in self.weights.matches.values():
+            wanted = name_map.rule_for(match.roles()[0], modules.get(match.layer, ()))
+            if wanted and wanted.rule.packing != match.rule.packing:
+                return False
+        return True
+
     def keys(self, table: NameTable) -> Keys:
         keys, changes = Keys({}, {}, set(), {}), self._changes_by_layer(table)
         for name, match in self.usual.items():
@@ -110,11 +139,16 @@ class ServedWeights:
         model, quantization = self.model, quantization_of(self.model)
         if table_type(model) not in table.model_types:
             return f"reshard does not know its {model.family.title}. Pass --like its own files."
-        if quantization and quantization not in table.quantizations:
+        own = (r.when for r in table.refusals if r.model_type == table_type(model))
+        refused = next((when for when in own if are_met(when, self.all_features)), ())
+        if quantization and (quantization not in table.quantizations or quantization in refused):
             return (
                 f"reshard does not know its keys for the {quantization} quantization in "
                 f"{model.config.path}. Pass --dequantize, or --like files that it saved."
             )
+        if refused:
+            form = " and ".join(IN_WORDS.get(feature, feature) for feature in refused)
+            return f"It cannot build a {model.family.title} with {form}."
         changes = self._changes_by_layer(table)
         homeless = self.weights.unknown + [
             name
@@ -130,7 +164,7 @@ class ServedWeights:
         """Name the tables that give the model exactly the keys which it has."""
         own, followed = self.weights.shapes, []
         for name, table in name_tables().items():
-            if self.obstacle(table) is None:
+            if self.obstacle(table) is None and self.is_packed_for(table):
                 names, extras, _, copies = self.keys(table)
                 is_named_so = not copies and all(old == new for old, new in names.items())
                 rest = {key: shape for key, shape in own.items() if key not in names}
@@ -139,11 +173,23 @@ class ServedWeights:
         return followed
 
     def widened(self) -> list[str]:
-        """Name the weights that some release holds in float32. Usual names show no release."""
+        """Name the weights that a server has made float32, as far as the keys show it.
+
+        Usual names may be the source's own dtypes, and transformers keeps vectors in float32.
+        """
         usual_names = {self._usual_map.name(match) for match in self.usual.values()}
-        if usual_names == self.weights.shapes.keys():
-            return []
-        stems = {stem for change in all_changes(self.model) for stem in change.float32}
+        if usual_names != self.weights.shapes.keys():
+            return self.widenable()
+        tables = (name_tables()[name] for name in self.tables_followed())
+        names = self._in_float32(c for table in tables for c in table.changes_for(self.model))
+        return [name for name in names if len(self.weights.shapes[name] or ()) > 1]
+
+    def widenable(self) -> list[str]:
+        """Name the weights that some release holds in float32."""
+        return self._in_float32(all_changes(self.model))
+
+    def _in_float32(self, changes: Iterable[Change]) -> list[str]:
+        stems = {stem for change in changes for stem in change.float32}
         return [n for n, m in self.usual.items() if m.parameter == "weight" and stem_of(m) in stems]
 
     @cached_property

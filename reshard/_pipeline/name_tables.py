@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
@@ -13,11 +14,13 @@ from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_extra, last_word
-from reshard._models.matching import try_matching
+from reshard._models.matching import matched_by, try_matching
 from reshard._models.model import model_of
-from reshard._models.name_tables import Extra, all_changes, layer_of, name_tables
+from reshard._models.name_tables import Extra, NameTable, all_changes, layer_of, name_tables
 from reshard._models.namings import NAMINGS
+from reshard._models.older_settings import older_settings
 from reshard._models.server_keys import ServedWeights
+from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
 
 _TRAIT = "name_table"
@@ -70,6 +73,9 @@ def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpo
     table, release = name_tables()[chosen], consumers.releases[0]
     if obstacle := served.obstacle(table):
         raise ConversionError(f"{release} would not load the result. {obstacle}")
+    if not served.is_packed_for(table):
+        served = _repacked(served, table, job)
+        checkpoint = served.weights.checkpoint
     names, extras, float32, copies = served.keys(table)
     if served.repeated_end and served.repeated_end[0] not in names:
         checkpoint = _without_repeat(checkpoint, *served.repeated_end, job)
@@ -80,6 +86,14 @@ def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpo
     made_of = {new: [old] for new, old in copies.items()}
     checkpoint = checkpoint.derived([*checkpoint.entries.values(), *repeats], made_of)
     return _in_float32(_spared(checkpoint, extras), float32)
+
+
+def _repacked(served: ServedWeights, table: NameTable, job: Job) -> ServedWeights:
+    weights, name_map = served.weights, served.packing_of(table)
+    wanted = Wanted(name_map, (), None, weights.ranks, None)
+    values = Values(partial(scalar_of, job.reader), job.are_equal)
+    result = matched_by(translate(weights, None, wanted, values), name_map)
+    return ServedWeights(result, served.is_staged)
 
 
 def _without_repeat(checkpoint: Checkpoint, repeat: str, kept: str, job: Job) -> Checkpoint:
@@ -95,7 +109,7 @@ def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -
     """Take on the extras of a server's own files, and the float32 that they have or lack."""
     dtypes = {weight.name: weight.tensor.dtype for weight in reference.of_kind(Kind.WEIGHT)}
     if source := _served(job.source):
-        wide, origins = set(source.widened()), checkpoint.log.origins
+        wide, origins = set(source.widenable()), checkpoint.log.origins
         own = (name for name in dtypes if wide.intersection(origins.get(name, (name,))))
         checkpoint = _narrowed(checkpoint, {name: dtypes[name] for name in own}, job)
     served = _served(checkpoint)
@@ -109,7 +123,7 @@ def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -
     unset = (n for n in _extras_in(served) if n not in dtypes and n in checkpoint.entries)
     unset = (name for name in unset if not _is_calibrated(checkpoint.entries[name], job))
     checkpoint = checkpoint.without(dict.fromkeys(unset, f"a buffer that {reference.folder} lacks"))
-    float32 = [name for name in wanted.widened() if dtypes[name] == FLOAT32]
+    float32 = [name for name in wanted.widenable() if dtypes[name] == FLOAT32]
     return _in_float32(_spared(checkpoint, extras), float32)
 
 
@@ -186,6 +200,7 @@ def _state_settings(checkpoint: Checkpoint, target: Target) -> Checkpoint:
         return checkpoint
     config = model.config
     unsaid = {key: own for key, own in model.family.file.stated.items() if key not in config.values}
+    unsaid |= older_settings(model)
     if not unsaid:
         return checkpoint
     result = checkpoint.with_model(

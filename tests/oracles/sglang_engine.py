@@ -6,6 +6,7 @@ packages of kernels are stand-ins.
 """
 
 import argparse
+import functools
 import importlib
 import inspect
 import os
@@ -22,6 +23,8 @@ os.environ.update(
     SGLANG_HOST_IP="127.0.0.1",  # Else it finds its address by connecting to a public one.
     SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="false",
     SGLANG_CACHE_DIR=_CACHE.name,
+    SGLANG_ENABLE_JIT_DEEPGEMM="0",
+    SGL_ENABLE_JIT_DEEPGEMM="0",
     TQDM_DISABLE="1",
 )
 warnings.simplefilter("ignore")
@@ -44,7 +47,7 @@ import torch._inductor.compile_fx
 import transformers.modeling_utils
 import transformers.processing_utils
 
-_KERNELS = "triton triton_kernels sgl_kernel flashinfer tvm_ffi cuda cutlass"
+_KERNELS = "triton triton_kernels sgl_kernel flashinfer tvm_ffi cuda cutlass deep_gemm"
 _SERVING = "fastapi starlette uvicorn uvloop openai prometheus_client setproctitle IPython"
 _INPUTS = "torchvision decord gguf sentencepiece tiktoken xgrammar"
 _JSON = "orjson meteorjson partial_json_parser"
@@ -62,7 +65,8 @@ torch.library.register_fake = lambda *_, **__: lambda function: function
 torch.cpu._is_amx_tile_supported = torch._C._cpu._is_amx_tile_supported = lambda: False
 
 _PACKAGE = "sglang.srt.models."
-_MODELS = "llama mistral qwen2 qwen3 mixtral qwen3_moe deepseek_v2 glm4_moe ernie4 transformers"
+_MODELS = """llama mistral qwen2 qwen3 qwen3_classification mixtral qwen3_moe deepseek_v2 glm4_moe
+    ernie4 transformers"""
 _every_module = pkgutil.iter_modules
 
 
@@ -81,6 +85,8 @@ _H100 = {
     "is_cuda": lambda: True,
     "is_cuda_available": lambda: True,
     "get_device_capability": lambda *_: (9, 0),
+    "get_device": lambda *_, **__: "cpu",
+    "cached_triton_kernel": lambda *_, **__: lambda function: function,
     "get_device_sm": lambda: 90,
     "get_nvgpu_memory_capacity": lambda: 81559,
 }
@@ -97,14 +103,20 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.layers import dp_attention, moe, rotary_embedding
 from sglang.srt.model_loader import get_model, loader
-from sglang.srt.models import registry  # noqa: F401  (imports the models once, before any fork)
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+# The registry would hide a failed import, and build transformers' model instead.
+for _module in _few_models(importlib.import_module(_PACKAGE[:-1]).__path__, _PACKAGE):
+    importlib.import_module(_module.name)
+
+del os.environ["SGL_ENABLE_JIT_DEEPGEMM"]  # Old releases have read it, and 1.0 refuses it.
 StandIns("vllm")  # Only now, or older releases would take its layers for their own.
 distributed.parallel_state.is_cuda_alike = loader.is_cuda_alike = lambda: False
 distributed.set_custom_all_reduce(False)
 _rotary = sys.modules[rotary_embedding.get_rope.__module__]
 _rotary.get_rope_cpu = lambda *arguments: _rotary.get_rope(*arguments[:-1])
+_yarn = _rotary.DeepseekScalingRotaryEmbedding
+_yarn.__init__ = functools.partialmethod(_yarn.__init__, device="cpu")
 
 RELEASE = sglang.__version__
 ShardedStateLoader = loader.ShardedStateLoader
@@ -140,6 +152,24 @@ def start(arguments, rank, ranks, store):
         moe_dense_tp_size=None,
         pp_size=1,
     )
+
+
+def built(arguments):
+    """Gives the model as the sharded_state loader has it when it compares the keys."""
+    models = []
+
+    def keep(*given, **named):
+        models.append(initialize(*given, **named))
+        return models[-1]
+
+    initialize = loader._initialize_model
+    with patch.object(loader, "_initialize_model", keep):
+        try:
+            loaded(arguments)
+        except ValueError as error:
+            if "Could not find checkpoint files" not in str(error):
+                raise
+    return models[0]
 
 
 def loaded(arguments):

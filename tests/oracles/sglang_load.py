@@ -1,4 +1,4 @@
-"""python sglang_load.py [--save] SHARDED HF_FOLDER [--FLAG ...] [SHARDED HF_FOLDER ...]
+"""python sglang_load.py SHARDED HF_FOLDER [--save] [--FLAG ...] [SHARDED HF_FOLDER ...]
 
 Builds SGLang's own model twice on each tensor-parallel rank (CPU, gloo), fills one from SHARDED
 with the `sharded_state` loader and the other from HF_FOLDER with the default loader, and requires
@@ -6,10 +6,10 @@ equal tensors, bit for bit: the state dict, and what modules derive and keep bes
 `w_kc`, `w_vc` and the rotary tables. The number of ranks is read off SHARDED's file names. The
 flags after a pair are those of `sglang.launch_server`, with any value after an `=`. Prints `ok` or
 `FAIL` for each pair, and exits 1 if any failed. With --save, SHARDED is first written by SGLang
-itself, at the number of ranks that ends its name (`own-2`).
+itself, at the number of ranks that ends its name (`own-2`). Each pair takes its own --save.
 
 No kernel runs, so there is no forward pass, and what a kernel repacks after loading is not seen.
-tests/releases/test_sglang.py says what to install.
+tests/support/sglang.py says what to install.
 """
 
 import re
@@ -34,7 +34,7 @@ def same(got, want):
 
 
 def judge(rank, ranks, store, sharded, plain, flags, save):
-    flags = ["--tp-size", ranks, *flags]
+    flags = ["--tp-size", ranks, *flags]  # A later --tp-size wins, as a pipeline needs.
     usual = engine.settings(*flags, "--model-path", plain, "--load-format", "auto")
     engine.start(usual, rank, ranks, store)
     reference = engine.loaded(usual)
@@ -59,12 +59,12 @@ def jobs_in(words):
 
 
 def main(*words):
-    save, words = "--save" in words, [word for word in words if word != "--save"]
     if len(words) < 2:
         sys.exit(__doc__)
     verdicts = []
     for sharded, plain, flags in jobs_in(words):
-        if save:
+        if save := "--save" in flags:
+            flags.remove("--save")
             sharded.mkdir()
             (sharded / "config.json").write_bytes((plain / "config.json").read_bytes())
             ranks = int(sharded.name.split("-")[-1])

@@ -3,6 +3,7 @@
 import functools
 import json
 import tempfile
+from collections import ChainMap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +57,8 @@ class Variant(NamedTuple):
 
 def _quantized(family, quantization):
     sizes = _WHOLE_BLOCKS | (_LATENT_BLOCKS if family == "deepseek_v3" else {})
-    sizes |= {"hidden_size": 256} if family in ("phi3", "qwen2") else {}  # They have no head_dim.
+    if family in ("phi3", "qwen2", "mixtral"):  # Some servers take no head_dim for these.
+        sizes |= {"hidden_size": 256}
     return Variant(family, sizes if quantization == "fp8-block" else {}, quantization)
 
 
@@ -82,18 +84,31 @@ VARIANTS = {
     **{f"{name}.fp8": _quantized(name, "fp8-block") for name in FAMILIES},
     **{f"{name}.channels": _quantized(name, "compressed-tensors-channel") for name in FAMILIES},
 }  # fmt: skip
+_OWN_VARIANTS = {
+    "sglang": {
+        "mixtral.wide-heads": Variant("mixtral", {"head_dim": 8}),
+        "qwen2.wide-heads": Variant("qwen2", {"head_dim": 8}),
+        "ernie4_5.first-class": Variant("ernie4_5", {"architectures": ["Ernie4_5_ForCausalLM"]}),
+    }
+}
 
 
-def save(name, folder):
-    """Writes a variant in bfloat16, with two layers."""
-    family, changes, quantization, kind, added = VARIANTS[name]
-    settings = {"num_hidden_layers": 2, **_PUBLISHED.get(family, {}), **changes}
+def variants_of(consumer):
+    """The variants of all servers, and those that make a difference only to this one."""
+    return VARIANTS | _OWN_VARIANTS.get(consumer, {})
+
+
+def save(name, folder, **more):
+    """Writes a variant in bfloat16, with two layers and any further settings."""
+    family, changes, quantization, kind, added = ChainMap(VARIANTS, *_OWN_VARIANTS.values())[name]
+    settings = {"num_hidden_layers": 2, **_PUBLISHED.get(family, {}), **changes, **more}
     # transformers builds shared experts of no width, where a server builds none.
     is_unshared = settings.get("n_shared_experts", 1) is None
     built = settings | ({"n_shared_experts": 1} if is_unshared else {})
     build(family, kind, **built).bfloat16().save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
+    config["architectures"] = changes.get("architectures", config["architectures"])
     if is_unshared:
         weights = {key: tensor for key, tensor in weights.items() if "shared_experts" not in key}
         config["n_shared_experts"] = 0

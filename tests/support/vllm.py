@@ -39,10 +39,10 @@ def rank_files(folder):
 
 
 @cache
-def recorded_keys(release):
+def recorded_keys(release, consumer="vllm"):
     """For each variant, the keys that a release has: `name dtype`, and ` = value` for a scalar."""
     keys = {}
-    record = json.loads((releases.RECORDED / f"vllm/{release}.json").read_text())
+    record = json.loads((releases.RECORDED / f"{consumer}/{release}.json").read_text())
     for variants, own in record.items():
         for variant in variants.split():
             keys.setdefault(variant, set()).update(own)

@@ -14,12 +14,14 @@ from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
+from reshard._formats.vllm.shared_slot import with_shared_apart
 from reshard._layout.grids import Grid, Placement
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_buffer
 from reshard._models.model import model_of, why_unknown
 from reshard._models.moved_names import with_moved_names
 from reshard._models.name_maps import Match, NameMap
+from reshard._models.name_tables import layer_of
 from reshard._models.namings import NAMINGS
 from reshard._models.parallel import tensor_split
 from reshard._models.roles import SCALES
@@ -47,21 +49,31 @@ def read(source: Source) -> Checkpoint:
                 pieces.setdefault(name, []).append(Local(stage * ranks + rank, file, view))
     made = [name for name in pieces if _MADE_AFTER_LOADING.fullmatch(name)]
     pieces = {name: held for name, held in pieces.items() if name not in made}
+    in_a_row = ranks  # Of the ranks that one run of numbers in the files' names counts.
+    if not is_staged:
+        ranks = _ranks_per_stage(pieces, ranks)
+        stages = in_a_row // ranks
     name_map, entries = _name_map(source, pieces, ranks), []
+    stored, pieces = len(pieces), with_shared_apart(pieces, name_map) if name_map else pieces
     for name, held in pieces.items():
         holders = {divmod(piece.rank, ranks) for piece in held}
         for stage, rank in sorted(set(product({s for s, _ in holders}, range(ranks))) - holders)[
             :1
         ]:
-            lost = file_name(rank, last_parts.get((stage, rank), -1) + 1, stage, is_staged)
             subject = f"rank {stage * ranks + rank}"
+            row, number = divmod(stage * ranks + rank, in_a_row)
+            lost = file_name(number, last_parts.get((row, number), -1) + 1, row, is_staged)
             source_files.damage(subject, absence(source.path(lost), None), name)
         entries.append(_join(name, held, ranks, name_map, source_files))
     mesh = Mesh(tp=ranks, pp=stages)
-    layout = f"tp={ranks} pp={stages}" if is_staged else f"tp={ranks}"
+    layout = f"tp={ranks} pp={stages}" if is_staged or stages > 1 else f"tp={ranks}"
     checkpoint = source_files.checkpoint(
         entries, Nesting(), ranks=stages * ranks, layout=layout, native=mesh
     )
+    if ranks < in_a_row:
+        checkpoint = checkpoint.with_traits(rank_files="numbered_on")
+    if len(pieces) > stored:
+        checkpoint = checkpoint.with_traits(shared_experts="in_slot")
     return checkpoint.without(dict.fromkeys(made, "a copy that the server makes after loading"))
 
 
@@ -73,6 +85,19 @@ def _is_staged(source: Source) -> bool:
             "without. Move one of them to another folder."
         )
     return bool(staged)
+
+
+def _ranks_per_stage(pieces: Mapping[str, list[Local]], ranks: int) -> int:
+    """Find where a second stage starts, since SGLang numbers its ranks on from the first's."""
+    layers: dict[int, set[int]] = {}
+    for name, held in pieces.items():
+        if (layer := layer_of(name)) is not None:
+            for piece in held:
+                layers.setdefault(piece.rank, set()).add(layer)
+    first = layers.get(0)
+    later = (rank for rank in sorted(layers) if first and first.isdisjoint(layers[rank]))
+    start = next(later, ranks)
+    return ranks if ranks % start else start
 
 
 def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> NameMap | None:
@@ -97,7 +122,7 @@ def _join(
 ) -> Entry:
     first = pieces[0].data
     shape, placement = first.shape, Placement()
-    match = name_map and name_map.match(name)
+    match = name_map and name_map.match(name, shape)
     is_known = not name.endswith(PACKED_SUFFIXES) if match else is_buffer(name, name_map)
     if ranks > 1 and not is_known:
         reason = f"It is not known how {ranks} ranks share {name}. Leave it out with --exclude."
@@ -130,7 +155,7 @@ def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Sh
     if cut is None or axis >= len(local.shape):
         return local.shape
     length = local.shape[axis] * ranks
-    if "k" in match.rule.modules:  # Key and value heads may be repeated.
+    if {"q", "k"} <= set(match.rule.modules):  # Key and value heads may be repeated.
         heads, kv_heads = model.size("heads"), model.size("kv_heads")
         length = length * (heads + 2 * kv_heads) // (heads + 2 * max(kv_heads, ranks))
     is_one_scale = match.parameter in SCALES and local.shape[axis] == 1 and not model.scale_block

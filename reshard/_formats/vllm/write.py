@@ -9,7 +9,9 @@ from reshard._core.grouping import groups_within
 from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.contract import Target, Written
 from reshard._formats.vllm.files import file_name
+from reshard._formats.vllm.shared_slot import with_shared_in_slot
 from reshard._layout.blocks import Block, Layout, local_entries
+from reshard._layout.limits import require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_tables import layer_of, table_type
@@ -19,8 +21,9 @@ from reshard._models.server_keys import ServedWeights
 
 def place(checkpoint: Checkpoint, target: Target) -> Layout:
     """Cut by the model's own plan even for one rank, since the names must be the engine's."""
-    mesh = _mesh(checkpoint, target)
-    layout = model_layout(_weights(checkpoint, target), mesh._replace(pp=1), is_local=True)
+    mesh, weights = _mesh(checkpoint, target), _weights(checkpoint, target)
+    _require_heads_for_each_rank(weights, mesh.tp)
+    layout = model_layout(weights, mesh._replace(pp=1), is_local=True)
     return _on_recorded_stages(layout, checkpoint, mesh) if mesh.pp > 1 else layout
 
 
@@ -29,24 +32,57 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         raise ConversionError("The format vllm holds only weights. Pass --state model.")
     checkpoint = drop_other_values(checkpoint, target.format, "vLLM's files")
     mesh, files = _mesh(checkpoint, target), []
-    for number, local in enumerate(local_entries(checkpoint.tensors(), target.layout)):
-        stage, rank = divmod(number, mesh.tp)
+    served = ServedWeights(_weights(checkpoint, target), is_staged=mesh.pp > 1)
+    by_rank, shared_experts = _local_entries(checkpoint, target, served.weights)
+    rank_files = "by_rank" if mesh.pp == 1 else "by_stage"
+    if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
+        rank_files = "numbered_on"
+    for number, local in enumerate(by_rank):
+        stage, rank = divmod(number, mesh.tp) if rank_files == "by_stage" else (0, number)
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
         for part, group in enumerate(groups):
             name, tensors = (
-                file_name(rank, part, stage, mesh.pp > 1),
+                file_name(rank, part, stage, rank_files == "by_stage"),
                 {e.name: e.tensor for e in group},
             )
             files.append(safetensors_file(name, tensors, {}, commits=number == 0))
-    served = ServedWeights(_weights(checkpoint, target), is_staged=mesh.pp > 1)
     checkpoint = checkpoint.with_traits(
+        shared_experts=shared_experts,
         name_table=served.tables_followed(),
-        rank_files="by_stage" if mesh.pp > 1 else "by_rank",
+        rank_files=rank_files,
+        attention="latent" if "kv_up" in served.all_features else "plain",
         model_type=table_type(served.model),
         tp=mesh.tp,
         pp=mesh.pp,
     )
     return Written(files[::-1], checkpoint)
+
+
+def _require_heads_for_each_rank(weights: MatchedWeights, ranks: int) -> None:
+    """A server repeats key/value heads only within a fused projection."""
+    if any(match.rule.modules == ("k",) for match in weights.matches.values()):
+        require_shareable("--tp", ranks, [weights.name_map.model.shared("kv_heads")])
+
+
+def _local_entries(
+    checkpoint: Checkpoint, target: Target, weights: MatchedWeights
+) -> tuple[list[list[Entry]], str]:
+    """List each rank's tensors, and say where the shared experts are among them."""
+    by_rank = local_entries(checkpoint.tensors(), target.layout)
+    if not any("shared_down" in modules for modules in weights.modules.values()):
+        return by_rank, "none"
+    if _keeps(checkpoint, target, "shared_experts", "in_slot"):
+        joined = [own for local in by_rank if (own := with_shared_in_slot(local, weights.name_map))]
+        if len(joined) == len(by_rank):
+            return joined, "in_slot"
+    return by_rank, "apart"
+
+
+def _keeps(checkpoint: Checkpoint, target: Target, trait: str, value: str) -> bool:
+    """Whether the template or else the source has a form, and each named release knows it."""
+    accepted = (release.profile.accepts.get(trait, ()) for release in target.consumers.releases)
+    recorded = (target.like or checkpoint).log.traits.get(trait, ())
+    return all(value in values for values in (recorded, *accepted))
 
 
 def _weights(checkpoint: Checkpoint, target: Target) -> MatchedWeights:
