@@ -28,9 +28,15 @@ def how_to_load(traits: Traits, asked: Consumers, usual: Sequence[str]) -> Loadi
         _advise_release(release, asked, traits, loading)
     if not asked.releases:
         for consumer in map(consumer_named, usual):
-            if holds(consumer.when, traits):
+            if holds(consumer.when, traits) and not _is_anothers(consumer, traits):
                 _advise_consumer(consumer, traits, loading)
     return Loading(list(dict.fromkeys(loading.lines)), list(dict.fromkeys(loading.warnings)))
+
+
+def _is_anothers(consumer: Consumer, traits: Traits) -> bool:
+    if consumer.second_to is None or _able_profiles(consumer, traits):
+        return False
+    return bool(_able_profiles(consumer_named(consumer.second_to), traits))
 
 
 def _advise_release(release: Release, asked: Consumers, traits: Traits, loading: Loading) -> None:

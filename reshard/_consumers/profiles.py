@@ -66,6 +66,8 @@ class Consumer(NamedTuple):
     """The oldest comes first."""
     when: Mapping[str, tuple[str, ...]] = {}
     """The results that are meant for it. The summary speaks of others only with --for."""
+    second_to: str | None = None
+    """Another consumer. What loads there and not here is spoken of here only with --for."""
     loads_merged: bool = False
     """Whether it also loads a Hugging Face folder."""
     mismatches: Mapping[str, str] = {}

@@ -93,6 +93,16 @@ def test_the_launch_line(tmp_path):
     assert merged.loading[-1] == f"{start}b'"
 
 
+def test_with_no_release_named(tmp_path):
+    dense = reshard.convert(served("llama"), tmp_path / "dense", to="vllm")
+    assert "It loads in sglang>=0.4.6" in dense.loading
+    latent = reshard.convert(served("deepseek_v3"), tmp_path / "latent", to="vllm")
+    assert any("--for sglang==VERSION" in line for line in latent.warnings)
+    reshard.convert(served("llama"), tmp_path / "vllm", to="vllm", for_="vllm")
+    recut = reshard.convert(tmp_path / "vllm", tmp_path / "recut", tp=2)
+    assert not recut.warnings and recut.loading[-1].startswith("vllm serve")
+
+
 @pytest.mark.parametrize("variant", ["ernie4_5", "ernie4_5.biased", "ernie4_5_moe", "deepseek_v3"])
 def test_between_the_two_servers(variant, tmp_path):
     """ERNIE is packed otherwise in SGLang, so new names alone would not do."""
