@@ -159,6 +159,8 @@ def _facts_of(
         raise Unexplained(f"{own} is {held['shape']}, and not {list(tensor.shape)}")
     new = _short(own).removesuffix(short_name(match).removeprefix(stem))
     facts: dict[Subject, Any] = {("renames", stem): new != stem and new, ("as_row", stem): is_row}
+    if len(match.rule.modules) > 1 and usual.model.modules[match.module].tp is not None:
+        facts["cut_as_one", stem] = held.get("parts") == 1
     if match.parameter == "weight" and tensor.dtype.name == "bfloat16":
         facts["float32", stem] = held["dtype"] == "float32"
     elif held["dtype"] != tensor.dtype.name and match.parameter == "weight":

@@ -45,6 +45,8 @@ class Change(NamedTuple):
     """For a usual stem of fused modules that the server keeps apart, its stem for each."""
     as_row: tuple[str, ...] = ()
     """The usual stems of vectors that it holds as [1, n]."""
+    cut_as_one: tuple[str, ...] = ()
+    """The usual stems of fused matrices that its ranks cut by rows, and not part by part."""
     extras: Mapping[str, Extra] = {}
     float32: tuple[str, ...] = ()
     """The usual stems of weights that are float32 in any model."""

@@ -179,6 +179,29 @@ def test_calibrated_scales_stay_or_are_missed_aloud(tmp_path):
     assert list(reshard.verify(served("deepseek_v3"), source).differences) == [SCALE]
 
 
+def test_a_fused_matrix_that_releases_cut_in_two_ways(tmp_path):
+    name = "model.layers.0.mlp.gate_up_proj.weight"
+    gate, up = stored(served("phi3"))[name].chunk(2)
+    second = {"0.34.0": torch.cat([gate.chunk(2)[1], up.chunk(2)[1]]), "0.35.0": up}
+    last = served("phi3")
+    for release, expected in [*second.items(), ("0.34.0", second["0.34.0"])]:
+        source, last = last, tmp_path / f"{release}-from-{last.name}"
+        report = reshard.convert(source, last, to="vllm", tp=2, for_=f"vllm=={release}")
+        assert not report.warnings
+        assert [own for own in second if loads_in(report, own)] == [release]
+        assert reshard.verify(served("phi3"), last).ok
+        reshard.convert(last, tmp_path / "recut", tp=2, overwrite=True)
+        reshard.convert(served("phi3"), tmp_path / "like", like=last, overwrite=True)
+        for folder in (last, tmp_path / "recut", tmp_path / "like"):
+            assert torch.equal(rank_files(folder)[f"model-rank-1 {name}"], expected)
+    edit(last, dict)  # As vLLM saves it: with nothing in the header.
+    for report in (
+        reshard.merge(last, tmp_path / "merged"),
+        reshard.convert(served("phi3"), tmp_path / "doubted", like=last),
+    ):
+        assert any("vllm 0.35.0 or later" in line for line in report.warnings)
+
+
 def test_copies_that_vllm_makes_after_loading(tmp_path):
     name = "model.layers.0.self_attn.mla_attn.mla_attn.W_UV"
     source = written("deepseek_v3", tmp_path / "in", tp=2)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import product
+from typing import Any
 
 from reshard._containers.safetensors import read_safetensors
 from reshard._core.box import Shape, replaced
@@ -14,8 +15,9 @@ from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
+from reshard._formats.vllm.fused_cuts import is_recorded_as_one, warn_of_doubt
 from reshard._formats.vllm.shared_slot import with_shared_apart
-from reshard._layout.grids import Grid, Placement
+from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_buffer
 from reshard._models.model import model_of, why_unknown
@@ -41,10 +43,12 @@ def read(source: Source) -> Checkpoint:
     last_parts = dict(sorted(((stage, rank), part) for stage, rank, part in found))
     stages, ranks = (1 + max(numbers) for numbers in zip(*last_parts, strict=True))
     pieces: dict[str, list[Local]] = {}
+    header: dict[str, Any] = {}
     for stage, rank in product(range(stages), range(ranks)):
         for part in range(1 + last_parts.get((stage, rank), 0)):
             file = found.get((stage, rank, part)) or file_name(rank, part, stage, is_staged)
             contents = source_files.parsed(file, read_safetensors)
+            header |= contents.metadata if contents else {}
             for name, view in contents.tensors.items() if contents else ():
                 pieces.setdefault(name, []).append(Local(stage * ranks + rank, file, view))
     made = [name for name in pieces if _MADE_AFTER_LOADING.fullmatch(name)]
@@ -56,25 +60,31 @@ def read(source: Source) -> Checkpoint:
     name_map, entries = _name_map(source, pieces, ranks), []
     stored, pieces = len(pieces), with_shared_apart(pieces, name_map) if name_map else pieces
     for name, held in pieces.items():
-        holders = {divmod(piece.rank, ranks) for piece in held}
-        for stage, rank in sorted(set(product({s for s, _ in holders}, range(ranks))) - holders)[
-            :1
-        ]:
-            subject = f"rank {stage * ranks + rank}"
-            row, number = divmod(stage * ranks + rank, in_a_row)
+        if (lacking := _first_rank_without(held, ranks)) is not None:
+            row, number = divmod(lacking, in_a_row)
             lost = file_name(number, last_parts.get((row, number), -1) + 1, row, is_staged)
-            source_files.damage(subject, absence(source.path(lost), None), name)
-        entries.append(_join(name, held, ranks, name_map, source_files))
+            source_files.damage(f"rank {lacking}", absence(source.path(lost), None), name)
+        entries.append(_join(name, held, ranks, name_map, header, source_files))
     mesh = Mesh(tp=ranks, pp=stages)
     layout = f"tp={ranks} pp={stages}" if is_staged or stages > 1 else f"tp={ranks}"
     checkpoint = source_files.checkpoint(
         entries, Nesting(), ranks=stages * ranks, layout=layout, native=mesh
     )
+    if name_map:
+        checkpoint = warn_of_doubt(checkpoint, name_map, header, ranks)
     if ranks < in_a_row:
         checkpoint = checkpoint.with_traits(rank_files="numbered_on")
     if len(pieces) > stored:
         checkpoint = checkpoint.with_traits(shared_experts="in_slot")
     return checkpoint.without(dict.fromkeys(made, "a copy that the server makes after loading"))
+
+
+def _first_rank_without(held: list[Local], ranks: int) -> int | None:
+    """Find a rank that lacks a tensor which others of its stage have."""
+    holders = {piece.rank for piece in held}
+    stages = {holder // ranks for holder in holders}
+    peers = {stage * ranks + rank for stage in stages for rank in range(ranks)}
+    return min(peers - holders, default=None)
 
 
 def _is_staged(source: Source) -> bool:
@@ -118,7 +128,12 @@ def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> 
 
 
 def _join(
-    name: str, pieces: list[Local], ranks: int, name_map: NameMap | None, source_files: SourceFiles
+    name: str,
+    pieces: list[Local],
+    ranks: int,
+    name_map: NameMap | None,
+    header: Mapping[str, Any],
+    source_files: SourceFiles,
 ) -> Entry:
     first = pieces[0].data
     shape, placement = first.shape, Placement()
@@ -133,6 +148,8 @@ def _join(
             split = tensor_split(match, shape, name_map.model)
         except ConversionError:
             split = None
+        if split and is_recorded_as_one(match, name_map, header):
+            split = Split(split.along, split.axis)
         placement = Placement((split,) if split else ())
     grid = Grid((("tp", ranks),))
     if name_map and match and not name_map.fits(match.rule, match.parameter, shape):

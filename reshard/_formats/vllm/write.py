@@ -9,6 +9,7 @@ from reshard._core.grouping import groups_within
 from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.contract import Target, Written
 from reshard._formats.vllm.files import file_name
+from reshard._formats.vllm.fused_cuts import cut_as_one, header_for, tables_cutting_so, with_cuts
 from reshard._formats.vllm.shared_slot import with_shared_in_slot
 from reshard._layout.blocks import Block, Layout, local_entries
 from reshard._layout.limits import require_shareable
@@ -24,6 +25,7 @@ def place(checkpoint: Checkpoint, target: Target) -> Layout:
     mesh, weights = _mesh(checkpoint, target), _weights(checkpoint, target)
     _require_heads_for_each_rank(weights, mesh.tp)
     layout = model_layout(weights, mesh._replace(pp=1), is_local=True)
+    layout = with_cuts(layout, cut_as_one(weights, target, mesh.tp))
     return _on_recorded_stages(layout, checkpoint, mesh) if mesh.pp > 1 else layout
 
 
@@ -37,18 +39,19 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     rank_files = "by_rank" if mesh.pp == 1 else "by_stage"
     if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
         rank_files = "numbered_on"
+    header = header_for(served.weights, target, mesh.tp)
+    if target.like and not header:  # Its doubts about the cuts are now the result's.
+        checkpoint = checkpoint.warn(*target.like.log.warnings)
     for number, local in enumerate(by_rank):
         stage, rank = divmod(number, mesh.tp) if rank_files == "by_stage" else (0, number)
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
         for part, group in enumerate(groups):
-            name, tensors = (
-                file_name(rank, part, stage, rank_files == "by_stage"),
-                {e.name: e.tensor for e in group},
-            )
-            files.append(safetensors_file(name, tensors, {}, commits=number == 0))
+            name = file_name(rank, part, stage, rank_files == "by_stage")
+            tensors = {entry.name: entry.tensor for entry in group}
+            files.append(safetensors_file(name, tensors, header, commits=number == 0))
     checkpoint = checkpoint.with_traits(
         shared_experts=shared_experts,
-        name_table=served.tables_followed(),
+        name_table=tables_cutting_so(served.tables_followed(), served.weights, target, mesh.tp),
         rank_files=rank_files,
         attention="latent" if "kv_up" in served.all_features else "plain",
         model_type=table_type(served.model),
