@@ -70,6 +70,8 @@ def run(job):
     sharing = DistributedDataParallelConfig(use_distributed_optimizer=True)
     model = [DistributedDataParallel(config, sharing, gpt)]
     optimizer = get_megatron_optimizer(OptimizerConfig(**jobs.OPTIMIZER), model)
+    for group in optimizer.param_groups:  # As Megatron's schedule does, which NeMo lacks.
+        group["weight_decay"] = jobs.DECAY * group["wd_mult"]
 
     def state(**how):
         weights = gpt.sharded_state_dict("module.")

@@ -99,7 +99,7 @@ def test_bridge(tmp_path, version):
     trainer.run(
         recut={"do": "resume", "pp": 2},
         rebuilt={"do": "rebuild", "pp": 2, "folder": "recut/iter_0000001"},
-        weights={"do": "resume"},
+        weights={"do": "pretrained"},
         like=overriding | {"tp": 2},
         plain=overriding,
         release={"do": "pretrained"},

@@ -15,7 +15,7 @@ from safetensors.torch import save, save_file
 
 import reshard
 from reshard._storage import stores
-from tests.support import buckets, corpus, dcp
+from tests.support import buckets, corpus, dcp, trainers
 from tests.support.processes import peak_mib, python, started
 from tests.support.tensors import assert_same, tree_of
 
@@ -91,6 +91,15 @@ def test_a_bucket_gets_the_bytes_that_a_folder_gets(bucket, source, expected, op
     assert bucket.tree() == expected(**options)
     assert not bucket.uploads()
     assert reshard.verify(source, bucket.url("out")).ok
+
+
+@pytest.mark.parametrize("source", ["bridge", "nemo/weights", "verl-exported"])
+def test_a_trainers_folders_are_recut_in_a_bucket(bucket, tmp_path, source):
+    name = source.partition("/")[0]
+    bucket.upload(trainers.FOLDERS / name, name)
+    reshard.convert(bucket.url(source), bucket.url("out"), tp=1)
+    reshard.convert(trainers.FOLDERS / source, tmp_path, tp=1)
+    assert bucket.tree() == tree_of(tmp_path)
 
 
 @pytest.mark.parametrize("length", [4, 100_000])
