@@ -27,7 +27,7 @@ from reshard._optimizer.slots import slots_of, swap_entries
 NAME = "torchtitan"
 _NESTING = replace(FLAT_NESTING, weights=())
 _ROTARY_TABLE = "freqs_cis"
-_DATA = "dataloader"
+_DATA, _STEP_COUNTER = "dataloader", "train_state.step"
 _PARTS = (_DATA, "lr_scheduler", "train_state")
 _HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay")
 
@@ -72,7 +72,7 @@ def with_traits(checkpoint: Checkpoint, placed: Checkpoint, target: Target) -> C
     checkpoint = checkpoint.with_traits(trainer=NAME, **shape._asdict())
     if shape.nesting == "weights":
         return checkpoint.with_traits(step=0)
-    if counter := placed.entries.get("train_state.step"):
+    if counter := placed.entries.get(_STEP_COUNTER):
         with suppress(CheckpointError):
             checkpoint = checkpoint.with_traits(step=count_in(counter, target.reader))
     filled = {e.name.partition(".")[0] for e in placed.of_kind(Kind.OTHER) if "." in e.name}
@@ -102,7 +102,7 @@ def fit_to_trainer(checkpoint: Checkpoint, source: Checkpoint, target: Target) -
     placed = swap_entries(placed, param_groups.group_entries(placed).values())
     placed = replace(placed, nesting=_NESTING)
     placed = param_groups.with_groups(placed, info.groups, Form.FLATTENED)
-    return _with_progress(placed, info, is_own=own is not None).warn(*info.doubts)
+    return _with_progress(placed, info, target.like, is_own=own is not None).warn(*info.doubts)
 
 
 def _entries_in(checkpoint: Checkpoint, part: str) -> list[Entry]:
@@ -163,7 +163,9 @@ def _with_all_settings(
     return info._replace(groups=tuple(filled), doubts=doubts)
 
 
-def _with_progress(checkpoint: Checkpoint, info: OptimizerInfo, is_own: bool) -> Checkpoint:
+def _with_progress(
+    checkpoint: Checkpoint, info: OptimizerInfo, like: Checkpoint | None, is_own: bool
+) -> Checkpoint:
     """Set the schedule and the trainer to the optimizer's step, unless they are torchtitan's."""
     reasons = {_DATA: "only the release that saved it can load it"}
     if not is_own:
@@ -177,10 +179,11 @@ def _with_progress(checkpoint: Checkpoint, info: OptimizerInfo, is_own: bool) ->
     ]
     values.append(value_entry((_DATA,), None))  # A manager that has no dataloader asks for this.
     added = [entry for entry in values if entry.name not in checkpoint.entries]
+    added = [entry for entry in added if like is None or entry.name in like.entries]
     result = swap_entries(checkpoint, new=added)
     dropped = {name: why for name, why in result.log.dropped.items() if name not in result.entries}
     result = replace(result, log=result.log._replace(dropped=dropped))
-    if is_own:
+    if is_own or _STEP_COUNTER not in result.entries:
         return result
     return result.note(f"{NAME} will resume after step {info.step:,}, and count tokens from 0")
 
