@@ -74,7 +74,7 @@ def _parse_release(text: str, flag: str) -> Release:
     if profile is None:
         raise UsageError(
             f"{flag} {text}: reshard knows {consumer.name} from {consumer.profiles[0].since} on. "
-            "For an older one, pass --like a checkpoint that it saved."
+            f"For an older one, leave out {flag}, and pass --like a checkpoint that it saved."
         )
     return Release(consumer, version, profile, given.local)
 

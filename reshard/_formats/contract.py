@@ -138,6 +138,13 @@ class Purpose(NamedTuple):
     """Whether the options leave it to reshard how the tensors are packed."""
 
 
+class AdapterRecord(NamedTuple):
+    """A trainer's own record of a LoRA run, in the place of peft's. It follows the weights."""
+
+    file: str
+    read: Callable[[Checkpoint, str, Reader], Settings]
+
+
 @dataclass(frozen=True, eq=False)
 class Framework:
     """The program behind one or several formats, which share their names and optimizer state."""
@@ -200,8 +207,7 @@ class Format:
     """The files of each save in a folder, where those are not just the ones that `read` uses."""
     marker: str | None = None
     """The file that names the folder, beside it, which holds the checkpoint."""
-    adapter_settings: Callable[[Checkpoint, Reader], Settings | None] | None = None
-    """Reads its trainer's own record of a LoRA run, for a checkpoint that lacks peft's."""
+    adapter_record: AdapterRecord | None = None
     config_folder: str = ""
     """Where in the checkpoint's folder the config and the tokenizer go."""
     whole: Callable[[Source], Source] | None = None
@@ -225,6 +231,8 @@ class Format:
     """Whether tensors under other names could not be written."""
     holds_live_model: bool = False
     """Whether a trainer loads it straight into its model, and so needs the naming in memory."""
+    has_one_trainer: bool = False
+    """Whether it takes only its `naming`, even from another trainer of its own framework."""
     adjust_names: Callable[[Checkpoint], Checkpoint] | None = None
     """Renames the weights that it stores under other names than its framework's other formats."""
     fit_to_trainer: Callable[[Checkpoint, Checkpoint, Target], Checkpoint] | None = None

@@ -9,7 +9,7 @@ from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups, widen_state
 from reshard._formats.common.param_groups import Form
 from reshard._formats.common.trees import FLAT_NESTING, TRAINER_NESTING, nest_like_trainer
-from reshard._formats.contract import Export, Framework
+from reshard._formats.contract import Export, Framework, Target
 from reshard._formats.registry import format_of
 from reshard._models.matching import in_registered_order, try_matching
 from reshard._models.namings import USUAL_NAMING
@@ -30,7 +30,7 @@ def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
         info = _sort_as_registered(info, checkpoint, source)
     else:
         form = param_groups.form_of(like) or form
-        info = _take_groups_of(like, info, export.target.reader, has_own_groups)
+        info = _take_groups_of(like, info, checkpoint, export.target, has_own_groups)
         checkpoint = widen_state(checkpoint, like)
     if not has_own_groups:
         info = groups.with_defaults(info, checkpoint)
@@ -66,7 +66,11 @@ def _sort_as_registered(
 
 
 def _take_groups_of(
-    like: Checkpoint, info: OptimizerInfo, reader: Reader, has_own_groups: bool
+    like: Checkpoint,
+    info: OptimizerInfo,
+    checkpoint: Checkpoint,
+    target: Target,
+    has_own_groups: bool,
 ) -> OptimizerInfo:
     """Take the template's groups. They are read only where its index cannot say that ours fit."""
     keys, form = param_groups.group_entries(like), param_groups.form_of(like)
@@ -75,10 +79,13 @@ def _take_groups_of(
     if form is None or (has_own_groups and fits and not format_of(like).numbers_state):
         return info
     try:
-        template = param_groups.read_groups(like, reader)
+        template = param_groups.read_groups(like, target.reader)
     except CheckpointError:
         template = ()
     if template and all(group.parameters is not None for group in template):
+        is_for_its_trainer = target.format.has_one_trainer and target.consumers.releases
+        if is_for_its_trainer and len(template) == 1 < len(info.groups):
+            info = groups.as_one_group(info, checkpoint, target.format.name)
         return groups.group_like(info, template, like.folder)
     if not fits:
         raise ConversionError(

@@ -142,6 +142,24 @@ def group_like(info: OptimizerInfo, template: Sequence[Group], folder: str) -> O
     return info._replace(groups=tuple(groups), doubts=doubts)
 
 
+def as_one_group(info: OptimizerInfo, checkpoint: Checkpoint, trainer: str) -> OptimizerInfo:
+    """Join all groups, under the settings that most of the weights' elements had."""
+    sizes = {weight.name: weight.tensor.box.volume for weight in checkpoint.of_kind(Kind.WEIGHT)}
+    found = info.groups
+    largest = max(found, key=lambda group: sum(sizes.get(n, 0) for n in group.parameters or ()))
+    members = tuple(name for group in found for name in group.parameters or ())
+    taken = [
+        f"{key}={value}"
+        for key, value in largest.settings.items()
+        if any(repr(g.settings.get(key)) != repr(value) for g in found if g.parameters)
+    ]
+    doubt = (
+        f"{trainer}'s optimizer has one group, so all weights get {some_of(taken)}, as most had."
+    )
+    doubts = (*info.doubts, doubt) if taken else info.doubts
+    return info._replace(groups=(Group(largest.settings, members),), doubts=doubts)
+
+
 def with_defaults(info: OptimizerInfo, checkpoint: Checkpoint) -> OptimizerInfo:
     """Add the hyperparameters that every loader asks for."""
     slots, groups = slots_of(checkpoint), []

@@ -5,7 +5,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings, extract_adapter, fold_adapters
 from reshard._edits.dequantizing import dequantize
-from reshard._formats.registry import format_of
+from reshard._formats.folders.side_files import adapter_records
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -39,9 +39,8 @@ def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader
     for path in (files.join(folder, ADAPTER_CONFIG) for folder in folders):
         if files.file_size(path) is not None:
             return Settings(read_object(path, reader), path)
-    read_own = format_of(source).adapter_settings
-    if own := read_own and read_own(source, reader):
-        return own
+    for path, record in adapter_records(source).items():
+        return record.read(source, path, reader)
     raise CheckpointError(
         f"--lora needs peft's {ADAPTER_CONFIG}, since the weights do not record alpha. Put it in "
         f"{source.folder}, or beside the --config."

@@ -33,7 +33,18 @@ def suits_as_stored(
             return source.config is None or own == wanted or bare.weight_shapes() != wanted
     if target is None:
         return True
-    return not target.merging and format_of(source).framework is target.format.framework
+    if target.merging or format_of(source).framework is not target.format.framework:
+        return False
+    needs_its_own = target.format.has_one_trainer and not target.has_format_of(source)
+    return not (needs_its_own and _has_other_names(source, NAMINGS[target.format.naming]))
+
+
+def _has_other_names(source: Checkpoint, wanted: Naming) -> bool:
+    """Whether the weights are named as another framework's are. It needs no config."""
+    names, frameworks = source.weight_shapes(), {own.framework for own in NAMINGS.values()}
+    if namings_that_write(names, wanted.framework):
+        return False
+    return any(namings_that_write(names, framework) for framework in frameworks)
 
 
 def names_for_trainer(source: Checkpoint, target: Target) -> Names | None:

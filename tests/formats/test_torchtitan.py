@@ -192,6 +192,7 @@ def test_like_its_checkpoint(llama, tmp_path, version):
     assert_loads(out, version, "llama")
     assert dcp.tree_in(out)["train_state"]["step"] == 7
     assert any("exclude_from_loading" in line for line in report.loading)
+    assert not [name for name in report.dropped if name.startswith(("lr_scheduler.", "dataloader"))]
     assert reshard.verify(llama / "zero", out).ok
 
 
@@ -322,3 +323,16 @@ def test_like_a_run_that_does_not_fuse_qkv(llama, tmp_path):
     assert torch.equal(
         ours["optimizer.state.layers.0.attention.qkv_linear.wk.weight.exp_avg"], moment
     )
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_verl_gets_the_names_of_transformers(llama, tmp_path, version):
+    source, out = own_save(version, "llama"), tmp_path / "out"
+    reshard.convert(source, out, to="verl", fsdp=2, config=llama / "hf")
+    assert set(reshard.open(out)) == set(reshard.open(llama / "hf"))
+    assert reshard.verify(source, out).ok
+
+
+def test_verl_is_told_of_the_config_that_the_names_need(tmp_path):
+    report = reshard.convert(own_save("0.4.0", "llama"), tmp_path / "out", to="verl")
+    assert "--config" in " ".join(report.notes + report.warnings)

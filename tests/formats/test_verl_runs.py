@@ -72,7 +72,7 @@ def test_like_gives_another_source_flat_state(tmp_path):
     reshard.convert(tmp_path / "dcp", tmp_path / "out", like=SAVED / "fsdp1")
     assert optimizers(tmp_path / "out") == optimizers(SAVED / "fsdp1")
     advice = "\n".join(reshard.convert(tmp_path / "dcp", tmp_path / "two", to="verl").loading)
-    assert "strategy=fsdp2" in advice and "strategy=fsdp, pass --like" in advice
+    assert "strategy=fsdp2" in advice and "strategy=fsdp, add --like" in advice
 
 
 def test_each_weight_of_a_flat_parameter_counts_its_own_steps(tmp_path):
@@ -202,6 +202,7 @@ def test_for_joins_the_groups_as_verl_has_them(tmp_path):
             "param_groups"
         ]
         assert len(saved) == count and words in " ".join(report.warnings)
+        assert ("load_contents=[model,optimizer" in " ".join(report.loading)) == (count == 1)
     parameters = [name for name in reshard.open(SAVED / "fsdp1") if name != "lm_head.weight"]
     assert saved[0]["param_names"] == parameters
 
@@ -213,3 +214,31 @@ def test_for_gives_frozen_weights_their_positions(tmp_path):
     names = saved["param_groups"][0]["param_names"]
     assert any("base_layer" in name for name in names)
     assert [names[at] for at in saved["state"]] == [name for name in names if "lora_" in name]
+
+
+def test_for_joins_the_groups_for_a_template_too(tmp_path):
+    reshard.convert(SAVED / "fsdp1", tmp_path / "two", to="megatron")
+    report = reshard.convert(tmp_path / "two", tmp_path / "out", like=SAVED / "fsdp1", for_="torch")
+    assert "all weights get weight_decay=0.1" in " ".join(report.warnings)
+    for name in ("optim_world_size_2_rank_0.pt", "optim_world_size_2_rank_1.pt"):
+        ours, real = torch.load(tmp_path / "out" / name), torch.load(SAVED / "fsdp1" / name)
+        assert comparable(ours["state"]) == comparable(real["state"])
+        assert [group["weight_decay"] for group in ours["param_groups"]] == [0.1]
+
+
+@pytest.mark.parametrize(("names", "is_stacked"), [("auto", True), ("keep", False)])
+def test_the_summary_says_which_transformers_holds_the_experts_so(tmp_path, names, is_stacked):
+    source = checkpoint("hf-safetensors-moe")
+    report = reshard.convert(source, tmp_path / "out", to="verl", names=names, dry_run=True)
+    assert ("For transformers 4" in " ".join(report.loading)) == is_stacked
+
+
+@pytest.mark.parametrize("to", ["dcp", "deepspeed-universal"])
+def test_alpha_follows_an_adapter_through_another_format(tmp_path, to):
+    source, record = SAVED / "fsdp1-lora", "lora_train_meta.json"
+    reshard.convert(source, tmp_path / "other", to=to, names="keep")
+    reshard.convert(tmp_path / "other", tmp_path / "back", to="verl", names="keep")
+    assert (tmp_path / "back" / record).read_bytes() == (source / record).read_bytes()
+    reshard.merge(source, tmp_path / "direct", lora="fold")
+    reshard.merge(tmp_path / "other", tmp_path / "folded", lora="fold")
+    assert_same(stored(tmp_path / "folded"), stored(tmp_path / "direct"))

@@ -13,7 +13,7 @@ from reshard._core.facts import ModelConfig, ModelInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
-from reshard._formats.contract import Source, Target, Written
+from reshard._formats.contract import AdapterRecord, Source, Target, Written
 from reshard._formats.folders.configs import CONFIG
 from reshard._formats.folders.diagnosis import is_lfs_pointer
 from reshard._formats.folders.discovery import detect_format, is_stream, lone_files, markers
@@ -33,7 +33,7 @@ _MODEL_FILES = (
 _TRAINER_FILES = (
     r"trainer_state\.(json|bin)|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin|pdparams)",
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
-    r"(latest_)?train_state\.pt",
+    r"(latest_)?train_state\.pt|lora_train_meta\.json",
 )
 NOT_PART_OF_IT = re.compile(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
@@ -78,6 +78,9 @@ def _copies(
         folder = written.config_folder or (own and files.join(written.inner, own))
         for file in _model_files(checkpoint.config, checkpoint.model, target, left_out):
             copies[files.join(folder, file.name)] = file
+    if target.format.holds_live_model and checkpoint.source.owns_folder:
+        for path, record in adapter_records(checkpoint).items():
+            copies[files.join(written.inner, record.file)] = _copy(record.file, path)
     keeps_folder = target.has_format_of(checkpoint) and not checkpoint.source.trainer_files
     if not target.merging and keeps_folder and checkpoint.source.owns_folder:
         copier = _FolderCopier(checkpoint, files.resolved(destination), left_out)
@@ -85,6 +88,13 @@ def _copies(
             if file.name not in copies:
                 copies.setdefault(files.join(written.inner, file.name), file)
     return copies
+
+
+def adapter_records(checkpoint: Checkpoint) -> dict[str, AdapterRecord]:
+    """Find any trainer's record of a LoRA run in a checkpoint's folder, by its path."""
+    records = (kind.adapter_record for kind in all_formats() if kind.adapter_record)
+    found = {files.join(checkpoint.folder, record.file): record for record in records}
+    return {path: record for path, record in found.items() if files.file_size(path) is not None}
 
 
 def files_of_other_weights(checkpoint: Checkpoint, reader: Reader) -> list[str]:

@@ -3,7 +3,7 @@
 from reshard._formats.common.role_folders import TRACKER
 from reshard._formats.contract import Format
 from reshard._formats.torch_framework import TORCH
-from reshard._formats.verl.adapters import adapter_settings
+from reshard._formats.verl.adapters import ADAPTER_RECORD
 from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, read
 from reshard._formats.verl.write import write
 
@@ -18,11 +18,12 @@ FORMAT = Format(
     companions=[r"fsdp_config\.json"],
     consumers=[TORCH.name],
     holds_live_model=True,
+    has_one_trainer=True,
     holds_optimizer=True,
     numbers_state=True,
     drops_foreign_values=True,
     marker=TRACKER,
-    adapter_settings=adapter_settings,
+    adapter_record=ADAPTER_RECORD,
     config_folder="huggingface",
     axes=["fsdp"],
 )

@@ -4,16 +4,11 @@ from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
 from reshard._edits.adapters import Settings, complete_settings
-from reshard._storage import files
+from reshard._formats.contract import AdapterRecord
 from reshard._storage.reader import Reader
 
-LORA_SETTINGS = "lora_train_meta.json"
 
-
-def adapter_settings(checkpoint: Checkpoint, reader: Reader) -> Settings | None:
-    path = files.join(checkpoint.folder, LORA_SETTINGS)
-    if files.file_size(path) is None:
-        return None
+def _read(checkpoint: Checkpoint, path: str, reader: Reader) -> Settings:
     saved = read_object(path, reader)
     if not saved.get("lora_alpha"):  # verl writes 0 where the run had none.
         raise CheckpointError(
@@ -21,3 +16,6 @@ def adapter_settings(checkpoint: Checkpoint, reader: Reader) -> Settings | None:
         )
     known = {key: v for key, v in saved.items() if key in ("r", "lora_alpha", "task_type")}
     return complete_settings(checkpoint, Settings(known, path))
+
+
+ADAPTER_RECORD = AdapterRecord("lora_train_meta.json", _read)

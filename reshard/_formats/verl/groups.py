@@ -1,9 +1,9 @@
 """The optimizer's groups, in the order in which the loader numbers their weights."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import some_of
 from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._core.ties import HEAD
 from reshard._formats.common import param_groups
@@ -14,31 +14,37 @@ from reshard._models.matching import in_registered_order, match_weights
 from reshard._models.model import model_of
 from reshard._optimizer import groups
 
-Numbered = tuple[Sequence[Group], list[str]]
-"""The groups, and any doubts about them."""
+
+class Numbered(NamedTuple):
+    groups: Sequence[Group] = ()
+    doubts: Sequence[str] = ()
+    suits_verl: bool = True
+    """False where it is known that verl's own optimizer has other groups."""
 
 
 def number_groups(checkpoint: Checkpoint, target: Target) -> Numbered:
     if not checkpoint.of_kind(Kind.OPTIMIZER):
-        return [], []
+        return Numbered()
     saved = param_groups.read_groups(checkpoint, target.reader)
-    found: Sequence[Group] = groups.group_the_rest(OptimizerInfo(None, saved), checkpoint).groups
+    info = groups.group_the_rest(OptimizerInfo(None, saved), checkpoint)._replace(doubts=())
     if target.like is not None or target.has_format_of(checkpoint):
-        return found, []
-    left_out = _outside_groups(checkpoint, found)
-    if target.consumers.releases and (len(found) > 1 or left_out):
-        found, doubts = _as_one_group(checkpoint, found, left_out)
-        ordered, more = _in_model_order(checkpoint, found)
-        return ordered, [*doubts, *more]
+        return Numbered(info.groups)
+    frozen = _outside_groups(checkpoint, info.groups)
+    if target.consumers.releases and (len(info.groups) > 1 or frozen):
+        info = groups.as_one_group(info, checkpoint, target.format.name)
+        [(settings, members)] = info.groups
+        ordered = _in_model_order(checkpoint, [Group(settings, (*(members or ()), *frozen))])
+        return Numbered(ordered.groups, [*info.doubts, *ordered.doubts])
     own = format_of(checkpoint)
     has_torch_groups = own.framework is target.format.framework and own.holds_optimizer
-    found, doubts = (found, []) if has_torch_groups else _in_model_order(checkpoint, found)
-    if len(found) > 1 or left_out:
-        doubts.append(
-            "verl's own optimizer has all parameters in one group, frozen ones too, so it does not "
-            "load this state. --for torch==VERSION writes that one group."
-        )
-    return found, doubts
+    found = Numbered(info.groups) if has_torch_groups else _in_model_order(checkpoint, info.groups)
+    if len(found.groups) <= 1 and not frozen:
+        return found
+    doubt = (
+        "verl's own optimizer has all parameters in one group, frozen ones too, so it does not "
+        "load this state. --for torch==VERSION writes that one group."
+    )
+    return Numbered(found.groups, [*found.doubts, doubt], suits_verl=False)
 
 
 def _in_model_order(checkpoint: Checkpoint, found: Sequence[Group]) -> Numbered:
@@ -49,12 +55,13 @@ def _in_model_order(checkpoint: Checkpoint, found: Sequence[Group]) -> Numbered:
         order, is_sure = in_registered_order(weights), True
     merged = groups.sort_members(OptimizerInfo(None, groups.merge_alike(found)), order).groups
     if is_sure and len(merged) == 1:
-        return merged, []
+        return Numbered(merged)
     how = f"in {len(merged)} groups" if len(merged) > 1 else "in the source's order"
-    return merged, [
+    doubt = (
         f"The optimizer's state is numbered {how}, and the run that loads it must do the same. "
         "--like a checkpoint of that run takes its groups and order."
-    ]
+    )
+    return Numbered(merged, [doubt])
 
 
 def _outside_groups(checkpoint: Checkpoint, found: Sequence[Group]) -> list[str]:
@@ -70,17 +77,3 @@ def _outside_groups(checkpoint: Checkpoint, found: Sequence[Group]) -> list[str]
             frozen.append(weight.name)
             seen.add(weight.tensor)
     return frozen
-
-
-def _as_one_group(checkpoint: Checkpoint, found: Sequence[Group], frozen: list[str]) -> Numbered:
-    """Join all parameters as verl does, under the settings that most of their elements had."""
-    sizes = {weight.name: weight.tensor.box.volume for weight in checkpoint.of_kind(Kind.WEIGHT)}
-    largest = max(found, key=lambda group: sum(sizes.get(n, 0) for n in group.parameters or ()))
-    members = [name for group in found for name in group.parameters or ()]
-    taken = [
-        f"{key}={value}"
-        for key, value in largest.settings.items()
-        if any(repr(g.settings.get(key)) != repr(value) for g in found if g.parameters)
-    ]
-    doubt = f"verl's optimizer has one group, so all weights get {some_of(taken)}, as most had."
-    return [Group(largest.settings, (*members, *frozen))], [doubt] if taken else []

@@ -71,7 +71,7 @@ class _Writer:
         nested = nest_like_trainer(checkpoint)
         self.left_out = {} if checkpoint.native(Origin) else _foreign_rng(nested)
         self._checkpoint = nested.without(self.left_out)
-        self._groups, self.doubts = number_groups(checkpoint, target)
+        self._groups, self.doubts, self._suits_verl = number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
         self._flat = self._flat_state(checkpoint)
@@ -84,8 +84,11 @@ class _Writer:
 
     def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
         saved = {file.name.partition("_")[0] for file in outputs}
-        contents = [name for start, name in _CONTENTS.items() if start in saved]
+        loaded = saved if self._suits_verl else {"model"}
+        contents = [name for start, name in _CONTENTS.items() if start in loaded]
         traits: dict[str, object] = {"ranks": self.ranks, "contents": ",".join(contents)}
+        if not self._follows_verl and _has_stacked_experts(self._checkpoint):
+            traits["experts"] = "stacked"
         if self._parts != self.ranks:
             traits["fsdp_size"] = self._parts
         if self._flat and self._origin.flattening and self._origin.flattening.alignment:
@@ -103,7 +106,7 @@ class _Writer:
 
     def _strategy_traits(self) -> dict[str, str]:
         """Say which strategy loads DTensors with this optimizer state."""
-        if not self._has_state:
+        if not self._has_state or not self._suits_verl:
             return {"either_strategy": "yes"} if self.ranks > 1 else {"strategy": _STRATEGIES[1]}
         if self._flat:
             return {"strategy": _STRATEGIES[0]}
@@ -194,6 +197,11 @@ class _Writer:
 
 def _stored_paths(checkpoint: Checkpoint) -> dict[str, KeyPath | None]:
     return {w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place and w.shards}
+
+
+def _has_stacked_experts(checkpoint: Checkpoint) -> bool:
+    shapes = checkpoint.weight_shapes().items()
+    return any(".experts." in name and len(shape) == 3 for name, shape in shapes)
 
 
 def _foreign_rng(checkpoint: Checkpoint) -> dict[str, str]:
