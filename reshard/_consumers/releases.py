@@ -70,7 +70,8 @@ def _parse_release(text: str, flag: str) -> Release:
             f"{consumer.name}` prints, such as {consumer.newest}."
         ) from None
     version = Version(given.base_version)
-    profile = consumer.profile_of(version)
+    is_post = given.post is not None  # SGLang's post-releases have changed its keys.
+    profile = consumer.profile_of(Version(f"{version}.post{given.post}") if is_post else version)
     if profile is None:
         raise UsageError(
             f"{flag} {text}: reshard knows {consumer.name} from {consumer.profiles[0].since} on. "

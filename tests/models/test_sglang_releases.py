@@ -60,7 +60,7 @@ def test_the_keys_of_each_release(variant, tmp_path):
             assert not folder.exists()
             continue
         ranges = re.findall(
-            r"sglang(>=[\d.,<]+)", written(served(variant), folder, release).loading[0]
+            r"sglang(>=[\w.,<]+)", written(served(variant), folder, release).loading[0]
         )
         assert keys_of(folder) == keys, release
         said = [r for r in recorded if any(r in SpecifierSet(own) for own in ranges)]
@@ -74,6 +74,7 @@ def test_the_keys_of_each_release(variant, tmp_path):
         ("qwen3_moe.dense-first", "1.0.1", 1, "Qwen3-MoE with a dense layer"),
         ("mixtral.wide-heads", "1.0.1", 1, "Mixtral with a head_dim other than"),
         ("llama.channels", "1.0.1", 1, "compressed-tensors-channel.*--dequantize"),
+        ("ernie4_5", "0.4.10", 2, "cannot cut. Pass --tp 1"),
         ("ernie4_5", "1.0.1", 4, "2 key/value heads"),
     ],
 )
@@ -81,6 +82,12 @@ def test_what_it_cannot_load_is_refused_by_name(variant, release, tp, reason, tm
     with pytest.raises(reshard.Error, match=reason):
         written(served(variant), tmp_path / "out", release, tp=tp)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_post_release_that_changed_the_keys(tmp_path):
+    for release, like in (("0.5.6.post1", "0.5.6"), ("0.5.6.post2", "0.5.7")):
+        written(served("qwen2.fp8"), tmp_path / release, release)
+        assert keys_of(tmp_path / release) == recorded_keys(like, "sglang")["qwen2.fp8"]
 
 
 def test_the_launch_line(tmp_path):

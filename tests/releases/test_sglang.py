@@ -15,7 +15,7 @@ NEWEST, MIDDLE, OLD = "1.0.1", "0.5.9", "0.4.10.post2"
 KNOWN = {
     NEWEST: list(FAMILIES),
     MIDDLE: list(FAMILIES),
-    OLD: [family for family in FAMILIES if family not in ("deepseek_v3", "ernie4_5_moe")],
+    OLD: [family for family in FAMILIES if not family.startswith(("deepseek", "ernie"))],
 }
 EVERYWHERE = [("llama.scaled", 1), ("phi3.scaled", 1), ("mixtral.tied", 2), ("qwen2.fp8", 2)]
 SPECIAL = {
@@ -33,7 +33,7 @@ SPECIAL = {
         ("ernie4_5.first-class", 2),
     ],
     MIDDLE: [("deepseek_v3.fp8", 2), ("ernie4_5.fp8", 2), ("glm4_moe.one-shared", 1)],
-    OLD: [],
+    OLD: [("ernie4_5", 1)],
 }
 FUSED = {
     NEWEST: ["glm4_moe.one-shared", "glm4_moe.fp8.one-shared", "deepseek_v3.one-shared"],
@@ -48,7 +48,7 @@ def loads(release):
 
 
 def saves(release):
-    apart = [(name, 2, APART) for name in (*KNOWN[release], "llama.fp8")]
+    apart = [(name, 2, APART) for name in (*KNOWN[release], "qwen2.fp8")]
     return apart + [(name, 2) for name in FUSED[release]]
 
 

@@ -49,7 +49,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             name = file_name(rank, part, stage, rank_files == "by_stage")
             tensors = {entry.name: entry.tensor for entry in group}
             files.append(safetensors_file(name, tensors, header, commits=number == 0))
+    apart = "apart" if mesh.tp == 1 else "apart_and_cut"
     checkpoint = checkpoint.with_traits(
+        projections=apart if _has_projections_apart(served.weights) else "fused",
         shared_experts=shared_experts,
         name_table=tables_cutting_so(served.tables_followed(), served.weights, target, mesh.tp),
         rank_files=rank_files,
@@ -63,8 +65,12 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 def _require_heads_for_each_rank(weights: MatchedWeights, ranks: int) -> None:
     """A server repeats key/value heads only within a fused projection."""
-    if any(match.rule.modules == ("k",) for match in weights.matches.values()):
+    if _has_projections_apart(weights):
         require_shareable("--tp", ranks, [weights.name_map.model.shared("kv_heads")])
+
+
+def _has_projections_apart(weights: MatchedWeights) -> bool:
+    return any(match.rule.modules == ("k",) for match in weights.matches.values())
 
 
 def _local_entries(
