@@ -35,8 +35,16 @@ def suits_as_stored(
         return True
     if target.merging or format_of(source).framework is not target.format.framework:
         return False
-    needs_its_own = target.format.has_one_trainer and not target.has_format_of(source)
+    is_kept = target.has_format_of(source) and not target.consumers.releases
+    needs_its_own = target.format.has_one_trainer and not is_kept
     return not (needs_its_own and _has_other_names(source, NAMINGS[target.format.naming]))
+
+
+def must_rename(source: Checkpoint, target: Target) -> bool:
+    """Whether a release of --for could not load the result if it fell back to the stored names."""
+    kind = target.format
+    is_strict = bool(target.consumers.releases) and (kind.is_merged or kind.has_one_trainer)
+    return is_strict and _has_other_names(source, NAMINGS[kind.naming])
 
 
 def _has_other_names(source: Checkpoint, wanted: Naming) -> bool:

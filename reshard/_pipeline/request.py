@@ -147,6 +147,7 @@ class Request:
             if keeps or naming.suits_as_stored(source, target, reference):
                 return Names(None, is_asked)
             name = target.format.naming if target else USUAL_NAMING
+            is_asked = target is not None and is_free and naming.must_rename(source, target)
         chosen = NAMINGS.get(name)
         return Names(_as_loaded(chosen, target) if chosen and target else chosen, is_asked)
 

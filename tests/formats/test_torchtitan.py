@@ -336,3 +336,19 @@ def test_verl_gets_the_names_of_transformers(llama, tmp_path, version):
 def test_verl_is_told_of_the_config_that_the_names_need(tmp_path):
     report = reshard.convert(own_save("0.4.0", "llama"), tmp_path / "out", to="verl")
     assert "--config" in " ".join(report.notes + report.warnings)
+
+
+@pytest.mark.parametrize(("to", "release"), [("verl", "torch"), ("hf", "torchtitan")])
+def test_for_refuses_names_that_only_a_config_could_translate(tmp_path, to, release):
+    with pytest.raises(reshard.ConversionError, match="needs the model's config.json"):
+        reshard.convert(own_save("0.4.0", "llama"), tmp_path / "out", to=to, for_=release)
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_schedule_of_verl_goes_on_from_its_step(llama, tmp_path, version):
+    reshard.convert(own_save(version, "llama"), tmp_path / "out", to="verl", config=llama / "hf")
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    extra = torch.load(tmp_path / "out/extra_state_world_size_1_rank_0.pt")
+    schedule.load_state_dict(extra["lr_scheduler"])
+    assert schedule.last_epoch == 7

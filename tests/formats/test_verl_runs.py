@@ -242,3 +242,9 @@ def test_alpha_follows_an_adapter_through_another_format(tmp_path, to):
     reshard.merge(source, tmp_path / "direct", lora="fold")
     reshard.merge(tmp_path / "other", tmp_path / "folded", lora="fold")
     assert_same(stored(tmp_path / "folded"), stored(tmp_path / "direct"))
+
+
+def test_state_alone_is_not_advised_as_a_model(tmp_path):
+    source = checkpoint("verl-fsdp2")
+    report = reshard.convert(source, tmp_path / "out", state="optimizer", dry_run=True)
+    assert "load_contents=[optimizer,extra]" in " ".join(report.loading)

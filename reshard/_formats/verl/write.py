@@ -84,7 +84,9 @@ class _Writer:
 
     def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
         saved = {file.name.partition("_")[0] for file in outputs}
-        loaded = saved if self._suits_verl else {"model"}
+        if not self._checkpoint.of_kind(Kind.WEIGHT):
+            saved.remove("model")
+        loaded = saved if self._suits_verl else saved & {"model"}
         contents = [name for start, name in _CONTENTS.items() if start in loaded]
         traits: dict[str, object] = {"ranks": self.ranks, "contents": ",".join(contents)}
         if not self._follows_verl and _has_stacked_experts(self._checkpoint):
@@ -130,8 +132,15 @@ class _Writer:
             state = self._flat.of_rank(rank) if self._flat else self._optimizer()
             yield torch_file(f"optim_{name}", state)
         if extra or self._has_state:
-            yield torch_file(f"extra_state_{name}", {"lr_scheduler": None, **rebuild(extra, {})})
+            yield torch_file(f"extra_state_{name}", self._extra_state(rebuild(extra, {})))
         yield append_remarks(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
+
+    def _extra_state(self, saved: dict[Any, Any]) -> dict[Any, Any]:
+        schedule = saved.get("lr_scheduler")
+        if isinstance(schedule, dict) and not self._checkpoint.native(Origin):
+            # verl's LambdaLR demands this key, which other schedules lack and a DCP save may lose.
+            saved["lr_scheduler"] = {**schedule, "lr_lambdas": schedule.get("lr_lambdas", [None])}
+        return {"lr_scheduler": None, **saved}
 
     def _fsdp_version(self) -> int:
         origin, path = self._origin, files.join(self._model.folder, SETTINGS)
