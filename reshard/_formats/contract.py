@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from reshard._consumers.releases import NO_CONSUMERS, Consumers
+from reshard._consumers.releases import NO_CONSUMERS, Consumers, Release
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
@@ -35,6 +35,8 @@ class Source:
     """The model's config, which is known when a format reads but not yet when it detects."""
     layout_file: str | None = None
     """The path of --from-layout."""
+    saved_by: Release | None = None
+    """The release that --from names."""
 
     @cached_property
     def listing(self) -> Mapping[str, files.Info]:
@@ -224,6 +226,8 @@ class Format:
     """Whether it puts the tensors beside the model among the weights, where remarks name them."""
     consumers: Sequence[str] = ()
     """The programs that load it, each with a file in `_consumers/data`."""
+    differs_by_release: bool = False
+    """Whether releases save files that look alike and are not, so that --from may name one."""
 
     naming: str = USUAL_NAMING
     """The names and packing that the format's own framework loads."""

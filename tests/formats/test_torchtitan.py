@@ -340,7 +340,7 @@ def test_verl_is_told_of_the_config_that_the_names_need(tmp_path):
 
 @pytest.mark.parametrize(("to", "release"), [("verl", "torch"), ("hf", "torchtitan")])
 def test_for_refuses_names_that_only_a_config_could_translate(tmp_path, to, release):
-    with pytest.raises(reshard.ConversionError, match="needs the model's config.json"):
+    with pytest.raises(reshard.ConversionError, match="needs the model's config"):
         reshard.convert(own_save("0.4.0", "llama"), tmp_path / "out", to=to, for_=release)
 
 

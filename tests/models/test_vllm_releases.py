@@ -194,12 +194,31 @@ def test_a_fused_matrix_that_releases_cut_in_two_ways(tmp_path):
         reshard.convert(served("phi3"), tmp_path / "like", like=last, overwrite=True)
         for folder in (last, tmp_path / "recut", tmp_path / "like"):
             assert torch.equal(rank_files(folder)[f"model-rank-1 {name}"], expected)
-    edit(last, dict)  # As vLLM saves it: with nothing in the header.
-    for report in (
-        reshard.merge(last, tmp_path / "merged"),
-        reshard.convert(served("phi3"), tmp_path / "doubted", like=last),
-    ):
-        assert any("vllm 0.35.0 or later" in line for line in report.warnings)
+
+
+@pytest.mark.parametrize("release", ["vllm==0.34.0", "vllm==0.35.0"])
+def test_cuts_that_the_files_do_not_show_are_never_guessed(tmp_path, release):
+    own, out = tmp_path / "own", tmp_path / "out"
+    reshard.convert(served("phi3"), own, to="vllm", tp=2, for_=release)
+    edit(own, dict)  # As vLLM saves it: with nothing in the header.
+    for job in (reshard.merge, reshard.convert):
+        with pytest.raises(reshard.CheckpointError, match=r"0\.35\.0.*--from vllm==VERSION"):
+            job(own, out)
+    with pytest.raises(reshard.ConversionError, match="with --for, beside --like"):
+        reshard.convert(served("phi3"), out, like=own)
+    assert not out.exists()
+    reshard.merge(own, tmp_path / "merged", from_=release)
+    assert_same(tmp_path / "merged", served("phi3"))
+    reshard.convert(own, tmp_path / "recut", from_=release, tp=2)
+    assert reshard.verify(served("phi3"), tmp_path / "recut").ok
+    reshard.convert(served("phi3"), tmp_path / "like", like=own, for_=release)
+    for folder in ("recut", "like"):
+        assert_same(rank_files(tmp_path / folder), rank_files(own))
+
+
+def test_from_takes_a_release_only_where_it_matters(tmp_path):
+    with pytest.raises(reshard.UsageError, match="Pass --from hf"):
+        reshard.merge(served("phi3"), tmp_path, from_="hf==5.0")
 
 
 def test_copies_that_vllm_makes_after_loading(tmp_path):

@@ -5,12 +5,12 @@ import sys
 from functools import cache, cached_property
 from pathlib import Path
 
+import pytest
 from packaging.version import Version
 from safetensors.torch import load_file
 
 import reshard
 from tests.support import releases
-from tests.support.corpus import TESTS
 from tests.support.models import FAMILIES
 from tests.support.served import served
 from tests.support.tensors import assert_same
@@ -51,12 +51,6 @@ def recorded_keys(release, consumer="vllm"):
     return keys
 
 
-def documented_rules():
-    """The manual's rules for the files that do not show how they were cut."""
-    page = (TESTS.parent / "docs/formats.md").read_text()
-    return [line for line in page.splitlines() if "gate_up_proj" in line and "$LAYER_ID" in line]
-
-
 class Trial:
     """A release, and for each (variant, ranks) the folder that reshard writes and its own."""
 
@@ -91,20 +85,18 @@ class Trial:
         pairs = [(self.ours(name, tp), served(name)) for name, tp in self.cases]
         return dict(zip(self.cases, self.verdicts(pairs), strict=True))
 
-    def _is_since(self, release):
-        return Version(self.release) >= Version(release)
-
     def check_loading(self, variant, tp):
         assert self._loaded[variant, tp] == f"ok {self.ours(variant, tp).name}"
         assert reshard.verify(served(variant), self.ours(variant, tp)).ok
 
     def check_reading(self, variant, tp, scratch):
         own, truth = self.own(variant, tp), served(variant)
-        options, is_in_doubt = {}, variant == "phi3" and tp > 1 and self._is_since("0.14.0")
-        if is_in_doubt and self._is_since("0.35.0"):
-            options = {"rules": documented_rules(), "names": "hf"}
-        assert bool(reshard.merge(own, scratch / "merged", **options).warnings) == is_in_doubt
+        release = None
+        if variant == "phi3" and tp > 1 and Version(self.release) >= Version("0.14.0"):
+            with pytest.raises(reshard.CheckpointError, match="--from vllm==VERSION"):
+                reshard.merge(own, scratch / "merged")
+            release = f"vllm=={self.release}"
+        assert not reshard.merge(own, scratch / "merged", from_=release).warnings
         assert_same(scratch / "merged", truth)
-        release = f"vllm=={self.release}" if is_in_doubt else ()
         reshard.convert(truth, scratch / "like", like=own, for_=release)
         assert_same(rank_files(scratch / "like"), rank_files(own))

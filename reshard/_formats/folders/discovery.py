@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from reshard._consumers.releases import Release, parse_consumers
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
-from reshard._core.errors import CheckpointError, Error, some_of
+from reshard._core.errors import CheckpointError, Error, UsageError, some_of
 from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
@@ -43,7 +44,8 @@ def read_checkpoint(
     layout_file: str | None = None,
 ) -> Checkpoint:
     """Find the checkpoint that `path` means, and read its index, its config and its remarks."""
-    formats = [format_named(format_name)] if format_name else None
+    named, saved_by = _parse_from(format_name) if format_name else (None, None)
+    formats = [named] if named else None
     if layout_file and not formats:
         formats = [next(kind for kind in all_formats() if kind.needs_layout_file)]
     found, source = locate(_source_at(path, reader, layout_file), formats)
@@ -51,7 +53,7 @@ def read_checkpoint(
         _refuse_part(source, source.file)
     source = found.whole(source) if found.whole else source
     places = found.config_places(source) if found.config_places else ()
-    source = replace(source, config=find_config(source, path, config, places))
+    source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
     checkpoint = _read(found, source)
     checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
     checkpoint = checkpoint.with_source(
@@ -62,6 +64,14 @@ def read_checkpoint(
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
+
+
+def _parse_from(text: str) -> tuple[Format, Release | None]:
+    name, has_version, _ = text.partition("==")
+    named = format_named(name)
+    if has_version and not named.differs_by_release:
+        raise UsageError(f"The format {name} is read without a release. Pass --from {name}.")
+    return named, parse_consumers(text, "--from").releases[0] if has_version else None
 
 
 def _way_down(path: str, source: Source) -> str:

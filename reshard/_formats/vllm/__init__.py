@@ -14,6 +14,7 @@ FORMAT = Format(
     index_files=[FIRST_RANKS_FILES],
     data_files=[FILES],
     consumers=["vllm", "sglang"],
+    differs_by_release=True,
     naming="vllm",
     default_state="model",
     axes=["tp"],

@@ -4,11 +4,12 @@ Keys and shapes are the same either way, so reshard says in the header which it 
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Entry
-from reshard._core.errors import some_of
-from reshard._formats.contract import Target
+from reshard._core.errors import ConversionError, Problem, some_of
+from reshard._core.graph import Damaged
+from reshard._formats.contract import Source, Target
 from reshard._layout.blocks import Block, Layout
 from reshard._layout.grids import Grid, Placement, Split, blocks_on
 from reshard._models.matching import MatchedWeights, matched_by
@@ -16,31 +17,46 @@ from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import LAYER, Change, all_changes, name_tables
 from reshard._models.server_keys import ServedWeights
 
-_KEY, _AS_ONE, _BY_PART = "reshard_fused_cuts", "as_one", "by_part"
+_KEY = "reshard_fused_cuts"
+_AS_ONE, _BY_PART, _UNKNOWN = "as_one", "by_part", "unknown"
 
 
-def is_recorded_as_one(match: Match, name_map: NameMap, header: Mapping[str, Any]) -> bool:
-    is_said = header.get(_KEY) == _AS_ONE
-    return is_said and match.rule.modules in _modules(all_changes(name_map.model), name_map)
+class _Doubt(NamedTuple):
+    table: str
+    names: list[str]
 
 
-def warn_of_doubt(
-    checkpoint: Checkpoint, name_map: NameMap, header: Mapping[str, Any], ranks: int
-) -> Checkpoint:
-    """Warn if the files may be those of a release that cuts some tensor as one."""
-    if ranks == 1 or _KEY in header or not _modules(all_changes(name_map.model), name_map):
+def recorded_cuts(source: Source, name_map: NameMap, header: Mapping[str, Any]) -> str | None:
+    """Say how the files were cut, by their header or else by the release that --from names."""
+    if _KEY in header or source.saved_by is None:
+        return header.get(_KEY)
+    table = name_tables()[source.saved_by.profile.accepts["name_table"][0]]
+    return _AS_ONE if _modules(table.changes_for(name_map.model), name_map) else _BY_PART
+
+
+def is_cut_as_one(match: Match, name_map: NameMap, cuts: str | None) -> bool:
+    return cuts == _AS_ONE and match.rule.modules in _modules(all_changes(name_map.model), name_map)
+
+
+def with_doubt_marked(checkpoint: Checkpoint, name_map: NameMap) -> Checkpoint:
+    """Make unreadable what a release with the keys of these files may have cut in either way."""
+    if not _modules(all_changes(name_map.model), name_map):
         return checkpoint
-    served = ServedWeights(matched_by(checkpoint, name_map))
-    for table_name, table in name_tables().items():
-        names = _named(served.weights, table.changes_for(served.model))
-        if names and served.keys(table).extras.keys() <= checkpoint.entries.keys():
-            return checkpoint.warn(
-                f"The files in {checkpoint.folder} do not show how ranks share {some_of(names, 1)}"
-                f". Taking each for its share of every part, which is wrong if they are from "
-                f"{table_name.replace('-', ' ')} or later. The manual's section on vLLM has rules "
-                "for that."
-            )
-    return checkpoint
+    if (doubt := _doubt(matched_by(checkpoint, name_map))) is None:
+        return checkpoint
+    consumer, _, version = doubt.table.rpartition("-")
+    reason = (
+        f"The files in {checkpoint.folder} do not show how ranks share {some_of(doubt.names, 1)}, "
+        f"which {consumer} changed in {version}. Name the release that saved them, as --from "
+        f"{consumer}==VERSION."
+    )
+    entries = dict(checkpoint.entries)
+    for name in doubt.names:
+        tensor = entries[name].tensor
+        entries[name] = entries[name]._replace(content=Damaged(tensor.dtype, tensor.shape, reason))
+    problems = (*checkpoint.source.problems, Problem(reason, affected=tuple(doubt.names)))
+    checkpoint = checkpoint.with_entries(entries.values()).with_source(problems=problems)
+    return checkpoint.with_traits(fused_cuts=_UNKNOWN)
 
 
 def cut_as_one(weights: MatchedWeights, target: Target, ranks: int) -> set[str]:
@@ -52,6 +68,11 @@ def cut_as_one(weights: MatchedWeights, target: Target, ranks: int) -> set[str]:
         return set(_named(weights, name_tables()[chosen].changes_for(model)))
     if not target.keeps_containers(weights.checkpoint):
         return set()
+    if target.like and _UNKNOWN in target.like.log.traits.get("fused_cuts", ()):
+        raise ConversionError(
+            f"The files in {target.like.folder} do not show how ranks share the fused weights, and "
+            "releases differ in that. Name yours with --for, beside --like."
+        )
     entries = weights.checkpoint.entries
     return {name for name in _named(weights, all_changes(model)) if _was_one(entries[name])}
 
@@ -68,12 +89,10 @@ def with_cuts(layout: Layout, as_one: Collection[str]) -> Layout:
 
 
 def header_for(weights: MatchedWeights, target: Target, ranks: int) -> dict[str, str]:
-    """Record the cuts where releases differ, unless they are only taken over from the source."""
+    """Record the cuts wherever a reader could not tell them from the keys."""
     if cut_as_one(weights, target, ranks):
         return {_KEY: _AS_ONE}
-    is_known = ranks > 1 and target.consumers.choose("name_table", "")
-    differs = is_known and _named(weights, all_changes(weights.name_map.model))
-    return {_KEY: _BY_PART} if differs else {}
+    return {_KEY: _BY_PART} if ranks > 1 and _doubt(weights) else {}
 
 
 def tables_cutting_so(
@@ -85,6 +104,18 @@ def tables_cutting_so(
         for name in tables
         if ranks == 1 or as_one == set(_named(weights, name_tables()[name].changes_for(model)))
     ]
+
+
+def _doubt(weights: MatchedWeights) -> _Doubt | None:
+    """Find a release that has these keys, and cuts some of the tensors as one."""
+    if not _named(weights, all_changes(weights.name_map.model)):
+        return None
+    served, keys = ServedWeights(weights), weights.checkpoint.entries.keys()
+    for table_name, table in name_tables().items():
+        names = _named(weights, table.changes_for(served.model))
+        if names and served.keys(table).extras.keys() <= keys:
+            return _Doubt(table_name, names)
+    return None
 
 
 def _was_one(entry: Entry) -> bool:

@@ -15,7 +15,7 @@ from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
-from reshard._formats.vllm.fused_cuts import is_recorded_as_one, warn_of_doubt
+from reshard._formats.vllm.fused_cuts import is_cut_as_one, recorded_cuts, with_doubt_marked
 from reshard._formats.vllm.shared_slot import with_shared_apart
 from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.mesh import Mesh
@@ -59,19 +59,20 @@ def read(source: Source) -> Checkpoint:
         stages = in_a_row // ranks
     name_map, entries = _name_map(source, pieces, ranks), []
     stored, pieces = len(pieces), with_shared_apart(pieces, name_map) if name_map else pieces
+    cuts = recorded_cuts(source, name_map, header) if name_map else None
     for name, held in pieces.items():
         if (lacking := _first_rank_without(held, ranks)) is not None:
             row, number = divmod(lacking, in_a_row)
             lost = file_name(number, last_parts.get((row, number), -1) + 1, row, is_staged)
             source_files.damage(f"rank {lacking}", absence(source.path(lost), None), name)
-        entries.append(_join(name, held, ranks, name_map, header, source_files))
+        entries.append(_join(name, held, ranks, name_map, cuts, source_files))
     mesh = Mesh(tp=ranks, pp=stages)
     layout = f"tp={ranks} pp={stages}" if is_staged or stages > 1 else f"tp={ranks}"
     checkpoint = source_files.checkpoint(
         entries, Nesting(), ranks=stages * ranks, layout=layout, native=mesh
     )
-    if name_map:
-        checkpoint = warn_of_doubt(checkpoint, name_map, header, ranks)
+    if name_map and ranks > 1 and cuts is None:
+        checkpoint = with_doubt_marked(checkpoint, name_map)
     if ranks < in_a_row:
         checkpoint = checkpoint.with_traits(rank_files="numbered_on")
     if len(pieces) > stored:
@@ -132,7 +133,7 @@ def _join(
     pieces: list[Local],
     ranks: int,
     name_map: NameMap | None,
-    header: Mapping[str, Any],
+    cuts: str | None,
     source_files: SourceFiles,
 ) -> Entry:
     first = pieces[0].data
@@ -148,7 +149,7 @@ def _join(
             split = tensor_split(match, shape, name_map.model)
         except ConversionError:
             split = None
-        if split and is_recorded_as_one(match, name_map, header):
+        if split and is_cut_as_one(match, name_map, cuts):
             split = Split(split.along, split.axis)
         placement = Placement((split,) if split else ())
     grid = Grid((("tp", ranks),))

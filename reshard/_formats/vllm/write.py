@@ -40,8 +40,6 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
         rank_files = "numbered_on"
     header = header_for(served.weights, target, mesh.tp)
-    if target.like and not header:  # Its doubts about the cuts are now the result's.
-        checkpoint = checkpoint.warn(*target.like.log.warnings)
     for number, local in enumerate(by_rank):
         stage, rank = divmod(number, mesh.tp) if rank_files == "by_stage" else (0, number)
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
