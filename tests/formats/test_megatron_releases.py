@@ -102,6 +102,21 @@ def test_flattened_gate_and_up_are_apart_at_tp_1(tmp_path):
     assert "rerun_state_machine" not in common_of(tmp_path)
 
 
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 4, "pp": 2}])
+def test_no_flattened_master_is_in_a_file_before_its_weight(tmp_path, layout):
+    convert(checkpoint(NEW), tmp_path, "0.12.3", **layout)
+    files = {}
+    for index, at in megatron.index_of(tmp_path).storage_data.items():
+        layer = index.offset[0] if index.offset and ".layers." in index.fqn else None
+        files.setdefault((index.fqn, layer), set()).add(at.relative_path)
+    prefix = "optimizer.state.fp32_param."
+    masters = {key: own for key, own in files.items() if key[0].startswith(prefix)}
+    assert len(masters) == 14
+    for (key, layer), own in masters.items():
+        weights = files[key.removeprefix(prefix), layer]
+        assert own == ({max(weights)} if "word_embeddings" in key else weights), key
+
+
 def test_shared_experts_and_biases_are_flattened_in_two_too(tmp_path):
     shapes = {"embedding.word_embeddings.weight": (8, 4)}
     for mlp in ("mlp.shared_experts", "mlp.experts.local_experts.0", "mlp.experts.local_experts.1"):

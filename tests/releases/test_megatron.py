@@ -85,6 +85,7 @@ def sources(release, own, from_torch):
         "torch-ep2": (*from_torch[SPARSE], SPARSE, {"ep": 2, **local}, []),
         "trainer-0.12": (checkpoint(OLD), megatron.unbroken(OLD), OLD, {"tp": 1}, []),
         "trainer-0.16": (checkpoint(NEW), megatron.unbroken(NEW), NEW, {"tp": 1}, []),
+        "trainer-recut": (checkpoint(NEW), megatron.unbroken(NEW), NEW, {"tp": 4, "pp": 2}, []),
         "own": (*saved(own(release) / "dense"), NEW, {"tp": 1}, []),
         "own-experts": (*saved(own(release) / "sparse"), SPARSE, {"ep": 1}, []),
         "other-experts": (*saved(other / "sparse"), SPARSE, {}, []),

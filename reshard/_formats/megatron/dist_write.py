@@ -92,6 +92,7 @@ def _without_rekeyed_states(plan: Plan, style: KeyStyle) -> Plan:
 class _DistWriter:
     def __init__(self, plan: Plan, style: KeyStyle) -> None:
         self._plan, self._style = plan, style
+        self._has_flattened_state = style.is_flattened and has_named_state(plan)
         self.ranks = plan.mesh.pp * plan.mesh.ep * plan.mesh.tp
         self.blocks: dict[str, Sequence[Block]] = {}
         self.true_shapes: dict[str, Any] = {}
@@ -149,11 +150,14 @@ class _DistWriter:
     def _holders(self, key: Key, position: int, ranks: int) -> tuple[int, ...]:
         plan, mesh = self._plan, self._plan.mesh
         stage, own = plan.chunk_of(key) % mesh.pp, plan.expert_rank(key)
-        return tuple(
+        holders = tuple(
             Rank(stage, expert, tensor).number(mesh)
             for expert in (range(mesh.ep) if own is None else [own])
             for tensor in range(position, mesh.tp, ranks)
         )
+        # A float32 job loads a weight and its flattened master into one buffer, file by file. So
+        # that the master wins, it is never in a file before its weight's.
+        return holders[:1] if self._has_flattened_state else holders
 
     def _as_stored(self, entry: Entry) -> Entry:
         """Keep the chunks of a flat bucket, and so the gaps between them."""

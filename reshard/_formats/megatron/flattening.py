@@ -1,13 +1,12 @@
 """Optimizer state as releases up to 0.15 store it: a grid of equal blocks, each one flat."""
 
-from collections.abc import Iterator
 from operator import floordiv
 from typing import NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
 from reshard._core.graph import Mosaic, Node
-from reshard._formats.megatron.cuts import GATE_AND_UP, WHOLE, Cut
+from reshard._formats.megatron.cuts import GATE_AND_UP, WHOLE
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.stacks import Stack
@@ -25,8 +24,14 @@ class Cell(NamedTuple):
 def flatten(stack: Stack, plan: Plan) -> tuple[Node, list[Cell]]:
     """Return the stack in the shape (pieces on each axis..., elements of a piece)."""
     shape = next(iter(stack.members.values()))[1].tensor.shape
-    cut, ranks = _grid_cut(stack.first_key, shape, plan)
-    pieces = list(_pieces(cut, shape, ranks))
+    cut, ranks = plan.cut_of(stack.first_key)
+    if cut.axis is None:
+        ranks = 1
+    if _is_one_block(stack.first_key, shape, plan):
+        # The last rank's file is read last, so a master still follows each part of its weight.
+        pieces = [(ranks - 1, Box.whole(shape))]
+    else:
+        pieces = [(rank, box) for rank in range(ranks) for box in cut.boxes(shape, ranks, rank)]
     block = pieces[0][1]
     grid = tuple(map(floordiv, shape, block.shape))
     slab = (1,) * (len(stack.counts) + len(shape)) + (block.volume,)
@@ -40,16 +45,12 @@ def flatten(stack: Stack, plan: Plan) -> tuple[Node, list[Cell]]:
     return Mosaic(parts[0].dtype, (*stack.counts, *grid, block.volume), boxes, parts), cells
 
 
-def _pieces(cut: Cut, shape: Shape, ranks: int) -> Iterator[tuple[int, Box]]:
-    return ((rank, box) for rank in range(ranks) for box in cut.boxes(shape, ranks, rank))
-
-
-def _grid_cut(key: Key, shape: Shape, plan: Plan) -> tuple[Cut, int]:
-    """Cut as the job does. A rank asks for gate and up apart, and cannot find both in one block."""
+def _is_one_block(key: Key, shape: Shape, plan: Plan) -> bool:
+    """Others are cut as the job cuts them. A rank cannot find its gate and up in one block."""
     cut, ranks = plan.cut_of(key)
     # A job finds the blocks by their share of the rows, which is wrong once it pads otherwise.
     is_padded = key.module in ("word_embeddings", "output_layer")
     is_even = cut.parts in (WHOLE.parts, GATE_AND_UP.parts)
     if cut.axis is None or is_padded or not is_even or shape != plan.shapes[key.to_name()]:
-        return WHOLE, 1
-    return (WHOLE, 1) if shape[cut.axis] % (ranks * len(cut.parts)) else (cut, ranks)
+        return True
+    return bool(shape[cut.axis] % (ranks * len(cut.parts)))
