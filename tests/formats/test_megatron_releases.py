@@ -148,7 +148,7 @@ def test_state_takes_the_other_layout(tmp_path, case, release):
 def test_like_gives_the_layout_and_for_cannot_overrule_it(tmp_path, from_torch):
     convert(from_torch / NEW, tmp_path / "out", like=checkpoint(OLD))
     assert outline(tmp_path / "out")["layouts"] == ["fully_sharded_model_space"]
-    with pytest.raises(reshard.Error, match="unless there is --like"):
+    with pytest.raises(reshard.Error, match="not with --like"):
         convert(from_torch / NEW, tmp_path / "other", "0.21.0", like=checkpoint(OLD))
 
 
@@ -164,7 +164,10 @@ def test_a_recut_says_which_releases_load_it(tmp_path, case, releases, warns):
 
 @pytest.mark.parametrize(
     ("case", "releases", "cause"),
-    [(BUCKETS, ["0.14.0"], "dp_reshardable"), (NEW, ["0.14.0", "0.16.1"], "No one result")],
+    [
+        (BUCKETS, ["0.14.0"], "dp_reshardable.*--state model"),
+        (NEW, ["0.14.0", "0.16.1"], "No one result"),
+    ],
 )
 def test_state_that_a_release_cannot_load_is_refused(tmp_path, case, releases, cause):
     wishes = [f"megatron-core=={release}" for release in releases]
@@ -254,6 +257,7 @@ def test_the_flags_for_state_from_another_framework(tmp_path, from_torch):
         *("--override-opt_param-scheduler", "--lr", "0.01", "--min-lr", "0.0"),
         *("--weight-decay", "0.1"),
     ]
+    assert "groups fix both rates" in report.loading[2]
     assert flags_in(convert(tmp_path / "my run", tmp_path / "again"))[2:] == flags_in(report)[2:]
 
 
