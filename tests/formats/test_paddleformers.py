@@ -282,7 +282,8 @@ def test_the_step_is_put_where_the_release_reads_it(cli, tmp_path):
 
 def test_a_flat_checkpoint_records_no_learning_rate(tmp_path):
     reshard.convert(RECORDED_TRAINER / "llama-folders", tmp_path / "dcp", to="dcp")
-    reshard.convert(tmp_path / "dcp", tmp_path / "flat", to="paddle")
+    flat = reshard.convert(tmp_path / "dcp", tmp_path / "flat", to="paddle")
+    assert "--for paddleformers" in flat.loading[1]
     assert not any((tmp_path / "flat" / part).exists() for part in FOLDERS)
     report = reshard.convert(tmp_path / "flat", tmp_path / "out", for_="paddleformers")
     assert "no learning rate" in report.warnings[0]
@@ -373,3 +374,14 @@ def test_release_1_0_builds_only_moe_models_with_paddlefleet(cli, tmp_path):
     assert "--names paddle" in cli(*newer, status=1).stderr
     cli(*newer, "--names", "paddle")
     assert "model.embedding.embed_tokens.weight" in reshard.open(tmp_path / "new")
+
+
+@pytest.mark.parametrize(("family", "warns"), [("mistral", 1), ("mixtral", 1), ("llama", 0)])
+def test_a_model_that_paddleformers_has_no_class_for(tmp_path, family, warns):
+    report = reshard.convert(saved(family), tmp_path, **FOR_TRAINER)
+    assert sum("no class" in warning for warning in report.warnings) == warns
+
+
+def test_the_folders_come_with_a_line_for_paddle_alone(tmp_path):
+    report = reshard.convert(RECORDED_TRAINER / "llama-folders", tmp_path, for_="paddlepaddle==3.1")
+    assert "paddle.distributed.load_state_dict" in report.loading[-1]

@@ -22,6 +22,7 @@ from reshard._formats.paddle.origin import (
 from reshard._formats.paddle.trainer_files import JSON_STATE, PICKLED_STATE, SCHEDULER, beside
 from reshard._formats.paddle.training import read_optimizer
 from reshard._models.matching import MatchedWeights, try_matching
+from reshard._models.model import settings_of
 from reshard._models.name_maps import NameMap
 from reshard._models.name_rules import Order
 from reshard._models.namings import NAMINGS
@@ -88,6 +89,8 @@ def with_trainer_traits(checkpoint: Checkpoint, target: Target, form: Form) -> C
     """Record what the Trainer's arguments must agree with."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
     traits: dict[str, object] = {"trainer": TRAINER, "has_weights": bool(weights)}
+    if model_type := settings_of(checkpoint.config).get("model_type"):
+        traits["model_type"] = model_type
     if precisions := [
         _PRECISIONS[w.tensor.dtype] for w in weights if w.tensor.dtype in _PRECISIONS
     ]:

@@ -56,10 +56,6 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if form is not Form.FLAT:
         checkpoint, outputs = trainer.with_side_files(checkpoint, target)
         checkpoint = trainer.with_trainer_traits(checkpoint, target, form)
-    elif origin_of(checkpoint).form is Form.UNIFIED:
-        checkpoint = checkpoint.note(
-            "The Trainer resumes only from what --for paddleformers writes"
-        )
     if form is Form.UNIFIED and (unified := origin_of(target.like or checkpoint).unified):
         return Written([*outputs, *unified_files(checkpoint, unified, target)], checkpoint)
     module = origin_of(target.like).index_module or USUAL_MODULE
