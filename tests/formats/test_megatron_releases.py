@@ -176,6 +176,13 @@ def test_state_that_a_release_cannot_load_is_refused(tmp_path, case, releases, c
     assert not (tmp_path / "out").exists()
 
 
+def test_no_release_loads_optimizer_state_alone(tmp_path):
+    report = convert(checkpoint(NEW), tmp_path / "out", state="optimizer")
+    assert report.loading == ("No known release of megatron-core loads it",)
+    with pytest.raises(reshard.Error, match="needs the weights"):
+        convert(checkpoint(NEW), tmp_path / "other", "0.21.0", state="optimizer")
+
+
 def test_the_version_that_keys_the_buffers_stays(tmp_path):
     source = edited(checkpoint(BUCKETS), tmp_path, lambda c: c.update(checkpoint_version=3.1))
     assert convert(source, tmp_path / "out").loading[0] == "It loads in megatron-core>=0.20.0"

@@ -222,7 +222,8 @@ def _with_traits(plan: Plan, form: Trainer, common: _Common) -> Checkpoint:
     # Its settings serve in the place of Megatron's args.
     traits: dict[str, object] = {"trainer": layout.trainer, "args": "present", "progress": progress}
     if layout.exported:
-        traits["shards_weights"] = form.has_sharded_weights
+        # It loads only the contents that it is asked for.
+        traits |= {"shards_weights": form.has_sharded_weights, "weights": "optional"}
     if layout.needs_rng and has["extra"]:
         traits |= {"rng_tp": plan.mesh.tp, "rng_pp": plan.mesh.pp}
     if not all(has.values()):

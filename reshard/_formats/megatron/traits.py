@@ -80,6 +80,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
     ]
     traits: _Traits = {
         "trainer": "megatron-lm",
+        "weights": "saved" if plan.checkpoint.of_kind(Kind.WEIGHT) else "absent",
         "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
