@@ -29,6 +29,8 @@ class SourceInfo(NamedTuple):
     """What the files say of the software that wrote them."""
     layout: str | None = None
     """The parallel sizes, if the files record them."""
+    is_in_model_order: bool = False
+    """Whether the weights are known to be listed as in the model's own state dict."""
     owns_folder: bool = True
     """Whether the folder is its own. A single file's neighbours have nothing to do with it."""
     below_src: str = ""

@@ -173,8 +173,6 @@ class Framework:
     has_own_slot_names: bool = False
     has_own_extra_state: bool = False
     """Whether the `_extra_state` of its modules means nothing to other frameworks."""
-    keeps_parameter_order: bool = False
-    """Whether its readers list the weights in the order of the model's own state dict."""
     rejoins_fused: bool = False
     """Whether its readers put a fused tensor's parts together, which its ranks held in shares."""
     saves_beside_merged: bool = False

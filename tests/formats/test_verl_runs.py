@@ -248,3 +248,56 @@ def test_state_alone_is_not_advised_as_a_model(tmp_path):
     source = checkpoint("verl-fsdp2")
     report = reshard.convert(source, tmp_path / "out", state="optimizer", dry_run=True)
     assert "load_contents=[optimizer,extra]" in " ".join(report.loading)
+
+
+def numbered(folder):
+    """The weights that have state, by their positions."""
+    saved = torch.load(next(folder.glob("optim_*_rank_0.pt")), weights_only=False)
+    return {at: saved["param_groups"][0]["param_names"][at] for at in saved["state"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("fsdp1-lora", ["deepspeed-universal"]),
+        ("fsdp1-lora", ["deepspeed-universal", "dcp"]),
+        ("fsdp1", ["megatron", "deepspeed-universal"]),
+    ],
+)
+def test_positions_survive_a_format_that_sorts_the_weights_by_group(tmp_path, name, stops):
+    source, names = SAVED / name, "keep" if "lora" in name else "auto"
+    for to in (*stops, "verl"):
+        wish = "torch" if to == "verl" else ()
+        report = reshard.convert(source, source := tmp_path / to, to=to, names=names, for_=wish)
+    parameters = [key for key in reshard.open(SAVED / name) if "lm_head" not in key]
+    trained = {at: key for at, key in enumerate(parameters) if "lora_" in key or name == "fsdp1"}
+    assert numbered(source) == trained
+    assert "numbered" not in " ".join(report.warnings)
+
+
+def test_an_order_that_was_lost_is_not_claimed(tmp_path):
+    reshard.convert(checkpoint("deepspeed-zero3-lora"), tmp_path / "universal")
+    for source, is_lost in (checkpoint("deepspeed-zero3-lora"), 0), (tmp_path / "universal", 1):
+        report = reshard.convert(source, tmp_path / "out", to="verl", for_="torch", dry_run=True)
+        assert " ".join(report.warnings).count("numbered in the source's order") == is_lost
+
+
+@pytest.mark.parametrize(
+    ("generators", "wish", "is_kept", "contents"),
+    [
+        ("cpu", (), True, "[model,optimizer]"),
+        ("cpu", "torch", False, "[model,optimizer,extra]"),
+        ("cpu numpy random", "torch==2.13.0+cpu", True, "[model,optimizer,extra]"),
+        ("cpu numpy random cuda", "torch==2.6.0+cu124", True, "[model,optimizer,extra]"),
+        ("cpu numpy random npu", "torch==2.6.0+cu124", False, "[model,optimizer,extra]"),
+    ],
+)
+def test_verl_is_spared_rng_state_that_it_fails_on(tmp_path, generators, wish, is_kept, contents):
+    source, rng = copied("fsdp1", tmp_path / "in"), dict.fromkeys(generators.split(), 1)
+    for rank in range(2):
+        torch.save({"rng": rng}, source / f"extra_state_world_size_2_rank_{rank}.pt")
+    report = reshard.convert(source, tmp_path / "out", fsdp=3, for_=wish)
+    saved = torch.load(tmp_path / "out/extra_state_world_size_3_rank_1.pt")
+    assert saved.get("rng") == (rng if is_kept else None)
+    assert ("rng.cpu" in report.dropped) != is_kept
+    assert f"load_contents={contents}" in " ".join(report.loading)

@@ -20,6 +20,5 @@ DEEPSPEED = Framework(
     _read_optimizer,
     partial(export_with_one_step, widens_weights=True),
     keeps_one_step=True,
-    keeps_parameter_order=True,
     saves_beside_merged=True,
 )

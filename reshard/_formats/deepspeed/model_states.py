@@ -109,6 +109,7 @@ class ModelStates:
             ranks=1 if is_universal else self.ranks,
             writer=f"DeepSpeed {version:.30}" if type(version) is str else None,
             layout=None if is_universal else self._layout(),
+            is_in_model_order=self._lists_all(entries),
             why_unnamed=gathered.unnamed,
             native=Origin(OptimizerInfo(step, groups), scaler, self._stage(is_universal)),
         ).with_model(buffers=set(map(strip_wrappers, self.buffers)))
@@ -122,6 +123,12 @@ class ModelStates:
         for (name, slot), (tensor, shards) in gathered.slots.items():
             own = strip_wrappers(name)
             yield Entry(f"{own}.{slot}", Kind.OPTIMIZER, tensor, shards, None, own, slot)
+
+    def _lists_all(self, entries: Iterable[Entry]) -> bool:
+        """Whether the first file's state dict has every weight, and so gives their order."""
+        listed = {name for name, (_, file) in self.module.items() if file == self.file}
+        keys = {entry.place.key for entry in entries if entry.kind is Kind.WEIGHT and entry.place}
+        return keys - self.aliases.keys() <= listed
 
     def _stage(self, is_universal: bool) -> int | None:
         if self.is_partitioned:

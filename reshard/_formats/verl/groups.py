@@ -10,8 +10,7 @@ from reshard._formats.common import param_groups
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
-from reshard._models.matching import in_registered_order, match_weights
-from reshard._models.model import model_of
+from reshard._formats.verl.order import parameter_order
 from reshard._optimizer import groups
 
 
@@ -48,11 +47,7 @@ def number_groups(checkpoint: Checkpoint, target: Target) -> Numbered:
 
 
 def _in_model_order(checkpoint: Checkpoint, found: Sequence[Group]) -> Numbered:
-    order = [weight.name for weight in checkpoint.of_kind(Kind.WEIGHT)]
-    is_sure = format_of(checkpoint).framework.keeps_parameter_order
-    model = None if is_sure else model_of(checkpoint.config)
-    if model and (weights := match_weights(checkpoint, model)):
-        order, is_sure = in_registered_order(weights), True
+    order, is_sure = parameter_order(checkpoint)
     merged = groups.sort_members(OptimizerInfo(None, groups.merge_alike(found)), order).groups
     if is_sure and len(merged) == 1:
         return Numbered(merged)

@@ -20,7 +20,7 @@ from reshard._formats.common.trees import nest_like_trainer, rebuild, value_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.verl.flat_write import FlatState
 from reshard._formats.verl.groups import number_groups
-from reshard._formats.verl.mesh_forms import choose_style
+from reshard._formats.verl.mesh_forms import Style, choose_style
 from reshard._formats.verl.meshes import Specs
 from reshard._formats.verl.origin import Origin
 from reshard._formats.verl.read import SETTINGS, specs_in
@@ -69,7 +69,9 @@ class _Writer:
         self._buffers = buffer_names(model)
         self._paths = _stored_paths(checkpoint)
         nested = nest_like_trainer(checkpoint)
-        self.left_out = {} if checkpoint.native(Origin) else _foreign_rng(nested)
+        self._unfit_rng = _unfit_rng(nested, self._style)
+        keeps_all = checkpoint.native(Origin) is not None and not target.consumers.releases
+        self.left_out = {} if keeps_all else self._unfit_rng
         self._checkpoint = nested.without(self.left_out)
         self._groups, self.doubts, self._suits_verl = number_groups(checkpoint, target)
         self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
@@ -86,6 +88,8 @@ class _Writer:
         saved = {file.name.partition("_")[0] for file in outputs}
         if not self._checkpoint.of_kind(Kind.WEIGHT):
             saved.remove("model")
+        if self._unfit_rng and not self.left_out:
+            saved.remove("extra")
         loaded = saved if self._suits_verl else saved & {"model"}
         contents = [name for start, name in _CONTENTS.items() if start in loaded]
         traits: dict[str, object] = {"ranks": self.ranks, "contents": ",".join(contents)}
@@ -213,11 +217,12 @@ def _has_stacked_experts(checkpoint: Checkpoint) -> bool:
     return any(".experts." in name and len(shape) == 3 for name, shape in shapes)
 
 
-def _foreign_rng(checkpoint: Checkpoint) -> dict[str, str]:
-    """Find another trainer's RNG state under `rng`, where verl would take it for its own."""
+def _unfit_rng(checkpoint: Checkpoint, style: Style) -> dict[str, str]:
+    """Find RNG state under `rng` that lacks a generator which verl would look up in it."""
+    needed = _GENERATORS | {style.device} if style.device_origin == "build" else _GENERATORS
     paths = {e.name: e.place.path for e in checkpoint.of_kind(Kind.OTHER) if e.place}
     found = {name: path for name, path in paths.items() if path and path[0] == "rng"}
-    if {path[1] for path in found.values() if len(path) > 1} >= _GENERATORS:
+    if {path[1] for path in found.values() if len(path) > 1} >= needed:
         return {}
     return dict.fromkeys(found, "RNG state that verl could not load")
 

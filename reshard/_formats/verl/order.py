@@ -1,0 +1,44 @@
+"""The order of `model.parameters()`, by which an optimizer numbers its state."""
+
+import re
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._models.matching import in_registered_order, match_weights
+from reshard._models.model import model_of
+
+_IN_PEFT = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)")
+_MATRIX = re.compile(r"\.lora_[AB]\.\w+\.weight$")
+_PARAMETER = re.compile(r"\.(weight|bias)$")
+
+
+def parameter_order(checkpoint: Checkpoint) -> tuple[list[str], bool]:
+    """List the weights in the likeliest order, and say whether that is certain."""
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    stored = [weight.name for weight in weights]
+    is_sure = checkpoint.source.is_in_model_order
+    model = None if is_sure and not checkpoint.log.origins else model_of(checkpoint.config)
+    if model is None:
+        return stored, is_sure
+    if any(map(_MATRIX.search, stored)):
+        bare = (w._replace(name=_IN_PEFT.sub("", w.name)) for w in weights)
+        base = checkpoint.with_entries(w for w in bare if not _MATRIX.search(w.name))
+        matched = match_weights(base, model)
+        if matched and not matched.unknown:
+            return _with_adapters(stored, in_registered_order(matched)), True
+    elif matched := match_weights(checkpoint, model):
+        return in_registered_order(matched), True
+    return stored, is_sure
+
+
+def _with_adapters(names: list[str], base_order: list[str]) -> list[str]:
+    """Put each adapter's two matrices after the base layer's parameters, as peft has them."""
+    positions = {_PARAMETER.sub("", name): at for at, name in enumerate(base_order)}
+
+    def place(name: str) -> tuple[int, str, bool]:
+        bare = _IN_PEFT.sub("", name)
+        matrix = _MATRIX.search(bare)
+        module = (_MATRIX if matrix else _PARAMETER).sub("", bare)
+        at = positions.get(module, len(base_order))
+        return at, matrix[0] if matrix else "", bare.endswith(".bias")
+
+    return sorted(names, key=place)
