@@ -24,8 +24,13 @@ def how_to_load(traits: Traits, asked: Consumers, usual: Sequence[str]) -> Loadi
     Raises if a named release could not load the result.
     """
     loading = Loading([], [])
-    for release in asked.releases:
-        _advise_release(release, asked, traits, loading)
+    advised = [(release, _advise_release(release, asked, traits)) for release in asked.releases]
+    for release, own in advised:
+        others = [theirs.lines for other, theirs in advised if other.consumer is release.consumer]
+        for line in own.lines:
+            is_for_all = all(line in lines for lines in others)
+            loading.lines.append(line if is_for_all else f"For {release}: {line}")
+        loading.warnings.extend(own.warnings)
     if not asked.releases:
         for consumer in map(consumer_named, usual):
             if holds(consumer.when, traits) and not _is_anothers(consumer, traits):
@@ -39,12 +44,12 @@ def _is_anothers(consumer: Consumer, traits: Traits) -> bool:
     return bool(_able_profiles(consumer_named(consumer.second_to), traits))
 
 
-def _advise_release(release: Release, asked: Consumers, traits: Traits, loading: Loading) -> None:
-    consumer = release.consumer
+def _advise_release(release: Release, asked: Consumers, traits: Traits) -> Loading:
+    consumer, loading = release.consumer, Loading([], [])
     if release.version > Version(consumer.newest) and traits.get("template"):
         loading.lines.append(f"reshard does not know {release}, so the result follows --like")
         _add_advice(consumer, release.version, traits, loading)
-        return
+        return loading
     if release.profile.obstacles(traits):
         refusal = f"{release} would not load the result."
         if len(asked.releases) > 1:
@@ -57,6 +62,7 @@ def _advise_release(release: Release, asked: Consumers, traits: Traits, loading:
         )
     loading.lines.append(_range_line(consumer, traits))
     _add_advice(consumer, release.version, traits, loading)
+    return loading
 
 
 def _advise_consumer(consumer: Consumer, traits: Traits, loading: Loading) -> None:

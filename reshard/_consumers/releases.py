@@ -1,9 +1,10 @@
 """The releases that --for names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from reshard._consumers.profiles import Consumer, Profile, consumer_named, consumer_names
@@ -12,8 +13,11 @@ from reshard._core.errors import UsageError, suggestion
 _OTHER_NAMES = {"paddlepaddle-gpu": "paddlepaddle"}
 _WHAT_COUNTS = {
     "verl": "Its rank files depend on the release of torch, so pass --for torch==VERSION.",
-    "megatron-bridge": "Pass the release of its Megatron, as --for megatron-core==VERSION.",
-    "nemo-toolkit": "Pass the release of its Megatron, as --for megatron-core==VERSION.",
+    "transformers": "It loads what `reshard merge` writes, with no option.",
+    **dict.fromkeys(
+        ("megatron-bridge", "megatron-lm", "nemo-toolkit"),
+        "Pass the release of its Megatron, as --for megatron-core==VERSION.",
+    ),
 }
 
 
@@ -40,10 +44,12 @@ class Consumers:
 
         If no value suits them all, `loading.py` refuses the result.
         """
-        wishes = [r.profile.accepts[trait] for r in self.releases if trait in r.profile.accepts]
-        candidates = [default, *(value for accepted in wishes for value in accepted)]
-        suiting = (value for value in candidates if all(value in accepted for accepted in wishes))
-        return next(suiting, next(iter(candidates[1:]), default))
+        wishes = [value for r in self.releases for value in r.profile.accepts.get(trait, ())]
+        suiting = (value for value in (default, *wishes) if self.accept(trait, value))
+        return next(suiting, next(iter(wishes), default))
+
+    def accept(self, trait: str, value: str) -> bool:
+        return not any(release.profile.obstacles({trait: (value,)}) for release in self.releases)
 
     def builds_of(self, name: str) -> set[str]:
         return {r.build for r in self.releases if r.consumer.name == name and r.build}
@@ -53,14 +59,16 @@ NO_CONSUMERS = Consumers()
 
 
 def parse_consumers(texts: str | Iterable[str], flag: str) -> Consumers:
-    texts = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else texts
-    return Consumers(tuple(_parse_release(str(text), flag) for text in texts))
+    is_one = isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable)
+    return Consumers(tuple(_parse_release(text, flag) for text in ([texts] if is_one else texts)))
 
 
-def _parse_release(text: str, flag: str) -> Release:
-    name, has_version, number = text.partition("==")
-    if set(name) & set("=<>~!@"):
+def _parse_release(text: object, flag: str) -> Release:
+    name, has_version, number = str(text).partition("==")
+    if not isinstance(text, str) or set(name) & set("=<>~!@"):
         raise UsageError(f"{flag} takes NAME==VERSION or NAME, and not {text!r}.")
+    if "," in text:
+        raise UsageError(f"{flag} takes one release, and not {text!r}. Repeat it for each.")
     consumer = _find_consumer(name, flag)
     try:
         given = Version(number if has_version else consumer.newest)
@@ -81,8 +89,8 @@ def _parse_release(text: str, flag: str) -> Release:
 
 
 def _find_consumer(given: str, flag: str) -> Consumer:
-    name, known = given.strip().lower().replace("_", "-"), consumer_names()
-    name = _OTHER_NAMES.get(name, name)
+    spelled, known = canonicalize_name(given.strip()), consumer_names()
+    name = _OTHER_NAMES.get(spelled, spelled)
     if name in _WHAT_COUNTS:
         raise UsageError(f"{flag} does not take {name}. {_WHAT_COUNTS[name]}")
     if name not in known:

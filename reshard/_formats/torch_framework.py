@@ -83,9 +83,8 @@ def _take_groups_of(
     except CheckpointError:
         template = ()
     if template and all(group.parameters is not None for group in template):
-        is_for_its_trainer = target.format.has_one_trainer and target.consumers.releases
-        if is_for_its_trainer and len(template) == 1 < len(info.groups):
-            info = groups.as_one_group(info, checkpoint, target.format.name)
+        if len(template) == 1 < len(info.groups) and (trainer := _trainer_asked_for(target)):
+            info = groups.as_one_group(info, checkpoint, trainer)
         return groups.group_like(info, template, like.folder)
     if not fits:
         raise ConversionError(
@@ -93,6 +92,12 @@ def _take_groups_of(
             "and it does not say which weights are in them. Leave out --like."
         )
     return info
+
+
+def _trainer_asked_for(target: Target) -> str:
+    """Name the trainer that --for stands for. Plain torch is none."""
+    is_implied = target.format.has_one_trainer and target.consumers.releases
+    return target.consumers.choose("trainer", target.format.name if is_implied else "")
 
 
 TORCH = Framework(

@@ -30,8 +30,12 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = rename_weights(checkpoint, {name: name[found.end() :] for name in inside})
 
 
+def peft_names(checkpoint: Checkpoint) -> list[str]:
+    return [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if _ADAPTER.search(w.name)]
+
+
 def refuse_adapters(checkpoint: Checkpoint) -> None:
-    if found := [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if _ADAPTER.search(w.name)]:
+    if found := peft_names(checkpoint):
         raise ConversionError(
             f"{checkpoint.folder} is a peft model ({found[0]}), whose names the base model would "
             "not load. Merge it with --lora fold or --lora adapter, or pass --names keep."

@@ -55,8 +55,28 @@ def _has_other_names(source: Checkpoint, wanted: Naming) -> bool:
     return any(namings_that_write(names, framework) for framework in frameworks)
 
 
-def names_for_trainer(source: Checkpoint, target: Target) -> Names | None:
+def require_model_folder(result: Checkpoint, target: Target) -> None:
+    """Refuse a Hugging Face folder that the programs of --for would not take for a model."""
+    kind, releases = target.format, target.consumers.releases
+    if not kind.is_merged or not releases:
+        return
+    if result.of_kind(Kind.OPTIMIZER):
+        why = "It takes only weights from such a folder. Pass --state model."
+    elif adapters := foreign_names.peft_names(result):
+        why = f"It is a peft model ({adapters[0]}). Merge it with --lora fold."
+    elif _has_other_names(result, NAMINGS[kind.naming]):
+        why = f"Its weights have another framework's names. Pass --names {kind.naming}."
+    elif result.config is None:
+        why = f"{result.folder} has no config.json. Pass --config."
+    else:
+        return
+    raise ConversionError(f"{releases[0]} would not load the result. {why}")
+
+
+def names_for_trainer(source: Checkpoint, target: Target, asked: str) -> Names | None:
     """Give the names that the program of --for needs, if they are not the format's usual ones."""
+    if asked not in ("auto", target.consumers.choose("naming_option", "auto")):
+        return None
     naming = NAMINGS.get(target.consumers.choose("naming", ""))
     if naming is None or naming.framework == NAMINGS[target.format.naming].framework:
         return None

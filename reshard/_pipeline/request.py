@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from reshard._consumers.profiles import Consumer
+from reshard._consumers.releases import Consumers
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import UsageError
@@ -139,11 +140,11 @@ class Request:
     ) -> Names:
         options = self._options
         name, is_asked = options.names, options.names != "auto"
+        keeps = options.rules is not None or options.lora == "adapter"
+        is_free = not keeps and reference is None
+        if target and is_free and (names := naming.names_for_trainer(source, target, name)):
+            return names
         if not is_asked:
-            keeps = options.rules is not None or options.lora == "adapter"
-            is_free = not keeps and reference is None
-            if target and is_free and (names := naming.names_for_trainer(source, target)):
-                return names
             if keeps or naming.suits_as_stored(source, target, reference):
                 return Names(None, is_asked)
             name = target.format.naming if target else USUAL_NAMING
@@ -183,8 +184,19 @@ def _require_loadable(kind: Format, consumer: Consumer, is_file: bool) -> None:
     loaded = [own.name for own in all_formats() if consumer.name in own.consumers]
     if kind.default_target in loaded:
         return  # The refusal of a format that is only read says more.
-    what = "a single file" if is_file else f"the format {kind.name}"
-    raise UsageError(f"{consumer.name} does not load {what}. Pass --to {' or --to '.join(loaded)}.")
+    what, way = f"the format {kind.name}", "Pass"
+    if is_file:
+        what, way = "this single file", "Name a folder, and pass"
+    raise UsageError(
+        f"{consumer.name} does not load {what}. {way} --to {' or --to '.join(loaded)}."
+    )
+
+
+def _format_with(axis: str, consumers: Consumers) -> str:
+    """Name a format that takes a layout option, if possible one that a program of --for loads."""
+    loaders = {release.consumer.name for release in consumers.releases}
+    able = (f.name for f in all_formats() if axis in f.axes and loaders & set(f.consumers))
+    return next(able, "dcp")
 
 
 def _require_writable(kind: Format, options: Options) -> None:
@@ -201,7 +213,7 @@ def _require_writable(kind: Format, options: Options) -> None:
             has = f"takes only --{', --'.join(kind.axes)}"
         raise UsageError(
             f"The format {kind.name} {has}. Leave out --{refused[0]}, or choose another --to, such "
-            "as dcp."
+            f"as {_format_with(refused[0], options.for_)}."
         )
     if options.zero is not None and not kind.has_zero_stages:
         raise UsageError(f"--zero is DeepSpeed's ZeRO stage, but this writes {kind.name}.")

@@ -18,6 +18,7 @@ from reshard._formats.common.side_tensors import is_average, side_containers, si
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import side_files
 from reshard._pipeline.goal import Job
+from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.placement import layout_for, warn_of_layout
 from reshard._pipeline.remarks import remarks_on
 from reshard._pipeline.request import Request
@@ -69,6 +70,7 @@ def _describe_files(
     """Place the tensors, and lay out the checkpoint's files and the side files. No data moves."""
     selection = job.goal.selection
     require_tensors(checkpoint, selection.state)
+    require_model_folder(checkpoint, target)
     target = replace(target, layout=layout_for(checkpoint, target))
     header, lost_header = carry_header(job.source, checkpoint, target.format.has_header)
     target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)

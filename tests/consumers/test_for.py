@@ -4,12 +4,16 @@ from itertools import pairwise
 from string import Formatter
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from packaging.version import Version
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import reshard
 from reshard._consumers.profiles import consumer_named, consumer_names
 from reshard._formats.registry import all_formats
 from tests.support.corpus import checkpoint
+from tests.support.models import loaded
 from tests.support.tensors import tree_of
 
 SOURCE = checkpoint("dcp-fsdp2-adam-uneven")
@@ -63,8 +67,12 @@ def test_a_bare_name_is_the_newest_and_a_later_version_warns(tmp_path):
         (["--for", "torch=="], "is no version"),
         (["--for", "torch==1.4"], "--like"),
         (["--for", "verl==0.9.1"], "--for torch==VERSION"),
+        (["--for", "transformers"], "`reshard merge`"),
+        (["--for", "Megatron-LM"], "--for megatron-core==VERSION"),
+        (["--for", "torch==2.6,vllm"], "Repeat it for each"),
+        (["--for", "vllm", "--to", "hf", "--tp", "2"], "such as vllm"),
         (["--for", "vllm"], "Pass --to vllm"),
-        (["--for", "megatron_core", "--to", "paddle"], "--to megatron or --to megatron-legacy"),
+        (["--for", "megatron.core", "--to", "paddle"], "--to megatron or --to megatron-legacy"),
         (["--for", "deepspeed", "--to", "hf"], "does not load the format hf"),
         (["--zero", "2"], "but this writes dcp"),
     ],
@@ -72,6 +80,51 @@ def test_a_bare_name_is_the_newest_and_a_later_version_warns(tmp_path):
 def test_wrong_usage_names_its_cause(cli, tmp_path, options, cause):
     assert cause in cli("convert", SOURCE, tmp_path / "out", *options, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_mapping_is_not_taken_for_its_bare_names(tmp_path):
+    with pytest.raises(reshard.UsageError, match="NAME==VERSION"):
+        reshard.convert(SOURCE, tmp_path, for_={"torch": "2.6.0"})
+
+
+@pytest.mark.parametrize("name", ["vllm", "torchtitan"])
+@pytest.mark.parametrize(
+    ("case", "options", "cause"),
+    [
+        ("dcp-accelerate", {"state": "all"}, "--state model"),
+        ("dcp-accelerate", {"names": "megatron"}, "--names hf"),
+        ("megatron-dist-llama-tp2pp2", {"names": "keep"}, "--names hf"),
+        ("dcp-lora", {"names": "keep"}, "--lora fold"),
+        ("deepspeed-zero3-tied-uneven", {}, "--config"),
+    ],
+)
+def test_a_folder_that_is_no_model_is_refused(tmp_path, name, case, options, cause):
+    with pytest.raises(reshard.ConversionError, match=f"{name} .* would not load .*{cause}"):
+        reshard.convert(checkpoint(case), tmp_path, to="hf", for_=name, **options)
+
+
+def test_lines_that_differ_name_their_release(tmp_path):
+    both = ["deepspeed==0.20.3", "deepspeed==0.20.4"]
+    lines = reshard.convert(SOURCE, tmp_path, for_=both, **UNIVERSAL).loading
+    stages = {
+        line.partition(":")[0]: line.rpartition("ZeRO ")[2] for line in lines if "Put" in line
+    }
+    assert stages == {"For deepspeed 0.20.3": "3", "For deepspeed 0.20.4": "1, 2 or 3"}
+    assert lines[0] == "It loads in deepspeed>=0.18.0"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_line_for_a_new_dcp_loads_it(tmp_path):
+    source = checkpoint("megatron-dist-optim-reshardable")
+    *_, other_trainer, line = reshard.convert(source, tmp_path / "out", to="dcp").loading
+    assert "--for torchtitan==VERSION" in other_trainer
+    reshard.merge(source, tmp_path / "hf")
+    model = loaded(tmp_path / "hf")
+    model_state, optimizer_state = get_state_dict(model, torch.optim.AdamW(model.parameters()))
+    eval(line.removeprefix("Load it with ").partition(", between")[0], {"dcp": dcp}, locals())
+    moments = reshard.open(tmp_path / "out", state="optimizer")
+    held = optimizer_state["state"]["model.norm.weight"]["exp_avg"]
+    assert held.any() and torch.equal(held, moments["model.norm.weight.exp_avg"][...].to(held))
 
 
 def test_the_summary_ends_with_how_to_load(cli, tmp_path):

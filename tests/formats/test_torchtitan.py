@@ -352,3 +352,27 @@ def test_the_schedule_of_verl_goes_on_from_its_step(llama, tmp_path, version):
     extra = torch.load(tmp_path / "out/extra_state_world_size_1_rank_0.pt")
     schedule.load_state_dict(extra["lr_scheduler"])
     assert schedule.last_epoch == 7
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_the_meta_naming_stands_for_that_of_the_release(llama, tmp_path, version):
+    options = {"to": "dcp", "names": "meta", "for_": f"torchtitan=={version}"}
+    reshard.convert(llama / "zero", tmp_path, **options)
+    assert_loads(tmp_path, version, "llama")
+
+
+def test_the_meta_naming_does_not_pass_a_model_that_it_cannot_build(tmp_path):
+    options = {"to": "dcp", "names": "meta", "for_": "torchtitan==0.2.2"}
+    with pytest.raises(reshard.ConversionError, match="a head_dim of its own"):
+        reshard.convert(CORPUS / "hf-safetensors/ckpt", tmp_path, **options)
+
+
+def test_for_joins_the_groups_for_a_run_that_has_one(llama, tmp_path):
+    reshard.convert(llama / "zero", tmp_path / "two", to="megatron")
+    options = {"like": own_save("0.1.0", "llama"), "for_": "torchtitan==0.1.0"}
+    report = reshard.convert(tmp_path / "two", tmp_path / "out", **options)
+    assert "all weights get weight_decay=0.1" in " ".join(report.warnings)
+    assert_loads(tmp_path / "out", "0.1.0", "llama")
+    assert (
+        dcp.tree_in(tmp_path / "out")["optimizer"]["param_groups.norm.weight.weight_decay"] == 0.1
+    )

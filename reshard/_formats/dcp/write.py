@@ -10,12 +10,17 @@ from reshard._containers.torch_load import load_torch
 from reshard._containers.torch_save import embedded_size, embedded_tensor, torch_file
 from reshard._core import ops
 from reshard._core.box import Box
-from reshard._core.checkpoint import Checkpoint, Entry, Nesting, Saved
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Saved
 from reshard._core.dtypes import DType
 from reshard._core.output import Deferred, OutputFile, Payload
 from reshard._core.spans import Span
 from reshard._formats.common.remarks import append_remarks
-from reshard._formats.common.trees import group_by_folder, nest_like_trainer, value_of
+from reshard._formats.common.trees import (
+    TRAINER_NESTING,
+    group_by_folder,
+    nest_like_trainer,
+    value_of,
+)
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp import torchtitan
 from reshard._formats.dcp.adam_groups import with_decay_setting
@@ -35,7 +40,17 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         for folder, entries in group_by_folder(placed).items()
         for file in folder_files(folder, entries, placed.nesting, target.layout, target.reader)
     ]
+    if not keeps and placed.nesting == TRAINER_NESTING:
+        choice = "given" if target.consumers.releases else "default"
+        checkpoint = checkpoint.with_traits(containers=_containers(placed), trainer_choice=choice)
     return Written(outputs, torchtitan.with_traits(checkpoint, placed, target))
+
+
+def _containers(placed: Checkpoint) -> str:
+    """Spell the state dict that `dcp.load` fills, with a variable for each of its keys."""
+    held = {Kind.WEIGHT: placed.nesting.weights, Kind.OPTIMIZER: placed.nesting.optimizer}
+    keys = [path[0] for kind, path in held.items() if path and placed.of_kind(kind)]
+    return "{" + ", ".join(f'"{key}": {key}_state' for key in keys) + "}"
 
 
 def folder_files(
