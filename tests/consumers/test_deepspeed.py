@@ -55,7 +55,7 @@ def test_like_gives_the_form(tmp_path):
         (FOREIGN, "--for deepspeed==0.14.4 --zero 3", 1, "would not load"),
         (FOREIGN, "--for deepspeed==0.17.6 --zero 3 --state model", 1, "without optimizer state"),
         (TWO_GROUPS, "--for deepspeed==0.17.6 --zero 3", 1, "first of the optimizer's 2 groups"),
-        (FOREIGN, "--for deepspeed==0.20.3 --for deepspeed==0.20.4", 1, "--zero STAGE"),
+        (FOREIGN, "--for deepspeed==0.20.3 --for deepspeed==0.20.4", 2, "as in --zero 3"),
     ],
 )
 def test_what_could_not_load_is_refused(cli, tmp_path, source, options, status, cause):
@@ -69,6 +69,7 @@ def test_the_default_says_which_releases_load_it(cli, tmp_path):
     assert "deepspeed 0.20.4, the newest known release, does not load" in result.stderr
     assert "deepspeed>=0.14.1,<0.20.4" in result.stdout
     assert "before 0.19.3, ZeRO 3 needs --zero 3" in result.stdout
+    assert "in this order: transformer.wte.weight and 9 more; transformer.h.0.ln_1" in result.stdout
     assert "every group takes the first one's learning rate" in result.stdout
 
 
@@ -87,3 +88,17 @@ def test_overwriting_leaves_no_file_of_the_other_form(tmp_path):
     written(FOREIGN, tmp_path, for_="deepspeed==0.16.9", zero=3)
     assert written(FOREIGN, tmp_path, zero=2, overwrite=True) == recorded("0.20.4", 2)
     assert written(FOREIGN, tmp_path, zero=3, overwrite=True) == recorded("0.20.4", 3)
+
+
+@pytest.mark.parametrize(
+    "releases", [["0.20.3", "0.18.0"], ["0.18.0", "0.20.3"], ["0.20.3", "0.20.4"], ["0.20.4"]]
+)
+def test_the_sources_stage_counts_wherever_the_usual_form_fails(tmp_path, releases):
+    source = checkpoint("deepspeed-zero3-tied-uneven")
+    form = written(source, tmp_path, for_=[f"deepspeed=={release}" for release in releases])
+    assert form == recorded(min(releases), 3)
+
+
+def test_any_of_several_releases_may_ask_for_the_stage(tmp_path):
+    with pytest.raises(reshard.UsageError, match="--zero 3"):
+        written(FOREIGN, tmp_path, for_=["deepspeed==0.20.3", "deepspeed==0.18.0"])

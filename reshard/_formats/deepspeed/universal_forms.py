@@ -32,16 +32,15 @@ _FORMS = {
 
 
 def choose_form(checkpoint: Checkpoint, target: Target) -> Form:
-    """Go by --zero or --like. Else take a form for all stages or, failing that, the source's."""
+    """Go by --zero or --like. Else take the usual form, the source's stage, or any for all."""
     if target.zero_stage == 0:
         raise UsageError("ZeRO 0 does not resume from a Universal Checkpoint. Use stage 1 to 3.")
     consumers = target.consumers
     stage = target.zero_stage or _stage_of(target.like)
-    if stage is None:
-        if form := _FORMS.get(consumers.choose("form_for_all_stages", "mixed")):
-            return form
-        stage = _stage_of(checkpoint)
-    if stage is None:
+    if stage is None and consumers.accept("form_for_all_stages", "mixed"):
+        return _FORMS["mixed"]
+    stage = stage or _stage_of(checkpoint)
+    if stage is None and not consumers.accept("form_for_all_stages", "stage-2"):
         raise UsageError(
             f"{' and '.join(map(str, consumers.releases))}: ZeRO 3 needs other files than ZeRO 1 "
             "and 2. Pass the stage of the job that will load the result, as in --zero 3."

@@ -183,7 +183,8 @@ def _describe_loading(
     if not weights.form.serves_whole:
         traits |= {"moments": weights.moments, "groups": len(groups)}
     if len(groups) > 1:
-        traits["group_count"] = len(groups)
+        members = (some_of(weights.members(group), 1) or "none" for group in groups)
+        traits |= {"group_count": len(groups), "group_members": "; ".join(members)}
     if any(group.settings != groups[0].settings for group in groups):
         traits["group_settings"] = "different"
     if buffers := [name for name in weights.stateless if name in weights.buffers]:
