@@ -31,6 +31,8 @@ class SourceInfo(NamedTuple):
     """The parallel sizes, if the files record them."""
     is_in_model_order: bool = False
     """Whether the weights are known to be listed as in the model's own state dict."""
+    has_unordered_groups: bool = False
+    """Whether each weight has its own optimizer settings, so that no list gives their order."""
     owns_folder: bool = True
     """Whether the folder is its own. A single file's neighbours have nothing to do with it."""
     below_src: str = ""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import reshard
+from tests.support import dcp
 from tests.support.corpus import checkpoint
 from tests.support.releases import RECORDED
 from tests.support.tensors import assert_same, comparable, stored, tree_of
@@ -273,6 +274,21 @@ def test_positions_survive_a_format_that_sorts_the_weights_by_group(tmp_path, na
     trained = {at: key for at, key in enumerate(parameters) if "lora_" in key or name == "fsdp1"}
     assert numbered(source) == trained
     assert "numbered" not in " ".join(report.warnings)
+
+
+def test_a_flattened_optimizer_gives_no_order(tmp_path):
+    """From many ranks, the index lists the settings of the weights as the ranks shared them."""
+    reshard.convert(SAVED / "fsdp1", tmp_path / "nested", to="dcp")
+    tree, flat = dcp.tree_in(tmp_path / "nested"), {}
+    [group] = tree["optimizer"]["param_groups"]
+    for name in sorted(group["params"]):
+        flat |= {f"state.{name}.{k}": v for k, v in tree["optimizer"]["state"][name].items()}
+        flat |= {f"param_groups.{name}.{k}": v for k, v in group.items() if k != "params"}
+    source = dcp.save({"model": tree["model"], "optimizer": flat}, tmp_path / "flat")
+    report = reshard.convert(source, tmp_path / "unsure", to="verl")
+    assert "numbered in the source's order" in " ".join(report.warnings)
+    reshard.convert(source, tmp_path / "out", to="verl", config=tmp_path / "nested")
+    assert numbered(tmp_path / "out") == dict(enumerate(group["params"]))
 
 
 def test_an_order_that_was_lost_is_not_claimed(tmp_path):

@@ -14,6 +14,7 @@ from reshard._core.graph import LazyView, Node, View
 from reshard._core.shards import Shard
 from reshard._core.spans import Encoded, Span, Window
 from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.param_groups import Form, form_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.chunks import ChunkUnpacker
@@ -51,6 +52,7 @@ def read(source: Source) -> Checkpoint:
     ranks = count_ranks(source_files)
     checkpoint = source_files.checkpoint(*classify(items), ranks=ranks, writer=writer)
     checkpoint = checkpoint.with_model(may_leave_buffers_whole=True)
+    checkpoint = checkpoint.with_source(has_unordered_groups=form_of(checkpoint) is Form.FLATTENED)
     if own := _keys_that_differ(checkpoint, readers):
         warning = f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
         return checkpoint.warn(warning)

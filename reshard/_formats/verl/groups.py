@@ -36,7 +36,8 @@ def number_groups(checkpoint: Checkpoint, target: Target) -> Numbered:
         return Numbered(ordered.groups, [*info.doubts, *ordered.doubts])
     own = format_of(checkpoint)
     has_torch_groups = own.framework is target.format.framework and own.holds_optimizer
-    found = Numbered(info.groups) if has_torch_groups else _in_model_order(checkpoint, info.groups)
+    is_ordered = has_torch_groups and not checkpoint.source.has_unordered_groups
+    found = Numbered(info.groups) if is_ordered else _in_model_order(checkpoint, info.groups)
     if len(found.groups) <= 1 and not frozen:
         return found
     doubt = (
