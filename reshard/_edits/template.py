@@ -32,7 +32,7 @@ def fit_to_template(checkpoint: Checkpoint, template: Checkpoint, state: str) ->
     result = checkpoint.without({e.name: "not in the --like checkpoint" for e in source.values()})
     if lacking:
         result = result.warn(
-            f"The source lacks these values of {template.folder}, so the result does too: "
+            f"The source lacks these values of {template.folder}, and --like copies none: "
             f"{some_of(entry.name for entry in lacking)}."
         )
     filled = [_fill(own, entry, template) for own, entry in pairs]
