@@ -216,6 +216,23 @@ def test_cuts_that_the_files_do_not_show_are_never_guessed(tmp_path, release):
         assert_same(rank_files(tmp_path / folder), rank_files(own))
 
 
+@pytest.mark.parametrize("release", ["vllm==0.34.0", "vllm==0.35.0"])
+def test_one_ranks_files_are_recut_for_their_own_release(tmp_path, release):
+    one, two = tmp_path / "one", tmp_path / "two"
+    reshard.convert(served("phi3"), two, to="vllm", tp=2, for_=release)
+    reshard.convert(two, one, tp=1)
+    reshard.convert(one, tmp_path / "recorded", tp=2)
+    edit(one, dict)
+    reshard.convert(one, tmp_path / "same", tp=1)
+    for source in (one, tmp_path / "same"):
+        with pytest.raises(reshard.ConversionError, match=r"Name yours with --for\.$"):
+            reshard.convert(source, tmp_path / "out", tp=2)
+    reshard.convert(one, tmp_path / "from", tp=2, from_=release)
+    reshard.convert(one, tmp_path / "for", tp=2, for_=release)
+    for folder in ("recorded", "from", "for"):
+        assert_same(rank_files(tmp_path / folder), rank_files(two))
+
+
 def test_from_takes_a_release_only_where_it_matters(tmp_path):
     with pytest.raises(reshard.UsageError, match="Pass --from hf"):
         reshard.merge(served("phi3"), tmp_path, from_="hf==5.0")

@@ -17,7 +17,7 @@ from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import LAYER, Change, all_changes, name_tables
 from reshard._models.server_keys import ServedWeights
 
-_KEY = "reshard_fused_cuts"
+_KEY, _TRAIT = "reshard_fused_cuts", "fused_cuts"
 _AS_ONE, _BY_PART, _UNKNOWN = "as_one", "by_part", "unknown"
 
 
@@ -30,20 +30,28 @@ def recorded_cuts(source: Source, name_map: NameMap, header: Mapping[str, Any]) 
     """Say how the files were cut, by their header or else by the release that --from names."""
     if _KEY in header or source.saved_by is None:
         return header.get(_KEY)
-    table = name_tables()[source.saved_by.profile.accepts["name_table"][0]]
-    return _AS_ONE if _modules(table.changes_for(name_map.model), name_map) else _BY_PART
+    return _cuts_in(source.saved_by.profile.accepts["name_table"][0], name_map)
 
 
 def is_cut_as_one(match: Match, name_map: NameMap, cuts: str | None) -> bool:
     return cuts == _AS_ONE and match.rule.modules in _modules(all_changes(name_map.model), name_map)
 
 
-def with_doubt_marked(checkpoint: Checkpoint, name_map: NameMap) -> Checkpoint:
-    """Make unreadable what a release with the keys of these files may have cut in either way."""
+def with_cuts_noted(
+    checkpoint: Checkpoint, name_map: NameMap, cuts: str | None, ranks: int
+) -> Checkpoint:
+    """Note the cuts for a writer. What ranks may have cut in either way becomes unreadable."""
     if not _modules(all_changes(name_map.model), name_map):
         return checkpoint
+    if cuts is not None:
+        return checkpoint.with_traits(**{_TRAIT: cuts})
     if (doubt := _doubt(matched_by(checkpoint, name_map))) is None:
         return checkpoint
+    checkpoint = checkpoint.with_traits(**{_TRAIT: _UNKNOWN})
+    return _unreadable(checkpoint, doubt) if ranks > 1 else checkpoint
+
+
+def _unreadable(checkpoint: Checkpoint, doubt: _Doubt) -> Checkpoint:
     consumer, _, version = doubt.table.rpartition("-")
     reason = (
         f"The files in {checkpoint.folder} do not show how ranks share {some_of(doubt.names, 1)}, "
@@ -55,26 +63,19 @@ def with_doubt_marked(checkpoint: Checkpoint, name_map: NameMap) -> Checkpoint:
         tensor = entries[name].tensor
         entries[name] = entries[name]._replace(content=Damaged(tensor.dtype, tensor.shape, reason))
     problems = (*checkpoint.source.problems, Problem(reason, affected=tuple(doubt.names)))
-    checkpoint = checkpoint.with_entries(entries.values()).with_source(problems=problems)
-    return checkpoint.with_traits(fused_cuts=_UNKNOWN)
+    return checkpoint.with_entries(entries.values()).with_source(problems=problems)
 
 
 def cut_as_one(weights: MatchedWeights, target: Target, ranks: int) -> set[str]:
     """Name the tensors to cut as one: as the named release does, or else as they were."""
-    model = weights.name_map.model
-    if ranks == 1:
-        return set()
-    if chosen := target.consumers.choose("name_table", ""):
-        return set(_named(weights, name_tables()[chosen].changes_for(model)))
-    if not target.keeps_containers(weights.checkpoint):
-        return set()
-    if target.like and _UNKNOWN in target.like.log.traits.get("fused_cuts", ()):
+    cuts = _wanted_cuts(weights, target) if ranks > 1 else _BY_PART
+    if cuts == _UNKNOWN:
+        folder = (target.like or weights.checkpoint).folder
         raise ConversionError(
-            f"The files in {target.like.folder} do not show how ranks share the fused weights, and "
-            "releases differ in that. Name yours with --for, beside --like."
+            f"The files in {folder} do not show how ranks share the fused weights, and releases "
+            f"differ in that. Name yours with --for{', beside --like' if target.like else ''}."
         )
-    entries = weights.checkpoint.entries
-    return {name for name in _named(weights, all_changes(model)) if _was_one(entries[name])}
+    return set(_named(weights, all_changes(weights.name_map.model)) if cuts == _AS_ONE else ())
 
 
 def with_cuts(layout: Layout, as_one: Collection[str]) -> Layout:
@@ -88,11 +89,10 @@ def with_cuts(layout: Layout, as_one: Collection[str]) -> Layout:
     return layout._replace(blocks=blocks)
 
 
-def header_for(weights: MatchedWeights, target: Target, ranks: int) -> dict[str, str]:
-    """Record the cuts wherever a reader could not tell them from the keys."""
-    if cut_as_one(weights, target, ranks):
-        return {_KEY: _AS_ONE}
-    return {_KEY: _BY_PART} if ranks > 1 and _doubt(weights) else {}
+def header_for(weights: MatchedWeights, target: Target) -> dict[str, str]:
+    """Record the cuts wherever the keys do not tell them. One rank's files keep them for a recut."""
+    cuts = _wanted_cuts(weights, target)
+    return {_KEY: cuts} if cuts == _AS_ONE or (cuts == _BY_PART and _doubt(weights)) else {}
 
 
 def tables_cutting_so(
@@ -118,8 +118,17 @@ def _doubt(weights: MatchedWeights) -> _Doubt | None:
     return None
 
 
-def _was_one(entry: Entry) -> bool:
-    return 1 < len(entry.shards) == len({shard.rank for shard in entry.shards})
+def _wanted_cuts(weights: MatchedWeights, target: Target) -> str:
+    if chosen := target.consumers.choose("name_table", ""):
+        return _cuts_in(chosen, weights.name_map)
+    if not target.keeps_containers(weights.checkpoint):
+        return _BY_PART
+    return (target.like or weights.checkpoint).log.traits.get(_TRAIT, (_BY_PART,))[0]
+
+
+def _cuts_in(table: str, name_map: NameMap) -> str:
+    changes = name_tables()[table].changes_for(name_map.model)
+    return _AS_ONE if _modules(changes, name_map) else _BY_PART
 
 
 def _named(weights: MatchedWeights, changes: Iterable[Change]) -> list[str]:

@@ -15,7 +15,7 @@ from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
-from reshard._formats.vllm.fused_cuts import is_cut_as_one, recorded_cuts, with_doubt_marked
+from reshard._formats.vllm.fused_cuts import is_cut_as_one, recorded_cuts, with_cuts_noted
 from reshard._formats.vllm.shared_slot import with_shared_apart
 from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.mesh import Mesh
@@ -71,8 +71,8 @@ def read(source: Source) -> Checkpoint:
     checkpoint = source_files.checkpoint(
         entries, Nesting(), ranks=stages * ranks, layout=layout, native=mesh
     )
-    if name_map and ranks > 1 and cuts is None:
-        checkpoint = with_doubt_marked(checkpoint, name_map)
+    if name_map:
+        checkpoint = with_cuts_noted(checkpoint, name_map, cuts, ranks)
     if ranks < in_a_row:
         checkpoint = checkpoint.with_traits(rank_files="numbered_on")
     if len(pieces) > stored:

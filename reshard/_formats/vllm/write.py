@@ -39,7 +39,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     rank_files = "by_rank" if mesh.pp == 1 else "by_stage"
     if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
         rank_files = "numbered_on"
-    header = header_for(served.weights, target, mesh.tp)
+    header = header_for(served.weights, target)
     for number, local in enumerate(by_rank):
         stage, rank = divmod(number, mesh.tp) if rank_files == "by_stage" else (0, number)
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
