@@ -19,6 +19,7 @@ from reshard._models.model import model_of
 from reshard._models.name_tables import Extra, NameTable, all_changes, layer_of, name_tables
 from reshard._models.namings import NAMINGS
 from reshard._models.older_settings import older_settings
+from reshard._models.server_classes import class_fault, class_to_state
 from reshard._models.server_keys import ServedWeights
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
@@ -41,13 +42,22 @@ def leave_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Give the weights the keys of the release that --for names, or those of the reference."""
     target, reference = job.goal.target, job.goal.reference
+    if target is not None and _is_for_server(target):
+        checkpoint = _state_settings(checkpoint)
     if reference is not None:
         checkpoint = _fit_to_reference(checkpoint, reference, job)
     elif target is not None and NAMINGS[target.format.naming].has_name_tables:
         checkpoint = _fit_to_release(checkpoint, target, job)
     if target is None:
         return checkpoint
-    return _warn_of_lost_values(_state_settings(checkpoint, target), job)
+    if NAMINGS[target.format.naming].has_name_tables:
+        checkpoint = _check_class(checkpoint, target)
+    return _warn_of_lost_values(checkpoint, job)
+
+
+def _is_for_server(target: Target) -> bool:
+    is_named = bool(target.consumers.choose(_TRAIT, ""))
+    return is_named or NAMINGS[target.format.naming].has_name_tables
 
 
 def _served(checkpoint: Checkpoint) -> ServedWeights | None:
@@ -190,23 +200,33 @@ def _with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Node]) -> Checkp
     return replace(checkpoint, entries={**checkpoint.entries, **changed})
 
 
-def _state_settings(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+def _state_settings(checkpoint: Checkpoint) -> Checkpoint:
     """Put into the config what transformers takes for granted, and a server must be told."""
-    if not NAMINGS[target.format.naming].has_name_tables and not target.consumers.choose(
-        _TRAIT, ""
-    ):
-        return checkpoint
     if (model := model_of(checkpoint.config)) is None:
         return checkpoint
     config = model.config
     unsaid = {key: own for key, own in model.family.file.stated.items() if key not in config.values}
     unsaid |= older_settings(model)
+    if unsaid:
+        checkpoint = checkpoint.note(
+            f"Added {', '.join(unsaid)} to the config, since servers assume otherwise"
+        )
+    if own_class := class_to_state(checkpoint, model):
+        unsaid["architectures"] = [own_class]
+        checkpoint = checkpoint.note(f"Named {own_class} in the config, which servers go by")
     if not unsaid:
         return checkpoint
-    result = checkpoint.with_model(
+    return checkpoint.with_model(
         config=replace(config, values={**config.values, **unsaid}, edited=True)
     )
-    return result.note(f"Added {', '.join(unsaid)} to the config, since servers assume otherwise")
+
+
+def _check_class(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    if (served := _served(checkpoint)) is None or not (fault := class_fault(served.weights)):
+        return checkpoint
+    if releases := target.consumers.releases:
+        raise ConversionError(f"{releases[0]} would not load the result. {fault}")
+    return checkpoint.warn(f"A server would not load the result. {fault}")
 
 
 def _warn_of_lost_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:

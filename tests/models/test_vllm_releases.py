@@ -122,6 +122,36 @@ def test_two_releases_at_once(tmp_path):
         reshard.convert(served("mixtral"), tmp_path / "sparse", to="vllm", for_=both)
 
 
+@pytest.mark.parametrize("named", [None, [], ["FSDPQwen2ForCausalLM"]])
+@pytest.mark.parametrize("variant", ["qwen2", "qwen2.untied"])
+def test_the_config_names_the_class_that_a_server_builds(variant, named, tmp_path):
+    source = with_config(served(variant), tmp_path / "in", architectures=named)
+    template = written(variant, tmp_path / "template")
+    ways = {"to": "vllm"}, {"for_": "sglang"}, {"to": "vllm", "for_": "vllm"}, {"like": template}
+    for at, options in enumerate(ways):
+        assert reshard.convert(source, tmp_path / str(at), **options).loading[0].startswith("It ")
+        config = json.loads((tmp_path / f"{at}/config.json").read_text())
+        assert config["architectures"] == ["Qwen2ForCausalLM"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "named", "reason"),
+    [
+        ("qwen3", ["Qwen3Model"], "Qwen3Model of .* no place for lm_head.weight"),
+        ("qwen3.tied", ["Qwen3ForSequenceClassification"], "no score head"),
+        ("qwen3.scoring", ["Qwen3ForCausalLM"], "no place for score.weight"),
+        ("qwen3.scoring", None, "Name the class"),
+    ],
+)
+def test_a_class_with_other_heads_than_the_weights(variant, named, reason, tmp_path):
+    source = with_config(served(variant), tmp_path / "in", architectures=named)
+    with pytest.raises(reshard.ConversionError, match=reason):
+        reshard.convert(source, tmp_path / "out", to="vllm", for_="vllm")
+    report = reshard.convert(source, tmp_path / "out", to="vllm")
+    assert re.search(reason, report.warnings[0])
+    assert report.loading[0] == "No known release of vllm loads it"
+
+
 def test_a_part_of_a_model_is_refused(tmp_path):
     with pytest.raises(reshard.Error, match="needs every weight"):
         written("llama", tmp_path / "out", exclude="model.norm.*")

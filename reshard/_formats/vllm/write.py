@@ -17,6 +17,7 @@ from reshard._layout.mesh import Mesh
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_tables import layer_of, table_type
 from reshard._models.parallel import match_for_layout, model_layout
+from reshard._models.server_classes import class_fault
 from reshard._models.server_keys import ServedWeights
 
 
@@ -47,11 +48,12 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             name = file_name(rank, part, stage, rank_files == "by_stage")
             tensors = {entry.name: entry.tensor for entry in group}
             files.append(safetensors_file(name, tensors, header, commits=number == 0))
+    tables = [] if class_fault(served.weights) else served.tables_followed()
     apart = "apart" if mesh.tp == 1 else "apart_and_cut"
     checkpoint = checkpoint.with_traits(
         projections=apart if _has_projections_apart(served.weights) else "fused",
         shared_experts=shared_experts,
-        name_table=tables_cutting_so(served.tables_followed(), served.weights, target, mesh.tp),
+        name_table=tables_cutting_so(tables, served.weights, target, mesh.tp),
         rank_files=rank_files,
         attention="latent" if "kv_up" in served.all_features else "plain",
         model_type=table_type(served.model),
