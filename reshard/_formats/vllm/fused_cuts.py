@@ -90,7 +90,7 @@ def with_cuts(layout: Layout, as_one: Collection[str]) -> Layout:
 
 
 def header_for(weights: MatchedWeights, target: Target) -> dict[str, str]:
-    """Record the cuts wherever the keys do not tell them. One rank's files keep them for a recut."""
+    """Record the cuts wherever the keys do not tell them, on one rank too, for a recut."""
     cuts = _wanted_cuts(weights, target)
     return {_KEY: cuts} if cuts == _AS_ONE or (cuts == _BY_PART and _doubt(weights)) else {}
 
