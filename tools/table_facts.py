@@ -106,6 +106,8 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
     if model.flag("tie_word_embeddings"):
         other_end = usual.usual_name_of("embedding")
         facts[None]["unties", ""] = unclaimed.pop(other_end, None) is not None
+        # A rule for the embedding of tied classifiers must spare that of a first pipeline stage.
+        facts[None].setdefault(("renames", other_end.removesuffix("weight")), False)
     for name, own in unclaimed.items():
         if own["value"] is None or layer_of(name) not in facts:
             raise Unexplained(f"it has {name}, which is no weight and no single number")

@@ -25,7 +25,12 @@ def class_fault(weights: MatchedWeights) -> str | None:
     if model.predicts_tokens is None:
         return f"It picks its model by `architectures`, which {where} lacks. Name the class there."
     other = "score" if model.predicts_tokens else "head"
-    if other in heads and (name := weights.name_of(Role(other))) in weights.shapes:
+    is_embedding = other == "head" and model.flag("tie_word_embeddings")
+    if (
+        other in heads
+        and not is_embedding
+        and (name := weights.name_of(Role(other))) in weights.shapes
+    ):
         return (
             f"It builds the {named} of {where}, which has no place for {name}. Correct "
             "`architectures` there, or leave the weight out with --exclude."

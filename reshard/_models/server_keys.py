@@ -62,6 +62,17 @@ class ServedWeights:
             return None
         return self._ends["embedding"], self._ends["head"]
 
+    @property
+    def tied_end(self) -> str | None:
+        """The name of a tied weight that is stored once."""
+        is_tied = self.model.flag("tie_word_embeddings")
+        return next(iter(self._ends.values())) if is_tied and len(self._ends) == 1 else None
+
+    @property
+    def _predicts_tokens(self) -> bool:
+        """Some releases keep a classifier's tied embedding under the name of the head."""
+        return self.model.predicts_tokens is not False and has_head(self.weights)
+
     @cached_property
     def _ends(self) -> dict[str, str]:
         weights = ((n, m) for n, m in self.weights.matches.items() if m.parameter == "weight")
@@ -71,12 +82,10 @@ class ServedWeights:
     def usual(self) -> dict[str, Match]:
         """For each weight, the rule that gives it its usual name."""
         weights, found = self.weights, {}
-        is_tied = self.model.flag("tie_word_embeddings") and has_head(weights)
-        stands_for_head = is_tied and "head" not in self._ends
         for name, match in weights.matches.items():
             role = match.roles()[0]
-            if stands_for_head and role == Role("embedding"):
-                role = Role("head")
+            if name == self.tied_end:
+                role = Role("head" if self._predicts_tokens else "embedding")
             usual = self._usual_map.rule_for(role, weights.modules.get(role.layer, ()))
             is_renamed = usual and (match.layer is None or usual.rule.modules == match.rule.modules)
             found[name] = usual if usual and is_renamed else match
@@ -123,7 +132,7 @@ class ServedWeights:
         return keys
 
     def _untie(self, keys: Keys) -> None:
-        if len(self._ends) == 1 and has_head(self.weights):
+        if len(self._ends) == 1 and self._predicts_tokens:
             [(module, name)] = self._ends.items()
             usual = {end: self.usual_name_of(end) for end in ENDS}
             keys.names[name] = usual.pop(module)

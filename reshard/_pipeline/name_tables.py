@@ -126,6 +126,8 @@ def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -
     wanted = served and _served(reference.with_model(config=checkpoint.config))
     if not served or not wanted:
         return checkpoint
+    if served.tied_end and wanted.tied_end and served.tied_end != wanted.tied_end:
+        checkpoint = rename_weights(checkpoint, {served.tied_end: wanted.tied_end})
     followed = wanted.tables_followed()
     known = wanted.keys(name_tables()[followed[-1]]).extras if followed else {}
     extras = {n: _extra_like(n, wanted, known.get(n), job) for n in _extras_in(wanted)}

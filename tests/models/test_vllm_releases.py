@@ -15,13 +15,19 @@ from reshard._consumers.profiles import consumer_named
 from reshard._models.name_tables import name_tables
 from tests.support import models
 from tests.support.releases import RECORDED
-from tests.support.served import VARIANTS, served
+from tests.support.served import served, variants_of
 from tests.support.tensors import assert_same, stored
 from tests.support.vllm import rank_files, recorded_keys
 
 pytestmark = [pytest.mark.framework, pytest.mark.xdist_group("vllm")]
 RELEASES = sorted((path.stem for path in RECORDED.glob("vllm/*.json")), key=Version)
-WITHOUT_A_PLACE = ("llama.valued", "qwen3.biased", "qwen3_moe.biased", "ernie4_5_moe.biased")
+WITHOUT_A_PLACE = (
+    "llama.valued",
+    "qwen3.biased",
+    "qwen3.biased-score",
+    "qwen3_moe.biased",
+    "ernie4_5_moe.biased",
+)
 SCALE = "model.layers.1.self_attn.mla_attn.mla_attn._k_scale"
 
 
@@ -75,12 +81,16 @@ def loads_in(report, release):
     return any(release in SpecifierSet(own) for own in ranges)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", variants_of("vllm"))
 def test_the_keys_of_each_release(variant, tmp_path):
     """The result has the recorded keys, and its summary names just the releases that have them."""
-    recorded = {release: frozenset(recorded_keys(release)[variant]) for release in RELEASES}
+    recorded = {release: frozenset(recorded_keys(release).get(variant, ())) for release in RELEASES}
     for keys, release in {keys: release for release, keys in recorded.items()}.items():
         folder = tmp_path / release
+        if not keys:
+            with pytest.raises(reshard.Error, match="cannot build a Qwen2 with a head_dim"):
+                written(variant, folder, release)
+            continue
         is_too_old = variant == "ernie4_5.biased" and not any(".bias " in key for key in keys)
         if variant in WITHOUT_A_PLACE or is_too_old:
             with pytest.raises(reshard.Error, match="has no place for"):
@@ -92,7 +102,9 @@ def test_the_keys_of_each_release(variant, tmp_path):
         assert [other for other in RELEASES if loads_in(report, other)] == alike
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "qwen3_moe", "deepseek_v3", "ernie4_5_moe"])
+@pytest.mark.parametrize(
+    "variant", ["qwen2", "qwen2.tied-scoring", "qwen3_moe", "deepseek_v3", "ernie4_5_moe"]
+)
 def test_from_each_release_to_the_next(variant, tmp_path):
     last = written(variant, tmp_path / "first", tp=2)
     for release in ("0.11.0", "0.15.0", "0.20.0", "0.36.0"):

@@ -62,6 +62,11 @@ def _quantized(family, quantization):
     return Variant(family, sizes if quantization == "fp8-block" else {}, quantization)
 
 
+def _scoring(family, is_tied):
+    changes = {"num_labels": 1, "tie_word_embeddings": is_tied}
+    return Variant(family, changes, kind="AutoModelForSequenceClassification")
+
+
 VARIANTS = {
     **{family: Variant(family) for family in FAMILIES},
     **{f"{family}.tied": Variant(family, {"tie_word_embeddings": True}) for family in FAMILIES
@@ -70,8 +75,9 @@ VARIANTS = {
        for family in ("qwen2", "ernie4_5", "ernie4_5_moe")},
     "llama.biased": Variant("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama.valued": Variant("llama", added=("value_head", "v_head.summary")),
+    "qwen2.wide-heads": Variant("qwen2", {"head_dim": 8}),
     "qwen3.biased": Variant("qwen3", {"attention_bias": True}),
-    "qwen3.scoring": Variant("qwen3", {"num_labels": 1}, kind="AutoModelForSequenceClassification"),
+    "qwen3.scoring": _scoring("qwen3", False),
     "qwen3_moe.biased": Variant("qwen3_moe", {"attention_bias": True}),
     "qwen3_moe.dense-first": Variant("qwen3_moe", {"mlp_only_layers": [0]}),
     "deepseek_v3.full-q": Variant("deepseek_v3", {"q_lora_rank": None}),
@@ -87,9 +93,17 @@ VARIANTS = {
 _OWN_VARIANTS = {
     "sglang": {
         "mixtral.wide-heads": Variant("mixtral", {"head_dim": 8}),
-        "qwen2.wide-heads": Variant("qwen2", {"head_dim": 8}),
         "ernie4_5.first-class": Variant("ernie4_5", {"architectures": ["Ernie4_5_ForCausalLM"]}),
-    }
+    },
+    "vllm": {
+        **{f"{name}.tied-scoring": _scoring(name, True) for name in ("llama", "qwen2", "qwen3")},
+        "qwen2.scoring": _scoring("qwen2", False),
+        "qwen3.biased-score": Variant(
+            "qwen3",
+            {"num_labels": 1, "architectures": ["Qwen3ForSequenceClassification"]},
+            kind="AutoModelForTokenClassification",
+        ),
+    },
 }
 
 

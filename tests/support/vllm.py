@@ -21,6 +21,7 @@ SPECIAL = [
     ("llama", 4),  # More ranks than key/value heads.
     ("llama.tied", 2),
     ("llama.biased", 2),
+    ("qwen2.tied-scoring", 2),
     ("qwen3_moe.dense-first", 2),
     ("deepseek_v3.full-q", 2),
     ("deepseek_v3.unshared", 1),
