@@ -67,6 +67,10 @@ def _advise_release(release: Release, asked: Consumers, traits: Traits) -> Loadi
 
 def _advise_consumer(consumer: Consumer, traits: Traits, loading: Loading) -> None:
     able, newest = _able_profiles(consumer, traits), consumer.profiles[-1]
+    if not able and _follows_unknown_release(newest, traits):
+        loading.lines.append(f"It follows --like, which no known release of {consumer.name} saved")
+        _add_advice(consumer, Version(consumer.newest), traits, loading)
+        return
     if newest not in able:
         loading.warnings.append(
             f"{consumer.name} {consumer.newest}, the newest known release, does not load this "
@@ -77,6 +81,11 @@ def _advise_consumer(consumer: Consumer, traits: Traits, loading: Loading) -> No
     if able:
         version = consumer.newest if newest in able else able[-1].since
         _add_advice(consumer, Version(version), traits, loading)
+
+
+def _follows_unknown_release(newest: Profile, traits: Traits) -> bool:
+    """Whether the only obstacle is a form of --like's for which no profile has a name."""
+    return bool(traits.get("template")) and not any(map(traits.get, newest.obstacles(traits)))
 
 
 def _able_profiles(consumer: Consumer, traits: Traits) -> list[Profile]:

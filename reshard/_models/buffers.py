@@ -7,12 +7,18 @@ from reshard._models.name_tables import all_changes
 
 _COMPUTED = re.compile(
     r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)"
-    r"|.*\.(attn|mla_attn)\._(q|k|v|prob)_scale"
 )
+_ATTENTION_SCALE = re.compile(r".*\.(attn|mla_attn)\._(q|k|v|prob)_scale")
 
 
 def is_buffer(name: str, name_map: NameMap | None) -> bool:
-    return bool(_COMPUTED.fullmatch(name) or (name_map and is_extra(name, name_map)))
+    if _COMPUTED.fullmatch(name) or is_attention_scale(name):
+        return True
+    return name_map is not None and is_extra(name, name_map)
+
+
+def is_attention_scale(name: str) -> bool:
+    return _ATTENTION_SCALE.fullmatch(name) is not None
 
 
 def is_extra(name: str, name_map: NameMap) -> bool:

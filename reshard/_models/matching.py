@@ -103,7 +103,8 @@ class MatchedWeights:
     def require_whole_model(self) -> None:
         """Refuse missing weights, which a framework would leave random with at most a warning."""
         model = self.name_map.model
-        if lacking := [n for layer in (None, *range(model.layers)) for n in self._lacking(layer)]:
+        layers = (None, *range(model.layers))
+        if lacking := dict.fromkeys(name for layer in layers for name in self._lacking(layer)):
             why = "A file or a pipeline stage may be missing."
             if self.name_map.naming.has_name_tables and self.unknown:
                 why = (

@@ -13,7 +13,7 @@ from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
 from reshard._layout.mesh import Mesh
-from reshard._models.buffers import is_extra, last_word
+from reshard._models.buffers import is_attention_scale, is_extra, last_word
 from reshard._models.matching import matched_by, try_matching
 from reshard._models.model import model_of
 from reshard._models.name_tables import Extra, NameTable, all_changes, layer_of, name_tables
@@ -125,7 +125,7 @@ def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -
     served = _served(checkpoint)
     wanted = served and _served(reference.with_model(config=checkpoint.config))
     if not served or not wanted:
-        return checkpoint
+        return _with_attention_scales(checkpoint, reference) if job.goal.target else checkpoint
     if served.tied_end and wanted.tied_end and served.tied_end != wanted.tied_end:
         checkpoint = rename_weights(checkpoint, {served.tied_end: wanted.tied_end})
     followed = wanted.tables_followed()
@@ -137,6 +137,17 @@ def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -
     checkpoint = checkpoint.without(dict.fromkeys(unset, f"a buffer that {reference.folder} lacks"))
     float32 = [name for name in wanted.widenable() if dtypes[name] == FLOAT32]
     return _in_float32(_spared(checkpoint, extras), float32)
+
+
+def _with_attention_scales(checkpoint: Checkpoint, template: Checkpoint) -> Checkpoint:
+    """Add the template's scales that vLLM gives every model, one with no name table too."""
+    scales = (
+        Entry(scale.name, Kind.WEIGHT, ops.filled(1, scale.tensor.shape))
+        for scale in template.of_kind(Kind.WEIGHT)
+        if is_attention_scale(scale.name) and scale.tensor.box.volume == 1
+        if scale.name not in checkpoint.entries
+    )
+    return checkpoint.with_entries([*checkpoint.entries.values(), *scales])
 
 
 def _extras_in(served: ServedWeights) -> list[str]:

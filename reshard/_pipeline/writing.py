@@ -16,7 +16,7 @@ from reshard._edits.selection import Selection, require_tensors
 from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
-from reshard._formats.folders.side_files import side_files
+from reshard._formats.folders.side_files import has_tokenizer, side_files
 from reshard._pipeline.goal import Job
 from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.placement import layout_for, warn_of_layout
@@ -37,7 +37,7 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
         state = "model" if merging else target.format.default_state
         job = request.decide(source, reader, state, target)
         written, beside = _describe_files(apply_edits(job), job, target, destination)
-        loading = _how_to_load(written, target, destination)
+        loading = _how_to_load(written, beside, target, destination)
         written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
         log_warnings(written.checkpoint.log.warnings)
         planning = time.perf_counter() - started
@@ -83,12 +83,15 @@ def _describe_files(
     return written._replace(checkpoint=result.without(left_out | lost_header)), beside
 
 
-def _how_to_load(written: Written, target: Target, destination: str) -> Loading:
+def _how_to_load(
+    written: Written, beside: list[OutputFile], target: Target, destination: str
+) -> Loading:
     """Add the traits that every result has, and find the releases that load it."""
     output = "merged" if target.format.is_merged else "folder"
     result = written.checkpoint.with_traits(
         output="file" if target.file else output,
         state="all" if written.checkpoint.of_kind(Kind.OPTIMIZER) else "model",
+        tokenizer="present" if has_tokenizer(beside) else "absent",
         template=[target.like.folder] if target.like else [],
         destination=shlex.quote(destination),
         destination_string=json.dumps(destination, ensure_ascii=False),  # As Python spells it.

@@ -280,6 +280,35 @@ def test_from_takes_a_release_only_where_it_matters(tmp_path):
         reshard.merge(served("phi3"), tmp_path, from_="hf==5.0")
 
 
+def test_like_gives_attention_scales_to_a_model_of_no_family(tmp_path):
+    weights = {"h.0.attn.c_attn.weight": torch.rand(6, 2)}
+    scaled = weights | {"h.0.attn.attn._k_scale": torch.tensor(1.0)}
+    save_file(weights, tmp_path / "source.safetensors")
+    save_file(scaled, tmp_path / "template.safetensors")
+    like, out = tmp_path / "template.safetensors", tmp_path / "out"
+    reshard.convert(tmp_path / "source.safetensors", out, like=like)
+    assert_same(out, scaled)
+
+
+def test_like_an_unknown_release_ends_with_how_to_serve(tmp_path):
+    template = moved(written("mixtral", tmp_path / "template"), {"routed_experts": "routed"})
+    report = reshard.convert(served("mixtral"), tmp_path / "out", like=template)
+    assert keys_of(tmp_path / "out") == keys_of(template) and not report.warnings
+    assert "It follows --like, which no known release of vllm saved" in report.loading
+    assert any(line.startswith("vllm serve") for line in report.loading)
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_asked_for"), [("tokenizer.json", False), ("chat_template.jinja", True)]
+)
+def test_the_summary_asks_for_a_tokenizer_that_is_missing(tmp_path, beside, is_asked_for):
+    source = with_config(served("llama"), tmp_path / "source")
+    (source / beside).write_text("{}")
+    report = reshard.convert(source, tmp_path / "out", to="vllm", for_="vllm")
+    assert any("--tokenizer MODEL" in line for line in report.loading) == is_asked_for
+    assert (tmp_path / "out" / beside).exists()
+
+
 def test_copies_that_vllm_makes_after_loading(tmp_path):
     name = "model.layers.0.self_attn.mla_attn.mla_attn.W_UV"
     source = written("deepseek_v3", tmp_path / "in", tp=2)

@@ -22,10 +22,14 @@ from reshard._formats.registry import all_formats
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_MODEL_FILES = (
-    r"generation_config\.json|(special_tokens_map|added_tokens|normalizer|tekken)\.json",
-    r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm|jinja)",
+_VOCABULARY_FILES = (
+    r"tekken\.json",
+    r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm)",
     r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
+)
+_MODEL_FILES = (
+    *_VOCABULARY_FILES,
+    r"generation_config\.json|(special_tokens_map|added_tokens|normalizer)\.json|(?!\._).*\.jinja",
     r"chat_template\.json|(?!\._).*processor_config\.json|.*quant.*_config\.json",
     r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
     r"additional_chat_templates/.*\.jinja",
@@ -132,6 +136,10 @@ def _is_earlier_result(folder: Source, name: str) -> bool:
         return False
     window = folder.reader.window(Span(folder.path(name), 0, folder.listing[name].size))
     return torch_save.is_own_file(window) or numpy_pickles.is_own_file(window)
+
+
+def has_tokenizer(beside: Iterable[OutputFile]) -> bool:
+    return any(re.fullmatch(own, file.name) for file in beside for own in _VOCABULARY_FILES)
 
 
 def _model_files(
