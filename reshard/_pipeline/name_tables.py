@@ -12,6 +12,7 @@ from reshard._core.graph import Node
 from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
+from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_attention_scale, is_extra, last_word
 from reshard._models.matching import matched_by, try_matching
@@ -44,9 +45,14 @@ def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     target, reference = job.goal.target, job.goal.reference
     if target is not None and _is_for_server(target):
         checkpoint = _state_settings(checkpoint)
+    kind = target.format if target else format_of(reference) if reference else None
+    is_served = kind is not None and NAMINGS[kind.naming].has_name_tables
+    if is_served:  # transformers saves shared experts of no width, where the config has none.
+        empty = (weight.name for weight in checkpoint.tensors() if not weight.tensor.box.volume)
+        checkpoint = checkpoint.without(dict.fromkeys(empty, "empty, which a server does not load"))
     if reference is not None:
         checkpoint = _fit_to_reference(checkpoint, reference, job)
-    elif target is not None and NAMINGS[target.format.naming].has_name_tables:
+    elif target is not None and is_served:
         checkpoint = _fit_to_release(checkpoint, target, job)
     if target is None:
         return checkpoint

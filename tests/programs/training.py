@@ -59,6 +59,9 @@ def engine_for(model, zero, groups=None, **config):
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
     buckets = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
+    # After a step, ZeRO 3 gathers the small weights that it keeps, and waits only for the last.
+    # gloo finishes them in any order, so none are kept.
+    buckets["stage3_param_persistence_threshold"] = 0
     config |= {
         "train_micro_batch_size_per_gpu": 1,
         "zero_optimization": buckets | zero,

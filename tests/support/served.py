@@ -81,9 +81,9 @@ VARIANTS = {
     "qwen3_moe.biased": Variant("qwen3_moe", {"attention_bias": True}),
     "qwen3_moe.dense-first": Variant("qwen3_moe", {"mlp_only_layers": [0]}),
     "deepseek_v3.full-q": Variant("deepseek_v3", {"q_lora_rank": None}),
-    "deepseek_v3.unshared": Variant("deepseek_v3", {"n_shared_experts": None}),
+    "deepseek_v3.unshared": Variant("deepseek_v3", {"n_shared_experts": 0}),
     "glm4_moe.plain": Variant("glm4_moe", {"attention_bias": False, "use_qk_norm": False}),
-    "glm4_moe.unshared": Variant("glm4_moe", {"n_shared_experts": None}),
+    "glm4_moe.unshared": Variant("glm4_moe", {"n_shared_experts": 0}),
     "ernie4_5.biased": Variant("ernie4_5", {"use_bias": True}),
     "ernie4_5_moe.biased": Variant("ernie4_5_moe", {"use_bias": True}),
     "ernie4_5_moe.unshared": Variant("ernie4_5_moe", {"moe_num_shared_experts": 0}),
@@ -116,16 +116,10 @@ def save(name, folder, **more):
     """Writes a variant in bfloat16, with two layers and any further settings."""
     family, changes, quantization, kind, added = ChainMap(VARIANTS, *_OWN_VARIANTS.values())[name]
     settings = {"num_hidden_layers": 2, **_PUBLISHED.get(family, {}), **changes, **more}
-    # transformers builds shared experts of no width, where a server builds none.
-    is_unshared = settings.get("n_shared_experts", 1) is None
-    built = settings | ({"n_shared_experts": 1} if is_unshared else {})
-    build(family, kind, **built).bfloat16().save_pretrained(folder)
+    build(family, kind, **settings).bfloat16().save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config["architectures"] = changes.get("architectures", config["architectures"])
-    if is_unshared:
-        weights = {key: tensor for key, tensor in weights.items() if "shared_experts" not in key}
-        config["n_shared_experts"] = 0
     weights |= {f"{head}.weight": weights["model.norm.weight"][None].clone() for head in added}
     if quantization:
         config["quantization_config"] = _quantize(weights, quantization)

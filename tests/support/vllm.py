@@ -13,7 +13,7 @@ import reshard
 from tests.support import releases
 from tests.support.models import FAMILIES
 from tests.support.served import served
-from tests.support.tensors import assert_same
+from tests.support.tensors import assert_same, stored
 
 APART = Path(sys.prefix) / "apart/vllm"
 EACH_FAMILY = [(family, tp) for family in FAMILIES for tp in (1, 2)]
@@ -98,6 +98,6 @@ class Trial:
                 reshard.merge(own, scratch / "merged")
             release = f"vllm=={self.release}"
         assert not reshard.merge(own, scratch / "merged", from_=release).warnings
-        assert_same(scratch / "merged", truth)
+        assert_same(scratch / "merged", {n: t for n, t in stored(truth).items() if t.numel()})
         reshard.convert(truth, scratch / "like", like=own, for_=release)
         assert_same(rank_files(scratch / "like"), rank_files(own))
