@@ -11,6 +11,7 @@ from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import LAYER, Extra, layer_of, quantization_of, table_type
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._models.server_keys import IN_WORDS, ServedWeights, short_name, stem_of
+from reshard._pipeline.name_tables import without_empty
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits
 from reshard._storage.reader import Reader
@@ -82,7 +83,7 @@ def usual_weights(folder: Path) -> ServedWeights:
     request = Request({"names": "vllm"})
     with Reader() as reader:
         job = request.decide(request.open(folder, reader), reader, "model")
-        weights = try_matching(apply_edits(job))
+        weights = try_matching(without_empty(apply_edits(job)))
     assert weights is not None
     return ServedWeights(weights)
 

@@ -47,9 +47,8 @@ def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         checkpoint = _state_settings(checkpoint)
     kind = target.format if target else format_of(reference) if reference else None
     is_served = kind is not None and NAMINGS[kind.naming].has_name_tables
-    if is_served:  # transformers saves shared experts of no width, where the config has none.
-        empty = (weight.name for weight in checkpoint.tensors() if not weight.tensor.box.volume)
-        checkpoint = checkpoint.without(dict.fromkeys(empty, "empty, which a server does not load"))
+    if is_served:
+        checkpoint = without_empty(checkpoint)
     if reference is not None:
         checkpoint = _fit_to_reference(checkpoint, reference, job)
     elif target is not None and is_served:
@@ -64,6 +63,12 @@ def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def _is_for_server(target: Target) -> bool:
     is_named = bool(target.consumers.choose(_TRAIT, ""))
     return is_named or NAMINGS[target.format.naming].has_name_tables
+
+
+def without_empty(checkpoint: Checkpoint) -> Checkpoint:
+    """Drop tensors of no elements, such as transformers' shared experts where there are none."""
+    empty = (entry.name for entry in checkpoint.tensors() if not entry.tensor.box.volume)
+    return checkpoint.without(dict.fromkeys(empty, "empty, which a server does not load"))
 
 
 def _served(checkpoint: Checkpoint) -> ServedWeights | None:

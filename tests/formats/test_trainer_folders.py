@@ -252,6 +252,13 @@ def test_settings_that_an_editor_saved_keep_their_comments(saved, out):
     assert written.startswith(b"# Mine.\r\n") and f"{TP}: 1  # Two.\r\n".encode() in written
 
 
+def test_a_damaged_manifest_is_named_as_left_out(saved, out):
+    source = saved("verl-exported")
+    next(source.rglob("ckpt_contents.json")).write_text("{")
+    assert "damaged" in reshard.convert(source, out, tp=1).dropped["ckpt_contents.json"]
+    assert not list(out.rglob("ckpt_contents.json"))
+
+
 def test_damaged_settings_are_copied_with_a_warning(saved, out):
     source = saved("nemo")
     (source / "context/io.json").write_text("{")

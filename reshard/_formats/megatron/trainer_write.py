@@ -65,6 +65,8 @@ def in_trainer_layout(plan: Plan, kept: Origin, dist: Dist, target: Target) -> W
     parts = _parts(dist, layout, form.has_sharded_weights)
     exported, checkpoint = _export(plan, form, target)
     settings, checkpoint = _settings_files(plan._replace(checkpoint=checkpoint), kept)
+    if layout.manifest and not trainer.manifest and trainer.has(layout.manifest):
+        checkpoint = checkpoint.without({layout.manifest: "damaged, and no loader reads it"})
     folders = {*parts, *(files.parent(file.name) for file in exported)}
     outputs = [
         *(file for part, own in parts.items() for file in dist.files_of(part, *own)),
