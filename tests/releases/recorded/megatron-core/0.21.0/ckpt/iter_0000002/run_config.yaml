@@ -46,7 +46,7 @@ checkpoint:
   replication: false
   replication_factor: 2
   replication_jump: null
-  save: /tmp/w/scratch-megatron/own/0.21.0/dense/ckpt
+  save: /tmp/tmpwan552g6/dense/ckpt
   save_activations_interval: null
   save_dgrads_interval: null
   save_interval: 1
