@@ -40,6 +40,13 @@ def class_fault(weights: MatchedWeights) -> str | None:
     return None
 
 
+def rare_classes(model: Model) -> list[str]:
+    """List the config's classes that neither generate nor score a sequence."""
+    named = model.config.values.get("architectures")
+    names = map(str, named) if isinstance(named, list) else ()
+    return [n for n in names if not n.endswith(("ForCausalLM", "ForSequenceClassification"))]
+
+
 def _is_causal(weights: MatchedWeights) -> bool:
     heads, model = weights.modules.get(None, {}), weights.name_map.model
     is_tied = model.flag("tie_word_embeddings") and has_head(weights)

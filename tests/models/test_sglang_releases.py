@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import reshard
 from reshard._consumers.profiles import consumer_named
 from reshard._models.name_tables import name_tables
-from tests.models.test_vllm_releases import edit, keys_of, names_in
+from tests.models.test_vllm_releases import edit, keys_of, names_in, with_config
 from tests.support.releases import RECORDED
 from tests.support.served import served, variants_of
 from tests.support.sglang import as_published, source
@@ -168,6 +168,13 @@ def test_the_names_of_a_server_that_has_run_a_prompt(tmp_path):
     assert_same(tmp_path / "merged", served("deepseek_v3"))
     reshard.convert(tmp_path / "own", tmp_path / "loadable", for_="sglang")
     assert keys_of(tmp_path / "loadable") == recorded_keys("1.0.1", "sglang")["deepseek_v3"]
+
+
+def test_a_class_that_it_may_lack_is_warned_of(tmp_path):
+    plain = with_config(served("qwen2"), tmp_path / "in", architectures=["Qwen2Model"])
+    [warning] = written(plain, tmp_path / "out").warnings
+    assert "only if it has a Qwen2Model" in warning
+    assert not reshard.convert(plain, tmp_path / "vllm", to="vllm", for_="vllm").warnings
 
 
 def test_the_ranks_of_a_pipeline_are_numbered_on(tmp_path):

@@ -17,7 +17,7 @@ from reshard._layout.mesh import Mesh
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_tables import layer_of, table_type
 from reshard._models.parallel import match_for_layout, model_layout
-from reshard._models.server_classes import class_fault
+from reshard._models.server_classes import class_fault, rare_classes
 from reshard._models.server_keys import ServedWeights
 
 
@@ -56,6 +56,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         name_table=tables_cutting_so(tables, served.weights, target, mesh.tp),
         rank_files=rank_files,
         attention="latent" if "kv_up" in served.all_features else "plain",
+        rare_class=rare_classes(served.model),
         model_type=table_type(served.model),
         tp=mesh.tp,
         pp=mesh.pp,
