@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from reshard._consumers.profiles import Consumer, Profile, consumer_named, consumer_names
@@ -89,6 +88,9 @@ def _parse_release(text: object, flag: str) -> Release:
 
 
 def _find_consumer(given: str, flag: str) -> Consumer:
+    # Its module takes about 9 ms to import, which a job without --for is spared.
+    from packaging.utils import canonicalize_name
+
     spelled, known = canonicalize_name(given.strip()), consumer_names()
     name = _OTHER_NAMES.get(spelled, spelled)
     if name in _WHAT_COUNTS:
