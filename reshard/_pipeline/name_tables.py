@@ -20,7 +20,7 @@ from reshard._models.model import model_of
 from reshard._models.name_tables import Extra, NameTable, all_changes, layer_of, name_tables
 from reshard._models.namings import NAMINGS
 from reshard._models.older_settings import older_settings
-from reshard._models.server_classes import class_fault, class_to_state
+from reshard._models.server_classes import class_to_state
 from reshard._models.server_keys import ServedWeights
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
@@ -43,26 +43,17 @@ def leave_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Give the weights the keys of the release that --for names, or those of the reference."""
     target, reference = job.goal.target, job.goal.reference
-    if target is not None and _is_for_server(target):
-        checkpoint = _state_settings(checkpoint)
     kind = target.format if target else format_of(reference) if reference else None
     is_served = kind is not None and NAMINGS[kind.naming].has_name_tables
+    if target is not None and (is_served or target.consumers.choose(_TRAIT, "")):
+        checkpoint = _state_settings(checkpoint)
     if is_served:
         checkpoint = without_empty(checkpoint)
     if reference is not None:
         checkpoint = _fit_to_reference(checkpoint, reference, job)
     elif target is not None and is_served:
         checkpoint = _fit_to_release(checkpoint, target, job)
-    if target is None:
-        return checkpoint
-    if NAMINGS[target.format.naming].has_name_tables:
-        checkpoint = _check_class(checkpoint, target)
-    return _warn_of_lost_values(checkpoint, job)
-
-
-def _is_for_server(target: Target) -> bool:
-    is_named = bool(target.consumers.choose(_TRAIT, ""))
-    return is_named or NAMINGS[target.format.naming].has_name_tables
+    return checkpoint if target is None else _warn_of_lost_values(checkpoint, job)
 
 
 def without_empty(checkpoint: Checkpoint) -> Checkpoint:
@@ -243,14 +234,6 @@ def _state_settings(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_model(
         config=replace(config, values={**config.values, **unsaid}, edited=True)
     )
-
-
-def _check_class(checkpoint: Checkpoint, target: Target) -> Checkpoint:
-    if (served := _served(checkpoint)) is None or not (fault := class_fault(served.weights)):
-        return checkpoint
-    if releases := target.consumers.releases:
-        raise ConversionError(f"{releases[0]} would not load the result. {fault}")
-    return checkpoint.warn(f"A server would not load the result. {fault}")
 
 
 def _warn_of_lost_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.box import Box, Shape
 from reshard._core.graph import Mosaic, Node
-from reshard._formats.megatron.cuts import GATE_AND_UP, WHOLE
+from reshard._formats.megatron.cuts import GATE_AND_UP, WHOLE, Cut
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.stacks import Stack
@@ -27,7 +27,7 @@ def flatten(stack: Stack, plan: Plan) -> tuple[Node, list[Cell]]:
     cut, ranks = plan.cut_of(stack.first_key)
     if cut.axis is None:
         ranks = 1
-    if _is_one_block(stack.first_key, shape, plan):
+    if _is_one_block(stack.first_key, shape, cut, ranks, plan):
         # The last rank's file is read last, so a master still follows each part of its weight.
         pieces = [(ranks - 1, Box.whole(shape))]
     else:
@@ -45,9 +45,8 @@ def flatten(stack: Stack, plan: Plan) -> tuple[Node, list[Cell]]:
     return Mosaic(parts[0].dtype, (*stack.counts, *grid, block.volume), boxes, parts), cells
 
 
-def _is_one_block(key: Key, shape: Shape, plan: Plan) -> bool:
+def _is_one_block(key: Key, shape: Shape, cut: Cut, ranks: int, plan: Plan) -> bool:
     """Others are cut as the job cuts them. A rank cannot find its gate and up in one block."""
-    cut, ranks = plan.cut_of(key)
     # A job finds the blocks by their share of the rows, which is wrong once it pads otherwise.
     is_padded = key.module in ("word_embeddings", "output_layer")
     is_even = cut.parts in (WHOLE.parts, GATE_AND_UP.parts)

@@ -36,6 +36,10 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     checkpoint = drop_other_values(checkpoint, target.format, "vLLM's files")
     mesh, files = _mesh(checkpoint, target), []
     served = ServedWeights(_weights(checkpoint, target), is_staged=mesh.pp > 1)
+    if fault := class_fault(served.weights):
+        if releases := target.consumers.releases:
+            raise ConversionError(f"{releases[0]} would not load the result. {fault}")
+        checkpoint = checkpoint.warn(f"A server would not load the result. {fault}")
     by_rank, shared_experts = _local_entries(checkpoint, target, served.weights)
     rank_files = "by_rank" if mesh.pp == 1 else "by_stage"
     if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
@@ -48,7 +52,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             name = file_name(rank, part, stage, rank_files == "by_stage")
             tensors = {entry.name: entry.tensor for entry in group}
             files.append(safetensors_file(name, tensors, header, commits=number == 0))
-    tables = [] if class_fault(served.weights) else served.tables_followed()
+    tables = [] if fault else served.tables_followed()
     apart = "apart" if mesh.tp == 1 else "apart_and_cut"
     checkpoint = checkpoint.with_traits(
         projections=apart if _has_projections_apart(served.weights) else "fused",
