@@ -104,7 +104,7 @@ def _update_profiles(consumer: str, release: str, has_table: bool) -> None:
         print(f"{path} still needs a profile for {consumer}-{release}.", file=sys.stderr)
 
 
-def _installed(consumer: str, version: str) -> list[Path]:
+def installed(consumer: str, version: str) -> list[Path]:
     if consumer == "sglang":  # Each release works only with the transformers that it pins.
         return list(sglang.environment(version))
     return [releases.installed(f"{consumer}=={version}")]
@@ -121,7 +121,7 @@ def main() -> None:
     consumer, has_version, version = arguments.release.partition("==")
     path = [folder.resolve() for folder in arguments.path]
     if has_version:
-        path[:0] = _installed(consumer, version)
+        path[:0] = installed(consumer, version)
     if not arguments.python:
         path.append(Path(sys.prefix) / "apart" / consumer)
     logging.getLogger("reshard").setLevel(logging.ERROR)
