@@ -10,11 +10,17 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
+from reshard._layout.grids import Grid, Placement
 
 
 class Block(NamedTuple):
     box: Box
     ranks: tuple[int, ...] | range  # Every rank that holds the box.
+
+
+class GridPlan(NamedTuple):
+    grid: Grid
+    placement: Callable[[Entry], Placement]
 
 
 class Layout(NamedTuple):
@@ -23,6 +29,26 @@ class Layout(NamedTuple):
     """Boxes that tile a tensor. Some may be empty."""
     stores_replicas: bool = False
     """Whether each holder of a block saves it, in a format that leaves the choice."""
+    plan: GridPlan | None = None
+    """What the blocks were made from, for a format whose files say how each tensor is cut."""
+
+
+def grid_layout(grid: Grid, placement_of: Callable[[Entry], Placement]) -> Layout:
+    """Lay each tensor on `grid` as `placement_of` says."""
+
+    def blocks(entry: Entry) -> Sequence[Block]:
+        return blocks_on(grid, placement_of(entry), entry.tensor.shape)
+
+    return Layout(grid.ranks, blocks, plan=GridPlan(grid, placement_of))
+
+
+@job_cache(maxsize=4096)
+def blocks_on(grid: Grid, placement: Placement, shape: Shape) -> list[Block]:
+    holders: dict[Box, list[int]] = {}
+    for rank, position in enumerate(grid.positions()):
+        for box in dict.fromkeys(grid.boxes(placement, shape, position)):
+            holders.setdefault(box, []).append(rank)
+    return [Block(box, tuple(ranks)) for box, ranks in holders.items()]
 
 
 def fsdp_layout(ranks: int) -> Layout:

@@ -11,8 +11,8 @@ from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
 from reshard._core.globs import GlobSet
 from reshard._core.text import decode
-from reshard._layout.blocks import Block, Layout
-from reshard._layout.grids import Grid, Placement, Split, blocks_on
+from reshard._layout.blocks import Block, Layout, blocks_on
+from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.limits import MOST_RANKS
 
 VERSION = 1

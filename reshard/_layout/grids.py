@@ -6,8 +6,6 @@ from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
-from reshard._core.job_caches import job_cache
-from reshard._layout.blocks import Block
 
 
 class Split(NamedTuple):
@@ -60,12 +58,3 @@ class Grid(NamedTuple):
             share = sizes[split.along], position[split.along]
             boxes = [piece for box in boxes for piece in split.boxes(box, *share)]
         return boxes
-
-
-@job_cache(maxsize=4096)
-def blocks_on(grid: Grid, placement: Placement, shape: Shape) -> list[Block]:
-    holders: dict[Box, list[int]] = {}
-    for rank, position in enumerate(grid.positions()):
-        for box in dict.fromkeys(grid.boxes(placement, shape, position)):
-            holders.setdefault(box, []).append(rank)
-    return [Block(box, tuple(ranks)) for box, ranks in holders.items()]

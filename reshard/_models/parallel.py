@@ -6,8 +6,8 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.quantization import packed_tensors
-from reshard._layout.blocks import Block, Layout, is_cut_by_fsdp
-from reshard._layout.grids import Grid, Placement, Split, blocks_on
+from reshard._layout.blocks import Layout, grid_layout, is_cut_by_fsdp
+from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
@@ -54,7 +54,7 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
         for match in weights.matches.values()
     )
 
-    def blocks(entry: Entry) -> Sequence[Block]:
+    def placement(entry: Entry) -> Placement:
         name, shape = entry.parameter or entry.name, entry.tensor.shape
         splits, at, match = [], [], weights.matches.get(name)
         if match:
@@ -69,9 +69,9 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
                 splits.append(split)
         if is_cut_by_fsdp(entry):
             splits.append(Split("fsdp", 0))
-        return blocks_on(grid, Placement(tuple(splits), tuple(at)), shape)
+        return Placement(tuple(splits), tuple(at))
 
-    return Layout(grid.ranks, blocks)
+    return grid_layout(grid, placement)
 
 
 def _stage_of(match: Match, chunks: Sequence[int], stages: int) -> int:

@@ -10,8 +10,8 @@ from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, Problem, some_of
 from reshard._core.graph import Damaged
 from reshard._formats.contract import Source, Target
-from reshard._layout.blocks import Block, Layout
-from reshard._layout.grids import Grid, Placement, Split, blocks_on
+from reshard._layout.blocks import Block, Layout, blocks_on
+from reshard._layout.grids import Grid, Placement, Split
 from reshard._models.matching import MatchedWeights, matched_by
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import LAYER, Change, all_changes, name_tables
