@@ -25,5 +25,5 @@ FORMAT = Format(
     marker=TRACKER,
     adapter_record=ADAPTER_RECORD,
     config_folder="huggingface",
-    axes=["fsdp"],
+    axes=["tp", "pp", "ep", "fsdp"],
 )

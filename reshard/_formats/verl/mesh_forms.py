@@ -25,6 +25,10 @@ class Form(NamedTuple):
     placement_module: str = "torch.distributed.tensor.placement_types"
     compares_threads: bool = False
     """Whether two meshes are equal only if one thread made both."""
+    reuses_default_group: bool = True
+    """Whether one of several axes takes the default process group, if it has all ranks."""
+    slices_meshes: bool = True
+    """Whether FSDP over a tensor that is cut already has the placements of later releases."""
 
 
 class _Known(NamedTuple):

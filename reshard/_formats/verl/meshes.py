@@ -4,8 +4,7 @@ import pickle
 import struct
 from collections.abc import Sequence
 from math import prod
-from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 from reshard._containers.pickles.emit import integer, integers, new
 from reshard._containers.pickles.inert import Global, Record, Tensor, Unread, stand_in
@@ -16,28 +15,22 @@ from reshard._core.errors import ConversionError
 from reshard._core.graph import View
 from reshard._core.spans import Span
 from reshard._formats.verl.mesh_forms import Style, form_of
+from reshard._formats.verl.parallel import Cuts, Sharding
+from reshard._formats.verl.submeshes import (
+    DEFAULT_GROUP,
+    DENSE_AXES,
+    EXPERT_AXES,
+    Position,
+    Sizes,
+    Submesh,
+    submesh,
+)
 from reshard._formats.verl.wrapped import mesh_names, mesh_shape
 
 _MESH = Global("torch.distributed.device_mesh", "DeviceMesh")
 _LAYOUTS = "torch.distributed._mesh_layout"
-_DEFAULT_GROUP = "0"
 _FEW = 64
-
-
-class _Position(NamedTuple):
-    """Where on a mesh a rank is."""
-
-    rank: int
-    shape: Shape
-    coordinate: Sequence[int]
-    names: Sequence[str] | None
-    groups: Sequence[str]
-    """The name of the rank's process group along each axis."""
-
-    @property
-    def number(self) -> int:
-        """Its place among the mesh's ranks, counting through the last axis fastest."""
-        return sum(map(mul, self.coordinate, row_major_strides(self.shape)))
+_MODEL_AXES = (DENSE_AXES[-1], EXPERT_AXES[-1])
 
 
 class Specs:
@@ -46,13 +39,12 @@ class Specs:
     def __init__(self, ranks: int, style: Style, model: Record | None) -> None:
         self._ranks, self._style, self._form = ranks, style, style.form
         names = mesh_names(model.fields["mesh"].fields) if model else ("fsdp",)
-        self._names = names if names is None or len(names) == 1 else ("fsdp",)
+        is_for_rows = names is None or (len(names) == 1 and names[0] not in _MODEL_AXES)
+        self._names = names if is_for_rows else ("fsdp",)
         # A release that reshard does not know may have further attributes.
         self._model = model if model and form_of(model) == style.name else None
         numbers = tuple(range(ranks))
-        self._numbers = View(
-            DTYPES["int32"], (ranks,), Span.of(struct.pack(f"<{ranks}i", *numbers))
-        )
+        self._numbers = _int32(numbers)
         self._as_tuple: tuple[int, ...] | Unread = numbers
         self._as_list: list[int] | Unread = list(numbers)
         if ranks > _FEW:
@@ -62,11 +54,36 @@ class Specs:
 
     def rows(self, rank: int) -> Record:
         """Cut axis 0 over all ranks, which the default process group serves."""
-        position = _Position(rank, (self._ranks,), (rank,), self._names, [_DEFAULT_GROUP])
+        position = Position(rank, (self._ranks,), (rank,), self._names, [DEFAULT_GROUP])
         old = self._model.fields if self._model else {}
         mesh = (old["mesh"].fields if old else {}) | self._attributes(position)
-        spec = self._spec(new(_MESH, mesh), [0])
+        spec = self._spec(new(_MESH, mesh), [Sharding(0)])
         return new(spec.origin, old | spec.fields)
+
+    def placed(self, cuts: Cuts, sizes: Sizes, rank: int) -> Record:
+        """Lay a tensor on a part of the ranks, as transformers and FSDP2 do."""
+        if not self._form.slices_meshes:
+            raise ConversionError(
+                "DTensors for --tp, --ep or --pp are written for torch 2.5 and later, not for "
+                f"{self._style.name}. Name a later release with --for, or pass --fsdp alone."
+            )
+        mesh = submesh(sizes, cuts.axes, cuts.head_groups, rank, self._form.reuses_default_group)
+        return self._spec(new(_MESH, self._submesh(mesh)), cuts.placements)
+
+    def _submesh(self, mesh: Submesh) -> dict[str, Any]:
+        at, layout = mesh.at, self._form.layout
+        if layout == "tensor":
+            members = mesh.members()
+            listed = Tensor(ops.reshape(_int32(members), at.shape))
+            return self._attributes(at, members) | {"mesh": listed, "_flatten_mesh_list": members}
+        if mesh.root is None:
+            members = mesh.members()
+            own = {"_rank_map": Tensor(_int32(members)), "_flatten_rank_map": members}
+            return self._attributes(at) | own
+        return self._attributes(at) | {
+            "_layout": _layout(at.shape, mesh.strides, has_axes=layout == "axes"),
+            "_root_mesh": new(_MESH, self._attributes(mesh.root)),
+        }
 
     def restyled(self, specs: Sequence[Record], rank: int) -> list[Record]:
         """Keep the cuts of specs that were just read from a rank's file. They are used up."""
@@ -101,23 +118,18 @@ class Specs:
         if not is_of_all_ranks or any(p.origin.name == "_StridedShard" for p in placements):
             raise ConversionError(
                 "The tensors are cut for tensor parallelism or lie on only some ranks, and such a "
-                "mesh cannot be carried to another release of torch. Pass --fsdp N to cut them "
-                "anew, or --like a checkpoint of that release."
+                "mesh cannot be carried to another release of torch. Pass --fsdp, --tp, --ep or "
+                "--pp to cut them anew, or --like a checkpoint of that release."
             )
         if id(mesh) not in made:
             made[id(mesh)] = new(_MESH, self._attributes(position))
-        axes = [p.fields["dim"] if p.origin.name == "Shard" else None for p in placements]
+        axes = [Sharding(p.fields["dim"]) if p.origin.name == "Shard" else None for p in placements]
         return self._spec(made[id(mesh)], axes)
 
-    def _spec(self, mesh: Record, axes: Sequence[int | None]) -> Record:
-        """`axes` has the tensor's axis that each of the mesh's cuts, or None for copies."""
-        module = self._form.placement_module
-        placements = (
-            new(Global(module, "Replicate"), {})
-            if axis is None
-            else new(Global(module, "Shard"), {"dim": axis})
-            for axis in axes
-        )
+    def _spec(self, mesh: Record, cuts: Sequence[Sharding | None]) -> Record:
+        """`cuts` says how each of the mesh's axes cuts the tensor, or has None for copies."""
+        axes = [cut and cut.axis for cut in cuts]
+        is_strided = any(cut and cut.split_factor > 1 for cut in cuts)
         entry = Global(self._form.spec_module, "ShardOrderEntry")
         order = (
             named_tuple(entry, axis, tuple(at for at, own in enumerate(axes) if own == axis))
@@ -125,18 +137,27 @@ class Specs:
         )
         fields = {
             "mesh": mesh,
-            "placements": tuple(placements),
+            "placements": tuple(map(self._placement, cuts)),
             "tensor_meta": None,
-            "shard_order": tuple(order),
-            "use_strided_shard_as_shard_order": False,
+            "shard_order": None if is_strided else tuple(order),
+            "use_strided_shard_as_shard_order": is_strided,
             "_hash": None,
         }
         return new(Global(self._form.spec_module, "DTensorSpec"), self._of_spec(fields))
 
+    def _placement(self, cut: Sharding | None) -> Record:
+        module = self._form.placement_module
+        if cut is None:
+            return new(Global(module, "Replicate"), {})
+        if cut.split_factor == 1:
+            return new(Global(module, "Shard"), {"dim": cut.axis})
+        fields = {"dim": cut.axis, "split_factor": cut.split_factor}
+        return new(Global(module, "_StridedShard"), fields)
+
     def _of_spec(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if key in self._form.spec}
 
-    def _attributes(self, at: _Position, members: Sequence[int] | None = None) -> dict[str, Any]:
+    def _attributes(self, at: Position, members: Sequence[int] | None = None) -> dict[str, Any]:
         """Describe a mesh of all ranks. Only its groups are right for one of other `members`."""
         form, is_whole = self._form, prod(at.shape) == self._ranks
         is_listed = "_dim_group_infos" in form.mesh
@@ -147,7 +168,9 @@ class Specs:
             **dict.fromkeys(("_parent_mesh", "_root_mesh", "_hash")),
             "mesh": Tensor(ops.reshape(self._numbers, at.shape)) if is_whole else None,
             "_rank_map": Tensor(self._numbers),
-            "_layout": _layout(at.shape, has_axes=form.layout == "axes"),
+            "_layout": _layout(
+                at.shape, row_major_strides(at.shape), has_axes=form.layout == "axes"
+            ),
             # The id of the thread that will load the file is known only then.
             "_thread_id": stand_in("_thread", "get_ident")() if form.compares_threads else None,
             "_flatten_mapping": {},
@@ -159,7 +182,7 @@ class Specs:
         }
         return {key: known[key] for key in form.mesh}
 
-    def _group_infos(self, at: _Position, members: Sequence[int] | None) -> list[Any]:
+    def _group_infos(self, at: Position, members: Sequence[int] | None) -> list[Any]:
         if members is None and at.shape == (self._ranks,):
             return [(f"ptd:{name}", self._as_list, name) for name in at.groups]
         members, strides, infos = members or range(self._ranks), row_major_strides(at.shape), []
@@ -171,14 +194,19 @@ class Specs:
         return infos
 
 
-def _position(mesh: dict[str, Any], rank: int) -> _Position:
+def _position(mesh: dict[str, Any], rank: int) -> Position:
     groups = mesh.get("_dim_group_names") or [info[2] for info in mesh.get("_dim_group_infos", ())]
     coordinate = mesh["_coordinate_on_dim"] or ()
-    return _Position(rank, mesh_shape(mesh), coordinate, mesh_names(mesh), groups)
+    return Position(rank, mesh_shape(mesh), coordinate, mesh_names(mesh), groups)
 
 
-def _layout(shape: Shape, has_axes: bool) -> Record:
-    origin, strides = Global(_LAYOUTS, "_MeshLayout"), row_major_strides(shape)
+def _int32(numbers: Sequence[int]) -> View:
+    packed = struct.pack(f"<{len(numbers)}i", *numbers)
+    return View(DTYPES["int32"], (len(numbers),), Span.of(packed))
+
+
+def _layout(shape: Shape, strides: Shape, has_axes: bool) -> Record:
+    origin = Global(_LAYOUTS, "_MeshLayout")
     if not has_axes:
         return new(origin, {"shape": shape, "stride": strides})
     extents = (

@@ -12,7 +12,8 @@ from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
-from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.buffers import buffer_names
+from reshard._formats.common.keys import Item, classify, strip_wrappers
 from reshard._formats.common.rank_files import look_alike
 from reshard._formats.common.scalars import plain
 from reshard._formats.common.source_files import SourceFiles
@@ -26,6 +27,7 @@ from reshard._formats.verl.flat_read import (
 )
 from reshard._formats.verl.naming import name_state
 from reshard._formats.verl.origin import Origin
+from reshard._formats.verl.stages import JoinedOptimizer
 from reshard._formats.verl.wrapped import kind_of, mesh_names, mesh_shape, unwrap
 from reshard._storage.reader import Reader
 
@@ -58,6 +60,8 @@ def read(source: Source) -> Checkpoint:
     vectors = Vectors({}, (), 1)
     for root, names in series:
         own = _Series(source_files, origin, root, names)
+        if root == _CONTAINERS["optim"] and origin.stages:
+            own.join_stages(items)
         items += own.items()
         if root == _CONTAINERS["optim"]:
             vectors = Vectors(own.vectors, names, origin.parts(len(names)))
@@ -68,9 +72,13 @@ def read(source: Source) -> Checkpoint:
     )
     paths = {w.name: w.place.path for w in checkpoint.of_kind(Kind.WEIGHT) if w.place}
     origin.weights = sorted(paths)
-    if wrapped := origin.wrapped:
-        checkpoint = checkpoint.with_model(buffers={n for n in paths if paths[n] not in wrapped})
-    elif ranks > 1 and not checkpoint.source.problems and not _is_uncut(checkpoint, source):
+    wrapped, is_suspect = origin.wrapped, ranks > 1 and not checkpoint.source.problems
+    if wrapped:
+        buffers = {name for name in paths if paths[name] not in wrapped}
+        if origin.has_plain_parameters:
+            buffers &= buffer_names(checkpoint)
+        checkpoint = checkpoint.with_model(buffers=buffers)
+    elif is_suspect and not _is_uncut(checkpoint, origin, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
@@ -81,6 +89,8 @@ def read(source: Source) -> Checkpoint:
 def _with_named_state(
     checkpoint: Checkpoint, origin: Origin, vectors: Vectors, reader: Reader
 ) -> Checkpoint:
+    if origin.has_plain_parameters:
+        return name_state(checkpoint, reader)
     if origin.wrapped and _has_flat_state(checkpoint, origin.wrapped):
         otherwise = with_state_unreadable(checkpoint)
     else:
@@ -103,21 +113,30 @@ def _has_flat_state(checkpoint: Checkpoint, wrapped: set[KeyPath]) -> bool:
     return any(entry.place and entry.place.path not in wrapped for entry in states)
 
 
-def _is_uncut(checkpoint: Checkpoint, source: Source) -> bool:
-    """Whether each rank has the whole model. FSDP cuts no buffer, and it may have only those."""
+def _is_uncut(checkpoint: Checkpoint, origin: Origin, source: Source) -> bool:
+    """Whether each rank has whole weights. FSDP cuts no buffer, and it may have only those."""
+    if origin.stages:
+        return SETTINGS in source.listing and _are_copies(checkpoint, source.reader)
     return (
         SETTINGS in source.listing
         and source.names(MODEL_FILES)
         and not any(entry.tensor.shape for entry in _state_tensors(checkpoint))
-        and all(
-            len(weight.shards) == checkpoint.source.ranks
-            and all(look_alike(weight.shards[0].data, s.data, source.reader) for s in weight.shards)
-            for weight in checkpoint.of_kind(Kind.WEIGHT)
-        )
+        and all(len(w.shards) == checkpoint.source.ranks for w in checkpoint.of_kind(Kind.WEIGHT))
+        and _are_copies(checkpoint, source.reader)
+    )
+
+
+def _are_copies(checkpoint: Checkpoint, reader: Reader) -> bool:
+    return all(
+        look_alike(weight.shards[0].data, shard.data, reader)
+        for weight in checkpoint.of_kind(Kind.WEIGHT)
+        for shard in weight.shards
     )
 
 
 def _layout(origin: Origin, ranks: int) -> str:
+    if origin.is_model_parallel and origin.sizes:
+        return origin.sizes
     spec = origin.any_spec
     if spec is None or spec.fields["mesh"].fields["_coordinate_on_dim"] is None:
         return f"fsdp={ranks}"
@@ -187,6 +206,21 @@ class _Series:
         self._is_whole = True
         self.vectors: dict[KeyPath, dict[int, Node]] = {}
         """Each rank's own tensor, of the optimizer's plain ones with one axis."""
+        self._joined: JoinedOptimizer | None = None
+
+    def join_stages(self, model: Sequence[Item]) -> None:
+        """Number the optimizer's state through all stages, going by the first rank of each."""
+        origin = self._origin
+        self._joined = JoinedOptimizer(self._files.source.reader)
+        firsts = {stage: rank for rank, stage in reversed(origin.stage_of.items())}
+        tensors = {it.place.path or (): it for it in model if isinstance(it.content, Node)}
+        for stage, rank in sorted(firsts.items()):
+            weights = [
+                Entry(strip_wrappers(dotted(path[1:])), Kind.WEIGHT, item.content, item.shards)
+                for path, item in tensors.items()
+                if path in origin.stages[stage]
+            ]
+            self._joined.add(stage, self._files.parsed_once(self._names[rank], load_torch), weights)
 
     def items(self) -> Iterator[Item]:
         by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
@@ -195,13 +229,34 @@ class _Series:
             if saved is None:
                 self._is_whole = False
                 continue
+            if self._joined is not None:
+                if rank not in self._origin.stage_of:  # Its model file is damaged.
+                    self._is_whole = False
+                    continue
+                saved = self._joined.renumbered(self._origin.stage_of[rank], saved)
             for item in _items_of(saved, name):
                 path = (*self._root, *(item.place.path or ()))
                 is_wrapped = kind_of(_value(item)) is not None
                 by_path.setdefault(path, {})[rank] = self._part(item, rank) if is_wrapped else item
+        if self._names[0].startswith("model_world_size"):
+            self._find_stages(by_path)
         self._compare_steps(by_path)
         for path, held in by_path.items():
             yield self._join(Place(dotted(path), path), held)
+
+    def _find_stages(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
+        """Take ranks with the same names for a stage, unless one rank has all names."""
+        if all(len(held) == len(self._names) for held in by_path.values()):
+            return
+        paths: dict[int, set[KeyPath]] = {}
+        for path, held in by_path.items():
+            for rank in held:
+                paths.setdefault(rank, set()).add(path)
+        if all(len(own) < len(by_path) for own in paths.values()):
+            stages: dict[frozenset[KeyPath], int] = {}
+            for rank in sorted(paths):
+                self._origin.stage_of[rank] = stages.setdefault(frozenset(paths[rank]), len(stages))
+            self._origin.stages = list(stages)
 
     def _compare_steps(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
         counters = (held for path, held in by_path.items() if path[-1] in ("step", "last_epoch"))
@@ -275,10 +330,11 @@ class _Series:
     def _part(self, item: Item, rank: int) -> _Part:
         try:
             dtype, shape, pieces, spec = unwrap(_value(item))
+            if spec is not None:
+                self._origin.add_spec(spec)
         except (AttributeError, LookupError, TypeError, ValueError) as cause:
             path = self._paths[rank]
             raise CheckpointError(f"{path}: cannot read {item.place.key}: {cause}.") from cause
-        self._origin.any_spec = self._origin.any_spec or spec
         return _Part(dtype, shape, pieces, spec is not None)
 
 

@@ -1,7 +1,9 @@
 """Writing verl's rank files."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
@@ -23,6 +25,7 @@ from reshard._formats.verl.groups import number_groups
 from reshard._formats.verl.mesh_forms import Style, choose_style
 from reshard._formats.verl.meshes import Specs
 from reshard._formats.verl.origin import Origin
+from reshard._formats.verl.parallel import Cuts, Parallel, parallel_of
 from reshard._formats.verl.read import SETTINGS, specs_in
 from reshard._formats.verl.wrapping import dtensor, sharded_tensor
 from reshard._storage import files
@@ -37,32 +40,39 @@ _GENERATORS = {"cpu", "numpy", "random"}
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER) and checkpoint.source.why_unnamed:
         raise ConversionError(checkpoint.source.why_unnamed)
+    if parallel := parallel_of(checkpoint, target.layout.plan):
+        target = replace(target, layout=target.layout._replace(ranks=parallel.sizes.ranks))
     if target.layout.ranks > _MOST_RANKS:
         raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
-    writer = _Writer(checkpoint, target)
+    writer = _Writer(checkpoint, target, parallel)
     outputs = [file for rank in reversed(range(writer.ranks)) for file in writer.files(rank)]
     settings = {"FSDP_version": writer.version, "world_size": writer.ranks}
     result = checkpoint.without(writer.left_out).warn(*writer.doubts)
     result = result.with_traits(**writer.traits(outputs))
     written = Written([OutputFile(SETTINGS, json_bytes(settings)), *outputs], result)
-    return in_trainer_folders(written, target, target.has_format_of(written.checkpoint))
+    written = in_trainer_folders(written, target, target.has_format_of(written.checkpoint))
+    if not writer.is_model_parallel:
+        return written
+    name = f"model_world_size_{writer.ranks}_rank_RANK.pt"
+    path = files.join(target.destination, *filter(None, [written.inner]), name)
+    return written._replace(checkpoint=written.checkpoint.with_traits(rank_file=shlex.quote(path)))
 
 
 class _Writer:
-    def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
-        self._target, self.ranks = target, target.layout.ranks
+    def __init__(self, checkpoint: Checkpoint, target: Target, parallel: Parallel | None) -> None:
+        self._target, self.ranks, self._parallel = target, target.layout.ranks, parallel
         self._model = model = target.like or checkpoint
         self._follows_verl = model.native(Origin) is not None
-        self._origin = origin = model.native(Origin) or Origin()
+        self._origin = origin = _origin_to_follow(model, parallel)
         self._own = checkpoint.native(Origin) or Origin()
-        self._keeps_meshes = self.ranks == model.source.ranks and (
-            target.mesh is None or self.ranks == 1
-        )
+        self._keeps_meshes = _keeps_meshes(model, target)
+        self._keeps_parallel = self._keeps_meshes and origin.is_model_parallel
+        self.is_model_parallel = parallel is not None or self._keeps_parallel
         self._parts = origin.parts(self.ranks) if self._keeps_meshes else self.ranks
         self._has_state = bool(checkpoint.of_kind(Kind.OPTIMIZER))
         self.version = self._fsdp_version()
         # On one rank, FSDP1 cuts nothing and loads plain tensors.
-        was_plain = self._follows_verl and not origin.wrapped
+        was_plain = self._follows_verl and not origin.wrapped and not origin.stages
         self._is_plain = self.ranks == 1 and (was_plain or self.version == 1)
         self._style = choose_style(origin.any_spec, target.consumers)
         self._specs = Specs(self.ranks, self._style, origin.any_spec)
@@ -74,7 +84,7 @@ class _Writer:
         self.left_out = {} if keeps_all else self._unfit_rng
         self._checkpoint = nested.without(self.left_out)
         self._groups, self.doubts, self._suits_verl = number_groups(checkpoint, target)
-        self._names_members = param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
+        self._names_members = parallel is not None or _needs_names(checkpoint)
         self._settings = {entry.name for entry in param_groups.group_entries(checkpoint).values()}
         self._flat = self._flat_state(checkpoint)
 
@@ -85,6 +95,15 @@ class _Writer:
         return FlatState(checkpoint, flattening, self._parts, self._groups, self._target.reader)
 
     def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
+        if self._parallel:
+            mesh = self._mesh_traits() if self._parallel.has_dtensors else {}
+            return {"ranks": self.ranks, **mesh, **self._parallel.traits()}
+        if self._keeps_parallel:
+            mesh = self._mesh_traits() if self._origin.dtensors else {}
+            return {"ranks": self.ranks, **mesh, "kept_sizes": self._origin.sizes}
+        return {"loader": "checkpoint manager", **self._verl_traits(outputs)}
+
+    def _verl_traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
         saved = {file.name.partition("_")[0] for file in outputs}
         if not self._checkpoint.of_kind(Kind.WEIGHT):
             saved.remove("model")
@@ -102,10 +121,12 @@ class _Writer:
         if self._is_plain or self._origin.sharded_tensors:
             return traits | {"strategy": _STRATEGIES[0]}
         is_chosen = self._origin.any_spec or self._target.consumers.releases
-        return traits | {
-            **self._strategy_traits(),
+        choice = {"mesh_choice": "given" if is_chosen else "default"}
+        return traits | self._strategy_traits() | self._mesh_traits() | choice
+
+    def _mesh_traits(self) -> dict[str, str]:
+        return {
             "mesh_form": self._style.name,
-            "mesh_choice": "given" if is_chosen else "default",
             "device": self._style.device,
             "device_origin": self._style.device_origin,
         }
@@ -120,11 +141,13 @@ class _Writer:
         return {"strategy": _STRATEGIES[1], "strategy_choice": choice}
 
     def files(self, rank: int) -> Iterator[OutputFile]:
-        self._rank, self._made = rank, dict[Node, Any]()
+        self._rank, self._made = rank, dict[tuple[Node, Cuts | None], Any]()
+        self._placed: dict[Cuts, Record] = {}
         self._rows = self._specs.rows(rank)
         self._kept: dict[KeyPath, Record] | None = None
         checkpoint, name = self._checkpoint, f"world_size_{self.ranks}_rank_{rank}.pt"
-        model = Ordered((self._key(w), self._local(w)) for w in checkpoint.of_kind(Kind.WEIGHT))
+        weights = (w for w in checkpoint.of_kind(Kind.WEIGHT) if self._holds(w.name))
+        model = Ordered((self._key(weight), self._local(weight)) for weight in weights)
         extra = []
         for entry in checkpoint.of_kind(Kind.OTHER):
             path = checkpoint.nesting.place_of(entry).path or (entry.name,)
@@ -139,6 +162,12 @@ class _Writer:
             yield torch_file(f"extra_state_{name}", self._extra_state(rebuild(extra, {})))
         yield append_remarks(torch_file(f"model_{name}", model, commits=True), self._target.remarks)
 
+    def _holds(self, weight: str) -> bool:
+        """Whether a weight is on the pipeline stage of the rank that is being written."""
+        if self._parallel:
+            return self._parallel.holds(self._rank, weight)
+        return not self._keeps_parallel or self._origin.holds(self._rank, self._paths.get(weight))
+
     def _extra_state(self, saved: dict[Any, Any]) -> dict[Any, Any]:
         schedule = saved.get("lr_scheduler")
         if isinstance(schedule, dict) and not self._checkpoint.native(Origin):
@@ -151,6 +180,8 @@ class _Writer:
         if origin.flattening or origin.sharded_tensors:
             return 1
         # The state of each weight, as a DTensor, is FSDP2's.
+        if self.is_model_parallel:
+            return 2
         if not self._follows_verl or (self._has_state and (origin.wrapped or self.ranks > 1)):
             return 2
         saved = read_object(path, self._target.reader) if files.file_size(path) else {}
@@ -168,10 +199,13 @@ class _Writer:
     def _optimizer(self) -> dict[str, Any]:
         slots: dict[str | None, dict[str | None, Any]] = {}
         for entry in self._checkpoint.of_kind(Kind.OPTIMIZER):
-            slots.setdefault(entry.parameter, {})[entry.slot] = self._local(entry)
+            if self._holds(entry.parameter or entry.name):
+                slots.setdefault(entry.parameter, {})[entry.slot] = self._local(entry)
         state, saved, position = dict[int, Any](), [], 0
         for settings, parameters in self._groups:
-            members = list(parameters or ())
+            members = list(filter(self._holds, parameters or ()))
+            if parameters and not members:
+                continue
             numbers = dict(enumerate(members, position))
             position += len(members)
             state |= {number: slots[name] for number, name in numbers.items() if name in slots}
@@ -180,20 +214,40 @@ class _Writer:
         return {"state": state, "param_groups": saved}
 
     def _local(self, entry: Entry) -> Any:
-        name = entry.parameter or entry.name
-        weight = self._checkpoint.entries.get(name, entry)
         if entry.slot == STEP:  # The parts of a split weight must not add to one tensor.
             return value_of(entry._replace(content=copy(entry.content)), self._target.reader)
-        is_whole = self._is_plain or name in self._buffers
-        if is_whole or not entry.is_tensor or not entry.tensor.shape:
+        cuts = self._parallel.cuts(entry) if self._parallel else None
+        if cuts is None and (self._parallel or self._is_whole(entry)):
             return value_of(entry, self._target.reader)
-        if entry.tensor not in self._made:
+        key = entry.tensor, cuts
+        if key not in self._made:
             if self._origin.sharded_tensors:
-                self._made[entry.tensor] = sharded_tensor(entry, self._rank, self.ranks)
+                self._made[key] = sharded_tensor(entry, self._rank, self.ranks)
             else:
-                spec = self._kept_spec(name) if weight.tensor.shape == entry.tensor.shape else None
-                self._made[entry.tensor] = dtensor(entry, spec or self._rows, self._style.form)
-        return self._made[entry.tensor]
+                self._made[key] = dtensor(entry, self._spec(entry, cuts), self._style.form)
+        return self._made[key]
+
+    def _is_whole(self, entry: Entry) -> bool:
+        name = entry.parameter or entry.name
+        if self._is_plain or name in self._buffers or not entry.is_tensor or not entry.tensor.shape:
+            return True
+        path = self._paths.get(name)
+        return self._keeps_parallel and path is not None and path not in self._origin.dtensors
+
+    def _spec(self, entry: Entry, cuts: Cuts | None) -> Record:
+        if self._parallel and cuts:
+            if cuts not in self._placed:
+                self._placed[cuts] = self._specs.placed(cuts, self._parallel.sizes, self._rank)
+            return self._placed[cuts]
+        name = entry.parameter or entry.name
+        weight = self._checkpoint.entries.get(name, entry)
+        spec = self._kept_spec(name) if weight.tensor.shape == entry.tensor.shape else None
+        if spec is None and self._keeps_parallel:
+            raise ConversionError(
+                f"The layout {self._origin.sizes} is to stay, but no rank's model file has "
+                f"{entry.name} in this shape. Pass --tp, --ep, --pp or --fsdp to cut all anew."
+            )
+        return spec or self._rows
 
     def _kept_spec(self, name: str) -> Record | None:
         path = self._paths.get(name) or ()
@@ -206,6 +260,21 @@ class _Writer:
             self._kept = dict(zip(found, restyled, strict=True))
         # The reader puts a file's own paths under "model" where there is an optimizer beside it.
         return self._kept.get(path) or self._kept.get(path[1:])
+
+
+def _origin_to_follow(model: Checkpoint, parallel: Parallel | None) -> Origin:
+    """New meshes take only their form and device from the old ones."""
+    origin = model.native(Origin) or Origin()
+    return Origin(origin.any_spec) if parallel else origin
+
+
+def _keeps_meshes(model: Checkpoint, target: Target) -> bool:
+    ranks = target.layout.ranks
+    return ranks == model.source.ranks and (target.mesh is None or ranks == 1)
+
+
+def _needs_names(checkpoint: Checkpoint) -> bool:
+    return param_groups.names_members(checkpoint) or not _is_as_read(checkpoint)
 
 
 def _stored_paths(checkpoint: Checkpoint) -> dict[str, KeyPath | None]:
