@@ -13,6 +13,7 @@ from tests.programs.model_parallel import CASES
 from tests.support.corpus import checkpoint
 from tests.support.models import saved
 from tests.support.processes import python
+from tests.support.releases import RECORDED
 from tests.support.tensors import assert_same, tree_of
 
 QUICK = ("tp-fsdp", "pp-tied", "ep-tp")
@@ -78,6 +79,20 @@ def test_state_comes_back_from_all_axes_at_once(tmp_path, release):
     reshard.convert(tmp_path / "out", tmp_path / "again")
     assert tree_of(tmp_path / "again").keys() == tree_of(tmp_path / "out").keys()
     assert_equal_state(tmp_path / "again", checkpoint(case))
+
+
+def test_flat_state_goes_to_stages(tmp_path):
+    reshard.convert(RECORDED / "verl/fsdp1", tmp_path / "out", pp=2)
+    assert_equal_state(tmp_path / "out", RECORDED / "verl/fsdp1")
+
+
+def test_experts_that_describe_one_rank_alone_are_refused(cli, tmp_path):
+    reshard.convert(checkpoint("verl-fsdp2"), tmp_path / "out", fsdp=2, state="model")
+    for file in (tmp_path / "out").glob("model_*"):
+        weights = torch.load(file, weights_only=False)
+        next(iter(weights.values())).device_mesh._mesh_dim_names = ("ep_fsdp",)
+        torch.save(weights, file)
+    assert "VeOmni" in cli("merge", tmp_path / "out", tmp_path / "merged", status=1).stderr
 
 
 def test_a_lost_stage_is_damage(cli, tmp_path):

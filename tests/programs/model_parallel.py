@@ -60,7 +60,7 @@ def described(tensor):
     if not isinstance(tensor, DTensor):
         return tensor.tolist()
     mesh = tensor.device_mesh
-    place = mesh.get_coordinate(), mesh._dim_group_names, getattr(mesh, "_root_mesh", None)
+    place = tuple(mesh.get_coordinate()), mesh._dim_group_names, getattr(mesh, "_root_mesh", None)
     return tensor._spec, place, tensor.to_local().tolist()
 
 

@@ -1,7 +1,7 @@
 """Reading per-rank state dicts. There is no index: each file says what its own rank holds."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, Tensor
@@ -35,6 +35,8 @@ MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 SETTINGS = "fsdp_config.json"
 _OTHER_FILES = r"(?!\.|rank_\d{5}\.pt|rng_|random_)(.*rank[_-]?)(\d{1,5})(\D*\.(?:pt|pth|bin))"
+_OWN_EXPERTS = "ep_fsdp"
+"""The mesh axis over which VeOmni shards the experts that a rank was left with."""
 _CONTAINERS = {"model": ("model",), "optim": ("optimizer",), "extra_state": ()}
 
 
@@ -65,6 +67,12 @@ def read(source: Source) -> Checkpoint:
         items += own.items()
         if root == _CONTAINERS["optim"]:
             vectors = Vectors(own.vectors, names, origin.parts(len(names)))
+    if _OWN_EXPERTS in origin.axes and "ep" not in origin.axes:
+        raise CheckpointError(
+            f"The rank files in {source.folder} are of VeOmni's expert parallelism, whose DTensors "
+            "each describe only one rank's experts. reshard cannot join those: have the run save "
+            "hf_model, and pass that folder."
+        )
     ranks = len(series[0][1])
     layout = _layout(origin, ranks)
     checkpoint = source_files.checkpoint(
@@ -224,35 +232,40 @@ class _Series:
 
     def items(self) -> Iterator[Item]:
         by_path: dict[KeyPath, dict[int, Item | _Part]] = {}
+        ranks = []
         for rank, name in enumerate(self._names):
-            saved = self._files.parsed_once(name, load_torch)
+            saved = self._saved_by(rank)
             if saved is None:
                 self._is_whole = False
                 continue
-            if self._joined is not None:
-                if rank not in self._origin.stage_of:  # Its model file is damaged.
-                    self._is_whole = False
-                    continue
-                saved = self._joined.renumbered(self._origin.stage_of[rank], saved)
+            ranks.append(rank)
             for item in _items_of(saved, name):
                 path = (*self._root, *(item.place.path or ()))
                 is_wrapped = kind_of(_value(item)) is not None
                 by_path.setdefault(path, {})[rank] = self._part(item, rank) if is_wrapped else item
         if self._names[0].startswith("model_world_size"):
-            self._find_stages(by_path)
+            self._find_stages(by_path, ranks)
         self._compare_steps(by_path)
         for path, held in by_path.items():
             yield self._join(Place(dotted(path), path), held)
 
-    def _find_stages(self, by_path: Mapping[KeyPath, Mapping[int, Item | _Part]]) -> None:
-        """Take ranks with the same names for a stage, unless one rank has all names."""
+    def _saved_by(self, rank: int) -> Any:
+        """Return None if its file is damaged, or the model file that tells its stage."""
+        saved = self._files.parsed_once(self._names[rank], load_torch)
+        if self._joined is None:
+            return saved
+        stage = self._origin.stage_of.get(rank)
+        return None if stage is None else self._joined.renumbered(stage, saved)
+
+    def _find_stages(self, by_path: Mapping[KeyPath, Collection[int]], ranks: list[int]) -> None:
+        """Take ranks with the same names for a stage, unless one only adds to the others' names."""
         if all(len(held) == len(self._names) for held in by_path.values()):
             return
-        paths: dict[int, set[KeyPath]] = {}
+        paths = {rank: set[KeyPath]() for rank in ranks}
         for path, held in by_path.items():
             for rank in held:
-                paths.setdefault(rank, set()).add(path)
-        if all(len(own) < len(by_path) for own in paths.values()):
+                paths[rank].add(path)
+        if not all(paths.values()) or all(len(own) < len(by_path) for own in paths.values()):
             stages: dict[frozenset[KeyPath], int] = {}
             for rank in sorted(paths):
                 self._origin.stage_of[rank] = stages.setdefault(frozenset(paths[rank]), len(stages))

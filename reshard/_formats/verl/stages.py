@@ -60,7 +60,10 @@ class JoinedOptimizer:
         ]
         numbers = self._by_stage[stage]
         state = {numbers.get(at, f"{stage}:{at}"): slots for at, slots in saved["state"].items()}
-        return {**saved, "state": state, "param_groups": groups}
+        joined = {**saved, "state": state, "param_groups": groups}
+        if not state:  # An empty dict would be a value beside the other stages' state.
+            del joined["state"]
+        return joined
 
     def _members_of(self, index: int, group: Mapping[str, Any]) -> dict[int, str | None]:
         settings = {key: value for key, value in group.items() if key not in _MEMBERS}
