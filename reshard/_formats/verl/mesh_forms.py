@@ -45,6 +45,8 @@ class Style(NamedTuple):
     device: str
     device_origin: str
     """What settled the device type: the `build` of --for, a `checkpoint`, or the `host`."""
+    strided_order: str
+    """Whether a spec for FSDP over a cut of the same axis has its `shard_order` `listed`."""
 
 
 @cache
@@ -62,7 +64,9 @@ def choose_style(model: Record | None, consumers: Consumers) -> Style:
         "checkpoint": mesh.get("_device_type", mesh.get("device_type")),
     }
     known = ((device, origin) for origin, device in devices.items() if isinstance(device, str))
-    return Style(name, _known().forms[name], *(next(known, None) or (_host_device(), "host")))
+    device, origin = next(known, None) or (_host_device(), "host")
+    order = consumers.choose("strided_order", "implied")
+    return Style(name, _known().forms[name], device, origin, order)
 
 
 def form_of(spec: Record) -> str:

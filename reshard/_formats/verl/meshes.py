@@ -68,7 +68,13 @@ class Specs:
                 f"{self._style.name}. Name a later release with --for, or pass --fsdp alone."
             )
         mesh = submesh(sizes, cuts.axes, cuts.head_groups, rank, self._form.reuses_default_group)
-        return self._spec(new(_MESH, self._submesh(mesh)), cuts.placements)
+        spec = self._spec(new(_MESH, self._submesh(mesh)), cuts.placements)
+        if cuts.cuts_twice and self._style.strided_order == "listed":
+            entry = Global(self._form.spec_module, "ShardOrderEntry")
+            axis = spec.fields["placements"][0].fields["dim"]
+            order = (named_tuple(entry, axis, (1, 0)),)
+            return new(spec.origin, spec.fields | {"shard_order": order})
+        return spec
 
     def _submesh(self, mesh: Submesh) -> dict[str, Any]:
         at, layout = mesh.at, self._form.layout

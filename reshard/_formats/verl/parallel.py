@@ -27,6 +27,12 @@ class Cuts(NamedTuple):
     placements: tuple[Sharding | None, ...] = ()
     head_groups: int = 1
 
+    @property
+    def cuts_twice(self) -> bool:
+        """Whether FSDP cuts the axis that was cut in plain chunks before."""
+        outer, inner = (*self.placements, None, None)[:2]
+        return outer is not None and inner == Sharding(outer.axis)
+
 
 class Parallel:
     """Says which stages hold each weight, and how their ranks share it."""
@@ -55,6 +61,10 @@ class Parallel:
     @property
     def has_dtensors(self) -> bool:
         return any(cuts.axes for cuts in self._cuts.values())
+
+    @property
+    def cuts_twice(self) -> bool:
+        return any(cuts.cuts_twice for cuts in self._cuts.values())
 
     def traits(self) -> dict[str, str]:
         """Give the DistributedConfig that builds such a model, or say why there is none."""

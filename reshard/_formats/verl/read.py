@@ -67,12 +67,7 @@ def read(source: Source) -> Checkpoint:
         items += own.items()
         if root == _CONTAINERS["optim"]:
             vectors = Vectors(own.vectors, names, origin.parts(len(names)))
-    if _OWN_EXPERTS in origin.axes and "ep" not in origin.axes:
-        raise CheckpointError(
-            f"The rank files in {source.folder} are of VeOmni's expert parallelism, whose DTensors "
-            "each describe only one rank's experts. reshard cannot join those: have the run save "
-            "hf_model, and pass that folder."
-        )
+    _require_all_experts(origin, source.folder)
     ranks = len(series[0][1])
     layout = _layout(origin, ranks)
     checkpoint = source_files.checkpoint(
@@ -92,6 +87,15 @@ def read(source: Source) -> Checkpoint:
             "were cut. Describe that with --from-layout, or pass one file if they are all alike."
         )
     return _with_named_state(checkpoint, origin, vectors, source.reader)
+
+
+def _require_all_experts(origin: Origin, folder: str) -> None:
+    if _OWN_EXPERTS in origin.axes and "ep" not in origin.axes:
+        raise CheckpointError(
+            f"The rank files in {folder} are of VeOmni's expert parallelism, whose DTensors each "
+            "describe only one rank's experts, and reshard cannot join those. Pass a Hugging Face "
+            "folder of that model."
+        )
 
 
 def _with_named_state(

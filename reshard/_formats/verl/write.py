@@ -97,6 +97,8 @@ class _Writer:
     def traits(self, outputs: Sequence[OutputFile]) -> dict[str, object]:
         if self._parallel:
             mesh = self._mesh_traits() if self._parallel.has_dtensors else {}
+            if self._parallel.cuts_twice:
+                mesh["strided_order"] = self._style.strided_order
             return {"ranks": self.ranks, **mesh, **self._parallel.traits()}
         if self._keeps_parallel:
             mesh = self._mesh_traits() if self._origin.dtensors else {}
