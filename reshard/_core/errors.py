@@ -1,7 +1,8 @@
 """The errors that reshard raises on purpose, and the problems that they stand for."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 WEIGHTS_ALONE = "Pass --state model for the weights alone."
@@ -88,3 +89,12 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
     listed = list(names)
     rest = f" and {len(listed) - shown:,} more" if len(listed) > shown else ""
     return ", ".join(listed[:shown]) + rest
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Start the message of any refusal with a tensor's name."""
+    try:
+        yield
+    except ConversionError as error:
+        raise ConversionError(f"{name}: {error}") from None

@@ -1,13 +1,13 @@
 """A weight with the optimizer state and the copies that go wherever it goes."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import WEIGHTS_ALONE
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.graph import Node
 from reshard._core.shards import Shard
 
@@ -114,6 +114,69 @@ def entry_of(key: str, slot: Slot, member: Member, shards: Sequence[Shard]) -> E
         return Entry(name, old.kind, member.content, shards, place)
     entry = old.following(key, member.content)
     return entry if entry.shards is shards else entry._replace(shards=shards)
+
+
+def weights_with_state(
+    checkpoint: Checkpoint,
+) -> tuple[Mapping[str, Mapping[Slot, Entry]], Mapping[str, Shape | None]]:
+    """Give each weight's entries and its shape, which its state has too if it is alone."""
+    entries = {
+        name: slots
+        for name, slots in entries_by_key(checkpoint).items()
+        if OWN not in slots or slots[OWN].kind is Kind.WEIGHT
+    }
+    return entries, {
+        name: slots[OWN].tensor.shape if OWN in slots else shape_of(shaped_alike(slots))
+        for name, slots in entries.items()
+    }
+
+
+def made_from(parts: Sequence[Attached], tensors: Mapping[Slot, Node]) -> Attached:
+    """Give a weight that has these tensors, and the step counts of the first of its parts."""
+    first = parts[0]
+
+    def member(slot: Slot, content: Node | Saved | Tree) -> Member:
+        origins = (name for part in parts for name in part.members[slot].origins)
+        return first.members[slot]._replace(
+            content=content, shards=(), origins=tuple(dict.fromkeys(origins))
+        )
+
+    elementwise = {slot: member(slot, tensor) for slot, tensor in tensors.items()}
+    others = {slot: member(slot, own.content) for slot, own in first.others.items()}
+    return Attached(None, elementwise, others)
+
+
+def require_like_state(name: str, parts: Sequence[Attached]) -> None:
+    """Refuse to make one tensor of parts that do not all have the same slots."""
+    firsts = [next(iter(part.members.values())).entry.name for part in parts]
+    for first, part in zip(firsts, parts, strict=True):
+        if part.members.keys() != parts[0].members.keys():
+            raise ConversionError(
+                part.obstacle
+                or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
+                f"alike. {WEIGHTS_ALONE}"
+            )
+
+
+def with_results(
+    checkpoint: Checkpoint,
+    results: Mapping[str, Mapping[Slot, Member]],
+    taken: Collection[str],
+    dropped: Mapping[str, str],
+) -> Checkpoint:
+    """Put each result in the place of the first of the `taken` entries that it is made of."""
+    made: dict[str, list[Entry]] = {}
+    origins = {}
+    for key, members in results.items():
+        for slot, member in members.items():
+            entry, old = entry_of(key, slot, member, member.shards), member.entry
+            made.setdefault(old.name, []).append(entry)
+            if entry.name != old.name or entry.content is not old.content:
+                origins[entry.name] = member.origins
+    entries: list[Entry] = []
+    for name, old in checkpoint.entries.items():
+        entries += made.get(name, []) if name in taken or name in dropped else [old]
+    return checkpoint.without(dropped).derived(entries, origins)
 
 
 def _is_scalar(entry: Entry, scalar: ScalarReader) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, some_of
-from reshard._edits.attached import OWN, Slot, entries_by_key, shape_of, shaped_alike
+from reshard._edits.attached import OWN, Slot, shaped_alike, weights_with_state
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import even_count
@@ -181,32 +181,15 @@ def try_matching(checkpoint: Checkpoint) -> MatchedWeights | None:
 
 def matched_by(checkpoint: Checkpoint, name_map: NameMap) -> MatchedWeights:
     """Match weights whose naming is known."""
-    return MatchedWeights(checkpoint, name_map, *_weights_in(checkpoint))
-
-
-def _weights_in(
-    checkpoint: Checkpoint,
-) -> tuple[Mapping[str, Mapping[Slot, Entry]], Mapping[str, Shape | None]]:
-    entries = {
-        name: slots
-        for name, slots in entries_by_key(checkpoint).items()
-        if OWN not in slots or slots[OWN].kind is Kind.WEIGHT
-    }
-    return entries, {name: _shape(slots) for name, slots in entries.items()}
+    return MatchedWeights(checkpoint, name_map, *weights_with_state(checkpoint))
 
 
 def _match(checkpoint: Checkpoint, model: Model, likely: str) -> MatchedWeights | None:
-    entries, shapes = _weights_in(checkpoint)
+    entries, shapes = weights_with_state(checkpoint)
     # Optimizer state has a say in the naming only if there are no weights.
     voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
     name_map = detect_naming(model, voting, likely, moved_maps(model, voting, likely))
     return MatchedWeights(checkpoint, name_map, entries, shapes) if name_map else None
-
-
-def _shape(slots: Mapping[Slot, Entry]) -> Shape | None:
-    if OWN in slots:
-        return slots[OWN].tensor.shape
-    return shape_of(shaped_alike(slots))
 
 
 def in_registered_order(weights: MatchedWeights) -> list[str]:

@@ -1,16 +1,25 @@
 """From one naming to another. Optimizer state and copies get exactly their weight's moves."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.checkpoint import Checkpoint, Entry, Saved, Tree
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
-from reshard._core.errors import WEIGHTS_ALONE, ConversionError
+from reshard._core.errors import ConversionError, blaming
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
-from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, attach, entry_of
+from reshard._edits.attached import (
+    OWN,
+    Attached,
+    Member,
+    ScalarReader,
+    Slot,
+    attach,
+    made_from,
+    require_like_state,
+    with_results,
+)
 from reshard._edits.quantization import packed_tensors
 from reshard._edits.rank_order import with_rank_orders
 from reshard._models.buffers import is_buffer
@@ -134,7 +143,7 @@ class _Translation:
         match, model = old.match, self._model
         if len(match.rule.modules) > 1:
             self._require_movable([part])
-        with _blaming(name):
+        with blaming(name):
             moved = {slot: unpack(s.tensor, old, model) for slot, s in part.elementwise.items()}
         first = next(iter(moved.values()), [(role, None) for role in match.roles()])
         for at, (role, _) in enumerate(first):
@@ -168,16 +177,7 @@ class _Translation:
         if len(parts) == 1 and all(first.elementwise[s].content is t for s, t in tensors.items()):
             return first
         self._require_movable(parts)
-
-        def member(slot: Slot, content: Node | Saved | Tree) -> Member:
-            origins = (name for part in parts for name in part.members[slot].origins)
-            return first.members[slot]._replace(
-                content=content, shards=(), origins=tuple(dict.fromkeys(origins))
-            )
-
-        elementwise = {slot: member(slot, tensor) for slot, tensor in tensors.items()}
-        others = {slot: member(slot, s.content) for slot, s in first.others.items()}
-        return Attached(None, elementwise, others)
+        return made_from(parts, tensors)
 
     def _require_movable(self, parts: Sequence[Attached]) -> None:
         for part in parts:
@@ -206,7 +206,7 @@ class _Translation:
         parts = self._gather(name, match)
         if len(parts) > 1:
             self._require_movable(parts)
-        with _blaming(name):
+        with blaming(name):
             tensors = {
                 slot: pack([part.elementwise[slot].tensor for part in parts], packing, self._model)
                 for slot in parts[0].elementwise
@@ -223,21 +223,15 @@ class _Translation:
         experts = range(self._model.experts) if match.rule.stacked else [None]
         roles = [role for expert in experts for role in match.roles(expert)]
         parts = [self._parts[role] for role in roles if role in self._parts]
-        firsts = [next(iter(part.members.values())).entry.name for part in parts]
         if len(parts) < len(roles):
+            first = next(iter(parts[0].members.values())).entry.name
             role = next(role for role in roles if role not in self._parts)
             lacking = self._source.name_of(role)
             or_state = "" if OWN in parts[0].elementwise else " or has no optimizer state"
             raise ConversionError(
-                f"{name} is made of {firsts[0]} and others, but {lacking} is not there{or_state}."
+                f"{name} is made of {first} and others, but {lacking} is not there{or_state}."
             )
-        for first, part in zip(firsts, parts, strict=True):
-            if part.members.keys() != parts[0].members.keys():
-                raise ConversionError(
-                    part.obstacle
-                    or f"{name} is made of {firsts[0]} and {first}, whose optimizer state is not "
-                    f"alike. {WEIGHTS_ALONE}"
-                )
+        require_like_state(name, parts)
         return parts
 
     def _keep(self, name: str, members: Mapping[Slot, Member]) -> None:
@@ -246,28 +240,6 @@ class _Translation:
         self._results[name] = members
 
     def _result(self) -> Checkpoint:
-        """Build the checkpoint, in which a result stands where the first of its sources stood."""
-        made: dict[str, list[Entry]] = {}
-        origins = {}
-        for key, members in self._results.items():
-            for slot, member in members.items():
-                entry, old = entry_of(key, slot, member, member.shards), member.entry
-                made.setdefault(old.name, []).append(entry)
-                if entry.name != old.name or entry.content is not old.content:
-                    origins[entry.name] = member.origins
-        entries: list[Entry] = []
-        for name, old in self._checkpoint.entries.items():
-            is_replaced = name in self._taken or name in self._dropped
-            entries += made.get(name, []) if is_replaced else [old]
-        kept = self._checkpoint.without(self._dropped)
-        result = with_rank_orders(kept.derived(entries, origins), self._rank_orders)
+        result = with_results(self._checkpoint, self._results, self._taken, self._dropped)
+        result = with_rank_orders(result, self._rank_orders)
         return result.with_model(keep_fp32=self._wide)
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """Start the message of any refusal with a tensor's name."""
-    try:
-        yield
-    except ConversionError as error:
-        raise ConversionError(f"{name}: {error}") from None
