@@ -87,6 +87,35 @@ class Scaled(Computed):
         return [(self.values, box), (self.scales, Box.between(starts, stops))]
 
 
+class ScaledFp4(Computed):
+    """A matrix of e2m1 numbers, two in a byte, times their block's scale and one quotient."""
+
+    __slots__ = ("block", "codes", "denominator", "numerator", "scales")
+    kernel = "scale_fp4"
+
+    def __init__(
+        self, codes: Node, scales: Node, block: int, numerator: Node, denominator: Node
+    ) -> None:
+        self.dtype, self.shape = FLOAT32, (codes.shape[0], 2 * codes.shape[1])
+        self.tile, self.codes, self.scales, self.block = (
+            _matrix_tile(self.shape),
+            codes,
+            scales,
+            block,
+        )
+        self.numerator, self.denominator = (
+            ops.cast(own, FLOAT32) for own in (numerator, denominator)
+        )
+
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        def narrower(factor: int) -> Box:  # A tile starts and ends with a block.
+            (top, left), (rows, columns) = box.offset, box.shape
+            return Box((top, left // factor), (rows, columns // factor))
+
+        wholes = [(own, own.box) for own in (self.numerator, self.denominator)]
+        return [(self.codes, narrower(2)), (self.scales, narrower(self.block)), *wholes]
+
+
 def _matrix_tile(shape: Shape) -> Shape:
     width = min(max(shape[1], 1), _WIDEST_TILE)
     return _TILE_ELEMENTS // width, width

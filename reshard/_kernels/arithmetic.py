@@ -5,10 +5,13 @@ from functools import cache
 
 import numpy as np
 
-from reshard._core.arithmetic import LowRankSum, Scaled, Tile
+from reshard._core.arithmetic import LowRankSum, Scaled, ScaledFp4, Tile
 from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, UINT8, DType
 from reshard._kernels.arrays import Array, numpy_dtype
+
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
+"""The value of each four-bit code."""
 
 
 def compute(tile: Tile, inputs: Sequence[Array]) -> bytes:
@@ -40,9 +43,21 @@ def _scale_blocks(node: Scaled, box: Box, values: Array, scales: Array) -> Array
     return values
 
 
+def _scale_fp4(
+    node: ScaledFp4, box: Box, codes: Array, scales: Array, numerator: Array, denominator: Array
+) -> Array:
+    codes = codes.view(np.uint8)
+    values: Array = _E2M1.take(np.stack([codes & 15, codes >> 4], axis=-1))
+    values = values.reshape(box.shape[0], -1, node.block)
+    values *= _values(scales, node.scales.dtype)[..., None]
+    values *= numerator.view(np.float32) / denominator.view(np.float32)
+    return values.reshape(box.shape)
+
+
 KERNELS: dict[str, Callable[..., Array]] = {
     "low_rank_sum": _low_rank_sum,
     "scale_blocks": _scale_blocks,
+    "scale_fp4": _scale_fp4,
 }
 """Functions from a node, a tile's box and the bits of each input to the tile's values."""
 
