@@ -13,7 +13,7 @@ SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-releases name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
+.PHONY: demo test test-quick test-releases test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -30,6 +30,12 @@ test-quick: setup
 
 test-releases: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests/releases $(ARGS)
+
+test-architectures: setup
+	$(BIN)/pytest -n 2 tests/sweeps $(ARGS)
+
+architectures: setup
+	$(BIN)/python -m tools.architectures
 
 name-table: setup
 	$(BIN)/python -m tools.name_tables $(or $(FOR),vllm) $(ARGS)

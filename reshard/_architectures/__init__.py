@@ -1,0 +1,1 @@
+"""What transformers knows about the weights of each of its models, as a generated table."""

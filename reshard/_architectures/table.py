@@ -1,0 +1,35 @@
+"""The table's files. A job reads only the lines that it needs.
+
+The first line says what made a file. Each other is `[key, entry]` in JSON, and they are sorted.
+"""
+
+import json
+import os
+from bisect import bisect_left
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).with_name("data")
+Json = Any
+_AFTER_ALL = b"\xff"
+
+
+@lru_cache(maxsize=256)
+def entry(file: str, key: str) -> Json:
+    """Give the entry of a key, or None. Callers share it, and must not change it."""
+    start = f"[{json.dumps(key)},".encode()
+    with (FOLDER / f"{file}.jsonl").open("rb") as lines:
+
+        def line_after(offset: int) -> bytes:
+            lines.seek(offset)
+            lines.readline()
+            return lines.readline() or _AFTER_ALL
+
+        line = line_after(bisect_left(range(lines.seek(0, os.SEEK_END)), start, key=line_after))
+    return json.loads(line)[1] if line.startswith(start) else None
+
+
+def common(key: str) -> Json:
+    """Give a fact that holds for all models."""
+    return entry("common", key)
