@@ -23,7 +23,9 @@ def load(
     """Fill every tensor of a torch or Paddle model, or of a state dict, from `src`.
 
     Of a DTensor or ShardedTensor, this process reads only its own shard, and nothing is
-    communicated. Names and shapes are checked before any tensor is changed.
+    communicated. Names and shapes are checked before any tensor is changed. If they do not fit as
+    they are, they are converted as transformers would: a folder with a tensor for each expert
+    fills a model that has them stacked.
 
     Args:
         target: A model, or a state dict that may hold modules, lists and other state dicts.

@@ -1,7 +1,7 @@
 """--dequantize: FP8 weights times their scales."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.casting import Casting, with_config_dtype
-from reshard._edits.quantization import packed_tensors
+from reshard._edits.quantization import packed_tensors, without_quantization
 
 _OF_ACTIVATIONS = re.compile(r".*[._](input|activation|q|k|v|kv|prob)_scale(_ub)?")
 _OF_OTHER_METHODS = re.compile(r".*\.weight_(packed|zero_point|global_scale|scale_2)")
@@ -75,7 +75,7 @@ def _drop_quantization(result: Checkpoint, weights: Iterable[str]) -> Checkpoint
         if weight.tensor.box.volume == 1 or weight.name.rpartition(".")[0] in modules
     }
     if (config := result.config) is not None:
-        config = replace(config, values=_without_quantization(config.values), edited=True)
+        config = replace(config, values=without_quantization(config.values), edited=True)
     return result.without(unused).with_model(config=config)
 
 
@@ -88,16 +88,6 @@ def _has_assumed_block(weight: Node, scales: Node) -> bool:
         and _block(n, count, None) == _USUAL_BLOCK
         for n, count in zip(weight.shape[-2:], scales.shape[-2:], strict=False)
     )
-
-
-def _without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(own)
-        if key.endswith("_config") and isinstance(own, dict)
-        else own
-        for key, own in values.items()
-        if key not in ("quantization_config", "compression_config")
-    }
 
 
 def _scale_of(weight: Entry, source: Checkpoint) -> Entry:

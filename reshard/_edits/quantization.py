@@ -1,6 +1,8 @@
 """Recognizing tensors whose values mean nothing without their companions."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import UINT8, needs_scale
@@ -40,3 +42,12 @@ def packed_tensors(checkpoint: Checkpoint) -> dict[str, str]:
         elif entry.name.endswith((".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")):
             found |= dict.fromkeys((entry.name, entry.name.rpartition(".")[0]), "bitsandbytes")
     return found
+
+
+def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a config's values without the settings of a quantizer, in any of its parts."""
+    return {
+        key: without_quantization(own) if key.endswith("_config") and isinstance(own, dict) else own
+        for key, own in values.items()
+        if key not in ("quantization_config", "compression_config")
+    }

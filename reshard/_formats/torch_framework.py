@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from reshard._architectures.live_models import as_live_model, in_live_order
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.optimizer import OptimizerInfo
@@ -62,7 +63,9 @@ def _sort_as_registered(
     weights = try_matching(checkpoint)
     if weights and weights.name_map.naming.framework == USUAL_NAMING:
         return groups.sort_members(info, in_registered_order(weights))
-    return info
+    live = None if weights else as_live_model(checkpoint)
+    order = live and in_live_order(live)
+    return groups.sort_members(info, order) if order else info
 
 
 def _take_groups_of(

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from reshard._core import ops
@@ -16,6 +18,9 @@ from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.trees import held_tensors, value_of
 from reshard._interop.frameworks import dtype_of, module_for
 from reshard._interop.load_targets import LoadTarget, framework_of, memory_of
+from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._pipeline.architectures import try_reading
+from reshard._pipeline.goal import Job, Names
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage.reader import Reader
@@ -27,6 +32,13 @@ class _Fill(NamedTuple):
     node: Node
 
 
+class _Plan(NamedTuple):
+    checkpoint: Checkpoint
+    found: dict[str, Entry]
+    """By the target's key."""
+    fills: list[_Fill]
+
+
 def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
     started, given = time.perf_counter(), LoadTarget(target)
     wanted = given.tensors
@@ -35,11 +47,10 @@ def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
         source.require_sound()
         beside = {entry.name for entry in source.of_kind(Kind.OTHER)}.intersection(wanted)
         state = "all" if given.is_nested else "model"
-        checkpoint = apply_edits(request.decide(source, reader, state).selecting(also=beside))
-        log_warnings(checkpoint.log.warnings)
+        job = request.decide(source, reader, state).selecting(also=beside)
         _require_room_for_state(given, source)
-        found = _match_keys(wanted, checkpoint, _within_values(wanted, source, reader))
-        fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
+        checkpoint, found, fills = _plan_in_either_form(wanted, job)
+        log_warnings(checkpoint.log.warnings)
         _warn_of_rank_order(checkpoint, fills)
         engine = request.settings.local_engine(reader)
         with reader.objects_checked():
@@ -53,6 +64,28 @@ def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
         unused = tuple(e.name for e in checkpoint.of_kind(Kind.WEIGHT) if e.name not in used)
         seconds = time.perf_counter() - started
         return LoadReport(len(found), reader.bytes_read, seconds, unused, tuple(given.values))
+
+
+def _plan(wanted: Mapping[str, Any], job: Job) -> _Plan:
+    checkpoint = apply_edits(job)
+    found = _match_keys(wanted, checkpoint, _within_values(wanted, job.source, job.reader))
+    fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
+    return _Plan(checkpoint, found, fills)
+
+
+def _plan_in_either_form(wanted: Mapping[str, Any], job: Job) -> _Plan:
+    """Take the names that were asked for or, if they do not fit, those of the live model."""
+    try:
+        return _plan(wanted, job)
+    except ConversionError as misfit:
+        goal, usual = job.goal, NAMINGS[USUAL_NAMING]
+        is_usual = goal.names.naming is usual or try_reading(job.source) is not None
+        if goal.has_rules or goal.names.naming not in (None, usual) or not is_usual:
+            raise
+        names = Names(NAMINGS[usual.in_memory or usual.name], is_asked=True)
+        with suppress(ConversionError):
+            return _plan(wanted, replace(job, goal=replace(goal, names=names)))
+        raise misfit
 
 
 def _warn_of_rank_order(checkpoint: Checkpoint, fills: list[_Fill]) -> None:

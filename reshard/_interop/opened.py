@@ -13,6 +13,7 @@ from reshard._core.job_caches import job_scope
 from reshard._edits.casting import Casting, cast_weights
 from reshard._interop.frameworks import FRAMEWORKS, module_for
 from reshard._interop.indexing import select_part
+from reshard._pipeline.architectures import spare_fp32
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage import files
@@ -79,7 +80,8 @@ class OpenCheckpoint:
     def read_all(self, dtype: object, device: Any) -> Iterator[tuple[str, Any]]:
         checkpoint, framework = self.checkpoint, self._framework
         if dtype is not None:
-            checkpoint = cast_weights(checkpoint, Casting(parse_cast_target(dtype)))
+            wanted = parse_cast_target(dtype)
+            checkpoint = cast_weights(spare_fp32(checkpoint, wanted), Casting(wanted))
         entries = checkpoint.tensors()
         return ((e.name, self._read(framework, e.name, e.tensor, device)) for e in entries)
 

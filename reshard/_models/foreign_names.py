@@ -30,8 +30,12 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = rename_weights(checkpoint, {name: name[found.end() :] for name in inside})
 
 
+def is_peft_name(name: str) -> bool:
+    return _ADAPTER.search(name) is not None
+
+
 def peft_names(checkpoint: Checkpoint) -> list[str]:
-    return [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if _ADAPTER.search(w.name)]
+    return [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if is_peft_name(w.name)]
 
 
 def refuse_adapters(checkpoint: Checkpoint) -> None:

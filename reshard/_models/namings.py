@@ -46,6 +46,8 @@ class Naming(NamedTuple):
     """Whether rotary pairs are neighbouring rows, not half a head apart. None: as the family."""
     takes_scales: bool = False
     """Whether the framework loads FP8 weights with scales beside them."""
+    keeps_fp32: bool = False
+    """Whether --dtype spares the weights that transformers keeps in float32."""
     in_memory: str | None = None
     """The naming that takes its place in a format that a trainer loads."""
     sign: str | None = None

@@ -44,7 +44,7 @@ def match_for_layout(
 def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
     """Place the weights. `is_local`: a rank's file is loaded as it is, so all cuts must fit."""
     model = weights.name_map.model
-    _require_possible(weights, mesh, is_local)
+    require_possible(weights, mesh, is_local)
     sizes = chunk_sizes(model.layers, mesh)
     chunks = [chunk for chunk, size in enumerate(sizes) for _ in range(size)]
     grid = Grid(tuple((axis, getattr(mesh, axis)) for axis in ("pp", "ep", "fsdp", "tp")))
@@ -108,7 +108,7 @@ def require_fusable(match: Match, model: Model, ranks: int) -> None:
     require_shareable("--tp", ranks, map(model.shared, filter(model.size, sizes)))
 
 
-def _require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
+def require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
     model = weights.name_map.model
     if mesh.ep > 1:
         if not any("router" in modules for modules in weights.modules.values()):

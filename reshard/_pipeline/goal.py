@@ -16,6 +16,7 @@ from reshard._edits.selection import Selection
 from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Target
 from reshard._models.namings import Naming
+from reshard._pipeline.witness import Witness
 from reshard._storage.reader import Reader
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Goal:
     has_rules: bool
     """False also for an empty list, which keeps the names as rules do and changes nothing."""
     names: Names
+    witness: Witness | None
+    """The weights that lie beside the config of --config."""
     reference: Checkpoint | None
     """A checkpoint whose names, padding and order of ranks the result is to have."""
     trainer: Target | None

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from reshard._architectures.architecture import classes_for
+from reshard._architectures.checks import misfits
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
 from reshard._formats.common.scalars import scalar_of
@@ -9,12 +11,14 @@ from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._models import foreign_names, variants
 from reshard._models.matching import MatchedWeights, match_weights
-from reshard._models.model import model_of, why_unknown
+from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap, namings_that_write, rival_of
-from reshard._models.namings import NAMINGS, Naming
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.parallel import require_fusable
 from reshard._models.parameters import translate_to_state_dict
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
+from reshard._pipeline import architectures
+from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.goal import Goal, Job, Names
 
 
@@ -24,13 +28,8 @@ def suits_as_stored(
     """Decide for --names auto whether the source's names are the wanted ones already."""
     if source.source.problems:
         return True
-    if reference is not None:
-        own, wanted = source.weight_shapes(), reference.weight_shapes()
-        model, bare = model_of(source.config), foreign_names.without_wrappers(source)
-        if model and match_weights(bare, model) and match_weights(reference, model):
-            return bool(own) and (wanted.items() <= own.items() if target else wanted == own)
-        if target is None:
-            return source.config is None or own == wanted or bare.weight_shapes() != wanted
+    if reference is not None and (suits := _suits_reference(source, target, reference)) is not None:
+        return suits
     if target is None:
         return True
     if target.merging or format_of(source).framework is not target.format.framework:
@@ -38,6 +37,24 @@ def suits_as_stored(
     is_kept = target.has_format_of(source) and not target.consumers.releases
     needs_its_own = target.format.has_one_trainer and not is_kept
     return not (needs_its_own and _has_other_names(source, NAMINGS[target.format.naming]))
+
+
+def _suits_reference(
+    source: Checkpoint, target: Target | None, reference: Checkpoint
+) -> bool | None:
+    """Whether the names are the reference's. None leaves that to the target's format."""
+    own, wanted = source.weight_shapes(), reference.weight_shapes()
+    model, bare = model_of(source.config), foreign_names.without_wrappers(source)
+    described = reference.with_model(config=source.config)
+    if all(_is_described(side, model) for side in (bare, described)):
+        return bool(own) and (wanted.items() <= own.items() if target else wanted == own)
+    if target is None:
+        return source.config is None or own == wanted or bare.weight_shapes() != wanted
+    return None
+
+
+def _is_described(checkpoint: Checkpoint, model: Model | None) -> bool:
+    return bool((model and match_weights(checkpoint, model)) or try_reading(checkpoint))
 
 
 def must_rename(source: Checkpoint, target: Target) -> bool:
@@ -51,6 +68,8 @@ def _has_other_names(source: Checkpoint, wanted: Naming) -> bool:
     """Whether the weights are named as another framework's are. It needs no config."""
     names, frameworks = source.weight_shapes(), {own.framework for own in NAMINGS.values()}
     if namings_that_write(names, wanted.framework):
+        return False
+    if wanted.framework == USUAL_NAMING and try_reading(source):
         return False
     return any(namings_that_write(names, framework) for framework in frameworks)
 
@@ -96,7 +115,7 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if naming is None and checkpoint.source.problems:
         return checkpoint
     if naming is None:
-        checkpoint = _reorder_fused(checkpoint, job)
+        checkpoint = _keep_names(_reorder_fused(checkpoint, job), job)
     elif checkpoint.config is None:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
@@ -105,6 +124,27 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if goal.target is not None:
         kind = goal.target.format
     return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
+
+
+def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Check what is written under the stored names. Rules may well mean to leave the model."""
+    target = job.goal.target
+    if target is None or (job.goal.has_rules and not target.format.is_merged):
+        return checkpoint
+    found = architectures.recognize(checkpoint, job, job.source)
+    return _say_unchecked(architectures.report(found.checkpoint, found, job), job)
+
+
+def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    config, witness = checkpoint.config, job.goal.witness
+    if config is None or job.goal.target is None or classes_for(config) or model_of(config):
+        return checkpoint
+    if witness is not None:
+        return checkpoint.note(f"The names are checked only against those in {witness.folder}")
+    return checkpoint.warn(
+        f"The names are unchecked: {why_unknown(config)}. If --config is a model folder, they are "
+        "compared with those of its weights."
+    )
 
 
 def _reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -153,12 +193,34 @@ def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
 
 
 def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
+    """Rename by the model's family, if it has one, or else by transformers' own rules."""
     foreign_names.refuse_adapters(checkpoint)
-    checkpoint = foreign_names.without_wrappers(checkpoint)
-    model = model_of(checkpoint.config)
-    if model is None:
-        _require_named_so(checkpoint, naming)
-        return checkpoint
+    found = architectures.recognize(checkpoint, job, job.source)
+    checkpoint, reading = found.checkpoint, found.reading
+    if model := model_of(checkpoint.config):
+        if found.faults and reading is None:
+            architectures.report(checkpoint, found, job)
+        bare = architectures.without_prefix(checkpoint, reading) if reading else checkpoint
+        result = _name_by_family(foreign_names.without_wrappers(bare), model, naming, job)
+        if naming.framework != USUAL_NAMING:
+            return result
+        if reading is None:
+            found = architectures.recognize(result, job, None)
+            result = found.checkpoint
+        return architectures.report(result, found, job) if job.goal.target else result
+    if reading is None or naming.framework != USUAL_NAMING:
+        checkpoint = foreign_names.without_wrappers(checkpoint)
+        _require_named_so(checkpoint, naming, USUAL_NAMING if reading else None)
+        return _say_unchecked(architectures.report(checkpoint, found, job), job)
+    checkpoint = architectures.report(checkpoint, found, job)
+    if found.faults and architectures.has_own_code(checkpoint):
+        return foreign_names.without_wrappers(architectures.without_prefix(checkpoint, reading))
+    if found.faults and (reading.gaps or misfits(reading)):
+        raise ConversionError(found.faults[0])
+    return architectures.give_form(checkpoint, reading, naming, job)
+
+
+def _name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Job) -> Checkpoint:
     weights = match_weights(checkpoint, model, job.source)
     if weights is None:
         names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
@@ -193,10 +255,10 @@ def _translate(
     return variants.completed(result, weights, wanted.name_map, like).warn(*doubts)
 
 
-def _require_named_so(checkpoint: Checkpoint, naming: Naming) -> None:
-    """Refuse a model with no description, unless its names are the wanted ones already."""
+def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None) -> None:
+    """Refuse a model of no family, unless its names are the wanted ones already."""
     names, likely = checkpoint.weight_shapes(), checkpoint.model.likely_naming
-    own = foreign_names.apparent_framework(names, likely)
+    own = known or foreign_names.apparent_framework(names, likely)
     if NAMINGS[own].framework != naming.framework:
         raise ConversionError(
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "

@@ -1,12 +1,16 @@
 """The step that places the tensors on ranks."""
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import ConversionError
 from reshard._edits.rank_order import order_for, order_warning
-from reshard._formats.contract import Target
+from reshard._formats.contract import Format, Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
 from reshard._layout.mesh import Mesh
-from reshard._models.parallel import match_for_layout, model_layout
+from reshard._models.matching import try_matching
+from reshard._models.model import model_of
+from reshard._models.parallel import match_for_layout, model_layout, require_possible
 from reshard._optimizer.slots import counters_in
+from reshard._pipeline.architectures import try_reading
 
 
 def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
@@ -18,9 +22,26 @@ def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
         return kind.place(checkpoint, target)
     if mesh is None:
         return recorded_layout(checkpoint) if target.keeps_cuts(checkpoint) else ONE_RANK
-    asked = mesh._replace(fsdp=1)
-    if asked == Mesh():  # Only the other axes need to know the model.
+    if mesh._replace(fsdp=1) == Mesh():  # Only the other axes need to know the model.
         return fsdp_layout(mesh.fsdp)
+    return _model_layout(checkpoint, mesh, kind)
+
+
+def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
+    """Follow transformers' plans for a live model, and else the cuts of the model's family."""
+    from reshard._architectures.plans import Plans
+
+    asked = mesh._replace(fsdp=1)
+    reading = None if kind.needs_layout_file else try_reading(checkpoint)
+    plans = Plans(reading) if reading else None
+    obstacle = plans and plans.why_not(mesh)
+    is_of_family = model_of(checkpoint.config) is not None
+    if plans and obstacle and not is_of_family:
+        raise ConversionError(f"{asked} is not possible: {obstacle.text}.", hint=obstacle.hint)
+    if plans and not obstacle:
+        if weights := try_matching(checkpoint):
+            require_possible(weights, mesh, is_local=False)
+        return plans.layout(mesh)
     weights = match_for_layout(checkpoint, str(asked), kind.naming, takes_any_naming=True)
     return model_layout(weights, mesh, is_local=kind.needs_layout_file)
 

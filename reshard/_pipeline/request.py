@@ -22,6 +22,7 @@ from reshard._models.parameters import as_parameters
 from reshard._pipeline import fine_tunes, naming, optimizer, rules
 from reshard._pipeline.goal import Goal, Job, Lora, Names
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
+from reshard._pipeline.witness import find_witness
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -116,6 +117,7 @@ class Request:
             rules=rules.read_rules(options.rules, options.reverse, reader),
             has_rules=bool(options.rules),
             names=names,
+            witness=find_witness(options.config, source),
             reference=reference,
             trainer=trainer,
             route=optimizer.route_of(source, trainer),

@@ -9,6 +9,7 @@ from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
+from reshard._pipeline.architectures import correct_quantization, spare_fp32
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
 from reshard._pipeline.name_tables import fit_to_server, leave_server
@@ -28,12 +29,13 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = compute_weights(checkpoint, job)
         checkpoint = apply_rules(checkpoint, job)
         checkpoint = leave_server(checkpoint, job)
+        checkpoint = correct_quantization(checkpoint, job)
         checkpoint = rename(checkpoint, job)
         checkpoint = fit_to_server(checkpoint, job)
         checkpoint = export_optimizer(checkpoint, job)
         if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
             checkpoint = fit(checkpoint, job.source, goal.target)
-        checkpoint = cast_weights(checkpoint, goal.casting)
+        checkpoint = cast_weights(spare_fp32(checkpoint, goal.casting.dtype), goal.casting)
         if goal.target is not None and goal.target.like is not None:
             checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)
     return checkpoint

@@ -1,15 +1,16 @@
-"""The warning that the commands which write nothing give where `merge` would refuse."""
+"""The warnings that the commands which write nothing give where `merge` would refuse."""
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
 from reshard._models.matching import match_weights
 from reshard._models.model import model_of
-from reshard._pipeline.goal import Goal
+from reshard._pipeline.architectures import recognize
+from reshard._pipeline.goal import Job
 
 
-def check_config(checkpoint: Checkpoint, goal: Goal) -> Checkpoint:
+def check_config(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Warn if the config does not fit the weights, or if any of them are missing."""
-    names = checkpoint.weight_shapes()
+    names, goal = checkpoint.weight_shapes(), job.goal
     is_base_model = names and not any(".lora_" in name for name in names)
     if checkpoint.source.problems or goal.has_rules or not is_base_model:
         return checkpoint
@@ -21,4 +22,7 @@ def check_config(checkpoint: Checkpoint, goal: Goal) -> Checkpoint:
                 weights.require_whole_model()
     except ConversionError as misfit:
         return checkpoint.warn(misfit.problem.text)  # Its hint is for a command that writes.
-    return checkpoint
+    if goal.names.naming is not None and model is None:
+        return checkpoint  # The step that gave the names has checked them.
+    found = recognize(checkpoint, job, job.source)
+    return checkpoint.warn(*(fault.text for fault in found.faults), *found.doubts)

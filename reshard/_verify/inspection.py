@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from reshard._architectures.architecture import classes_for
 from reshard._containers.json_files import read_object
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Kind
@@ -19,6 +20,7 @@ from reshard._layout.inference import infer_mesh
 from reshard._models.matching import match_weights
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
+from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage import files
@@ -50,7 +52,7 @@ class StreamOverview(NamedTuple):
 def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
     opened = request.open(src, reader)
     job = request.decide(opened, reader, "all")
-    checkpoint = check_config(apply_edits(job), job.goal)
+    checkpoint = check_config(apply_edits(job), job)
     log_warnings(checkpoint.log.warnings)
     architecture, naming = _architecture(checkpoint)
     namings = filter(None, [naming, NAMINGS[opened.model.usual_naming]])
@@ -92,6 +94,11 @@ def _architecture(checkpoint: Checkpoint) -> tuple[str | None, Naming | None]:
             experts = f", {model.experts} experts" if model.experts else ""
             title = f"{model.family.title}, {model.layers} layers{experts}"
             return title, weights.name_map.naming if weights else None
+    if reading := try_reading(checkpoint):
+        return reading.architecture.class_name, NAMINGS[USUAL_NAMING]
+    with suppress(Error):
+        if classes := classes_for(checkpoint.config):
+            return classes[0], None
     kind = checkpoint.config and checkpoint.config.values.get("model_type")
     return (f"{kind:.60} (no description)" if type(kind) is str else None), None
 

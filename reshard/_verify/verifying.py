@@ -60,7 +60,7 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
     job.reader.sources.require_unchanged(job.reader.sources.seen)
     if not damage and not differences and not digests[0]:
         damage = (f"Found no weights or optimizer state to verify in {job.source.folder}.",)
-    result = check_config(sides[0], job.goal).warn(*chain(*warnings))
+    result = check_config(sides[0], job).warn(*chain(*warnings))
     if save is not None and damage:
         result = result.warn(f"{save} was not written, since it would vouch for damage.")
     elif save is not None:

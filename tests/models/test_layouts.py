@@ -94,7 +94,6 @@ def test_tensor_and_data_parallel_chunks_are_those_of_torch(tmp_path):
         ({"num_key_value_heads": 2}, "k_proj.weight has the shape [16, 32], not [8, 32]"),
         ({"num_hidden_layers": 3}, "it has 3 layers"),
         ({"num_hidden_layers": 5}, "lacks model.layers.4.input_layernorm.weight"),
-        ({"vocab_size": 100}, "not [100, 32]"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
         ({"hidden_size": "32"}, "not a size"),
     ],
@@ -107,7 +106,9 @@ def test_a_config_that_does_not_fit(cli, tmp_path, settings, message):
 
 def test_names_that_transformers_would_not_load(cli, tmp_path):
     weights = stored(truth(LLAMA))
-    foreign = model(tmp_path / "foreign", weights={f"net.{k}": v for k, v in weights.items()})
+    foreign = model(
+        tmp_path / "foreign", weights={k.replace(".", "_"): v for k, v in weights.items()}
+    )
     assert "--rules" in cli("merge", foreign, tmp_path / "out", status=1).stderr
     assert "--lora fold" in cli("merge", checkpoint("dcp-lora"), tmp_path / "out", status=1).stderr
     wrapped = model(tmp_path / "wrapped", weights={f"module.{k}": v for k, v in weights.items()})

@@ -2,6 +2,7 @@
 
 import re
 
+from reshard._architectures.live_models import as_live_model, listed_buffers
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE, needs_scale
 
@@ -18,7 +19,10 @@ def buffer_names(checkpoint: Checkpoint) -> set[str]:
     trained, cut = checkpoint.attached(), [w for w in weights if len(w.shards) > 1]
     is_most_cut = 2 * len(cut) > len(weights) and any(len(w.tensor.shape) == 1 for w in cut)
     is_fsdp = is_most_cut and checkpoint.model.may_leave_buffers_whole
-    return {w.name for w in weights if w.name not in trained and _is_like_buffer(w, is_fsdp)}
+    live = as_live_model(checkpoint)
+    listed = listed_buffers(live) if live else {}
+    untrained = (weight for weight in weights if weight.name not in trained)
+    return {w.name for w in untrained if listed.get(w.name, _is_like_buffer(w, is_fsdp))}
 
 
 def _is_like_buffer(weight: Entry, is_fsdp: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 
+from reshard._architectures.live_models import as_live_model, in_live_order
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._models.matching import in_registered_order, match_weights
 from reshard._models.model import model_of
@@ -16,18 +17,26 @@ def parameter_order(checkpoint: Checkpoint) -> tuple[list[str], bool]:
     weights = checkpoint.of_kind(Kind.WEIGHT)
     stored = [weight.name for weight in weights]
     is_sure = checkpoint.source.is_in_model_order
-    model = None if is_sure and not checkpoint.log.origins else model_of(checkpoint.config)
-    if model is None:
-        return stored, is_sure
+    if is_sure and not checkpoint.log.origins:
+        return stored, True
     if any(map(_MATRIX.search, stored)):
         bare = (w._replace(name=_IN_PEFT.sub("", w.name)) for w in weights)
         base = checkpoint.with_entries(w for w in bare if not _MATRIX.search(w.name))
-        matched = match_weights(base, model)
-        if matched and not matched.unknown:
-            return _with_adapters(stored, in_registered_order(matched)), True
-    elif matched := match_weights(checkpoint, model):
-        return in_registered_order(matched), True
+        if order := _registered(base, takes_unknown=False):
+            return _with_adapters(stored, order), True
+    elif order := _registered(checkpoint, takes_unknown=True):
+        return order, True
     return stored, is_sure
+
+
+def _registered(checkpoint: Checkpoint, takes_unknown: bool) -> list[str] | None:
+    """Order the weights by their family, or else by transformers' table."""
+    if model := model_of(checkpoint.config):
+        matched = match_weights(checkpoint, model)
+        is_sound = matched and (takes_unknown or not matched.unknown)
+        return in_registered_order(matched) if matched and is_sound else None
+    live = as_live_model(checkpoint)
+    return in_live_order(live) if live and not live.foreign else None
 
 
 def _with_adapters(names: list[str], base_order: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from math import gcd
 from typing import NamedTuple
 
+from reshard._architectures.live_models import as_live_model
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import ConversionError
 from reshard._core.ties import EMBEDDING, HEAD
@@ -166,9 +167,12 @@ def _sharding(entry: Entry, split: Split) -> Sharding:
 
 def _tied_ends(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Pair each head with the embedding that it is tied to, which its stage holds too."""
-    config, model = checkpoint.config, model_of(checkpoint.config)
-    is_tied = config is not None and config.values.get("tie_word_embeddings")
-    is_tied = model.flag("tie_word_embeddings") if model else is_tied
+    if live := as_live_model(checkpoint):
+        ties, stored = live.architecture.ties, {n: own.names[0] for n, own in live.live.items()}
+        tied = [(ties[name].saved, name) for name in stored if name in ties]
+        return [(stored[saved], stored[name]) for saved, name in tied if saved in stored]
+    model = model_of(checkpoint.config)
+    is_tied = model is not None and model.flag("tie_word_embeddings")
     weights = checkpoint.of_kind(Kind.WEIGHT)
     embeddings = [weight for weight in weights if EMBEDDING.search(weight.name)]
     return [
