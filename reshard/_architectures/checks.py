@@ -13,6 +13,9 @@ from reshard._core.errors import Problem, some_of
 from reshard._core.job_caches import job_cache
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_OFTEN_ABSENT = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$|mask_token$)")
+"""Weights that only pretraining or another head uses, and that many published files lack."""
+_OTHER_HEAD = re.compile(r"head|score|classifier|reward")
 
 
 class Misfit(NamedTuple):
@@ -69,15 +72,15 @@ def surplus_weights(reading: Reading) -> list[str]:
     usual = {_NUMBER.sub("*", name) for name in reading.architecture.weights}
     is_usual: dict[str, dict[str, bool]] = {}
     for name, live in reading.foreign.items():
-        if found := _NUMBER.search(live):
+        if (found := _NUMBER.search(live)) and live not in reading.architecture.weights:
             is_usual.setdefault(live[: found.end()], {})[name] = _NUMBER.sub("*", live) in usual
     return [name for names in is_usual.values() if all(names.values()) for name in names]
 
 
-def faults_of(reading: Reading, folder: str, is_whole: bool) -> Iterator[Problem]:
+def faults_of(reading: Reading, folder: str, must_be_whole: bool) -> Iterator[Problem]:
     """Yield the reasons why transformers would not load these weights as this model."""
-    model, other_way = reading.architecture, "or --names keep to take what is there."
-    if 2 * reading.explained < len(reading.shapes) and (not is_whole or missing_weights(reading)):
+    model, missing = reading.architecture, missing_weights(reading)
+    if 2 * reading.explained < len(reading.shapes) and missing:
         yield Problem(
             f"{folder} has {some_of(reading.foreign)}, which are not the names of the {model}.",
             hint="Rename them with --rules, pass the right --config, or pass --names keep.",
@@ -90,14 +93,28 @@ def faults_of(reading: Reading, folder: str, is_whole: bool) -> Iterator[Problem
             f"The config does not fit the tensors of {folder}: for the {model}, {fault}.",
             hint="Pass the right one with --config, or pass --names keep.",
         )
-    missing = missing_weights(reading) if is_whole else []
-    if missing or reading.gaps:
-        lacking = some_of([*_shortened(missing, reading), *reading.gaps])
+    if reading.gaps or (must_be_whole and not _may_be_meant(missing, reading)):
         yield Problem(
-            f"{folder} lacks {lacking}, which the {model} has. A file or a pipeline stage may be "
-            "missing.",
-            hint=f"Pass the right --config, {other_way}",
+            f"{_lacks(reading, folder, missing if must_be_whole else [])} A file or a pipeline "
+            "stage may be missing.",
+            hint="Pass the right --config, or --names keep to take what is there.",
         )
+
+
+def _may_be_meant(missing: list[str], reading: Reading) -> bool:
+    """Whether all that is missing is unused, or a head that another one has replaced."""
+    base = f"{reading.architecture.base_prefix}."
+    has_other_head = any(map(_OTHER_HEAD.search, reading.foreign))
+    is_headed = any(name.startswith(base) for name in reading.live)
+    return all(
+        _OFTEN_ABSENT.search(name) or (has_other_head and is_headed and not name.startswith(base))
+        for name in missing
+    )
+
+
+def _lacks(reading: Reading, folder: str, missing: list[str]) -> str:
+    lacking = some_of([*_shortened(missing, reading), *reading.gaps])
+    return f"{folder} lacks {lacking}, which the {reading.architecture} has."
 
 
 def doubts_of(
@@ -105,6 +122,8 @@ def doubts_of(
 ) -> Iterator[str]:
     """Yield what loads, but may not be meant. `usual` are names that need no word."""
     model = reading.architecture
+    if is_whole and (missing := missing_weights(reading)):
+        yield f"{_lacks(reading, folder, missing)} transformers fills them with random values."
     if foreign := [name for name in reading.foreign if name not in usual]:
         yield (
             f"{folder} has {some_of(foreign, 8)}, which the {model} does not. They stay, but "
@@ -116,10 +135,14 @@ def doubts_of(
             f"{folder} lacks the buffers {some_of(buffers)} of the {model}. transformers gives "
             "them the values of a new model."
         )
-    unlisted = [own.names[0] for name, own in reading.live.items() if name not in model.weights]
-    if 2 * len(unlisted) > len(reading.live):
+    yield from _limits_of(reading)
+
+
+def _limits_of(reading: Reading) -> Iterator[str]:
+    model = reading.architecture
+    if unlisted := [own.names[0] for n, own in reading.live.items() if n not in model.weights]:
         yield (
-            f"Most names are unchecked, such as {unlisted[0]}: reshard cannot tell which weights "
+            f"Some names are unchecked: {some_of(unlisted, 2)}. reshard cannot tell which weights "
             f"the {model} has there."
         )
     if square := _doubtful_squares(reading):

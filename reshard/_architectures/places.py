@@ -61,8 +61,8 @@ class Places:
             return Place(tuple(map(self._rooted, rule.results(hit))), rule, hit.pattern, hit.number)
         return Place((self._rooted(renamed),))
 
-    def count_listed(self, names: Collection[str]) -> int:
-        return sum(map(self.is_listed, self.converted(names).values()))
+    def listed_among(self, names: Collection[str]) -> list[str]:
+        return [name for name, place in self.converted(names).items() if self.is_listed(place)]
 
     def is_listed(self, place: Place) -> bool:
         return place.live[0] in self._weights

@@ -51,7 +51,7 @@ class Reading:
         """What a wrapper has put before the names."""
         self.is_live, places = placer.of(shapes, is_folder)
         if 4 * sum(map(placer.is_listed, places.values())) < 3 * len(shapes):
-            self.prefix = find_prefix(shapes, placer.count_listed)
+            self.prefix = find_prefix(shapes, placer.listed_among)
         if self.prefix:
             self.is_live, places = self._within_prefix(placer)
         self._places = {name: place for name, place in places.items() if placer.is_known(place)}

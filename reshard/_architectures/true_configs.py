@@ -119,10 +119,24 @@ def _resizings(fit: Fit, by: int) -> Iterator[Fit]:
             only_text = _set(values, text.path, {text.own_key("vocab_size"): rows + by})
             yield _with(fit, _with_vocabulary(only_text, (settings, text), rows, rows + by), why)
             yield _with(fit, only_text, why)
+    for part, key, rows in _other_vocabularies(settings, text):
+        if max(_token_ids(part), default=0) < rows + by:
+            why = f"{'.'.join((*part.path, key))} from {rows:,} to {rows + by:,}"
+            yield _with(fit, _set(values, part.path, {key: rows + by}), why)
     if (count := settings.size("num_labels")) and 0 < count + by <= 1 << 20:
         yield _with(
             fit, _with_labels(values, count + by), f"the labels from {count} to {count + by}"
         )
+
+
+def _other_vocabularies(part: Settings, text: object) -> Iterator[tuple[Settings, str, int]]:
+    """Yield the sizes of further embeddings, such as an encoder's or one for each layer."""
+    for key in {**part.declared.get("defaults", {}), **part.stated}:
+        is_other = "vocab_size" in key and (key != "vocab_size" or part is not text)
+        if is_other and (rows := part.size(key)):
+            yield part, key, rows
+    for inner in part.parts():
+        yield from _other_vocabularies(inner, text)
 
 
 def _token_ids(*parts: Settings) -> Iterator[int]:

@@ -8,29 +8,29 @@ from reshard._core.errors import ConversionError
 _DEEPEST, _MOST_TRIED, _SAMPLE = 5, 24, 64
 
 
-def find_prefix(names: Collection[str], count_known: Callable[[list[str]], int]) -> str:
+def find_prefix(names: Collection[str], known_among: Callable[[list[str]], Collection[str]]) -> str:
     """Give the shortest prefix without which most names are known. It may be empty.
 
-    `count_known` counts the different weights of the model among some names.
+    A second copy of the model, such as a teacher, is an error unless one has no prefix.
     """
     starts = Counter(start for name in names for start in _starts(name))
-    scores = {}
+    held: dict[str, set[str]] = {}
     for start, count in starts.most_common(_MOST_TRIED):
         inside = [name.removeprefix(start) for name in names if name.startswith(start)]
-        sample = inside[:: -(-count // _SAMPLE)]
-        share = count_known(sample) / len(sample)
-        scores[start] = count_known(inside) if share > 0.25 else 0
-    best = max(scores.values(), default=0)
-    winners = sorted((start for start in scores if scores[start] == best), key=len)
-    if not best:
-        return ""
-    inner = [own for own in winners if not any(o != own and o.startswith(own) for o in winners)]
-    if len(inner) > 1:
+        if known_among(inside[:: -(-count // _SAMPLE)]):
+            held[start] = {start + name for name in known_among(inside)}
+    copies: list[str] = []
+    for start in sorted(held, key=lambda own: (-len(held[own]), len(own))):
+        is_large = not copies or 2 * len(held[start]) > len(held[copies[0]])
+        if is_large and all(held[start].isdisjoint(held[other]) for other in copies):
+            copies.append(start)
+    if len(copies) > 1 and "" not in copies:
+        one, other = sorted(copies)[:2]
         raise ConversionError(
-            f"The weights hold the model twice, under {inner[0]} and under {inner[1]}",
-            hint=f"Choose one, as with --include '{inner[0]}*'.",
+            f"The weights hold the model twice, under {one} and under {other}",
+            hint=f"Choose one, as with --include '{one}*'.",
         )
-    return winners[0]
+    return min(copies, key=len, default="")
 
 
 def _starts(name: str) -> list[str]:

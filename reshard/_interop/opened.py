@@ -13,7 +13,7 @@ from reshard._core.job_caches import job_scope
 from reshard._edits.casting import Casting, cast_weights
 from reshard._interop.frameworks import FRAMEWORKS, module_for
 from reshard._interop.indexing import select_part
-from reshard._pipeline.architectures import spare_fp32
+from reshard._pipeline.precision import spare_fp32
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage import files

@@ -167,6 +167,6 @@ def why_unknown(config: ModelConfig | None) -> str:
     if config is None:
         return "there is no config.json to say what model this is"
     return (
-        f"reshard has no description of the model_type {config.values.get('model_type')!r:.60} "
+        f"reshard has no family for the model_type {config.values.get('model_type')!r:.60} "
         f"in {config.path}"
     )

@@ -4,14 +4,16 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from reshard._architectures.architecture import classes_for, stated_class
 from reshard._architectures.checks import doubts_of, faults_of, misfits
 from reshard._architectures.quantized_configs import with_true_quantization
 from reshard._architectures.reading import Reading, Shapes, read_names
+from reshard._architectures.table import common
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.dtypes import DType
-from reshard._core.errors import ConversionError, Problem, some_of
+from reshard._core.errors import ConversionError, Problem
 from reshard._edits.attached import weights_with_state
+from reshard._edits.quantization import packed_tensors
 from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.registry import format_of
@@ -93,7 +95,7 @@ def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Re
     corrects = goal.target is not None or goal.names.naming is not None
     if checkpoint.config is None or checkpoint.source.problems:
         return Recognized(checkpoint)
-    is_whole = bool(checkpoint.of_kind(Kind.WEIGHT)) and not goal.selection.has_globs
+    is_whole, has_globs = _shows_whole_model(checkpoint, job, source), goal.selection.has_globs
     try:
         reading = read_weights(checkpoint, source)
         if reading is not None and corrects:
@@ -103,40 +105,84 @@ def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Re
     except ConversionError as error:
         return Recognized(checkpoint, None, (error.problem,))
     said = Testimony(checkpoint)
-    if goal.witness is not None and is_whole and _may_have_usual_names(checkpoint):
+    if goal.witness is not None and is_whole and (reading or is_in_no_table(checkpoint)):
         said = hear_witness(goal.witness, checkpoint, reading, goal.names.naming is not None)
     if reading is None:
         return Recognized(said.checkpoint, None, (), said.doubts)
-    faults = tuple(faults_of(reading, checkpoint.path, is_whole))
-    doubts = (
-        () if faults else (*doubts_of(reading, checkpoint.path, is_whole, said.names), *said.doubts)
-    )
-    return Recognized(checkpoint, reading, faults, doubts)
+    if faults := tuple(faults_of(reading, checkpoint.path, is_whole and not has_globs)):
+        return Recognized(checkpoint, reading, faults)
+    doubts = doubts_of(reading, checkpoint.path, is_whole, said.names)
+    return Recognized(checkpoint, reading, (), (*doubts, *said.doubts))
+
+
+def _shows_whole_model(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> bool:
+    """Whether a weight that a reading lacks is missing, and not merely left out by a glob."""
+    is_traced = source is not None and not checkpoint.log.origins
+    return bool(checkpoint.of_kind(Kind.WEIGHT)) and (is_traced or not job.goal.selection.has_globs)
+
+
+def is_in_no_table(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    return config is not None and not classes_for(config) and model_of(config) is None
 
 
 def report(result: Checkpoint, found: Recognized, job: Job) -> Checkpoint:
     """Refuse a result that would not load, or warn if the user has asked for it as it is."""
-    goal = job.goal
-    if found.faults and goal.names.naming is not None and goal.target is not None:
-        if not has_own_code(found.checkpoint):
-            raise ConversionError(found.faults[0])
-        result = result.note("The model has its own code, so its names stay as they are")
+    is_promised = job.goal.names.naming is not None and job.goal.target is not None
+    if found.faults and is_promised and not (found.reading and has_own_code(found.checkpoint)):
+        raise ConversionError(found.faults[0])
     return result.warn(*(fault.text for fault in found.faults), *found.doubts)
 
 
 def has_own_code(checkpoint: Checkpoint) -> bool:
-    """Whether the config names code beside it, whose weights need not be transformers' own."""
-    stated = checkpoint.config.values.get("auto_map") if checkpoint.config else None
-    is_stated = isinstance(stated, dict) and any(key.startswith("AutoModel") for key in stated)
-    return is_stated and model_of(checkpoint.config) is None
+    """Whether the config names code of its own, whose weights need not be transformers'."""
+    config = checkpoint.config
+    stated = config.values.get("auto_map") if config else None
+    if config is None or not isinstance(stated, dict):
+        return False
+    is_known = model_of(config) is not None and stated_class(config, classes_for(config))
+    return not is_known and any(str(key).startswith("AutoModel") for key in stated)
+
+
+def warn_unless_live(found: Recognized, job: Job) -> tuple[str, ...]:
+    """Warn of a folder's names in a trainer's format, where keeping them was reshard's choice."""
+    target, reading = job.goal.target, found.reading
+    if target is None or reading is None or reading.is_live or job.goal.names.is_asked:
+        return ()
+    if not target.format.holds_live_model or target.keeps_containers(job.source) or target.merging:
+        return ()
+    return (
+        f"The names stay as they are, but a live {reading.architecture.class_name} of transformers "
+        f"{common('transformers')} has others. --names hf gives those.",
+    )
 
 
 def without_prefix(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
+    """Take a wrapper's prefix off, for a family. A model without its head stays under its names."""
+    base = f"{reading.architecture.base_prefix}."
+    if not reading.prefix and all(name.startswith(base) for name in reading.live):
+        return checkpoint
     return _note_prefix(rename_weights(checkpoint, reading.rooted_names()), reading)
 
 
 def _note_prefix(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
-    return checkpoint.note(f"Removed the prefix {reading.prefix}") if reading.prefix else checkpoint
+    notes = [f"Removed the prefix {reading.prefix}"] if reading.prefix else []
+    if reading.is_rerooted:
+        model = reading.architecture
+        notes.append(f"Gave the names the root that a {model.class_name} has")
+    return checkpoint.note(*notes)
+
+
+def without_stale(reference: Checkpoint, source: Checkpoint) -> Checkpoint:
+    """Take the old buffers that the source lacks out of a checkpoint that it is to match."""
+    described = reference.with_model(config=source.config)
+    reading = None if model_of(source.config) else try_reading(described)
+    if reading is None or not reading.stale:
+        return reference
+    own = try_reading(source)
+    held = set(map(own.bare, own.stale)) if own else set()
+    lacking = [name for name in reading.stale if reading.bare(name) not in held]
+    return reference.without(dict.fromkeys(lacking, "a buffer that the model computes for itself"))
 
 
 def give_form(checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job) -> Checkpoint:
@@ -155,9 +201,14 @@ def give_form(checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job
     result = forms.give_form(
         checkpoint, reading, form, partial(scalar_of, job.reader), job.are_equal
     )
-    is_whole = bool(result.of_kind(Kind.WEIGHT)) and not job.goal.selection.has_globs
-    if is_whole and (like is not None or is_live):
+    if _shows_whole_model(checkpoint, job, job.source) and (like is not None or is_live):
         result = with_unsaved(result, reading, like)
+    if is_live and like is None and (packed := packed_tensors(result)):
+        name, method = next(iter(packed.items()))
+        result = result.warn(
+            f"{name} is packed by {method}, so the result loads only into a model that was built "
+            "with that quantizer."
+        )
     result = (result if like else _note_prefix(result, reading)).with_model(
         given_naming=naming.name
     )
@@ -170,25 +221,3 @@ def correct_quantization(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return checkpoint
     whole = job.source if job.goal.selection.has_globs and not job.goal.dequantize else checkpoint
     return with_true_quantization(checkpoint, whole)
-
-
-def spare_fp32(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
-    """Mark the weights that transformers keeps in float32 when it loads the model as `dtype`."""
-    if dtype is None or dtype.itemsize > 2 or checkpoint.config is None:
-        return checkpoint
-    if not NAMINGS[checkpoint.model.likely_naming].keeps_fp32:
-        return checkpoint
-    reading = None
-    with suppress(ConversionError):
-        reading = read_as_stated(checkpoint.config, checkpoint.weight_shapes(), False)
-    if reading is None:
-        return checkpoint
-    keeps = partial(reading.architecture.keeps_fp32, dtype_name=dtype.name)
-    names = [name for own in reading.packings if any(map(keeps, own.live)) for name in own.names]
-    names += [name for name in (*reading.foreign, *reading.passed_over) if keeps(name)]
-    stored = checkpoint.entries
-    names = [name for name in names if name in stored and stored[name].tensor.dtype.itemsize > 2]
-    if not names:
-        return checkpoint
-    result = checkpoint.with_model(keep_fp32={*checkpoint.model.keep_fp32, *names})
-    return result.note(f"Not cast, since transformers keeps them in float32: {some_of(names)}")

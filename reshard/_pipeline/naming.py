@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from reshard._architectures.architecture import classes_for
 from reshard._architectures.checks import misfits
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
@@ -132,18 +131,19 @@ def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if target is None or (job.goal.has_rules and not target.format.is_merged):
         return checkpoint
     found = architectures.recognize(checkpoint, job, job.source)
-    return _say_unchecked(architectures.report(found.checkpoint, found, job), job)
+    result = architectures.report(found.checkpoint, found, job)
+    return _say_unchecked(result.warn(*architectures.warn_unless_live(found, job)), job)
 
 
 def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     config, witness = checkpoint.config, job.goal.witness
-    if config is None or job.goal.target is None or classes_for(config) or model_of(config):
+    if config is None or job.goal.target is None or not architectures.is_in_no_table(checkpoint):
         return checkpoint
     if witness is not None:
         return checkpoint.note(f"The names are checked only against those in {witness.folder}")
     return checkpoint.warn(
-        f"The names are unchecked: {why_unknown(config)}. If --config is a model folder, they are "
-        "compared with those of its weights."
+        f"The names are unchecked, since reshard does not know the model of {config.path}. If "
+        "--config is a model folder, they are compared with those of its weights."
     )
 
 
@@ -214,7 +214,8 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
         return _say_unchecked(architectures.report(checkpoint, found, job), job)
     checkpoint = architectures.report(checkpoint, found, job)
     if found.faults and architectures.has_own_code(checkpoint):
-        return foreign_names.without_wrappers(architectures.without_prefix(checkpoint, reading))
+        bare = foreign_names.without_wrappers(architectures.without_prefix(checkpoint, reading))
+        return bare.note("The model has its own code, so its names stay as they are")
     if found.faults and (reading.gaps or misfits(reading)):
         raise ConversionError(found.faults[0])
     return architectures.give_form(checkpoint, reading, naming, job)

@@ -20,6 +20,7 @@ from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.parameters import as_parameters
 from reshard._pipeline import fine_tunes, naming, optimizer, rules
+from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Goal, Job, Lora, Names
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
 from reshard._pipeline.witness import find_witness
@@ -62,6 +63,7 @@ class Request:
         """Decide what is to be written at `destination`."""
         options = self._options
         like = None if options.like is None else read_checkpoint(options.like, reader)
+        like = like and without_stale(like, source)
         by_suffix = next((f for f in all_formats() if destination.endswith(f.suffixes)), None)
         chosen = _agreed_format(
             {

@@ -9,12 +9,13 @@ from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
-from reshard._pipeline.architectures import correct_quantization, spare_fp32
+from reshard._pipeline.architectures import correct_quantization
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
 from reshard._pipeline.name_tables import fit_to_server, leave_server
 from reshard._pipeline.naming import rename
 from reshard._pipeline.optimizer import export_optimizer, import_optimizer
+from reshard._pipeline.precision import spare_fp32
 from reshard._pipeline.rules import apply_rules
 
 _LOG = logging.getLogger("reshard")
@@ -35,7 +36,8 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = export_optimizer(checkpoint, job)
         if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
             checkpoint = fit(checkpoint, job.source, goal.target)
-        checkpoint = cast_weights(spare_fp32(checkpoint, goal.casting.dtype), goal.casting)
+        checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
+        checkpoint = cast_weights(checkpoint, goal.casting)
         if goal.target is not None and goal.target.like is not None:
             checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)
     return checkpoint

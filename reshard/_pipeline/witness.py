@@ -72,7 +72,7 @@ def hear_witness(
 
 def _of_unknown_model(witness: Witness, checkpoint: Checkpoint, renames: bool) -> Testimony:
     stored, theirs = checkpoint.weight_shapes(), witness.shapes
-    prefix = find_prefix(stored, lambda names: len(theirs.keys() & names))
+    prefix = find_prefix(stored, lambda names: theirs.keys() & names)
     bare = {name: name.removeprefix(prefix) for name in stored}
     ours = {bare[name]: shape for name, shape in stored.items()}
     if renames:

@@ -10,6 +10,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, DestinationError
 from reshard._core.reports import VerifyReport
 from reshard._formats.folders.discovery import read_checkpoint
+from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Job
 from reshard._pipeline.progress import progress
 from reshard._pipeline.remarks import remarks_on
@@ -42,6 +43,7 @@ def verify_checkpoint(
             state = "all"
             if reference is not None:
                 source = source.with_model(config=source.config or reference.config)
+                reference = without_stale(reference, source)
                 state = shared_state(source, reference)
             report = _verify(request.decide(source, reader, state, reference=reference), save)
         return replace(report, bytes_read=reader.bytes_read, seconds=time.perf_counter() - started)

@@ -10,7 +10,7 @@ import reshard
 from tests.support import dcp
 from tests.support.architectures import case
 from tests.support.models import build, loaded, logits_of
-from tests.support.tensors import assert_same
+from tests.support.tensors import assert_same, stored
 
 pytestmark = pytest.mark.framework
 
@@ -69,17 +69,79 @@ def test_a_config_of_another_model(cli, tmp_path, changes, message):
 @pytest.mark.parametrize("layers", [10**9, "3", [3]])
 def test_a_config_that_settles_nothing(cli, tmp_path, layers):
     folder = case("gpt2.causal").as_folder(tmp_path / "in", num_hidden_layers=layers)
-    assert "Most names are unchecked" in cli("merge", folder, tmp_path / "out").stderr
+    assert "Some names are unchecked" in cli("merge", folder, tmp_path / "out").stderr
 
 
-def test_a_model_that_is_there_twice(cli, tmp_path):
-    own = case("gpt2.causal")
-    both = {
-        f"{side}.{name}": t.clone() for side in ("actor", "ref") for name, t in own.live.items()
+def copies(**sides):
+    return {
+        f"{side}.{name}".removeprefix("root."): tensor + at
+        for at, (side, weights) in enumerate(sides.items())
+        for name, tensor in weights.items()
     }
+
+
+@pytest.mark.parametrize("lacking", ["lm_head", ".h.1."])
+def test_a_model_that_is_there_twice(cli, tmp_path, lacking):
+    own = case("gpt2.causal")
+    both = copies(actor=without(own.live, lacking), ref=own.live)
     source = own.as_dcp(tmp_path / "in", {"model": both})
-    assert "--include 'ref.*'" in cli("merge", source, tmp_path / "out", status=1).stderr
-    cli("merge", source, tmp_path / "out", "--include", "actor.*")
+    assert "--include 'actor.*'" in cli("merge", source, tmp_path / "out", status=1).stderr
+    said = cli("merge", source, tmp_path / "out", "--include", "actor.*").stderr
+    assert ("lacks actor.transformer.h.1." in said) == (lacking == ".h.1.")
+    assert_same(tmp_path / "out", {n: t for n, t in own.saved.items() if lacking not in n})
+
+
+def test_a_copy_beside_a_model_that_has_no_prefix(cli, tmp_path):
+    own = case("gpt2.causal")
+    source = own.as_dcp(tmp_path / "in", {"model": copies(root=own.saved, average=own.live)})
+    assert "has average." in cli("merge", source, tmp_path / "out").stderr
+    assert_same(own.loaded(tmp_path / "out"), own.live)
+
+
+def test_both_copies_keep_their_float32(tmp_path):
+    own = case("deepseek_v3.causal")
+    source = own.as_dcp(tmp_path / "in", {"model": copies(actor=own.live, ref=own.live)})
+    reshard.merge(source, tmp_path / "out", names="keep", dtype="bf16")
+    wide = [name for name, own in stored(tmp_path / "out").items() if own.dtype == torch.float32]
+    assert len(wide) == 2 * len(own.facts["fp32"]) > 0
+
+
+def test_a_delta_takes_the_dtypes_of_its_base(cli, tmp_path):
+    own = case("deepseek_v3.causal")
+    old = own.as_folder(tmp_path / "old", {n: (t + 1).bfloat16() for n, t in own.saved.items()})
+    cli("delta", "create", old, own.dcp, tmp_path / "stream", "--dtype", "bf16")
+    cli("delta", "apply", old, tmp_path / "stream", tmp_path / "local")
+    assert_same(tmp_path / "local", {name: tensor.bfloat16() for name, tensor in own.saved.items()})
+
+
+def test_a_pooler_may_be_missing(cli, tmp_path):
+    own = case("bert.masked")
+    weights = without(own.saved, "cls.")
+    folder = own.as_folder(tmp_path / "in", weights, architectures=["BertModel"])
+    assert "lacks pooler.dense.weight" in cli("merge", folder, tmp_path / "out").stderr
+
+
+@pytest.mark.parametrize("name", ["llama.causal", "qwen3_next.causal"])
+def test_a_value_head_in_the_place_of_the_head(cli, tmp_path, name):
+    weights = without(case(name).saved, "lm_head") | {"value_head.weight": torch.ones(1, 64)}
+    said = cli("merge", case(name).as_folder(tmp_path / "in", weights), tmp_path / "out").stderr
+    assert "lacks lm_head.weight" in said and "has value_head.weight" in said
+    assert_same(tmp_path / "out", weights)
+
+
+def test_a_folders_names_that_stay_in_a_trainers_format(cli, tmp_path):
+    own = case("qwen3_next.causal")
+    torch.save(own.saved, tmp_path / "old.pt")
+    arguments = tmp_path / "old.pt", tmp_path / "out", "--to", "dcp", "--config", own.hf
+    assert "--names hf gives" in cli("convert", *arguments).stderr
+    assert not cli("convert", *arguments, "--names", "hf", "--overwrite").stderr
+
+
+def test_a_witness_says_nothing_of_another_frameworks_padding(cli, tmp_path):
+    own = case("llama.causal")
+    cli("merge", own.hf, tmp_path / "padded", "--names", "vllm")
+    result = cli("merge", tmp_path / "padded", tmp_path / "out", "--config", own.hf)
+    assert not result.stderr and "Changed" not in result.stdout
     assert_same(tmp_path / "out", own.saved)
 
 
@@ -93,12 +155,12 @@ def test_added_tokens(cli, tmp_path, family, rows, options):
     assert torch.equal(logits_of(loaded(tmp_path / "out")), logits_of(model))
 
 
-def test_added_tokens_in_a_part(cli, tmp_path):
-    own = case("gemma3.causal")
+@pytest.mark.parametrize("name", ["gemma3.causal", "gemma4_text.causal", "t5gemma.seq2seq"])
+def test_added_tokens_in_several_places(cli, tmp_path, name):
+    own = case(name)
     model = own.new_model()
     model.resize_token_embeddings(140, mean_resizing=False)
     cli("merge", *trained(model, own.new_model(), tmp_path))
-    assert config_in(tmp_path / "out")["text_config"]["vocab_size"] == 140
     assert_same(own.loaded(tmp_path / "out"), dict(model.state_dict()))
 
 

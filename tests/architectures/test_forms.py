@@ -89,6 +89,9 @@ def test_older_names_and_buffers(cli, tmp_path):
     assert_same(tmp_path / "hf", own.saved)
     assert list(result.json["dropped"]) == ["h.0.attn.bias"]
     cli("verify", folder, tmp_path / "hf")
+    cli("verify", own.dcp, folder)
+    cli("convert", own.dcp, tmp_path / "like", "--like", folder)
+    assert_same(tmp_path / "like", old)
     cli("merge", folder, tmp_path / "kept", "--names", "keep")
     assert_same(tmp_path / "kept", folder)
 
