@@ -104,7 +104,9 @@ class Architecture:
         return {p.prefix + name for p in self._joined for name in p.value("unsaved", list)}
 
     def may_lack(self, name: str) -> bool:
-        """Whether transformers loads a folder without this weight, and says nothing."""
+        """Whether transformers makes this weight where a folder lacks it, or it has no elements."""
+        if 0 in (self.shape(name) or ()):
+            return True
         return name in self.unsaved or self._listed("may_lack").search(name) is not None
 
     def may_have(self, name: str) -> bool:

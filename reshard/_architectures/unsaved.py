@@ -25,9 +25,10 @@ def with_unsaved(checkpoint: Checkpoint, reading: Reading, like: Reading | None)
         if like is not None and name not in like.live:
             continue
         weight = architecture.weights[name]
-        shape = tuple(filter(None, weight.shape or ()))
-        if weight.values and shape == weight.shape:
-            tensor = ops.cast(_MAKERS[weight.values](shape), FLOAT32 if weight.is_fp32 else dtype)
+        shape = tuple(length for length in weight.shape or () if length is not None)
+        values = "zeros" if 0 in shape else weight.values
+        if values and shape == weight.shape:
+            tensor = ops.cast(_MAKERS[values](shape), FLOAT32 if weight.is_fp32 else dtype)
             made.append(Entry(like.live[name].names[0] if like else name, Kind.WEIGHT, tensor))
         else:
             unknown.append(name)

@@ -168,7 +168,7 @@ def test_multi_token_layers(tmp_path, family, to):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llava"])
-def test_a_family_with_no_description_keeps_its_names(cli, tmp_path, family):
+def test_a_model_of_no_family_stays_with_transformers(cli, tmp_path, family):
     import transformers
 
     small = {
@@ -193,9 +193,8 @@ def test_a_family_with_no_description_keeps_its_names(cli, tmp_path, family):
     cli("convert", tmp_path / "in", tmp_path / "three", "--fsdp", 3)
     cli("merge", tmp_path / "three", tmp_path / "out")
     assert torch.equal(logits_of(loaded(tmp_path / "out", kind)), logits_of(model))
-    assert (
-        "--layout" in cli("convert", tmp_path / "in", tmp_path / "tp", "--tp", 2, status=1).stderr
-    )
+    cut = cli("convert", tmp_path / "in", tmp_path / "cut", "--to", "torch", "--tp", 2, status=1)
+    assert "--layout" in cut.stderr
     assert (
         "--rules"
         in cli("convert", tmp_path / "in", tmp_path / "m", "--to", "megatron", status=1).stderr

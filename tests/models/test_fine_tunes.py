@@ -84,9 +84,9 @@ def test_layers_that_store_their_weights_transposed(tmp_path):
         tmp_path / "in", base, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}
     )
     reshard.merge(tmp_path / "in", tmp_path / "out", lora="fold")
-    torch.testing.assert_close(
-        stored(tmp_path / "out"), dict(model.merge_and_unload().state_dict()), atol=1e-6, rtol=0
-    )
+    model.merge_and_unload().save_pretrained(tmp_path / "theirs")
+    ours, theirs = stored(tmp_path / "out"), stored(tmp_path / "theirs")
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

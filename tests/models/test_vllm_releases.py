@@ -149,9 +149,7 @@ def test_the_config_names_the_class_that_a_server_builds(variant, named, tmp_pat
 @pytest.mark.parametrize(
     ("variant", "named", "reason"),
     [
-        ("qwen3", ["Qwen3Model"], "Qwen3Model of .* no place for lm_head.weight"),
         ("qwen3.tied", ["Qwen3ForSequenceClassification"], "no score head"),
-        ("qwen3.scoring", ["Qwen3ForCausalLM"], "no place for score.weight"),
         ("qwen3.scoring", None, "Name the class"),
     ],
 )
@@ -162,6 +160,18 @@ def test_a_class_with_other_heads_than_the_weights(variant, named, reason, tmp_p
     report = reshard.convert(source, tmp_path / "out", to="vllm")
     assert re.search(reason, report.warnings[0])
     assert report.loading[0] == "No known release of vllm loads it"
+
+
+@pytest.mark.parametrize(
+    ("variant", "named"), [("qwen3", "Qwen3Model"), ("qwen3.scoring", "Qwen3ForCausalLM")]
+)
+def test_a_class_that_the_weights_correct(variant, named, tmp_path):
+    source = with_config(served(variant), tmp_path / "in", architectures=[named])
+    reshard.convert(source, tmp_path / "out", to="vllm", for_="vllm")
+    ours, truth = (
+        json.loads((f / "config.json").read_text()) for f in (tmp_path / "out", served(variant))
+    )
+    assert ours["architectures"] == truth["architectures"] != [named]
 
 
 def test_a_part_of_a_model_is_refused(tmp_path):
