@@ -59,7 +59,7 @@ bench: setup
 fuzz: fuzz-jobs fuzz-parsers
 
 fuzz-jobs: setup
-	RESHARD_SEEDS=$(SEEDS) $(BIN)/pytest -n 2 tests/seeded
+	RESHARD_SEEDS=$(SEEDS) $(BIN)/pytest -n 2 --dist loadgroup tests/seeded tests/rules/test_against_paddle.py
 
 fuzz-parsers: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)

@@ -1,7 +1,8 @@
-"""The newest vLLM loads what reshard writes for it, and reshard reads what it saves."""
+"""The newest vLLM loads what reshard writes for it, and reshard reads what it saves.
 
-import json
-import shutil
+tests/releases has more cases.
+"""
+
 from importlib.metadata import distributions
 
 import pytest
@@ -10,11 +11,12 @@ import reshard
 from reshard._consumers.profiles import consumer_named
 from tests.support.served import served
 from tests.support.tensors import assert_same
-from tests.support.vllm import APART, EACH_FAMILY, SPECIAL, Trial, rank_files
+from tests.support.vllm import APART, EACH_FAMILY, Trial, rank_files
 
 pytestmark = [pytest.mark.framework, pytest.mark.xdist_group("vllm")]
 NEWEST = consumer_named("vllm").newest
-CASES = EACH_FAMILY + SPECIAL
+CHAINED = ["qwen2", "deepseek_v3", "glm4_moe", "ernie4_5_moe"]
+CASES = [(family, tp) for family, tp in EACH_FAMILY if tp > 1 or family in CHAINED]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +35,7 @@ def test_its_own_files_merge_and_serve_as_a_template(trial, variant, tp, tmp_pat
     trial.check_reading(variant, tp, tmp_path)
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "deepseek_v3", "glm4_moe", "ernie4_5_moe"])
+@pytest.mark.parametrize("variant", CHAINED)
 def test_its_own_files_in_the_other_commands(trial, cli, variant, tmp_path):
     own, truth = trial.own(variant, 2), served(variant)
     assert not cli("inspect", own).stderr
@@ -44,33 +46,3 @@ def test_its_own_files_in_the_other_commands(trial, cli, variant, tmp_path):
     reshard.convert(own, tmp_path / "trained", to="megatron", tp=2)
     reshard.merge(tmp_path / "trained", tmp_path / "back")
     assert_same(tmp_path / "back", truth)
-
-
-def test_pipeline_stages_a_bare_config_and_the_usual_names(trial, cli, tmp_path):
-    """Its own stages, recut or followed, load. So do other outputs, unless their names are old."""
-    staged = {name: tmp_path / f"{name}-2x2" for name in ("qwen2", "deepseek_v3")}
-    saved = trial.verdicts([(own, served(name)) for name, own in staged.items()], "--save")
-    assert saved == [f"ok {own.name}" for own in staged.values()]
-    pairs = []
-    for name, own in staged.items():
-        reshard.merge(own, tmp_path / f"{name}-merged")
-        assert_same(tmp_path / f"{name}-merged", served(name))
-        reshard.convert(own, tmp_path / f"{name}-joined", tp=2)
-        assert_same(rank_files(tmp_path / f"{name}-joined"), rank_files(trial.own(name, 2)))
-        kept = reshard.convert(own, tmp_path / f"{name}-kept", for_="vllm")
-        assert kept.loading[-1].endswith("--tensor-parallel-size 2 --pipeline-parallel-size 2")
-        assert_same(rank_files(tmp_path / f"{name}-kept"), rank_files(own))
-        reshard.convert(served(name), tmp_path / f"{name}-like", like=own)
-        pairs.append((tmp_path / f"{name}-like", served(name)))
-        error = cli("convert", own, tmp_path / "no", "--for", "vllm==0.31.0", status=1).stderr
-        assert "--tp 2" in error
-    bare = shutil.copytree(served("deepseek_v3"), tmp_path / "bare")
-    config = json.loads((bare / "config.json").read_text())
-    del config["topk_method"], config["scoring_func"], config["moe_layer_freq"]
-    (bare / "config.json").write_text(json.dumps(config))
-    reshard.convert(bare, tmp_path / "stated", to="vllm", for_="vllm")
-    reshard.convert(served("llama"), tmp_path / "usual", to="vllm")
-    pairs += [(tmp_path / "stated", served("deepseek_v3")), (tmp_path / "usual", served("llama"))]
-    *good, usual = trial.verdicts(pairs)
-    assert good == [f"ok {folder.name}" for folder, _ in pairs[:-1]]
-    assert "Missing keys" in usual

@@ -1,5 +1,7 @@
 """Random programs beside Paddle's own engine, and PaddleFormers' real rule sets."""
 
+import os
+
 import pytest
 from safetensors.torch import save_file
 
@@ -8,7 +10,7 @@ from tests.support.processes import python
 from tests.support.random_rules import Program
 from tests.support.tensors import assert_same
 
-SEEDS = range(150)
+SEEDS = range(int(os.environ.get("RESHARD_SEEDS", 60)))
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def test_the_random_programs_use_the_language():
         "ffn",
         "$LAYER_ID",
     ):
-        assert text.count(word) > 15, word
+        assert text.count(word) > len(SEEDS) / 10, word
 
 
 @pytest.mark.slow

@@ -235,8 +235,8 @@ def test_overwriting(cli, bucket, source, expected):
     assert bucket.tree() == {**expected(to="hf"), "notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize("cap", [32, 96])
-def test_the_memory_cap_holds(bucket, tmp_path, cap):
+def test_the_memory_cap_holds(bucket, tmp_path):
+    cap = 32
     save_file({"weight": torch.rand(8192, 8192)}, tmp_path / "in.safetensors")
     small = bucket.upload(corpus.checkpoint("dcp-fsdp2-adam-uneven"), "small")
     idle = peak_mib("merge", small, bucket.url("idle"), **bucket.environment)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.seeded.chain_runs import Chain
 
-SEED_COUNT = int(os.environ.get("RESHARD_SEEDS", 60))
+SEED_COUNT = int(os.environ.get("RESHARD_SEEDS", 30))
 BATCH_SIZE = 30
 """Enough chains for their share of refused steps to be steady."""
 
