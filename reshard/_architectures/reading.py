@@ -107,6 +107,10 @@ class Reading:
         """Read the same names as another model's."""
         return read_names(architecture, self.shapes, self._is_folder)
 
+    def of_names(self, shapes: Shapes) -> "Reading":
+        """Read other names as the same model's."""
+        return read_names(self.architecture, shapes, self._is_folder)
+
     @property
     def explained(self) -> int:
         return len(self.shapes) - len(self.foreign)

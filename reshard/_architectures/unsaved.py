@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from reshard._architectures.checks import absent_weights
+from reshard._architectures.modules import Weight
 from reshard._architectures.reading import Reading
 from reshard._core import ops
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.dtypes import CASTABLE, FLOAT32
+from reshard._core.dtypes import CASTABLE, FLOAT32, DType
 from reshard._core.errors import some_of
 from reshard._core.graph import Node, View
 from reshard._core.spans import Span
@@ -24,11 +25,7 @@ def with_unsaved(checkpoint: Checkpoint, reading: Reading, like: Reading | None)
     for name in filter(architecture.may_lack, absent_weights(reading)):
         if like is not None and name not in like.live:
             continue
-        weight = architecture.weights[name]
-        shape = tuple(length for length in weight.shape or () if length is not None)
-        values = "zeros" if 0 in shape else weight.values
-        if values and shape == weight.shape:
-            tensor = ops.cast(_MAKERS[values](shape), FLOAT32 if weight.is_fp32 else dtype)
+        if tensor := _made(architecture.weights[name], dtype):
             made.append(Entry(like.live[name].names[0] if like else name, Kind.WEIGHT, tensor))
         else:
             unknown.append(name)
@@ -43,6 +40,14 @@ def with_unsaved(checkpoint: Checkpoint, reading: Reading, like: Reading | None)
             "them."
         )
     return checkpoint
+
+
+def _made(weight: Weight, dtype: DType) -> Node | None:
+    shape = tuple(length for length in weight.shape or () if length is not None)
+    values = "zeros" if 0 in shape else weight.values
+    if not values or shape != weight.shape:
+        return None
+    return ops.cast(_MAKERS[values](shape), FLOAT32 if weight.is_fp32 else dtype)
 
 
 def _sinusoids(shape: Shape) -> Node:

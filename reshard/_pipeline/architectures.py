@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard._architectures.architecture import classes_for, stated_class
 from reshard._architectures.checks import doubts_of, faults_of, misfits
 from reshard._architectures.quantized_configs import with_true_quantization
-from reshard._architectures.reading import Reading, Shapes, read_names
+from reshard._architectures.reading import Reading
 from reshard._architectures.table import common
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint, Kind
@@ -44,13 +44,11 @@ def read_weights(checkpoint: Checkpoint, source: Checkpoint | None = None) -> Re
     is_folder = format_of(checkpoint).is_merged
     is_folder &= checkpoint.model.given_naming is None
     reading = read_as_stated(checkpoint.config, shapes, is_folder) if shapes else None
-    if reading is not None and source is not None and (rest := _left_out(checkpoint, source)):
-        own = {name: shape for name, shape in rest.items() if name.startswith(reading.prefix)}
-        whole = read_names(reading.architecture, {**own, **shapes}, is_folder)
-        own = {name: shape for name, shape in own.items() if name not in whole.foreign}
-        reading = read_names(reading.architecture, {**own, **shapes}, is_folder)
-    voter = source if source is not None and not checkpoint.log.origins else checkpoint
-    return reading if reading is not None and _is_best_reading(reading, voter) else None
+    if reading is None:
+        return None
+    if source is not None and not checkpoint.log.origins:
+        reading, checkpoint = _with_left_out(reading, checkpoint, source), source
+    return reading if _is_best_reading(reading, checkpoint) else None
 
 
 def try_reading(checkpoint: Checkpoint) -> Reading | None:
@@ -80,13 +78,16 @@ def _is_best_reading(reading: Reading, checkpoint: Checkpoint) -> bool:
     return is_likely and not any(naming.shows_in(reading.foreign) for naming in NAMINGS.values())
 
 
-def _left_out(checkpoint: Checkpoint, source: Checkpoint) -> Shapes:
+def _with_left_out(reading: Reading, checkpoint: Checkpoint, source: Checkpoint) -> Reading:
+    """Add the model's weights that the user has left out."""
     log, stored = checkpoint.log, source.weight_shapes()
-    if log.origins:
-        return {}
-    return {
-        name: stored[name] for name in log.dropped if name in stored and name not in log.unlisted
-    }
+    chosen = (name for name in log.dropped if name in stored and name not in log.unlisted)
+    rest = {name: stored[name] for name in chosen if name.startswith(reading.prefix)}
+    if not rest:
+        return reading
+    foreign = reading.of_names({**rest, **reading.shapes}).foreign
+    own = {name: shape for name, shape in rest.items() if name not in foreign}
+    return reading.of_names({**own, **reading.shapes})
 
 
 def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Recognized:

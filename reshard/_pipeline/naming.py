@@ -1,24 +1,19 @@
-"""The step that renames: from the stored names, through the roles, to the goal's naming."""
-
-from functools import partial
+"""Choosing the names of the result, and the step that gives them."""
 
 from reshard._architectures.checks import misfits
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, some_of
-from reshard._formats.common.scalars import scalar_of
+from reshard._core.errors import ConversionError
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._models import foreign_names, variants
-from reshard._models.matching import MatchedWeights, match_weights
+from reshard._models.matching import match_weights
 from reshard._models.model import Model, model_of, why_unknown
-from reshard._models.name_maps import Match, NameMap, namings_that_write, rival_of
+from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
-from reshard._models.parallel import require_fusable
-from reshard._models.parameters import translate_to_state_dict
-from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline import architectures
-from reshard._pipeline.architectures import try_reading
-from reshard._pipeline.goal import Goal, Job, Names
+from reshard._pipeline.architectures import Recognized, try_reading
+from reshard._pipeline.family_naming import name_by_family, reorder_fused
+from reshard._pipeline.goal import Job, Names
 
 
 def suits_as_stored(
@@ -114,7 +109,7 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if naming is None and checkpoint.source.problems:
         return checkpoint
     if naming is None:
-        checkpoint = _keep_names(_reorder_fused(checkpoint, job), job)
+        checkpoint = _keep_names(reorder_fused(checkpoint, job), job)
     elif checkpoint.config is None:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
@@ -147,36 +142,6 @@ def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     )
 
 
-def _reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
-    """Keep the names, and put weights that are fused rank by rank in the new ranks' order."""
-    if not _may_need_reordering(checkpoint, job.goal):
-        return checkpoint
-    model = model_of(checkpoint.config)
-    weights = model and match_weights(checkpoint, model, job.source)
-    if not weights or not weights.fuses_by_rank:
-        return checkpoint
-    weights.require_fitting_config()
-    name_map = weights.name_map.preferring(weights.matches.values())
-    wanted = _wanted(weights, name_map, job.goal, _like(name_map, job.goal))._replace(
-        name_map=name_map, tied_names=(), vocab_rows=None, rotates_neighbours=None
-    )
-    return translate(weights, None, wanted, _values(job))
-
-
-def _may_need_reordering(checkpoint: Checkpoint, goal: Goal) -> bool:
-    target = goal.target
-    if goal.rules is not None:
-        return False
-    if goal.reference is None:
-        if target is None or target.keeps_cuts(checkpoint):
-            return False
-        if goal.names.is_asked and not (target.mesh or target.layout_file):
-            return False  # With no layout, --names keep means the values as stored.
-    signs = [naming.rank_order_sign for naming in NAMINGS.values() if naming.rank_order_sign]
-    is_likely = NAMINGS[checkpoint.model.likely_naming].rank_order_sign is not None
-    return is_likely or any(sign in name for sign in signs for name in checkpoint.entries)
-
-
 def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
     """Keep the names for want of a config, or refuse where that will not do."""
     target, why = job.goal.target, checkpoint.model.why_no_config
@@ -198,16 +163,7 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     found = architectures.recognize(checkpoint, job, job.source)
     checkpoint, reading = found.checkpoint, found.reading
     if model := model_of(checkpoint.config):
-        if found.faults and reading is None:
-            architectures.report(checkpoint, found, job)
-        bare = architectures.without_prefix(checkpoint, reading) if reading else checkpoint
-        result = _name_by_family(foreign_names.without_wrappers(bare), model, naming, job)
-        if naming.framework != USUAL_NAMING:
-            return result
-        if reading is None:
-            found = architectures.recognize(result, job, None)
-            result = found.checkpoint
-        return architectures.report(result, found, job) if job.goal.target else result
+        return _give_family_naming(found, model, naming, job)
     if reading is None or naming.framework != USUAL_NAMING:
         checkpoint = foreign_names.without_wrappers(checkpoint)
         _require_named_so(checkpoint, naming, USUAL_NAMING if reading else None)
@@ -221,39 +177,20 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     return architectures.give_form(checkpoint, reading, naming, job)
 
 
-def _name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Job) -> Checkpoint:
-    weights = match_weights(checkpoint, model, job.source)
-    if weights is None:
-        names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
-        raise ConversionError(
-            f"{checkpoint.folder} has {some_of(names)}, which no framework calls the weights of "
-            f"the {model}. Rename them with --rules, pass the right --config, or pass --names keep."
-        )
-    own, name_map = weights.name_map.naming, NameMap(model, naming)
-    if naming.keeps_root and own.framework == naming.framework:
-        name_map = NameMap(model, naming, weights.name_map.root)
-    like = _like(name_map, job.goal)
-    wanted = _wanted(weights, name_map, job.goal, like)
-    naming = wanted.name_map.naming
-    _require_translatable(weights, naming, job.goal)
-    result = _translate(weights, wanted, like, job)
-    result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
-    return _report_translation(result, weights, wanted)
-
-
-def _translate(
-    weights: MatchedWeights, wanted: Wanted, like: MatchedWeights | None, job: Job
-) -> Checkpoint:
-    """Give the weights their new names, and the buffers that the new framework's model has."""
-    naming, rotates = wanted.name_map.naming, None
-    doubts = [] if like else variants.check_variant(weights, naming)
-    weights = variants.without_trainers_own(weights, naming, like, job.are_equal)
-    if weights.name_map.naming.framework == naming.framework:
-        wanted = wanted._replace(rotates_neighbours=None)
+def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Job) -> Checkpoint:
+    """Translate, and check whichever side has transformers' names against its table."""
+    checkpoint, reading = found.checkpoint, found.reading
+    if reading is None:
+        architectures.report(checkpoint, found, job)
     else:
-        rotates = rotary_order(weights.checkpoint, weights.name_map)
-    result = translate_to_state_dict(weights, rotates, wanted, _values(job), like)
-    return variants.completed(result, weights, wanted.name_map, like).warn(*doubts)
+        checkpoint = architectures.without_prefix(checkpoint, reading)
+    result = name_by_family(foreign_names.without_wrappers(checkpoint), model, naming, job)
+    if naming.framework != USUAL_NAMING:
+        return result
+    if reading is None:
+        found = architectures.recognize(result, job, None)
+        result = found.checkpoint
+    return architectures.report(result, found, job) if job.goal.target else result
 
 
 def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None) -> None:
@@ -265,83 +202,3 @@ def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None)
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
             f"it cannot give it the {naming} naming. Use --rules, or pass --names keep."
         )
-
-
-def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -> None:
-    checkpoint = weights.checkpoint
-    if weights.name_map.naming.framework != naming.framework:
-        for side in (checkpoint, goal.reference):
-            if side is not None and side.model.naming_refusal:
-                raise ConversionError(side.model.naming_refusal)
-        foreign_names.require_naming(weights.name_map.model, naming)
-    weights.require_fitting_config()
-    if goal.target and checkpoint.of_kind(Kind.WEIGHT) and not goal.selection.has_globs:
-        weights.require_whole_model()
-    foreign_names.require_known(weights, naming)
-
-
-def _like(name_map: NameMap, goal: Goal) -> MatchedWeights | None:
-    """Match the checkpoint whose names the result is to have, unless --names asks for others."""
-    like = match_weights(goal.reference, name_map.model) if goal.reference else None
-    is_alike = like and like.name_map.naming.framework == name_map.naming.framework
-    return like if is_alike or not goal.names.is_required else None
-
-
-def _wanted(
-    weights: MatchedWeights, name_map: NameMap, goal: Goal, like: MatchedWeights | None
-) -> Wanted:
-    """Work out the ties, the padding and the order of ranks that go with the new names."""
-    model, naming, target = name_map.model, name_map.naming, goal.target
-    if like:
-        return wanted_like(like)
-    checkpoint = weights.checkpoint
-    tp = target.mesh.tp if target and target.mesh else 1
-    keeps_cuts = target is not None and target.keeps_cuts(checkpoint)
-    multiple = naming.vocab_multiple
-    if naming.pads_for_each_rank:
-        multiple = (target and target.vocab_multiple) or checkpoint.model.vocab_multiple or multiple
-        multiple *= checkpoint.source.tp if keeps_cuts else tp
-    ranks = weights.cuts if keeps_cuts else partial(_count_new_ranks, name_map, target, tp)
-    rows = model.vocab + -model.vocab % multiple
-    return Wanted(name_map, naming.tied_names, rows, ranks, name_map.rotates_neighbours)
-
-
-def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match: Match) -> int:
-    """Count the ranks to fuse a tensor for: those of the layout file, or else `ranks`."""
-    if target and target.layout_file:
-        name = name_map.name(match._replace(parameter="weight"))
-        ranks = target.layout_file.blocks_along(name, match.rule.row_axis)
-    require_fusable(match, name_map.model, ranks)
-    return ranks
-
-
-def _warn_of_rival(result: Checkpoint, weights: MatchedWeights, source: Checkpoint) -> Checkpoint:
-    """Warn if another framework's naming would explain the source just as well."""
-    if format_of(source).needs_own_names or weights.checkpoint.model.recorded_naming:
-        return result
-    own, rival = weights.name_map.naming, rival_of(weights.name_map, weights.shapes)
-    if rival and not weights.checkpoint.log.origins:  # What was left out may tell them apart.
-        rival = rival_of(weights.name_map, source.weight_shapes() | dict(weights.shapes))
-    if rival is None:
-        return result
-    return result.warn(
-        f"Shapes cannot tell whether {source.path} has the {own.framework} naming or the "
-        f"{rival.naming.framework} naming, which stores {rival.name} differently. Taking it for "
-        f"{own.framework}. If that is wrong, convert it with --rules."
-    )
-
-
-def _report_translation(result: Checkpoint, weights: MatchedWeights, wanted: Wanted) -> Checkpoint:
-    model, old, new = weights.name_map.model, weights.name_map.naming, wanted.name_map.naming
-    if weights.unknown and old.framework != new.framework:
-        unknown = some_of(weights.unknown)
-        result = result.warn(f"The {model} has no {unknown}. They stay as they are.")
-    if wanted.vocab_rows == model.vocab < weights.vocab_rows:
-        result = result.note(
-            f"Cut the vocabulary from {weights.vocab_rows:,} rows to the config's {model.vocab:,}"
-        )
-    return result.note(f"{model.family.title}, from the naming {old} to {new}")
-
-
-def _values(job: Job) -> Values:
-    return Values(partial(scalar_of, job.reader), job.are_equal)
