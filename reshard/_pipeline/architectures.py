@@ -110,9 +110,17 @@ def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Re
         said = hear_witness(goal.witness, checkpoint, reading, goal.names.naming is not None)
     if reading is None:
         return Recognized(said.checkpoint, None, (), said.doubts)
+    return _with_findings(checkpoint, reading, said, is_whole, has_globs)
+
+
+def _with_findings(
+    checkpoint: Checkpoint, reading: Reading, said: Testimony, is_whole: bool, has_globs: bool
+) -> Recognized:
     if faults := tuple(faults_of(reading, checkpoint.path, is_whole and not has_globs)):
         return Recognized(checkpoint, reading, faults)
-    doubts = doubts_of(reading, checkpoint.path, is_whole, said.names)
+    # Who picks from a small part of a model knows that it is one.
+    is_excerpt = has_globs and 2 * len(reading.live) < len(reading.architecture.weights)
+    doubts = doubts_of(reading, checkpoint.path, is_whole and not is_excerpt, said.names)
     return Recognized(checkpoint, reading, (), (*doubts, *said.doubts))
 
 
