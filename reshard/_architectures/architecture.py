@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import cycle
 from typing import Any, NamedTuple
 
-from reshard._architectures.expressions import evaluate
+from reshard._architectures.expressions import UNKNOWN, evaluate
 from reshard._architectures.modules import Modules, Part, TooLarge, Weight
 from reshard._architectures.settings import Settings, config_class_of
 from reshard._architectures.table import entry
@@ -35,7 +35,13 @@ class Architecture:
             modules = Modules(class_name, settings)
         except TooLarge:
             raise ConversionError(f"The {self} would have millions of weights.") from None
-        self.weights: Mapping[str, Weight] = modules.weights
+        # Where the ties are unknown, a folder may lack any name.
+        vague = tuple(part.prefix for part in modules.parts if _has_unknown_ties(part))
+        self.weights: Mapping[str, Weight] = modules.weights | {
+            name: weight._replace(shape=None, is_certain=False)
+            for name, weight in modules.weights.items()
+            if name.startswith(vague)
+        }
         """By live name, in the order of the state dict."""
         self.parts, self._open = modules.parts, tuple(modules.open)
 
@@ -59,7 +65,8 @@ class Architecture:
     @cached_property
     def ties(self) -> dict[str, Tie]:
         """The tie of each name that has one."""
-        pairs = [pair for part in self.parts for pair in self._tied_in(part)]
+        # Within a part, a later tie of a name takes the place of an earlier one.
+        pairs = [pair for part in self.parts for pair in dict(self._tied_in(part)).items()]
         aliases, found = {alias for alias, _ in pairs}, dict[str, Tie]()
         declared = _any_of(
             part.prefix + str(pattern)
@@ -153,6 +160,14 @@ class Architecture:
 def _any_of(patterns: Iterable[object]) -> re.Pattern[str]:
     known = [f"(?:{pattern})" for pattern in patterns if isinstance(pattern, str)]
     return re.compile("|".join(known)) if known else _NEVER
+
+
+def _has_unknown_ties(part: Part) -> bool:
+    ties = evaluate(part.declared.get("ties"), part.scope)
+    if not isinstance(part.settings, Settings):
+        return bool(ties)
+    is_tied = part.settings.get("tie_word_embeddings")
+    return (ties is UNKNOWN and is_tied is True) or (bool(ties) and is_tied is UNKNOWN)
 
 
 def _groups(pairs: Iterable[tuple[str, str]]) -> set[frozenset[str]]:

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from enum import Enum
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from reshard._architectures.table import Json, common
@@ -29,9 +30,11 @@ class Scope(NamedTuple):
     """A `Settings`, or UNKNOWN."""
     items: tuple[Any, ...] = ()
     """The present item of each loop, from the outermost."""
+    rounds: tuple[int, ...] = ()
+    """The position of each, which tells equal items apart."""
 
-    def within(self, item: Any) -> "Scope":
-        return Scope(self.config, (*self.items, item))
+    def within(self, at: int, item: Any) -> "Scope":
+        return Scope(self.config, (*self.items, item), (*self.rounds, at))
 
 
 def _times(left: Any, right: Any) -> Any:
@@ -160,7 +163,7 @@ def _list(scope: Scope, *items: Json) -> Any:
 def rounds_of(sequence: Json, scope: Scope) -> Iterator[Scope] | None:
     """Give the scope of each round of a loop, or None if their number is unknown."""
     items = evaluate(sequence, scope)
-    return map(scope.within, items) if isinstance(items, list | str | dict) else None
+    return starmap(scope.within, enumerate(items)) if isinstance(items, list | str | dict) else None
 
 
 def _for(scope: Scope, sequence: Json, each: Json) -> Any:
@@ -180,7 +183,7 @@ def _fold(scope: Scope, sequence: Json, start: Json, step: Json) -> Any:
         return UNKNOWN
     value = evaluate(start, scope)
     for own in rounds:
-        value = evaluate(step, own.within(value))
+        value = evaluate(step, own.within(0, value))
     return value
 
 

@@ -163,7 +163,7 @@ class Modules:
         facts: Mapping[str, Any] = node[2] if len(node) > 2 else {}
         shared: tuple[Any, ...] = ()
         if "shared" in facts:
-            shared = scope.config, facts["shared"][0], str(scope.items[: facts["shared"][1]])
+            shared = scope.config, facts["shared"][0], scope.rounds[: facts["shared"][1]]
         shape, is_buffer = _shape(node[1], scope), node[0] == "buffer"
         weight = Weight(shape, is_buffer, "fp32" in facts, facts.get("values"), shared=shared)
         if not shared and not _reads_loop(node[1]):

@@ -96,11 +96,12 @@ class Reading:
 
     def rooted_names(self) -> dict[str, str]:
         """Give each name without a wrapper's prefix, and under the root that the model has."""
-        names, base = {name: self.bare(name) for name in self.shapes}, self.architecture.base_prefix
+        names = {name: self.bare(name) for name in self.shapes}
+        base = f"{self.architecture.base_prefix}."
         for name, own in names.items() if self.is_rerooted else ():
             if place := self._places.get(self.companions.get(name, name)):
-                root = f"{base}." if place.live[0].startswith(f"{base}.") else ""
-                names[name] = root + own.removeprefix(f"{base}.")
+                root = base if place.live[0].startswith(base) else ""
+                names[name] = root + own.removeprefix(base).removeprefix(base)
         return names
 
     def as_model(self, architecture: Architecture) -> "Reading":

@@ -99,10 +99,13 @@ class Settings:
             return self._part(key, self.declared["parts"][key])
         if key in self.stated:
             return self._present(key, self.stated[key])
+        defaults = self.declared.get("defaults", {})
         if key == "num_labels":
             labels = self.get("id2label")
-            return len(labels) if isinstance(labels, dict) else common("labels")
-        return self.declared.get("defaults", {}).get(key, UNSET)
+            return (
+                len(labels) if isinstance(labels, dict) else defaults.get(key) or common("labels")
+            )
+        return defaults.get(key, UNSET)
 
     def _present(self, key: str, value: Any) -> Any:
         """Give the kinds of layers their present names, and count the labels."""

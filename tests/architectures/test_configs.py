@@ -91,6 +91,15 @@ def test_a_model_that_is_there_twice(cli, tmp_path, lacking):
     assert_same(tmp_path / "out", {n: t for n, t in own.saved.items() if lacking not in n})
 
 
+@pytest.mark.parametrize("name", ["mixtral.causal", "qwen3_next.causal", "gemma3.causal"])
+@pytest.mark.parametrize("prefix", ["model.", "model.model.", "_fsdp_wrapped_module.lm."])
+def test_a_wrapper_that_is_called_as_the_model_is(tmp_path, name, prefix):
+    for form, weights in (("live", case(name).live), ("saved", case(name).saved)):
+        wrapped = {prefix + own: tensor for own, tensor in weights.items()}
+        reshard.merge(case(name).as_folder(tmp_path / form, wrapped), tmp_path / f"{form}-out")
+        assert_same(tmp_path / f"{form}-out", case(name).saved)
+
+
 def test_a_copy_beside_a_model_that_has_no_prefix(cli, tmp_path):
     own = case("gpt2.causal")
     source = own.as_dcp(tmp_path / "in", {"model": copies(root=own.saved, average=own.live)})

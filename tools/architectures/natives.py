@@ -232,10 +232,10 @@ def _has_attribute(objects: Objects, owner: Value, name: Value) -> Value:
 
 def _copy(objects: Objects, value: Value) -> Value:
     """Copy in depth. For what the generator asks, a shallow copy is the same."""
-    if is_term(value, "if") and not is_data(value):
-        return on_leaves(partial(_copy, objects), value)
+    if isinstance(value, Term) and not is_data(value):
+        return Term(value.op, *_copy(objects, value.args))
     if isinstance(value, Weight):
-        return dataclasses.replace(value, depth=objects.state.depth)
+        return dataclasses.replace(value, depth=objects.state.depth + value.depth)
     if type(value) is tuple:
         return tuple(_copy(objects, item) for item in value)
     if isinstance(value, Config):
