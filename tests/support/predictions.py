@@ -93,7 +93,8 @@ def wrong_predictions(model, values):
     wrong += [
         f"{n} is too much" for n, own in table.weights.items() if own.is_certain and n not in state
     ]
-    wide = "|".join(own.replace("*", ".*") for own in model._keep_in_fp32_modules_strict) or "(?!)"
+    strict = model._keep_in_fp32_modules_strict or ()
+    wide = "|".join(own.replace("*", ".*") for own in strict) or "(?!)"
     for name in table.weights.keys() & state.keys():
         tensor, shape = state[name], table.shape(name)
         if shape is not None and None not in shape and shape != tensor.shape:

@@ -36,7 +36,7 @@ def model_classes(folders: Collection[str] = ()) -> list[type[PreTrainedModel]]:
 def _public(base: type, file: str, folders: Collection[str]) -> Iterator[type]:
     for name, module in sorted(transformers._class_to_module.items()):
         found = re.fullmatch(rf"models\.(\w+)\.{file}_\w+", module)
-        if found and (not folders or found[1] in folders) and "pretrained" not in name.lower():
+        if found and (not folders or found[1] in folders) and "PreTrained" not in name:
             with suppress(ImportError, AttributeError):  # It needs a package that is not here.
                 cls = getattr(transformers, name)
                 if isinstance(cls, type) and issubclass(cls, base):
