@@ -33,12 +33,21 @@ _PART = re.compile(
     r"|modules_to_save\.(?P<saved>[^.]+)\.(?P<rest>.+))"
 )
 _MATRICES, _TABLES = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+_ADAPTER_NAME = re.compile(
+    r"(\.lora_(?:[AB](?=\.[^.]+\.(?:weight|bias)$)|embedding_[AB](?=\.[^.]+$)))\.[^.]+"
+    r"|(\.lora_magnitude_vector)\.[^.]+\.weight$|\.modules_to_save\.[^.]+(?=\.)"
+)
 _AreEqual = Callable[[Node, Node], bool]
 
 
 @cache
 def _known() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+def as_peft_saves(name: str) -> str:
+    """Take the adapter's own name, such as `default`, out of the name of one of its weights."""
+    return _ADAPTER_NAME.sub(r"\1\2", name)
 
 
 class Settings(NamedTuple):

@@ -77,6 +77,8 @@ class Target:
     merging: bool = False
     is_format_asked: bool = False
     """Whether --to names the format, and so its usual form in the place of the source's."""
+    is_for_hf_trainer: bool = False
+    """Whether the Hugging Face Trainer is to resume from it, since the source or --like is its."""
     mesh: Mesh | None = None
     """The sizes that were asked for, if any were."""
     like: Checkpoint | None = None
@@ -235,6 +237,8 @@ class Format:
     """Whether a trainer loads it straight into its model, and so needs the naming in memory."""
     has_one_trainer: bool = False
     """Whether it takes only its `naming`, even from another trainer of its own framework."""
+    suits_hf_trainer: Callable[[Target], bool] | None = None
+    """Whether the options allow the form that the Hugging Face Trainer loads under FSDP."""
     adjust_names: Callable[[Checkpoint], Checkpoint] | None = None
     """Renames the weights that it stores under other names than its framework's other formats."""
     fit_to_trainer: Callable[[Checkpoint, Checkpoint, Target], Checkpoint] | None = None

@@ -44,6 +44,8 @@ def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
     wanted = given.tensors
     with Reader() as reader:
         source = request.open(src, reader)
+        if given.is_nested:
+            source = request.with_training_state(source, reader)
         source.require_sound()
         beside = {entry.name for entry in source.of_kind(Kind.OTHER)}.intersection(wanted)
         state = "all" if given.is_nested else "model"

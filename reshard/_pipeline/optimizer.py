@@ -173,12 +173,14 @@ def _drop_foreign_values(checkpoint: Checkpoint, trainer: Target) -> Checkpoint:
     own = format_of(checkpoint).framework
     if own is trainer.format.framework:
         return checkpoint
-    learned = {entry.name for entry in side_tensors(checkpoint)}
+    kept = {entry.name for entry in side_tensors(checkpoint)}
+    if format_of(checkpoint).is_merged:  # The Trainer's optimizer beside a model is torch's.
+        kept |= {entry.name for entry in param_groups.group_entries(checkpoint).values()}
     return checkpoint.without(
         {
             entry.name: f"only {own.name} uses it"
             for entry in checkpoint.of_kind(Kind.OTHER)
-            if entry.name not in learned and entry.parameter is None
+            if entry.name not in kept and entry.parameter is None
             if own.has_own_extra_state or "._extra_state" not in entry.name
         }
     )

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from reshard._consumers.profiles import Consumer
 from reshard._consumers.releases import Consumers
 from reshard._core.arguments import PathLike
-from reshard._core.checkpoint import Checkpoint
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import UsageError
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Purpose, Target
 from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.hf_trainer.opening import with_training_state
+from reshard._formats.hf_trainer.runs import is_to_resume
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -50,6 +52,10 @@ class Request:
         return list(filter(None, named))
 
     @property
+    def is_state_asked(self) -> bool:
+        return self._options.state is not None
+
+    @property
     def gives_merged_names(self) -> bool:
         """Whether the options leave the names as `merge` would give them."""
         return self._options.names in ("auto", USUAL_NAMING) and self._options.rules is None
@@ -59,12 +65,31 @@ class Request:
         options, source = self._options, files.normalized(path)
         return read_checkpoint(source, reader, options.from_, options.config, options.from_layout)
 
+    def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
+        """Open what the Hugging Face Trainer saved beside a model, unless --state spares that."""
+        options = self._options
+        if options.state == "model":
+            return opened
+        return with_training_state(opened, reader, bool(options.from_), bool(options.state))
+
+    def writes_state(self, source: Checkpoint, destination: str, merging: bool) -> bool:
+        """Whether the job is to take optimizer state, as opposed to a model and its side files."""
+        options = self._options
+        if merging:
+            return options.state is not None
+        named = format_named(options.to) if options.to else _format_by_suffix(destination)
+        if named is not None:
+            return (options.state or named.default_state) != "model"
+        return (
+            bool(options.like or options.mesh or options.layout) or not format_of(source).is_plain
+        )
+
     def target(self, source: Checkpoint, destination: str, reader: Reader, merging: bool) -> Target:
         """Decide what is to be written at `destination`."""
         options = self._options
         like = None if options.like is None else read_checkpoint(options.like, reader)
-        like = like and without_stale(like, source)
-        by_suffix = next((f for f in all_formats() if destination.endswith(f.suffixes)), None)
+        like = like and without_stale(self._as_template(like, source, reader), source)
+        by_suffix = _format_by_suffix(destination)
         chosen = _agreed_format(
             {
                 f"--to {options.to}": format_named(options.to) if options.to else None,
@@ -76,7 +101,7 @@ class Request:
         for release in options.for_.releases:
             _require_loadable(chosen, release.consumer, is_file=by_suffix is not None)
         _require_writable(chosen, options)
-        return Target(
+        target = Target(
             chosen,
             reader,
             file=files.basename(destination) if by_suffix else None,
@@ -91,6 +116,18 @@ class Request:
             zero_stage=options.zero,
             consumers=options.for_,
         )
+        has_own_names = options.names in ("auto", "keep", USUAL_NAMING)
+        may_resume = has_own_names and options.state in (None, "all") and not merging
+        return replace(target, is_for_hf_trainer=may_resume and is_to_resume(source, target))
+
+    def _as_template(self, like: Checkpoint, source: Checkpoint, reader: Reader) -> Checkpoint:
+        """Take the Trainer's FSDP folder for what it resumes from, if there is state to resume."""
+        options = self._options
+        wants_model = options.to is not None and format_named(options.to).is_merged
+        if wants_model or options.state == "model" or not source.of_kind(Kind.OPTIMIZER):
+            return like
+        whole = with_training_state(like, reader)
+        return like if format_of(whole).is_plain else whole
 
     def decide(
         self,
@@ -165,6 +202,10 @@ def _as_loaded(chosen: Naming, target: Target) -> Naming:
     if chosen.in_memory and target.format.holds_live_model:
         return NAMINGS[chosen.in_memory]
     return chosen
+
+
+def _format_by_suffix(destination: str) -> Format | None:
+    return next((kind for kind in all_formats() if destination.endswith(kind.suffixes)), None)
 
 
 def _written_form(checkpoint: Checkpoint) -> Format:

@@ -9,6 +9,7 @@ from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
+from reshard._formats.hf_trainer.groups import with_trainers_groups
 from reshard._pipeline.architectures import correct_quantization
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
@@ -34,6 +35,8 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = rename(checkpoint, job)
         checkpoint = fit_to_server(checkpoint, job)
         checkpoint = export_optimizer(checkpoint, job)
+        if goal.target is not None and goal.target.is_for_hf_trainer:
+            checkpoint = with_trainers_groups(checkpoint, job.source, goal.target)
         if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
             checkpoint = fit(checkpoint, job.source, goal.target)
         checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)

@@ -17,6 +17,7 @@ from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import has_tokenizer, side_files
+from reshard._formats.hf_trainer.run_files import with_run_files
 from reshard._pipeline.goal import Job
 from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.placement import layout_for, warn_of_layout
@@ -32,6 +33,8 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
     started, destination = time.perf_counter(), files.normalized(dst)
     with Reader() as reader:
         source = request.open(src, reader)
+        if request.writes_state(source, destination, merging):
+            source = request.with_training_state(source, reader)
         source.require_sound()
         target = request.target(source, destination, reader, merging)
         state = "model" if merging else target.format.default_state
@@ -77,9 +80,11 @@ def _describe_files(
     assert target.format.write is not None
     written = target.format.write(warn_of_layout(checkpoint, target), target)
     require_tensors(written.checkpoint, selection.state)
-    beside, left_out = side_files(written, target, destination)
+    (beside, left_out), result = with_run_files(
+        side_files(written, target, destination), written, job.source, target
+    )
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
-    result = _warn_of_side_tensors(written.checkpoint, learned, selection)
+    result = _warn_of_side_tensors(result, learned, selection)
     return written._replace(checkpoint=result.without(left_out | lost_header)), beside
 
 

@@ -6,6 +6,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.selection import Selection, select_state
 from reshard._formats.common.side_tensors import container_of, side_tensors
 from reshard._formats.folders.side_files import files_of_other_weights
+from reshard._formats.hf_trainer.runs import unread_optimizers
 from reshard._pipeline.goal import Job
 from reshard._pipeline.steps import apply_edits
 from reshard._verify.digests import lists_everything
@@ -43,6 +44,8 @@ def sides_of(job: Job, other: Checkpoint) -> Sides:
         not_compared |= _passed_over(opened, partner, selection, compared, label)
         for name in files_of_other_weights(opened, job.reader):
             not_compared[name] = f"a file of other weights in {label}"
+        for name in unread_optimizers(opened, job.reader):
+            not_compared[name] = f"optimizer state in {label}"
     return Sides([_note_lone_state(ours, source, other, selection), theirs], not_compared)
 
 

@@ -33,6 +33,7 @@ def verify_checkpoint(
         try:
             source = request.open(src, reader)
             reference = None if other is None else _open_other(files.normalized(other), reader)
+            source, reference = _with_training_state(source, reference, request, reader)
         except CheckpointError as error:
             if files.info(files.normalized(src)) is None:
                 raise
@@ -82,6 +83,20 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
         seconds=0,
         not_compared={name: why for name, why in not_compared.items() if name not in differences},
     )
+
+
+def _with_training_state(
+    source: Checkpoint, other: Checkpoint | None, request: Request, reader: Reader
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """Open the state beside the Trainer's models, unless only weights will be compared."""
+    whole = request.with_training_state(source, reader)
+    if other is None:
+        return whole, None
+    other_whole = request.with_training_state(other, reader) if other.source.files else other
+    is_sound = not (whole.source.problems or other_whole.source.problems)
+    if is_sound and not request.is_state_asked and shared_state(whole, other_whole) == "model":
+        return source, other
+    return whole, other_whole
 
 
 def _open_other(path: str, reader: Reader) -> Checkpoint:

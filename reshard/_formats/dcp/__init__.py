@@ -2,6 +2,7 @@
 
 from reshard._formats.contract import ANY_LAYOUT, Format
 from reshard._formats.dcp import torchtitan
+from reshard._formats.dcp.accelerate_forms import suits_hf_trainer
 from reshard._formats.dcp.read import DATA_FILES, INDEX_FILES, PART_FOLDERS, detect, read
 from reshard._formats.dcp.write import write
 from reshard._formats.torch_framework import TORCH
@@ -17,6 +18,7 @@ FORMAT = Format(
     has_index=True,
     consumers=[TORCH.name, torchtitan.NAME],
     fit_to_trainer=torchtitan.fit_to_trainer,
+    suits_hf_trainer=suits_hf_trainer,
     holds_live_model=True,
     holds_optimizer=True,
     drops_foreign_values=True,

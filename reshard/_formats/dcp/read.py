@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
 from reshard._core.dtypes import DType
@@ -19,6 +20,8 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.chunks import ChunkUnpacker
 from reshard._formats.dcp.index import Described, Stored, read_index
+from reshard._formats.dcp.whole_files import WHOLE_MODEL, WHOLE_OPTIMIZER, read_whole
+from reshard._formats.registry import merged_format
 from reshard._storage import files
 
 INDEX = ".metadata"
@@ -31,13 +34,23 @@ _LARGEST_VALUE, _LONGEST_FRAMING = 1 << 28, 1 << 20
 def detect(source: Source) -> bool:
     if source.file is not None:
         return source.names(INDEX_FILES)
-    return source.names(f"{INDEX_FILES}|{DATA_FILES}") or bool(_part_folders(source))
+    if source.names(f"{INDEX_FILES}|{DATA_FILES}") or _part_folders(source):
+        return True
+    return WHOLE_MODEL in source.listing and not merged_format().detect(source)
 
 
 def read(source: Source) -> Checkpoint:
     source_files = SourceFiles(source)
+    is_joint = _has_joint_index(source)
+    if is_joint:
+        source_files.index(INDEX)
     is_plain = source.names(f"{INDEX_FILES}|{DATA_FILES}") or source.file is not None
+    is_plain = is_plain and not is_joint
     folders = [""] if is_plain else _part_folders(source)
+    if not folders:
+        return read_whole(source_files)
+    if is_joint:
+        _check_whole_files(source_files, folders)
     models = [folder for folder in folders if folder.startswith("pytorch_model")]
     if len(models) > 1:
         raise CheckpointError(
@@ -57,6 +70,21 @@ def read(source: Source) -> Checkpoint:
         warning = f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
         return checkpoint.warn(warning)
     return checkpoint
+
+
+def _has_joint_index(source: Source) -> bool:
+    """Whether its index only repeats those of accelerate's folders, as the writer's does."""
+    if INDEX not in source.listing or source.matching(DATA_FILES):
+        return False
+    return WHOLE_MODEL in source.listing or bool(_part_folders(source))
+
+
+def _check_whole_files(source_files: SourceFiles, folders: Sequence[str]) -> None:
+    """Count as the checkpoint's own the files that hold its state a second time."""
+    for file in (WHOLE_MODEL, WHOLE_OPTIMIZER):
+        has_folder = f"{file.partition('.')[0]}_0" in folders
+        if has_folder and file in source_files.source.listing:
+            source_files.parsed_once(file, load_torch)
 
 
 def _keys_that_differ(checkpoint: Checkpoint, readers: Sequence["FolderReader"]) -> list[str]:

@@ -10,10 +10,11 @@ from reshard._containers.torch_load import load_torch
 from reshard._containers.torch_save import embedded_size, embedded_tensor, torch_file
 from reshard._core import ops
 from reshard._core.box import Box
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Saved
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Saved
 from reshard._core.dtypes import DType
 from reshard._core.output import Deferred, OutputFile, Payload
 from reshard._core.spans import Span
+from reshard._edits.adapters import as_peft_saves
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.trees import (
     TRAINER_NESTING,
@@ -23,9 +24,11 @@ from reshard._formats.common.trees import (
 )
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp import torchtitan
+from reshard._formats.dcp.accelerate_forms import Forms, forms_to_write, in_containers, in_folders
 from reshard._formats.dcp.adam_groups import with_decay_setting
 from reshard._formats.dcp.index_writing import Chunks, IndexWriter
 from reshard._formats.dcp.read import INDEX
+from reshard._formats.dcp.whole_files import whole_files
 from reshard._layout.blocks import Layout, choose_owners
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -33,6 +36,9 @@ from reshard._storage.reader import Reader
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     checkpoint = with_decay_setting(checkpoint, target.consumers)
+    forms = forms_to_write(checkpoint, target)
+    if forms.whole or forms.joint_index:
+        return _write_for_accelerate(checkpoint, target, forms)
     keeps = target.keeps_containers(checkpoint) or torchtitan.is_asked_for(target)
     placed = checkpoint if keeps else nest_like_trainer(checkpoint)
     outputs = [
@@ -43,7 +49,29 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if not keeps and placed.nesting == TRAINER_NESTING:
         choice = "given" if target.consumers.releases else "default"
         checkpoint = checkpoint.with_traits(containers=_containers(placed), trainer_choice=choice)
+    if forms.sharded:
+        checkpoint = checkpoint.with_traits(state_dict_type=forms.trait)
     return Written(outputs, torchtitan.with_traits(checkpoint, placed, target))
+
+
+def _write_for_accelerate(checkpoint: Checkpoint, target: Target, forms: Forms) -> Written:
+    placed = in_containers(checkpoint, target)
+    outputs = list(whole_files(placed, target)) if forms.whole else []
+    if forms.sharded:
+        keys: list[tuple[Place, Chunks]] = []
+        for folder, entries in group_by_folder(in_folders(placed)).items():
+            own = folder_files(
+                folder, entries, placed.nesting, target.layout, target.reader, {}, keys
+            )
+            outputs += (append_remarks(f, target.remarks) if f.commits else f for f in own)
+        outputs.append(append_remarks(_index_file("", keys, {}), target.remarks))
+    result = replace(checkpoint, log=placed.log).with_entries(
+        entry for entry in checkpoint.entries.values() if entry.name in placed.entries
+    )
+    has_adapter = any(as_peft_saves(name) != name for name in result.weight_shapes())
+    if has_adapter and forms.whole and not target.keeps_containers(checkpoint):
+        result = result.with_traits(adapter_names="live")
+    return Written(outputs, result.with_traits(state_dict_type=forms.trait))
 
 
 def _containers(placed: Checkpoint) -> str:
@@ -60,8 +88,12 @@ def folder_files(
     layout: Layout,
     reader: Reader,
     attributes: Mapping[str, Any] | None = None,
+    seen_from_above: list[tuple[Place, Chunks]] | None = None,
 ) -> list[OutputFile]:
-    """Plan the data files and the index of one folder, where each entry has its place's key."""
+    """Plan the data files and the index of one folder, where each entry has its place's key.
+
+    `seen_from_above` receives the keys for an index in the folder above.
+    """
     names = [f"__{rank}_0.distcp" for rank in range(layout.ranks)]
     chunks = _deal_chunks([entry for entry in entries if entry.is_tensor], layout, names)
     values = _Values(folder, names, reader)
@@ -87,10 +119,24 @@ def folder_files(
         OutputFile(files.join(folder, name), deferred=Deferred(size, partial(data_file, name)))
         for name, size in _file_sizes(chunks.values(), names).items()
     ]
-    index = IndexWriter([(nesting.place_of(e), chunks[e.name]) for e in entries], attributes or {})
+    keys = [(nesting.place_of(e), chunks[e.name]) for e in entries]
+    if seen_from_above is not None:
+        distinct = {id(own): own for own in chunks.values()}
+        moved = {
+            number: own._replace(files=[files.join(folder, name) for name in own.files])
+            for number, own in distinct.items()
+        }
+        seen_from_above += ((place, moved[id(own)]) for place, own in keys)
+    return [*values.own_files, *outputs, _index_file(folder, keys, attributes or {})]
+
+
+def _index_file(
+    folder: str, keys: Sequence[tuple[Place, Chunks]], attributes: Mapping[str, Any]
+) -> OutputFile:
+    index = IndexWriter(keys, attributes)
     blank = OutputFile(files.join(folder, INDEX), commits=True)
     later = Deferred(index.size, lambda: replace(blank, header=index.content()))
-    return [*values.own_files, *outputs, replace(blank, deferred=later)]
+    return replace(blank, deferred=later)
 
 
 def _deal_chunks(tensors: list[Entry], layout: Layout, names: list[str]) -> dict[str, Chunks]:

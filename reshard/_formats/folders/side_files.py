@@ -1,7 +1,7 @@
 """The files around a checkpoint's tensors: config, tokenizer, and what a trainer saved."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -37,7 +37,7 @@ _MODEL_FILES = (
 _TRAINER_FILES = (
     r"trainer_state\.(json|bin)|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin|pdparams)",
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
-    r"(latest_)?train_state\.pt|lora_train_meta\.json",
+    r"(latest_)?train_state\.pt|lora_train_meta\.json|pytorch_model_fsdp\.bin",
 )
 NOT_PART_OF_IT = re.compile(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
@@ -87,8 +87,8 @@ def _copies(
             copies[files.join(written.inner, record.file)] = _copy(record.file, path)
     keeps_folder = target.has_format_of(checkpoint) and not checkpoint.source.trainer_files
     if not target.merging and keeps_folder and checkpoint.source.owns_folder:
-        copier = _FolderCopier(checkpoint, files.resolved(destination), left_out)
-        for file in copier.copy(Source(checkpoint.folder, target.reader)):
+        own_folder = Source(checkpoint.folder, target.reader)
+        for file in copy_folder(own_folder, checkpoint.source.files, destination, left_out):
             if file.name not in copies:
                 copies.setdefault(files.join(written.inner, file.name), file)
     return copies
@@ -189,11 +189,18 @@ def _copy(name: str, path: str) -> OutputFile:
     return copied_file(name, path, files.file_size(path) or 0)
 
 
+def copy_folder(
+    folder: Source, read: Collection[str], destination: str, left_out: dict[str, str]
+) -> Iterator[OutputFile]:
+    """Plan a copy of all but the files that were `read`. Other checkpoints go to `left_out`."""
+    return _FolderCopier(read, files.resolved(destination), left_out).copy(folder)
+
+
 class _FolderCopier:
     """Lists what lies in a checkpoint's folder, apart from its own files and any other's."""
 
-    def __init__(self, checkpoint: Checkpoint, destination: str, left_out: dict[str, str]) -> None:
-        self._own, self._left_out = checkpoint.source.files, left_out
+    def __init__(self, own: Collection[str], destination: str, left_out: dict[str, str]) -> None:
+        self._own, self._left_out = own, left_out
         self._own_folders = {n[: at.start()] for n in self._own for at in re.finditer("/", n)}
         self._visited = {destination}
 

@@ -1,0 +1,1 @@
+"""The `checkpoint-N` folders of the Hugging Face Trainer, around the files of a format."""
