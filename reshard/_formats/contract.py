@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, Release
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.dtypes import DType
 from reshard._core.facts import ModelConfig
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
@@ -88,6 +89,8 @@ class Target:
     max_shard_size: int = 5_000_000_000
     vocab_multiple: int | None = None
     zero_stage: int | None = None
+    dtype: DType | None = None
+    """That of --dtype, for a writer that stores weights beside their masters."""
     consumers: Consumers = NO_CONSUMERS
     """The releases of --for, which choose among the forms that the format can take."""
     remarks: str = ""
@@ -193,7 +196,7 @@ class Format:
     """Records damage to data files in `SourceInfo.problems`. Raises if the index is unusable."""
     write: Callable[[Checkpoint, Target], Written] | None = None
     default_target: str | None = None
-    """The format to convert to by default, for one that is only read."""
+    """The format to convert to by default, for one that is only read or only written with --to."""
 
     index_files: Sequence[str] = ()
     """Patterns for `Source.matching`: the files that make a folder look like this format."""
@@ -243,6 +246,8 @@ class Format:
     """Renames the weights that it stores under other names than its framework's other formats."""
     fit_to_trainer: Callable[[Checkpoint, Checkpoint, Target], Checkpoint] | None = None
     """Adds and places what the trainer of --for or --like resumes from. It gets the source too."""
+    fits_itself_to_like: bool = False
+    """Whether `fit_to_trainer` does all that --like asks, so that sizes may go with --like."""
 
     default_state: str = "all"
     """What `convert` writes to this format when --state is not given."""

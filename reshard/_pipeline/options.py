@@ -11,6 +11,7 @@ from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
 from reshard._core.sizes import parse_size
 from reshard._engine.settings import RunSettings
+from reshard._formats.registry import format_named
 from reshard._layout.limits import MOST_RANKS
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMING_CHOICES
@@ -78,6 +79,8 @@ def with_absolute_paths(options: Options) -> Options:
 
 def _check_combination(options: Options) -> None:
     layouts = {"--like": options.like, "--layout": options.layout, str(options.mesh): options.mesh}
+    if options.like and options.mesh and options.to and format_named(options.to).fits_itself_to_like:
+        del layouts["--like"]
     if len(chosen := [flag for flag, value in layouts.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(chosen)} each set the layout. Give one of them.")
     if options.keep_dtype and options.dtype is None and not options.dequantize:

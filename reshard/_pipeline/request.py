@@ -93,7 +93,7 @@ class Request:
         chosen = _agreed_format(
             {
                 f"--to {options.to}": format_named(options.to) if options.to else None,
-                f"--like {options.like}": _written_form(like) if like else None,
+                f"--like {options.like}": _written_form(like, options.to) if like else None,
                 f"the name {files.basename(destination)}": by_suffix,
             }
         )
@@ -114,6 +114,7 @@ class Request:
             max_shard_size=options.max_shard_size,
             vocab_multiple=options.vocab_multiple,
             zero_stage=options.zero,
+            dtype=options.dtype,
             consumers=options.for_,
         )
         has_own_names = options.names in ("auto", "keep", USUAL_NAMING)
@@ -208,8 +209,10 @@ def _format_by_suffix(destination: str) -> Format | None:
     return next((kind for kind in all_formats() if destination.endswith(kind.suffixes)), None)
 
 
-def _written_form(checkpoint: Checkpoint) -> Format:
+def _written_form(checkpoint: Checkpoint, asked: str | None = None) -> Format:
     own = format_of(checkpoint)
+    if own.name == asked and own.write is not None:
+        return own
     return format_named(own.default_target) if own.default_target else own
 
 
@@ -237,9 +240,9 @@ def _require_loadable(kind: Format, consumer: Consumer, is_file: bool) -> None:
     )
 
 
-def _format_with(axis: str, consumers: Consumers) -> str:
-    """Name a format that takes a layout option, if possible one that a program of --for loads."""
-    loaders = {release.consumer.name for release in consumers.releases}
+def _format_with(axis: str, consumers: Consumers, refusing: Format) -> str:
+    """Name a format that takes a layout option, if possible one that the same program loads."""
+    loaders = {release.consumer.name for release in consumers.releases} or set(refusing.consumers)
     able = (f.name for f in all_formats() if axis in f.axes and loaders & set(f.consumers))
     return next(able, "dcp")
 
@@ -258,7 +261,7 @@ def _require_writable(kind: Format, options: Options) -> None:
             has = f"takes only --{', --'.join(kind.axes)}"
         raise UsageError(
             f"The format {kind.name} {has}. Leave out --{refused[0]}, or choose another --to, such "
-            f"as {_format_with(refused[0], options.for_)}."
+            f"as {_format_with(refused[0], options.for_, kind)}."
         )
     if options.zero is not None and not kind.has_zero_stages:
         raise UsageError(f"--zero is DeepSpeed's ZeRO stage, but this writes {kind.name}.")

@@ -41,8 +41,8 @@ def apply_edits(job: Job) -> Checkpoint:
             checkpoint = fit(checkpoint, job.source, goal.target)
         checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
         checkpoint = cast_weights(checkpoint, goal.casting)
-        if goal.target is not None and goal.target.like is not None:
-            checkpoint = fit_to_template(checkpoint, goal.target.like, goal.selection.state)
+        if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
+            checkpoint = fit_to_template(checkpoint, target.like, goal.selection.state)
     return checkpoint
 
 

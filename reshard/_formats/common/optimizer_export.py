@@ -43,7 +43,9 @@ def export_with_one_step(
             f"{export.target.format.name} keeps one count for all weights, so their bias "
             "correction will differ."
         )
-    return with_optimizer(widen_state(checkpoint, like), groups.with_defaults(info, checkpoint))
+    if not export.target.format.fits_itself_to_like:  # There, --like's settings come first.
+        info = groups.with_defaults(info, checkpoint)
+    return with_optimizer(widen_state(checkpoint, like), info)
 
 
 def settle_masters(
