@@ -1,10 +1,18 @@
-"""Cutting a sequence into runs of neighbours."""
+"""Cutting a sequence into runs of neighbours, or into groups by a key."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import TypeVar
 
 T = TypeVar("T")
+K = TypeVar("K")
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def groups_within(most: int, items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

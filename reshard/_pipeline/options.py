@@ -79,7 +79,12 @@ def with_absolute_paths(options: Options) -> Options:
 
 def _check_combination(options: Options) -> None:
     layouts = {"--like": options.like, "--layout": options.layout, str(options.mesh): options.mesh}
-    if options.like and options.mesh and options.to and format_named(options.to).fits_itself_to_like:
+    if (
+        options.like
+        and options.mesh
+        and options.to
+        and format_named(options.to).fits_itself_to_like
+    ):
         del layouts["--like"]
     if len(chosen := [flag for flag, value in layouts.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(chosen)} each set the layout. Give one of them.")

@@ -2,11 +2,12 @@
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.source_files import SourceFiles
-from reshard._formats.contract import Format, Source
+from reshard._formats.contract import Format, Source, Target, Written
 from reshard._formats.deepspeed.framework import DEEPSPEED
 from reshard._formats.deepspeed.model_states import MODEL_STATES, WHOLE_STATES, ModelStates
 from reshard._formats.deepspeed.partitions import OPTIM_STATES, gather_partitions
 from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
+from reshard._layout.blocks import ONE_RANK
 
 _FILES = [MODEL_STATES, OPTIM_STATES, r"expp_rank_\d+_mp_rank_\d+_optim_states\.pt"]
 
@@ -28,13 +29,34 @@ def read(source: Source) -> Checkpoint:
     return checkpoint
 
 
+def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    # Every job detects this format, and few need its writer.
+    from reshard._formats.deepspeed.native_fit import fit_to_script
+
+    return fit_to_script(checkpoint, source, target)
+
+
+def _write(checkpoint: Checkpoint, target: Target) -> Written:
+    from reshard._formats.deepspeed.native_write import write
+
+    return write(checkpoint, target)
+
+
 FORMAT = Format(
     "deepspeed",
     DEEPSPEED,
     detect,
     read,
+    _write,
     data_files=_FILES,
     marker="latest",
     default_target="deepspeed-universal",
+    consumers=["deepspeed"],
+    holds_live_model=True,
+    fit_to_trainer=_fit,
+    fits_itself_to_like=True,
     holds_optimizer=True,
+    axes=("fsdp", "ep"),
+    has_zero_stages=True,
+    place=lambda checkpoint, target: ONE_RANK,  # Flat partitions are no boxes.
 )

@@ -1,0 +1,207 @@
+"""Fitting a checkpoint to the DeepSpeed script that is to resume from it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from reshard._core.errors import ConversionError, some_of
+from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
+from reshard._edits.template import fit_to_template
+from reshard._formats.common.optimizer_export import with_optimizer
+from reshard._formats.contract import Target
+from reshard._formats.deepspeed import native_groups
+from reshard._formats.deepspeed.native_experts import Experts, ep_of
+from reshard._formats.deepspeed.native_groups import LIKE_HELPS
+from reshard._formats.deepspeed.native_jobs import Job, job_for
+from reshard._formats.deepspeed.native_runs import Run
+from reshard._formats.deepspeed.native_values import with_scheduler_for
+from reshard._formats.deepspeed.native_weights import Weights, members_of
+from reshard._optimizer import groups
+from reshard._optimizer.checks import refusal
+from reshard._optimizer.slots import slots_of, swap_entries
+
+_HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentum")
+
+
+def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    """Settle the groups and their order, and leave them in `Checkpoint.optimizer`."""
+    if lacking := sorted(slots_of(checkpoint).keys() - checkpoint.weight_shapes().keys()):
+        raise ConversionError(
+            f"DeepSpeed's own files need {lacking[0]} beside its state. Pass --state all."
+        )
+    checkpoint = checkpoint.with_traits(precision=_precision(source).name)
+    job = job_for(checkpoint, target)
+    checkpoint, info = _state_of_source(checkpoint, source, job)
+    if target.like and job.template:
+        checkpoint, fitted = _fit_to_like(checkpoint, info, target.like, job.template)
+    elif members_of(info.groups):
+        fitted = native_groups.in_certain_order(info, checkpoint, source, job)
+    else:
+        fitted = OptimizerInfo(None, tuple(native_groups.groups_for_weights(checkpoint, job)))
+    if slots_of(checkpoint):
+        fitted = _with_all_settings(fitted, checkpoint, job)
+    checkpoint, found = _for_experts(checkpoint, fitted.groups, job, target)
+    fitted = fitted._replace(groups=tuple(g for n, g in enumerate(found) if _is_kept(g, n, job)))
+    checkpoint = with_scheduler_for(checkpoint, info, fitted, job)
+    return with_optimizer(checkpoint, fitted)
+
+
+def _state_of_source(
+    checkpoint: Checkpoint, source: Checkpoint, job: Job
+) -> tuple[Checkpoint, OptimizerInfo]:
+    """Give the step and the groups, and take back the warnings about them until they are final."""
+    info = checkpoint.optimizer or OptimizerInfo(None)
+    warnings = tuple(text for text in checkpoint.log.warnings if text not in info.doubts)
+    checkpoint = replace(checkpoint, log=checkpoint.log._replace(warnings=warnings))
+    if job.source and job.source.stage is not None:
+        info = native_groups.own_groups(checkpoint, source, job.source)
+    is_left_out = slots_of(source) and not slots_of(checkpoint)
+    return checkpoint, info._replace(step=None) if is_left_out else info
+
+
+def _precision(source: Checkpoint) -> DType:
+    """Give the dtype that most of the weights' elements have."""
+    elements = Counter({FLOAT32: 0})
+    for weight in source.of_kind(Kind.WEIGHT):
+        if weight.tensor.dtype in (FLOAT32, BFLOAT16, FLOAT16):
+            elements[weight.tensor.dtype] += weight.tensor.box.volume
+    return elements.most_common(1)[0][0]
+
+
+def _fit_to_like(
+    checkpoint: Checkpoint, info: OptimizerInfo, like: Checkpoint, run: Run
+) -> tuple[Checkpoint, OptimizerInfo]:
+    """Take the weights and groups of --like. It may be from before the first step."""
+    if run.is_model_parallel:
+        raise ConversionError(
+            f"{like.folder} was saved with pipeline or tensor parallelism, and reshard writes "
+            "DeepSpeed's own files only for data parallelism. Write --to deepspeed-universal."
+        )
+    template = native_groups.script_groups(run, like)
+    trained = members_of(template)
+    if not trained:
+        raise ConversionError(
+            f"--like {like.folder} does not say which weights are in which optimizer group. Pass "
+            "one with its optimizer files, from after the first step."
+        )
+    checkpoint = _with_state_for(like, _with_weights_of(like, checkpoint, run), trained)
+    if not slots_of(checkpoint):
+        return checkpoint, OptimizerInfo(None, template)
+    if len(template) == 1 < len(info.groups):
+        info = groups.as_one_group(info, checkpoint, like.folder)
+    own = [Group(_hyperparameters(group), group.parameters) for group in info.groups]
+    template = tuple(Group({k: v for k, v in s.items() if k != STEP}, m) for s, m in template)
+    return checkpoint, groups.group_like(info._replace(groups=tuple(own)), template, like.folder)
+
+
+def _hyperparameters(group: Group) -> dict[str, object]:
+    """Leave out the switches, which belong to the class of the script's optimizer."""
+    return {key: value for key, value in group.settings.items() if key in _HYPERPARAMETERS}
+
+
+def _with_weights_of(like: Checkpoint, checkpoint: Checkpoint, run: Run) -> Checkpoint:
+    weights = checkpoint.with_entries(checkpoint.of_kind(Kind.WEIGHT))
+    shapes = like.with_entries(e._replace(shards=()) for e in like.of_kind(Kind.WEIGHT))
+    fitted = fit_to_template(weights, shapes, "model").with_model(config=checkpoint.config)
+    rest = [entry for entry in checkpoint.entries.values() if entry.kind is not Kind.WEIGHT]
+    slots, entries = slots_of(checkpoint), fitted.entries
+    for alias, first in Weights(replace(like, optimizer=run.origin.optimizer)).tied.items():
+        if alias in slots and first in slots:
+            raise ConversionError(
+                f"{like.folder} ties {alias} to {first}, but the source trained them apart."
+            )
+        if alias in entries and first in entries:
+            rest.append(entries[alias]._replace(content=entries[first].content))
+    return swap_entries(fitted, new=rest)
+
+
+def _with_state_for(like: Checkpoint, checkpoint: Checkpoint, trained: Sequence[str]) -> Checkpoint:
+    slots = slots_of(checkpoint)
+    expected = list(slots_of(like)) or trained  # At stage 0, a group may list frozen weights.
+    if lacking := [n for n in expected if n not in (slots or checkpoint.entries)]:
+        raise refusal(f"{like.folder} trains {some_of(lacking)}, whose state the source lacks.")
+    _require_same_slots(like, checkpoint)
+    unwanted = (entry for name in slots.keys() - set(expected) for entry in slots[name].values())
+    return checkpoint.without({e.name: "the --like checkpoint does not train it" for e in unwanted})
+
+
+def _require_same_slots(like: Checkpoint, checkpoint: Checkpoint) -> None:
+    theirs, ours = (
+        sorted({s for own in slots_of(c).values() for s in own}) for c in (like, checkpoint)
+    )
+    if theirs and ours and theirs != ours:
+        raise refusal(
+            f"The optimizer of {like.folder} keeps {', '.join(theirs)}, and the source's "
+            f"{', '.join(ours)}."
+        )
+
+
+def _with_all_settings(info: OptimizerInfo, checkpoint: Checkpoint, job: Job) -> OptimizerInfo:
+    """Add what the optimizer asks of each group: loading replaces the script's own settings."""
+    if any(group.settings.get("use_muon") for group in info.groups):
+        raise refusal("DeepSpeed's Muon lays its state out in a way that reshard does not write.")
+    if job.template and all("lr" in group.settings for group in info.groups):
+        return info
+    if job.template and job.template.is_elastic:
+        if job.stage in (1, 2):
+            return info._replace(groups=tuple(Group({}, group.parameters) for group in info.groups))
+        raise ConversionError(
+            f"{job.template.folder} was saved with elastic_checkpoint, and so without the "
+            f"hyperparameters that ZeRO {job.stage} loads. Pass --like a checkpoint of that stage."
+        )
+    info = groups.with_torch_settings(groups.with_defaults(info, checkpoint), checkpoint, False)
+    is_adam = any(MOMENTS[1] in own for own in slots_of(checkpoint).values())
+    added = {"bias_correction": True} if is_adam else {}  # DeepSpeed's own Adams read it.
+    return info._replace(groups=tuple(Group({**added, **s}, m) for s, m in info.groups))
+
+
+def _for_experts(
+    checkpoint: Checkpoint, found: Sequence[Group], job: Job, target: Target
+) -> tuple[Checkpoint, Sequence[Group]]:
+    """Give the groups of experts the members and the name that they have at the new EP."""
+    weights = Weights(checkpoint, target.like)
+    experts = Experts(weights.tensors)
+    sizes = sorted(set(filter(None, map(ep_of, found)))) or [1]
+    ep = target.mesh.ep if target.mesh else sizes[-1]
+    if not target.mesh and job.ranks % ep:  # A Universal Checkpoint has no ranks to go by.
+        ep = 1
+    if ep != sizes[-1] or len(sizes) == 1 or job.ranks % ep:
+        experts.require_divisible(ep, job.ranks)
+    if experts.counts:
+        _require_groups_of_experts(checkpoint, found, experts, job)
+    if ep == sizes[-1]:
+        return checkpoint, found
+    if len(sizes) > 1:
+        raise ConversionError(
+            f"The layers have different ep_size ({some_of(map(str, sizes))}), and --ep gives one. "
+            f"Keep them with --ep {sizes[-1]}, or pass --like a checkpoint with the new ones."
+        )
+    if ep == 1:
+        checkpoint = checkpoint.warn(
+            f"The result is for ep_size=1. A script that has ep_size={sizes[-1]}, as before, "
+            f"needs --ep {sizes[-1]}."
+        )
+    return checkpoint, list(experts.regroup(found, ep, weights.sizes))
+
+
+def _require_groups_of_experts(
+    checkpoint: Checkpoint, found: Sequence[Group], experts: Experts, job: Job
+) -> None:
+    if job.stage == 3:
+        raise ConversionError("deepspeed.moe does not run at ZeRO 3. Pass --zero 1 or --zero 2.")
+    for group in found:
+        if {name in experts for name in group.parameters or ()} - {ep_of(group) is not None}:
+            raise ConversionError(
+                f"{checkpoint.folder} does not keep the experts in optimizer groups of their own, "
+                f"as deepspeed.moe does. {LIKE_HELPS}"
+            )
+
+
+def _is_kept(group: Group, number: int, job: Job) -> bool:
+    """DeepSpeed removes an empty group. One of frozen weights alone stays, and only at stage 3."""
+    if group.parameters or job.template is None or job.stage != 3:
+        return bool(group.parameters)
+    saved = job.template.origin.optimizer.groups
+    return number < len(saved) and not saved[number].parameters
