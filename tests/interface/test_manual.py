@@ -26,6 +26,8 @@ CASES = {
     "verl-run": "verl-fsdp2/ckpt",
     "megatron-run": "megatron-legacy-llama-tp2pp2/ckpt",
     "lora-run": "dcp-lora",
+    "zero-checkpoint": "trainer/zero3/checkpoint-2",
+    "fsdp-checkpoint": "trainer/full/checkpoint-2",
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -8,8 +8,16 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import some_of
 from reshard._core.optimizer import Group
 from reshard._formats.common import param_groups
+from reshard._formats.common.trees import value_entry
 from reshard._formats.contract import Target
-from reshard._formats.hf_trainer.schedule import deepspeed_config, saved_schedule
+from reshard._formats.hf_trainer.schedule import (
+    IN_DEEPSPEED,
+    deepspeed_config,
+    saved_schedule,
+    state_for,
+)
+from reshard._formats.registry import format_of
+from reshard._optimizer.slots import swap_entries
 from reshard._storage.reader import Reader
 
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
@@ -23,17 +31,28 @@ def groups_in(checkpoint: Checkpoint, reader: Reader) -> tuple[Group, ...]:
 
 def with_trainers_groups(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
     """Give the groups that the Trainer has under the target's framework, unless --like does."""
+    if target.format.framework.saves_beside_merged:
+        return _for_deepspeed(checkpoint, source, target)
     if target.like is not None or target.has_format_of(source):
         return checkpoint
-    if target.format.framework.saves_beside_merged:
-        if (info := checkpoint.optimizer) is None:
-            return checkpoint
-        filled = tuple(group for group in info.groups if group.parameters)  # As its engine does.
-        return replace(checkpoint, optimizer=info._replace(groups=filled))
     groups = _with_peak_rates(groups_in(checkpoint, target.reader), source, target.reader)
     if len(groups) == 1:
         checkpoint, groups = _in_two(checkpoint, groups[0], "optimizer" in deepspeed_config(source))
     return param_groups.with_groups(checkpoint, groups, param_groups.Form.NESTED)
+
+
+def _for_deepspeed(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    """Drop empty groups as its engine does, and put the schedule where a config may want it."""
+    info, is_own = checkpoint.optimizer, format_of(source).framework is target.format.framework
+    if info is None or (is_own and target.like is None):
+        return checkpoint
+    filled = tuple(group for group in info.groups if group.parameters)
+    checkpoint = replace(checkpoint, optimizer=info._replace(groups=filled))
+    saved = saved_schedule(source, target.reader)
+    if not saved.state or saved.is_deepspeeds:
+        return checkpoint
+    state = state_for(saved, filled, info.step or 0)
+    return swap_entries(checkpoint, new=[value_entry((IN_DEEPSPEED,), state)])
 
 
 def _with_peak_rates(groups: Sequence[Group], source: Checkpoint, reader: Reader) -> list[Group]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
@@ -127,6 +128,8 @@ def _with_progress(
         state = schedule.state_for(saved, groups_in(result, reader), step)
         if state != saved.state or SCHEDULER not in outputs:
             outputs[SCHEDULER] = torch_file(SCHEDULER, state)
+    dropped = {n: why for n, why in result.log.dropped.items() if n != schedule.IN_DEEPSPEED}
+    result = replace(result, log=result.log._replace(dropped=dropped))  # It lives on in that file.
     if not saved.state:
         result = result.warn(
             f"{source.folder} has no scheduler of the Trainer's, so the script's own goes on from "

@@ -1,0 +1,275 @@
+"""The `checkpoint-N` folders of the Hugging Face Trainer, as the real one saved them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import reshard
+from tests.support.dcp import tree_in
+from tests.support.hf_trainer import RUNS, assert_goes_on, copy_of, run_jobs, saved
+from tests.support.tensors import assert_same, comparable, stored, tree_of
+
+CASES = sorted(path.name for path in RUNS.iterdir())
+WHOLE = ("pytorch_model_fsdp.bin", "optimizer.bin")
+FOLDERS = ("pytorch_model_fsdp_0", "optimizer_0")
+RNG_FILES = {"rng_state_0.pth", "rng_state_1.pth"}
+ZERO3 = {"to": "deepspeed", "fsdp": 3, "zero": 3}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def state_of(folder):
+    state = load(folder / "optimizer.bin")["state"]
+    return {f"{name}.{slot}": value for name, own in state.items() for slot, value in own.items()}
+
+
+def groups_of(folder):
+    return load(folder / "optimizer.bin")["param_groups"]
+
+
+@pytest.mark.parametrize("case", ["full", "fsdp1", "full-experts", "full-lora"])
+def test_optimizer_bin_opens_as_named_state(cli, out, case):
+    cli("merge", saved(case), out, "--names", "keep", "--state", "all")
+    assert_same(out, load(saved(case) / WHOLE[0]) | state_of(saved(case)))
+    listed = cli("inspect", saved(case), "--json").json["tensors"]
+    assert {n for n, t in listed.items() if t["kind"] == "optimizer"} == state_of(
+        saved(case)
+    ).keys()
+    assert reshard.verify(saved(case)).digests.keys() == stored(out).keys()
+
+
+def test_verify_sees_a_changed_moment(tmp_path):
+    changed = copy_of("full", tmp_path)
+    root = load(changed / "optimizer.bin")
+    root["state"]["model.norm.weight"]["exp_avg"][0] += 1
+    torch.save(root, changed / "optimizer.bin")
+    assert list(reshard.verify(saved("full"), changed).differences) == ["model.norm.weight.exp_avg"]
+
+
+def test_load_fills_an_optimizers_state():
+    moment = torch.zeros(8)
+    wanted = {"optimizer": {"state": {"model.norm.weight": {"exp_avg": moment}}}}
+    reshard.load({"model": load(saved("full") / WHOLE[0]), **wanted}, saved("full"))
+    assert torch.equal(moment, state_of(saved("full"))["model.norm.weight.exp_avg"])
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("to", [None, "hf", "dcp", "torch"])
+def test_each_file_is_read_written_or_counted(out, case, to):
+    source = saved(case)
+    report = reshard.convert(source, out, to=to) if to else reshard.merge(source, out)
+    counted = {name.partition("/")[0] for name in (*report.files, *report.dropped)}
+    read = {"latest", "global_step2", *FOLDERS, "model.safetensors", "adapter_model.safetensors"}
+    if case == "full-lora" or (to in ("dcp", "torch") and (source / WHOLE[0]).exists()):
+        read.update(WHOLE)
+    if case == "plain" and to in ("dcp", "torch"):
+        read.add("optimizer.pt")
+    assert names_in(source) <= counted | read
+    assert not report.dropped.keys() & report.files.keys()
+
+
+def test_a_job_for_weights_takes_the_folder_as_a_model(tmp_path, out):
+    source = saved("full-experts")
+    assert "optimizer.bin" in reshard.merge(source, out).dropped
+    assert_same(out, stored(source))
+    assert "optimizer.bin" in reshard.verify(source, out).not_compared
+    assert reshard.open(source).keys() == stored(source).keys()
+    for name, options in (("same", {}), ("hf", {"to": "hf"})):
+        assert not reshard.convert(source, tmp_path / name, **options).dropped
+        assert names_in(tmp_path / name) == names_in(source)
+    assert reshard.convert(out, tmp_path / "like", like=source).format == "hf"
+
+
+@pytest.mark.parametrize(("case", "file"), [("full", "optimizer.bin"), ("plain", "optimizer.pt")])
+def test_a_cut_optimizer_stops_only_the_jobs_that_want_it(cli, tmp_path, out, case, file):
+    source = copy_of(case, tmp_path)
+    (source / file).write_bytes((source / file).read_bytes()[:5000])
+    assert file in cli("inspect", source, "--json", status=1).json["problems"][0]
+    assert file in cli("convert", source, out, "--to", "dcp", status=1).stderr
+    assert file in reshard.merge(source, out).dropped
+
+
+def test_optimizer_pt_gets_the_names_that_fsdp_saved(out):
+    report = reshard.convert(saved("plain"), out, to="dcp")
+    assert groups_of(out) == groups_of(saved("full")) and not report.dropped
+    torch.testing.assert_close(state_of(out), state_of(saved("full")), rtol=1e-3, atol=1e-7)
+
+
+def _freeze_one(folder):
+    root = load(folder / "optimizer.pt")
+    del root["state"][root["param_groups"][0]["params"].pop(1)]
+    torch.save(root, folder / "optimizer.pt")
+
+
+def _bring_own_code(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {}}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        _freeze_one,
+        _bring_own_code,
+        lambda folder: (folder / "config.json").unlink(),
+        lambda folder: (folder / "trainer_state.json").unlink(),
+    ],
+)
+def test_positions_that_are_in_doubt_are_never_named(tmp_path, out, change):
+    source = copy_of("plain", tmp_path)
+    change(source)
+    with pytest.raises(reshard.Error, match=r"optimizer\.pt does not say which"):
+        reshard.convert(source, out, to="dcp", state="all")
+    report = reshard.convert(source, out, to="dcp")
+    assert "optimizer.pt" in report.dropped and "optimizer.pt" in report.warnings[0]
+    assert list(tree_in(out)) == ["model"]
+
+
+@pytest.mark.parametrize("kind", ["", "-lora"])
+def test_zero_gets_both_forms_of_fsdp(out, kind):
+    source, whole, sharded = (saved(mode + kind) for mode in ("zero3", "full", "sharded"))
+    report = reshard.convert(source, out, to="dcp", fsdp=2, verify=True)
+    assert groups_of(out) == groups_of(whole)
+    torch.testing.assert_close(state_of(out), state_of(whole), rtol=1e-3, atol=1e-7)
+    assert load(out / WHOLE[0]).keys() == load(whole / WHOLE[0]).keys()
+    parts = tree_in(out / FOLDERS[0]) | tree_in(out / FOLDERS[1])
+    assert parts["model"].keys() == tree_in(sharded / FOLDERS[0])["model"].keys()
+    assert comparable(parts["optimizer"]) == comparable(load(out / "optimizer.bin"))
+    assert comparable(tree_in(out)) == comparable(parts)
+    assert load(out / "scheduler.pt") == load(whole / "scheduler.pt")
+    for name in ("trainer_state.json", *RNG_FILES):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+    assert any("resume_from_checkpoint" in line for line in report.loading)
+
+
+@pytest.mark.parametrize("deleted", [(), WHOLE, FOLDERS])
+def test_either_form_is_a_whole_checkpoint(tmp_path, out, deleted):
+    reshard.convert(saved("zero3"), out, to="dcp", fsdp=3)
+    for name in deleted:
+        shutil.rmtree(out / name) if name in FOLDERS else (out / name).unlink()
+    assert len(reshard.verify(saved("zero3"), out).digests) == 105
+    assert reshard.verify(saved("zero3"), out).ok
+    assert not reshard.convert(out, tmp_path / "again", fsdp=2).dropped
+    assert names_in(tmp_path / "again") - {".metadata"} == names_in(out) - {".metadata"}
+    reshard.convert(saved("sharded"), out, overwrite=True)
+    assert not {*WHOLE, ".metadata"} & names_in(out) and reshard.verify(saved("sharded"), out).ok
+
+
+def test_damage_to_the_second_form_is_found(out):
+    reshard.convert(saved("zero3"), out, to="dcp")
+    (out / "optimizer.bin").write_bytes((out / "optimizer.bin").read_bytes()[:5000])
+    assert "optimizer.bin" in reshard.verify(out).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "form"),
+    [
+        ("zero3", {"like": saved("full")}, WHOLE),
+        ("zero3", {"like": saved("sharded")}, FOLDERS),
+        ("sharded", {"like": saved("full")}, WHOLE),
+        ("full", {"fsdp": 4}, WHOLE),
+        ("full", {"to": "dcp", "fsdp": 4}, WHOLE + FOLDERS),
+        ("sharded", {"to": "dcp", "fsdp": 4}, FOLDERS),
+        ("zero3", {"to": "dcp", "state": "model"}, ()),
+    ],
+)
+def test_like_or_the_source_chooses_the_form(out, source, options, form):
+    reshard.convert(saved(source), out, **options)
+    assert names_in(out) & {*WHOLE, *FOLDERS} == set(form)
+    assert ("scheduler.pt" in names_in(out)) == bool(form)
+    assert reshard.verify(saved(source), out).ok
+
+
+@pytest.mark.parametrize("options", [{"to": "dcp", "fsdp": 3}, ZERO3])
+@pytest.mark.parametrize("case", ["zero3", "full", "sharded"])
+def test_other_ranks_get_no_random_state_and_are_told_the_batch(out, case, options):
+    report = reshard.convert(saved(case), out, **options)
+    assert report.dropped.keys() >= RNG_FILES and not RNG_FILES & names_in(out)
+    assert any("2 ranks x 6 samples" in note for note in report.notes)
+
+
+def test_the_users_own_files_go_along(tmp_path, out):
+    source = copy_of("zero3-lora", tmp_path)
+    (source / "callback").mkdir()
+    for name in ("tokenizer.json", "callback/state.json"):
+        (source / name).write_text("{}")
+    reshard.convert(source, out, to="dcp")
+    assert tree_of(out).keys() >= {"tokenizer.json", "callback/state.json", "adapter_config.json"}
+
+
+def test_one_group_of_deepspeed_becomes_the_trainers_two(out):
+    report = reshard.convert(saved("zero2-own-optimizer"), out, to="dcp")
+    assert [g["params"] for g in groups_of(out)] == [g["params"] for g in groups_of(saved("full"))]
+    assert [group["weight_decay"] for group in groups_of(out)] == [0.3, 0.3]
+    assert load(out / "scheduler.pt") == load(saved("full") / "scheduler.pt")
+    assert not report.warnings and "lr_scheduler" not in report.dropped
+
+
+def test_a_scheduler_of_deepspeeds_gives_its_step_with_a_warning(out):
+    [warning] = reshard.convert(saved("zero3-own-scheduler"), out, to="dcp").warnings
+    assert "lr_scheduler_type" in warning and load(out / "scheduler.pt")["last_epoch"] == 2
+    assert [group["initial_lr"] for group in groups_of(out)] == [0.03, 0.03]
+
+
+def test_like_gives_another_programs_state_what_the_trainer_needs(tmp_path, out):
+    reshard.convert(saved("full"), tmp_path / "verl", to="verl", fsdp=2)
+    assert "scheduler.pt" not in names_in(tmp_path / "verl")
+    report = reshard.convert(tmp_path / "verl", out, like=saved("full"))
+    assert json.loads((out / "trainer_state.json").read_text())["global_step"] == 2
+    assert load(out / "scheduler.pt")["last_epoch"] == 2 and "no scheduler" in report.warnings[0]
+    assert_same(state_of(out), state_of(saved("full")))
+
+
+@pytest.mark.parametrize("case", ["full", "sharded", "fsdp1", "full-lora", "sharded-lora"])
+def test_fsdp_gets_the_groups_and_the_schedule_that_zero_has(out, case):
+    real = saved("zero3-lora" if "lora" in case else "zero3")
+    reshard.convert(saved(case), out, **ZERO3)
+    first = "global_step2/zero_pp_rank_0_mp_rank_00_model_states.pt"
+    ours, theirs = (torch.load(folder / first, weights_only=False) for folder in (out, real))
+    assert [list(g.items()) for g in ours["param_shapes"]] == [
+        list(g.items()) for g in theirs["param_shapes"]
+    ]
+    assert load(out / "scheduler.pt") == load(real / "scheduler.pt") == ours["lr_scheduler"]
+    assert reshard.verify(saved(case), out).ok
+
+
+def test_torchs_loss_scaler_stays_out_of_deepspeeds_folder(tmp_path, out):
+    source = copy_of("full", tmp_path)
+    torch.save({"scale": 2.0}, source / "scaler.pt")
+    assert "scaler.pt" in reshard.convert(source, out, **ZERO3).dropped
+    assert "scaler.pt" in reshard.convert(source, tmp_path / "fsdp", fsdp=3).files
+
+
+def test_a_sharded_adapter_merges_under_pefts_names(out):
+    reshard.merge(saved("sharded-lora"), out)
+    assert stored(out).keys() == stored(saved("full-lora") / "adapter_model.safetensors").keys()
+    assert reshard.verify(saved("sharded-lora"), out).ok
+
+
+def test_the_adapters_own_file_takes_the_optimizer_along(out):
+    reshard.convert(saved("full-lora") / "adapter_model.safetensors", out, to="dcp")
+    assert_same(load(out / WHOLE[0]), load(saved("full-lora") / WHOLE[0]))
+    assert_same(state_of(out), state_of(saved("full-lora")))
+
+
+@pytest.mark.framework
+def test_the_real_trainer_goes_on_in_both_directions(tmp_path):
+    reshard.convert(saved("zero3"), tmp_path / "for-full", to="dcp", fsdp=3)
+    reshard.convert(saved("full"), tmp_path / "for-zero3", **ZERO3)
+    jobs = [{"name": m, "mode": m, "ranks": 3, "resume": f"for-{m}"} for m in ("full", "zero3")]
+    assert list(run_jobs(tmp_path, jobs).values()) == ["ok full", "ok zero3"]
+    assert_goes_on(tmp_path / "full", RUNS / "zero3", within=1e-5)
+    assert_goes_on(tmp_path / "zero3", RUNS / "full", within=1e-5)
