@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from reshard._consumers.profiles import Consumer
@@ -16,7 +16,7 @@ from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Purpose, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.opening import with_training_state
-from reshard._formats.hf_trainer.runs import is_to_resume
+from reshard._formats.hf_trainer.runs import for_resuming
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -119,7 +119,7 @@ class Request:
         )
         has_own_names = options.names in ("auto", "keep", USUAL_NAMING)
         may_resume = has_own_names and options.state in (None, "all") and not merging
-        return replace(target, is_for_hf_trainer=may_resume and is_to_resume(source, target))
+        return for_resuming(target, source) if may_resume else target
 
     def _as_template(self, like: Checkpoint, source: Checkpoint, reader: Reader) -> Checkpoint:
         """Take the Trainer's FSDP folder for what it resumes from, if there is state to resume."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from argparse import Namespace
 
 import pytest
 import torch
@@ -246,11 +247,23 @@ def test_fsdp_gets_the_groups_and_the_schedule_that_zero_has(out, case):
     assert reshard.verify(saved(case), out).ok
 
 
-def test_torchs_loss_scaler_stays_out_of_deepspeeds_folder(tmp_path, out):
+def test_an_fp16_run_gets_deepspeeds_loss_scaler_in_the_place_of_torchs(tmp_path, out):
     source = copy_of("full", tmp_path)
     torch.save({"scale": 2.0}, source / "scaler.pt")
     assert "scaler.pt" in reshard.convert(source, out, **ZERO3).dropped
+    saved_by_rank = out / "global_step2/zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    assert torch.load(saved_by_rank, weights_only=False)["optimizer_state_dict"][
+        "dynamic_loss_scale"
+    ]
     assert "scaler.pt" in reshard.convert(source, tmp_path / "fsdp", fsdp=3).files
+
+
+def test_one_ranks_part_of_an_adapter_is_refused(tmp_path, out):
+    source = copy_of("full-lora", tmp_path)
+    part = load(saved("full-lora") / WHOLE[0]) | {"a.lora_A.weight": Namespace()}
+    torch.save(part, source / WHOLE[0])  # Older releases saved a DTensor there.
+    with pytest.raises(reshard.Error, match=r"first rank's part.*adapter_model\.safetensors"):
+        reshard.convert(source, out)
 
 
 def test_a_sharded_adapter_merges_under_pefts_names(out):

@@ -1,5 +1,6 @@
 """The real Trainer goes on from a converted checkpoint with the losses of an unbroken run."""
 
+import shutil
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,7 @@ pytestmark = [pytest.mark.framework, pytest.mark.xdist_group("hf-trainer")]
 _KINDS = {
     "own": {"deepspeed": OWN_OPTIMIZER},
     "warmup": {"deepspeed": OWN_OPTIMIZER | OWN_SCHEDULER},
+    "universal": {"deepspeed": {"checkpoint": {"load_universal": True}}},
     "bf16": {"arguments": {"bf16": True}},
     "nodecay": {"arguments": {"weight_decay": 0.0}},
     "accumulated": {
@@ -49,6 +51,8 @@ MOVES = [
     Move("zero3", {"to": "deepspeed", "fsdp": 3}, "zero3"),
     Move("zero3", {"to": "deepspeed", "fsdp": 1}, "zero3-accumulated", 1),
     Move("full", {"to": "deepspeed", "fsdp": 3, "zero": 2}, "zero2"),
+    Move("full", {"to": "deepspeed-universal"}, "zero2-universal"),
+    Move("full", {"to": "deepspeed", "like": "zero3"}, "zero3", 2),
     Move("full", {"fsdp": 3}, "full"),
     Move("full", FSDP, "sharded"),
     Move("sharded", {"fsdp": 3}, "sharded"),
@@ -73,8 +77,9 @@ MOVES = [
     Move("zero3-warmup", {"to": "deepspeed", "fsdp": 3}, "zero3-warmup"),
     Move("zero3-warmup", FSDP, "sharded", steps=(3, 4)),  # From there on, the curves differ.
     # FSDP and DeepSpeed round other values, so that their unbroken runs differ by as much.
-    Move("zero3-bf16", FSDP, "full-bf16", within=3e-3),
-    Move("full-bf16", ZERO3, "zero3-bf16", within=3e-3),
+    Move("zero3-bf16", FSDP, "full-bf16", within=1.5e-3),
+    Move("full-bf16", ZERO3, "zero3-bf16", within=1.5e-3),
+    Move("full-bf16", {"to": "deepspeed", "fsdp": 3, "zero": 2}, "zero2-bf16", within=1.5e-3),
     Move("zero3-bf16", {"to": "deepspeed", "fsdp": 2}, "zero3-bf16", 2),
 ]
 
@@ -101,6 +106,9 @@ def resumed(tmp_path_factory):
             refusals[str(number)] = str(error)
         else:
             jobs.append(job(str(number), move.script, move.ranks, resume=f"moved-{number}"))
+    shutil.copytree(folder / "full" / STEP, folder / "unscheduled")
+    (folder / "unscheduled/scheduler.pt").unlink()
+    jobs.append(job("control", "full", 2, resume="unscheduled"))
     return folder, run_jobs(folder, jobs) | refusals
 
 
@@ -111,3 +119,11 @@ def test_the_losses_are_those_of_an_unbroken_run(resumed, number):
     (folder, verdicts), move = resumed, MOVES[number]
     assert verdicts[str(number)] == f"ok {number}"
     assert_goes_on(folder / str(number), folder / move.source, move.steps, move.within)
+
+
+def test_a_run_that_lacks_its_optimizer_is_told_apart(resumed):
+    """Without scheduler.pt, the Trainer starts a new optimizer and says nothing."""
+    folder, verdicts = resumed
+    assert verdicts["control"] == "ok control"
+    with pytest.raises(AssertionError):
+        assert_goes_on(folder / "control", folder / "full", within=1.5e-3)

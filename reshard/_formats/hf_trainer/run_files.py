@@ -20,6 +20,7 @@ from reshard._formats.hf_trainer.groups import groups_in
 from reshard._formats.hf_trainer.runs import (
     OPTIMIZERS,
     RNG_STATES,
+    SCALER,
     SCHEDULER,
     STATE,
     folder_of,
@@ -33,7 +34,6 @@ _WEIGHTS = re.compile(
     r"(adapter_model|model|pytorch_model(_fsdp)?)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _DEEPSPEEDS_SCRIPTS = re.compile(r"zero_to_\w+\.py")
-_SCALER = "scaler.pt"
 
 
 def with_run_files(
@@ -98,7 +98,7 @@ def _not_to_carry(saved: Iterable[str], source: Checkpoint, target: Target) -> d
             reasons[name] = f"a rank's random state, and the ranks go from {old} to {new}"
         elif name in OPTIMIZERS:
             reasons[name] = _why_unused(name)
-        elif name == _SCALER and is_deepspeed and not was_deepspeed:
+        elif name == SCALER and is_deepspeed and not was_deepspeed:
             reasons[name] = "torch's loss scaler, with which DeepSpeed would not start"
         elif _DEEPSPEEDS_SCRIPTS.fullmatch(name) and not target.has_format_of(source):
             reasons[name] = "a script for DeepSpeed's own files"

@@ -1,15 +1,17 @@
 """Finding the Trainer's folder around a checkpoint."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.dtypes import FLOAT16
 from reshard._core.errors import Error
 from reshard._formats.contract import Source, Target
 from reshard._formats.registry import format_of
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-STATE, SCHEDULER = "trainer_state.json", "scheduler.pt"
+STATE, SCHEDULER, SCALER = "trainer_state.json", "scheduler.pt", "scaler.pt"
 OPTIMIZERS = ("optimizer.bin", "optimizer.pt")
 RNG_STATES = r"rng_state(_\d+)?\.pth"
 _ADAPTER = "adapter_model."
@@ -44,10 +46,16 @@ def unread_optimizers(checkpoint: Checkpoint, reader: Reader) -> list[str]:
     return [name for name in unread if folder and holds(folder, name)]
 
 
-def is_to_resume(source: Checkpoint, target: Target) -> bool:
-    """Whether the source or --like is the Trainer's, and the target one that it resumes from."""
+def for_resuming(target: Target, source: Checkpoint) -> Target:
+    """Mark a target that the Trainer resumes from, if the source or --like is the Trainer's."""
     kind = target.format
     suits = kind.suits_hf_trainer(target) if kind.suits_hf_trainer else False
     if not (suits or kind.framework.saves_beside_merged) or not source.of_kind(Kind.OPTIMIZER):
-        return False
-    return any(run_of(side, target.reader) for side in (source, target.like))
+        return target
+    run = run_of(source, target.reader)
+    if run is None and run_of(target.like, target.reader) is None:
+        return target
+    # FSDP saves fp32 weights in any precision, and DeepSpeed's files bring their own loss scaler.
+    is_fp16 = run is not None and target.like is None and holds(run, SCALER)
+    dtype = target.dtype or (FLOAT16 if is_fp16 else None)
+    return replace(target, is_for_hf_trainer=True, dtype=dtype)
