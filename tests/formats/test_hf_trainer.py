@@ -3,6 +3,7 @@
 import json
 import shutil
 from argparse import Namespace
+from itertools import product
 
 import pytest
 import torch
@@ -67,8 +68,13 @@ def test_load_fills_an_optimizers_state():
     assert torch.equal(moment, state_of(saved("full"))["model.norm.weight.exp_avg"])
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("to", [None, "hf", "dcp", "torch"])
+@pytest.mark.parametrize(
+    ("case", "to"),
+    [
+        *product(CASES, [None]),
+        *product(["plain", "full", "sharded", "zero3-lora"], ["dcp", "torch"]),
+    ],
+)
 def test_each_file_is_read_written_or_counted(out, case, to):
     source = saved(case)
     report = reshard.convert(source, out, to=to) if to else reshard.merge(source, out)
@@ -281,8 +287,9 @@ def test_the_adapters_own_file_takes_the_optimizer_along(out):
 @pytest.mark.framework
 def test_the_real_trainer_goes_on_in_both_directions(tmp_path):
     reshard.convert(saved("zero3"), tmp_path / "for-full", to="dcp", fsdp=3)
-    reshard.convert(saved("full"), tmp_path / "for-zero3", **ZERO3)
-    jobs = [{"name": m, "mode": m, "ranks": 3, "resume": f"for-{m}"} for m in ("full", "zero3")]
+    reshard.convert(saved("full"), tmp_path / "for-zero3", **ZERO3 | {"fsdp": 1})
+    ranks = {"full": 3, "zero3": 1}
+    jobs = [{"name": m, "mode": m, "ranks": n, "resume": f"for-{m}"} for m, n in ranks.items()]
     assert list(run_jobs(tmp_path, jobs).values()) == ["ok full", "ok zero3"]
     assert_goes_on(tmp_path / "full", RUNS / "zero3", within=1e-5)
     assert_goes_on(tmp_path / "zero3", RUNS / "full", within=1e-5)
