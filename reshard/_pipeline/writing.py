@@ -18,6 +18,7 @@ from reshard._formats.common.side_tensors import is_average, side_containers, si
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import has_tokenizer, side_files
 from reshard._formats.hf_trainer.run_files import with_run_files
+from reshard._formats.registry import format_of
 from reshard._pipeline.goal import Job
 from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.placement import layout_for, warn_of_layout
@@ -74,6 +75,7 @@ def _describe_files(
     selection = job.goal.selection
     require_tensors(checkpoint, selection.state)
     require_model_folder(checkpoint, target)
+    checkpoint = _note_format_of_like(checkpoint, target)
     target = replace(target, layout=layout_for(checkpoint, target))
     header, lost_header = carry_header(job.source, checkpoint, target.format.has_header)
     target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)
@@ -86,6 +88,16 @@ def _describe_files(
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
     result = _warn_of_side_tensors(result, learned, selection)
     return written._replace(checkpoint=result.without(left_out | lost_header)), beside
+
+
+def _note_format_of_like(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Point to --to, where --like alone stands for another format than its own."""
+    own = format_of(target.like) if target.like else target.format
+    if own is target.format or own.write is None or target.is_format_asked:
+        return checkpoint
+    return checkpoint.note(
+        f"--like alone gives {target.format.name}. Add --to {own.name} for files like those"
+    )
 
 
 def _how_to_load(

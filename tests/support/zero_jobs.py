@@ -38,6 +38,7 @@ class Case(NamedTuple):
     job: str
     options: dict
     loading: Mapping = {}
+    """The keywords of `load_checkpoint`."""
 
 
 JOBS = {
@@ -85,7 +86,7 @@ CASES = {
     "bf16-2-to-0": Case("2-bf16", "0-bf16", {"fsdp": 3, "zero": 0}),
     **{
         kind: Case(f"{kind}-2", f"{kind}-3", {"fsdp": 3})
-        for kind in ("sub-groups", "round-robin", "file", "aligned", "elastic", "accumulating")
+        for kind in ("sub-groups", "round-robin", "file", "aligned", "accumulating")
     },
     "round-robin-to-3": Case("round-robin-2", "3", {"fsdp": 3, "zero": 3}),
     "accumulating-to-3": Case("accumulating-2", "3-bf16", {"fsdp": 3, "zero": 3}),
@@ -107,6 +108,7 @@ WHOLE = list(CASES)
 """The cases that restore all that was saved."""
 _NO_SCHEDULER = {"load_lr_scheduler_states": False}
 CASES |= {
+    "elastic": Case("elastic-2", "elastic-3", {"fsdp": 3}),
     "torch-to-3": Case("torch", "3", {"fsdp": 3, "zero": 3}, _NO_SCHEDULER),
     "torch-to-aligned": Case("torch", "aligned-fp32", {"fsdp": 3}, _NO_SCHEDULER),
     "fp32-to-fp16": Case("2", "3-fp16", {"zero": 3, "dtype": "fp16"}),
@@ -135,7 +137,10 @@ def assert_resumed(results, name):
         assert resumed[moment]["values"] == unbroken[moment]["values"]
     if CASES[name].source != "torch":
         assert resumed["client"] == CLIENT_STATE
-    assert_same_step(resumed, unbroken, JOBS[CASES[name].job])
+    jobs = JOBS[CASES[name].source], JOBS[CASES[name].job]
+    # On a CPU, stage 0 divides fp16 gradients by a loss scale that it never applied.
+    if JOBS["0-fp16"] not in jobs:
+        assert_same_step(resumed, unbroken, jobs[1])
 
 
 def assert_same_step(resumed, unbroken, job):

@@ -17,9 +17,9 @@ from reshard._formats.deepspeed.native_groups import LIKE_HELPS
 from reshard._formats.deepspeed.native_jobs import Job, job_for
 from reshard._formats.deepspeed.native_runs import Run
 from reshard._formats.deepspeed.native_values import with_scheduler_for
-from reshard._formats.deepspeed.native_weights import Weights, members_of
+from reshard._formats.deepspeed.native_weights import Weights, members_of, with_likely_buffers
 from reshard._optimizer import groups
-from reshard._optimizer.checks import refusal
+from reshard._optimizer.checks import refusal, require_named
 from reshard._optimizer.slots import slots_of, swap_entries
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentum")
@@ -27,12 +27,14 @@ _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentu
 
 def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
     """Settle the groups and their order, and leave them in `Checkpoint.optimizer`."""
+    require_named(checkpoint, source, "be cut anew")
     if lacking := sorted(slots_of(checkpoint).keys() - checkpoint.weight_shapes().keys()):
         raise ConversionError(
             f"DeepSpeed's own files need {lacking[0]} beside its state. Pass --state all."
         )
     checkpoint = checkpoint.with_traits(precision=_precision(source).name)
     job = job_for(checkpoint, target)
+    checkpoint = with_likely_buffers(checkpoint)
     checkpoint, info = _state_of_source(checkpoint, source, job)
     if target.like and job.template:
         checkpoint, fitted = _fit_to_like(checkpoint, info, target.like, job.template)

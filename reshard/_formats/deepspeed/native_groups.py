@@ -17,6 +17,7 @@ from reshard._formats.deepspeed.native_runs import Run
 from reshard._formats.deepspeed.native_weights import Weights, members_of
 from reshard._formats.verl.order import parameter_order
 from reshard._optimizer import groups
+from reshard._optimizer.slots import slots_of
 
 LIKE_HELPS = (
     "Pass --like a checkpoint that the DeepSpeed script saved, at any step, or write "
@@ -61,6 +62,13 @@ def _undealt(group: Group, ranks: int, experts: Experts) -> Group:
 def own_groups(checkpoint: Checkpoint, source: Checkpoint, run: Run) -> OptimizerInfo:
     """Have a DeepSpeed source's groups follow the edits."""
     saved = run.origin.optimizer._replace(groups=script_groups(run, source))
+    if not slots_of(
+        checkpoint
+    ):  # The masters stay in their groups, though their state is left out.
+        frozen = source.weight_shapes().keys() - slots_of(source) if slots_of(source) else set()
+        kept = (Group(s, tuple(n for n in m or () if n not in frozen)) for s, m in saved.groups)
+        saved = saved._replace(groups=tuple(kept))
+        source = source.with_entries(source.of_kind(Kind.WEIGHT))
     info = carry_groups(checkpoint, source, saved)
     origins = checkpoint.log.origins
     places = {name: at for at, name in enumerate(members_of(saved.groups))}

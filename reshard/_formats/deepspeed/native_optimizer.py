@@ -47,7 +47,9 @@ class Optimizer:
                 raise refusal(f"{entry.name} has no element for each of the weight's.")
             found[slot] = entry.tensor
         # A job that keeps 16-bit masters or moments rounds them back as it loads them.
-        keeps_dtypes = job.source is not None and job.source is job.template and job.source.stage
+        keeps_dtypes = (
+            job.source is job.template and job.source and job.source.stage and weights.slots
+        )
         return found if keeps_dtypes else {slot: widen(node) for slot, node in found.items()}
 
     def of_rank(self, rank: int, flats: Sequence[FlatGroup], version: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from reshard._containers.pickles.emit import new
 from reshard._containers.pickles.inert import Global, Record, stand_in
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.dtypes import FLOAT16
+from reshard._core.errors import some_of
 from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._formats.common.trees import value_entry
 from reshard._formats.deepspeed.model_states import rank_states
@@ -22,6 +23,11 @@ _POSITIONS = ("last_batch_iteration", "last_epoch", "_step_count")
 _PROGRESS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
 _UNSET = (SCHEDULER, "data_sampler", "random_ltd")
+_ENGINES_KEYS = {
+    *(*_UNSET, "skipped_steps", "global_steps", "global_samples", "dp_world_size", "mp_world_size"),
+    *("ds_config", "ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+    "sparse_tensor_module_names",
+}
 _DESCRIPTIONS = {
     *("module", "buffer_names", "optimizer", "param_shapes", "shared_params", "num_experts"),
     *("frozen_param_shapes", "frozen_param_fragments"),
@@ -107,7 +113,7 @@ def run_values(checkpoint: Checkpoint, job: Job, rank: int = 0) -> dict[Any, Any
     }
     if run := job.source:
         # The entry `step` is the optimizer's. A script's client state often has one of its own.
-        root = run.load(rank_states(rank)) if rank and keeps_rank_values(job) else run.root
+        root = run.load(rank_states(rank)) if rank and _keeps_rank_values(job) else run.root
         left_out = _DESCRIPTIONS | checkpoint.log.dropped.keys()
         values |= {key: value for key, value in root.items() if key not in left_out}
     for entry in checkpoint.of_kind(Kind.OTHER):
@@ -123,11 +129,23 @@ def run_values(checkpoint: Checkpoint, job: Job, rank: int = 0) -> dict[Any, Any
     }
 
 
-def keeps_rank_values(job: Job) -> bool:
+def note_rank_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Say so if client state, which each rank of stage 3 saves for itself, is taken from one."""
+    run = job.source
+    if run is None or run.stage != 3 or run.ranks == 1 or _keeps_rank_values(job):
+        return checkpoint
+    known = _DESCRIPTIONS | _ENGINES_KEYS | checkpoint.log.dropped.keys()
+    own = [str(key) for key in run.root if key not in known]
+    note = f"Every rank gets the client state of rank 0: {some_of(own)}"
+    return checkpoint.note(note) if own else checkpoint
+
+
+def _keeps_rank_values(job: Job) -> bool:
     """Whether each rank has a model_states file in the source as in the result."""
     run = job.source
-    is_alike = run is not None and not run.is_universal and run.has_rank_states
-    return is_alike and run is not None and (job.stage, job.ranks) == (3, run.ranks)
+    if run is None or run.is_universal or run.is_model_parallel:
+        return False
+    return run.stage == job.stage == 3 and run.ranks == job.ranks
 
 
 def scaler_state(job: Job) -> dict[str, Any]:

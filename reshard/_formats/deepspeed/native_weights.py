@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Set
 
+from reshard._architectures.live_models import as_live_model
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, DType
@@ -9,6 +10,7 @@ from reshard._core.graph import Node
 from reshard._core.grouping import group_by
 from reshard._core.optimizer import Group
 from reshard._formats.common.buffers import buffer_names
+from reshard._formats.common.positions import is_adapter
 from reshard._formats.deepspeed.model_states import Origin
 from reshard._optimizer.slots import slots_of
 from reshard._optimizer.ties import first_registered
@@ -38,6 +40,22 @@ class Weights:
     def in_dtype(self, name: str, dtype: DType) -> Node:
         tensor = self.tensors[name]
         return ops.cast(tensor, dtype) if tensor.dtype in CASTABLE else tensor
+
+
+def with_likely_buffers(checkpoint: Checkpoint) -> Checkpoint:
+    """Take untrained tensors for buffers by their names, where nothing else tells.
+
+    It matters at stage 3, which cuts frozen weights and no buffer. A mistake fails on loading.
+    """
+    trained, weights = slots_of(checkpoint), checkpoint.of_kind(Kind.WEIGHT)
+    is_told = checkpoint.model.buffers is not None or any(map(is_adapter, trained))
+    if is_told or not trained or as_live_model(checkpoint):
+        return checkpoint
+    grouped = {*trained, *members_of(checkpoint.optimizer.groups if checkpoint.optimizer else ())}
+    whole = (w.name for w in weights if w.name not in grouped and len(w.shards) <= 1)
+    names = buffer_names(checkpoint) | {n for n in whole if not n.endswith(("weight", "bias"))}
+    origins = checkpoint.log.origins
+    return checkpoint.with_model(buffers={origins.get(name, (name,))[0] for name in names})
 
 
 def members_of(groups: Iterable[Group]) -> list[str]:

@@ -32,6 +32,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     """Describe the tag folder and `latest`. `fit_to_script` has settled the groups."""
     job = job_for(checkpoint, target)
     checkpoint = native_values.without_foreign_values(checkpoint, job)
+    checkpoint = native_values.note_rank_values(checkpoint, job)
     save = _Save(checkpoint, target, job)
     tag = _tag(checkpoint, job, save.values["global_steps"])
     first, *others = save.model_files()
@@ -40,7 +41,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         append_remarks(first, target.remarks).within(tag),
         OutputFile(MARKER, tag.encode(), commits=True),
     ]
-    return Written(outputs, save.describe_loading(target), tag)
+    return Written(outputs, save.describe_loading(), tag)
 
 
 def _tag(checkpoint: Checkpoint, job: Job, steps: Any) -> str:
@@ -178,7 +179,7 @@ class _Save:
         held = Ordered((keys[name], Tensor(node, name=name)) for name, node in fragments.items())
         return {"frozen_param_shapes": shapes or None, "frozen_param_fragments": held or None}
 
-    def describe_loading(self, target: Target) -> Checkpoint:
+    def describe_loading(self) -> Checkpoint:
         """Record the traits that deepspeed.toml asks for."""
         job, checkpoint, groups = self._job, self._checkpoint, self._info.groups
         has_state = bool(self._weights.slots)
@@ -191,9 +192,13 @@ class _Save:
             "script": "known" if job.template else "unknown",
             "options": [" and ".join(options)] if options else [],
         }
+        if any(any(flat.blocks[0].gaps) for flat in self._flats):
+            traits["gaps"] = "aligned"
+        if job.stage == 0 and has_state:
+            traits["stage_0_precision"] = traits["precision"]
         if self._experts.counts and groups:
             traits["ep"] = self._ep
-        if groups and not target.like and not job.template and (has_state or job.stage == 3):
+        if not job.template and (has_state or job.stage == 3):
             members = (some_of(group.parameters or (), 1) for group in groups)
             traits |= {"native_groups": "; ".join(members)}
         return checkpoint.with_traits(**traits)
