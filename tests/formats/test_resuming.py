@@ -21,6 +21,7 @@ def losses(tmp_path_factory):
     [
         *("zero3-to-zero2", "zero3-to-dcp", "zero3-to-verl"),
         *("dcp-to-zero3", "dcp-to-verl"),
+        *("zero3-to-native2", "dcp-to-native3"),
         *("verl-to-verl", "verl-to-dcp", "verl-to-zero2"),
     ],
 )

@@ -62,8 +62,9 @@ def without_moments(optimizer):
 
 def resume_in_deepspeed(stage, *folders):
     for folder in folders:
+        settings = {"load_universal": "native" not in folder}
         for control in ("", "-control"):
-            engine = engine_for(Network(1), {"stage": stage}, checkpoint={"load_universal": True})
+            engine = engine_for(Network(1), {"stage": stage}, checkpoint=settings)
             engine.load_checkpoint(folder)
             if control:
                 without_moments(engine.optimizer.optimizer)
@@ -103,8 +104,10 @@ if __name__ == "__main__":
     reshard.convert("zero3", "zero3-to-zero2")
     reshard.convert("dcp", "dcp-to-zero3", to="deepspeed-universal")
     reshard.convert("verl", "verl-to-zero2", to="deepspeed-universal")
-    on_ranks(3, resume_in_deepspeed, 2, "zero3-to-zero2", "verl-to-zero2")
-    on_ranks(2, resume_in_deepspeed, 3, "dcp-to-zero3")
+    reshard.convert("zero3", "zero3-to-native2", to="deepspeed", fsdp=3, zero=2)
+    reshard.convert("dcp", "dcp-to-native3", to="deepspeed", fsdp=2, zero=3)
+    on_ranks(3, resume_in_deepspeed, 2, "zero3-to-zero2", "verl-to-zero2", "zero3-to-native2")
+    on_ranks(2, resume_in_deepspeed, 3, "dcp-to-zero3", "dcp-to-native3")
     pairs = ["zero3-to-dcp", "verl-to-dcp", "verl-to-verl", "dcp-to-verl", "zero3-to-verl"]
     for pair in pairs:
         reshard.convert(pair.split("-")[0], pair, to=pair.split("-")[2], fsdp=2)

@@ -11,20 +11,43 @@ import torch
 from packaging.version import Version
 
 import reshard
+from tests.support import zero_jobs
 from tests.support.releases import RECORDED, installed, judge
 from tests.support.tensors import stored
 
 RELEASES = ["0.14.5", "0.16.9", "0.18.0", "0.19.2", "0.19.3", "0.20.3", "0.20.4"]
+# Before 0.16, it calls torch.load as torch did before 2.6.
+OLD_TORCH = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "LOCAL_SIZE": "1"}
+NATIVE = ["2-to-3", "3-to-2", "fp16-0-to-3", "round-robin", "torch-like-3", "ep2-to-ep1"]
+NATIVE_WEIGHTS = ["weights-to-2", "weights-to-3"]
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def run(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("deepspeed")
-    path = installed("--no-build-isolation", f"deepspeed=={request.param}")
-    # Before 0.16, it calls torch.load as torch did before 2.6.
-    old_torch = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "TORCHDYNAMO_DISABLE": "1"}
-    judge("deepspeed_resume.py", folder, path=[path], LOCAL_SIZE="1", **old_torch)
-    return Version(request.param), folder, json.loads((folder / "outcomes.json").read_text())
+def release(request):
+    return Version(request.param), installed("--no-build-isolation", f"deepspeed=={request.param}")
+
+
+@pytest.fixture(scope="module")
+def run(release, tmp_path_factory):
+    folder, (version, path) = tmp_path_factory.mktemp("deepspeed"), release
+    judge("deepspeed_resume.py", folder, path=[path], TORCHDYNAMO_DISABLE="1", **OLD_TORCH)
+    return version, folder, json.loads((folder / "outcomes.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def native(release, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native")
+    return zero_jobs.judged(folder, [*NATIVE, *NATIVE_WEIGHTS], path=[release[1]], **OLD_TORCH)
+
+
+@pytest.mark.parametrize("case", NATIVE)
+def test_an_unchanged_script_resumes_from_its_own_files(native, case):
+    zero_jobs.assert_resumed(native, case)
+
+
+@pytest.mark.parametrize("case", NATIVE_WEIGHTS)
+def test_weights_alone_load_from_its_own_files(native, case):
+    zero_jobs.assert_weights_loaded(native, case)
 
 
 @pytest.mark.parametrize(

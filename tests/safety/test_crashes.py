@@ -45,10 +45,11 @@ def digest_of(folder):
         ({"to": "torch"}, {"to": "hf", "max_shard_size": "20kB"}, ()),
         ({"to": "hf"}, {"to": "hf"}, ()),
         ({"to": "deepspeed-universal", "include": "a.*"}, None, ()),
+        ({"to": "deepspeed", "fsdp": 2, "zero": 3}, {"to": "deepspeed", "zero": 3}, ()),
         ({"to": "dcp", "fsdp": 2}, {"to": "dcp"}, ("random writes",)),
         ({"to": "hf", "max_shard_size": "20kB"}, None, ("rename", "random writes")),
     ],
-    ids=["dcp", "torch-over-hf", "one-file", "universal", "sequential", "no-rename"],
+    ids=["dcp", "torch-over-hf", "one-file", "universal", "zero", "sequential", "no-rename"],
 )
 def test_power_loss_at_every_call(tmp_path, monkeypatch, options, old, lacks):
     source, root = tmp_path / "new.safetensors", tmp_path / "disk"

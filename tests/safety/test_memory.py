@@ -68,6 +68,7 @@ def out(tmp_path):
     [
         *("hf", "torch", "deepspeed-universal", "dcp --fsdp 3 --verify", "verl --fsdp 2"),
         *("paddle --tp 2", "megatron --tp 2", "megatron-legacy --tp 2", "vllm --tp 2"),
+        *("deepspeed --fsdp 3 --zero 2", "deepspeed --fsdp 3 --zero 3"),
     ],
 )
 def test_writers(model, within_cap, out, options):

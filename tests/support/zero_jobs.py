@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tests.support.releases import judge
+from tests.support.tensors import assert_same
 
 EXPERTS = (4, 8)
 """The experts in each MoE layer."""
@@ -131,8 +132,7 @@ def assert_resumed(results, name):
     """The state is exactly what was saved, and the next step that of the unbroken run."""
     resumed, unbroken = results(name), results(CASES[name].source)
     assert "saved" in resumed, resumed
-    exactly = {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(resumed["saved"]["tensors"], unbroken["saved"]["tensors"], **exactly)
+    assert_same(resumed["saved"]["tensors"], unbroken["saved"]["tensors"])
     for moment in ("saved", "later"):
         assert resumed[moment]["values"] == unbroken[moment]["values"]
     if CASES[name].source != "torch":
@@ -141,6 +141,13 @@ def assert_resumed(results, name):
     # On a CPU, stage 0 divides fp16 gradients by a loss scale that it never applied.
     if JOBS["0-fp16"] not in jobs:
         assert_same_step(resumed, unbroken, jobs[1])
+
+
+def assert_weights_loaded(results, name):
+    loaded, saved = results(name), results(CASES[name].source)["saved"]["tensors"]
+    assert "saved" in loaded, loaded
+    weights = {key: t for key, t in saved.items() if not key.endswith(("master", "avg", "sq"))}
+    assert_same({key: loaded["saved"]["tensors"][key] for key in weights}, weights)
 
 
 def assert_same_step(resumed, unbroken, job):

@@ -27,7 +27,7 @@ _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentu
 
 def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
     """Settle the groups and their order, and leave them in `Checkpoint.optimizer`."""
-    require_named(checkpoint, source, "be cut anew")
+    require_named(checkpoint, checkpoint, "be cut anew")
     if lacking := sorted(slots_of(checkpoint).keys() - checkpoint.weight_shapes().keys()):
         raise ConversionError(
             f"DeepSpeed's own files need {lacking[0]} beside its state. Pass --state all."
@@ -144,8 +144,6 @@ def _with_all_settings(info: OptimizerInfo, checkpoint: Checkpoint, job: Job) ->
     """Add what the optimizer asks of each group: loading replaces the script's own settings."""
     if any(group.settings.get("use_muon") for group in info.groups):
         raise refusal("DeepSpeed's Muon lays its state out in a way that reshard does not write.")
-    if job.template and all("lr" in group.settings for group in info.groups):
-        return info
     if job.template and job.template.is_elastic:
         if job.stage in (1, 2):
             return info._replace(groups=tuple(Group({}, group.parameters) for group in info.groups))
@@ -153,6 +151,8 @@ def _with_all_settings(info: OptimizerInfo, checkpoint: Checkpoint, job: Job) ->
             f"{job.template.folder} was saved with elastic_checkpoint, and so without the "
             f"hyperparameters that ZeRO {job.stage} loads. Pass --like a checkpoint of that stage."
         )
+    if job.template and all("lr" in group.settings for group in info.groups):
+        return info
     info = groups.with_torch_settings(groups.with_defaults(info, checkpoint), checkpoint, False)
     is_adam = any(MOMENTS[1] in own for own in slots_of(checkpoint).values())
     added = {"bias_correction": True} if is_adam else {}  # DeepSpeed's own Adams read it.

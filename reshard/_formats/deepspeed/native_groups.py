@@ -62,9 +62,7 @@ def _undealt(group: Group, ranks: int, experts: Experts) -> Group:
 def own_groups(checkpoint: Checkpoint, source: Checkpoint, run: Run) -> OptimizerInfo:
     """Have a DeepSpeed source's groups follow the edits."""
     saved = run.origin.optimizer._replace(groups=script_groups(run, source))
-    if not slots_of(
-        checkpoint
-    ):  # The masters stay in their groups, though their state is left out.
+    if not slots_of(checkpoint):  # The masters stay in their groups without their state.
         frozen = source.weight_shapes().keys() - slots_of(source) if slots_of(source) else set()
         kept = (Group(s, tuple(n for n in m or () if n not in frozen)) for s, m in saved.groups)
         saved = saved._replace(groups=tuple(kept))
