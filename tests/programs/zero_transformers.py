@@ -34,13 +34,19 @@ MOVES = {
 }
 
 
-def engine_of(move):
-    from transformers import AutoConfig, AutoModelForCausalLM
+def class_and_config(move):
+    import transformers
 
+    folder = next((CORPUS / move.case).rglob("config.json")).parent
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return getattr(transformers, (config.architectures or ["LlamaForCausalLM"])[0]), config
+
+
+def engine_of(move):
     from tests.programs.training import engine_for
 
-    config = AutoConfig.from_pretrained(next((CORPUS / move.case).rglob("config.json")).parent)
-    model, groups = AutoModelForCausalLM.from_config(config).float(), None
+    kind, config = class_and_config(move)
+    model, groups = kind(config).float(), None
     if move.is_like:
         groups = [
             {"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reshard
-from tests.programs.zero_transformers import MOVES
+from tests.programs.zero_transformers import MOVES, class_and_config
 from tests.support.corpus import checkpoint, truth
 from tests.support.processes import python
 from tests.support.tensors import assert_same, stored
@@ -78,8 +78,6 @@ def test_other_frameworks_reach_a_model_of_transformers(loaded, name):
         expected |= {n.removesuffix(".master"): t for n, t in state.items()}
         assert any(key.endswith("exp_avg_sq") for key in live)
     else:
-        from transformers import AutoModelForCausalLM
-
-        expected = AutoModelForCausalLM.from_pretrained(checkpoint(move.case)).state_dict()
+        expected = class_and_config(move)[0].from_pretrained(checkpoint(move.case)).state_dict()
     assert_same(live, {key: expected[key].float() for key in live})
     assert reshard.verify(loaded / name).ok
