@@ -100,6 +100,11 @@ def test_a_job_for_weights_takes_the_folder_as_a_model(tmp_path, out):
     assert reshard.convert(out, tmp_path / "like", like=source).format == "hf"
 
 
+def test_changed_weights_leave_their_old_copy_behind(out):
+    assert list(reshard.convert(saved("full"), out, dtype="bf16").dropped) == [WHOLE[0]]
+    assert reshard.verify(saved("full"), out, dtype="bf16").ok
+
+
 @pytest.mark.parametrize(("case", "file"), [("full", "optimizer.bin"), ("plain", "optimizer.pt")])
 def test_a_cut_optimizer_stops_only_the_jobs_that_want_it(cli, tmp_path, out, case, file):
     source = copy_of(case, tmp_path)

@@ -15,6 +15,7 @@ _KINDS = {
     "own": {"deepspeed": OWN_OPTIMIZER},
     "warmup": {"deepspeed": OWN_OPTIMIZER | OWN_SCHEDULER},
     "universal": {"deepspeed": {"checkpoint": {"load_universal": True}}},
+    "fused": {"arguments": {"optim": "adamw_torch_fused"}},
     "bf16": {"arguments": {"bf16": True}},
     "nodecay": {"arguments": {"weight_decay": 0.0}},
     "accumulated": {
@@ -61,7 +62,7 @@ MOVES = [
     Move("plain-gpt2", FSDP, "full-gpt2"),
     *(
         move
-        for kind in ("untied", "experts", "gpt2", "frozen", "lora")
+        for kind in ("untied", "experts", "gpt2", "frozen", "lora", "fused")
         for move in _both_ways(kind)
     ),
     Move("sharded-lora", ZERO3, "zero3-lora"),

@@ -41,16 +41,9 @@ def detect(source: Source) -> bool:
 
 def read(source: Source) -> Checkpoint:
     source_files = SourceFiles(source)
-    is_joint = _has_joint_index(source)
-    if is_joint:
-        source_files.index(INDEX)
-    is_plain = source.names(f"{INDEX_FILES}|{DATA_FILES}") or source.file is not None
-    is_plain = is_plain and not is_joint
-    folders = [""] if is_plain else _part_folders(source)
+    folders = _folders_to_read(source_files)
     if not folders:
         return read_whole(source_files)
-    if is_joint:
-        _check_whole_files(source_files, folders)
     models = [folder for folder in folders if folder.startswith("pytorch_model")]
     if len(models) > 1:
         raise CheckpointError(
@@ -60,7 +53,7 @@ def read(source: Source) -> Checkpoint:
     items = [item for reader in readers for item in reader.items()]
     version = readers[0].attributes.get("version")
     writer = f"torch, index version {version:.20}" if type(version) is str else "torch"
-    if not is_plain:
+    if folders != [""]:
         _report_empty_parts(source_files, folders)
     ranks = count_ranks(source_files)
     checkpoint = source_files.checkpoint(*classify(items), ranks=ranks, writer=writer)
@@ -70,6 +63,17 @@ def read(source: Source) -> Checkpoint:
         warning = f"Each rank saved its own {some_of(own)}. Only the first rank's is taken."
         return checkpoint.warn(warning)
     return checkpoint
+
+
+def _folders_to_read(source_files: SourceFiles) -> list[str]:
+    """List the folders that have an index: its own, accelerate's, or none beside whole files."""
+    source = source_files.source
+    if _has_joint_index(source):
+        source_files.index(INDEX)
+        _check_whole_files(source_files, _part_folders(source))
+    elif source.names(f"{INDEX_FILES}|{DATA_FILES}") or source.file is not None:
+        return [""]
+    return _part_folders(source)
 
 
 def _has_joint_index(source: Source) -> bool:

@@ -121,13 +121,18 @@ def folder_files(
     ]
     keys = [(nesting.place_of(e), chunks[e.name]) for e in entries]
     if seen_from_above is not None:
-        distinct = {id(own): own for own in chunks.values()}
-        moved = {
-            number: own._replace(files=[files.join(folder, name) for name in own.files])
-            for number, own in distinct.items()
-        }
-        seen_from_above += ((place, moved[id(own)]) for place, own in keys)
+        seen_from_above += _keys_within(folder, keys)
     return [*values.own_files, *outputs, _index_file(folder, keys, attributes or {})]
+
+
+def _keys_within(folder: str, keys: Sequence[tuple[Place, Chunks]]) -> list[tuple[Place, Chunks]]:
+    """Put the folder before each file's name. Keys that shared their chunks still do."""
+    distinct = {id(own): own for _, own in keys}
+    moved = {
+        number: own._replace(files=[files.join(folder, name) for name in own.files])
+        for number, own in distinct.items()
+    }
+    return [(place, moved[id(own)]) for place, own in keys]
 
 
 def _index_file(

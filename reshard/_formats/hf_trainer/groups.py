@@ -71,16 +71,12 @@ def _in_two(
 ) -> tuple[Checkpoint, list[Group]]:
     """Add the group that DeepSpeed dropped as empty, or that its config's optimizer lacks."""
     settings, members = group.settings, group.parameters or ()
-    vectors = {w.name for w in checkpoint.of_kind(Kind.WEIGHT) if len(w.tensor.shape) == 1}
-    unsure = [name for name in members if name in vectors and not _NO_DECAY.search(name)]
-    # The Trainer also spares every nn.LayerNorm, whatever its name. Few other vectors have a bias.
-    norms = {name for name in unsure if name.removesuffix("weight") + "bias" in vectors}
-    spared = tuple(name for name in members if name in norms or _NO_DECAY.search(name))
-    decayed = tuple(name for name in members if name not in norms and not _NO_DECAY.search(name))
+    spared, unsure = _without_decay(members, checkpoint)
+    decayed = tuple(name for name in members if name not in spared)
     if not spared:
         groups = [group, Group({**settings, "weight_decay": 0.0}, ())]
     elif is_joined or not decayed:
-        groups = [Group(settings, decayed), Group(settings, spared)]
+        groups = [Group(settings, decayed), Group(settings, tuple(spared))]
     else:
         return checkpoint, [group]  # The script made its own optimizer.
     if is_joined and spared and settings.get("weight_decay"):
@@ -94,3 +90,12 @@ def _in_two(
             "checkpoint of the script that will resume."
         )
     return checkpoint, groups
+
+
+def _without_decay(names: Sequence[str], model: Checkpoint) -> tuple[dict[str, None], list[str]]:
+    """Give the weights of the Trainer's second group, and those whose names leave a doubt."""
+    vectors = {w.name for w in model.of_kind(Kind.WEIGHT) if len(w.tensor.shape) == 1}
+    unsure = [name for name in names if name in vectors and not _NO_DECAY.search(name)]
+    # The Trainer also spares every nn.LayerNorm, whatever its name. Few other vectors have a bias.
+    norms = {name for name in unsure if name.removesuffix("weight") + "bias" in vectors}
+    return dict.fromkeys(n for n in names if n in norms or _NO_DECAY.search(n)), unsure

@@ -90,13 +90,19 @@ def _with_optimizer_file(model: Checkpoint, folder: Source, file: str) -> Checkp
 
 def _named(root: dict[str, Any], model: Checkpoint, folder: Source) -> dict[str, Any] | None:
     """Give an optimizer's state dict by name, as FSDP saves it. None if any name is in doubt."""
+    state = root["state"]
+    if not state or not all(type(key) is str for key in state):
+        # Only the Trainer's groups are known to follow the model's order.
+        return _named_by_position(root, model) if holds(folder, STATE) else None
+    spellings = ({name, as_peft_saves(name)} for name in map(strip_wrappers, state))
+    return root if all(own & model.entries.keys() for own in spellings) else None
+
+
+def _named_by_position(root: dict[str, Any], model: Checkpoint) -> dict[str, Any] | None:
     state, groups = root["state"], root.get("param_groups")
-    if state and all(type(key) is str for key in state):
-        spellings = ({name, as_peft_saves(name)} for name in map(strip_wrappers, state))
-        return root if all(own & model.entries.keys() for own in spellings) else None
     lists = member_lists(groups)
-    if not state or not groups or lists is None or not holds(folder, STATE):
-        return None  # Only the Trainer's groups are known to follow the model's order.
+    if not state or not groups or lists is None:
+        return None
     names = _names_of_positions(lists, state, model)
     if names is None or names.keys() != {at for members in lists for at in members}:
         return None

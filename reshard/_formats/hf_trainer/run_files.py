@@ -1,20 +1,22 @@
 """The Trainer's own files: carried to a result that it resumes from, or else counted."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from reshard._containers.json_files import json_bytes, read_object
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError
+from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 from reshard._formats.common.param_groups import read_torch_optimizer
 from reshard._formats.contract import Source, Target, Written
+from reshard._formats.dcp.whole_files import WHOLE_MODEL
 from reshard._formats.folders.discovery import markers
-from reshard._formats.folders.side_files import SideFiles, copy_folder
+from reshard._formats.folders.side_files import NOT_PART_OF_IT, SideFiles, copy_folder
 from reshard._formats.hf_trainer import schedule
 from reshard._formats.hf_trainer.groups import groups_in
 from reshard._formats.hf_trainer.runs import (
@@ -30,9 +32,12 @@ from reshard._formats.hf_trainer.runs import (
 from reshard._formats.registry import format_of
 from reshard._storage import files
 
+T = TypeVar("T")
+
 _WEIGHTS = re.compile(
     r"(adapter_model|model|pytorch_model(_fsdp)?)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
+_UNTAKEN = "optimizer state that this job does not take"
 _DEEPSPEEDS_SCRIPTS = re.compile(r"zero_to_\w+\.py")
 
 
@@ -41,51 +46,73 @@ def with_run_files(
 ) -> tuple[SideFiles, Checkpoint]:
     """Add the Trainer's files to the side files, or to what is left out."""
     result, folder = written.checkpoint, folder_of(source, target.reader)
-    resumes = target.is_for_hf_trainer and bool(result.of_kind(Kind.OPTIMIZER))
-    has_files = folder is not None and holds(folder, STATE, SCHEDULER, *OPTIMIZERS)
-    if not (has_files or resumes):
-        return side, result
+    if folder and not holds(folder, STATE, SCHEDULER, *OPTIMIZERS):
+        folder = None
     left_out, outputs = dict(side.left_out), {file.name: file for file in side.files}
-    saved = _saved_files(folder, source, target, left_out) if folder and has_files else {}
-    if resumes:
-        reasons = _not_to_carry(saved, source, target)
-        outputs = {name: file for name, file in (saved | outputs).items() if name not in reasons}
+    reasons = {}
+    if WHOLE_MODEL in outputs and _weights_of(result) != _weights_of(source):
+        del outputs[WHOLE_MODEL]
+        reasons[WHOLE_MODEL] = "the weights as they were before this job"
+    if target.is_for_hf_trainer and result.of_kind(Kind.OPTIMIZER):
+        saved = _copies(folder, source, target, left_out) if folder else {}
+        reasons |= _not_to_carry(saved, source, target)
+        outputs = _without(saved | outputs, reasons)
         result = _with_progress(outputs, result, source, target)
         result = _with_batch_note(result, saved, source, target)
-    else:
-        reasons = {_top(name): _why_unused(name) for name in saved if name not in outputs}
     own = {file.name for file in written.files}
-    left_out = {n: why for n, why in (left_out | reasons).items() if n not in own | outputs.keys()}
-    return SideFiles([file for name, file in outputs.items() if name not in own], left_out), result
+    if folder:
+        left_out |= _unused(folder, source, target, own | outputs.keys(), left_out)
+        left_out = _without(left_out, own | outputs.keys())
+    return SideFiles(list(_without(outputs, own).values()), left_out | reasons), result
 
 
-def _saved_files(
+def _without(named: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+    return {name: value for name, value in named.items() if name not in names}
+
+
+def _weights_of(checkpoint: Checkpoint) -> dict[str, Node]:
+    return {weight.name: weight.tensor for weight in checkpoint.of_kind(Kind.WEIGHT)}
+
+
+def _files_read(folder: Source, source: Checkpoint) -> set[str]:
+    """Name the source's own files from the Trainer's folder, which may be the one above."""
+    inner = "" if folder.folder == source.folder else files.basename(files.absolute(source.folder))
+    return {*(files.join(inner, name) for name in source.source.files), *markers()}
+
+
+def _copies(
     folder: Source, source: Checkpoint, target: Target, left_out: dict[str, str]
 ) -> dict[str, OutputFile]:
-    """Plan a copy of each file that the job has not read, and count second models as left out."""
-    is_above = folder.folder != source.folder
-    inner = files.basename(files.absolute(source.folder)) if is_above else ""
-    read = {*(files.join(inner, name) for name in source.source.files), *markers()}
-    foreign: dict[str, str] = {}
-    found = copy_folder(folder, read, target.destination, foreign)
-    saved = {file.name: file for file in found if not (inner and _top(file.name) == f"{inner}/")}
-    for name in (*saved, *foreign):
+    """Plan a copy of all that lies beside the source's own files, but for weights."""
+    read = _files_read(folder, source)
+    inner = set(map(_top, read)) if folder.folder != source.folder else set()
+    found = copy_folder(folder, read, target.destination, left_out)
+    return {
+        f.name: f for f in found if _top(f.name) not in inner and not _WEIGHTS.fullmatch(f.name)
+    }
+
+
+def _unused(
+    folder: Source, source: Checkpoint, target: Target, written: Set[str], known: Collection[str]
+) -> dict[str, str]:
+    """Give a reason for each file and subfolder that was neither read nor written."""
+    used, reasons = set(map(_top, _files_read(folder, source) | written)), {}
+    for name, found in folder.listing.items():
+        shown = f"{name}/" if found.is_folder else name
+        is_result = files.absolute(folder.path(name)) == files.absolute(target.destination)
+        if shown in used or is_result or NOT_PART_OF_IT.fullmatch(name):
+            continue
         if _WEIGHTS.fullmatch(name):
-            left_out[name] = "another copy of the weights"
-            saved.pop(name, None)
-        elif name in foreign:
-            left_out.setdefault(name, foreign[name])
-    return saved
+            reasons[name] = "another copy of the weights"
+        elif name in OPTIMIZERS:
+            reasons[name] = _UNTAKEN
+        elif shown not in known:
+            reasons[shown] = "a file of the Trainer's folder, which this result has no use for"
+    return reasons
 
 
 def _top(name: str) -> str:
     return "".join(name.partition("/")[:2])
-
-
-def _why_unused(name: str) -> str:
-    if name in OPTIMIZERS:
-        return "optimizer state that this job does not take"
-    return "a file of the Hugging Face Trainer's folder, which this result has no use for"
 
 
 def _not_to_carry(saved: Iterable[str], source: Checkpoint, target: Target) -> dict[str, str]:
@@ -97,7 +124,7 @@ def _not_to_carry(saved: Iterable[str], source: Checkpoint, target: Target) -> d
         if re.fullmatch(RNG_STATES, name) and new not in (None, old):
             reasons[name] = f"a rank's random state, and the ranks go from {old} to {new}"
         elif name in OPTIMIZERS:
-            reasons[name] = _why_unused(name)
+            reasons[name] = _UNTAKEN
         elif name == SCALER and is_deepspeed and not was_deepspeed:
             reasons[name] = "torch's loss scaler, with which DeepSpeed would not start"
         elif _DEEPSPEEDS_SCRIPTS.fullmatch(name) and not target.has_format_of(source):
@@ -128,7 +155,7 @@ def _with_progress(
         state = schedule.state_for(saved, groups_in(result, reader), step)
         if state != saved.state or SCHEDULER not in outputs:
             outputs[SCHEDULER] = torch_file(SCHEDULER, state)
-    dropped = {n: why for n, why in result.log.dropped.items() if n != schedule.IN_DEEPSPEED}
+    dropped = _without(result.log.dropped, [schedule.IN_DEEPSPEED])
     result = replace(result, log=result.log._replace(dropped=dropped))  # It lives on in that file.
     if not saved.state:
         result = result.warn(
