@@ -87,6 +87,8 @@ class ModelInfo(NamedTuple):
     """The naming that this job has given it."""
     naming_refusal: str | None = None
     """Why it cannot take another framework's naming."""
+    has_numbered_layers: bool = False
+    """Whether its modules are named by their places in a pipeline, and so are no known model's."""
     keeps_names: bool = False
     """Whether that refusal is for the model's own settings, and so passes on to a result."""
     rotary_interleaved: bool = False

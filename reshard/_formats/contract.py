@@ -165,6 +165,8 @@ class Framework:
     """Brings the groups up to date with the edits of a source whose state stays as stored."""
     prepare: Callable[[Checkpoint, Purpose], Checkpoint] | None = None
     """Brings a source from one of its own forms to another, before any step."""
+    name_layers: Callable[[Checkpoint, Checkpoint], Checkpoint] | None = None
+    """Gives the usual names to numbered layers, in what a selection left of the second argument."""
     read_step: Callable[[Checkpoint, Reader], int | None] | None = None
     """Reads the step that its trainer records in a file beside the tensors."""
     slot_sets: Sequence[Set[str]] = (frozenset(MOMENTS),)
@@ -260,12 +262,16 @@ class Format:
 
     axes: Sequence[str] = ()
     """The layout options that its writer takes."""
+    why_no_axis: Mapping[str, str] = field(default_factory=dict)
+    """The refusal of a layout option, where there is more to say than that it is not taken."""
     has_zero_stages: bool = False
     """Whether its writer takes --zero."""
     place: Callable[[Checkpoint, Target], Layout] | None = None
     """Gives the boxes of each rank, where the format has a rule of its own for that."""
     needs_layout_file: bool = False
     """Whether its rank files record no cuts, so that a rank loads its own as it is."""
+    reads_layout_file: bool = False
+    """Whether --from-layout may give the cuts that some of its checkpoints do not record."""
 
     def claim(self, checkpoint: Checkpoint) -> Checkpoint:
         """Mark a checkpoint as being of this format."""

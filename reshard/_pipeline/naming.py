@@ -40,6 +40,8 @@ def _suits_reference(
     own, wanted = source.weight_shapes(), reference.weight_shapes()
     model, bare = model_of(source.config), foreign_names.without_wrappers(source)
     described = reference.with_model(config=source.config)
+    if source.model.has_numbered_layers and _is_described(described, model):
+        return False
     if all(_is_described(side, model) for side in (bare, described)):
         return bool(own) and (wanted.items() <= own.items() if target else wanted == own)
     if target is None:
@@ -113,17 +115,24 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     elif checkpoint.config is None:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
-        checkpoint = _give_naming(checkpoint, naming, job)
+        whole = checkpoint if goal.has_rules else job.source
+        checkpoint = _give_naming(_with_named_layers(checkpoint, whole), naming, job)
     kind = format_of(goal.reference) if goal.reference else None
     if goal.target is not None:
         kind = goal.target.format
     return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
 
 
+def _with_named_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
+    name_layers = checkpoint.model.has_numbered_layers and format_of(whole).framework.name_layers
+    return name_layers(checkpoint, whole) if name_layers else checkpoint
+
+
 def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Check what is written under the stored names. Rules may well mean to leave the model."""
     target = job.goal.target
-    if target is None or (job.goal.has_rules and not target.format.is_merged):
+    may_be_other = job.goal.has_rules or checkpoint.model.has_numbered_layers
+    if target is None or (may_be_other and not target.format.is_merged):
         return checkpoint
     found = architectures.recognize(checkpoint, job, job.source)
     result = architectures.report(found.checkpoint, found, job)

@@ -255,6 +255,8 @@ def _require_writable(kind: Format, options: Options) -> None:
     asked = [axis for axis, size in (options.mesh or Mesh())._asdict().items() if size > 1]
     if options.layout is not None:
         asked.append("layout")
+    if why := next(filter(None, map(kind.why_no_axis.get, asked)), None):
+        raise UsageError(why)
     if refused := [axis for axis in asked if axis not in kind.axes]:
         has = "holds whole tensors, so it has no parallel layout"
         if kind.axes:

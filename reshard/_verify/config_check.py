@@ -12,7 +12,8 @@ def check_config(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Warn if the config does not fit the weights, or if any of them are missing."""
     names, goal = checkpoint.weight_shapes(), job.goal
     is_base_model = names and not any(".lora_" in name for name in names)
-    if checkpoint.source.problems or goal.has_rules or not is_base_model:
+    may_be_other = goal.has_rules or checkpoint.model.has_numbered_layers
+    if checkpoint.source.problems or may_be_other or not is_base_model:
         return checkpoint
     try:
         model = model_of(checkpoint.config)

@@ -65,8 +65,9 @@ def test_the_trainers_folder(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "variant"),
     [
-        ("mp_rank_01_model_states.pt", "tensor parallelism"),
-        ("layer_01-model_00-model_states.pt", "pipeline parallelism"),
+        ("mp_rank_01_model_states.pt", "mp_rank_01_model_states.pt is no part of the save"),
+        ("layer_01-model_00-model_states.pt", "model_00-model_states.pt is no part of the save"),
+        ("layer_01-seq_00-model_states.pt", "other axes than pipe, data and model"),
         ("offloaded_tensors/rank0/0.tensor.swp", "NVMe offload"),
     ],
 )

@@ -80,6 +80,10 @@ class SourceFiles:
         )
 
     @property
+    def is_damaged(self) -> bool:
+        return bool(self._damage)
+
+    @property
     def named(self) -> set[str]:
         """The files that were found, and those that an index names but that are missing."""
         return {*self.sizes, *self._paths}

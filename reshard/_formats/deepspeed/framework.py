@@ -15,10 +15,17 @@ def _read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     return origin.optimizer if origin else OptimizerInfo(None)
 
 
+def _name_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
+    from reshard._formats.deepspeed.pipeline_naming import name_layers  # Few jobs need it.
+
+    return name_layers(checkpoint, whole)
+
+
 DEEPSPEED = Framework(
     "deepspeed",
     _read_optimizer,
     partial(export_with_one_step, widens_weights=True),
+    name_layers=_name_layers,
     keeps_one_step=True,
     saves_beside_merged=True,
 )

@@ -1,12 +1,11 @@
 """ZeRO's flat partitions, which ignore the borders of tensors."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
-from reshard._containers.pickles.inert import Tensor
+from reshard._containers.pickles.inert import Record, Tensor
 from reshard._core.box import Shape, is_shape
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
@@ -14,13 +13,20 @@ from reshard._core.graph import Damaged, Node
 from reshard._core.optimizer import STEP
 from reshard._core.spans import Window
 from reshard._formats.common.scalars import plain
-from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Sharded, flat_shard
+from reshard._formats.deepspeed.experts import EXPERT, global_names
+from reshard._formats.deepspeed.model_states import (
+    OPTIM_STATES,
+    Gathered,
+    ModelStates,
+    Sharded,
+    flat_shard,
+)
+from reshard._formats.deepspeed.samples import ROUNDING, distance
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, name_groups, tensors_in
 from reshard._layout.flat import cut_buffer, cut_each
 
-OPTIM_STATES = r"(bf16_|fp16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt"
+_MASTERS_KEY = "single_partition_of_fp32_groups"
 _MASTER = ""
-_LOCAL_EXPERT = re.compile(r"(.*\.deepspeed_experts\.)([0-9]{1,9})(\..*)")
 
 
 class _Rank(NamedTuple):
@@ -40,6 +46,14 @@ class _FlatGroup(NamedTuple):
     holders: Sequence[int]
 
 
+def has_partitions(states: ModelStates) -> bool:
+    """BF16_Optimizer has them at stage 0 too, where `optimizer` repeats the first rank's."""
+    optimizer = as_dict(states.root.get("optimizer"))
+    if states.flat_groups:
+        return states.is_partitioned or not optimizer or _MASTERS_KEY in optimizer
+    return _MASTERS_KEY in optimizer or states.source.names(OPTIM_STATES)
+
+
 def gather_partitions(states: ModelStates) -> Gathered:
     files = _rank_files(states)
     ranks = [
@@ -49,10 +63,23 @@ def gather_partitions(states: ModelStates) -> Gathered:
     if first is None:
         lost = f"{files[0]} is lost."
         return Gathered({n: (Damaged(FLOAT32, s, lost), ()) for n, s in states.trained.items()}, {})
+    shapes = states.flat_groups or _mapped_groups(ranks, first, states)
+    is_data_first = bool(states.config.get("use_data_before_expert_parallelism"))
+    gathered = _gather(list(_flat_groups(shapes, is_data_first, states, first)), ranks, states)
+    if not states.config and gathered.ep > 1 and not _has_true_experts(gathered, states):
+        # A config that was given as a path is saved as that path, so only values show the order.
+        gathered = _gather(list(_flat_groups(shapes, True, states, first)), ranks, states)
+    return gathered._replace(is_flat=not states.flat_groups)
+
+
+def _gather(
+    flat_groups: Sequence[_FlatGroup], ranks: Sequence[_Rank | None], states: ModelStates
+) -> Gathered:
+    first = next(filter(None, ranks))
     step, unnamed = _agree_on_step(ranks, first, states), None
     masters, slots = {}, {}
     members: dict[int, list[str]] = {}
-    for group in _flat_groups(states, first):
+    for group in flat_groups:
         members.setdefault(group.number, []).extend(group.shapes)
         flats = first.flats[group.number]
         for slot, flat in flats.items():
@@ -67,15 +94,62 @@ def gather_partitions(states: ModelStates) -> Gathered:
                     masters[name] = tensor
                 else:
                     slots[name, slot] = tensor
-    groups = name_groups(first.param_groups, members)
-    return Gathered(masters, slots, step, groups, first.saved, unnamed)
+    groups = list(name_groups(first.param_groups, members))
+    ep = max((states.ranks // len(group.holders) for group in flat_groups), default=1)
+    return Gathered(masters, slots, step, groups, first.saved, unnamed, ep=ep, file=first.file)
+
+
+def _has_true_experts(gathered: Gathered, states: ModelStates) -> bool:
+    """Whether the last expert's master rounds to the weight in that expert's own file."""
+    names = [name for name in gathered.masters if EXPERT.fullmatch(name) and name in states.module]
+    pairs = ((gathered.masters[name][0], states.module[name][0]) for name in reversed(names))
+    return all(distance(*pair, states.source.reader) <= ROUNDING for pair in islice(pairs, 64))
+
+
+def _mapped_groups(
+    ranks: Sequence[_Rank | None], first: _Rank, states: ModelStates
+) -> list[dict[str, Shape]]:
+    """Give each parameter's length, for BF16_Optimizer at stage 0, which saves no shapes."""
+    if None in ranks:
+        return []
+    groups: list[dict[str, Shape]] = []
+    for number in range(len(first.flats)):
+        lengths: dict[str, int] = {}
+        for rank in filter(None, ranks):
+            for name, length in _fragments(rank, number, states):
+                lengths[name] = lengths.get(name, 0) + length
+        copies = max(states.ranks // _partition_count(number, states, first), 1)
+        groups.append({name: (length // copies,) for name, length in lengths.items()})
+    return groups
+
+
+def _fragments(rank: _Rank, number: int, states: ModelStates) -> Iterator[tuple[str, int]]:
+    """Yield the parameters in a rank's partition, in order, each with its elements there."""
+    listed, end = as_list(rank.saved.get("param_slice_mappings")), 0
+    if len(listed) != len(rank.flats) or number >= len(listed):
+        raise CheckpointError(
+            f"Neither {states.path} nor {rank.file} says which parameters the flat groups hold."
+        )
+    for name, address in as_dict(listed[number]).items():
+        fields = address.fields if isinstance(address, Record) else {}
+        if fields.get("start") != end or not is_shape([fields.get("numel")]):
+            raise CheckpointError(
+                f"{states.source.path(rank.file)} is damaged: {name} does not start where the "
+                "parameter before it ends."
+            )
+        end += fields["numel"]
+        yield name, fields["numel"]
 
 
 def _rank_files(states: ModelStates) -> list[str]:
     """Name each rank's file, and report any file that is no rank's."""
-    found = states.source.matching(OPTIM_STATES)
-    prefix = max((name.partition("zero_")[0] for name in found), default="")
-    names = [f"{prefix}zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(states.ranks)]
+    every, end = (
+        states.source.matching(OPTIM_STATES),
+        f"_mp_rank_{states.model_rank:02d}_optim_states.pt",
+    )
+    found = [name for name in every if name.endswith(end)]
+    prefix = max((name.partition("zero_")[0] for name in every), default="")
+    names = [f"{prefix}zero_pp_rank_{rank}{end}" for rank in range(states.ranks)]
     if stray := min(set(found) - set(names), default=None):
         states.source_files.damage(
             stray,
@@ -92,9 +166,9 @@ def _read_rank(window: Window, states: ModelStates) -> _Rank:
     if states.is_partitioned:
         masters, inner = saved.get("fp32_flat_groups"), saved.get("optimizer_state_dict")
     else:
-        masters = saved.get("single_partition_of_fp32_groups")
+        masters = saved.get(_MASTERS_KEY)
         inner = saved.get("base_optimizer_state")
-    if not _are_flat(masters) or len(masters) != len(states.flat_groups):
+    if not _are_flat(masters) or len(states.flat_groups) not in (0, len(masters)):
         raise CheckpointError(
             f"{path} lacks the {len(states.flat_groups)} flat groups that {states.file} lists. "
             "The two may come from different saves."
@@ -130,37 +204,40 @@ def _agree_on_step(ranks: Sequence[_Rank | None], first: _Rank, states: ModelSta
     return step
 
 
-def _flat_groups(states: ModelStates, first: _Rank) -> Iterator[_FlatGroup]:
-    counts = first.saved.get("partition_count", states.ranks)
-    for number, shapes in enumerate(states.flat_groups):
-        count = counts[number] if number < len(as_list(counts)) else counts
+def _flat_groups(
+    listed: Sequence[Mapping[str, Shape]], is_data_first: bool, states: ModelStates, first: _Rank
+) -> Iterator[_FlatGroup]:
+    """Yield each group, and one of experts once for each block of them that some ranks share."""
+    trained = [name for shapes in listed for name in shapes]
+    for number, shapes in enumerate(listed):
+        count = _partition_count(number, states, first)
         if count == states.ranks:
             yield _FlatGroup(number, shapes, range(states.ranks))
             continue
-        are_experts = all(map(_LOCAL_EXPERT.fullmatch, shapes))
-        if type(count) is not int or count < 1 or states.ranks % count or not are_experts:
-            raise CheckpointError(
-                f"{first.file} has {count!r:.40} partitions, but {states.path} has {states.ranks} "
-                "ranks. They come from different saves, or from MiCS, which reshard does not read."
-            )
-        yield from _expert_groups(number, count, states)
+        if not all(map(EXPERT.fullmatch, shapes)):
+            raise _other_count(count, states, first)
+        blocks = states.ranks // count
+        for block in range(blocks):
+            names = global_names(trained, block)
+            holders = range(block, states.ranks, blocks)
+            if is_data_first:
+                holders = range(block * count, (block + 1) * count)
+            yield _FlatGroup(number, {names[n]: shape for n, shape in shapes.items()}, holders)
 
 
-def _expert_groups(number: int, count: int, states: ModelStates) -> Iterator[_FlatGroup]:
-    """Yield a group for each block of experts, which only the `count` ranks that have it share."""
-    local: dict[str, int] = {}  # How many of each layer's experts a rank has.
-    for found in filter(None, map(_LOCAL_EXPERT.fullmatch, states.trained)):
-        local[found[1]] = max(local.get(found[1], 0), int(found[2]) + 1)
-    shapes, blocks = states.flat_groups[number], states.ranks // count
-    for block in range(blocks):
-        named = {
-            f"{found[1]}{block * local[found[1]] + int(found[2])}{found[3]}": shapes[found[0]]
-            for found in filter(None, map(_LOCAL_EXPERT.fullmatch, shapes))
-        }
-        if states.config.get("use_data_before_expert_parallelism"):
-            yield _FlatGroup(number, named, range(block * count, (block + 1) * count))
-        else:
-            yield _FlatGroup(number, named, range(block, states.ranks, blocks))
+def _partition_count(number: int, states: ModelStates, first: _Rank) -> int:
+    counts = first.saved.get("partition_count", states.ranks)
+    count = counts[number] if number < len(as_list(counts)) else counts
+    if type(count) is not int or count < 1 or states.ranks % count:
+        raise _other_count(count, states, first)
+    return count
+
+
+def _other_count(count: Any, states: ModelStates, first: _Rank) -> CheckpointError:
+    return CheckpointError(
+        f"{first.file} has {count!r:.40} partitions, but {states.path} has {states.ranks} "
+        "ranks. They come from different saves, or from MiCS, which reshard does not read."
+    )
 
 
 def _is_elementwise(flat: Node, master: Node, ranks: int) -> bool:
@@ -186,7 +263,8 @@ def _join(
     for part, number in enumerate(group.holders):
         if (rank := ranks[number]) is None:
             continue
-        flat, least = rank.flats[group.number].get(slot), min(stored - part * length, length)
+        flat = rank.flats[group.number].get(slot) if group.number < len(rank.flats) else None
+        least = min(stored - part * length, length)
         if flat and len(flat.shape) == 1 and least <= flat.shape[0] <= length:
             flats[part] = rank.file, number, flat
         else:

@@ -17,13 +17,21 @@ from reshard._core.sizes import MIB
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
-from reshard._formats.deepspeed.universal_forms import Form, choose_form
+from reshard._formats.deepspeed.experts import EXPERT
+from reshard._formats.deepspeed.model_states import SIZES_KEY, WHOLE_STATES, Origin, rank_states
+from reshard._formats.deepspeed.universal_forms import (
+    GLOBAL_STATE,
+    MARKER,
+    MASTER_SLOT,
+    NO_EXPERT_RANKS,
+    Form,
+    choose_form,
+)
+from reshard._formats.deepspeed.universal_slicing import hints_for, slicings_of
 from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
 from reshard._storage import files
 
-MARKER, GLOBAL_STATE, MASTER_SLOT = "latest_universal", "zero/optimizer_state.pt", "fp32"
 _FORMAT_OF_VERSION = "0.20.3"
 _LARGEST_BUFFER = 16 * MIB
 _FILE_NAME = re.compile(r"(?!\.)[^/\x00]{1,250}")
@@ -55,6 +63,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         "mp_world_size": 1,
         **weights.describe(info.groups),
     }
+    if SIZES_KEY in states:
+        states[SIZES_KEY] = {"pp_degree": 1, "tp_degree": 1}
     if not form.serves_whole:
         states["dp_world_size"] = form.rank_files
     shared = {**(origin.scaler if origin else {}), **_global_state(info.groups, weights, step)}
@@ -67,6 +77,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
     checkpoint = checkpoint.with_traits(scheduler="saved" if states["lr_scheduler"] else "none")
+    checkpoint = _describe_parallelism(checkpoint, weights)
     return Written(outputs, _describe_loading(checkpoint, weights, info.groups), folder)
 
 
@@ -81,6 +92,7 @@ class _Weights:
             raise ConversionError(
                 f"A Universal Checkpoint needs {lacking[0]} beside its state. Pass --state all."
             )
+        self.slicings = slicings_of(checkpoint)
         self.moments = "saved" if self.slots else "none"
         if not self.slots and not form.serves_whole:
             # Zero moments at step 0 are a new optimizer, for a loader that cannot do without.
@@ -108,6 +120,12 @@ class _Weights:
         is_small = self.tensors[name].nbytes <= _LARGEST_BUFFER
         return name in self.buffers or (is_small and not name.endswith(("weight", "bias")))
 
+    def unpadded(self, name: str, tensor: Node) -> Node:
+        """Cut a vocabulary's padding off: the loader pads for its own ranks, and never cuts."""
+        rows = self.slicings[name].vocabulary if name in self.slicings else None
+        is_padded = self.form.serves_whole and tensor.shape == self.tensors[name].shape
+        return ops.with_rows(tensor, rows) if rows and is_padded else tensor
+
     def members(self, group: Group) -> list[str]:
         return [name for name in group.parameters or () if name in self.trained]
 
@@ -117,7 +135,8 @@ class _Weights:
             "buffer_names": [keys[name] for name in self.tensors if name in self.buffers],
             "shared_params": {keys[name]: keys[first] for name, first in self.tied.items()},
             "param_shapes": [
-                Ordered((keys[n], Size(trained[n].shape)) for n in m) for m in members
+                Ordered((keys[n], Size(self.unpadded(n, trained[n]).shape)) for n in m)
+                for m in members
             ],
         }
 
@@ -130,21 +149,23 @@ class _Weights:
                         f"A Universal Checkpoint has a file for each name, and {part!r:.300} "
                         "cannot be one. Rename it with --rules."
                     )
-            contents = {MASTER_SLOT: self._stored(widen(tensor), name)}
+            contents = {MASTER_SLOT: self._stored(widen(tensor), name, name)}
             for slot, entry in slots.items():
                 if entry.is_tensor:
-                    contents[slot] = self._stored(entry.tensor, entry.name)
+                    contents[slot] = self._stored(entry.tensor, entry.name, name)
             if self.moments == "zeros":
-                zeros = self._stored(ops.zeros(FLOAT32, tensor.shape), name)
+                zeros = self._stored(ops.zeros(FLOAT32, tensor.shape), name, name)
                 contents |= dict.fromkeys(MOMENTS, zeros)
             if slots and self.form.serves_whole:
                 contents[STEP] = step
             for slot, root in contents.items():
                 yield torch_file(f"{folder}/zero/{key}/{slot}.pt", root)
 
-    def _stored(self, tensor: Node, name: str) -> Any:
+    def _stored(self, tensor: Node, name: str, weight: str) -> Any:
         if self.form.serves_whole:
-            return {"param": Tensor(tensor, name=name)}
+            is_cut = weight in self.slicings and tensor.shape == self.tensors[weight].shape
+            hints = hints_for(self.slicings[weight], tensor.shape) if is_cut else {}
+            return {"param": Tensor(self.unpadded(weight, tensor), name=name), **hints}
         return Tensor(ops.reshape(tensor, (tensor.box.volume,)), name=name)
 
     def model_files(self, folder: str, states: Mapping[str, Any]) -> Iterator[OutputFile]:
@@ -173,6 +194,21 @@ def _global_state(groups: Sequence[Group], weights: _Weights, step: Tensor) -> d
         names = [[weights.keys[name] for name in weights.members(group)] for group in groups]
         shared["param_group_param_names"] = names
     return shared
+
+
+def _describe_parallelism(checkpoint: Checkpoint, weights: _Weights) -> Checkpoint:
+    """Say which layouts would load wrong values, since DeepSpeed reports nothing there."""
+    if any(map(EXPERT.fullmatch, weights.trained)):
+        checkpoint = checkpoint.warn(NO_EXPERT_RANKS)
+    if checkpoint.model.has_numbered_layers and not weights.slicings:
+        checkpoint = checkpoint.note(
+            "Layers that cut themselves load it rightly only at TP 1, since no cuts are known. "
+            "--config gives those of a model family"
+        )
+    padded = (n for n, own in weights.trained.items() if weights.unpadded(n, own) is not own)
+    if names := some_of(padded):
+        checkpoint = checkpoint.note(f"Cut the padding off {names}. DeepSpeed adds zeros for it")
+    return checkpoint
 
 
 def _describe_loading(

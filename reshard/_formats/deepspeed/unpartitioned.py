@@ -1,6 +1,6 @@
 """Stage 0, whose one optimizer keeps its state by position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -11,8 +11,9 @@ from reshard._core.graph import Node
 from reshard._core.optimizer import STEP
 from reshard._core.shards import sole_shard
 from reshard._formats.common.positions import member_lists, names_by_position
-from reshard._formats.deepspeed.model_states import Gathered, ModelStates
-from reshard._formats.deepspeed.values import as_dict, as_list, tensors_in
+from reshard._formats.deepspeed.experts import EXPERT, held_by
+from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Module
+from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, tensors_in
 
 _MASTER = ""
 _Groups = Sequence[Sequence[int]]
@@ -23,33 +24,103 @@ _ByName = list[dict[str, _Tensors]]
 
 
 def gather_unpartitioned(states: ModelStates) -> Gathered:
-    saved = as_dict(states.root.get("optimizer"))
+    if states.root.get("num_experts"):
+        return _gather_expert_ranks(states)
+    return _gather(states.root, states.file, _parameters(states.module, states), states)
+
+
+def _parameters(module: Module, states: ModelStates) -> _Tensors:
+    others = states.buffers | states.aliases.keys()
+    return {name: tensor for name, (tensor, _) in module.items() if name not in others}
+
+
+def _gather_expert_ranks(states: ModelStates) -> Gathered:
+    """Join the optimizers of the expert ranks. Each has its own experts, and all other weights."""
+    end = f"_mp_rank_{states.model_rank:02d}_optim_states.pt"
+    found = states.source.matching(rf"expp_rank_\d{{1,5}}{end}")
+    ep = 1 + max((int(name.split("_")[2]) for name in found), default=0)
+    files = [f"expp_rank_{rank}{end}" for rank in range(ep)]
+    roots = [states.source_files.parsed(file, load_dict) or {} for file in files]
+    weights = _parameters(states.module, states)
+    ranks = [
+        _gather(root, file, held_by(weights, rank, ep), states)
+        for rank, (file, root) in enumerate(zip(files, roots, strict=True))
+    ]
+    if unnamed := next((own for own in ranks if own.unnamed), None):
+        absent = f"expp_rank_{ep}{end}"
+        why = f"If the job had more than {ep} expert ranks, {absent} is missing."
+        return unnamed._replace(unnamed=f"{unnamed.unnamed} {why}", ep=ep)
+    return _join_expert_ranks(ranks)
+
+
+def _join_expert_ranks(ranks: Sequence[Gathered]) -> Gathered:
+    groups = [
+        (same[0][0], list(dict.fromkeys(name for _, names in same for name in names)))
+        for same in zip(*(own.groups for own in ranks), strict=False)
+    ]
+    masters = {name: own for rank in reversed(ranks) for name, own in rank.masters.items()}
+    slots = {key: own for rank in reversed(ranks) for key, own in rank.slots.items()}
+    return Gathered(masters, slots, ranks[0].step, groups, ep=len(ranks))
+
+
+def _gather(root: Mapping[Any, Any], file: str, weights: _Tensors, states: ModelStates) -> Gathered:
+    saved = as_dict(root.get("optimizer"))
     inner = as_dict(saved.get("optimizer_state_dict", saved))
     groups, state = member_lists(inner.get("param_groups")), inner.get("state")
     if groups is None or not isinstance(state, dict):
         return Gathered({}, {})
-    tensors = _slots_by_position(groups, state, saved)
-    others = states.buffers | states.aliases.keys()
-    weights = {name: tensor for name, (tensor, _) in states.module.items() if name not in others}
+    tensors, settings = _slots_by_position(groups, state, saved), inner["param_groups"]
     match_names = _unflatten if "fp32_groups_flat" in saved else _name_positions
-    found = match_names(groups, tensors, weights)
+    found = _name_groups(match_names, groups, settings, tensors, weights)
     if found is None:
         reason = (
-            f"{states.path} keeps its optimizer's state by position, and does not say which "
-            f"weights are trained in which group. {WEIGHTS_ALONE}"
+            f"{states.source.path(file)} keeps its optimizer's state by position, and does not say "
+            f"which weights are trained in which group. {WEIGHTS_ALONE}"
         )
-        return Gathered({}, {}, unnamed=reason)
+        return Gathered({}, {}, saved=saved, unnamed=reason)
     masters, slots = {}, {}
     for group in found:
         for name, own in group.items():
             for slot, tensor in own.items():
                 if slot == _MASTER:
-                    masters[name] = tensor, sole_shard(states.file, tensor)
+                    masters[name] = tensor, sole_shard(file, tensor)
                 else:
-                    slots[name, slot] = tensor, sole_shard(states.file, tensor)
-    settings, first = inner["param_groups"], as_dict(next(iter(state.values()), None))
+                    slots[name, slot] = tensor, sole_shard(file, tensor)
+    first = as_dict(next(iter(state.values()), None))
     step = first.get(STEP, settings[0].get(STEP) if settings else None)
-    return Gathered(masters, slots, step, list(zip(settings, map(list, found), strict=True)))
+    return Gathered(
+        masters, slots, step, list(zip(settings, map(list, found), strict=True)), file=file
+    )
+
+
+def _name_groups(
+    match_names: Callable[[_Groups, _ByPosition, _Tensors], _ByName | None],
+    groups: _Groups,
+    settings: Sequence[Mapping[str, Any]],
+    tensors: _ByPosition,
+    weights: _Tensors,
+) -> _ByName | None:
+    """Match the groups that are marked `moe` with the experts, and the others with the rest."""
+    marks = [bool(own.get("moe")) for own in settings]
+    if not any(marks):
+        return match_names(groups, tensors, weights)
+    named = {}
+    for mark in set(marks):
+        own = [group for group, its in zip(groups, marks, strict=True) if its == mark]
+        held = {at: tensors[at] for group in own for at in group if at in tensors}
+        kind = {n: tensor for n, tensor in weights.items() if bool(EXPERT.fullmatch(n)) == mark}
+        if (found := match_names(own, held, kind)) is None:
+            return None
+        named[mark] = iter(found)
+    return [next(named[mark]) for mark in marks]
+
+
+def trained_elements(states: ModelStates) -> int:
+    """Count the elements of the weights for which the optimizer has state."""
+    saved = as_dict(states.root.get("optimizer"))
+    state = as_dict(saved.get("optimizer_state_dict", saved)).get("state")
+    slots = map(tensors_in, state.values() if isinstance(state, dict) else ())
+    return sum(max((tensor.box.volume for tensor in own.values()), default=0) for own in slots)
 
 
 def _slots_by_position(groups: _Groups, state: Any, saved: Mapping[str, Any]) -> _ByPosition:

@@ -1,32 +1,35 @@
 """What DeepSpeed's `save_checkpoint` writes, at ZeRO stages 0 to 3."""
 
+from collections.abc import Collection
+
 from reshard._core.checkpoint import Checkpoint
-from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Source, Target, Written
 from reshard._formats.deepspeed.framework import DEEPSPEED
-from reshard._formats.deepspeed.model_states import MODEL_STATES, WHOLE_STATES, ModelStates
-from reshard._formats.deepspeed.partitions import OPTIM_STATES, gather_partitions
-from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
+from reshard._formats.deepspeed.model_states import (
+    EXPERT_OPTIM_STATES,
+    LAYER_FILES,
+    MODEL_STATES,
+    OPTIM_STATES,
+)
 from reshard._layout.blocks import ONE_RANK
 
-_FILES = [MODEL_STATES, OPTIM_STATES, r"expp_rank_\d+_mp_rank_\d+_optim_states\.pt"]
+_FILES = [MODEL_STATES, OPTIM_STATES, EXPERT_OPTIM_STATES, LAYER_FILES]
 
 
 def detect(source: Source) -> bool:
-    return source.file is None and source.names(f"{MODEL_STATES}|{OPTIM_STATES}")
+    return source.file is None and source.names(f"{MODEL_STATES}|{OPTIM_STATES}|{LAYER_FILES}")
 
 
 def read(source: Source) -> Checkpoint:
-    is_partitioned = WHOLE_STATES not in source.listing and source.names(f"zero_pp.*{WHOLE_STATES}")
-    states = ModelStates(SourceFiles(source), is_partitioned)
-    is_zero = states.flat_groups and (is_partitioned or not states.root.get("optimizer"))
-    gathered = gather_partitions(states) if is_zero else gather_unpartitioned(states)
-    checkpoint = states.checkpoint(gathered, is_universal=False)
-    lacks_masters = gathered.unnamed and not gathered.masters
-    if lacks_masters and "optimizer_state_dict" in states.root["optimizer"]:
-        warning = "The float32 masters have no names, so these are the 16-bit weights."
-        return checkpoint.warn(warning)
-    return checkpoint
+    from reshard._formats.deepspeed.zero_read import read_zero  # Every job detects this format.
+
+    return read_zero(source)
+
+
+def saves(source: Source) -> list[Collection[str]]:
+    from reshard._formats.deepspeed.zero_read import files_of_save
+
+    return files_of_save(source)
 
 
 def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
@@ -49,6 +52,8 @@ FORMAT = Format(
     read,
     _write,
     data_files=_FILES,
+    reads_layout_file=True,
+    saves=saves,
     marker="latest",
     default_target="deepspeed-universal",
     consumers=["deepspeed"],

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from reshard._consumers.releases import Release, parse_consumers
@@ -46,9 +47,10 @@ def read_checkpoint(
     """Find the checkpoint that `path` means, and read its index, its config and its remarks."""
     named, saved_by = _parse_from(format_name) if format_name else (None, None)
     formats = [named] if named else None
+    given = _source_at(path, reader, layout_file)
     if layout_file and not formats:
-        formats = [next(kind for kind in all_formats() if kind.needs_layout_file)]
-    found, source = locate(_source_at(path, reader, layout_file), formats)
+        formats = [_described_format(given)]
+    found, source = locate(given, formats)
     if formats is None and found.is_plain and source.file is not None:
         _refuse_part(source, source.file)
     source = found.whole(source) if found.whole else source
@@ -64,6 +66,15 @@ def read_checkpoint(
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
+
+
+def _described_format(source: Source) -> Format:
+    """Tell what --from-layout describes: plain rank files, unless they are a format's own."""
+    readers = [kind for kind in all_formats() if kind.reads_layout_file]
+    with suppress(CheckpointError):
+        if source.file is None:
+            return locate(source, readers)[0]
+    return next(kind for kind in all_formats() if kind.needs_layout_file)
 
 
 def _parse_from(text: str) -> tuple[Format, Release | None]:

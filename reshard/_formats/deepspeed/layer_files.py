@@ -1,0 +1,141 @@
+"""A pipeline's layer files: a bare state dict for each module in its list of layers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+
+from reshard._core import ops
+from reshard._core.box import Box, Shape
+from reshard._core.graph import Node
+from reshard._formats.deepspeed.model_ranks import ModelRanks
+from reshard._formats.deepspeed.model_states import (
+    LAYER_FILES,
+    Gathered,
+    ModelStates,
+    Module,
+    Sharded,
+)
+from reshard._formats.deepspeed.pipeline_names import TIED, module_of
+from reshard._formats.deepspeed.samples import ROUNDING, distance
+from reshard._formats.deepspeed.unpartitioned import trained_elements
+from reshard._formats.deepspeed.values import load_dict, tensors_in
+
+_Tied = dict[str, list[Node]]
+"""The names within a tied module, each with its masters on all stages. A buffer has none."""
+
+
+class LayerFiles:
+    """The layer files of one tensor rank, on all stages."""
+
+    def __init__(self, ranks: ModelRanks, tensor_rank: int) -> None:
+        self.stages, self.source_files = ranks.stages(tensor_rank), ranks.first.source_files
+        source = self.source_files.source
+        found = list(filter(None, map(re.compile(LAYER_FILES).fullmatch, source.listing)))
+        has_axis = ranks.tp > 1 or any(one[2] for one in found)
+        self._ending = f"-model_{tensor_rank:02d}" if has_axis else ""
+        self.layers = {n: self._read(n) for n in sorted({int(one[1]) for one in found})}
+        self.warnings: list[str] = []
+
+    def share_out(self) -> None:
+        """Give each stage the run of layers that is as large as its optimizer's state.
+
+        Nothing else says which stage had a layer, where that state is kept by position.
+        """
+        modules = [self._named(number, str(number)) for number in self.layers]
+        sizes = (sum(tensor.box.volume for tensor, _ in own.values()) for own in modules)
+        buffers = {name for states in self.stages for name in states.buffers}
+        spare = (sum(own[n][0].box.volume for n in own.keys() & buffers) for own in modules)
+        ends = list(accumulate(size - less for size, less in zip(sizes, spare, strict=True)))
+        borders = list(accumulate(map(trained_elements, self.stages)))
+        if len(self.stages) == 1:
+            borders = ends[-1:]
+        if ends[-1:] == borders[-1:] and set(borders) <= set(ends):
+            for module, end in zip(modules, ends, strict=True):
+                self.stages[sum(border < end for border in borders)].module |= module
+
+    def state_dict(self, gathered: Sequence[Gathered]) -> Module:
+        """Name the tensors as the live module does. `gathered` has the masters of each stage."""
+        masters = [(n, tensor) for own in gathered for n, (tensor, _) in own.masters.items()]
+        buffers = [(name, None) for states in self.stages for name in sorted(states.buffers)]
+        tied, own_layers = _sort_by_module([*masters, *buffers])
+        for number in sorted(own_layers - self.layers.keys()):
+            self._read(number)  # This reports that it is missing.
+        found: Module = {}
+        for number in self.layers:
+            keys = () if number in own_layers else (k for k in tied if self._is(number, tied[k]))
+            found = self._named(number, next(iter(keys), str(number))) | found
+        self._warn_of_unsaved(tied.keys() - {module_of(name)[0] for name in found})
+        return found
+
+    def _file(self, number: int) -> str:
+        return f"layer_{number:02d}{self._ending}-model_states.pt"
+
+    def _read(self, number: int) -> dict[str, Node]:
+        return tensors_in(self.source_files.parsed(self._file(number), load_dict))
+
+    def _named(self, number: int, module: str) -> Module:
+        file = self._file(number)
+        return {f"{module}.{name}": (own, file) for name, own in self.layers[number].items()}
+
+    def _is(self, number: int, tied: _Tied) -> bool:
+        """Whether a file holds this tied module. Only names, sizes and values can tell."""
+        layer, reader = self.layers[number], self.source_files.source.reader
+
+        def rounds_to(master: Node, weight: Node) -> bool:
+            if master.shape not in (weight.shape, (weight.box.volume,)):
+                return False
+            return distance(ops.reshape(master, weight.shape), weight, reader) <= ROUNDING
+
+        return tied.keys() <= layer.keys() and all(
+            any(rounds_to(master, layer[name]) for master in masters)
+            for name, masters in tied.items()
+            if masters
+        )
+
+    def _warn_of_unsaved(self, modules: Iterable[str]) -> None:
+        self.warnings += (
+            f"No layer file holds {module}, so it has its trained weights, but no frozen ones and "
+            "no buffers. DeepSpeed saves no file for a layer that has a forward_fn."
+            for module in sorted(modules)
+        )
+
+
+def _sort_by_module(named: Iterable[tuple[str, Node | None]]) -> tuple[dict[str, _Tied], set[int]]:
+    """Give the tied modules, and the numbers of the other layers."""
+    tied: dict[str, _Tied] = {}
+    numbers = set()
+    for name, master in named:
+        module, inner = module_of(name)
+        if module.startswith(TIED):
+            copies = tied.setdefault(module, {}).setdefault(inner, [])
+            copies += [master] if master else []
+        elif module:
+            numbers.add(int(module))
+    return tied, numbers
+
+
+def with_shapes(gathered: Gathered, module: Module, states: ModelStates) -> Gathered:
+    """Give flat masters and their state the shapes of the weights."""
+    if not gathered.is_flat:
+        return gathered
+    shapes: dict[str, Shape] = {}
+    for name, (master, _) in gathered.masters.items():
+        if name in module and module[name][0].box.volume == master.box.volume:
+            shapes[name] = module[name][0].shape
+        else:
+            reason = (
+                f"{states.path} records no shapes, and no layer file has those of some trained "
+                f"weights. A layer_NN file may be missing from {states.source.folder}."
+            )
+            states.source_files.damage("shapes", reason, name)
+    return gathered._replace(
+        masters={name: _shaped(own, name, shapes) for name, own in gathered.masters.items()},
+        slots={key: _shaped(own, key[0], shapes) for key, own in gathered.slots.items()},
+        is_flat=False,
+    )
+
+
+def _shaped(flat: Sharded, name: str, shapes: Mapping[str, Shape]) -> Sharded:
+    tensor, shards = flat
+    shape = shapes.get(name, tensor.shape)
+    return ops.reshape(tensor, shape), [shard._replace(box=Box.whole(shape)) for shard in shards]

@@ -1,0 +1,162 @@
+"""Putting tensor-parallel ranks together, by the best account of their cuts that there is."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError, some_of
+from reshard._core.graph import Damaged, Node
+from reshard._formats.common.keys import strip_wrappers
+from reshard._formats.common.rank_files import read_layout_file
+from reshard._formats.deepspeed.cuts import (
+    Cut,
+    UnknownCut,
+    copies_in,
+    in_shares,
+    join_slices,
+    replicated,
+)
+from reshard._formats.deepspeed.described_cuts import ConfigCuts, LayoutCuts
+from reshard._formats.deepspeed.model_ranks import ModelRanks
+from reshard._formats.deepspeed.model_states import Sharded, Slicing
+from reshard._formats.deepspeed.recorded_cuts import RecordedCuts
+from reshard._formats.deepspeed.samples import distance, sample
+from reshard._formats.deepspeed.stages import WEIGHT, Tensors
+
+_LARGEST_DRIFT = 0.05
+"""Copies drift where their gradients are not summed. Slices differ by about their own size."""
+
+
+class Joined(NamedTuple):
+    tensors: Tensors
+    slicings: Mapping[Node, Slicing] = {}
+    warnings: Sequence[str] = ()
+
+
+def join_tensor_ranks(held: Sequence[Tensors], ranks: ModelRanks) -> Joined:
+    joiner = _Joiner(held, ranks)
+    tensors = {name: joiner.join(name) for name in joiner.local}
+    warnings = []
+    if joiner.drifted:
+        warnings.append(
+            f"Each tensor rank has all of {some_of(joiner.drifted)}, but their values differ. "
+            "The result has the first rank's, and not their average."
+        )
+    return Joined(tensors, joiner.slicings, warnings)
+
+
+class _Joiner:
+    def __init__(self, held: Sequence[Tensors], ranks: ModelRanks) -> None:
+        self.held, self.first = held, ranks.first
+        self.source, self.source_files = ranks.first.source, ranks.first.source_files
+        self.buffers = {name for states in filter(None, ranks.states) for name in states.buffers}
+        self.local = {n: own[WEIGHT][0].shape for rank in held for n, own in rank.items()}
+        self.slicings: dict[Node, Slicing] = {}
+        self.drifted: list[str] = []
+        self.layout: LayoutCuts | None = None
+        self.recorded: RecordedCuts | None = None
+        self.config: ConfigCuts | None = None
+        self.refusal = ""
+        if self.source.layout_file is not None:
+            layout = read_layout_file(self.source.layout_file, self.source.reader)
+            self.layout = LayoutCuts(layout, ranks.tp, self.source.folder)
+        elif self.local:
+            self._find_accounts()
+
+    def _find_accounts(self) -> None:
+        why, config, folder = "Pass its model's --config.", self.source.config, self.source.folder
+        try:
+            recorded = RecordedCuts(self.first)
+            self.recorded = recorded if recorded.are_present else None
+        except CheckpointError as error:
+            self.refusal = str(error)
+        try:
+            local = {strip_wrappers(name): shape for name, shape in self.local.items()}
+            self.config = ConfigCuts(config, local, folder) if config else None
+        except ConversionError as error:
+            why = error.problem.text
+        if not (self.recorded or self.config or self.refusal):
+            self.refusal = (
+                f"{folder} was saved with tensor parallelism over {len(self.held)} ranks, and does "
+                f"not record on which axis each weight is cut. {why} Or describe the cuts with "
+                "--from-layout."
+            )
+        if self.refusal:
+            self.source_files.damage("cuts", self.refusal)
+
+    def join(self, name: str) -> dict[str, Sharded]:
+        ranks = [rank[name] for rank in self.held if name in rank]
+        if len(ranks) < len(self.held) or len({frozenset(own) for own in ranks}) > 1:
+            return {slot: self._lost(name, own) for slot, own in ranks[0].items()}
+        if self.refusal:
+            return _damaged(ranks[0], self.refusal)
+        weights = [own[WEIGHT][0] for own in ranks]
+        try:
+            cut = self._cut(name, weights)
+            self._compare_copies(name, cut, weights)
+            joined = {slot: _join_slot(name, slot, cut, ranks) for slot in ranks[0]}
+        except UnknownCut as error:
+            return _damaged(
+                ranks[0],
+                f"The tensor ranks in {self.source.folder} cannot be joined for {name}: {error}. "
+                "Describe the cuts with --from-layout, or leave it out with --exclude.",
+            )
+        except CheckpointError as error:
+            self.source_files.damage(f"tensor {name}", error.problem)
+            return _damaged(ranks[0], str(error))
+        if cut.slicing:
+            self.slicings[joined[WEIGHT][0]] = cut.slicing
+        return joined
+
+    def _lost(self, name: str, own: Sharded) -> Sharded:
+        return self.source_files.cost(name, own[0].dtype, own[0].shape), ()
+
+    def _cut(self, name: str, weights: Sequence[Node]) -> Cut:
+        shapes, own = [weight.shape for weight in weights], strip_wrappers(name)
+        if self.layout:
+            return self.layout.cut(own, shapes)
+        if self.recorded and (cut := self.recorded.cut(name, shapes)):
+            return cut
+        if self.recorded and name not in self.buffers:
+            return self._unlisted_cut(own, weights)
+        if self.config and (cut := self.config.cut(own, shapes)):
+            return cut
+        if self._are_copies(weights, may_be_constant=name in self.buffers):
+            return replicated(shapes)
+        raise UnknownCut("neither the files nor a config say how it is cut")
+
+    def _unlisted_cut(self, name: str, weights: Sequence[Node]) -> Cut:
+        """Cut on axis 0 what no list has. But some releases do not list all that they copy."""
+        shapes = [weight.shape for weight in weights]
+        if self.config and (cut := self.config.cut(name, shapes)):
+            return cut
+        is_copied = self._are_copies(weights, may_be_constant=False)
+        return replicated(shapes) if is_copied else in_shares(shapes, 0)
+
+    def _are_copies(self, weights: Sequence[Node], may_be_constant: bool) -> bool:
+        """Go by values. Slices of a weight that is still all zeros or ones are equal too."""
+        reader, first = self.source.reader, weights[0]
+        if any(distance(first, other, reader) for other in weights[1:]):
+            return False
+        return may_be_constant or not first.shape or len({*sample(first, reader).values()}) > 1
+
+    def _compare_copies(self, name: str, cut: Cut, weights: Sequence[Node]) -> None:
+        gaps = (distance(*pair, self.source.reader) for pair in copies_in(cut, weights))
+        gap = max(gaps, default=0)
+        if gap > _LARGEST_DRIFT and cut.claimed_by:
+            raise UnknownCut(f"by {cut.claimed_by} they hold copies of it, but the values differ")
+        if gap:
+            self.drifted.append(name)
+
+
+def _join_slot(name: str, slot: str, cut: Cut, ranks: Sequence[Mapping[str, Sharded]]) -> Sharded:
+    if all(own[slot][0].shape == own[WEIGHT][0].shape for own in ranks):
+        return join_slices(f"{name}.{slot}".rstrip("."), cut, [own[slot] for own in ranks])
+    tensor = ranks[0][slot][0]
+    if not tensor.shape or cut.shape == ranks[0][WEIGHT][0].shape:
+        return ranks[0][slot]
+    reason = f"The {slot} of {name} has no element for each weight, so its slices cannot be joined."
+    return Damaged(tensor.dtype, tensor.shape, f"{reason} {WEIGHTS_ALONE}"), ()
+
+
+def _damaged(slots: Mapping[str, Sharded], reason: str) -> dict[str, Sharded]:
+    return {slot: (Damaged(own.dtype, own.shape, reason), ()) for slot, (own, _) in slots.items()}
