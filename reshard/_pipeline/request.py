@@ -247,6 +247,18 @@ def _format_with(axis: str, consumers: Consumers, refusing: Format) -> str:
     return next(able, "dcp")
 
 
+def _why_not(kind: Format, axis: str, consumers: Consumers) -> str:
+    if axis in kind.why_no_axis:
+        return kind.why_no_axis[axis]
+    has = "holds whole tensors, so it has no parallel layout"
+    if kind.axes:
+        has = f"takes only --{', --'.join(kind.axes)}"
+    return (
+        f"The format {kind.name} {has}. Leave out --{axis}, or choose another --to, such as "
+        f"{_format_with(axis, consumers, kind)}."
+    )
+
+
 def _require_writable(kind: Format, options: Options) -> None:
     if kind.write is None:
         raise UsageError(
@@ -255,16 +267,8 @@ def _require_writable(kind: Format, options: Options) -> None:
     asked = [axis for axis, size in (options.mesh or Mesh())._asdict().items() if size > 1]
     if options.layout is not None:
         asked.append("layout")
-    if why := next(filter(None, map(kind.why_no_axis.get, asked)), None):
-        raise UsageError(why)
     if refused := [axis for axis in asked if axis not in kind.axes]:
-        has = "holds whole tensors, so it has no parallel layout"
-        if kind.axes:
-            has = f"takes only --{', --'.join(kind.axes)}"
-        raise UsageError(
-            f"The format {kind.name} {has}. Leave out --{refused[0]}, or choose another --to, such "
-            f"as {_format_with(refused[0], options.for_, kind)}."
-        )
+        raise UsageError(_why_not(kind, refused[0], options.for_))
     if options.zero is not None and not kind.has_zero_stages:
         raise UsageError(f"--zero is DeepSpeed's ZeRO stage, but this writes {kind.name}.")
     namings = filter(None, map(NAMINGS.get, (kind.naming, options.names)))
