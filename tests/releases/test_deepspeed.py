@@ -18,7 +18,7 @@ from tests.support.tensors import stored
 RELEASES = ["0.14.5", "0.16.9", "0.18.0", "0.19.2", "0.19.3", "0.20.3", "0.20.4"]
 # Before 0.16, it calls torch.load as torch did before 2.6.
 OLD_TORCH = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "LOCAL_SIZE": "1"}
-NATIVE = ["2-to-3", "3-to-2", "fp16-0-to-3", "round-robin", "torch-like-3", "ep2-to-ep1"]
+NATIVE = ["2-to-3", "3-to-2", "fp16-2-to-3", "round-robin", "torch-like-3", "ep2-to-ep1"]
 NATIVE_WEIGHTS = ["weights-to-2", "weights-to-3"]
 
 

@@ -45,7 +45,7 @@ def digest_of(folder):
         ({"to": "torch"}, {"to": "hf", "max_shard_size": "20kB"}, ()),
         ({"to": "hf"}, {"to": "hf"}, ()),
         ({"to": "deepspeed-universal", "include": "a.*"}, None, ()),
-        ({"to": "deepspeed", "fsdp": 2, "zero": 3}, {"to": "deepspeed", "zero": 3}, ()),
+        ({"to": "deepspeed", "fsdp": 2}, {"to": "deepspeed"}, ()),
         ({"to": "dcp", "fsdp": 2}, {"to": "dcp"}, ("random writes",)),
         ({"to": "hf", "max_shard_size": "20kB"}, None, ("rename", "random writes")),
     ],
