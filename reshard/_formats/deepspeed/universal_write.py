@@ -12,11 +12,11 @@ from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
-from reshard._core.output import OutputFile, copied_file
+from reshard._core.output import OutputFile
 from reshard._core.sizes import MIB
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import append_remarks
-from reshard._formats.contract import Source, Target, Written
+from reshard._formats.contract import Target, Written
 from reshard._formats.deepspeed.experts import EXPERT
 from reshard._formats.deepspeed.model_states import SIZES_KEY, WHOLE_STATES, Origin, rank_states
 from reshard._formats.deepspeed.universal_forms import (
@@ -30,14 +30,10 @@ from reshard._formats.deepspeed.universal_forms import (
 from reshard._formats.deepspeed.universal_slicing import hints_for, slicings_of
 from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
-from reshard._storage import files
 
 _FORMAT_OF_VERSION = "0.20.3"
 _LARGEST_BUFFER = 16 * MIB
 _FILE_NAME = re.compile(r"(?!\.)[^/\x00]{1,250}")
-_TRAINERS_FILES = (
-    r"trainer_state\.json|training_args\.bin|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
-)
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
@@ -72,7 +68,6 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     outputs = [
         *weights.parameter_files(folder, step),
         *weights.model_files(folder, states),
-        *(_trainers_files(checkpoint, target) if origin else ()),
         append_remarks(index, target.remarks),
         OutputFile(MARKER, folder.encode(), commits=True),
     ]
@@ -232,11 +227,3 @@ def _describe_loading(
             f"model with its own {some_of(frozen)}."
         )
     return checkpoint.with_traits(**traits)
-
-
-def _trainers_files(checkpoint: Checkpoint, target: Target) -> Iterator[OutputFile]:
-    """Copy the Hugging Face Trainer's own state, which lies in the folder above DeepSpeed's."""
-    above = Source(files.parent(checkpoint.folder), target.reader)
-    if checkpoint.of_kind(Kind.OPTIMIZER) and files.file_size(above.path("trainer_state.json")):
-        for name in above.matching(_TRAINERS_FILES):
-            yield copied_file(name, above.path(name), above.listing[name].size)
