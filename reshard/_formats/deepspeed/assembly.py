@@ -56,6 +56,7 @@ def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Chec
     ep = max(own.ep for own in whole.gathered)
     mesh = Mesh() if is_universal else Mesh(tp=ranks.tp, pp=ranks.pp, ep=ep, fsdp=first.ranks)
     stage = _stage(ranks, is_universal)
+    hidden = {STEP: first.root[STEP]} if STEP in first.root else {}
     checkpoint = first.source_files.checkpoint(
         entries,
         Nesting(flat_optimizer=""),
@@ -64,7 +65,7 @@ def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Chec
         layout=None if is_universal else _layout(ranks, mesh),
         is_in_model_order=_lists_all(entries, ranks),
         why_unnamed=unnamed,
-        native=Origin(OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings),
+        native=Origin(OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings, hidden),
     )
     buffers = {strip_wrappers(name) for own in filter(None, ranks.states) for name in own.buffers}
     is_numbered = is_pipeline(checkpoint.weight_shapes())

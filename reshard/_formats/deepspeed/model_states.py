@@ -47,6 +47,8 @@ class Origin(NamedTuple):
     """The sizes of the job that saved it, with the data-parallel ranks as `fsdp`."""
     slicings: Mapping[Node, Slicing] = {}
     """By node, so that each follows its weight through a rename."""
+    hidden: Mapping[str, Any] = {}
+    """The client state that has no entry, since the optimizer's `step` has taken its name."""
 
 
 class Gathered(NamedTuple):

@@ -45,7 +45,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     info = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(weights.trained)),))
     others = checkpoint.of_kind(Kind.OTHER)
     values = {e.name: e.content.root for e in others if isinstance(e.content, Tree)}
-    values.pop(STEP, None)
+    if values.pop(STEP, None) is not None and origin:
+        values |= origin.hidden
     steps = values.get("global_steps")
     steps = steps if type(steps) is int else info.step or 0
     folder, step = f"global_step{steps}_universal", Tensor(ops.filled(info.step or 0))
