@@ -13,12 +13,12 @@ from packaging.version import Version
 import reshard
 from tests.support import zero_jobs
 from tests.support.releases import RECORDED, installed, judge
-from tests.support.tensors import stored
+from tests.support.tensors import assert_same, stored
 
 RELEASES = ["0.14.5", "0.16.9", "0.18.0", "0.19.2", "0.19.3", "0.20.3", "0.20.4"]
 # Before 0.16, it calls torch.load as torch did before 2.6.
 OLD_TORCH = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "LOCAL_SIZE": "1"}
-NATIVE = ["2-to-3", "3-to-2", "fp16-2-to-3", "round-robin", "torch-like-3", "ep2-to-ep1"]
+NATIVE = ["2-to-3", "3-to-2", "fp16-2-to-3", "round-robin", "torch-like-3"]
 NATIVE_WEIGHTS = ["weights-to-2", "weights-to-3"]
 
 
@@ -37,12 +37,19 @@ def run(release, tmp_path_factory):
 @pytest.fixture(scope="module")
 def native(release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
-    return zero_jobs.judged(folder, [*NATIVE, *NATIVE_WEIGHTS], path=[release[1]], **OLD_TORCH)
+    return zero_jobs.judged(
+        folder, [*NATIVE, *NATIVE_WEIGHTS, "ep2-to-ep1"], path=[release[1]], **OLD_TORCH
+    )
 
 
 @pytest.mark.parametrize("case", NATIVE)
 def test_an_unchanged_script_resumes_from_its_own_files(native, case):
     zero_jobs.assert_resumed(native, case)
+
+
+def test_experts_reach_another_ep(native):
+    """The next step is not compared: in 0.14.5 it depends on EP."""
+    assert_same(native("ep2-to-ep1")["saved"]["tensors"], native("ep2-of-2")["saved"]["tensors"])
 
 
 @pytest.mark.parametrize("case", NATIVE_WEIGHTS)

@@ -86,13 +86,16 @@ def in_certain_order(
             if len(info.groups) > 1:
                 raise _unknown(source, f"the order of its {len(info.groups)} optimizer groups")
         elif not is_renamed:
-            return _as_listed(info, checkpoint, source)
-    elif job.template.is_pipeline and not is_renamed:
-        raise ConversionError(
-            f"{source.folder} was saved by a pipeline, and reshard writes DeepSpeed's own files "
-            "only for a model that is none. For a pipeline, write --to deepspeed-universal. For a "
-            "plain model, pass --names hf, --rules or --like."
-        )
+            return _as_listed(info, checkpoint, trusts_stored=True)
+    elif job.template.is_pipeline:
+        if not is_renamed:
+            raise ConversionError(
+                f"{source.folder} was saved by a pipeline, and reshard writes DeepSpeed's own "
+                "files only for a model that is none. For a pipeline, write --to "
+                "deepspeed-universal. For a plain model, pass --names hf, or --like with --rules."
+            )
+    elif job.template.is_universal and not (is_renamed or source.source.is_in_model_order):
+        return _as_listed(info, checkpoint, trusts_stored=False)  # reshard may have renamed it.
     elif not is_renamed or checkpoint.model.given_naming is None:
         return info
     order, is_sure = parameter_order(checkpoint)
@@ -101,14 +104,16 @@ def in_certain_order(
     return groups.sort_members(info, order)
 
 
-def _as_listed(info: OptimizerInfo, checkpoint: Checkpoint, source: Checkpoint) -> OptimizerInfo:
-    """Keep the order of torch's groups. FSDP1 lists them unit by unit, as no other trainer does."""
+def _as_listed(info: OptimizerInfo, checkpoint: Checkpoint, trusts_stored: bool) -> OptimizerInfo:
+    """Keep the order of the groups, unless the model's speaks against it.
+
+    FSDP1, for one, lists its parameters unit by unit, as no other trainer does.
+    """
     order, is_sure = parameter_order(checkpoint)
-    is_cut = any(len(weight.shards) > 1 for weight in source.of_kind(Kind.WEIGHT))
-    if (is_sure or is_cut) and groups.sort_members(info, order).groups != info.groups:
+    if (is_sure or trusts_stored) and groups.sort_members(info, order).groups != info.groups:
         raise ConversionError(
-            f"{source.folder} lists its optimizer's weights in another order than its model's, so "
-            f"that of the DeepSpeed script is not known. {LIKE_HELPS}"
+            f"{checkpoint.path} lists its optimizer's weights in another order than its model's, "
+            f"so that of the DeepSpeed script is not known. {LIKE_HELPS}"
         )
     return info
 

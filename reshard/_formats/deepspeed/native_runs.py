@@ -73,7 +73,7 @@ class Run:
 
     @property
     def is_pipeline(self) -> bool:
-        return not self.is_universal and self.root.get("module") is None
+        return self.root.get("module") is None
 
     @property
     def is_model_parallel(self) -> bool:

@@ -181,27 +181,32 @@ class _Save:
 
     def describe_loading(self) -> Checkpoint:
         """Record the traits that deepspeed.toml asks for."""
-        job, checkpoint, groups = self._job, self._checkpoint, self._info.groups
-        has_state = bool(self._weights.slots)
-        options = list(filter(job.uses, ("round_robin_gradients", "parameter_alignment")))
-        traits: dict[str, object] = {
-            "stage": job.stage,
-            "ranks": job.ranks,
-            "precision": {BFLOAT16: "bf16", FLOAT16: "fp16"}.get(job.dtype, "fp32"),
-            "scheduler": "saved" if self.values[native_values.SCHEDULER] else "none",
-            "script": "known" if job.template else "unknown",
-            "options": [" and ".join(options)] if options else [],
-        }
+        job, groups, has_state = self._job, self._info.groups, bool(self._weights.slots)
+        traits = _traits_of(job)
+        traits["scheduler"] = "saved" if self.values[native_values.SCHEDULER] else "none"
         if any(any(flat.blocks[0].gaps) for flat in self._flats):
             traits["gaps"] = "aligned"
         if job.stage == 0 and has_state:
             traits["stage_0_precision"] = traits["precision"]
         if self._experts.counts and groups:
             traits["ep"] = self._ep
-        if not job.template and (has_state or job.stage == 3):
-            members = (some_of(group.parameters or (), 1) for group in groups)
-            traits |= {"native_groups": "; ".join(members)}
-        return checkpoint.with_traits(**traits)
+        is_new_script = job.template is None or job.template.is_model_parallel
+        if is_new_script and (has_state or job.stage == 3):
+            traits["native_groups"] = "; ".join(some_of(g.parameters or (), 1) for g in groups)
+        return self._checkpoint.with_traits(**traits)
+
+
+def _traits_of(job: Job) -> dict[str, object]:
+    options = list(filter(job.uses, ("round_robin_gradients", "parameter_alignment")))
+    if job.source and job.source.is_model_parallel:
+        options.append("no tensor or pipeline parallelism")
+    return {
+        "stage": job.stage,
+        "ranks": job.ranks,
+        "precision": {BFLOAT16: "bf16", FLOAT16: "fp16"}.get(job.dtype, "fp32"),
+        "script": "known" if job.template else "unknown",
+        "options": [" and ".join(options)] if options else [],
+    }
 
 
 def _fragment(tensor: Node, rank: int, ranks: int) -> Node:
