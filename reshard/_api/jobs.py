@@ -14,6 +14,7 @@ def merge(
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
     state: str | None = None,
+    masters: bool = False,
     include: Globs = (),
     exclude: Globs = (),
     lora: str | None = None,
@@ -41,6 +42,7 @@ def merge(
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
         state: What to take: "model" (the default), "optimizer" or "all".
+        masters: Take the weights from the optimizer's float32 masters.
         include: Globs of the source names to take. A weight takes its optimizer state along.
         exclude: Globs of the source names to leave out.
         lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
@@ -81,6 +83,7 @@ def convert(
     like: PathLike | None = None,
     layout: PathLike | None = None,
     state: str | None = None,
+    masters: bool = False,
     names: str = "auto",
     rules: Rules | None = None,
     reverse: bool = False,
@@ -119,6 +122,7 @@ def convert(
         like: A checkpoint whose format, names, dtypes and shards the result takes.
         layout: A layout file that says how each tensor is to be cut.
         state: "model", "optimizer" or "all". Default: "model" for hf and vllm, else "all".
+        masters: Take the weights from the optimizer's float32 masters.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.

@@ -10,6 +10,7 @@ def verify(
     *,
     save: PathLike | None = None,
     state: str | None = None,
+    masters: bool = False,
     dtype: object = None,
     keep_dtype: Globs = (),
     names: str = "auto",
@@ -32,6 +33,7 @@ def verify(
         other: A checkpoint of any format and layout, or a digest file. The edits apply to `src`.
         save: A file in which to store each tensor's digest, to be a later `other`.
         state: "model", "optimizer" or "all". Default: what both sides have.
+        masters: Take the weights from the optimizer's float32 masters.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
         keep_dtype: Globs of the weights that are not cast.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.

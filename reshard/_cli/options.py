@@ -77,7 +77,11 @@ casting = together(
     ),
     globs("--keep-dtype", "Spare these weights from --dtype."),
 )
-values = together(word("--state", STATES, "What to take."), casting)
+values = together(
+    word("--state", STATES, "What to take."),
+    flag("--masters", "Take the weights from the optimizer's fp32 masters."),
+    casting,
+)
 moving = together(
     click.option("--max-memory", metavar="SIZE", help="Tensor data held at once. Default: 256MiB."),
     count("--workers", "Threads. Default: from the cores that this process may use."),

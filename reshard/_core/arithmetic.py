@@ -116,6 +116,25 @@ class ScaledFp4(Computed):
         return [(self.codes, narrower(2)), (self.scales, narrower(self.block)), *wholes]
 
 
+class CheckedMaster(Computed):
+    """A float32 master as it is stored. Reading a value that does not round to `weight` fails."""
+
+    __slots__ = ("master", "weight")
+    kernel = "check_master"
+
+    def __init__(self, master: Node, weight: Node) -> None:
+        self.dtype, self.shape = master.dtype, master.shape
+        self.master, self.weight = master, weight
+
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.master, box), (self.weight, box)]
+
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
+        """Cut the tiles from `box` itself. Nothing is rounded, so they need no fixed grid."""
+        tiles = (Tile(self, band) for band in box.bands(_TILE_ELEMENTS))
+        return [c.shifted(tile.region.offset) for tile in tiles for c in tile.copies(tile.box)]
+
+
 def _matrix_tile(shape: Shape) -> Shape:
     width = min(max(shape[1], 1), _WIDEST_TILE)
     return _TILE_ELEMENTS // width, width

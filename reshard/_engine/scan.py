@@ -14,12 +14,13 @@ from reshard._core.graph import Node
 from reshard._core.grouping import groups_within
 from reshard._engine.fill import Region
 from reshard._engine.local import Advance, Engine
-from reshard._engine.memory import aligned
+from reshard._engine.memory import aligned, new_buffer
 from reshard._engine.threads import run_all
 from reshard._kernels.arrays import Array, bits_view, numpy_dtype
-from reshard._kernels.casts import HAVE_SPECIAL_VALUES, has_special_values
+from reshard._kernels.casts import HAVE_SPECIAL_VALUES, has_special_values, rounds_to
 
 _COMPARED_AT_ONCE = 1 << 15
+_PAIRS_AT_ONCE = 256
 
 
 class Finding(NamedTuple):
@@ -68,6 +69,25 @@ def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:
     for group in groups_within(room, names, lambda tensor: aligned(tensor.nbytes)):
         starts = accumulate((aligned(tensor.nbytes) for tensor in group), initial=0)
         yield [Region(names[t], t, t.box, at) for t, at in zip(group, starts, strict=False)]
+
+
+def are_rounded(engine: Engine, pairs: Sequence[tuple[Node, Node]]) -> list[bool]:
+    """Tell of each small float32 tensor whether it rounds to the weight that it is paired with."""
+
+    def check(batch: Sequence[tuple[Node, Node]]) -> list[bool]:
+        tensors = [tensor for pair in batch for tensor in pair]
+        *starts, size = accumulate((aligned(tensor.nbytes) for tensor in tensors), initial=0)
+        regions = [Region("a master", t, t.box, at) for t, at in zip(tensors, starts, strict=True)]
+        buffer = new_buffer(size)
+        with engine.pool.workspace() as workspace:
+            engine.filler.fill(regions, buffer, workspace)
+        bits = [bits_view(buffer[at:], t.dtype.itemsize, box.shape) for _, t, box, at in regions]
+        sides = zip(bits[::2], bits[1::2], batch, strict=True)
+        return [rounds_to(master, weight, pair[1].dtype) for master, weight, pair in sides]
+
+    step = min(len(pairs) // engine.pool.workers + 1, _PAIRS_AT_ONCE)
+    batches = [pairs[start : start + step] for start in range(0, len(pairs), step)]
+    return [verdict for verdicts in engine.map(check, batches) for verdict in verdicts]
 
 
 def check_remaining_crcs(engine: Engine) -> list[str]:

@@ -12,10 +12,12 @@ from reshard._consumers.releases import NO_CONSUMERS, Consumers, Release
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import DType
 from reshard._core.facts import ModelConfig
+from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
 from reshard._edits.adapters import Settings
 from reshard._edits.casting import Casting
+from reshard._edits.selection import Selection
 from reshard._layout.blocks import ONE_RANK, Layout
 from reshard._layout.files import LayoutFile
 from reshard._layout.mesh import Mesh
@@ -98,6 +100,11 @@ class Target:
     header: Mapping[str, str] = field(default_factory=dict)
     """What is carried of the source's safetensors metadata."""
 
+    @property
+    def default_state(self) -> str:
+        """What is written when --state is not given."""
+        return "model" if self.merging else self.format.default_state
+
     def keeps_containers(self, checkpoint: Checkpoint) -> bool:
         """Whether entries go back to the places that they record."""
         return not self.merging and (self.like is not None or self.has_format_of(checkpoint))
@@ -145,6 +152,23 @@ class Purpose(NamedTuple):
     """Whether the options leave it to reshard how the tensors are packed."""
 
 
+AreRounded = Callable[[Sequence[tuple[Node, Node]]], Sequence[bool]]
+"""Tells of each small float32 tensor whether it rounds to the weight that it is paired with."""
+
+
+class StateUse(NamedTuple):
+    """What a job wants of optimizer state that is stored without names."""
+
+    reader: Reader
+    are_rounded: AreRounded | None
+    """None for a template, whose values are not read."""
+    target: Target | None = None
+    selection: Selection = Selection("all")
+    changes_weights: bool = False
+    """Whether the options give the weights other names, shapes or values, a cast apart."""
+    wants_masters: bool = False
+
+
 class AdapterRecord(NamedTuple):
     """A trainer's own record of a LoRA run, in the place of peft's. It follows the weights."""
 
@@ -167,6 +191,8 @@ class Framework:
     """Brings a source from one of its own forms to another, before any step."""
     name_layers: Callable[[Checkpoint, Checkpoint], Checkpoint] | None = None
     """Gives the usual names to numbered layers, in what a selection left of the second argument."""
+    name_state: Callable[[Checkpoint, StateUse], Checkpoint] | None = None
+    """Finds the weights that unnamed state belongs to, where that takes a look at its values."""
     read_step: Callable[[Checkpoint, Reader], int | None] | None = None
     """Reads the step that its trainer records in a file beside the tensors."""
     slot_sets: Sequence[Set[str]] = (frozenset(MOMENTS),)
@@ -175,6 +201,8 @@ class Framework:
     """Whether it also loads any other slots that have torch's names, ties and masters included."""
     keeps_masters: bool = False
     """Whether it stores float32 masters beside the weights, and not as the weights."""
+    may_train_weights_as_masters: bool = False
+    """Whether a float32 weight that has optimizer state but no master is itself the master."""
     keeps_one_step: bool = False
     """Whether all weights share a step, which its writers take from `Checkpoint.optimizer`."""
     has_own_slot_names: bool = False

@@ -5,10 +5,12 @@ from functools import cache
 
 import numpy as np
 
-from reshard._core.arithmetic import LowRankSum, Scaled, ScaledFp4, Tile
+from reshard._core.arithmetic import CheckedMaster, LowRankSum, Scaled, ScaledFp4, Tile
 from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, UINT8, DType
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._kernels.arrays import Array, numpy_dtype
+from reshard._kernels.casts import rounds_to
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 """The value of each four-bit code."""
@@ -54,7 +56,17 @@ def _scale_fp4(
     return values.reshape(box.shape)
 
 
+def _check_master(node: CheckedMaster, box: Box, master: Array, weight: Array) -> Array:
+    if not rounds_to(master, weight, node.weight.dtype):
+        raise CheckpointError(
+            f"within {box}, this master does not round to its weight. The files may come from "
+            f"different saves. {WEIGHTS_ALONE}"
+        )
+    return master
+
+
 KERNELS: dict[str, Callable[..., Array]] = {
+    "check_master": _check_master,
     "low_rank_sum": _low_rank_sum,
     "scale_blocks": _scale_blocks,
     "scale_fp4": _scale_fp4,

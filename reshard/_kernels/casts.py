@@ -34,6 +34,21 @@ def cast(
             _settle_special_values(target, dtype, values)
 
 
+def rounds_to(master: Array, weight: Array, dtype: DType) -> bool:
+    """Whether each float32 master has its weight as a nearest value. Both are plain bits."""
+    master, weight = master.reshape(-1), weight.reshape(-1)
+    if dtype == BFLOAT16:
+        distance = np.left_shift(weight, 16, dtype=np.uint32)
+        distance -= master
+        distance += 0x8000  # Half a step of bfloat16. A difference below 0 wraps round.
+        if distance.max(initial=0) <= 0x10000:
+            return True
+    with np.errstate(all="ignore"):
+        stored = weight.view(numpy_dtype(dtype))
+        rounded = master.view(np.float32).astype(stored.dtype)
+        return bool(((rounded == stored) | (np.isnan(rounded) & np.isnan(stored))).all())
+
+
 def has_special_values(bits: Array, dtype: DType) -> bool:
     """Whether there is an infinity or a NaN. Two maxima need no temporary array."""
     sign = 1 << (8 * dtype.itemsize - 1)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
 from reshard._optimizer.slots import slots_of, state_entry, swap_entries
@@ -42,6 +43,26 @@ def promote_masters(checkpoint: Checkpoint, parameters: Collection[str]) -> Chec
     if not better:
         return result
     return result.note(f"Taking the float32 masters of {len(better):,} weights as the weights")
+
+
+def with_masters_as_weights(checkpoint: Checkpoint, may_be_weights: bool) -> Checkpoint:
+    """Give each weight its master's values. `may_be_weights`: a float32 one may be its own."""
+    weights = {weight.name: weight.tensor for weight in checkpoint.of_kind(Kind.WEIGHT)}
+    trained = {name: own for name, own in slots_of(checkpoint).items() if name in weights}
+    masters = {weights[name]: own[MASTER].tensor for name, own in trained.items() if MASTER in own}
+    best = {name: masters.get(weights[name], weights[name]) for name in trained}
+    if not trained:
+        cause = "it has no optimizer state that is known to belong to a weight"
+    elif narrow := [name for name, tensor in best.items() if tensor.dtype != FLOAT32]:
+        cause = f"its optimizer state has none for {some_of(narrow)}"
+    elif not masters and not may_be_weights:
+        cause = "its optimizer keeps none: the weights are float32 as they are"
+    else:
+        result = swap_entries(checkpoint, new=_with_nodes(checkpoint, masters))
+        return result.note(f"Taking the float32 masters of {len(trained):,} weights as the weights")
+    raise ConversionError(
+        f"--masters asks for the float32 masters of {checkpoint.path}, but {cause}. Leave it out."
+    )
 
 
 def with_float32_weights(checkpoint: Checkpoint) -> Checkpoint:

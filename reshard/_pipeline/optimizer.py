@@ -1,19 +1,57 @@
 """The two steps for optimizer state: before the names change, and after."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.collector import collector_paused
+from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER, MOMENTS, OptimizerInfo
+from reshard._engine.settings import RunSettings
 from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups, with_optimizer
 from reshard._formats.common.side_tensors import side_tensors
-from reshard._formats.contract import Export, Target
+from reshard._formats.contract import AreRounded, Export, StateUse, Target
 from reshard._formats.registry import all_formats, format_of
 from reshard._optimizer import groups, slots
 from reshard._optimizer.checks import refusal, require_known_slots, require_named, unnamed_state
-from reshard._optimizer.masters import promote_masters, with_masters
+from reshard._optimizer.masters import promote_masters, with_masters, with_masters_as_weights
 from reshard._optimizer.slots import has_paddle_slots, slots_of
 from reshard._optimizer.ties import with_ties_found
 from reshard._pipeline.goal import Job, Route
 from reshard._storage.reader import Reader
+
+
+def name_state(checkpoint: Checkpoint, use: StateUse) -> Checkpoint:
+    """Have the framework find the weights that unnamed state belongs to, if it can."""
+    if checkpoint.source.why_unnamed is None or checkpoint.source.problems:
+        return checkpoint
+    find_names = format_of(checkpoint).framework.name_state
+    with collector_paused():
+        return find_names(checkpoint, use) if find_names else checkpoint
+
+
+def rounding_check(settings: RunSettings, reader: Reader) -> AreRounded:
+    def check(pairs: Sequence[tuple[Node, Node]]) -> list[bool]:
+        from reshard._engine.scan import are_rounded  # Brings in numpy.
+
+        return are_rounded(settings.local_engine(reader), pairs)
+
+    return check
+
+
+def with_named_template(target: Target, source: Checkpoint) -> Target:
+    """Let named state fill a --like checkpoint that has its own without names."""
+    if target.like is None or source.source.why_unnamed or not source.of_kind(Kind.OPTIMIZER):
+        return target
+    return replace(target, like=name_state(target.like, StateUse(target.reader, None)))
+
+
+def take_masters(source: Checkpoint) -> Checkpoint:
+    """Give the weights the values of their masters, for --masters."""
+    if source.source.problems:
+        return source
+    return with_masters_as_weights(source, format_of(source).framework.may_train_weights_as_masters)
 
 
 def trainer_to_compare_with(

@@ -29,6 +29,7 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     lora: str | None = None
+    masters: bool = False
     dequantize: bool = False
     rules: Rules | None = None
     reverse: bool = False

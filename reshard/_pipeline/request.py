@@ -13,7 +13,7 @@ from reshard._core.errors import UsageError
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._formats.common.rank_files import read_layout_file
-from reshard._formats.contract import Format, Purpose, Target
+from reshard._formats.contract import Format, Purpose, StateUse, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.opening import with_training_state
 from reshard._formats.hf_trainer.runs import for_resuming
@@ -130,6 +130,27 @@ class Request:
         whole = with_training_state(like, reader)
         return like if format_of(whole).is_plain else whole
 
+    def name_state(
+        self, source: Checkpoint, reader: Reader, default_state: str, target: Target | None = None
+    ) -> Checkpoint:
+        """Find the weights that unnamed optimizer state belongs to, if the job takes that."""
+        options, own_naming = self._options, format_of(source).naming
+        if not self.takes_state(default_state) and not options.masters:
+            return source
+        is_renamed = options.rules is not None or options.names not in ("auto", "keep", own_naming)
+        use = StateUse(
+            reader,
+            optimizer.rounding_check(self.settings, reader),
+            target,
+            Selection("all", include=options.include, exclude=options.exclude),
+            changes_weights=is_renamed or options.dequantize,
+            wants_masters=options.masters,
+        )
+        return optimizer.name_state(source, use)
+
+    def takes_state(self, default_state: str) -> bool:
+        return (self._options.state or default_state) != "model"
+
     def decide(
         self,
         source: Checkpoint,
@@ -142,6 +163,8 @@ class Request:
         options, reference = self._options, target.like if target else reference
         state = options.state or default_state
         source = self._prepared(source, state, target, reference)
+        if options.masters:
+            source = optimizer.take_masters(source)
         names = self._names(source, target, reference)
         if names.naming is not None and state != "model":
             source = as_parameters(source)

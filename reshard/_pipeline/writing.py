@@ -21,6 +21,7 @@ from reshard._formats.hf_trainer.run_files import with_run_files
 from reshard._formats.registry import format_of
 from reshard._pipeline.goal import Job
 from reshard._pipeline.naming import require_model_folder
+from reshard._pipeline.optimizer import with_named_template
 from reshard._pipeline.placement import layout_for, warn_of_layout
 from reshard._pipeline.remarks import remarks_on
 from reshard._pipeline.request import Request
@@ -38,8 +39,9 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
             source = request.with_training_state(source, reader)
         source.require_sound()
         target = request.target(source, destination, reader, merging)
-        state = "model" if merging else target.format.default_state
-        job = request.decide(source, reader, state, target)
+        source = request.name_state(source, reader, target.default_state, target)
+        target = with_named_template(target, source)
+        job = request.decide(source, reader, target.default_state, target)
         written, beside = _describe_files(apply_edits(job), job, target, destination)
         loading = _how_to_load(written, beside, target, destination)
         written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))

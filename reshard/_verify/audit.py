@@ -1,6 +1,6 @@
 """Everything that can be wrong with one checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from reshard._containers.torch_save import torch_file
@@ -12,6 +12,7 @@ from reshard._engine.local import Advance, Engine
 from reshard._engine.scan import Finding, check_remaining_crcs, scan
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.trees import value_of
+from reshard._optimizer.checks import unnamed_state
 from reshard._verify.digests import SavedDigests
 
 _Replica = tuple[str, Shard, Shard]
@@ -53,7 +54,8 @@ def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: A
         if (problem := findings[tensor].problem) and problem not in known:
             problems.append(problem.about(name))
     texts = [*map(str, problems), *_differing(replicas, findings), *check_remaining_crcs(engine)]
-    digests, warnings = _digests_and_warnings(compared, findings)
+    gappy = unnamed_state(checkpoint, source) if source.source.why_unnamed else ()
+    digests, warnings = _digests_and_warnings(compared, findings, {entry.name for entry in gappy})
     return Audit(digests, list(dict.fromkeys(texts)), warnings)
 
 
@@ -74,11 +76,12 @@ def _differing(replicas: list[_Replica], findings: dict[Node, Finding]) -> Itera
 
 
 def _digests_and_warnings(
-    entries: dict[str, Entry], findings: dict[Node, Finding]
+    entries: dict[str, Entry], findings: dict[Node, Finding], with_gaps: Set[str]
 ) -> tuple[dict[str, str], list[str]]:
+    """`with_gaps` names the flat buffers, between whose parameters any bits may lie."""
     found = {name: findings.get(entry.tensor, Finding()) for name, entry in entries.items()}
     digests = {name: finding.digest for name, finding in found.items() if finding.digest}
-    special = [name for name, finding in found.items() if finding.has_special_values]
+    special = [n for n, one in found.items() if one.has_special_values and n not in with_gaps]
     return digests, [f"NaN or infinity in {some_of(special, 10)}."] if special else []
 
 

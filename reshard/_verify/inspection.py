@@ -51,6 +51,7 @@ class StreamOverview(NamedTuple):
 
 def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
     opened = request.with_training_state(request.open(src, reader), reader)
+    opened = request.name_state(opened, reader, "all")
     job = request.decide(opened, reader, "all")
     checkpoint = check_config(apply_edits(job), job)
     log_warnings(checkpoint.log.warnings)

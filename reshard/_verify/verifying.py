@@ -6,12 +6,14 @@ from functools import partial
 from itertools import chain
 
 from reshard._core.arguments import PathLike
-from reshard._core.checkpoint import Checkpoint
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, DestinationError
 from reshard._core.reports import VerifyReport
+from reshard._formats.contract import StateUse
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Job
+from reshard._pipeline.optimizer import name_state, rounding_check
 from reshard._pipeline.progress import progress
 from reshard._pipeline.remarks import remarks_on
 from reshard._pipeline.request import Request
@@ -34,6 +36,7 @@ def verify_checkpoint(
             source = request.open(src, reader)
             reference = None if other is None else _open_other(files.normalized(other), reader)
             source, reference = _with_training_state(source, reference, request, reader)
+            source, reference = _with_named_state(source, reference, request, reader)
         except CheckpointError as error:
             if files.info(files.normalized(src)) is None:
                 raise
@@ -97,6 +100,20 @@ def _with_training_state(
     if is_sound and not request.is_state_asked and shared_state(whole, other_whole) == "model":
         return source, other
     return whole, other_whole
+
+
+def _with_named_state(
+    source: Checkpoint, other: Checkpoint | None, request: Request, reader: Reader
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """Name the optimizer state of both sides, unless OTHER knows it only under its stored keys."""
+    if other is None:
+        return request.name_state(source, reader, "all"), None
+    state = "all" if all(side.of_kind(Kind.OPTIMIZER) for side in (source, other)) else "model"
+    if request.takes_state(state):
+        other = name_state(other, StateUse(reader, rounding_check(request.settings, reader)))
+        if any(entry.name in other.entries for entry in source.of_kind(Kind.OPTIMIZER)):
+            return source, other
+    return request.name_state(source, reader, state), other
 
 
 def _open_other(path: str, reader: Reader) -> Checkpoint:

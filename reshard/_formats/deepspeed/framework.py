@@ -26,6 +26,7 @@ DEEPSPEED = Framework(
     _read_optimizer,
     partial(export_with_one_step, widens_weights=True),
     name_layers=_name_layers,
+    may_train_weights_as_masters=True,
     keeps_one_step=True,
     saves_beside_merged=True,
 )

@@ -68,6 +68,8 @@ def _changed_args(plan: Plan) -> dict[str, Any]:
     if not plan.keeps_layout:
         stages = {"transformer_pipeline_model_parallel_size": plan.mesh.pp, **stage_args(plan)}
         changes = _parallel_args(plan) | changes | stages
+    if plan.origin and plan.origin.is_fsdp:
+        changes["use_megatron_fsdp"] = False
     if multiple := plan.checkpoint.model.vocab_multiple:
         changes["make_vocab_size_divisible_by"] = multiple
     return changes | {f"no_save_{state}": True for state in missing_states(plan.checkpoint)}

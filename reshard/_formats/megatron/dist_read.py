@@ -14,7 +14,7 @@ from reshard._core import ops
 from reshard._core.box import Box, Shape, is_shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
 from reshard._core.dtypes import CASTABLE, DType
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
 from reshard._core.optimizer import MASTER
 from reshard._core.shards import Shard, assemble
@@ -22,6 +22,7 @@ from reshard._formats.common.keys import Item
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
+from reshard._formats.megatron import fsdp
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.exported import with_exported_weights
 from reshard._formats.megatron.keys import Key, parse
@@ -121,12 +122,16 @@ class _DistReader:
         self._items: dict[str, Item] = {}
         self._true_shapes: dict[Any, Any] = {}
         self._common: dict[Any, Any] = {}
+        self._others: list[Entry] = []
+        self._is_fsdp = False
         for part in marked:
             folder = FolderReader(source_files, part)
             self._items |= {item.place.key: item for item in folder.items()}
             if isinstance(true_shapes := folder.attributes.get("mcore_data"), dict):
                 self._true_shapes |= true_shapes
             self._common |= self._read_common(part)
+        if self._is_fsdp:
+            self._items, self._common, self._others = fsdp.as_dist(self._items, self._load_value)
         if layout and layout.lists_optimizer:
             match self._common.get("optimizer"):
                 case [dict() as only]:
@@ -139,7 +144,7 @@ class _DistReader:
         common = self._common
         refuse_old_order(common, self._source.folder)
         tensors: _Tensors = {}
-        others: list[Entry] = []
+        others = self._others
         empty_states = []
         for key, item in self._items.items():
             state = _NAMED_STATE.fullmatch(key)
@@ -152,16 +157,24 @@ class _DistReader:
                 empty_states.append(key)
             else:
                 others.append(Entry(key, Kind.OTHER, item.content, place=item.place))
+        split = [name[:-2] for name, _ in tensors if name.endswith("_w")]
         self._join_halves(tensors)
         entries = [*self._entries(tensors), *others]
         args = Args.within(common)
         style = self._style._replace(empty_states=empty_states)
         unnamed = self._why_unnamed(others)
-        origin = Origin(common, args, args.mesh, args.expert_tp, style, why_unnamed=unnamed)
+        sizes = args.mesh, args.expert_tp
+        origin = Origin(common, args, *sizes, style, why_unnamed=unnamed, is_fsdp=self._is_fsdp)
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)
         checkpoint = make_checkpoint(self._source_files, entries, origin, ranks)
+        if self._is_fsdp:
+            fsdp.require_readable(checkpoint, checkpoint.native(Origin) or origin, split)
+            return checkpoint
+        return self._with_backends(checkpoint)
+
+    def _with_backends(self, checkpoint: Checkpoint) -> Checkpoint:
         for part, is_marked in self._marked.items():
             if is_marked:
                 self._source_files.index(files.join(part, BACKENDS))
@@ -179,24 +192,28 @@ class _DistReader:
             common = self._load_object(inside)
         elif has_file or self._marked[part]:
             common = self._source_files.parsed(files.join(part, COMMON), load_torch)
+        elif fsdp.is_fsdp(self._items):
+            self._is_fsdp, common = True, {}
         else:
             raise CheckpointError(
-                f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp or "
-                "fsdp_dtensor format, which reshard does not convert. Have Megatron-LM save it "
-                "as torch_dist, or pass --from dcp for the tensors as they are stored."
+                f"{self._source.folder} has no {BACKENDS}, so it is in Megatron's torch_dcp "
+                "format, which reshard does not convert. Have Megatron-LM save it as torch_dist, "
+                "or pass --from dcp for the tensors as they are stored."
             )
         return common if isinstance(common, dict) else {}
 
     def _load_object(self, item: Item) -> Any:
         """Load a pickled object, which Megatron saves as a list of one."""
+        return only_item(self._load_value(item))
+
+    def _load_value(self, item: Item) -> Any:
         if not isinstance(item.content, Saved):
             return None
         try:
-            value = load_torch(self._source.reader.window(item.content.span))
+            return load_torch(self._source.reader.window(item.content.span))
         except CheckpointError as error:
             self._source_files.damage(item.content.span.file, error.problem, item.place.key)
             return None
-        return value[0] if isinstance(value, list) and len(value) == 1 else value
 
     def _holds_nothing(self, item: Item) -> bool:
         """Whether an `_extra_state` is empty. Only one is read for each module and length."""
@@ -273,18 +290,17 @@ class _DistReader:
                 yield Entry(name, Kind.OPTIMIZER, tensor, shards, None, parameter, slot)
 
     def _why_unnamed(self, others: Iterable[Entry]) -> str | None:
-        unnamed = [entry for entry in others if entry.kind is Kind.OPTIMIZER]
-        if not unnamed:
+        if not any(entry.kind is Kind.OPTIMIZER for entry in others):
             return None
-        layout = "dp_reshardable" if any(e.is_tensor for e in unnamed) else "dp_zero_gather_scatter"
-        way = "Megatron-LM save it again with --dist-ckpt-optim-fully-reshardable"
-        if self._layout:
-            way = "the trainer save it again with dist_ckpt_optim_fully_reshardable=True"
         return (
-            f"The optimizer state in {self._source.folder} is {layout}: flat buckets that record "
-            "no parameter names, which serve only the model, format and layout that saved them. "
-            f"Pass --state model for the weights alone, or have {way}."
+            f"The optimizer state in {self._source.folder} is flat buffers that record no "
+            f"parameter names, so they serve only the weights and layout that saved them. "
+            f"{WEIGHTS_ALONE}"
         )
+
+
+def only_item(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _is_flattened_form(stored: _Stored, shape: Any) -> bool:

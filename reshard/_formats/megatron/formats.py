@@ -3,20 +3,38 @@
 import re
 from dataclasses import replace
 
+from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.optimizer_export import export_with_one_step
-from reshard._formats.contract import Format, Framework
-from reshard._formats.megatron import dist_read, dist_write, legacy_read, legacy_write, trainers
+from reshard._formats.contract import Format, Framework, StateUse
+from reshard._formats.megatron import (
+    dist_read,
+    dist_write,
+    fsdp,
+    legacy_read,
+    legacy_write,
+    trainers,
+)
 from reshard._formats.megatron.local_norms import name_norms_for_dist, name_norms_for_legacy
 from reshard._formats.megatron.origin import TRACKER
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
 from reshard._formats.megatron.training import read_optimizer
 from reshard._layout.blocks import ONE_RANK
 
+
+def _name_state(checkpoint: Checkpoint, use: StateUse) -> Checkpoint:
+    from reshard._formats.megatron.unnamed.choice import name_state  # Few jobs need all of that.
+
+    return name_state(checkpoint, use)
+
+
 MEGATRON = Framework(
     "megatron",
     read_optimizer,
     export_with_one_step,
+    prepare=fsdp.prepare,
+    name_state=_name_state,
     keeps_masters=True,
+    may_train_weights_as_masters=True,
     keeps_one_step=True,
     has_own_extra_state=True,
     rejoins_fused=True,
@@ -34,6 +52,7 @@ LEGACY = Format(
     naming="megatron",
     needs_own_names=True,
     adjust_names=name_norms_for_legacy,
+    holds_optimizer=True,
     axes=["tp", "pp", "vpp", "ep"],
     place=lambda checkpoint, target: ONE_RANK,  # The writers cut by the names of the modules.
 )
@@ -50,5 +69,4 @@ DIST = replace(
     whole=trainers.whole_folder,
     config_places=trainers.config_folders,
     adjust_names=name_norms_for_dist,
-    holds_optimizer=True,
 )

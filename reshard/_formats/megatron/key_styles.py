@@ -9,9 +9,9 @@ from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_named
 from reshard._formats.megatron.tables import profile_table
-from reshard._formats.megatron.training import SHARDING_TYPE, optimizers_in
+from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE, optimizers_in
 
-RESHARDABLE, FLATTENED, UNDISTRIBUTED = "fully_reshardable", "fully_sharded_model_space", "plain"
+FLATTENED, UNDISTRIBUTED = "fully_sharded_model_space", "plain"
 _METADATA = "content_metadata"
 _AVOIDS_PREFIX = "chained_optim_avoid_prefix"
 
@@ -19,6 +19,7 @@ _AVOIDS_PREFIX = "chained_optim_avoid_prefix"
 def choose_key_style(plan: Plan) -> KeyStyle:
     """Take the template's style or else the usual one, and change what --for could not load."""
     template = plan.template if plan.template and plan.template.dist else None
+    template = None if template and template.is_fsdp else template
     style = template.dist if template and template.dist else _stacked_style(plan)
     if has_named_state(plan):
         if template and len(optimizers_in(template.common)) < 2:  # Its keys could not show it.

@@ -76,8 +76,9 @@ class _LegacyReader:
         own = [entry for file in self._files.values() for entry in self._own_values(file)]
         common = {k: v for k, v in self._first.values.items() if k not in _OF_ONE_RANK}
         unnamed = (
-            f"The optimizer state in {self._source.folder} records no parameter names, so it "
-            f"serves only the model, format and layout that saved it. {WEIGHTS_ALONE}"
+            f"The optimizer state in {self._source.folder} is each rank's own, so rank files take "
+            "it only for the same weights and layout. Pass --to megatron, which a job loads at any "
+            f"layout. {WEIGHTS_ALONE}"
         )
         origin = Origin(
             common,

@@ -7,7 +7,7 @@ from typing import Any
 from reshard._containers.pickles.inert import Ordered, Tensor
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
@@ -15,7 +15,7 @@ from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
 from reshard._formats.megatron.local_norms import layer_spec_of
 from reshard._formats.megatron.origin import Origin
-from reshard._formats.megatron.plan import Plan, make_plan
+from reshard._formats.megatron.plan import Plan, is_named, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
 from reshard._formats.megatron.stacks import modules_with_state
 from reshard._formats.megatron.tables import profile_table
@@ -28,6 +28,11 @@ _Weights = list[tuple[Key, Entry]]
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
+    if any(map(is_named, checkpoint.of_kind(Kind.OPTIMIZER))):
+        raise ConversionError(
+            "reshard writes optimizer state into rank files only as it found it there. Pass --to "
+            f"megatron, which a job loads at any layout. {WEIGHTS_ALONE}"
+        )
     plan = make_plan(checkpoint, target, _splits_latent(checkpoint, target), is_dist=False)
     if plan.template and plan.template.expert_style == "old-grouped":
         raise ConversionError(

@@ -72,6 +72,8 @@ class Origin:
     splits_latent: bool | None = None
     why_unnamed: str | None = None
     """Why the optimizer state serves only this format and layout."""
+    is_fsdp: bool = False
+    """Whether it is fsdp_dtensor, which is read as torch_dist and never written."""
     is_release: bool = False
     weight_shapes: Mapping[str, Shape] = field(default_factory=dict)
     trainer: Trainer | None = None

@@ -108,7 +108,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     )
     _require_possible(plan, keys)
     _require_same_gate_order(plan)
-    is_same = keeps_layout and target.has_format_of(checkpoint)
+    is_same = keeps_layout and target.has_format_of(checkpoint) and not (origin and origin.is_fsdp)
     return plan._replace(checkpoint=_drop_unloadable(checkpoint, origin, is_same))
 
 

@@ -7,7 +7,7 @@ from reshard._core.checkpoint import Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
-from reshard._formats.megatron.key_styles import FLATTENED, RESHARDABLE
+from reshard._formats.megatron.key_styles import FLATTENED
 from reshard._formats.megatron.keys import EMBEDDING
 from reshard._formats.megatron.plan import Plan, vocabulary_multiple
 from reshard._formats.megatron.settings_files import Changes, SettingsFile, is_same
@@ -18,6 +18,7 @@ from reshard._formats.megatron.trainer_read import (
     usual_dtype,
 )
 from reshard._formats.megatron.trainers import Sections, trainers_table
+from reshard._formats.megatron.training import RESHARDABLE
 from reshard._models.expressions import Scope
 
 _STAGE_SETTINGS = (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common.scalars import is_step, plain
@@ -13,6 +14,7 @@ from reshard._storage.reader import Reader
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
 SHARDING_TYPE = "param_state_sharding_type"
 """Where a distributed optimizer names its layout. No other optimizer has this key."""
+RESHARDABLE = "fully_reshardable"
 
 
 def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
@@ -27,7 +29,7 @@ def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
     ]
     steps: list[Any] = [group.get("step") for group in saved]
     for optimizer in optimizers:
-        if isinstance(state := _inner(optimizer).get("state"), dict):
+        if isinstance(state := inner_state(optimizer).get("state"), dict):
             steps.append(plain(state.get("common_step"), reader))
     steps.append(common.get("iteration"))
     groups = _assign_members(saved, checkpoint) if saved else ()
@@ -44,9 +46,9 @@ def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tupl
         for group in reversed(saved)
     }
     members: dict[int, tuple[dict[str, Any], list[str]]] = {}
-    for name, decays in decays_by_weight(checkpoint).items():
-        dense = by_kind.get((decays, False)) or saved[0]
-        group = by_kind.get((decays, bool(parse(name).experts))) or dense
+    for name, is_decayed in decays_by_weight(checkpoint).items():
+        dense = by_kind.get((is_decayed, False)) or saved[0]
+        group = by_kind.get((is_decayed, bool(parse(name).experts))) or dense
         members.setdefault(id(group), (group, []))[1].append(name)
     return tuple(
         Group({key: group[key] for key in SETTINGS if key in group}, tuple(names))
@@ -54,10 +56,14 @@ def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tupl
     )
 
 
+def decays(name: str, shape: Shape) -> bool:
+    return len(shape) > 1 and not name.endswith(".bias")
+
+
 def decays_by_weight(checkpoint: Checkpoint) -> dict[str, bool]:
     """Whether Megatron decays each weight that has optimizer state."""
     return {
-        entry.parameter: len(entry.tensor.shape) > 1 and not entry.parameter.endswith(".bias")
+        entry.parameter: decays(entry.parameter, entry.tensor.shape)
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
         if entry.parameter and entry.is_tensor and entry.tensor.shape
     }
@@ -69,19 +75,19 @@ def optimizers_in(common: Mapping[Any, Any]) -> list[dict[Any, Any]]:
     found = saved if isinstance(saved, list) else [saved]
     if isinstance(saved, dict) and 0 in saved:
         found = list(saved.values())
-    return [one for one in found if isinstance(one, dict) and isinstance(_inner(one), dict)]
+    return [one for one in found if isinstance(one, dict) and isinstance(inner_state(one), dict)]
 
 
 def groups_of(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
-    groups = _inner(optimizer).get("param_groups")
+    groups = inner_state(optimizer).get("param_groups")
     return [one for one in groups if isinstance(one, dict)] if isinstance(groups, list) else []
 
 
 def with_groups(optimizer: Mapping[Any, Any], groups: list[dict[Any, Any]]) -> dict[Any, Any]:
-    inner = {**_inner(optimizer), "param_groups": groups}
+    inner = {**inner_state(optimizer), "param_groups": groups}
     return {**optimizer, "optimizer": inner} if "optimizer" in optimizer else inner
 
 
-def _inner(optimizer: Mapping[Any, Any]) -> Any:
+def inner_state(optimizer: Mapping[Any, Any]) -> Any:
     """Return torch's own state dict, which only the plain float32 optimizer does not wrap."""
     return optimizer.get("optimizer", optimizer)

@@ -42,7 +42,7 @@ def with_dist_traits(plan: Plan, common: Mapping[Any, Any], style: KeyStyle) -> 
     if has_named_state(plan):
         traits |= _named_state_traits(plan, style)
     elif saved := optimizers_in(common) if plan.checkpoint.of_kind(Kind.OPTIMIZER) else []:
-        traits |= _buffer_traits(common, str(saved[0].get(SHARDING_TYPE)))
+        traits |= buffer_traits(common, str(saved[0].get(SHARDING_TYPE)))
         traits |= _layout_traits(plan)
     if plan.keeps_layout:  # The job's own flags made it, and the files do not record the stages.
         traits["stage_flags"] = None
@@ -64,7 +64,7 @@ def with_legacy_traits(
     if slots := {entry.slot for entry in plan.checkpoint.of_kind(Kind.OPTIMIZER)}:
         traits["optimizer_layout"] = UNDISTRIBUTED
         if "distrib_optim.pt" in slots:
-            traits |= _buffer_traits(common, "distrib_optim")
+            traits |= buffer_traits(common, "distrib_optim")
     return _recorded(plan, traits)
 
 
@@ -123,8 +123,8 @@ def _named_state_traits(plan: Plan, style: KeyStyle) -> _Traits:
     return traits
 
 
-def _buffer_traits(common: Mapping[Any, Any], layout: str) -> _Traits:
-    is_new = common["checkpoint_version"] >= _NEW_BUFFER_KEYS
+def buffer_traits(common: Mapping[Any, Any], layout: str) -> _Traits:
+    is_new = (Args(common).number("checkpoint_version") or 0) >= _NEW_BUFFER_KEYS
     return {"optimizer_layout": layout, "buffer_keys": "param_dtype" if is_new else "dtype_pair"}
 
 

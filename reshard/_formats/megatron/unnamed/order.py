@@ -1,0 +1,102 @@
+"""The order of a model's parameters, and the parts of it that no pipeline stage divides."""
+
+import tomllib
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reshard._formats.megatron.keys import Key
+
+_FUSED_NORM = "layer_norm_"
+
+
+class Section(IntEnum):
+    EMBEDDING = 0
+    DECODER = 1
+    FINAL_NORM = 2
+    MULTI_TOKEN = 3
+    HEAD = 4
+
+
+class Order(NamedTuple):
+    """One of the ways in which a job may have built its layers."""
+
+    spec: str
+    """The --transformer-impl."""
+    groups_experts: bool
+    """Whether every expert's first projection comes before any second one."""
+
+    def position(self, key: Key) -> tuple[int, ...]:
+        """Give a weight's place in the model, which is empty for a module that the table lacks."""
+        section, rest = section_of(key), key.rest
+        if key.experts:
+            rest = f"{key.experts}.{rest}"
+        for inner in _table()["inner_layers"]:
+            rest = rest.removeprefix(inner)
+        places = _places(self.spec, section)
+        module = rest.removesuffix(key.parameter)
+        if key.parameter.startswith(_FUSED_NORM) and module + _FUSED_NORM in places:
+            module += _FUSED_NORM
+        if module not in places or key.parameter not in _table()["parameters"]:
+            return ()
+        place, within = places[module], _table()["parameters"].index(key.parameter)
+        if key.expert is None:
+            return section, key.layer or 0, place, 0, 0, within
+        first = places["mlp.experts.linear_fc1."]
+        among_experts = (place, key.expert) if self.groups_experts else (key.expert, place)
+        return section, key.layer or 0, first, *among_experts, within
+
+
+def orders_for(keys: Iterable[Key]) -> list[Order]:
+    groupings = (True, False) if any(key.experts for key in keys) else (False,)
+    return [Order(spec, groups) for spec in _table()["attention"] for groups in groupings]
+
+
+def is_in_table(key: Key) -> bool:
+    return bool(Order("local", groups_experts=False).position(key))
+
+
+def is_trained(key: Key) -> bool:
+    return key.parameter not in _table()["buffers"]
+
+
+def section_of(key: Key) -> Section:
+    if key.block:
+        return Section.MULTI_TOKEN if key.block.endswith("mtp") else Section.DECODER
+    if key.rest.startswith("embedding."):
+        return Section.EMBEDDING
+    return Section.FINAL_NORM if key.rest.startswith("decoder.") else Section.HEAD
+
+
+def indivisible_parts(keys: Iterable[Key]) -> list[list[Key]]:
+    """Group the weights that are always in one model chunk, in the model's order."""
+    parts: dict[tuple[Section, int], list[Key]] = {}
+    for key in keys:
+        parts.setdefault((section_of(key), key.layer or 0), []).append(key)
+    # The last norm is with the head, unless multi-token layers need it before that.
+    norm = parts.pop((Section.FINAL_NORM, 0), [])
+    layers = [part for part in parts if part[0] is Section.DECODER]
+    is_needed_early = layers and (Section.MULTI_TOKEN, 0) in parts
+    parts.setdefault(max(layers) if is_needed_early else (Section.HEAD, 0), []).extend(norm)
+    parts.setdefault((Section.HEAD, 0), [])
+    return [parts[part] for part in sorted(parts)]
+
+
+@cache
+def _places(spec: str, section: Section) -> dict[str, int]:
+    table = _table()
+    attention = (f"self_attention.{module}" for module in table["attention"][spec])
+    layer = [*table["before_attention"], *attention, *table["after_attention"]]
+    outside = {
+        Section.EMBEDDING: table["embedding"],
+        Section.FINAL_NORM: table["final_norm"],
+        Section.HEAD: table["heads"],
+    }
+    return {module: place for place, module in enumerate(outside.get(section, layer))}
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("order.toml").read_text("utf-8"))

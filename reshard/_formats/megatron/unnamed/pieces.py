@@ -1,0 +1,75 @@
+"""The trained weights of a model, and the share that one rank has of them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reshard._core.box import Box
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.graph import Node
+from reshard._formats.megatron.cuts import WHOLE, Cuts
+from reshard._formats.megatron.keys import EMBEDDING, Key, parse
+from reshard._formats.megatron.unnamed.order import Section, is_trained, section_of
+
+_EMBEDDING = parse(EMBEDDING)
+
+
+class Piece(NamedTuple):
+    """One rank's share of a weight."""
+
+    name: str
+    weight: Node
+    boxes: tuple[Box, ...]
+    """The parts of the weight that it has, end to end."""
+    size: int
+    is_shared: bool = False
+    """Whether stages share it, which gives it a bucket of its own."""
+    is_spare: bool = False
+    """Whether the model allocates it and never uses it, so that its values mean nothing."""
+
+
+class Sharing(NamedTuple):
+    """How tensor-parallel ranks divide the weights."""
+
+    cuts: Cuts
+    tp: int
+    expert_tp: int
+
+
+class TrainedWeights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        weights = ((parse(w.name), w.tensor) for w in checkpoint.of_kind(Kind.WEIGHT))
+        self.tensors = {key: tensor for key, tensor in weights if is_trained(key)}
+        numbers = (key.expert for key in self.tensors if key.expert is not None)
+        self.experts = 1 + max(numbers, default=-1)
+        dtypes = Counter(tensor.dtype for tensor in self.tensors.values())
+        self.usual_dtype = max(dtypes, key=dtypes.__getitem__, default=None)
+        sections = set(map(section_of, self.tensors))
+        self._is_tied = _EMBEDDING in self.tensors and Section.HEAD not in sections
+        self._is_shared = self._is_tied or Section.MULTI_TOKEN in sections
+        self._pieces: dict[tuple[Key, Sharing, int], Piece] = {}
+
+    def piece(self, key: Key, sharing: Sharing, rank: int) -> Piece:
+        if (key, sharing, rank) not in self._pieces:
+            weight, ranks = self.tensors[key], sharing.expert_tp if key.experts else sharing.tp
+            cut = (sharing.cuts.of(key) if ranks > 1 else None) or WHOLE
+            boxes = tuple(cut.boxes(weight.shape, ranks, rank % ranks))
+            size = sum(box.volume for box in boxes)
+            self._pieces[key, sharing, rank] = Piece(key.to_name(), weight, boxes, size)
+        return self._pieces[key, sharing, rank]
+
+    def chunk_pieces(
+        self, keys: Sequence[Key], sharing: Sharing, rank: int, is_first: bool, is_last: bool
+    ) -> list[Piece]:
+        """List a rank's pieces of a model chunk, with any copies of the embedding."""
+        pieces = [self.piece(key, sharing, rank) for key in keys]
+        if (is_first and is_last) or not self._is_shared or _EMBEDDING not in self.tensors:
+            return pieces
+        shared = self.piece(_EMBEDDING, sharing, rank)._replace(is_shared=True)
+        if is_first:
+            return [shared if piece.name == EMBEDDING else piece for piece in pieces]
+        head = shared
+        if any(section_of(key) is Section.MULTI_TOKEN for key in keys):
+            pieces.insert(0, shared)
+            head = shared._replace(is_shared=False, is_spare=True)
+        return [*pieces, head] if is_last and self._is_tied else pieces
