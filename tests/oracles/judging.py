@@ -4,9 +4,11 @@ import importlib.abc
 import importlib.machinery
 import multiprocessing.connection
 import os
+import signal
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from unittest.mock import MagicMock
 
 os.environ.update(
@@ -47,6 +49,7 @@ def holds(name, ranks, function, *arguments):
     errors = FORK.SimpleQueue()
 
     def main(rank, store):
+        os.setpgrp()  # So that what a failed rank has started ends with it.
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
         try:
             function(rank, ranks, store, *arguments)
@@ -72,6 +75,8 @@ def holds(name, ranks, function, *arguments):
         codes = [process.exitcode for process in running]
         for process in running:
             process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     error = (
         errors.get() if not errors.empty() else None if set(codes) == {0} else f"exit codes {codes}"
     )

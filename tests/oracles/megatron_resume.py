@@ -1,6 +1,6 @@
 """python megatron_resume.py JOBS.json
 
-Runs float32 Megatron jobs on the CPU, and prints `ok NAME` or `FAIL NAME: why` for each. A job is
+Runs Megatron jobs on the CPU, and prints `ok NAME` or `FAIL NAME: why` for each. A job is
 
     {"name": ..., "config": a Hugging Face config, "out": a folder, "flags": [...], "ranks": 1}
 
@@ -10,6 +10,9 @@ state beside that. Either way it then takes one more step, and saves `out`/stepp
 All have Hugging Face's names. The gradient of a step is sin(7 * weight), which is the same in any
 packing. The rest of the command line is that of tests/corpus/make/make_megatron.py, with a learning
 rate of 0.5 and Megatron's own vocabulary multiple, so that a result must bring its own.
+
+"keeps_state": true also saves the optimizer's state as loaded, in loaded_optimizer.safetensors.
+"te_order": true lists the parameters as Transformer Engine's layers with grouped experts do.
 
 Where `megatron.training` can be imported (wheels from 0.17 on, or a Megatron-LM source tree on
 PYTHONPATH), its own parser, load_checkpoint and save_checkpoint are the judges. Older wheels lack
@@ -55,6 +58,7 @@ def parse(flags):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--override-opt_param-scheduler", action="store_true")
     parser.add_argument("--dist-ckpt-optim-fully-reshardable", action="store_true")
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--singleton-local-shards", action="store_true")  # Only the API has it.
     parser.add_argument("--make-vocab-size-divisible-by", type=int)
     return parser.parse_args(flags)
@@ -203,26 +207,6 @@ def weights(job, config):
     return cpu.to_hf(config, cpu.gather(held))
 
 
-def optimizer_state(job, config):
-    """Each rank has a flat range of a parameter's state. Copies that are zero elsewhere add up."""
-    found = {}
-    parts = getattr(job.optimizer, "chained_optimizers", [job.optimizer])
-    for slot in ("param", "exp_avg", "exp_avg_sq"):
-        held = []
-        for *key, parameter in cpu.local_tensors(job.model):
-            part = parts[0] if getattr(parameter, "allreduce", True) else parts[-1]
-            flat = torch.zeros(parameter.numel())
-            if parameter in part.model_param_gbuf_map:
-                span = part._get_model_param_range_map(parameter)["param"]
-                state = part._get_main_param_and_optimizer_states(parameter)[slot]
-                flat[span.start : span.end] = state.detach()
-            dist.all_reduce(flat, group=part.data_parallel_group)
-            held.append((*key, flat.view(parameter.shape)))
-        label = "master" if slot == "param" else slot
-        found |= {f"{n}.{label}": t for n, t in cpu.to_hf(config, cpu.gather(held)).items()}
-    return found
-
-
 def run(rank, ranks, store, spec):
     def keep(name, tensors):
         if rank == 0:
@@ -230,19 +214,23 @@ def run(rank, ranks, store, spec):
 
     Path(spec["out"]).mkdir(parents=True, exist_ok=True)
     config, flags = spec["config"], OWN_FLAGS + spec["flags"]
+    if spec.get("te_order"):
+        cpu.transformer_engine_order()
     job = (Trainer if has_trainer() else Restated)(config, flags, rank, ranks, store)
     if "--load" in flags:
         keep("loaded", weights(job, config))
+        if spec.get("keeps_state"):
+            keep("loaded_optimizer", cpu.live_optimizer(config, job.model, job.optimizer))
     else:
         for name, tp_rank, _, tensor in cpu.local_tensors(job.model):
             seed = torch.Generator().manual_seed(zlib.crc32(f"{name}{tp_rank}".encode()))
             tensor.data.copy_(torch.randn(tensor.shape, generator=seed))
+        job.optimizer.reload_model_params()
         for _ in range(STEPS):
             step(job)
         job.save()
         keep("weights", weights(job, config))
-        if job.args.use_distributed_optimizer:
-            keep("optimizer", optimizer_state(job, config))
+        keep("optimizer", cpu.live_optimizer(config, job.model, job.optimizer))
     step(job)
     keep("stepped", weights(job, config))
     dist.barrier()
@@ -313,6 +301,7 @@ def prepare():
     if has_trainer():
         from megatron.training import checkpointing, training  # noqa: F401
 
+        cpu.no_transformer_engine_patches("")
         checkpointing.fix_fp8_params_lose_precision_when_loading_dist_ckpt = lambda *a: None
         checkpointing.get_tokenizer = lambda: None  # 0.20 and later save its files.
 

@@ -123,3 +123,18 @@ def outline(folder):
             for one in optimizers
         ],
     }
+
+
+def without_args(source, copy):
+    """A copy of a torch_dist checkpoint as Megatron-Bridge or verl would leave it: with no args."""
+    shutil.copytree(source, copy)
+    common, folder = common_of(source), step_folder(copy)
+    kept = (
+        "optimizer",
+        "opt_param_scheduler",
+        "content_metadata",
+        "iteration",
+        "checkpoint_version",
+    )
+    torch.save({key: common[key] for key in kept if key in common}, folder / "common.pt")
+    return copy

@@ -12,7 +12,7 @@ from reshard._containers.json_files import read_object
 from reshard._containers.torch_load import load_torch
 from reshard._core import ops
 from reshard._core.box import Box, Shape, is_shape, replaced
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
@@ -131,7 +131,8 @@ class _DistReader:
                 self._true_shapes |= true_shapes
             self._common |= self._read_common(part)
         if self._is_fsdp:
-            self._items, self._common, self._others = fsdp.as_dist(self._items, self._load_value)
+            self._items, self._common, own = fsdp.as_dist(self._items, self._load_value)
+            self._others += map(_own_value, own)
         if layout and layout.lists_optimizer:
             match self._common.get("optimizer"):
                 case [dict() as only]:
@@ -324,12 +325,22 @@ def _order(name: str, slot: str | None) -> tuple[Any, ...]:
 
 
 def _unnamed_state(item: Item) -> Entry:
+    parameter, _, slot = item.place.key.rpartition(".")
+    key, shards = item.place.key, item.shards
+    return Entry(key, Kind.OPTIMIZER, _whole(item), shards, item.place, parameter, slot)
+
+
+def _own_value(item: Item) -> Entry:
+    return Entry(item.place.key, Kind.OTHER, _whole(item), item.shards, item.place)
+
+
+def _whole(item: Item) -> Node | Saved | Tree:
+    """Join a tensor's shards, unless they leave gaps."""
     place, content, shards = item
     if isinstance(content, Node):
         with suppress(CheckpointError):
-            content = assemble(place.key, content.dtype, content.shape, shards)
-    parameter, _, slot = place.key.rpartition(".")
-    return Entry(place.key, Kind.OPTIMIZER, content, shards, place, parameter, slot)
+            return assemble(place.key, content.dtype, content.shape, shards)
+    return content
 
 
 def _unstack(key: Key, stored: _Stored, where: str) -> Iterator[tuple[str, _Stored]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place
+from reshard._core.checkpoint import Checkpoint, Place
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
@@ -31,7 +31,7 @@ class AsDist(NamedTuple):
 
     items: dict[str, Item]
     common: dict[Any, Any]
-    others: list[Entry]
+    others: list[Item]
     """Each rank's own values, such as its RNG state, which torch_dist keys otherwise."""
 
 
@@ -51,7 +51,7 @@ def as_dist(items: Mapping[str, Item], load: _Load) -> AsDist:
         elif own := _dist_key(key):
             result.items[own] = item._replace(place=Place(own))
         else:
-            result.others.append(Entry(key, Kind.OTHER, item.content, item.shards, item.place))
+            result.others.append(item)
     if groups := _groups(settings, result.items, load):
         optimizer = {"optimizer": {"param_groups": groups}, SHARDING_TYPE: RESHARDABLE}
         result.common["optimizer"] = optimizer

@@ -301,6 +301,8 @@ def provide_model(pre_process=True, post_process=True, vp_stage=None, **_):
         spec = specs.get_gpt_layer_local_spec(
             qk_layernorm=args.qk_layernorm, normalization="RMSNorm"
         )
+    if args.mtp_num_layers:
+        stage["mtp_block_spec"] = specs.get_gpt_mtp_block_spec(config, spec, False, **stage)
     return GPTModel(
         config,
         spec,
@@ -450,6 +452,71 @@ def optimizer_truth(config, model, optimizer):
         out.update(
             {f"{name}.{label}": tensor for name, tensor in to_hf(config, gather(pieces)).items()}
         )
+    return out
+
+
+def transformer_engine_order():
+    """List the local spec's parameters in the order that the Transformer Engine spec with grouped GEMM registers them."""
+    real = torch.nn.Module.named_parameters
+
+    def named_parameters(self, *args, **kwargs):
+        items = list(real(self, *args, **kwargs))
+        place = {name: (index, 0) for index, (name, _) in enumerate(items)}
+        for name, _ in items:
+            if name.endswith(
+                ".input_layernorm.weight"
+            ):  # fused into linear_qkv, which follows linear_proj
+                qkv = name.replace("input_layernorm", "self_attention.linear_qkv")
+                place[name] = (place[qkv][0], -1) if qkv in place else place[name]
+            elif found := re.fullmatch(
+                r"(.*\.local_experts)\.(\d+)\.linear_fc(\d)\.weight", name
+            ):  # every fc1, then every fc2
+                first = next(i for i, (other, _) in enumerate(items) if other.startswith(found[1]))
+                place[name] = (first, 1000 * int(found[3]) + int(found[2]))
+        return iter(sorted(items, key=lambda item: place[item[0]]))
+
+    torch.nn.Module.named_parameters = named_parameters
+
+
+def live_optimizer(config, model, optimizer):
+    """Ask the optimizer for each parameter's state. With the distributed one, a rank has one flat range of it."""
+    pieces = {"master": [], "exp_avg": [], "exp_avg_sq": []}
+    for name, tp_rank, axis, param in local_tensors(model):
+        if not param.requires_grad:
+            continue
+        span, state = None, {}
+        for one in getattr(optimizer, "chained_optimizers", [optimizer]):
+            if param in getattr(one, "model_param_gbuf_map", ()):
+                span = one._get_model_param_range_map(param)["param"]
+                span, state = (
+                    slice(span.start, span.end),
+                    one._get_main_param_and_optimizer_states(param),
+                )
+            for halves, masters in zip(
+                getattr(one, "float16_groups", ()),
+                getattr(one, "fp32_from_float16_groups", ()),
+                strict=False,
+            ):
+                for half, master in zip(halves, masters, strict=False):
+                    if half is param:
+                        span, state = slice(None), {"param": master, **one.optimizer.state[master]}
+            if not state and param in getattr(one.optimizer, "state", ()):  # It is its own master.
+                span, state = slice(None), {"param": param, **one.optimizer.state[param]}
+        for slot in pieces if state else ():
+            value = state["param" if slot == "master" else slot].detach().flatten().clone()
+            pieces[slot].append(((name, tp_rank, axis, tuple(param.shape)), span, value))
+    out = {}
+    for slot, mine in pieces.items():
+        joined = {}
+        for key, span, value in gather(mine):
+            flat = joined.setdefault(key, torch.full(key[3], torch.nan)).view(-1)
+            assert ((flat[span] == value) | flat[span].isnan()).all(), (
+                f"replicas of {key} {slot} differ"
+            )
+            flat[span] = value
+        assert not any(tensor.isnan().any() for tensor in joined.values())
+        named = to_hf(config, [(*key[:3], tensor) for key, tensor in joined.items()])
+        out.update({f"{name}.{slot}": tensor for name, tensor in named.items()})
     return out
 
 
