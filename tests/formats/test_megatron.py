@@ -123,17 +123,6 @@ def test_optimizer_state_at_another_layout(cli, tmp_path, case):
     assert (args.tensor_model_parallel_size, args.padded_vocab_size) == (4, 64)
 
 
-@pytest.mark.parametrize("options", [("--tp", 2), ("--to", "dcp"), ("--to", "megatron-legacy")])
-def test_flat_buckets_serve_only_their_own_layout(cli, tmp_path, options):
-    source = checkpoint("megatron-dist-qwen3-v019")
-    error = cli("convert", source, tmp_path / "out", *options, status=1).stderr
-    assert "dp_reshardable" in error and "--state model" in error
-    assert not (tmp_path / "out").exists()
-    cli("convert", source, tmp_path / "out", *options, "--state", "model")
-    cli("merge", tmp_path / "out", tmp_path / "merged")
-    assert_same(tmp_path / "merged", truth("megatron-dist-qwen3-v019"))
-
-
 def with_args(folder, case="megatron-dist-llama-tp2pp2", **changes):
     """A copy with no config near it."""
     source = shutil.copytree(checkpoint(case), folder / "run" / "ckpt")

@@ -162,17 +162,10 @@ def test_a_recut_says_which_releases_load_it(tmp_path, case, releases, warns):
     assert any("newest known release" in warning for warning in report.warnings) == warns
 
 
-@pytest.mark.parametrize(
-    ("case", "releases", "cause"),
-    [
-        (BUCKETS, ["0.14.0"], "dp_reshardable.*--state model"),
-        (NEW, ["0.14.0", "0.16.1"], "No one result"),
-    ],
-)
-def test_state_that_a_release_cannot_load_is_refused(tmp_path, case, releases, cause):
-    wishes = [f"megatron-core=={release}" for release in releases]
-    with pytest.raises(reshard.Error, match=cause):
-        reshard.convert(checkpoint(case), tmp_path / "out", for_=wishes)
+def test_state_that_no_one_form_gives_to_both_releases_is_refused(tmp_path):
+    wishes = [f"megatron-core=={release}" for release in ("0.14.0", "0.16.1")]
+    with pytest.raises(reshard.Error, match="No one result"):
+        reshard.convert(checkpoint(NEW), tmp_path / "out", for_=wishes)
     assert not (tmp_path / "out").exists()
 
 

@@ -267,20 +267,6 @@ def test_damaged_settings_are_copied_with_a_warning(saved, out):
     assert settings(out / "context/model.yaml")["config"][TP] == 1
 
 
-def test_flat_optimizer_state_goes_by_the_sizes_in_the_settings(tmp_path, out):
-    source = corpus.copy_of("megatron-dist-qwen3-v019", tmp_path)
-    [step] = source.glob("iter_*")
-    torch.save(
-        {"iteration": 1, "optimizer": {"param_state_sharding_type": "dp_reshardable"}},
-        step / "common.pt",
-    )
-    (step / "run_config.yaml").write_text(f"model:\n  {TP}: 2\n")
-    with pytest.raises(reshard.Error, match="dist_ckpt_optim_fully_reshardable=True"):
-        reshard.convert(source, out, tp=1)
-    report = reshard.convert(source, out, tp=2)
-    assert any(f"model.{TP}=2 model.{PP}=1" in line for line in report.loading)
-
-
 def test_nemos_context_gets_the_sizes_even_where_it_had_left_them_out(out):
     reshard.convert(FOLDERS / "nemo", out, pp=2)
     assert settings(out / "context/model.yaml")["config"].items() >= {TP: 1, PP: 2}.items()

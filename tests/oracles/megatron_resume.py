@@ -58,7 +58,6 @@ def parse(flags):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--override-opt_param-scheduler", action="store_true")
     parser.add_argument("--dist-ckpt-optim-fully-reshardable", action="store_true")
-    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--singleton-local-shards", action="store_true")  # Only the API has it.
     parser.add_argument("--make-vocab-size-divisible-by", type=int)
     return parser.parse_args(flags)

@@ -45,6 +45,7 @@ DEEPSEEK = (
     "--moe-shared-expert-intermediate-size 10 --moe-router-enable-expert-bias "
     "--moe-router-score-function sigmoid"
 )
+EARLY_GATHER = "--overlap-param-gather --overlap-param-gather-with-optimizer-step"
 MULTI_TOKEN = "--bf16 --mtp-num-layers 1"
 TP2, PP2, EP2 = {"tp": 2}, {"pp": 2}, {"ep": 2}
 
@@ -77,6 +78,8 @@ RUNS = {
     "latent": Run(LATENT, DISTRIBUTED, 4, EP2 | PP2, {"ep": 4}, DEEPSEEK),
     "latent-tp": Run(LATENT, DISTRIBUTED, 2, TP2, EP2, DEEPSEEK),
     "multi-token": Run(ODD, DISTRIBUTED, 2, PP2, {}, MULTI_TOKEN),
+    "multi-token-tied": Run(TIED, DISTRIBUTED, 2, PP2, PP2 | TP2, MULTI_TOKEN),
+    "first-chunk-apart": Run(ODD, f"{BUCKETS} {LEGACY} {CHUNKS} {EARLY_GATHER}", 2, PP2, {}),
     "rank-files": Run(TIED, f"{BUCKETS} {LEGACY} {CHUNKS}", 4, TP2 | PP2, {}),
     "rank-files-ep": Run(SPARSE, f"{BUCKETS} {LEGACY}", 4, TP2 | EP2, PP2),
     "rank-files-dp3": Run(TIED, f"{BUCKETS} {LEGACY}", 6, PP2, TP2, "--bf16 --global-batch-size 6"),
@@ -106,8 +109,9 @@ def save(release, folder):
         flags += ["--save", str(folder / name / "ckpt")]
         jobs[name] = dict(run._asdict(), flags=flags)
     passed(release, jobs, folder)
-    for name in jobs.keys() - {"multi-token"}:  # No config describes that model.
-        (folder / name / "config.json").write_text(json.dumps(RUNS[name].config))
+    for name in jobs:
+        if RUNS[name].both != MULTI_TOKEN:  # No config describes such a model.
+            (folder / name / "config.json").write_text(json.dumps(RUNS[name].config))
     return folder
 
 

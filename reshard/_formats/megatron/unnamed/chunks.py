@@ -28,23 +28,28 @@ def divide_by_lengths(weights: TrainedWeights, stored: Stored, sharing: Sharing,
     """Give each chunk, from the last on, the layers that come closest to its buffer's length.
 
     So stages may be uneven in any way, whichever setting made them so. The list is empty if the
-    stages have different numbers of chunks.
+    lengths cannot come from these sizes.
     """
     lengths = _buffer_lengths(stored, sharing.tp, pp, str(weights.usual_dtype))
     parts, chunks = indivisible_parts(weights.tensors), Chunks()
 
-    def distance(keys: Sequence[Key], length: int) -> int:
+    def sizes_in(keys: Sequence[Key]) -> list[int]:
         dense = [key for key in keys if not (key.experts and stored.experts)]
-        pieces = weights.chunk_pieces(dense, sharing, 0, is_first=False, is_last=not chunks)
-        sizes = (piece.size for piece in pieces if piece.weight.dtype == weights.usual_dtype)
-        return abs(sum(map(aligned, sizes)) - length)
+        is_first = len(chunks) == len(lengths) - 1
+        pieces = weights.chunk_pieces(dense, sharing, 0, is_first, is_last=not chunks)
+        return [piece.size for piece in pieces if piece.weight.dtype == weights.usual_dtype]
 
-    for length in reversed(lengths[1:]):
-        taken = parts.pop() if len(parts) > 1 else []
-        while len(parts) > 1 and distance([*parts[-1], *taken], length) < distance(taken, length):
+    def distance(keys: Sequence[Key], length: int) -> int:
+        return abs(sum(map(aligned, sizes_in(keys))) - length)
+
+    for length in reversed(lengths):
+        taken = parts.pop() if parts else []
+        while parts and distance([*parts[-1], *taken], length) < distance(taken, length):
             taken = [*parts.pop(), *taken]
+        if not sum(sizes := sizes_in(taken)) <= length <= sum(map(aligned, sizes)):
+            return []
         chunks.insert(0, taken)
-    return [[key for part in parts for key in part], *chunks] if lengths else []
+    return [] if any(parts) else chunks
 
 
 def _buffer_lengths(stored: Stored, tp: int, pp: int, dtype: str) -> list[int]:

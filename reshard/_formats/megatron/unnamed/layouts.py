@@ -30,7 +30,8 @@ class Proposal(NamedTuple):
     stages: Sequence[int]
     """The layers in each model chunk."""
     ranks: Sequence[tuple[RankState, _Held]]
-    is_stated: bool
+    has_stated_sizes: bool
+    has_stated_order: bool
     """Whether the checkpoint's own settings or keys say so."""
 
 
@@ -51,20 +52,26 @@ class Proposer:
 
     def proposals(self) -> Iterator[Proposal]:
         origin, orders = self._origin, self._orders()
-        for (tp, pp), cuts in product(self._dense_sizes(), self._cuts):
-            sharing = Sharing(cuts, tp, origin.expert_tp if tp == origin.mesh.tp else tp)
-            if origin.dist:
-                chunks = divide_by_lengths(self._weights, self._stored, sharing, pp)
-            else:
-                chunks = divide_by_layers(self._weights, origin.stages or [0])
-            expert_sizes = self._expert_sizes(chunks, sharing, pp) if chunks else []
-            for (ep, expert_tp), order in product(expert_sizes, orders):
-                mesh = Mesh(tp, pp, len(chunks) // pp, ep)
+        for sharing, pp, chunks in self._divisions():
+            for (ep, expert_tp), order in product(self._expert_sizes(chunks, sharing, pp), orders):
+                mesh = Mesh(sharing.tp, pp, len(chunks) // pp, ep)
                 position = order.position if order else self._position_in_files(ep)
                 ordered = [sorted(keys, key=position) for keys in chunks]
                 if ranks := self._ranks(ordered, mesh, sharing._replace(expert_tp=expert_tp)):
-                    is_stated = mesh == origin.mesh and order in (None, self._stated_order())
-                    yield Proposal(mesh, expert_tp, count_layers(chunks), ranks, is_stated)
+                    are_stated = (mesh, expert_tp) == (origin.mesh, origin.expert_tp)
+                    is_stated = order in (None, self._stated_order())
+                    stages = count_layers(chunks)
+                    yield Proposal(mesh, expert_tp, stages, ranks, are_stated, is_stated)
+
+    def _divisions(self) -> Iterator[tuple[Sharing, int, Chunks]]:
+        """Yield each TP and PP at which the dense buffers could have their lengths."""
+        origin = self._origin
+        for (tp, pp), cuts in product(self._dense_sizes(), self._cuts):
+            sharing = Sharing(cuts, tp, origin.expert_tp if tp == origin.mesh.tp else tp)
+            if origin.dist is None:
+                yield sharing, pp, divide_by_layers(self._weights, origin.stages or [0])
+            elif chunks := divide_by_lengths(self._weights, self._stored, sharing, pp):
+                yield sharing, pp, chunks
 
     def _require_known_modules(self) -> None:
         origin, keys = self._origin, self._weights.tensors

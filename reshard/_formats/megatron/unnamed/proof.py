@@ -34,24 +34,32 @@ class _Mismatch(NamedTuple):
 
 def prove(proposals: Iterable[Proposal], are_rounded: AreRounded | None) -> Proved:
     """Find the one proposal that holds. With no `are_rounded`, take the first that fits."""
-    prover, proved = _Prover(are_rounded), dict[object, Proved]()
+    prover, proved, stated_sizes_hold = _Prover(are_rounded), dict[object, Proved](), False
     for proposal in proposals:
+        if stated_sizes_hold and not proposal.has_stated_sizes:
+            break
         if (placed := prover.placement(proposal)) is not None:
-            if proposal.is_stated or are_rounded is None:
+            if (proposal.has_stated_sizes and proposal.has_stated_order) or are_rounded is None:
                 return Proved(proposal, placed)
+            stated_sizes_hold = proposal.has_stated_sizes
             proved.setdefault(frozenset(map(_identity, placed)), Proved(proposal, placed))
     if len(proved) > 1:
         raise UnnamableError("several orders fit it, and its values are too alike to tell which")
     if proved:
         return next(iter(proved.values()))
-    if prover.mismatches:
-        _, where, name = max(prover.mismatches, key=lambda found: found.proved_before)
-        raise MismatchError(
+    raise _failure(prover.mismatches)
+
+
+def _failure(mismatches: Sequence[_Mismatch]) -> UnnamableError:
+    """Blame the piece at which the most nearly right proposal failed."""
+    if mismatches:
+        _, where, name = max(mismatches, key=lambda found: found.proved_before)
+        return MismatchError(
             f"the master that {where} has in the place of {name} does not round to that weight. "
             "The files may come from different saves, or the model may have its parameters in an "
             "order of its own"
         )
-    raise UnnamableError(
+    return UnnamableError(
         "its lengths fit no layout of these weights. Some may have been frozen, or a rank's state "
         "may be missing"
     )
