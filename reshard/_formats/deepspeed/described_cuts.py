@@ -7,6 +7,7 @@ from reshard._architectures.true_configs import read_as_stated
 from reshard._core.box import Box, Shape, replaced
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
+from reshard._core.ties import EMBEDDING, HEAD
 from reshard._formats.deepspeed.cuts import (
     Cut,
     Piece,
@@ -27,7 +28,7 @@ from reshard._models.packing import part_lengths
 _HALVES = re.compile(r"\.gate_up_proj\.(weight|bias)$")
 _BY_HEAD = re.compile(r"\.query_key_value\.")
 """Fused head by head, so that a layer which cuts itself has a plain slice. AutoTP may not."""
-_FUSED = re.compile(r"qkv|query_key_value|gate_up|W_pack|\.c_attn\.|in_proj|input_linear")
+FUSED = re.compile(r"qkv|query_key_value|gate_up|W_pack|\.c_attn\.|in_proj|input_linear")
 
 
 class ConfigCuts:
@@ -51,13 +52,15 @@ class ConfigCuts:
         if not any(self._expected(name) for name in self._bare.values()):
             raise ConversionError(f"{self._path} does not give the shapes of its weights.")
 
+    def whole_shape(self, name: str) -> Shape | None:
+        expected = self._expected(self._bare[name])
+        return None if expected is None or None in expected else tuple(n or 0 for n in expected)
+
     def cut(self, name: str, shapes: Sequence[Shape]) -> Cut | None:
         """Give a weight's cut, or None if the config does not describe the weight."""
-        own = self._bare[name]
-        expected = self._expected(own)
-        if expected is None or None in expected:
+        if (expected := self.whole_shape(name)) is None:
             return None
-        cut = self._cut(own, shapes, tuple(size or 0 for size in expected))
+        cut = self._cut(self._bare[name], shapes, expected)
         if cut is None:
             slices = f"{len(shapes)} slices of {list(shapes[0])}"
             raise UnknownCut(f"{slices} do not make the {list(expected)} of {self._path}")
@@ -77,20 +80,22 @@ class ConfigCuts:
         if len(axes) != 1:
             return None if axes else replicated(shapes)
         axis, lengths = axes[0], lengths_along(shapes, axes[0])
-        if axis == 0 and whole[0] == self._vocabulary <= sum(lengths):
+        is_end = EMBEDDING.search(name) or HEAD.search(name)
+        if is_end and axis == 0 and whole[0] == self._vocabulary <= sum(lengths):
             return _vocabulary_cut(shapes, whole[0])
-        parts = self._parts(name, whole[0]) if axis == 0 else []
+        parts = self._parts(name, whole, axis)
         if sum(lengths) == whole[axis]:
             return in_shares(shapes, axis, parts)
         return None if parts else _among_neighbours(shapes, axis, whole)
 
-    def _parts(self, name: str, rows: int) -> list[int]:
+    def _parts(self, name: str, whole: Shape, axis: int) -> list[int]:
+        """Give the lengths in a weight that is fused along the axis that is cut."""
         if self._family and (match := self._family.match(name)) and not match.rule.stacked:
-            is_fused = len(match.rule.modules) > 1
-            return part_lengths(match, rows, self._family.model) if is_fused else []
+            is_fused = len(match.rule.modules) > 1 and axis == 0
+            return part_lengths(match, whole[0], self._family.model) if is_fused else []
         if _HALVES.search(name):
-            return [rows // 2] * 2
-        if _FUSED.search(name) and not (self._is_pipeline and _BY_HEAD.search(name)):
+            return [whole[0] // 2] * 2 if axis == 0 else []
+        if FUSED.search(name) and not (self._is_pipeline and _BY_HEAD.search(name)):
             raise UnknownCut("it may be fused, and reshard does not know the parts in this model")
         return []
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
@@ -11,12 +11,11 @@ from reshard._formats.deepspeed.model_ranks import ModelRanks
 from reshard._formats.deepspeed.model_states import (
     LAYER_FILES,
     Gathered,
-    ModelStates,
     Module,
     Sharded,
 )
 from reshard._formats.deepspeed.pipeline_names import TIED, module_of
-from reshard._formats.deepspeed.samples import ROUNDING, distance
+from reshard._formats.deepspeed.samples import rounds_to
 from reshard._formats.deepspeed.unpartitioned import trained_elements
 from reshard._formats.deepspeed.values import load_dict, tensors_in
 
@@ -52,6 +51,12 @@ class LayerFiles:
         if ends[-1:] == borders[-1:] and set(borders) <= set(ends):
             for module, end in zip(modules, ends, strict=True):
                 self.stages[sum(border < end for border in borders)].module |= module
+        elif ends[-1:] < borders[-1:]:
+            self.warnings.append(
+                f"The optimizers in {self.source_files.source.folder} have more weights than its "
+                "layer files. Either a file is missing, or stages share a tied module, which then "
+                "has its layer's number for a name: ZeRO 0 does not save its key."
+            )
 
     def state_dict(self, gathered: Sequence[Gathered]) -> Module:
         """Name the tensors as the live module does. `gathered` has the masters of each stage."""
@@ -67,6 +72,26 @@ class LayerFiles:
         self._warn_of_unsaved(tied.keys() - {module_of(name)[0] for name in found})
         return found
 
+    def with_shapes(self, gathered: Gathered, module: Module) -> Gathered:
+        """Give flat masters and their state the shapes of the weights."""
+        shapes: dict[str, Shape] = {}
+        for name, (master, _) in gathered.masters.items():
+            if name in module and module[name][0].box.volume == master.box.volume:
+                shapes[name] = module[name][0].shape
+            else:
+                self.source_files.damage("shapes", self._why_no_shapes(), name)
+        return gathered._replace(
+            masters={name: _shaped(own, name, shapes) for name, own in gathered.masters.items()},
+            slots={key: _shaped(own, key[0], shapes) for key, own in gathered.slots.items()},
+        )
+
+    def _why_no_shapes(self) -> str:
+        hole = next(number for number in count() if number not in self.layers)
+        return (
+            f"{self.source_files.source.folder} has the shapes of its weights only in layer files, "
+            f"and some are in none. {self._file(hole)} or a later one may be missing."
+        )
+
     def _file(self, number: int) -> str:
         return f"layer_{number:02d}{self._ending}-model_states.pt"
 
@@ -80,14 +105,8 @@ class LayerFiles:
     def _is(self, number: int, tied: _Tied) -> bool:
         """Whether a file holds this tied module. Only names, sizes and values can tell."""
         layer, reader = self.layers[number], self.source_files.source.reader
-
-        def rounds_to(master: Node, weight: Node) -> bool:
-            if master.shape not in (weight.shape, (weight.box.volume,)):
-                return False
-            return distance(ops.reshape(master, weight.shape), weight, reader) <= ROUNDING
-
         return tied.keys() <= layer.keys() and all(
-            any(rounds_to(master, layer[name]) for master in masters)
+            any(rounds_to(master, layer[name], reader) for master in masters)
             for name, masters in tied.items()
             if masters
         )
@@ -112,27 +131,6 @@ def _sort_by_module(named: Iterable[tuple[str, Node | None]]) -> tuple[dict[str,
         elif module:
             numbers.add(int(module))
     return tied, numbers
-
-
-def with_shapes(gathered: Gathered, module: Module, states: ModelStates) -> Gathered:
-    """Give flat masters and their state the shapes of the weights."""
-    if not gathered.is_flat:
-        return gathered
-    shapes: dict[str, Shape] = {}
-    for name, (master, _) in gathered.masters.items():
-        if name in module and module[name][0].box.volume == master.box.volume:
-            shapes[name] = module[name][0].shape
-        else:
-            reason = (
-                f"{states.path} records no shapes, and no layer file has those of some trained "
-                f"weights. A layer_NN file may be missing from {states.source.folder}."
-            )
-            states.source_files.damage("shapes", reason, name)
-    return gathered._replace(
-        masters={name: _shaped(own, name, shapes) for name, own in gathered.masters.items()},
-        slots={key: _shaped(own, key[0], shapes) for key, own in gathered.slots.items()},
-        is_flat=False,
-    )
 
 
 def _shaped(flat: Sharded, name: str, shapes: Mapping[str, Shape]) -> Sharded:

@@ -1,7 +1,8 @@
 """ZeRO's flat partitions, which ignore the borders of tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, zip_longest
+from copy import copy
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
@@ -13,6 +14,7 @@ from reshard._core.graph import Damaged, Node
 from reshard._core.optimizer import STEP
 from reshard._core.spans import Window
 from reshard._formats.common.scalars import plain
+from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.deepspeed.experts import EXPERT, global_names
 from reshard._formats.deepspeed.model_states import (
     OPTIM_STATES,
@@ -21,12 +23,13 @@ from reshard._formats.deepspeed.model_states import (
     Sharded,
     flat_shard,
 )
-from reshard._formats.deepspeed.samples import ROUNDING, distance
+from reshard._formats.deepspeed.samples import rounds_to
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, name_groups, tensors_in
 from reshard._layout.flat import cut_buffer, cut_each
 
 _MASTERS_KEY = "single_partition_of_fp32_groups"
 _MASTER = ""
+_EXPERT_SAMPLES = 64
 
 
 class _Rank(NamedTuple):
@@ -65,10 +68,10 @@ def gather_partitions(states: ModelStates) -> Gathered:
         return Gathered({n: (Damaged(FLOAT32, s, lost), ()) for n, s in states.trained.items()}, {})
     shapes = states.flat_groups or _mapped_groups(ranks, first, states)
     is_data_first = bool(states.config.get("use_data_before_expert_parallelism"))
-    gathered = _gather(list(_flat_groups(shapes, is_data_first, states, first)), ranks, states)
-    if not states.config and gathered.ep > 1 and not _has_true_experts(gathered, states):
+    if not states.config and states.root.get("num_experts"):
         # A config that was given as a path is saved as that path, so only values show the order.
-        gathered = _gather(list(_flat_groups(shapes, True, states, first)), ranks, states)
+        is_data_first = not _fits_usual_order(shapes, ranks, first, states)
+    gathered = _gather(list(_flat_groups(shapes, is_data_first, states, first)), ranks, states)
     return gathered._replace(is_flat=not states.flat_groups)
 
 
@@ -99,11 +102,20 @@ def _gather(
     return Gathered(masters, slots, step, groups, first.saved, unnamed, ep=ep, file=first.file)
 
 
-def _has_true_experts(gathered: Gathered, states: ModelStates) -> bool:
-    """Whether the last expert's master rounds to the weight in that expert's own file."""
-    names = [name for name in gathered.masters if EXPERT.fullmatch(name) and name in states.module]
-    pairs = ((gathered.masters[name][0], states.module[name][0]) for name in reversed(names))
-    return all(distance(*pair, states.source.reader) <= ROUNDING for pair in islice(pairs, 64))
+def _fits_usual_order(
+    shapes: Sequence[Mapping[str, Shape]],
+    ranks: Sequence[_Rank | None],
+    first: _Rank,
+    states: ModelStates,
+) -> bool:
+    """Whether the experts' masters would round to the weights in the experts' own files."""
+    trial = copy(states)
+    trial.source_files = SourceFiles(states.source)
+    masters = _gather(list(_flat_groups(shapes, False, trial, first)), ranks, trial).masters
+    names = [name for name in masters if EXPERT.fullmatch(name) and name in states.module]
+    pairs = ((masters[name][0], states.module[name][0]) for name in names[-_EXPERT_SAMPLES:])
+    are_true = (rounds_to(*pair, states.source.reader) for pair in pairs)
+    return not trial.source_files.is_damaged and all(are_true)
 
 
 def _mapped_groups(

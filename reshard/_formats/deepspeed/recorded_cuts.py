@@ -79,6 +79,9 @@ class RecordedCuts:
         lists |= {"map": [*self._maps], _FUSED: [*self._fused], "refused": [*self._refused]}
         self._patterns = {key: _Patterns(own, states.path) for key, own in lists.items()}
         self.are_present = any(lists.values())
+        patterns = (str(pattern) for own in lists.values() for pattern in own)
+        self.are_of_autotp = all(map(_ESCAPED_NAME.fullmatch, patterns))
+        """AutoTP lists whole names. A trainer's own lists have patterns."""
 
     def cut(self, name: str, shapes: Sequence[Shape]) -> Cut | None:
         """Give a weight's cut, or None if no list has its name."""
@@ -99,12 +102,10 @@ class RecordedCuts:
         cut = in_shares(shapes, 1 if _COLUMNS in found else 0)
         if _VOCABULARY not in found:
             return cut
-        # AutoTP, whose patterns are whole names, pads nothing, and records its first table's rows.
         rows = self._info.get("original_vocab_size")
-        is_padded = (
-            type(rows) is int and rows > 0 and not _ESCAPED_NAME.fullmatch(found[_VOCABULARY])
-        )
-        return with_vocabulary(cut, rows if is_padded and rows else cut.shape[0])
+        if self.are_of_autotp or type(rows) is not int or rows < 1:
+            rows = cut.shape[0]  # AutoTP pads nothing, and records only its first table's rows.
+        return with_vocabulary(cut, rows)
 
     def _fused_cut(self, pattern: str, shapes: Sequence[Shape]) -> Cut:
         axis, spec = self._fused[pattern].get("partition_dim"), self._fused[pattern].get("shape")

@@ -4,13 +4,14 @@ import struct
 from math import inf
 from operator import mul
 
+from reshard._core import ops
 from reshard._core.box import Box, row_major_strides
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node, View
 from reshard._storage.reader import Reader
 
-ROUNDING = 2**-7
+_ROUNDING = 2**-7
 """The largest `distance` between a master and its 16-bit weight, with room to spare."""
 _LENGTH = 64
 _CODES = {BFLOAT16: "H", FLOAT16: "e", FLOAT32: "f", FLOAT64: "d"}
@@ -43,6 +44,13 @@ def distance(one: Node, other: Node, reader: Reader) -> float:
     pairs = [(value, right[at]) for at, value in left.items() if right.get(at, value) != value]
     gap = sum(abs(a - b) for a, b in pairs)
     return gap / sum(map(abs, (*left.values(), *right.values()))) * 2 if gap > 0 else 0.0
+
+
+def rounds_to(master: Node, weight: Node, reader: Reader) -> bool:
+    """Whether a master, which may be flat, looks like that of this weight."""
+    if master.shape not in (weight.shape, (weight.box.volume,)):
+        return False
+    return distance(ops.reshape(master, weight.shape), weight, reader) <= _ROUNDING
 
 
 def _read(view: View, start: int, count: int, reader: Reader) -> tuple[float, ...]:

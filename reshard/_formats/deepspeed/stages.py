@@ -1,20 +1,22 @@
 """Putting the stages of one tensor rank together. They share nothing but tied modules."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from reshard._core.errors import some_of
 from reshard._core.shards import sole_shard
-from reshard._formats.deepspeed.layer_files import LayerFiles, with_shapes
+from reshard._formats.deepspeed.experts import require_expert_files
+from reshard._formats.deepspeed.layer_files import LayerFiles
 from reshard._formats.deepspeed.model_ranks import ModelRanks
 from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Module, Sharded
+from reshard._formats.deepspeed.partitions import gather_partitions, has_partitions
 from reshard._formats.deepspeed.pipeline_names import TIED, in_layer_order
-from reshard._formats.deepspeed.samples import ROUNDING, distance
+from reshard._formats.deepspeed.samples import distance, rounds_to
+from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
 
 WEIGHT = ""
 Tensors = dict[str, dict[str, Sharded]]
 """The slots of each weight, with the weight itself under `WEIGHT`."""
-Gather = Callable[[ModelStates], Gathered]
 
 
 class TensorRank(NamedTuple):
@@ -25,23 +27,28 @@ class TensorRank(NamedTuple):
     warnings: Sequence[str]
 
 
-def join_stages(ranks: ModelRanks, tensor_rank: int, gather: Gather) -> TensorRank:
+def join_stages(ranks: ModelRanks, tensor_rank: int) -> TensorRank:
     stages = ranks.stages(tensor_rank)
     for states in stages:  # Only the very first rank records them.
         states.aliases = ranks.first.aliases | states.aliases
-    layers = LayerFiles(ranks, tensor_rank) if ranks.has_layer_files else None
-    if layers and not any(states.flat_groups for states in stages):
+    layers = LayerFiles(ranks, tensor_rank)
+    if ranks.has_layer_files and not has_partitions(ranks.first):
         layers.share_out()
-    gathered = list(map(gather, stages))
-    module = layers.state_dict(gathered) if layers else {}
-    held = [
-        _tensors_of(states, with_shapes(own, module or states.module, states), ranks.tp)
-        for states, own in zip(stages, gathered, strict=True)
-    ]
+    gathered = list(map(_gather, stages))
+    module = layers.state_dict(gathered) if ranks.has_layer_files else {}
+    held = []
+    for states, own in zip(stages, gathered, strict=True):
+        shaped = layers.with_shapes(own, module or states.module) if own.is_flat else own
+        held.append(_tensors_of(states, shaped, ranks.tp))
     tensors, warnings = _unite(held, module, ranks.first)
-    if layers or ranks.pp > 1:
+    if ranks.has_layer_files or ranks.pp > 1:
         tensors = {name: tensors[name] for name in in_layer_order(tensors, module)}
-    return TensorRank(tensors, gathered, [*(layers.warnings if layers else ()), *warnings])
+    return TensorRank(tensors, gathered, [*layers.warnings, *warnings])
+
+
+def _gather(states: ModelStates) -> Gathered:
+    require_expert_files(states)
+    return gather_partitions(states) if has_partitions(states) else gather_unpartitioned(states)
 
 
 def _unite(
@@ -92,7 +99,7 @@ def _choose_copy(
         return {slot: _with_replicas(own, slot, held[1:]) for slot, own in held[0].items()}, True
     # A stage that saved the module ran its own forward, and so trained all of its weights.
     saved = module[name][0] if name in module else weights[0]
-    is_saved = [distance(weight, saved, reader) <= ROUNDING for weight in weights]
+    is_saved = [rounds_to(weight, saved, reader) for weight in weights]
     return held[is_saved.index(max(is_saved))], False
 
 

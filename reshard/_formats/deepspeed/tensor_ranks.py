@@ -15,7 +15,7 @@ from reshard._formats.deepspeed.cuts import (
     join_slices,
     replicated,
 )
-from reshard._formats.deepspeed.described_cuts import ConfigCuts, LayoutCuts
+from reshard._formats.deepspeed.described_cuts import FUSED, ConfigCuts, LayoutCuts
 from reshard._formats.deepspeed.model_ranks import ModelRanks
 from reshard._formats.deepspeed.model_states import Sharded, Slicing
 from reshard._formats.deepspeed.recorded_cuts import RecordedCuts
@@ -63,7 +63,7 @@ class _Joiner:
             self._find_accounts()
 
     def _find_accounts(self) -> None:
-        why, config, folder = "Pass its model's --config.", self.source.config, self.source.folder
+        why, config, folder = "", self.source.config, self.source.folder
         try:
             recorded = RecordedCuts(self.first)
             self.recorded = recorded if recorded.are_present else None
@@ -73,12 +73,12 @@ class _Joiner:
             local = {strip_wrappers(name): shape for name, shape in self.local.items()}
             self.config = ConfigCuts(config, local, folder) if config else None
         except ConversionError as error:
-            why = error.problem.text
+            why = f"{error.problem.text} "
         if not (self.recorded or self.config or self.refusal):
             self.refusal = (
                 f"{folder} was saved with tensor parallelism over {len(self.held)} ranks, and does "
-                f"not record on which axis each weight is cut. {why} Or describe the cuts with "
-                "--from-layout."
+                f"not record on which axis each weight is cut. {why}Pass its model's --config, or "
+                "describe the cuts with --from-layout."
             )
         if self.refusal:
             self.source_files.damage("cuts", self.refusal)
@@ -99,6 +99,8 @@ class _Joiner:
                 ranks[0],
                 f"The tensor ranks in {self.source.folder} cannot be joined for {name}: {error}. "
                 "Describe the cuts with --from-layout, or leave it out with --exclude.",
+                # With a slice's shape, later steps would blame the config before this is read.
+                self.config.whole_shape(strip_wrappers(name)) if self.config else None,
             )
         except CheckpointError as error:
             self.source_files.damage(f"tensor {name}", error.problem)
@@ -116,21 +118,32 @@ class _Joiner:
             return self.layout.cut(own, shapes)
         if self.recorded and (cut := self.recorded.cut(name, shapes)):
             return cut
-        if self.recorded and name not in self.buffers:
-            return self._unlisted_cut(own, weights)
+        is_unlisted = self.recorded is not None and name not in self.buffers
         if self.config and (cut := self.config.cut(own, shapes)):
             return cut
         if self._are_copies(weights, may_be_constant=name in self.buffers):
             return replicated(shapes)
+        if self.recorded and is_unlisted:
+            is_autotp = self.recorded.are_of_autotp
+            return self._unlisted_by_autotp(name, weights) if is_autotp else in_shares(shapes, 0)
         raise UnknownCut("neither the files nor a config say how it is cut")
 
-    def _unlisted_cut(self, name: str, weights: Sequence[Node]) -> Cut:
-        """Cut on axis 0 what no list has. But some releases do not list all that they copy."""
-        shapes = [weight.shape for weight in weights]
-        if self.config and (cut := self.config.cut(name, shapes)):
-            return cut
-        is_copied = self._are_copies(weights, may_be_constant=False)
-        return replicated(shapes) if is_copied else in_shares(shapes, 0)
+    def _unlisted_by_autotp(self, name: str, weights: Sequence[Node]) -> Cut:
+        """Cut on axis 0, as the lists mean. Those with no map lack copies and fused parts."""
+        shapes, matrix = [weight.shape for weight in weights], f"{name.removesuffix('bias')}weight"
+        if len(shapes[0]) < 2:  # AutoTP cuts only linear layers.
+            beside = [rank[matrix][WEIGHT][0] for rank in self.held if matrix in rank]
+            slicing = self._cut(matrix, beside).slicing if beside else None
+            if slicing is None or slicing.axis:
+                return replicated(shapes)
+        if FUSED.search(name):
+            raise UnknownCut("it may be fused, and only the model's --config tells its parts")
+        if (
+            len(shapes[0]) > 1
+            and distance(weights[0], weights[-1], self.source.reader) < _LARGEST_DRIFT
+        ):
+            raise UnknownCut("only the model's --config tells whether they hold slices or copies")
+        return in_shares(shapes, 0)
 
     def _are_copies(self, weights: Sequence[Node], may_be_constant: bool) -> bool:
         """Go by values. Slices of a weight that is still all zeros or ones are equal too."""
@@ -158,5 +171,8 @@ def _join_slot(name: str, slot: str, cut: Cut, ranks: Sequence[Mapping[str, Shar
     return Damaged(tensor.dtype, tensor.shape, f"{reason} {WEIGHTS_ALONE}"), ()
 
 
-def _damaged(slots: Mapping[str, Sharded], reason: str) -> dict[str, Sharded]:
-    return {slot: (Damaged(own.dtype, own.shape, reason), ()) for slot, (own, _) in slots.items()}
+def _damaged(
+    slots: Mapping[str, Sharded], reason: str, shape: Shape | None = None
+) -> dict[str, Sharded]:
+    tensors = {slot: own for slot, (own, _) in slots.items()}
+    return {s: (Damaged(own.dtype, shape or own.shape, reason), ()) for s, own in tensors.items()}

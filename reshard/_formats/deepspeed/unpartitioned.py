@@ -13,6 +13,7 @@ from reshard._core.shards import sole_shard
 from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.deepspeed.experts import EXPERT, held_by
 from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Module
+from reshard._formats.deepspeed.samples import rounds_to
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, tensors_in
 
 _MASTER = ""
@@ -72,7 +73,7 @@ def _gather(root: Mapping[Any, Any], file: str, weights: _Tensors, states: Model
     tensors, settings = _slots_by_position(groups, state, saved), inner["param_groups"]
     match_names = _unflatten if "fp32_groups_flat" in saved else _name_positions
     found = _name_groups(match_names, groups, settings, tensors, weights)
-    if found is None:
+    if found is None or not _has_true_masters(found, weights, states):
         reason = (
             f"{states.source.path(file)} keeps its optimizer's state by position, and does not say "
             f"which weights are trained in which group. {WEIGHTS_ALONE}"
@@ -91,6 +92,15 @@ def _gather(root: Mapping[Any, Any], file: str, weights: _Tensors, states: Model
     return Gathered(
         masters, slots, step, list(zip(settings, map(list, found), strict=True)), file=file
     )
+
+
+def _has_true_masters(found: _ByName, weights: _Tensors, states: ModelStates) -> bool:
+    """Check a pipeline's order: an optimizer has tied modules first, wherever their files are."""
+    if states.root.get("module") is not None:
+        return True
+    held = (item for group in found for item in group.items() if _MASTER in item[1])
+    reader = states.source.reader
+    return all(rounds_to(own[_MASTER], weights[name], reader) for name, own in held)
 
 
 def _name_groups(

@@ -6,12 +6,8 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.deepspeed.assembly import join_slices_of, make_checkpoint
-from reshard._formats.deepspeed.experts import require_expert_files
 from reshard._formats.deepspeed.model_ranks import ModelRanks, read_model_ranks
-from reshard._formats.deepspeed.model_states import Gathered, ModelStates
-from reshard._formats.deepspeed.partitions import gather_partitions, has_partitions
 from reshard._formats.deepspeed.stages import TensorRank, join_stages
-from reshard._formats.deepspeed.unpartitioned import gather_unpartitioned
 
 
 def read_zero(source: Source) -> Checkpoint:
@@ -35,9 +31,4 @@ def _read_ranks(source_files: SourceFiles) -> tuple[ModelRanks, list[TensorRank]
     source, ending = source_files.source, r"mp_rank_\d+_model_states\.pt"
     is_partitioned = not source.names(ending) and source.names(f"zero_pp.*{ending}")
     ranks = read_model_ranks(source_files, is_partitioned)
-    return ranks, [join_stages(ranks, rank, _gather) for rank in range(ranks.tp)]
-
-
-def _gather(states: ModelStates) -> Gathered:
-    require_expert_files(states)
-    return gather_partitions(states) if has_partitions(states) else gather_unpartitioned(states)
+    return ranks, [join_stages(ranks, rank) for rank in range(ranks.tp)]

@@ -3,9 +3,13 @@
 A case with a `version` is made only by that release of DeepSpeed.
 """
 
+import copy
+
 from make_deepspeed_3d import (
     BF16,
+    CUT_SIZES,
     SIZES,
+    Across,
     Block,
     Experts,
     F,
@@ -14,6 +18,7 @@ from make_deepspeed_3d import (
     PipelineModule,
     TiedLayerSpec,
     causal_lm,
+    deepspeed,
     llama,
     loss,
     main,
@@ -22,7 +27,9 @@ from make_deepspeed_3d import (
     tf,
     tied_pipeline,
     torch,
+    with_sums,
 )
+from transformers.models.phi3.modeling_phi3 import Phi3DecoderLayer, Phi3RotaryEmbedding
 
 SMALL = SIZES | {
     "hidden_size": 8,
@@ -136,6 +143,48 @@ def expert_pipeline(case):
     return PipelineModule(layers, num_stages=case["pp"], loss_fn=loss, partition_method="uniform")
 
 
+class FusedBlock(Phi3DecoderLayer):
+    def __init__(self, config):
+        config._attn_implementation = "sdpa"
+        super().__init__(config, 0)
+        self.rotary = Phi3RotaryEmbedding(config)
+
+    def forward(self, x):
+        return super().forward(
+            x, position_embeddings=self.rotary(x, torch.arange(x.shape[1])[None])
+        )
+
+
+class Rows(nn.Module):
+    """A rank's rows of the vocabulary, which is padded to a multiple of the ranks."""
+
+    def __init__(self, config, tp):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(-(-config.vocab_size // tp), config.hidden_size))
+
+    def whole(self):
+        rows, rank = len(self.weight), self.group.rank()
+        placed = F.pad(self.weight, (0, 0, rank * rows, (self.group.size() - rank - 1) * rows))
+        return Across.apply(placed, self.group, True)
+
+    def forward(self, x):
+        return F.embedding(x, self.whole())
+
+
+def fused_pipeline(case):
+    c, tp = case["hf"], case["tp"]
+    local = type(c)(**c.to_dict() | {key: getattr(c, key) // tp for key in CUT_SIZES})
+    layers = [
+        TiedLayerSpec("embed", Rows, c, tp),
+        *[LayerSpec(FusedBlock, local) for _ in range(c.num_hidden_layers)],
+        LayerSpec(llama.LlamaRMSNorm, c.hidden_size, c.rms_norm_eps),
+        TiedLayerSpec("embed", Rows, c, tp, forward_fn=lambda rows, x: F.linear(x, rows.whole())),
+    ]
+    model = with_sums(layers, case)
+    model.tied_modules["embed"].group = model._grid.get_slice_parallel_group()
+    return model
+
+
 def partly_frozen(case):
     model = causal_lm(case)
     model.model.layers[0].mlp.requires_grad_(False)
@@ -146,7 +195,25 @@ def planless(case):
     """AutoTP then finds the fused weights by their names. It refuses this model's own plan."""
     type(case["hf"]).base_model_tp_plan = None
     model = causal_lm(case)
-    model._tp_plan = model.model._tp_plan = {}
+    type(model)._tp_plan = model._tp_plan = model.model._tp_plan = {}
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(count_own_heads)
+    return model
+
+
+def count_own_heads(attention, _):
+    """Its forward takes the query's rows from the config, which AutoTP leaves as it is."""
+    attention.config = copy.copy(attention.config)
+    attention.config.num_attention_heads = heads = (
+        attention.o_proj.weight.shape[1] // attention.head_dim
+    )
+    attention.num_key_value_heads = heads // attention.num_key_value_groups
+
+
+def cut_by_call(model):
+    """Before 0.18, the config alone cuts nothing."""
+    if deepspeed.__version__ < "0.18":
+        return deepspeed.tp_model_init(model, tp_size=2, dtype=torch.bfloat16)
     return model
 
 
@@ -171,7 +238,7 @@ def older(version):
             tp=2,
             hf=phi3(),
             version=version,
-            autotp={} if version < "0.18" else FUSED_MLP,
+            shard=cut_by_call,
         ),
         f"autotp-{name}-qwen2": case(
             "Biases and tied ends under an older AutoTP.",
@@ -181,6 +248,7 @@ def older(version):
             tp=2,
             version=version,
             hf=tf.Qwen2Config(**SIZES, tie_word_embeddings=True),
+            shard=cut_by_call,
         ),
         f"pipeline-{name}-bf16-zero0": case(
             "An older BF16_Optimizer.",
@@ -263,6 +331,27 @@ CASES = {
         hf=tf.LlamaConfig(**SIZES),
         hf_names=llama_names(2),
         resume_check=UNTRAINED,
+    ),
+    "pipeline-tp2-fused": case(
+        "Layers that cut their fused weights, and a tied vocabulary.",
+        fused_pipeline,
+        4,
+        1,
+        BF16 | WHOLE_ACTIVATIONS,
+        pp=2,
+        tp=2,
+        cut="_proj|embed",
+        hf=phi3(
+            vocab_size=54,
+            hidden_size=16,
+            head_dim=2,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            intermediate_size=8,
+            num_hidden_layers=2,
+            tie_word_embeddings=True,
+        ),
+        hf_names=llama_names(2, 1, "tied_modules.embed", head=False),
     ),
     "pipeline-moe": case(
         "Experts in a pipeline, which then writes no layer files.",
