@@ -23,6 +23,7 @@ ROOT = corpus.TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CASES = {
     "zero-run": "deepspeed-zero3-tied-uneven/ckpt",
+    "pipeline-run": "deepspeed-3d-pipeline-tied/ckpt",
     "verl-run": "verl-fsdp2/ckpt",
     "megatron-run": "megatron-legacy-llama-tp2pp2/ckpt",
     "lora-run": "dcp-lora",
@@ -49,6 +50,7 @@ def checkpoints(tmp_path_factory):
         shutil.copytree(
             corpus.CORPUS / case, folder / name, ignore=shutil.ignore_patterns("*.safetensors")
         )
+    shutil.copy(corpus.CORPUS / "deepspeed-3d-pipeline-tied/config.json", folder / "pipeline.json")
     shutil.copytree(trainers.FOLDERS / "bridge", folder / "bridge-run")
     model = models.build("llama")
     optimizer = torch.optim.AdamW(model.parameters())

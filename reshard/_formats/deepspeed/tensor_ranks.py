@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, ConversionError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._formats.common.keys import strip_wrappers
