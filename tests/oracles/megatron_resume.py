@@ -198,6 +198,9 @@ def step(job):
     for parameter in (p for chunk in job.model for p in chunk.parameters()):
         parameter.main_grad.copy_(torch.sin(7 * parameter.data))
     assert job.optimizer.step()[0]
+    if getattr(job.args, "overlap_param_gather", False):  # The next forward pass would finish it.
+        for chunk in job.model:
+            chunk.start_param_sync(force_sync=True)
     job.schedule.step(BATCH)
 
 

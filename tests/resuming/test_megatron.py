@@ -78,7 +78,6 @@ RUNS = {
     "latent": Run(LATENT, DISTRIBUTED, 4, EP2 | PP2, {"ep": 4}, DEEPSEEK),
     "latent-tp": Run(LATENT, DISTRIBUTED, 2, TP2, EP2, DEEPSEEK),
     "multi-token": Run(ODD, DISTRIBUTED, 2, PP2, {}, MULTI_TOKEN),
-    "multi-token-tied": Run(TIED, DISTRIBUTED, 2, PP2, PP2 | TP2, MULTI_TOKEN),
     "first-chunk-apart": Run(ODD, f"{BUCKETS} {LEGACY} {CHUNKS} {EARLY_GATHER}", 2, PP2, {}),
     "rank-files": Run(TIED, f"{BUCKETS} {LEGACY} {CHUNKS}", 4, TP2 | PP2, {}),
     "rank-files-ep": Run(SPARSE, f"{BUCKETS} {LEGACY}", 4, TP2 | EP2, PP2),

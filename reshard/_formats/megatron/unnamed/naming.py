@@ -55,7 +55,7 @@ def _with_layout(checkpoint: Checkpoint, origin: Origin, proposal: Proposal) -> 
 def _state_entries(checkpoint: Checkpoint, placement: Placement) -> Iterator[Entry]:
     shards: dict[str, dict[str, list[Shard]]] = {}
     seen: set[tuple[str, Box]] = set()
-    for piece, slots, start in (placed for placed in placement if not placed.piece.is_spare):
+    for piece, slots, start in placement:
         for box in piece.boxes:
             is_replica = (piece.name, box) in seen
             seen.add((piece.name, box))

@@ -24,8 +24,6 @@ class Piece(NamedTuple):
     size: int
     is_shared: bool = False
     """Whether stages share it, which gives it a bucket of its own."""
-    is_spare: bool = False
-    """Whether the model allocates it and never uses it, so that its values mean nothing."""
 
 
 class Sharing(NamedTuple):
@@ -68,8 +66,6 @@ class TrainedWeights:
         shared = self.piece(_EMBEDDING, sharing, rank)._replace(is_shared=True)
         if is_first:
             return [shared if piece.name == EMBEDDING else piece for piece in pieces]
-        head = shared
         if any(section_of(key) is Section.MULTI_TOKEN for key in keys):
-            pieces.insert(0, shared)
-            head = shared._replace(is_shared=False, is_spare=True)
-        return [*pieces, head] if is_last and self._is_tied else pieces
+            return [shared, *pieces]
+        return [*pieces, shared] if is_last and self._is_tied else pieces

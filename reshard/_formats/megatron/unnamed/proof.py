@@ -98,7 +98,6 @@ class _Prover:
         if self._are_rounded is None:
             return True
         checked = [p for p in placement if MASTER in p.slots and p.piece.size]
-        checked = [placed for placed in checked if not placed.piece.is_spare]
         for batch in (checked[:_FIRST_BATCH], checked):
             new = [placed for placed in batch if _identity(placed) not in self._known]
             verdicts = self._are_rounded([_sample(placed, where) for placed in new])
