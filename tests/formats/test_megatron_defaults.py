@@ -12,7 +12,15 @@ import torch
 
 import reshard
 from tests.support.corpus import CORPUS, TESTS, cases, checkpoint, copy_of, truth
-from tests.support.megatron import common_of, index_of, step_folder, without_args
+from tests.support.megatron import (
+    common_of,
+    config_of,
+    flags_in,
+    index_of,
+    step_folder,
+    without_args,
+)
+from tests.support.releases import judge
 from tests.support.tensors import assert_same, stored
 from tests.support.torch_files import load_leniently
 
@@ -108,6 +116,19 @@ def test_it_survives_another_layout(tmp_path, case):
     groups = optimizer.get(0, optimizer)["optimizer"]["param_groups"]
     assert [(group["wd_mult"], group["lr"]) for group in groups] == [(1, 0.0098), (0, 0.0098)]
     assert list(optimizer)[:1] == [0] if case == EP2 else "optimizer" in optimizer
+
+
+@pytest.mark.framework
+def test_megatron_loads_the_exact_state_at_another_layout(tmp_path):
+    jobs = []
+    for case, layout in ((PP2, {"tp": 1}), (EP2, {"ep": 1})):
+        report = reshard.convert(checkpoint(case), tmp_path / "ours" / case, **layout)
+        job = {"name": case, "out": str(tmp_path / case), "config": config_of(case)}
+        jobs.append(job | {"flags": flags_in(report), "keeps_state": True})
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    judge("megatron_resume.py", tmp_path / "jobs.json")
+    for case in (PP2, EP2):
+        assert_same(tmp_path / case / "loaded_optimizer.safetensors", truth(case, "optimizer"))
 
 
 @pytest.mark.parametrize("case", [TP2, LEGACY, PLAIN, FSDP])

@@ -26,6 +26,7 @@ CASES = {
     "pipeline-run": "deepspeed-3d-pipeline-tied/ckpt",
     "verl-run": "verl-fsdp2/ckpt",
     "megatron-run": "megatron-legacy-llama-tp2pp2/ckpt",
+    "default-run": "megatron-default-optim-tp2/ckpt",
     "lora-run": "dcp-lora",
     "zero-checkpoint": "trainer/zero3/checkpoint-2",
     "fsdp-checkpoint": "trainer/full/checkpoint-2",
