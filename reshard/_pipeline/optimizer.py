@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
+from reshard._core.dtypes import FLOAT32
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER, MOMENTS, OptimizerInfo
+from reshard._edits.casting import with_config_dtype
 from reshard._engine.settings import RunSettings
 from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups, with_optimizer
@@ -51,7 +53,9 @@ def take_masters(source: Checkpoint) -> Checkpoint:
     """Give the weights the values of their masters, for --masters."""
     if source.source.problems:
         return source
-    return with_masters_as_weights(source, format_of(source).framework.may_train_weights_as_masters)
+    may_be_weights = format_of(source).framework.may_train_weights_as_masters
+    # transformers loads a folder in the dtype of its config, which would round them again.
+    return with_config_dtype(with_masters_as_weights(source, may_be_weights), FLOAT32)
 
 
 def trainer_to_compare_with(

@@ -360,6 +360,7 @@ def test_the_keys_of_later_releases_name_only_the_weights_dtype(tmp_path):
 @pytest.mark.parametrize("case", [TP2, LEGACY, PLAIN, "megatron-dist-optim-reshardable"])
 def test_masters_become_the_weights(tmp_path, case):
     assert_same(merged(checkpoint(case), case, tmp_path, state=None, masters=True), masters(case))
+    assert json.loads((tmp_path / "merged/config.json").read_text())["torch_dtype"] == "float32"
     assert reshard.verify(checkpoint(case), tmp_path / "merged", masters=True).ok
     assert not reshard.verify(checkpoint(case), tmp_path / "merged").ok
 
