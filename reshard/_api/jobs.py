@@ -116,7 +116,7 @@ def convert(
         pp: Pipeline stages.
         vpp: Model chunks on each stage.
         ep: Expert-parallel ranks.
-        fsdp: Ranks that share axis 0 of every tensor.
+        fsdp: Ranks that share axis 0 of every tensor. For DeepSpeed, all data-parallel ranks.
         vocab_multiple: Pad Megatron's vocabulary to a multiple of this times `tp`.
         zero: The ZeRO stage of the DeepSpeed job that will load the result.
         like: A checkpoint whose format, names, dtypes and shards the result takes.

@@ -49,7 +49,8 @@ def loaded_parts(file):
         return comparable(root)
     keys = ("module", "optimizer", "global_steps", "global_samples", "dp_world_size", "num_experts")
     parts = {key: root.get(key) for key in keys}
-    parts["order"] = [[(n, tuple(s)) for n, s in own.items()] for own in root["param_shapes"] or ()]
+    listed = () if root["optimizer"] else root["param_shapes"]  # Stage 0 loads none.
+    parts["order"] = [[(name, tuple(shape)) for name, shape in own.items()] for own in listed]
     return comparable(parts)
 
 
@@ -77,6 +78,28 @@ def test_there_and_back_gives_the_files_of_deepspeed(tmp_path, case, layout, det
     theirs = {file.name: loaded_parts(file) for file in tag_of(checkpoint(case)).iterdir()}
     assert {file.name: loaded_parts(file) for file in tag_of(back).iterdir()} == theirs
     assert tag_of(back).name == tag_of(checkpoint(case)).name
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_stage_0_reads_back_by_name(tmp_path, is_fused):
+    """With a frozen weight, DeepSpeed's own file would not say whose state is where."""
+    source = copy_of("deepspeed-zero1-bf16", tmp_path)
+    like = native(source, tmp_path / "like", zero=0)
+    if is_fused:
+
+        def flatten(root):
+            saved = root["optimizer"]
+            saved["fp32_groups_flat"] = [
+                torch.cat([t.flatten() for t in saved.pop("fp32_groups")[0]])
+            ]
+            saved["optimizer_state_dict"]["state"] = {}
+            saved["optimizer_state_dict"]["param_groups"][0]["params"] = [0]
+            saved["clip_grad"] = 0.5
+
+        edit(tag_of(like) / WHOLE, flatten)
+    out = native(source, tmp_path / "out", like=like)
+    assert ("fp32_groups_flat" in torch.load(tag_of(out) / WHOLE)["optimizer"]) == is_fused
+    assert reshard.verify(source, out, state="all").ok
 
 
 def test_the_places_that_ds_to_universal_goes_by(tmp_path):

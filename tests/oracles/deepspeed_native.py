@@ -86,7 +86,7 @@ def optimizer_of(model, job, seed):
     ]
     if job.ep:
         groups = split_params_into_different_moe_groups_for_optimizer(groups)
-    optimizer = job.optimizer(groups) if job.optimizer else adam(groups)
+    optimizer = adam(groups)
     if seed and not job.zero.get("elastic_checkpoint"):
         optimizer.param_groups[0]["weight_decay"] = 0.5
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))

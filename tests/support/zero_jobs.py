@@ -1,7 +1,7 @@
 """DeepSpeed jobs, and the moves between them that tests/oracles/deepspeed_native.py judges."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -31,7 +31,6 @@ class Job(NamedTuple):
     is_reversed: bool = False
     """Whether its optimizer has the parameters from last to first."""
     has_config_file: bool = False
-    optimizer: Any = None
 
 
 class Case(NamedTuple):

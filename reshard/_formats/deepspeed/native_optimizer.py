@@ -95,13 +95,17 @@ class Optimizer:
             layout["param_alignment_paddings"] = gaps
         return layout
 
+    def members(self, block: int) -> list[list[str]]:
+        """List the weights of each group at stage 0. The 16-bit wrappers leave frozen ones out."""
+        groups, is_bare = self._info.groups, self._job.dtype == FLOAT32
+        held = (self._experts.in_block(g.parameters or (), block, ep_of(g) or 1) for g in groups)
+        return [[name for name in names if is_bare or name in self._tensors] for names in held]
+
     def unpartitioned(self, block: int) -> dict[str, Any]:
         """Give what stage 0 saves on the ranks that have one block of experts."""
-        job, groups = self._job, self._info.groups
-        members = [self._experts.in_block(g.parameters or (), block, ep_of(g) or 1) for g in groups]
+        job, members = self._job, self.members(block)
         if job.dtype == FLOAT32:
             return self._by_position(members)
-        members = [[name for name in names if name in self._tensors] for names in members]
         saved = _scaler_of_stage_0(job)
         if not self._is_fused:
             masters = [[self._whole(name, _MASTER) for name in names] for names in members]

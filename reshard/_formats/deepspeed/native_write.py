@@ -1,6 +1,6 @@
 """Writing the files that DeepSpeed saves itself, for one stage and number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reshard._containers.pickles.inert import Ordered, Size, Tensor
@@ -132,15 +132,12 @@ class _Save:
 
     def _description(self) -> dict[str, Any]:
         weights, job, experts = self._weights, self._job, self._experts
-        shapes = [
-            Ordered(
-                (self._local_key(name, len(flat.blocks)), Size(weights.tensors[name].shape))
-                for name in flat.blocks[0].names
-            )
-            for flat in self._flats
-        ]
-        buffers = (name for name in weights.tensors if name in weights.buffers)
         has_optimizer = job.stage == 0 and self._info.groups and not experts.counts
+        listed = [(flat.blocks[0].names, len(flat.blocks)) for flat in self._flats]
+        if has_optimizer:  # DeepSpeed lists none here, but then nothing names the state.
+            listed = [(names, 1) for names in self._optimizer.members(0)]
+        shapes = [self._shapes(names, ep) for names, ep in listed]
+        buffers = (name for name in weights.tensors if name in weights.buffers)
         described: dict[str, Any] = {
             "module": self._module(),
             "buffer_names": [weights.keys[name] for name in buffers],
@@ -154,8 +151,10 @@ class _Save:
             described["num_experts"] = [experts.counts[layer] for layer in self._layers()]
         return described
 
-    def _local_key(self, name: str, ep: int) -> str:
-        return self._experts.local_key(name, self._weights.keys[name], ep)
+    def _shapes(self, names: Sequence[str], ep: int) -> Ordered:
+        keys, tensors = self._weights.keys, self._weights.tensors
+        local = (self._experts.local_key(name, keys[name], ep) for name in names)
+        return Ordered(zip(local, (Size(tensors[name].shape) for name in names), strict=True))
 
     def _module(self) -> Ordered:
         """Give the model's state dict. At stage 3 a parameter is an empty tensor there."""
@@ -174,8 +173,7 @@ class _Save:
 
     def _frozen_keys(self, fragments: dict[str, Node]) -> dict[str, Any]:
         """With None and not {}, a script that saves no frozen weights keeps those that it has."""
-        keys, tensors = self._weights.keys, self._weights.tensors
-        shapes = Ordered((keys[name], Size(tensors[name].shape)) for name in fragments)
+        keys, shapes = self._weights.keys, self._shapes(list(fragments), 1)
         held = Ordered((keys[name], Tensor(node, name=name)) for name, node in fragments.items())
         return {"frozen_param_shapes": shapes or None, "frozen_param_fragments": held or None}
 

@@ -1,11 +1,12 @@
 """Stage 0, whose one optimizer keeps its state by position."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import Any
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core import ops
+from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE
 from reshard._core.graph import Node
 from reshard._core.optimizer import STEP
@@ -72,7 +73,10 @@ def _gather(root: Mapping[Any, Any], file: str, weights: _Tensors, states: Model
         return Gathered({}, {})
     tensors, settings = _slots_by_position(groups, state, saved), inner["param_groups"]
     match_names = _unflatten if "fp32_groups_flat" in saved else _name_positions
-    found = _name_groups(match_names, groups, settings, tensors, weights)
+    if states.flat_groups:
+        found = _as_listed(states.flat_groups, groups, tensors, weights)
+    else:
+        found = _name_groups(match_names, groups, settings, tensors, weights)
     if found is None or not _has_true_masters(found, weights, states):
         reason = (
             f"{states.source.path(file)} keeps its optimizer's state by position, and does not say "
@@ -101,6 +105,26 @@ def _has_true_masters(found: _ByName, weights: _Tensors, states: ModelStates) ->
     held = (item for group in found for item in group.items() if _MASTER in item[1])
     reader = states.source.reader
     return all(rounds_to(own[_MASTER], weights[name], reader) for name, own in held)
+
+
+def _as_listed(
+    listed: Sequence[Collection[str]], groups: _Groups, tensors: _ByPosition, weights: _Tensors
+) -> _ByName | None:
+    """Go by `param_shapes`, which reshard writes at stage 0 too, though DeepSpeed does not."""
+    found = []
+    for names, group in zip(listed, groups, strict=False):
+        own = {name: weights[name] for name in names if name in weights}
+        held = [tensors.get(at, {}) for at in group]
+        shapes = [{tensor.shape for tensor in slots.values()} for slots in held]
+        if shapes == [{(sum(weight.box.volume for weight in own.values()),)}]:
+            found.append(_split(held[0], own))
+        elif len(own) == len(held) and all(map(_have_shape, shapes, own.values())):
+            found.append(dict(zip(own, held, strict=True)))
+    return found if len(found) == len(groups) else None
+
+
+def _have_shape(shapes: set[Shape], weight: Node) -> bool:
+    return shapes <= {weight.shape}
 
 
 def _name_groups(
