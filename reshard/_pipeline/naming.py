@@ -44,6 +44,8 @@ def _suits_reference(
         return False
     if all(_is_described(side, model) for side in (bare, described)):
         return bool(own) and (wanted.items() <= own.items() if target else wanted == own)
+    if target is not None and foreign_names.peft_names(reference) and wanted.items() <= own.items():
+        return True
     if target is None:
         return source.config is None or own == wanted or bare.weight_shapes() != wanted
     return None

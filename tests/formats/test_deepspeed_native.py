@@ -122,6 +122,20 @@ def test_like_gives_another_frameworks_state_its_groups_and_order(cli, tmp_path)
             assert comparable(ours[key]) == comparable(theirs[key])
 
 
+def test_a_tie_that_only_like_has_is_told(tmp_path):
+    like, weights = checkpoint("deepspeed-zero2-fp16"), stored(truth("deepspeed-zero2-fp16"))
+    torch.save(weights | {"lm_head.weight": -weights["lm_head.weight"]}, tmp_path / "untied.pt")
+    report = reshard.convert(tmp_path / "untied.pt", tmp_path / "out", to="deepspeed", like=like)
+    assert any("ties lm_head.weight to embed.weight" in warning for warning in report.warnings)
+    assert reshard.verify(like, tmp_path / "out").ok
+
+
+def test_like_keeps_the_names_of_a_peft_model(tmp_path):
+    like = native(checkpoint("dcp-lora"), tmp_path / "like", fsdp=2, zero=3, names="keep")
+    out = native(checkpoint("dcp-lora"), tmp_path / "out", like=like)
+    assert reshard.verify(like, out).ok
+
+
 def test_like_alone_stays_universal_and_says_so(cli, tmp_path):
     source = checkpoint(TWO_GROUPS)
     result = cli("convert", source, tmp_path, "--like", source, "--json").json

@@ -7,6 +7,7 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from reshard._core.errors import ConversionError, some_of
+from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
 from reshard._edits.template import fit_to_template
 from reshard._formats.common.optimizer_export import with_optimizer
@@ -88,7 +89,8 @@ def _fit_to_like(
             f"--like {like.folder} does not say which weights are in which optimizer group. Pass "
             "one with its optimizer files, from after the first step."
         )
-    checkpoint = _with_state_for(like, _with_weights_of(like, checkpoint, run), trained)
+    checkpoint = _with_weights_of(like, _with_ties_of(like, checkpoint, run))
+    checkpoint = _with_state_for(like, checkpoint, trained)
     if not slots_of(checkpoint):
         return checkpoint, OptimizerInfo(None, template)
     if len(template) == 1 < len(info.groups):
@@ -103,20 +105,35 @@ def _hyperparameters(group: Group) -> dict[str, object]:
     return {key: value for key, value in group.settings.items() if key in _HYPERPARAMETERS}
 
 
-def _with_weights_of(like: Checkpoint, checkpoint: Checkpoint, run: Run) -> Checkpoint:
+def _with_weights_of(like: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     weights = checkpoint.with_entries(checkpoint.of_kind(Kind.WEIGHT))
     shapes = like.with_entries(e._replace(shards=()) for e in like.of_kind(Kind.WEIGHT))
     fitted = fit_to_template(weights, shapes, "model").with_model(config=checkpoint.config)
     rest = [entry for entry in checkpoint.entries.values() if entry.kind is not Kind.WEIGHT]
-    slots, entries = slots_of(checkpoint), fitted.entries
+    casts: dict[Node, Node] = {}  # Tied weights stay one node.
+    tied = [
+        entry._replace(content=casts.setdefault(weights.entries[name].tensor, entry.tensor))
+        for name, entry in fitted.entries.items()
+    ]
+    return swap_entries(fitted, new=[*tied, *rest])
+
+
+def _with_ties_of(like: Checkpoint, checkpoint: Checkpoint, run: Run) -> Checkpoint:
+    slots, entries = slots_of(checkpoint), checkpoint.entries
     for alias, first in Weights(replace(like, optimizer=run.origin.optimizer)).tied.items():
         if alias in slots and first in slots:
             raise ConversionError(
                 f"{like.folder} ties {alias} to {first}, but the source trained them apart."
             )
-        if alias in entries and first in entries:
-            rest.append(entries[alias]._replace(content=entries[first].content))
-    return swap_entries(fitted, new=rest)
+        if (
+            entries.keys() >= {alias, first}
+            and entries[alias].content is not entries[first].content
+        ):
+            tied = entries[alias]._replace(content=entries[first].content)
+            checkpoint = swap_entries(checkpoint, new=[tied]).warn(
+                f"{like.folder} ties {alias} to {first}, and so it gets that one's values."
+            )
+    return checkpoint
 
 
 def _with_state_for(like: Checkpoint, checkpoint: Checkpoint, trained: Sequence[str]) -> Checkpoint:

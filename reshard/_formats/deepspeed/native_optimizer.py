@@ -16,6 +16,7 @@ from reshard._formats.deepspeed.native_experts import Experts, ep_of
 from reshard._formats.deepspeed.native_flats import Flat, FlatGroup
 from reshard._formats.deepspeed.native_jobs import Job
 from reshard._formats.deepspeed.native_weights import Weights
+from reshard._formats.deepspeed.values import as_dict
 from reshard._optimizer.checks import refusal
 from reshard._optimizer.masters import widen
 
@@ -158,7 +159,9 @@ class Optimizer:
             return slots
         takes_int = "bias_correction" in self._info.groups[number].settings
         if (run := self._job.template) and run.is_elastic and not self._has_settings:
-            takes_int = any(type(own.get(STEP)) is int for own in run.saved["base_optimizer_state"])
+            takes_int = any(
+                type(as_dict(s).get(STEP)) is int for s in run.saved["base_optimizer_state"]
+            )
         return {STEP: step if takes_int else Tensor(ops.filled(step)), **slots}
 
     def _slots_in(self, names: Sequence[str]) -> list[str]:

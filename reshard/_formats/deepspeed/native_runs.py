@@ -92,5 +92,9 @@ def run_of(checkpoint: Checkpoint | None, reader: Reader) -> Run | None:
 
 def config_dtype(config: Mapping[str, Any]) -> DType:
     sections = {"fp16": FLOAT16, "bf16": BFLOAT16, "bfloat16": BFLOAT16}
-    enabled = (dtype for key, dtype in sections.items() if as_dict(config.get(key)).get("enabled"))
-    return next(enabled, FLOAT32)
+    switches = {
+        dtype: as_dict(config.get(key)).get("enabled")
+        for key, dtype in sections.items()
+        if key in config
+    }
+    return next((dtype for dtype, is_on in switches.items() if is_on in (True, "true")), FLOAT32)

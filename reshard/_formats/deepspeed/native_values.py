@@ -18,6 +18,7 @@ from reshard._optimizer.slots import slots_of, swap_entries
 
 SCHEDULER = "lr_scheduler"
 _FORMAT_OF_VERSION = "0.20.3"
+_LARGEST_POWER = 127
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 _POSITIONS = ("last_batch_iteration", "last_epoch", "_step_count")
 _PROGRESS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -170,12 +171,14 @@ def scaler_fields(job: Job) -> dict[str, Any]:
     """Describe the scaler that the job's config makes, at the point that the source had reached."""
     if job.dtype != FLOAT16:
         return {"cur_scale": 1.0, "dynamic": False}
-    config = {k: v for k, v in as_dict(job.config.get("fp16")).items() if type(v) is not str}
+    config = {
+        k: v for k, v in as_dict(job.config.get("fp16")).items() if isinstance(v, int | float)
+    }
     fields = {"cur_scale": config.get("loss_scale"), "dynamic": False}
     saved = job.source.saved if job.source and job.source.dtype == FLOAT16 else {}
     if not fields["cur_scale"] and saved.get("dynamic_loss_scale", True):
         fields = {
-            "cur_scale": 2 ** config.get("initial_scale_power", 16),
+            "cur_scale": 2 ** min(config.get("initial_scale_power", 16), _LARGEST_POWER),
             "dynamic": True,
             "cur_iter": 0,
             "last_overflow_iter": -1,
