@@ -65,7 +65,7 @@ def loaded_parts(file):
         ("deepspeed-zero2-fp16", {"fsdp": 2}, {"fsdp": 40}),
         ("deepspeed-zero2-round-robin", {"fsdp": 3}, {"fsdp": 2}),
         (MOE, {"fsdp": 4, "ep": 2}, {"fsdp": 4, "ep": 4}),
-        (MOE, {"fsdp": 4, "ep": 2}, {"fsdp": 3}),
+        ("deepspeed-3d-moe", {"fsdp": 4, "ep": 2}, {"fsdp": 3}),
         ("deepspeed-zero3-lora", {"fsdp": 3, "zero": 3}, {"fsdp": 2, "zero": 1}),
         ("deepspeed-zero3-tied-uneven", {"fsdp": 4, "zero": 3}, {"fsdp": 3, "zero": 2}),
         ("deepspeed-zero3-twelve-ranks", {"fsdp": 12}, {"fsdp": 1}),
@@ -214,6 +214,18 @@ def test_sub_groups_of_an_unsaved_config_are_kept_or_refused(tmp_path):
         native(source, tmp_path / "other", fsdp=2)
 
 
+@pytest.mark.parametrize(("stage", "members"), [(2, [[0]]), (3, [[], [0]])])
+def test_a_group_of_frozen_weights_stays_only_at_stage_3(tmp_path, stage, members):
+    weights = {"frozen.weight": torch.ones(3), "trained.weight": torch.ones(5)}
+    state = {"step": torch.tensor(2.0), "exp_avg": torch.ones(5), "exp_avg_sq": torch.ones(5)}
+    groups = [{"lr": 0.1, "params": [name]} for name in weights]
+    optimizer = {"state": {"trained.weight": state}, "param_groups": groups}
+    torch.save({"model": weights, "optimizer": optimizer}, tmp_path / "run.pt")
+    saved = optimizer_in(native(tmp_path / "run.pt", tmp_path / "out", fsdp=2, zero=stage))
+    inner = saved["optimizer_state_dict" if stage == 3 else "base_optimizer_state"]
+    assert [group["params"] for group in inner["param_groups"]] == members
+
+
 def test_an_order_that_differs_from_the_models_is_refused(tmp_path):
     reshard.convert(checkpoint("dcp-fsdp2-adam-uneven"), tmp_path / "run.pt")
     root = torch.load(tmp_path / "run.pt")
@@ -232,11 +244,14 @@ def test_an_order_that_differs_from_the_models_is_refused(tmp_path):
         (MOE, "--fsdp 4 --ep 2 --zero 3", 1, "does not run at ZeRO 3"),
         (MOE, "--fsdp 3 --ep 2", 2, "a multiple of 2"),
         (MOE, "--fsdp 3 --ep 3", 1, "These would work: 1, 2, 4"),
+        (MOE, "--exclude *experts.1.*", 1, "in all 4 experts"),
         (TWO_GROUPS, "--fsdp 2 --ep 2", 1, "this model has none"),
         (TWO_GROUPS, "--tp 2", 2, "takes only --fsdp, --ep"),
         (TWO_GROUPS, "--state optimizer", 1, "Pass --state all"),
         (TWO_GROUPS, f"--like {checkpoint('deepspeed-universal')}", 2, "deepspeed-universal"),
         (TWO_GROUPS, f"--like {checkpoint('deepspeed-zero2-fp16')}", 1, "which the source lacks"),
+        ("deepspeed-3d-pipeline-tied", "--fsdp 2", 1, "saved by a pipeline"),
+        (TWO_GROUPS, f"--like {checkpoint('deepspeed-3d-autotp-zero2')}", 1, "data parallelism"),
         ("deepspeed-zero2-elastic", "--zero 3", 1, "elastic_checkpoint"),
         ("deepspeed-zero2-aligned", "--for deepspeed==0.19.6", 1, "no parameter_alignment"),
         ("deepspeed-zero1-bf16", "--zero 0 --for deepspeed==0.17.5", 1, "At ZeRO 0 in bf16"),

@@ -21,6 +21,8 @@ class Move(NamedTuple):
     is_like: bool
     """Whether the script has two groups, and saves a template for --like."""
     has_state: bool = True
+    is_parallel: bool = False
+    """Whether DeepSpeed saved it with PP or TP, from a script that has those two groups too."""
 
 
 MOVES = {
@@ -31,6 +33,9 @@ MOVES = {
     "hf-2": Move("hf-bin-tied", 2, is_like=False, has_state=False),
     "hf-3": Move("hf-bin-tied", 3, is_like=False, has_state=False),
     "hf-like": Move("hf-safetensors-moe", 3, is_like=True, has_state=False),
+    "autotp": Move("deepspeed-3d-autotp-zero2", 3, is_like=False, is_parallel=True),
+    "pipeline": Move("deepspeed-3d-pipeline-tied", 2, is_like=False, is_parallel=True),
+    "pipeline-like": Move("deepspeed-3d-pipeline-tp2", 3, is_like=True, is_parallel=True),
 }
 
 
@@ -47,7 +52,7 @@ def engine_of(move):
 
     kind, config = class_and_config(move)
     model, groups = kind(config).float(), None
-    if move.is_like:
+    if move.is_like or move.is_parallel:
         groups = [
             {"params": [p for p in model.parameters() if (p.dim() > 1) == is_matrix]}
             for is_matrix in (True, False)
@@ -87,6 +92,7 @@ if __name__ == "__main__":
     gc.freeze()
     on_ranks(RANKS, save_templates)
     for name, move in MOVES.items():
-        options = {"like": f"new-{name}"} if move.is_like else {"fsdp": RANKS, "zero": move.stage}
+        layout = {"fsdp": RANKS, "zero": move.stage, "names": "hf"}
+        options = {"like": f"new-{name}"} if move.is_like else layout
         reshard.convert(checkpoint(move.case), name, to="deepspeed", **options)
     on_ranks(RANKS, load)

@@ -72,7 +72,9 @@ def loaded(tmp_path_factory):
 @pytest.mark.parametrize("name", MOVES)
 def test_other_frameworks_reach_a_model_of_transformers(loaded, name):
     live, move = stored(loaded / f"{name}.safetensors"), MOVES[name]
-    if move.has_state:
+    if move.is_parallel:  # Its truth has the module's names.
+        expected = dict(reshard.open(checkpoint(move.case), names="hf", state="all").full())
+    elif move.has_state:
         state = stored(truth(move.case, "optimizer"))
         expected = stored(truth(move.case)) | state
         expected |= {n.removesuffix(".master"): t for n, t in state.items()}

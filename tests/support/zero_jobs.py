@@ -69,6 +69,7 @@ JOBS = {
     },
     **{f"ep2-round-robin-{n}": Job(n, ROUND_ROBIN, {}, 2) for n in (2, 4)},
     **{f"ep{ep}-data-first": Job(4, {"stage": 1}, DATA_FIRST, ep) for ep in (2, 4)},
+    "ep2-data-first-file": Job(4, {"stage": 2}, DATA_FIRST, 2, has_config_file=True),
     "ep2-stage-0": Job(2, {"stage": 0}, {}, 2),
 }
 _WEIGHTS_ALONE = {"load_module_only": True, "load_optimizer_states": False}
@@ -102,6 +103,7 @@ CASES = {
     "ep2-like-ep4": Case("ep2-of-4", "ep4-of-4", {"like": "ep4-of-4"}),
     "ep2-round-robin": Case("ep2-round-robin-4", "ep2-round-robin-2", {"fsdp": 2, "ep": 2}),
     "ep4-to-ep2-data-first": Case("ep4-data-first", "ep2-data-first", {"fsdp": 4, "ep": 2}),
+    "data-first-from-file": Case("ep2-data-first-file", "ep2-data-first", {"zero": 1}),
     "ep2-to-stage-0": Case("ep2-of-4", "ep2-stage-0", {"fsdp": 2, "ep": 2, "zero": 0}),
 }
 WHOLE = list(CASES)

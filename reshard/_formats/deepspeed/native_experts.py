@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from reshard._core.errors import ConversionError, UsageError
-from reshard._core.grouping import groups_within
+from reshard._core.grouping import group_by, groups_within
 from reshard._core.optimizer import Group
 
 _EXPERT = re.compile(r"(.*\.deepspeed_moe\.)experts\.deepspeed_experts\.([0-9]{1,9})(\..*)")
@@ -70,6 +70,17 @@ class Experts:
                 f"--ep {ep} does not divide the layers' {' and '.join(map(str, counts))} experts. "
                 f"These would work: {', '.join(map(str, sizes))}."
             )
+
+    def require_alike(self, trained: Iterable[str], sizes: Mapping[str, int]) -> None:
+        """Every rank must flatten the same shapes, whichever experts it has."""
+        own = (name for name in trained if name in self)
+        for names in group_by(own, lambda name: self._found[name][::2]).values():
+            count = self.counts[self.owner(names[0])[0]]
+            if len(names) != count or len({sizes[name] for name in names}) > 1:
+                raise ConversionError(
+                    f"{names[0]} is not trained, or not of one size, in all {count} experts of its "
+                    "layer, as deepspeed.moe needs. Take all of them or none."
+                )
 
     def regroup(
         self, groups: Sequence[Group], ep: int, sizes: Mapping[str, int]

@@ -1,7 +1,7 @@
 """Fitting a checkpoint to the DeepSpeed script that is to resume from it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
@@ -46,7 +46,7 @@ def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) ->
     if slots_of(checkpoint):
         fitted = _with_all_settings(fitted, checkpoint, job)
     checkpoint, found = _for_experts(checkpoint, fitted.groups, job, target)
-    fitted = fitted._replace(groups=tuple(g for n, g in enumerate(found) if _is_kept(g, n, job)))
+    fitted = fitted._replace(groups=tuple(_kept(found, Weights(checkpoint, target.like), job)))
     checkpoint = with_scheduler_for(checkpoint, info, fitted, job)
     return with_optimizer(checkpoint, fitted)
 
@@ -190,6 +190,7 @@ def _for_experts(
         experts.require_divisible(ep, job.ranks)
     if experts.counts:
         _require_groups_of_experts(checkpoint, found, experts, job)
+        experts.require_alike(weights.trained(found), weights.sizes)
     if ep == sizes[-1]:
         return checkpoint, found
     if len(sizes) > 1:
@@ -218,9 +219,11 @@ def _require_groups_of_experts(
             )
 
 
-def _is_kept(group: Group, number: int, job: Job) -> bool:
-    """DeepSpeed removes an empty group. One of frozen weights alone stays, and only at stage 3."""
-    if group.parameters or job.template is None or job.stage != 3:
-        return bool(group.parameters)
-    saved = job.template.origin.optimizer.groups
-    return number < len(saved) and not saved[number].parameters
+def _kept(found: Sequence[Group], weights: Weights, job: Job) -> Iterator[Group]:
+    """DeepSpeed removes an empty group. One of frozen weights alone stays, where it can run."""
+    saved = job.template.origin.optimizer.groups if job.template and job.template.stage == 3 else ()
+    takes_frozen = job.stage == 3 or (job.stage == 0 and job.dtype == FLOAT32)
+    for number, group in enumerate(found):
+        is_frozen = group.parameters or (number < len(saved) and not saved[number].parameters)
+        if weights.trained([group]) or (is_frozen and takes_frozen):
+            yield group

@@ -11,7 +11,7 @@ from reshard._core.grouping import group_by, groups_reaching
 from reshard._core.optimizer import Group
 from reshard._formats.deepspeed.native_experts import Experts, ep_of
 from reshard._formats.deepspeed.native_groups import has_sub_groups_by_dtype
-from reshard._formats.deepspeed.native_jobs import Job, dealt
+from reshard._formats.deepspeed.native_jobs import DATA_FIRST, Job, dealt
 from reshard._layout.flat import Piece, cut_buffer, cut_each
 
 
@@ -59,7 +59,7 @@ class FlatGroup(NamedTuple):
 
     def held_by(self, rank: int, job: Job) -> tuple[Flat, int]:
         """Give a rank's block, and which partition of it the rank has."""
-        if job.config.get("use_data_before_expert_parallelism"):
+        if job.config.get(DATA_FIRST):
             block, part = divmod(rank, self.blocks[0].count)
         else:
             part, block = divmod(rank, len(self.blocks))

@@ -13,6 +13,7 @@ from reshard._formats.deepspeed.values import as_dict, as_list
 
 USUAL_STAGE = 2
 """Its files also load at stage 1."""
+DATA_FIRST = "use_data_before_expert_parallelism"
 _SUB_GROUP_SIZE = 10**9
 _ALIGNMENT_BYTES = 16
 _MODEL_PARALLEL_SECTIONS = ("tensor_parallel", "pipeline")
@@ -84,7 +85,10 @@ def dealt(items: Sequence[Any], ranks: int) -> list[Any]:
 
 
 def _config_of(run: Run) -> Mapping[str, Any]:
-    return run.config or {"zero_optimization": dict(_options_seen(run))}
+    if run.config:
+        return run.config
+    order = {DATA_FIRST: True} if run.has_neighbours_share_experts else {}
+    return {"zero_optimization": dict(_options_seen(run)), **order}
 
 
 def _options_seen(run: Run) -> Iterator[tuple[str, bool]]:

@@ -12,6 +12,7 @@ from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32, DType
 from reshard._core.errors import CheckpointError
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
+from reshard._formats.deepspeed.native_experts import Experts
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, tensors_in
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -25,7 +26,7 @@ class Run:
 
     def __init__(self, checkpoint: Checkpoint, origin: Origin, reader: Reader) -> None:
         self.origin, self.folder, self._reader = origin, checkpoint.folder, reader
-        names = checkpoint.source.files
+        self._checkpoint, names = checkpoint, checkpoint.source.files
         self.is_universal = _UNIVERSAL_OPTIMIZER in names
         self.has_rank_states = WHOLE_STATES not in names
         self.root = self.load(rank_states(0) if self.has_rank_states else WHOLE_STATES)
@@ -78,6 +79,14 @@ class Run:
     @property
     def is_model_parallel(self) -> bool:
         return self.is_pipeline or self.root.get("mp_world_size", 1) != 1
+
+    @property
+    def has_neighbours_share_experts(self) -> bool:
+        """Whether the first block of experts lay on other ranks than every EP-th, as is usual."""
+        ep, weights = self.origin.mesh.ep, self._checkpoint.weight_shapes()
+        experts = Experts(weights)
+        first = (name for name in experts.in_block(weights, 0, ep) if name in experts)
+        return any(s.rank % ep for name in first for s in self._checkpoint.entries[name].shards)
 
     @property
     def is_elastic(self) -> bool:

@@ -174,7 +174,7 @@ def scaler_fields(job: Job) -> dict[str, Any]:
     config = {
         k: v for k, v in as_dict(job.config.get("fp16")).items() if isinstance(v, int | float)
     }
-    fields = {"cur_scale": config.get("loss_scale"), "dynamic": False}
+    fields: dict[str, Any] = {"cur_scale": config.get("loss_scale"), "dynamic": False}
     saved = job.source.saved if job.source and job.source.dtype == FLOAT16 else {}
     if not fields["cur_scale"] and saved.get("dynamic_loss_scale", True):
         fields = {
