@@ -226,6 +226,12 @@ def test_a_group_of_frozen_weights_stays_only_at_stage_3(tmp_path, stage, member
     assert [group["params"] for group in inner["param_groups"]] == members
 
 
+def test_an_order_that_tears_modules_apart_is_refused(tmp_path):
+    reshard.convert(checkpoint("deepspeed-zero2-round-robin"), tmp_path / "dcp", to="dcp")
+    with pytest.raises(reshard.Error, match="another order than its model's"):
+        native(tmp_path / "dcp", tmp_path / "out", fsdp=2)
+
+
 def test_an_order_that_differs_from_the_models_is_refused(tmp_path):
     reshard.convert(checkpoint("dcp-fsdp2-adam-uneven"), tmp_path / "run.pt")
     root = torch.load(tmp_path / "run.pt")

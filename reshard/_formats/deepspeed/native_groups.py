@@ -4,6 +4,7 @@ A flat partition has no names, so a wrong order loads with no error. It is never
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
@@ -110,12 +111,27 @@ def _as_listed(info: OptimizerInfo, checkpoint: Checkpoint, trusts_stored: bool)
     FSDP1, for one, lists its parameters unit by unit, as no other trainer does.
     """
     order, is_sure = parameter_order(checkpoint)
-    if (is_sure or trusts_stored) and groups.sort_members(info, order).groups != info.groups:
+    # DCP lists what is cut in the model's order, and deals whole tensors out among its ranks.
+    is_cut = all(len(checkpoint.entries[name].shards) > 1 for name in slots_of(checkpoint))
+    is_other = groups.sort_members(info, order).groups != info.groups
+    is_scattered = trusts_stored and not all(map(_keeps_modules_together, info.groups))
+    if is_scattered or (is_other and (is_sure or (trusts_stored and is_cut))):
         raise ConversionError(
             f"{checkpoint.path} lists its optimizer's weights in another order than its model's, "
             f"so that of the DeepSpeed script is not known. {LIKE_HELPS}"
         )
     return info
+
+
+def _keeps_modules_together(group: Group) -> bool:
+    """Whether each module's weights follow one another, as they do in `model.parameters()`."""
+    last: dict[str, int] = {}
+    for at, name in enumerate(group.parameters or ()):
+        for module in accumulate(name.split(".")[:-1], "{}.{}".format):
+            if last.get(module, at - 1) != at - 1:
+                return False
+            last[module] = at
+    return True
 
 
 def groups_for_weights(checkpoint: Checkpoint, job: Job) -> Sequence[Group]:
