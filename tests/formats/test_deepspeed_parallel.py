@@ -15,6 +15,7 @@ from tests.support.torch_files import load_leniently
 TIED, CUT = "deepspeed-3d-pipeline-tied", "deepspeed-3d-pipeline-tp2"
 AUTOTP, MOE = "deepspeed-3d-autotp-zero2", "deepspeed-3d-moe"
 BF16, FUSED = "deepspeed-3d-pipeline-bf16-zero0", "pipeline-tp2-fused"
+KEYLESS = "tied-fp32-zero0"
 INFO = "universal_checkpoint_info"
 LAYOUT = """
 [mesh]
@@ -72,7 +73,7 @@ def hints(universal, name, slot="fp32"):
     return {key: value for key, value in found.items() if key != "param"}
 
 
-@pytest.mark.parametrize("case", variants())
+@pytest.mark.parametrize("case", [case for case in variants() if case != KEYLESS])
 def test_the_truth(tmp_path, case):
     assert_same(everything(saved(case), tmp_path), whole_truth(case))
 
@@ -171,6 +172,7 @@ def test_a_weight_that_the_model_lacks_must_be_left_out(cli, tmp_path):
         (BF16, "layer_00-model_states.pt"),
         (BF16, "layer_04-model_states.pt"),
         (BF16, "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
+        ("pipeline-fp32-zero0", "layer_04-model_states.pt"),
         (CUT, "layer_02-model_01-model_states.pt"),
         (CUT, "mp_rank_03_model_states.pt"),
         (CUT, "bf16_zero_pp_rank_0_mp_rank_02_optim_states.pt"),
@@ -194,6 +196,15 @@ def test_a_missing_last_expert_rank_costs_only_the_state(cli, tmp_path):
     assert "expp_rank_1_mp" in cli("convert", step, tmp_path / "out", status=1).stderr
     cli("merge", step, tmp_path / "out")
     assert_same(tmp_path / "out", folder_of("moe-zero0") / "weights.safetensors")
+
+
+def test_a_tied_module_whose_key_is_not_saved(cli, tmp_path):
+    source, truth = saved(KEYLESS), whole_truth(KEYLESS)
+    assert_same(everything(source, tmp_path, names="hf"), with_hf_names(truth, KEYLESS))
+    error = cli("convert", source, tmp_path / "universal", status=1).stderr
+    rule = re.search("`(.* -> tied_modules.KEY.weight)`", error)[1]
+    reshard.convert(source, tmp_path / "universal", rules=[rule.replace("KEY", "embed")])
+    assert_same(everything(tmp_path / "universal", tmp_path), truth)
 
 
 def test_stages_of_two_saves(cli, tmp_path):

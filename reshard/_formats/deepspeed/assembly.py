@@ -31,17 +31,20 @@ class Whole(NamedTuple):
     """That of each stage, for its step and groups."""
     slicings: Mapping[Node, Slicing] = {}
     warnings: Sequence[str] = ()
+    keyless: Sequence[str] = ()
 
 
 def join_slices_of(held: Sequence[TensorRank], ranks: ModelRanks) -> Whole:
     gathered = [own for rank in held for own in rank.gathered]
     warnings = list(dict.fromkeys(warning for rank in held for warning in rank.warnings))
     if ranks.tp == 1:
-        return Whole(held[0].tensors, gathered, {}, warnings)
+        return Whole(held[0].tensors, gathered, {}, warnings, held[0].keyless)
     from reshard._formats.deepspeed.tensor_ranks import join_tensor_ranks  # Few jobs need it.
 
     joined = join_tensor_ranks([rank.tensors for rank in held], ranks)
-    return Whole(joined.tensors, gathered, joined.slicings, [*warnings, *joined.warnings])
+    return Whole(
+        joined.tensors, gathered, joined.slicings, [*warnings, *joined.warnings], held[0].keyless
+    )
 
 
 def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Checkpoint:
@@ -65,7 +68,9 @@ def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Chec
         layout=None if is_universal else _layout(ranks, mesh),
         is_in_model_order=_lists_all(entries, ranks),
         why_unnamed=unnamed,
-        native=Origin(OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings, hidden),
+        native=Origin(
+            OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings, hidden, whole.keyless
+        ),
     )
     buffers = {strip_wrappers(name) for own in filter(None, ranks.states) for name in own.buffers}
     is_numbered = is_pipeline(checkpoint.weight_shapes())

@@ -1,7 +1,7 @@
 """A pipeline's layer files: a bare state dict for each module in its list of layers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, count
 
 from reshard._core import ops
@@ -15,7 +15,7 @@ from reshard._formats.deepspeed.model_states import (
     Sharded,
 )
 from reshard._formats.deepspeed.pipeline_names import TIED, module_of
-from reshard._formats.deepspeed.samples import rounds_to
+from reshard._formats.deepspeed.samples import distance, rounds_to
 from reshard._formats.deepspeed.unpartitioned import trained_elements
 from reshard._formats.deepspeed.values import load_dict, tensors_in
 
@@ -34,6 +34,8 @@ class LayerFiles:
         self._ending = f"-model_{tensor_rank:02d}" if has_axis else ""
         self.layers = {n: self._read(n) for n in sorted({int(one[1]) for one in found})}
         self.warnings: list[str] = []
+        self.keyless: list[str] = []
+        """The weights of a tied module whose key is not saved, under its layer's number."""
 
     def share_out(self) -> None:
         """Give each stage the run of layers that is as large as its optimizer's state.
@@ -41,22 +43,44 @@ class LayerFiles:
         Nothing else says which stage had a layer, where that state is kept by position.
         """
         modules = [self._named(number, str(number)) for number in self.layers]
-        sizes = (sum(tensor.box.volume for tensor, _ in own.values()) for own in modules)
         buffers = {name for states in self.stages for name in states.buffers}
-        spare = (sum(own[n][0].box.volume for n in own.keys() & buffers) for own in modules)
-        ends = list(accumulate(size - less for size, less in zip(sizes, spare, strict=True)))
-        borders = list(accumulate(map(trained_elements, self.stages)))
-        if len(self.stages) == 1:
+        sizes = [_elements(own, buffers) for own in modules]
+        ends, borders = (
+            list(accumulate(sizes)),
+            list(accumulate(map(trained_elements, self.stages))),
+        )
+        if len(self.stages) == 1 or not sizes:
             borders = ends[-1:]
-        if ends[-1:] == borders[-1:] and set(borders) <= set(ends):
-            for module, end in zip(modules, ends, strict=True):
-                self.stages[sum(border < end for border in borders)].module |= module
-        elif ends[-1:] < borders[-1:]:
+        elif borders[-1] > ends[-1]:
             self.warnings.append(
                 f"The optimizers in {self.source_files.source.folder} have more weights than its "
                 "layer files. Either a file is missing, or stages share a tied module, which then "
                 "has its layer's number for a name: ZeRO 0 does not save its key."
             )
+            first = next((at for at, size in enumerate(sizes) if size), 0)
+            if borders[-1] - sizes[first] == ends[-1]:  # As if the head were the embedding.
+                borders[-1], self.keyless = ends[-1], list(modules[first])
+                self.stages[-1].module |= modules[first]
+        if ends[-1:] == borders[-1:] and set(borders) <= set(ends):
+            for module, end in zip(modules, ends, strict=True):
+                self.stages[sum(border < end for border in borders)].module |= module
+
+    def without_second_use(self, first: Gathered, last: Gathered) -> Gathered:
+        """Take `keyless` out of the last stage, once its equal state has shown it to be tied."""
+        reader = self.source_files.source.reader
+        for key in (key for key in last.slots if key[0] in self.keyless and key in first.slots):
+            if distance(first.slots[key][0], last.slots[key][0], reader):
+                file = self._file(max(self.layers) + 1)
+                reason = (
+                    f"The last stage trains a weight that is in no file. {file} may be missing."
+                )
+                self.source_files.damage(file, reason)
+        for name in self.keyless:
+            self.stages[-1].module.pop(name)
+        return last._replace(
+            masters={name: own for name, own in last.masters.items() if name not in self.keyless},
+            slots={key: own for key, own in last.slots.items() if key[0] not in self.keyless},
+        )
 
     def state_dict(self, gathered: Sequence[Gathered]) -> Module:
         """Name the tensors as the live module does. `gathered` has the masters of each stage."""
@@ -117,6 +141,10 @@ class LayerFiles:
             "no buffers. DeepSpeed saves no file for a layer that has a forward_fn."
             for module in sorted(modules)
         )
+
+
+def _elements(module: Module, buffers: Collection[str]) -> int:
+    return sum(tensor.box.volume for name, (tensor, _) in module.items() if name not in buffers)
 
 
 def _sort_by_module(named: Iterable[tuple[str, Node | None]]) -> tuple[dict[str, _Tied], set[int]]:

@@ -49,6 +49,8 @@ class Origin(NamedTuple):
     """By node, so that each follows its weight through a rename."""
     hidden: Mapping[str, Any] = {}
     """The client state that has no entry, since the optimizer's `step` has taken its name."""
+    keyless: Sequence[str] = ()
+    """The weights of a pipeline's tied module, if the files lack the key that names it."""
 
 
 class Gathered(NamedTuple):

@@ -25,6 +25,7 @@ class TensorRank(NamedTuple):
     tensors: Tensors
     gathered: Sequence[Gathered]
     warnings: Sequence[str]
+    keyless: Sequence[str] = ()
 
 
 def join_stages(ranks: ModelRanks, tensor_rank: int) -> TensorRank:
@@ -35,6 +36,8 @@ def join_stages(ranks: ModelRanks, tensor_rank: int) -> TensorRank:
     if ranks.has_layer_files and not has_partitions(ranks.first):
         layers.share_out()
     gathered = list(map(_gather, stages))
+    if layers.keyless:
+        gathered[-1] = layers.without_second_use(gathered[0], gathered[-1])
     module = layers.state_dict(gathered) if ranks.has_layer_files else {}
     held = []
     for states, own in zip(stages, gathered, strict=True):
@@ -43,7 +46,7 @@ def join_stages(ranks: ModelRanks, tensor_rank: int) -> TensorRank:
     tensors, warnings = _unite(held, module, ranks.first)
     if ranks.has_layer_files or ranks.pp > 1:
         tensors = {name: tensors[name] for name in in_layer_order(tensors, module)}
-    return TensorRank(tensors, gathered, [*layers.warnings, *warnings])
+    return TensorRank(tensors, gathered, [*layers.warnings, *warnings], layers.keyless)
 
 
 def _gather(states: ModelStates) -> Gathered:

@@ -41,6 +41,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if origin is None:
         others = checkpoint.of_kind(Kind.OTHER)
         checkpoint = checkpoint.without({e.name: "DeepSpeed has no place for it" for e in others})
+    _require_keys(checkpoint)
     weights = _Weights(checkpoint, form, target)
     info = checkpoint.optimizer or OptimizerInfo(None, (Group({}, tuple(weights.trained)),))
     others = checkpoint.of_kind(Kind.OTHER)
@@ -75,6 +76,16 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     checkpoint = checkpoint.with_traits(scheduler="saved" if states["lr_scheduler"] else "none")
     checkpoint = _describe_parallelism(checkpoint, weights)
     return Written(outputs, _describe_loading(checkpoint, weights, info.groups), folder)
+
+
+def _require_keys(checkpoint: Checkpoint) -> None:
+    origin = checkpoint.native(Origin)
+    for name in filter(checkpoint.entries.__contains__, origin.keyless if origin else ()):
+        rule = f'"{name}" -> tied_modules.KEY.{name.partition(".")[2]}'
+        raise ConversionError(
+            f"{name} is of a tied module, which DeepSpeed loads by a key that ZeRO 0 does not "
+            f"save. Pass --rules with `{rule}`."
+        )
 
 
 class _Weights:

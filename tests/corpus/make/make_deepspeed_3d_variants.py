@@ -308,6 +308,16 @@ CASES = {
         hf=tf.LlamaConfig(**SMALL),
         hf_names=llama_names(2),
     ),
+    "tied-fp32-zero0": case(
+        "A tied module whose key is in no file.",
+        tied_pipeline,
+        2,
+        0,
+        {},
+        pp=2,
+        hf=tf.LlamaConfig(**SMALL, tie_word_embeddings=True),
+        hf_names=llama_names(2, 2, "tied_modules.embed", head=False),
+    ),
     "pipeline-frozen": case(
         "Frozen weights, buffers and two tied modules.",
         odd_pipeline,
