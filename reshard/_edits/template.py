@@ -76,6 +76,9 @@ def _fill(own: Entry, model: Entry, template: Checkpoint) -> Entry:
     if not (own.is_tensor and model.is_tensor):
         return model._replace(content=own.content, shards=())
     tensor, wanted = own.tensor, model.tensor
+    is_flat_buffer = own.kind is Kind.OPTIMIZER and own.parameter not in template.entries
+    if is_flat_buffer and template.source.why_unnamed and tensor.shape == wanted.shape:
+        return own  # It is written from its shards, and the template's have the template's data.
     boxes = tuple(block.box for block in recorded_blocks(model.shards))
     if boxes and (fault := coverage_fault(wanted.shape, boxes)):
         raise CheckpointError(f"--like {template.folder}: {model.name}: {fault}.")

@@ -142,7 +142,7 @@ class Request:
             reader,
             optimizer.rounding_check(self.settings, reader),
             target,
-            Selection("all", include=options.include, exclude=options.exclude),
+            Selection(options.state or "all", include=options.include, exclude=options.exclude),
             changes_weights=is_renamed or options.dequantize,
             wants_masters=options.masters,
         )

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import reshard
+from reshard._formats.megatron.cuts import Cuts
+from reshard._formats.megatron.keys import EMBEDDING, parse
 from tests.support.corpus import CORPUS, TESTS, cases, checkpoint, copy_of, truth
 from tests.support.megatron import (
     common_of,
@@ -190,7 +192,7 @@ def test_verls_buckets_are_proved_by_its_exported_weights(tmp_path, case):
     assert_same(tmp_path / "found", tmp_path / "wanted")
 
 
-@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"like": checkpoint(TP2)}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"tp": 2}, {"dtype": "bf16"}], ids=str)
 def test_an_unchanged_layout_keeps_its_buckets(tmp_path, options):
     report = reshard.convert(checkpoint(TP2), tmp_path, **options)
     assert bucket_keys(tmp_path) == bucket_keys(checkpoint(TP2))
@@ -224,6 +226,97 @@ def test_a_default_checkpoint_serves_as_a_template(tmp_path):
     reshard.convert(tmp_path / "dcp", tmp_path / "out", like=checkpoint(EP2))
     assert list(common_of(tmp_path / "out")["optimizer"]) == [0, 1]
     assert_same(merged(tmp_path / "out", EP2, tmp_path), everything(EP2))
+
+
+def with_other_moments(index):
+    for place in index.chunks(f"{BUCKET}.bucket_idx_0.exp_avg"):
+        index.store(place, index.load(place).fill_(7))
+    return index
+
+
+@pytest.mark.parametrize("has_args", [True, False])
+def test_a_template_of_the_same_layout_gives_none_of_its_values(tmp_path, has_args):
+    source, template = checkpoint(PP2), with_other_moments(Index(PP2, tmp_path)).saved()
+    if not has_args:
+        source, template = (
+            without_args(c, tmp_path / n) for c, n in ((source, "a"), (template, "b"))
+        )
+    reshard.convert(source, tmp_path / "out", like=template, config=config(PP2))
+    assert not bucket_keys(tmp_path / "out")
+    assert_same(merged(tmp_path / "out", PP2, tmp_path), everything(PP2))
+
+
+def test_nor_does_a_template_whose_state_cannot_be_named(tmp_path):
+    source = REFUSED["fp8_param_gather"](tmp_path)
+    template = with_other_moments(Index(TP2, tmp_path / "other"))
+    template.rename(lambda key: key.replace("(torch.bfloat16,", "(torch.uint8,"))
+    reshard.convert(source, tmp_path / "out", like=template.saved())
+    assert reshard.verify(source, tmp_path / "out", state="all").ok
+
+
+def test_a_release_before_named_buckets_is_minded(tmp_path):
+    case = "megatron-default-optim-gather-v012"
+    [warning] = reshard.convert(checkpoint(case), tmp_path / "new", tp=1).warnings
+    assert "--for megatron-core==" in warning
+    report = reshard.convert(checkpoint(case), tmp_path / "old", like=checkpoint(case))
+    assert report.loading[0] == "It loads in megatron-core>=0.11.0,<0.16.0"
+    assert_same(merged(tmp_path / "old", case, tmp_path), everything(case))
+
+
+def test_fsdp_dtensor_is_no_template(tmp_path):
+    with pytest.raises(reshard.Error, match="fsdp_dtensor, which reshard reads but does not write"):
+        reshard.convert(checkpoint(TP2), tmp_path, like=checkpoint(FSDP))
+
+
+@pytest.mark.parametrize("options", [{"dtype": "fp16"}, {"state": "optimizer"}], ids=str)
+def test_buckets_do_not_stay_beside_other_weights(tmp_path, options):
+    reshard.convert(checkpoint(TP2), tmp_path / "out", **options)
+    assert not bucket_keys(tmp_path / "out")
+    found = merged(tmp_path / "out", TP2, tmp_path, state="optimizer")
+    assert_same(found, truth(TP2, "optimizer"))
+
+
+def test_a_slot_that_is_left_out_is_warned_of(tmp_path):
+    [warning] = reshard.convert(checkpoint(TP2), tmp_path, tp=1, exclude="*.master").warnings
+    assert "--no-load-optim" in warning
+
+
+def with_groups(folder, change):
+    index = Index(TP2, folder)
+    for place in [p for p in index.root.storage_data if p.fqn.endswith(".optimizer/shard_0_1")]:
+        [saved] = index.load(place)
+        index.store(place, [{"param_groups": change(saved["param_groups"])}])
+    return index.saved()
+
+
+def groups_in_dcp(source, folder):
+    reshard.convert(source, folder / "dcp", to="dcp")
+    reshard.convert(folder / "dcp", folder / "all.pt", to="torch")
+    groups = torch.load(folder / "all.pt")["optimizer"]["param_groups"]
+    return {(group["lr"], group["weight_decay"]): len(group["params"]) for group in groups}
+
+
+def test_nemos_spelling_of_the_groups(tmp_path):
+    def as_nemo(groups):
+        return [{("pre_" * k.endswith("_mult")) + k: v for k, v in g.items()} for g in groups]
+
+    source = with_groups(tmp_path, as_nemo)
+    assert groups_in_dcp(source, tmp_path) == {(0.0098, 0.01): 16, (0.0098, 0): 5}
+    reshard.convert(source, tmp_path / "out", tp=1)
+    groups = common_of(tmp_path / "out")["optimizer"]["optimizer"]["param_groups"]
+    assert [group["pre_wd_mult"] for group in groups] == [1, 0]
+
+
+def test_a_decoupled_learning_rate_goes_to_another_framework(tmp_path):
+    own = {"default_config": False, "lr": 0.5, "max_lr": 0.5}
+    source = with_groups(tmp_path, lambda groups: [*groups, groups[0] | own])
+    assert groups_in_dcp(source, tmp_path) == {(0.0098, 0.01): 14, (0.5, 0.01): 2, (0.0098, 0): 5}
+
+
+def test_every_rank_has_all_of_a_critics_head():
+    shapes = {EMBEDDING: (64, 40), "output_layer.weight": (1, 40), "output_layer.bias": (1,)}
+    cuts = Cuts(shapes, splits_latent=False, is_gated=True, config=None)
+    assert [cuts.of(parse(name)).axis for name in shapes] == [0, None, None]
 
 
 def test_gaps_are_no_data(tmp_path):
@@ -350,6 +443,14 @@ def test_state_that_cannot_be_named_still_serves_its_layout_and_has_no_nan(tmp_p
     assert bucket_keys(tmp_path / "out") == bucket_keys(source)
     report = reshard.verify(source, tmp_path / "out")
     assert report.ok and not any("NaN" in warning for warning in report.warnings)
+
+
+def test_no_sizes_are_made_up_for_buckets_that_cannot_be_named(tmp_path):
+    source = without_args(REFUSED["fp8_param_gather"](tmp_path), tmp_path / "bare")
+    assert "--tensor-model-parallel-size" not in flags_in(reshard.convert(source, tmp_path / "out"))
+    for options in ({"tp": 1}, {"for_": "megatron-core==0.12.3"}):
+        with pytest.raises(reshard.Error, match="fp8_param_gather"):
+            reshard.convert(source, tmp_path / "other", **options)
 
 
 def test_the_keys_of_later_releases_name_only_the_weights_dtype(tmp_path):

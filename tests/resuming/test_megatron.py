@@ -15,6 +15,7 @@ ODD = config_of("megatron-default-optim-tp2") | {"num_hidden_layers": 4}
 TIED = config_of("megatron-default-legacy-optim")
 ROUND = TIED | {"hidden_size": 64, "head_dim": 32}
 """It leaves no gaps. Megatron cannot save every tiny model that has some."""
+NORMED = config_of("megatron-default-optim-te-pp2")
 SPARSE = config_of("megatron-default-optim-mixtral")
 LATENT = {key: value for key, value in ODD.items() if key != "head_dim"} | {
     "model_type": "deepseek_v3",
@@ -83,6 +84,7 @@ RUNS = {
     "rank-files-ep": Run(SPARSE, f"{BUCKETS} {LEGACY}", 4, TP2 | EP2, PP2),
     "rank-files-dp3": Run(TIED, f"{BUCKETS} {LEGACY}", 6, PP2, TP2, "--bf16 --global-batch-size 6"),
     "plain": Run(TIED, f"{LEGACY} {CHUNKS}", 2, PP2, TP2),
+    "plain-norm-decay": Run(NORMED, LEGACY, 2, TP2, PP2, "--bf16 --apply-wd-to-qk-layernorm"),
     "plain-ep": Run(SPARSE, LEGACY, 2, EP2, {"ep": 4}),
     "plain-float32": Run(ODD, LEGACY, 2, TP2, PP2, ""),
 }

@@ -87,14 +87,14 @@ class Cuts:
 
     def _is_replicated(self, key: Key, name: str) -> bool:
         # Reward models and critics put a small replicated layer in the output layer's place.
-        shape = self._shapes[name]
+        shape, head = self._shapes[name], self._shapes.get(OUTPUT, self._shapes.get(EMBEDDING))
         return (
             key.module.endswith("norm")
             or key.module in _MODULES["whole"]
             or key.parameter.startswith("layer_norm_")
             or key.rest.endswith("shared_experts.gate_weight")
             or name.startswith(_MODULES["whole_heads"])
-            or (name == OUTPUT and shape != self._shapes.get(EMBEDDING, shape))
+            or (name.startswith("output_layer.") and head != self._shapes.get(EMBEDDING, head))
             or not shape
         )
 

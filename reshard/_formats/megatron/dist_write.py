@@ -8,8 +8,9 @@ from reshard._containers.torch_save import torch_file
 from reshard._core import ops
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Tree
+from reshard._core.errors import some_of
 from reshard._core.graph import Mosaic, Node
-from reshard._core.optimizer import MASTER
+from reshard._core.optimizer import MASTER, MOMENTS
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
@@ -38,6 +39,7 @@ from reshard._formats.megatron.trainer_write import (
 )
 from reshard._formats.megatron.traits import with_dist_traits
 from reshard._layout.blocks import Block, Layout
+from reshard._optimizer.slots import slots_of
 
 _NO_STATE = Tree([None])
 
@@ -47,6 +49,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     plan = make_plan(checkpoint, target, splits_latent=False, is_dist=True)
     style = choose_key_style(plan)
     plan = fit_to_trainer(_without_rekeyed_states(plan, style), checkpoint, kept)
+    plan = plan._replace(checkpoint=_warn_of_lacking_slots(plan))
     writer = _DistWriter(plan, style)
     entries = list(writer.entries())
     layout = Layout(writer.ranks, lambda entry: writer.blocks[entry.name])
@@ -77,6 +80,21 @@ def _common(plan: Plan, style: KeyStyle) -> tuple[dict[Any, Any], Plan]:
     common, plan = common_state(plan, args, numbers_layers="decoder" not in style.stacked_blocks)
     common, checkpoint = add_optimizer_settings(common, style, plan)
     return with_content_metadata(common, style, plan), plan._replace(checkpoint=checkpoint)
+
+
+def _warn_of_lacking_slots(plan: Plan) -> Checkpoint:
+    """Warn where a glob has left out a master or a moment of a weight that has other state."""
+    checkpoint = plan.checkpoint
+    left_out = {name.rpartition(".")[2] for name in checkpoint.log.dropped} & {MASTER, *MOMENTS}
+    state = slots_of(checkpoint) if has_named_state(plan) else {}
+    lacking = [
+        f"{name}.{slot}" for name, own in state.items() for slot in sorted(left_out - own.keys())
+    ]
+    if not lacking:
+        return checkpoint
+    return checkpoint.warn(
+        f"The result lacks {some_of(lacking)}, so Megatron loads it only with --no-load-optim."
+    )
 
 
 def _without_rekeyed_states(plan: Plan, style: KeyStyle) -> Plan:

@@ -69,4 +69,5 @@ DIST = replace(
     whole=trainers.whole_folder,
     config_places=trainers.config_folders,
     adjust_names=name_norms_for_dist,
+    fit_to_trainer=fsdp.refuse_as_template,
 )

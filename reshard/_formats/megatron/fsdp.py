@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Place
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
 from reshard._formats.common.keys import Item
-from reshard._formats.contract import Purpose
+from reshard._formats.contract import Purpose, Target
 from reshard._formats.megatron.cuts import GATE_AND_UP, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, parse
 from reshard._formats.megatron.origin import Origin
-from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE, decays
+from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE
 from reshard._optimizer.masters import with_masters
 from reshard._optimizer.slots import in_slots
 
@@ -76,12 +76,12 @@ def _groups(
     settings: Mapping[str, Mapping[str, Item]], items: Mapping[str, Item], load: _Load
 ) -> list[dict[str, Any]]:
     """Read the groups, which every parameter repeats, from one dense weight of each kind."""
-    kinds: dict[tuple[bool, bool], Mapping[str, Item]] = {}
+    kinds: dict[tuple[bool, bool, str], Mapping[str, Item]] = {}
     for name, own in settings.items():
         weight = items.get(name) or items.get(f"{name}_w")
         if weight and isinstance(weight.content, Node) and not parse(name).experts:
-            is_decayed = decays(name, weight.content.shape)
-            kinds.setdefault((name in (EMBEDDING, OUTPUT), not is_decayed), own)
+            is_vector = len(weight.content.shape) < 2
+            kinds.setdefault((name in (EMBEDDING, OUTPUT), is_vector, parse(name).module), own)
     groups = ({key: load(item) for key, item in kinds[kind].items()} for kind in sorted(kinds))
     return list({repr(sorted(group.items())): group for group in groups}.values())
 
@@ -101,6 +101,16 @@ def require_readable(checkpoint: Checkpoint, origin: Origin, split: Iterable[str
         f"{checkpoint.folder} is fsdp_dtensor with {cause}. reshard does not convert that: pass "
         "--from dcp for the tensors as they are stored."
     )
+
+
+def refuse_as_template(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    template = target.like.native(Origin) if target.like else None
+    if template and template.is_fsdp:
+        raise ConversionError(
+            "The checkpoint of --like is fsdp_dtensor, which reshard reads but does not write. "
+            "Pass --to megatron with the sizes, and load that without --use-megatron-fsdp."
+        )
+    return checkpoint
 
 
 def prepare(checkpoint: Checkpoint, purpose: Purpose) -> Checkpoint:

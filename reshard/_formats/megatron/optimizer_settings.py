@@ -16,6 +16,7 @@ from reshard._formats.megatron.training import (
     SHARDING_TYPE,
     decays_by_weight,
     groups_of,
+    has_decay,
     optimizers_in,
     with_groups,
 )
@@ -39,7 +40,7 @@ def add_optimizer_settings(
         common = common | {SCHEDULE: _stand_in(groups[0])}
     elif plan.origin and plan.template is not plan.origin and not schedule_in(common):
         # The trainer of --like has another name for the schedule, or the source's keeps none here.
-        group = max(groups_of(optimizers[0]), key=lambda own: own.get("wd_mult", 1), default=None)
+        group = max(groups_of(optimizers[0]), key=has_decay, default=None)
         if schedule := schedule_in(plan.origin.common) or (group and _stand_in(group)):
             common = common | {SCHEDULE: schedule}
     optimizers = [_in_layout(one, layout_of(style, plan), common, plan) for one in optimizers]
@@ -101,7 +102,7 @@ def _regrouped(first: dict[Any, Any], plan: Plan) -> list[dict[Any, Any]]:
     experts = [
         {**group, "is_expert_parallel": True}
         for group in dense
-        if bool(group.get("wd_mult", 1)) in kinds and not _is_decoupled(group, plan)
+        if has_decay(group) in kinds and not _is_decoupled(group, plan)
     ]
     return [with_groups(first, dense), with_groups(_copied(first), experts)]
 

@@ -1,17 +1,20 @@
 """Reading the step and the hyperparameters of Megatron's optimizer from the common state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common.scalars import is_step, plain
-from reshard._formats.megatron.keys import parse
+from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, parse
 from reshard._formats.megatron.origin import Origin
 from reshard._storage.reader import Reader
 
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_READ_SETTINGS = (*SETTINGS, "momentum", "dampening", "nesterov")
+_QK_NORMS = ("q_layernorm", "k_layernorm")
 SHARDING_TYPE = "param_state_sharding_type"
 """Where a distributed optimizer names its layout. No other optimizer has this key."""
 RESHARDABLE = "fully_reshardable"
@@ -40,30 +43,51 @@ def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
 
 
 def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tuple[Group, ...]:
-    """Put each weight in its group, which lists none. Biases and vectors have no weight decay."""
-    by_kind = {
-        (bool(group.get("wd_mult", 1)), bool(group.get("is_expert_parallel"))): group
-        for group in reversed(saved)
-    }
-    members: dict[int, tuple[dict[str, Any], list[str]]] = {}
+    """Put each weight in its group, which lists none."""
+    members: dict[int, list[str]] = {}
     for name, is_decayed in decays_by_weight(checkpoint).items():
-        dense = by_kind.get((is_decayed, False)) or saved[0]
-        group = by_kind.get((is_decayed, bool(parse(name).experts))) or dense
-        members.setdefault(id(group), (group, []))[1].append(name)
+        members.setdefault(group_of(name, is_decayed, saved), []).append(name)
+    in_order = sorted(members, key=lambda number: not has_decay(saved[number]))
     return tuple(
-        Group({key: group[key] for key in SETTINGS if key in group}, tuple(names))
-        for group, names in sorted(members.values(), key=lambda pair: not pair[0].get("wd_mult", 1))
+        Group({key: saved[n][key] for key in _READ_SETTINGS if key in saved[n]}, tuple(members[n]))
+        for n in in_order
     )
 
 
-def decays(name: str, shape: Shape) -> bool:
+def group_of(name: str, is_decayed: bool, groups: Sequence[Mapping[str, Any]]) -> int:
+    """Find a weight's group: by weight decay, then by --decoupled-lr, then by being an expert."""
+    is_at_an_end, is_expert = name in (EMBEDDING, OUTPUT), bool(parse(name).experts)
+
+    def fit(number: int) -> tuple[bool, bool, bool]:
+        group = groups[number]
+        is_decoupled = bool(group.get("is_decoupled_lr")) or group.get("default_config") is False
+        is_for_experts = bool(group.get("is_expert_parallel"))
+        return (
+            has_decay(group) == is_decayed,
+            is_decoupled == is_at_an_end,
+            is_for_experts == is_expert,
+        )
+
+    return max(range(len(groups)), key=fit)
+
+
+def has_decay(group: Mapping[str, Any]) -> bool:
+    """Whether it is a group of decayed weights. NeMo saves the multiplier under another name."""
+    return bool(group.get("wd_mult", group.get("pre_wd_mult", 1)))
+
+
+def decays(name: str, shape: Shape, args: Args) -> bool:
+    """Whether Megatron decays a weight: not a bias or a vector, unless a flag says so."""
+    if args.flag("apply_wd_to_qk_layernorm") and parse(name).module in _QK_NORMS:
+        return True
     return len(shape) > 1 and not name.endswith(".bias")
 
 
 def decays_by_weight(checkpoint: Checkpoint) -> dict[str, bool]:
     """Whether Megatron decays each weight that has optimizer state."""
+    args = origin.args if (origin := checkpoint.native(Origin)) else Args()
     return {
-        entry.parameter: decays(entry.parameter, entry.tensor.shape)
+        entry.parameter: decays(entry.parameter, entry.tensor.shape, args)
         for entry in checkpoint.of_kind(Kind.OPTIMIZER)
         if entry.parameter and entry.is_tensor and entry.tensor.shape
     }

@@ -43,7 +43,7 @@ def with_dist_traits(plan: Plan, common: Mapping[Any, Any], style: KeyStyle) -> 
         traits |= _named_state_traits(plan, style)
     elif saved := optimizers_in(common) if plan.checkpoint.of_kind(Kind.OPTIMIZER) else []:
         traits |= buffer_traits(common, str(saved[0].get(SHARDING_TYPE)))
-        traits |= _layout_traits(plan)
+        traits |= _layout_traits(plan) if plan.checkpoint.source.layout else {}
     if plan.keeps_layout:  # The job's own flags made it, and the files do not record the stages.
         traits["stage_flags"] = None
     return _recorded(plan, traits)

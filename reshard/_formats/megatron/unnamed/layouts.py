@@ -39,7 +39,8 @@ class Proposer:
     """Lists the ways in which a job may have laid the weights out, the stated one first."""
 
     def __init__(self, checkpoint: Checkpoint, origin: Origin, stored: Stored) -> None:
-        self._origin, self._stored, self._weights = origin, stored, TrainedWeights(checkpoint)
+        self._origin, self._stored = origin, stored
+        self._weights = TrainedWeights(checkpoint, origin.args)
         keys, shapes = self._weights.tensors, checkpoint.weight_shapes()
         if not keys:
             raise UnnamableError("there are no weights to match it with")

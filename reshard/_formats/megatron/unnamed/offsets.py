@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from reshard._core.dtypes import FLOAT32
 from reshard._core.optimizer import MASTER
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT
-from reshard._formats.megatron.training import decays
+from reshard._formats.megatron.training import group_of
 from reshard._formats.megatron.unnamed.flats import (
     Buffer,
     NumberedGroup,
@@ -102,8 +101,9 @@ def _walk(pieces: Sequence[Piece], bucket_size: float) -> tuple[tuple[int, ...],
 def _in_groups(groups: Sequence[NumberedGroup], pieces: Sequence[Piece]) -> Iterator[Placement]:
     """Deal the pieces out to the groups of an optimizer that numbers them, in the model's order."""
     members: list[list[Piece]] = [[] for _ in groups]
+    settings = [group.settings for group in groups]
     for piece in pieces:
-        members[_group_of(piece, groups)].append(piece)
+        members[group_of(piece.name, piece.is_decayed, settings)].append(piece)
     placed = []
     for group, own in zip(groups, members, strict=True):
         narrow = [piece for piece in own if piece.weight.dtype != FLOAT32]
@@ -117,19 +117,6 @@ def _in_groups(groups: Sequence[NumberedGroup], pieces: Sequence[Piece]) -> Iter
                 return
             placed.append(Placed(piece, slots, 0))
     yield placed
-
-
-def _group_of(piece: Piece, groups: Sequence[NumberedGroup]) -> int:
-    """Choose by weight decay and, where there is a choice, by --decoupled-lr."""
-    is_decayed = decays(piece.name, piece.weight.shape)
-    is_at_an_end = piece.name in (EMBEDDING, OUTPUT)
-
-    def fit(number: int) -> tuple[bool, bool]:
-        settings = groups[number].settings
-        is_decoupled = settings.get("is_decoupled_lr") or settings.get("default_config") is False
-        return bool(settings.get("wd_mult", 1)) == is_decayed, is_decoupled == is_at_an_end
-
-    return max(range(len(groups)), key=fit)
 
 
 def _local_shape(piece: Piece) -> tuple[int, ...]:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.graph import Node
+from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, Key, parse
+from reshard._formats.megatron.training import decays
 from reshard._formats.megatron.unnamed.order import Section, is_trained, section_of
 
 _EMBEDDING = parse(EMBEDDING)
@@ -22,6 +24,7 @@ class Piece(NamedTuple):
     boxes: tuple[Box, ...]
     """The parts of the weight that it has, end to end."""
     size: int
+    is_decayed: bool
     is_shared: bool = False
     """Whether stages share it, which gives it a bucket of its own."""
 
@@ -35,7 +38,8 @@ class Sharing(NamedTuple):
 
 
 class TrainedWeights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, args: Args) -> None:
+        self._args = args
         weights = ((parse(w.name), w.tensor) for w in checkpoint.of_kind(Kind.WEIGHT))
         self.tensors = {key: tensor for key, tensor in weights if is_trained(key)}
         numbers = (key.expert for key in self.tensors if key.expert is not None)
@@ -52,8 +56,9 @@ class TrainedWeights:
             weight, ranks = self.tensors[key], sharing.expert_tp if key.experts else sharing.tp
             cut = (sharing.cuts.of(key) if ranks > 1 else None) or WHOLE
             boxes = tuple(cut.boxes(weight.shape, ranks, rank % ranks))
-            size = sum(box.volume for box in boxes)
-            self._pieces[key, sharing, rank] = Piece(key.to_name(), weight, boxes, size)
+            name, size = key.to_name(), sum(box.volume for box in boxes)
+            is_decayed = decays(name, weight.shape, self._args)
+            self._pieces[key, sharing, rank] = Piece(name, weight, boxes, size, is_decayed)
         return self._pieces[key, sharing, rank]
 
     def chunk_pieces(

@@ -60,8 +60,8 @@ def _failure(mismatches: Sequence[_Mismatch]) -> UnnamableError:
             "order of its own"
         )
     return UnnamableError(
-        "its lengths fit no layout of these weights. Some may have been frozen, or a rank's state "
-        "may be missing"
+        "its lengths fit no layout of these weights. Some may have been frozen, or exported with "
+        "another dtype or padding than they were trained with, or a rank's state may be missing"
     )
 
 
