@@ -15,7 +15,7 @@ from tests.recorded import models
 from tests.support.corpus import CORPUS, cases_in
 
 TARGETS = (
-    *("dcp", "deepspeed-universal", "hf", "megatron", "megatron-legacy"),
+    *("dcp", "deepspeed", "deepspeed-universal", "hf", "megatron", "megatron-legacy"),
     *("paddle", "torch", "verl", "vllm"),
 )
 TRAINERS = ("dcp", "deepspeed-universal", "megatron", "megatron-legacy", "paddle", "torch", "verl")
@@ -525,8 +525,8 @@ def packing_jobs():
 def usage_jobs():
     yield from each(
         LLAMA,
-        *(f"convert --to {name}" for name in ("meta", "deepspeed", "dcp-hf", "unheard-of")),
-        *(f"inspect --from {name}" for name in (*TARGETS, "meta", "deepspeed", "dcp-hf", "other")),
+        *(f"convert --to {name}" for name in ("meta", "dcp-hf", "unheard-of")),
+        *(f"inspect --from {name}" for name in (*TARGETS, "meta", "dcp-hf", "other")),
         "merge .pth",
         "merge .bin",
         "convert .pt --to dcp",
