@@ -15,7 +15,11 @@ from reshard._edits.selection import Selection
 from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Purpose, StateUse, Target
 from reshard._formats.folders.discovery import read_checkpoint
-from reshard._formats.hf_trainer.opening import with_training_state
+from reshard._formats.hf_trainer.opening import (
+    is_taken_unasked,
+    with_adapter_names,
+    with_training_state,
+)
 from reshard._formats.hf_trainer.runs import for_resuming
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
@@ -72,17 +76,21 @@ class Request:
             return opened
         return with_training_state(opened, reader, bool(options.from_), bool(options.state))
 
-    def writes_state(self, source: Checkpoint, destination: str, merging: bool) -> bool:
-        """Whether the job is to take optimizer state, as opposed to a model and its side files."""
+    def with_state_to_write(
+        self, opened: Checkpoint, destination: str, reader: Reader, merging: bool
+    ) -> Checkpoint:
+        """Open the same for a job that writes it, and not a model with its side files."""
         options = self._options
-        if merging:
-            return options.state is not None
         named = format_named(options.to) if options.to else _format_by_suffix(destination)
-        if named is not None:
-            return (options.state or named.default_state) != "model"
-        return (
-            bool(options.like or options.mesh or options.layout) or not format_of(source).is_plain
-        )
+        if merging:
+            is_taken = self.is_state_asked
+        elif named is None:
+            is_taken = bool(options.like or options.mesh or options.layout)
+        elif options.state or options.like:
+            is_taken = self.takes_state(named.default_state)
+        else:
+            is_taken = is_taken_unasked(opened, Target(named, reader, consumers=options.for_))
+        return self.with_training_state(opened, reader) if is_taken else opened
 
     def target(self, source: Checkpoint, destination: str, reader: Reader, merging: bool) -> Target:
         """Decide what is to be written at `destination`."""
@@ -128,7 +136,7 @@ class Request:
         if wants_model or options.state == "model" or not source.of_kind(Kind.OPTIMIZER):
             return like
         whole = with_training_state(like, reader)
-        return like if format_of(whole).is_plain else whole
+        return like if format_of(whole).is_plain else with_adapter_names(whole, reader)
 
     def name_state(
         self, source: Checkpoint, reader: Reader, default_state: str, target: Target | None = None

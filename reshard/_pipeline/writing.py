@@ -17,6 +17,7 @@ from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import has_tokenizer, side_files
+from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.run_files import with_run_files
 from reshard._formats.registry import format_of
 from reshard._pipeline.goal import Job
@@ -35,10 +36,11 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
     started, destination = time.perf_counter(), files.normalized(dst)
     with Reader() as reader:
         source = request.open(src, reader)
-        if request.writes_state(source, destination, merging):
-            source = request.with_training_state(source, reader)
+        source = request.with_state_to_write(source, destination, reader, merging)
         source.require_sound()
         target = request.target(source, destination, reader, merging)
+        if request.takes_state(target.default_state) and not target.format.is_plain:
+            source = with_adapter_names(source, reader)
         source = request.name_state(source, reader, target.default_state, target)
         target = with_named_template(target, source)
         job = request.decide(source, reader, target.default_state, target)

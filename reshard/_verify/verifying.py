@@ -11,6 +11,7 @@ from reshard._core.errors import CheckpointError, DestinationError
 from reshard._core.reports import VerifyReport
 from reshard._formats.contract import StateUse
 from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Job
 from reshard._pipeline.optimizer import name_state, rounding_check
@@ -99,6 +100,9 @@ def _with_training_state(
     is_sound = not (whole.source.problems or other_whole.source.problems)
     if is_sound and not request.is_state_asked and shared_state(whole, other_whole) == "model":
         return source, other
+    has_same_names = whole.weight_shapes().keys() == other_whole.weight_shapes().keys()
+    if request.takes_state("all") and not has_same_names:
+        return with_adapter_names(whole, reader), with_adapter_names(other_whole, reader)
     return whole, other_whole
 
 

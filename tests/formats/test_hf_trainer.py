@@ -16,6 +16,7 @@ from tests.support.tensors import assert_same, comparable, stored, tree_of
 CASES = sorted(path.name for path in RUNS.iterdir())
 WHOLE = ("pytorch_model_fsdp.bin", "optimizer.bin")
 FOLDERS = ("pytorch_model_fsdp_0", "optimizer_0")
+STATE = "trainer_state.json"
 RNG_FILES = {"rng_state_0.pth", "rng_state_1.pth"}
 ZERO3 = {"to": "deepspeed", "fsdp": 3, "zero": 3}
 
@@ -82,7 +83,7 @@ def test_each_file_is_read_written_or_counted(out, case, to):
     read = {"latest", "global_step2", *FOLDERS, "model.safetensors", "adapter_model.safetensors"}
     if case == "full-lora" or (to in ("dcp", "torch") and (source / WHOLE[0]).exists()):
         read.update(WHOLE)
-    if case == "plain" and to in ("dcp", "torch"):
+    if case == "plain" and to == "dcp":
         read.add("optimizer.pt")
     assert names_in(source) <= counted | read
     assert not report.dropped.keys() & report.files.keys()
@@ -287,6 +288,97 @@ def test_the_adapters_own_file_takes_the_optimizer_along(out):
     reshard.convert(saved("full-lora") / "adapter_model.safetensors", out, to="dcp")
     assert_same(load(out / WHOLE[0]), load(saved("full-lora") / WHOLE[0]))
     assert_same(state_of(out), state_of(saved("full-lora")))
+
+
+@pytest.mark.parametrize("options", [{"to": "torch"}, {"to": "megatron"}])
+def test_one_gpus_folder_is_a_finished_model_unless_its_state_is_asked(tmp_path, out, options):
+    assert "optimizer.pt" in reshard.convert(saved("plain"), out, **options).dropped
+    assert not any("exp_avg" in name for name in reshard.verify(out).digests)
+    asked = reshard.convert(saved("plain"), tmp_path / "all", state="all", **options)
+    assert "optimizer.pt" not in asked.dropped
+    assert any("exp_avg" in name for name in reshard.verify(tmp_path / "all").digests)
+
+
+def test_a_sharded_adapter_keeps_its_names_in_plain_files_and_digests(tmp_path):
+    source, file = saved("sharded-lora"), tmp_path / "state.pt"
+    names = tree_in(source / FOLDERS[0])["model"].keys()
+    reshard.convert(source, file)
+    assert load(file)["model"].keys() == names <= reshard.verify(source).digests.keys()
+    assert reshard.verify(source, file).ok
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "stage"),
+    [("full", {}, 3), ("sharded", {}, 3), ("full", {"zero": 1}, 1), ("zero2-own-optimizer", {}, 2)],
+)
+def test_fsdp_stands_for_zero_3(out, case, options, stage):
+    report = reshard.convert(saved(case), out, to="deepspeed", fsdp=3, **options)
+    assert any(f"at ZeRO {stage} with dp=3" in line for line in report.loading)
+
+
+@pytest.mark.parametrize("text", ['{"global_step": 2', "[]", "{}", '{"global_step": "2"}'])
+def test_a_state_that_the_trainer_could_not_load_is_refused(tmp_path, out, text):
+    source = copy_of("full", tmp_path)
+    (source / STATE).write_text(text)
+    with pytest.raises(reshard.Error, match=r"trainer_state\.json .*delete it"):
+        reshard.convert(source, out, fsdp=3)
+
+
+@pytest.mark.parametrize(("case", "options"), [("full", ZERO3), ("zero3", {"to": "dcp"})])
+def test_a_missing_state_is_made_anew(tmp_path, out, case, options):
+    source = copy_of(case, tmp_path)
+    (source / STATE).unlink()
+    [warning] = reshard.convert(source, out, **options).warnings
+    assert f"{STATE} is missing" in warning
+    assert json.loads((out / STATE).read_text())["global_step"] == 2
+    assert load(out / "scheduler.pt") == load(source / "scheduler.pt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_edited_state_becomes_the_utf8_that_the_trainer_reads(tmp_path, out, encoding):
+    source = copy_of("full", tmp_path)
+    text = (source / STATE).read_text()
+    (source / STATE).write_text(text, encoding)
+    reshard.convert(source, out, fsdp=3)
+    assert json.loads((out / STATE).read_text("utf-8")) == json.loads(text)
+
+
+def test_a_best_checkpoint_that_the_new_run_cannot_load_is_warned_of(tmp_path, out):
+    source = copy_of("full", tmp_path)
+    state = json.loads((source / STATE).read_text())
+    (source / STATE).write_text(json.dumps(state | {"best_model_checkpoint": "run/checkpoint-1"}))
+    assert "run/checkpoint-1" in reshard.convert(source, out, **ZERO3).warnings[0]
+    assert not reshard.convert(source, tmp_path / "fsdp", fsdp=3).warnings
+
+
+def test_a_damaged_random_state_leaves_all_behind(tmp_path, out):
+    source = copy_of("zero3", tmp_path)
+    (source / "rng_state_1.pth").write_bytes((source / "rng_state_1.pth").read_bytes()[:5000])
+    report = reshard.convert(source, out, to="dcp")
+    assert "rng_state_1.pth is damaged" in report.dropped["rng_state_0.pth"]
+    assert not RNG_FILES & names_in(out)
+
+
+def test_deepspeeds_state_without_its_marker_is_pointed_to(tmp_path, out):
+    source = copy_of("zero3", tmp_path)
+    (source / "latest").unlink()
+    with pytest.raises(reshard.Error, match=r"latest is missing.*pass \S+/global_step2\."):
+        reshard.convert(source, out, to="dcp", state="all")
+    assert "latest is missing" in reshard.convert(source, tmp_path / "bare", to="dcp").warnings[0]
+    reshard.convert(source / "global_step2", out, to="dcp")
+    assert names_in(out) >= {*WHOLE, STATE, "scheduler.pt"}
+
+
+def test_an_optimizer_without_its_weights_is_nothing_to_resume_from(tmp_path, out):
+    source = copy_of("sharded", tmp_path)
+    shutil.rmtree(source / FOLDERS[0])
+    assert not any("resume" in line for line in reshard.convert(source, out, fsdp=3).loading)
+
+
+def test_like_tells_that_the_script_lacks_deepspeeds_scheduler(out):
+    source = saved("zero3-own-scheduler")
+    report = reshard.convert(source, out, to="deepspeed", like=saved("zero3"))
+    assert any("lr_scheduler_type" in warning for warning in report.warnings)
 
 
 @pytest.mark.framework

@@ -13,13 +13,28 @@ from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.keys import classify, strip_wrappers
 from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.common.source_files import SourceFiles
-from reshard._formats.contract import Source
-from reshard._formats.dcp.whole_files import WHOLE_MODEL, items_under, load_optimizer, read_whole
-from reshard._formats.hf_trainer.runs import OPTIMIZERS, STATE, folder_of, holds
+from reshard._formats.contract import Source, Target
+from reshard._formats.dcp.whole_files import (
+    WHOLE_MODEL,
+    WHOLE_OPTIMIZER,
+    items_under,
+    load_optimizer,
+    read_whole,
+)
+from reshard._formats.hf_trainer.runs import (
+    OPTIMIZERS,
+    SIGNS,
+    STATE,
+    folder_of,
+    holds,
+    is_resumable,
+)
 from reshard._formats.registry import all_formats, format_of
 from reshard._optimizer.checks import refusal
 from reshard._optimizer.slots import slots_of
 from reshard._storage.reader import Reader
+
+_DEEPSPEEDS_STEP = r"global_step\d+/.*_states\.pt"
 
 
 def with_training_state(
@@ -29,25 +44,55 @@ def with_training_state(
 
     State that cannot be named is an error if it `is_required`, and else a warning.
     """
-    kind, folder = format_of(opened), folder_of(opened, reader)
-    if folder is None or kind.framework.saves_beside_merged:
+    folder = folder_of(opened, reader)
+    if folder is None or opened.of_kind(Kind.OPTIMIZER) or not format_of(opened).is_plain:
         return opened
-    if opened.of_kind(Kind.OPTIMIZER) or not kind.is_plain:
-        return _with_adapter_names(opened)
     if opened.source.owns_folder and holds(folder, WHOLE_MODEL) and not keeps_format:
-        return _with_adapter_names(_whole_state(opened, folder))
+        return _with_live_names(_whole_state(opened, folder))
     file = next((name for name in OPTIMIZERS if holds(folder, name)), None)
-    if file is None or opened.source.problems:
+    if opened.source.problems:
         return opened
-    if result := _with_optimizer_file(opened, folder, file):
-        return _with_adapter_names(result)
-    doubt = (
-        f"{folder.path(file)} does not say which of the model's weights its state belongs to, and "
-        "their order and shapes do not prove it"
+    if file is None:
+        doubt = _unmarked_state(folder)
+    elif result := _with_optimizer_file(opened, folder, file):
+        return _with_live_names(result)
+    else:
+        doubt = (
+            f"{folder.path(file)} does not say which of the model's weights its state belongs to, "
+            "and their order and shapes do not prove it."
+        )
+    if doubt and is_required:
+        raise refusal(doubt)
+    return opened.warn(f"{doubt} The optimizer's state is left out.") if doubt else opened
+
+
+def is_taken_unasked(opened: Checkpoint, target: Target) -> bool:
+    """Whether a job without --state takes the state beside a model.
+
+    The folder of one GPU or of DDP mostly serves as a finished model, unless the Trainer goes on.
+    """
+    if target.default_state == "model":
+        return False
+    folder = folder_of(opened, target.reader)
+    return is_resumable(target) or (folder is not None and holds(folder, WHOLE_OPTIMIZER))
+
+
+def with_adapter_names(checkpoint: Checkpoint, reader: Reader) -> Checkpoint:
+    """Name an adapter in the Trainer's sharded folders as its optimizer does."""
+    is_fsdp = format_of(checkpoint).suits_hf_trainer and folder_of(checkpoint, reader)
+    return _with_live_names(checkpoint) if is_fsdp else checkpoint
+
+
+def _unmarked_state(folder: Source) -> str | None:
+    """Tell of DeepSpeed's state beside a model, which is found only through its marker."""
+    found = folder.matching(_DEEPSPEEDS_STEP) if holds(folder, *SIGNS) else []
+    if not found:
+        return None
+    step = found[0].partition("/")[0]
+    return (
+        f"{folder.path('latest')} is missing or does not name {step}. For DeepSpeed's state, "
+        f"pass {folder.path(step)}."
     )
-    if is_required:
-        raise refusal(f"{doubt}.")
-    return opened.warn(f"{doubt}, so it is left out.")
 
 
 def _whole_state(merged: Checkpoint, folder: Source) -> Checkpoint:
@@ -64,7 +109,7 @@ def _whole_state(merged: Checkpoint, folder: Source) -> Checkpoint:
     )
 
 
-def _with_adapter_names(checkpoint: Checkpoint) -> Checkpoint:
+def _with_live_names(checkpoint: Checkpoint) -> Checkpoint:
     """Give weights that peft saved the model's own names, under which the optimizer has them."""
     entries = checkpoint.entries
     live = {as_peft_saves(name): name for name in slots_of(checkpoint) if name not in entries}

@@ -1,5 +1,6 @@
 """Finding the Trainer's folder around a checkpoint."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,8 +14,11 @@ from reshard._storage.reader import Reader
 
 STATE, SCHEDULER, SCALER = "trainer_state.json", "scheduler.pt", "scaler.pt"
 OPTIMIZERS = ("optimizer.bin", "optimizer.pt")
-RNG_STATES = r"rng_state(_\d+)?\.pth"
+RNG_STATES = r"rng_state(?:_(\d{1,6}))?\.pth"
+SIGNS = (STATE, "rng_state.pth", "rng_state_0.pth")
+"""Any of these shows the Trainer's folder. A save that was stopped lacks the first."""
 _ADAPTER = "adapter_model."
+_FSDPS_STAGE = 3
 
 
 def folder_of(checkpoint: Checkpoint, reader: Reader) -> Source | None:
@@ -37,7 +41,19 @@ def holds(folder: Source, *names: str) -> bool:
 def run_of(checkpoint: Checkpoint | None, reader: Reader) -> Source | None:
     """Give the `checkpoint-N` folder, if the Trainer saved the checkpoint."""
     folder = folder_of(checkpoint, reader) if checkpoint else None
-    return folder if folder and holds(folder, STATE) else None
+    return folder if folder and holds(folder, *SIGNS) else None
+
+
+def ranks_of(run: Source | None) -> int:
+    """Count a run's ranks by their RNG files, since whole files do not record them."""
+    found = (re.fullmatch(RNG_STATES, name) for name in (run.listing if run else ()))
+    return max((int(own[1] or 0) + 1 for own in found if own), default=0)
+
+
+def ranks_to_resume(target: Target) -> int | None:
+    if target.mesh is not None:
+        return target.mesh.fsdp * target.mesh.tp * target.mesh.pp
+    return ranks_of(run_of(target.like, target.reader)) or None
 
 
 def unread_optimizers(checkpoint: Checkpoint, reader: Reader) -> list[str]:
@@ -46,16 +62,32 @@ def unread_optimizers(checkpoint: Checkpoint, reader: Reader) -> list[str]:
     return [name for name in unread if folder and holds(folder, name)]
 
 
+def is_resumable(target: Target) -> bool:
+    """Whether the target can take a form that the Trainer resumes from."""
+    suits = target.format.suits_hf_trainer
+    return suits(target) if suits else target.format.framework.saves_beside_merged
+
+
 def for_resuming(target: Target, source: Checkpoint) -> Target:
     """Mark a target that the Trainer resumes from, if the source or --like is the Trainer's."""
-    kind = target.format
-    suits = kind.suits_hf_trainer(target) if kind.suits_hf_trainer else False
-    if not (suits or kind.framework.saves_beside_merged) or not source.of_kind(Kind.OPTIMIZER):
+    if not (is_resumable(target) and all(map(source.of_kind, (Kind.WEIGHT, Kind.OPTIMIZER)))):
         return target
     run = run_of(source, target.reader)
     if run is None and run_of(target.like, target.reader) is None:
         return target
+    if run is not None and target.like is None:
+        target = _as_trained(target, source, run)
+    return replace(target, is_for_hf_trainer=True)
+
+
+def _as_trained(target: Target, source: Checkpoint, run: Source) -> Target:
+    """Take the precision and the ZeRO stage that an FSDP run stands for, unless they are given."""
     # FSDP saves fp32 weights in any precision, and DeepSpeed's files bring their own loss scaler.
-    is_fp16 = run is not None and target.like is None and holds(run, SCALER)
-    dtype = target.dtype or (FLOAT16 if is_fp16 else None)
-    return replace(target, is_for_hf_trainer=True, dtype=dtype)
+    if target.dtype is None and holds(run, SCALER):
+        target = replace(target, dtype=FLOAT16)
+    fits_one_stage = target.format.has_zero_stages and target.format.axes
+    has_ep = target.mesh is not None and target.mesh.ep > 1  # ZeRO 3 has none.
+    is_fsdp = format_of(source).suits_hf_trainer is not None
+    if target.zero_stage is None and fits_one_stage and is_fsdp and not has_ep:
+        target = replace(target, zero_stage=_FSDPS_STAGE)
+    return target
