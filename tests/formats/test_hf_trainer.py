@@ -241,7 +241,9 @@ def test_like_gives_another_programs_state_what_the_trainer_needs(tmp_path, out)
     reshard.convert(saved("full"), tmp_path / "verl", to="verl", fsdp=2)
     assert "scheduler.pt" not in names_in(tmp_path / "verl")
     report = reshard.convert(tmp_path / "verl", out, like=saved("full"))
-    assert json.loads((out / "trainer_state.json").read_text())["global_step"] == 2
+    state, real = (json.loads((folder / STATE).read_text()) for folder in (out, saved("full")))
+    assert state.items() <= real.items() and "log_history" not in state
+    assert state.keys() >= {"global_step", "train_batch_size", "save_steps", "stateful_callbacks"}
     assert load(out / "scheduler.pt")["last_epoch"] == 2 and "no scheduler" in report.warnings[0]
     assert_same(state_of(out), state_of(saved("full")))
 
@@ -320,17 +322,17 @@ def test_fsdp_stands_for_zero_3(out, case, options, stage):
 def test_a_state_that_the_trainer_could_not_load_is_refused(tmp_path, out, text):
     source = copy_of("full", tmp_path)
     (source / STATE).write_text(text)
-    with pytest.raises(reshard.Error, match=r"trainer_state\.json .*delete it"):
+    with pytest.raises(reshard.Error, match=r"trainer_state\.json .*--like"):
         reshard.convert(source, out, fsdp=3)
 
 
-@pytest.mark.parametrize(("case", "options"), [("full", ZERO3), ("zero3", {"to": "dcp"})])
-def test_a_missing_state_is_made_anew(tmp_path, out, case, options):
+@pytest.mark.parametrize(("case", "to"), [("full", "deepspeed"), ("zero3", "dcp")])
+def test_a_missing_state_is_warned_of(tmp_path, out, case, to):
     source = copy_of(case, tmp_path)
     (source / STATE).unlink()
-    [warning] = reshard.convert(source, out, **options).warnings
-    assert f"{STATE} is missing" in warning
-    assert json.loads((out / STATE).read_text())["global_step"] == 2
+    report = reshard.convert(source, out, to=to)
+    assert f"{STATE} is missing" in report.warnings[0] and STATE not in names_in(out)
+    assert not any("resume_from_checkpoint" in line for line in report.loading)
     assert load(out / "scheduler.pt") == load(source / "scheduler.pt")
 
 

@@ -11,7 +11,7 @@ It prints `ok NAME` or `FAIL NAME: why` for each job in the list. Paths start fr
 | `resume` | a checkpoint. The trained weights then start from another seed |
 | `deepspeed`, `arguments` | more for DeepSpeed's config, and for `TrainingArguments` |
 
-A run has five steps, and one that does not resume saves after the second.
+A run has five steps. It saves after the second, or after the last if it resumes.
 """
 
 import json
@@ -73,11 +73,11 @@ MODELS = {
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, saves):
-        self.saves, self.steps = saves, {}
+    def __init__(self, saved_step):
+        self.saved_step, self.steps = saved_step, {}
 
     def on_step_end(self, args, state, control, **kwargs):
-        control.should_save = self.saves and state.global_step == SAVED_STEP
+        control.should_save = state.global_step == self.saved_step
 
     def on_log(self, args, state, control, logs, **kwargs):
         if "loss" in logs:
@@ -152,7 +152,7 @@ def train(rank, ranks, store, job):
     arguments = TrainingArguments(**settings | mode_arguments(job) | job.get("arguments", {}))
     tokens = torch.randint(37, (BATCH * 4, 8), generator=torch.Generator().manual_seed(5))
     data = [{"input_ids": row, "labels": row} for row in tokens]
-    recorder = Recorder(saves="resume" not in job)
+    recorder = Recorder(STEPS if "resume" in job else SAVED_STEP)
     trainer = Trainer(model, arguments, train_dataset=data, callbacks=[recorder])
     trainer.remove_callback(tf.PrinterCallback)
     trainer.train(resume_from_checkpoint=job.get("resume"))

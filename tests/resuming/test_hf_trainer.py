@@ -49,7 +49,7 @@ MOVES = [
     *(Move("zero3", FSDP, script) for script in ("full", "sharded", "fsdp1")),
     *(Move("zero3", {"like": script}, script, 2) for script in ("full", "sharded", "fsdp1")),
     *(Move(source, ZERO3, "zero3") for source in ("full", "sharded", "fsdp1", "plain", "zero2")),
-    Move("zero3", {"to": "deepspeed", "fsdp": 3}, "zero3"),
+    *(Move(source, {"to": "deepspeed", "fsdp": 3}, "zero3") for source in ("zero3", "full")),
     Move("zero3", {"to": "deepspeed", "fsdp": 1}, "zero3-accumulated", 1),
     Move("full", {"to": "deepspeed", "fsdp": 3, "zero": 2}, "zero2"),
     Move("full", {"to": "deepspeed-universal"}, "zero2-universal"),
@@ -77,6 +77,7 @@ MOVES = [
     Move("full-lora", ZERO3, "zero3-own-lora"),
     Move("zero3-warmup", {"to": "deepspeed", "fsdp": 3}, "zero3-warmup"),
     Move("zero3-warmup", FSDP, "sharded", steps=(3, 4)),  # From there on, the curves differ.
+    Move("full-nodecay", {"to": "deepspeed", "like": "zero3-warmup"}, "zero3-warmup", 2, (3, 4)),
     # FSDP and DeepSpeed round other values, so that their unbroken runs differ by as much.
     Move("zero3-bf16", FSDP, "full-bf16", within=1.5e-3),
     Move("full-bf16", ZERO3, "zero3-bf16", within=1.5e-3),
@@ -109,6 +110,9 @@ def resumed(tmp_path_factory):
             jobs.append(job(str(number), move.script, move.ranks, resume=f"moved-{number}"))
     shutil.copytree(folder / "full" / STEP, folder / "unscheduled")
     (folder / "unscheduled/scheduler.pt").unlink()
+    reshard.convert(folder / "full" / STEP, folder / "verl", to="verl")
+    reshard.convert(folder / "verl", folder / "foreign", like=folder / "full" / STEP)
+    jobs.append(job("from-verl", "full", 2, resume="foreign"))
     jobs.append(job("control", "full", 2, resume="unscheduled"))
     return folder, run_jobs(folder, jobs) | refusals
 
@@ -120,6 +124,12 @@ def test_the_losses_are_those_of_an_unbroken_run(resumed, number):
     (folder, verdicts), move = resumed, MOVES[number]
     assert verdicts[str(number)] == f"ok {number}"
     assert_goes_on(folder / str(number), folder / move.source, move.steps, move.within)
+
+
+def test_another_programs_state_goes_on_and_is_saved_again(resumed):
+    folder, verdicts = resumed
+    assert verdicts["from-verl"] == "ok from-verl"
+    assert_goes_on(folder / "from-verl", folder / "full")
 
 
 def test_a_run_that_lacks_its_optimizer_is_told_apart(resumed):

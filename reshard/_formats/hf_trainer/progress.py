@@ -1,7 +1,6 @@
 """Where the Trainer goes on: its schedule, its step and its place in the data."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +25,9 @@ from reshard._formats.registry import format_of
 from reshard._storage import files
 
 _STEP, _BATCH, _BEST = "global_step", "train_batch_size", "best_model_checkpoint"
+_OF_SCRIPT = {_BATCH, "logging_steps", "eval_steps", "save_steps", "stateful_callbacks"}
+"""A resumed Trainer takes these from its state and not from its script, or fails without them."""
+_LIKE_HELPS = "--like a whole checkpoint of the script gives a new one at the optimizer's step."
 
 
 def with_progress(
@@ -34,21 +36,27 @@ def with_progress(
     """Put the schedule and the Trainer's state in `outputs`, where copies of them will not do."""
     step = (result.optimizer or read_torch_optimizer(result, target.reader)).step or 0
     result = _with_schedule(outputs, result, source, target, step)
-    run = run_of(source, target.reader)
+    run, like = (run_of(side, target.reader) for side in (source, target.like))
     if run is not None and holds(run, STATE):
-        state = _checked_state(run)
+        state = _checked_state(run, f" If it is deleted, {_LIKE_HELPS}")
         if not _is_plain_utf8(run.path(STATE)):  # The Trainer reads no other.
             outputs[STATE] = OutputFile(STATE, json_bytes(state))
         result = _with_batch_note(result, state, run, target)
         result = _warn_of_best(result, state, source, target)
+    elif like is not None and holds(like, STATE):
+        settings = {key: value for key, value in _checked_state(like).items() if key in _OF_SCRIPT}
+        outputs[STATE] = OutputFile(STATE, json_bytes({_STEP: step, **settings}))
+        result = result.note(
+            f"The Trainer will resume after step {step:,}, and skip its batches. The batch size, "
+            f"the intervals and the callbacks are those of {like.path(STATE)}"
+        )
     else:
-        state = {_STEP: step, _BATCH: _batch_of(run_of(target.like, target.reader))}
-        outputs[STATE] = OutputFile(STATE, json_bytes(state))
-        if run is not None:
-            result = result.warn(
-                f"{run.path(STATE)} is missing, so the run's log and its callbacks start anew."
-            )
-        result = result.note(f"The Trainer will resume after step {step:,}, and skip its batches")
+        lacking = run or like
+        assert lacking is not None
+        return result.warn(
+            f"{lacking.path(STATE)} is missing, and the Trainer does not resume without it. "
+            f"If it is lost, {_LIKE_HELPS}"
+        )
     return result.with_traits(hf_trainer="resumes")
 
 
@@ -88,25 +96,18 @@ def _takes_deepspeeds_scheduler(target: Target) -> bool:
     return schedule.Schedule(schedule.value_in(target.like, schedule.IN_DEEPSPEED)).is_deepspeeds
 
 
-def _checked_state(run: Source) -> dict[str, Any]:
-    advice = "Copy it again, or delete it to get a new one at the optimizer's step."
+def _checked_state(run: Source, advice: str = "") -> dict[str, Any]:
     try:
         state = read_object(run.path(STATE), run.reader)
     except CheckpointError as error:
-        raise CheckpointError(f"{error} {advice}") from error
+        raise CheckpointError(f"{error}{advice}") from error
     if type(state.get(_STEP)) is not int:
-        raise CheckpointError(f"{run.path(STATE)} has no whole number as {_STEP}. {advice}")
+        raise CheckpointError(f"{run.path(STATE)} has no integer as {_STEP}.{advice}")
     return state
 
 
 def _is_plain_utf8(path: str) -> bool:
     return json.detect_encoding(files.small_content(path, 4)) == "utf-8"
-
-
-def _batch_of(run: Source | None) -> Any:
-    with suppress(CheckpointError):
-        return read_object(run.path(STATE), run.reader).get(_BATCH) if run else None
-    return None
 
 
 def _with_batch_note(
