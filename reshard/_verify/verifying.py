@@ -12,6 +12,7 @@ from reshard._core.reports import VerifyReport
 from reshard._formats.contract import StateUse
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.opening import with_adapter_names
+from reshard._formats.hf_trainer.runs import unread_optimizers
 from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Job
 from reshard._pipeline.optimizer import name_state, rounding_check
@@ -93,9 +94,12 @@ def _with_training_state(
     source: Checkpoint, other: Checkpoint | None, request: Request, reader: Reader
 ) -> tuple[Checkpoint, Checkpoint | None]:
     """Open the state beside the Trainer's models, unless only weights will be compared."""
-    whole = request.with_training_state(source, reader)
     if other is None:
-        return whole, None
+        return request.with_training_state(source, reader), None
+    states = (s.of_kind(Kind.OPTIMIZER) or unread_optimizers(s, reader) for s in (source, other))
+    if not (request.is_state_asked or all(states)):
+        return source, other
+    whole = request.with_training_state(source, reader)
     other_whole = request.with_training_state(other, reader) if other.source.files else other
     is_sound = not (whole.source.problems or other_whole.source.problems)
     if is_sound and not request.is_state_asked and shared_state(whole, other_whole) == "model":

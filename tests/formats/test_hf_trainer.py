@@ -115,6 +115,18 @@ def test_a_cut_optimizer_stops_only_the_jobs_that_want_it(cli, tmp_path, out, ca
     assert file in reshard.merge(source, out).dropped
 
 
+def test_state_in_wrapped_tensors_stops_only_the_jobs_that_want_it(tmp_path, out):
+    source = copy_of("full", tmp_path)
+    root = load(source / "optimizer.bin")
+    slots = root["state"]["model.norm.weight"]
+    slots["exp_avg"] = slots["exp_avg"].to_sparse()  # Older releases saved a DTensor there.
+    torch.save(root, source / "optimizer.bin")
+    with pytest.raises(reshard.Error, match=r"first rank's part.*--state model[^.]*\.$"):
+        reshard.convert(source, out, to="dcp")
+    reshard.convert(source, out, to="dcp", state="model")
+    assert reshard.verify(source, out).ok
+
+
 def test_optimizer_pt_gets_the_names_that_fsdp_saved(out):
     report = reshard.convert(saved("plain"), out, to="dcp")
     assert groups_of(out) == groups_of(saved("full")) and not report.dropped

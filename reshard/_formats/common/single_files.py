@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record, Tensor
@@ -70,11 +70,15 @@ def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoi
     return source_files.checkpoint(entries, nesting, owns_folder=owns_folder, header=header)
 
 
+def is_wrapped_tensor(value: object) -> TypeGuard[Record]:
+    return isinstance(value, Record) and value.origin.name.startswith("_rebuild_")
+
+
 def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
     """Refuse a tensor of a special type, which would be silently missing from the weights."""
     for item in items:
         value = item.content.root if isinstance(item.content, Tree) else None
-        if isinstance(value, Record) and value.origin.name.startswith("_rebuild_"):
+        if is_wrapped_tensor(value):
             named = getattr(value.args[1], "origin", None) if len(value.args) > 1 else None
             kind = (named or value.origin).name
             advice = "which reshard does not read. Save it as a plain dense tensor"

@@ -1,19 +1,20 @@
 """accelerate's FULL_STATE_DICT: what its two DCP folders would hold, in two `torch.save` files."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from reshard._containers.pickles.inert import Record
 from reshard._containers.torch_load import load_torch
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint
-from reshard._core.errors import CheckpointError
+from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.output import OutputFile
 from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_WEIGHTS
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.remarks import append_remarks
-from reshard._formats.common.single_files import refuse_wrapped_tensors
+from reshard._formats.common.single_files import is_wrapped_tensor, refuse_wrapped_tensors
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten, rebuild, value_of
 from reshard._formats.contract import Target
@@ -26,6 +27,12 @@ def load_optimizer(window: Window) -> dict[str, Any]:
     root = load_torch(window)
     if not isinstance(root, dict) or not isinstance(root.get("state"), dict):
         raise CheckpointError(f"{window.span.file} is not the state dict of a torch optimizer.")
+    slots = (own.values() for own in root["state"].values() if isinstance(own, dict))
+    if any(map(is_wrapped_tensor, chain.from_iterable(slots))):
+        raise CheckpointError(
+            f"{window.span.file} holds no plain tensors: older releases of accelerate saved only "
+            f"the first rank's part, and some optimizers quantize their state. {WEIGHTS_ALONE}"
+        )
     return root
 
 
