@@ -104,10 +104,14 @@ def _with_training_state(
     is_sound = not (whole.source.problems or other_whole.source.problems)
     if is_sound and not request.is_state_asked and shared_state(whole, other_whole) == "model":
         return source, other
-    has_same_names = whole.weight_shapes().keys() == other_whole.weight_shapes().keys()
-    if request.takes_state("all") and not has_same_names:
-        return with_adapter_names(whole, reader), with_adapter_names(other_whole, reader)
+    live, other_live = (with_adapter_names(side, reader) for side in (whole, other_whole))
+    if _shared_weights(live, other_live) > _shared_weights(whole, other_whole):
+        return live, other_live
     return whole, other_whole
+
+
+def _shared_weights(one: Checkpoint, other: Checkpoint) -> int:
+    return len(one.weight_shapes().keys() & other.weight_shapes().keys())
 
 
 def _with_named_state(

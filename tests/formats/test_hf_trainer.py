@@ -271,6 +271,7 @@ def test_fsdp_gets_the_groups_and_the_schedule_that_zero_has(out, case):
     ]
     assert load(out / "scheduler.pt") == load(real / "scheduler.pt") == ours["lr_scheduler"]
     assert reshard.verify(saved(case), out).ok
+    assert reshard.verify(saved(case), out, state="model").ok
 
 
 def test_an_fp16_run_gets_deepspeeds_loss_scaler_in_the_place_of_torchs(tmp_path, out):
@@ -330,12 +331,20 @@ def test_fsdp_stands_for_zero_3(out, case, options, stage):
     assert any(f"at ZeRO {stage} with dp=3" in line for line in report.loading)
 
 
-@pytest.mark.parametrize("text", ['{"global_step": 2', "[]", "{}", '{"global_step": "2"}'])
-def test_a_state_that_the_trainer_could_not_load_is_refused(tmp_path, out, text):
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        *product([STATE], ['{"global_step": 2', "{}", '{"global_step": "2"}']),
+        *product(["scheduler.pt", "rng_state_1.pth"], ["PK"]),
+    ],
+)
+def test_a_file_that_the_trainer_could_not_load_is_copied_with_a_warning(tmp_path, out, file, text):
     source = copy_of("full", tmp_path)
-    (source / STATE).write_text(text)
-    with pytest.raises(reshard.Error, match=r"trainer_state\.json .*--like"):
-        reshard.convert(source, out, fsdp=3)
+    (source / file).write_text(text)
+    report = reshard.convert(source, out, fsdp=2)
+    [warning] = report.warnings
+    assert "will not resume" in warning and file in warning and (out / file).read_text() == text
+    assert not any("resume_from_checkpoint" in line for line in report.loading)
 
 
 @pytest.mark.parametrize(("case", "to"), [("full", "deepspeed"), ("zero3", "dcp")])
@@ -363,14 +372,6 @@ def test_a_best_checkpoint_that_the_new_run_cannot_load_is_warned_of(tmp_path, o
     (source / STATE).write_text(json.dumps(state | {"best_model_checkpoint": "run/checkpoint-1"}))
     assert "run/checkpoint-1" in reshard.convert(source, out, **ZERO3).warnings[0]
     assert not reshard.convert(source, tmp_path / "fsdp", fsdp=3).warnings
-
-
-def test_a_damaged_random_state_leaves_all_behind(tmp_path, out):
-    source = copy_of("zero3", tmp_path)
-    (source / "rng_state_1.pth").write_bytes((source / "rng_state_1.pth").read_bytes()[:5000])
-    report = reshard.convert(source, out, to="dcp")
-    assert "rng_state_1.pth is damaged" in report.dropped["rng_state_0.pth"]
-    assert not RNG_FILES & names_in(out)
 
 
 def test_deepspeeds_state_without_its_marker_is_pointed_to(tmp_path, out):

@@ -53,7 +53,7 @@ def with_training_state(
     if opened.source.problems:
         return opened
     if file is None:
-        doubt = _unmarked_state(folder)
+        doubt = None if keeps_format else _unmarked_state(folder)
     elif result := _with_optimizer_file(opened, folder, file):
         return _with_live_names(result)
     else:

@@ -1,10 +1,12 @@
 """Where the Trainer goes on: its schedule, its step and its place in the data."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.torch_load import load_torch
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
@@ -14,6 +16,7 @@ from reshard._formats.contract import Source, Target
 from reshard._formats.hf_trainer import schedule
 from reshard._formats.hf_trainer.groups import groups_in
 from reshard._formats.hf_trainer.runs import (
+    RNG_STATES,
     SCHEDULER,
     STATE,
     holds,
@@ -23,6 +26,7 @@ from reshard._formats.hf_trainer.runs import (
 )
 from reshard._formats.registry import format_of
 from reshard._storage import files
+from reshard._storage.reader import Reader
 
 _STEP, _BATCH, _BEST = "global_step", "train_batch_size", "best_model_checkpoint"
 _OF_SCRIPT = {_BATCH, "logging_steps", "eval_steps", "save_steps", "stateful_callbacks"}
@@ -35,29 +39,50 @@ def with_progress(
 ) -> Checkpoint:
     """Put the schedule and the Trainer's state in `outputs`, where copies of them will not do."""
     step = (result.optimizer or read_torch_optimizer(result, target.reader)).step or 0
-    result = _with_schedule(outputs, result, source, target, step)
+    faults = []
+    for add_file in (_with_schedule, _with_state):
+        try:
+            result = add_file(outputs, result, source, target, step)
+        except CheckpointError as error:
+            faults.append(str(error))
+    faults += _rng_faults(outputs, target.reader)
+    # The tensors are sound without these files, and other programs than the Trainer load them.
+    warnings = (f"The Trainer will not resume from the result: {fault}" for fault in faults)
+    return result.warn(*warnings) if faults else result.with_traits(hf_trainer="resumes")
+
+
+def _with_state(
+    outputs: dict[str, OutputFile],
+    result: Checkpoint,
+    source: Checkpoint,
+    target: Target,
+    step: int,
+) -> Checkpoint:
     run, like = (run_of(side, target.reader) for side in (source, target.like))
     if run is not None and holds(run, STATE):
         state = _checked_state(run, f" If it is deleted, {_LIKE_HELPS}")
         if not _is_plain_utf8(run.path(STATE)):  # The Trainer reads no other.
             outputs[STATE] = OutputFile(STATE, json_bytes(state))
-        result = _with_batch_note(result, state, run, target)
-        result = _warn_of_best(result, state, source, target)
-    elif like is not None and holds(like, STATE):
-        settings = {key: value for key, value in _checked_state(like).items() if key in _OF_SCRIPT}
-        outputs[STATE] = OutputFile(STATE, json_bytes({_STEP: step, **settings}))
-        result = result.note(
-            f"The Trainer will resume after step {step:,}, and skip its batches. The batch size, "
-            f"the intervals and the callbacks are those of {like.path(STATE)}"
-        )
-    else:
-        lacking = run or like
-        assert lacking is not None
-        return result.warn(
-            f"{lacking.path(STATE)} is missing, and the Trainer does not resume without it. "
-            f"If it is lost, {_LIKE_HELPS}"
-        )
-    return result.with_traits(hf_trainer="resumes")
+        return _warn_of_best(_with_batch_note(result, state, run, target), state, source, target)
+    if like is None or not holds(like, STATE):
+        missing = run.path(STATE) if run else STATE
+        raise CheckpointError(f"{missing} is missing. If it is lost, {_LIKE_HELPS}")
+    settings = {key: value for key, value in _checked_state(like).items() if key in _OF_SCRIPT}
+    outputs[STATE] = OutputFile(STATE, json_bytes({_STEP: step, **settings}))
+    return result.note(
+        f"The Trainer will resume after step {step:,}, and skip its batches. The batch size, "
+        f"the intervals and the callbacks are those of {like.path(STATE)}"
+    )
+
+
+def _rng_faults(outputs: dict[str, OutputFile], reader: Reader) -> list[str]:
+    try:
+        for name, file in outputs.items():
+            if file.copy_of and re.fullmatch(RNG_STATES, name):
+                load_torch(reader.open(file.copy_of))
+    except CheckpointError as error:
+        return [f"{error} It resumes if all rng_state files are deleted."]
+    return []
 
 
 def _with_schedule(
@@ -69,6 +94,8 @@ def _with_schedule(
 ) -> Checkpoint:
     """Give the result a scheduler's file, without which FSDP loads no optimizer."""
     saved = schedule.saved_schedule(source, target.reader)
+    if saved.damage:
+        raise CheckpointError(f"{saved.damage} If it is deleted, the script's own goes on.")
     is_kept = target.format.framework is format_of(source).framework and target.like is None
     if not (is_kept and saved.state):
         state = schedule.state_for(saved, groups_in(result, target.reader), step)

@@ -4,9 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import TypeVar
 
-from reshard._containers.torch_load import load_torch
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Source, Target, Written
@@ -126,13 +124,6 @@ def _not_to_carry(saved: Iterable[str], source: Checkpoint, target: Target) -> d
 
 
 def _rng_to_leave(folder: Source, target: Target) -> dict[str, str]:
-    """Give a reason for all the random states or none, so that the ranks shuffle alike."""
-    names, old, new = folder.matching(RNG_STATES), ranks_of(folder), ranks_to_resume(target)
-    if new not in (None, old):
-        return dict.fromkeys(names, f"a rank's random state, and the ranks go from {old} to {new}")
-    try:
-        for name in names:
-            load_torch(folder.reader.open(folder.path(name)))
-    except CheckpointError:
-        return dict.fromkeys(names, f"a rank's random state, of which {name} is damaged")
-    return {}
+    old, new = ranks_of(folder), ranks_to_resume(target)
+    reason = f"a rank's random state, and the ranks go from {old} to {new}"
+    return {} if new in (None, old) else dict.fromkeys(folder.matching(RNG_STATES), reason)

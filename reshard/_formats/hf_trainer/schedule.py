@@ -20,6 +20,8 @@ class Schedule(NamedTuple):
     state: dict[str, Any]
     """The scheduler's state dict. It is empty if none was saved."""
     peak_rate: float | None = None
+    damage: str = ""
+    """Why its file cannot be read."""
 
     @property
     def is_deepspeeds(self) -> bool:
@@ -40,14 +42,22 @@ def saved_schedule(source: Checkpoint, reader: Reader) -> Schedule:
     run = run_of(source, reader)
     if run is None:
         return Schedule({})
-    state = value_in(source, IN_DEEPSPEED)
+    state, damage = value_in(source, IN_DEEPSPEED), ""
     if holds(run, SCHEDULER):
-        state = load_torch(reader.open(run.path(SCHEDULER)))
-        if not isinstance(state, dict):
-            raise CheckpointError(f"{run.path(SCHEDULER)} is not the state dict of a scheduler.")
+        try:
+            state = _load_state(run.path(SCHEDULER), reader)
+        except CheckpointError as error:
+            damage = str(error)
     config = deepspeed_config(source)
     rates = (_setting(config, "scheduler", "warmup_max_lr"), _setting(config, "optimizer", "lr"))
-    return Schedule(state, next((rate for rate in rates if type(rate) in (int, float)), None))
+    return Schedule(state, next((r for r in rates if type(r) in (int, float)), None), damage)
+
+
+def _load_state(path: str, reader: Reader) -> dict[str, Any]:
+    state = load_torch(reader.open(path))
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path} is not the state dict of a scheduler.")
+    return state
 
 
 def _setting(config: Any, section: str, name: str) -> Any:
