@@ -61,9 +61,13 @@ def with_training_state(
             f"{folder.path(file)} does not say which of the model's weights its state belongs to, "
             "and their order and shapes do not prove it."
         )
-    if doubt and is_required:
+    return _without_state(opened, doubt, is_required) if doubt else opened
+
+
+def _without_state(model: Checkpoint, doubt: str, is_required: bool) -> Checkpoint:
+    if is_required:
         raise refusal(doubt)
-    return opened.warn(f"{doubt} The optimizer's state is left out.") if doubt else opened
+    return model.warn(f"{doubt} The optimizer's state is left out.")
 
 
 def is_taken_unasked(opened: Checkpoint, target: Target) -> bool:
