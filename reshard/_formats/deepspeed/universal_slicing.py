@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from reshard._containers.pickles.emit import new
-from reshard._containers.pickles.inert import Global, Record
+from reshard._containers.pickles.inert import Ordered, Record
 from reshard._core import ops
 from reshard._core.box import Shape, is_shape
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
 from reshard._formats.deepspeed.model_states import Origin, Slicing
 from reshard._formats.deepspeed.pipeline_names import is_pipeline, model_names
+from reshard._formats.deepspeed.values import as_dict
 from reshard._models.model import model_of
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS, USUAL_NAMING
@@ -22,8 +22,6 @@ from reshard._models.parallel import tensor_split
 
 _AXIS, _COUNT, _PARTS = "cat_dim", "param_n_sub_params", "sub_param_shape"
 _VOCABULARY = "vocab_tensor"
-_ATTRIBUTES = Global("argparse", "Namespace")
-"""The loader takes any object in the place of its SubparamShape, which early releases lack."""
 
 
 def slicings_of(checkpoint: Checkpoint) -> dict[str, Slicing]:
@@ -57,7 +55,10 @@ def hints_for(slicing: Slicing, shape: Shape) -> dict[str, Any]:
     hints: dict[str, Any] = {_AXIS: axis}
     if len(set(parts)) > 1:
         sizes = (*shape[:axis], parts, *shape[axis + 1 :])
-        hints[_PARTS] = new(_ATTRIBUTES, {"patterns": [], "shape": sizes, "partition_dim": axis})
+        fields = {"patterns": [], "shape": sizes, "partition_dim": axis}
+        # The loader takes any true object with the attributes of its SubparamShape. An OrderedDict
+        # is one that `torch.load(weights_only=True)` builds, as releases before 0.16 need.
+        hints[_PARTS] = Ordered(fields.items(), attributes=fields)
     elif parts:
         hints[_COUNT] = len(parts)
     if vocabulary is not None:
@@ -67,7 +68,8 @@ def hints_for(slicing: Slicing, shape: Shape) -> dict[str, Any]:
 
 def slicing_in(hints: Mapping[str, Any], shape: Shape) -> Slicing | None:
     """Read the hints of a saved tensor. Axis 0 alone says nothing: it is written for any."""
-    fields = hints[_PARTS].fields if isinstance(hints.get(_PARTS), Record) else {}
+    saved = hints.get(_PARTS)
+    fields = saved.fields if isinstance(saved, Record) else as_dict(saved)
     axis, count = fields.get("partition_dim", hints.get(_AXIS, 0)), hints.get(_COUNT)
     if type(axis) is not int or not 0 <= axis < len(shape):
         return None
