@@ -12,6 +12,7 @@ from reshard._core.errors import (
     some_of,
     suggestion,
 )
+from reshard._core.graph import Damaged
 from reshard._core.tiling import coverage_fault
 from reshard._edits.casting import with_config_dtype
 from reshard._edits.selection import belongs_to
@@ -85,6 +86,8 @@ def _fill(own: Entry, model: Entry, template: Checkpoint) -> Entry:
     if tensor.shape != wanted.shape:
         if own.kind is Kind.OTHER:
             return model._replace(content=tensor, shards=())
+        if isinstance(wanted, Damaged):  # Its shape may be a slice's.
+            raise CheckpointError(f"--like: {wanted.reason}")
         raise ConversionError(
             f"{own.name} has the shape {list(tensor.shape)}, but {list(wanted.shape)} in "
             f"{template.folder}."

@@ -95,7 +95,7 @@ class Request:
     def target(self, source: Checkpoint, destination: str, reader: Reader, merging: bool) -> Target:
         """Decide what is to be written at `destination`."""
         options = self._options
-        like = None if options.like is None else read_checkpoint(options.like, reader)
+        like = None if options.like is None else _read_like(options.like, source, reader)
         like = like and without_stale(self._as_template(like, source, reader), source)
         by_suffix = _format_by_suffix(destination)
         chosen = _agreed_format(
@@ -245,6 +245,15 @@ def _written_form(checkpoint: Checkpoint, asked: str | None = None) -> Format:
     if own.name == asked and own.write is not None:
         return own
     return format_named(own.default_target) if own.default_target else own
+
+
+def _read_like(path: str, source: Checkpoint, reader: Reader) -> Checkpoint:
+    """Lend it the source's config, if its slices cannot be joined without one."""
+    like = read_checkpoint(path, reader)
+    needs_config = format_of(like).reads_layout_file and like.source.problems and not like.config
+    if needs_config and source.config and source.config.path:
+        return read_checkpoint(path, reader, config=source.config.path).with_model(config=None)
+    return like
 
 
 def _agreed_format(wishes: Mapping[str, Format | None]) -> Format | None:
