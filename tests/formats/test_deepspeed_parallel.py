@@ -69,7 +69,7 @@ def refusal(cli, source, *options):
 
 
 def hints(universal, name, slot="fp32"):
-    found = load_leniently(next(universal.glob(f"*/zero/{name}/{slot}.pt")))
+    found = torch.load(next(universal.glob(f"*/zero/{name}/{slot}.pt")), weights_only=True)
     return {key: value for key, value in found.items() if key != "param"}
 
 
@@ -145,6 +145,7 @@ def test_layers_within_wrappers_and_a_head_beside_its_norm(tmp_path):
         ({"num_hidden_layers": 4}, "it has 3 layers with that model's names, and not 4"),
         ({"tie_word_embeddings": False}, "nothing in it would be lm_head.weight"),
         ({"intermediate_size": 35}, "2.mlp.gate_proj.weight has the shape [34, 24]"),
+        ({"num_hidden_layers": "3"}, "sizes that are no whole numbers"),
         ({"model_type": "gpt2", "architectures": None}, "it has 0 layers"),
         ({"model_type": "mine", "architectures": None}, "does not know the model"),
     ],
@@ -160,6 +161,33 @@ def test_a_weight_that_the_model_lacks_must_be_left_out(cli, tmp_path):
     torch.save({"gain": torch.ones(3)}, step / "layer_01-model_states.pt")
     assert "has no place for 1.gain" in refusal(cli, step)
     cli("merge", step, tmp_path / "out", "--exclude", "1.gain")
+
+
+def test_two_weights_for_one_place(cli, tmp_path):
+    step, norm = copy_of(TIED, tmp_path), whole_truth(TIED)["5.weight"]
+    other = torch.arange(24.0)
+    torch.save({"weight": other}, step / "layer_06-model_states.pt")
+    assert "5.weight or 6.weight could be model.norm.weight" in refusal(cli, step)
+    for left_out, taken in (("5.weight", other), ("6.weight", norm)):
+        found = everything(step, tmp_path, names="hf", exclude=[left_out])
+        assert torch.equal(found["model.norm.weight"], taken)
+    torch.save({"norm.weight": other}, step / "layer_06-model_states.pt")
+    assert "has no place for 5.weight" in refusal(cli, step)
+
+
+def test_a_sequential_model_is_no_pipeline(cli, tmp_path):
+    weights = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).state_dict()
+    torch.save(weights, tmp_path / "weights.pt")
+    reshard.convert(tmp_path / "weights.pt", tmp_path / "run", to="deepspeed", zero=0)
+    (tmp_path / "run/config.json").write_text('{"model_type": "mine"}')
+    assert "names are unchecked" in cli("merge", tmp_path / "run", tmp_path / "out").stderr
+    assert_same(tmp_path / "out", dict(weights))
+
+
+def test_missing_optimizer_files_have_their_true_names(cli, tmp_path):
+    for path in (step := copy_of(TIED, tmp_path)).glob("*optim_states.pt"):
+        path.unlink()
+    assert "/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt is missing" in refusal(cli, step)
 
 
 @pytest.mark.parametrize(
@@ -325,7 +353,35 @@ def test_cuts_that_nothing_gives_are_not_guessed(cli, tmp_path, case):
 def test_the_config_of_another_model(cli, tmp_path, size, cause):
     edit_config(step := copy_of(CUT, tmp_path), intermediate_size=size)
     assert cause in refusal(cli, step)
-    assert cause in refusal(cli, step, "--names", "keep")
+    assert re.search(f"{cause}.*the right --config", refusal(cli, step, "--names", "keep"))
+
+
+def test_copies_of_a_vocabulary_are_not_taken_for_its_slices(cli, tmp_path):
+    edit_config(step := copy_of(CUT, tmp_path), vocab_size=64)
+    assert "copies of it, whose 53 rows are fewer than the vocabulary" in refusal(cli, step)
+    edit_config(step, vocab_size=106)
+    assert "slice of 0.weight, 4.weight, but" in cli("merge", step, tmp_path / "out").stderr
+
+
+def test_biases_that_a_parallel_residual_may_sum(cli, tmp_path):
+    edit_config(step := copy_of(CUT, tmp_path), mlp_bias=True)
+    for path in step.glob("layer_0[12]-*"):
+        sizes = {"gate": 17, "up": 17, "down": 24}
+        biases = {f"mlp.{name}_proj.bias": torch.ones(size) for name, size in sizes.items()}
+        torch.save(torch.load(path) | biases, path)
+    assert cli("merge", step, tmp_path / "out").stderr == ""
+    edit_config(step, use_parallel_residual=True)
+    warning = cli("merge", step, tmp_path / "parallel").stderr
+    assert re.search("rank's 1.mlp.down_proj.bias, 2.mlp.down_proj.bias. .* by 2", warning)
+
+
+def test_like_takes_its_cuts_from_the_config_of_the_source(cli, tmp_path):
+    like = copy_of(CUT, tmp_path, config=False)
+    cli("convert", saved(CUT), tmp_path / "out", "--like", like)
+    assert_same(everything(tmp_path / "out", tmp_path), whole_truth(CUT))
+    (tmp_path / "out/config.json").unlink()
+    error = cli("convert", tmp_path / "out", tmp_path / "again", "--like", like, status=1).stderr
+    assert re.search("--like: .* does not record on which axis", error)
 
 
 def test_a_layout_file_gives_the_cuts(cli, tmp_path):
@@ -333,7 +389,11 @@ def test_a_layout_file_gives_the_cuts(cli, tmp_path):
     layout.write_text(LAYOUT + VOCABULARY)
     assert_same(everything(step.parent, tmp_path, from_layout=layout), whole_truth(FUSED))
     layout.write_text(LAYOUT)
-    assert "tied_modules.embed.weight: by" in refusal(cli, step, "--from-layout", layout)
+    error = refusal(cli, step, "--from-layout", layout)
+    assert re.search("tied_modules.embed.weight: by .* Correct .*layout.toml", error)
+    layout.write_text(LAYOUT + VOCABULARY + VOCABULARY.replace("tied_modules.*", "3.weight"))
+    warning = cli("merge", step, tmp_path / "out", "--from-layout", layout).stderr
+    assert "has a slice of 3.weight, but their values look the same" in warning
     layout.write_text(LAYOUT.replace("tp = 2", "tp = 4"))
     assert "was saved with tp=2" in refusal(cli, step, "--from-layout", layout)
 

@@ -60,6 +60,9 @@ def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Chec
     mesh = Mesh() if is_universal else Mesh(tp=ranks.tp, pp=ranks.pp, ep=ep, fsdp=first.ranks)
     stage = _stage(ranks, is_universal)
     hidden = {STEP: first.root[STEP]} if STEP in first.root else {}
+    origin = Origin(
+        OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings, hidden, whole.keyless
+    )
     checkpoint = first.source_files.checkpoint(
         entries,
         Nesting(flat_optimizer=""),
@@ -68,9 +71,7 @@ def make_checkpoint(whole: Whole, ranks: ModelRanks, is_universal: bool) -> Chec
         layout=None if is_universal else _layout(ranks, mesh),
         is_in_model_order=_lists_all(entries, ranks),
         why_unnamed=unnamed,
-        native=Origin(
-            OptimizerInfo(step, groups), scaler, stage, mesh, whole.slicings, hidden, whole.keyless
-        ),
+        native=origin._replace(is_pipeline=ranks.has_layer_files or ranks.pp > 1),
     )
     buffers = {strip_wrappers(name) for own in filter(None, ranks.states) for name in own.buffers}
     is_numbered = is_pipeline(checkpoint.weight_shapes())

@@ -16,6 +16,10 @@ class UnknownCut(CheckpointError):
     """Why the slices of one weight cannot be joined."""
 
 
+class WrongAccount(UnknownCut):
+    """The slices contradict the user's config or layout file."""
+
+
 class Piece(NamedTuple):
     """The same elements in a rank's slice and in the whole weight."""
 
@@ -29,7 +33,9 @@ class Cut(NamedTuple):
     pieces: Sequence[Piece]
     slicing: Slicing | None = None
     claimed_by: str = ""
-    """The file that it was worked out from, if values that contradict it show that to be wrong."""
+    """The user's file that it was worked out from, which the values may show to be wrong."""
+    is_exact: bool = True
+    """Whether that file gives the very shape that the pieces make."""
 
 
 def replicated(shapes: Sequence[Shape]) -> Cut:

@@ -12,6 +12,7 @@ from reshard._formats.deepspeed.cuts import (
     Cut,
     Piece,
     UnknownCut,
+    WrongAccount,
     in_shares,
     in_widths,
     lengths_along,
@@ -28,6 +29,8 @@ from reshard._models.packing import part_lengths
 _HALVES = re.compile(r"\.gate_up_proj\.(weight|bias)$")
 _BY_HEAD = re.compile(r"\.query_key_value\.")
 """Fused head by head, so that a layer which cuts itself has a plain slice. AutoTP may not."""
+_PARALLEL_RESIDUAL = "use_parallel_residual"
+"""Trainers of such layers may add each rank's bias before they sum the ranks' outputs."""
 FUSED = re.compile(r"qkv|query_key_value|gate_up|W_pack|\.c_attn\.|in_proj|input_linear")
 
 
@@ -42,6 +45,7 @@ class ConfigCuts:
         self._family = model and NameMap(model, NAMINGS[USUAL_NAMING])
         rows = settings_of(config).get("vocab_size")
         self._vocabulary = rows if type(rows) is int else 0
+        self.may_sum_biases = self._is_pipeline and bool(config.values.get(_PARALLEL_RESIDUAL))
         self._shapes: dict[str, Expected | None] = {}
         self._bare = {name: self._names.get(name, name) for name in local}
         if reading := read_as_stated(config, dict.fromkeys(self._bare.values()), False):
@@ -63,7 +67,7 @@ class ConfigCuts:
         cut = self._cut(self._bare[name], shapes, expected)
         if cut is None:
             slices = f"{len(shapes)} slices of {list(shapes[0])}"
-            raise UnknownCut(f"{slices} do not make the {list(expected)} of {self._path}")
+            raise WrongAccount(f"{slices} do not make the {list(expected)} of {self._path}")
         return cut._replace(claimed_by=self._path) if len(cut.shape) > 1 else cut
 
     def _expected(self, name: str) -> Expected | None:
@@ -105,7 +109,7 @@ def _vocabulary_cut(shapes: Sequence[Shape], rows: int) -> Cut:
     if min(shapes)[0] >= rows:
         return replicated(shapes)
     cut = in_shares(shapes, 0)
-    return with_vocabulary(cut, cut.shape[0])
+    return with_vocabulary(cut, cut.shape[0])._replace(is_exact=cut.shape[0] == rows)
 
 
 def _among_neighbours(shapes: Sequence[Shape], axis: int, whole: Shape) -> Cut | None:
@@ -131,9 +135,15 @@ class LayoutCuts:
             )
 
     def cut(self, name: str, shapes: Sequence[Shape]) -> Cut:
+        try:
+            return self._cut(name, shapes)._replace(claimed_by=self.layout.path)
+        except UnknownCut as error:
+            raise WrongAccount(str(error)) from None
+
+    def _cut(self, name: str, shapes: Sequence[Shape]) -> Cut:
         splits = self.layout.placement(name, None, shapes[0]).splits
         if not splits:
-            return replicated(shapes)._replace(claimed_by=self.layout.path)
+            return replicated(shapes)
         split, ranks = splits[0], range(len(shapes))
         lengths = lengths_along(shapes, split.axis)
         if not split.parts or all(

@@ -51,6 +51,8 @@ class Origin(NamedTuple):
     """The client state that has no entry, since the optimizer's `step` has taken its name."""
     keyless: Sequence[str] = ()
     """The weights of a pipeline's tied module, if the files lack the key that names it."""
+    is_pipeline: bool = False
+    """Whether the files show it. An `nn.Sequential` has numbers for names too."""
 
 
 class Gathered(NamedTuple):

@@ -160,7 +160,8 @@ def _rank_files(states: ModelStates) -> list[str]:
         f"_mp_rank_{states.model_rank:02d}_optim_states.pt",
     )
     found = [name for name in every if name.endswith(end)]
-    prefix = max((name.partition("zero_")[0] for name in every), default="")
+    usual = "bf16_" if as_dict(states.config.get("bf16")).get("enabled") is True else ""
+    prefix = max((name.partition("zero_")[0] for name in every), default=usual)
     names = [f"{prefix}zero_pp_rank_{rank}{end}" for rank in range(states.ranks)]
     if stray := min(set(found) - set(names), default=None):
         states.source_files.damage(

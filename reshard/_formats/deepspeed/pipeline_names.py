@@ -6,6 +6,7 @@ model that is, so this goes by the usual shape: embedding, the layers in order, 
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
 from reshard._architectures.architecture import (
     Architecture,
@@ -67,7 +68,7 @@ def model_names(
         )
     model = architecture_of(chosen, config)
     try:
-        names = _match({name: shapes[name] for name in in_layer_order(shapes)}, model)
+        names = _match({name: shapes[name] for name in in_layer_order(shapes)}, model, needed)
         if missing := missing_weights(read_names(model, dict.fromkeys(names.values()), False)):
             raise _Unusual(f"nothing in it would be {some_of(missing)}")
         if strangers := [name for name in needed if name not in names]:
@@ -85,9 +86,13 @@ def unusual(folder: str, model: Architecture, how: str) -> ConversionError:
     )
 
 
-def _match(shapes: Mapping[str, Shape], model: Architecture) -> dict[str, str]:
+def _match(
+    shapes: Mapping[str, Shape], model: Architecture, needed: Collection[str]
+) -> dict[str, str]:
     layered = list(filter(None, map(_IN_LAYER.fullmatch, model.weights)))
-    if len({found[1] for found in layered}) != 1:
+    if not layered:
+        raise _Unusual("that config gives no layers, or has sizes that are no whole numbers")
+    if len({found[1] for found in layered}) > 1:
         raise _Unusual("that model is not one list of layers")
     root, count = layered[0][1], len({found[2] for found in layered})
     layers = _layers(shapes, {found[3] for found in layered})
@@ -95,10 +100,10 @@ def _match(shapes: Mapping[str, Shape], model: Architecture) -> dict[str, str]:
         raise _Unusual(f"it has {len(layers)} layers with that model's names, and not {count}")
     names = dict(_within_layers(shapes, layers, root))
     held, wanted = _ends(list(shapes), names), _ends(list(model.weights), {n[0] for n in layered})
-    names |= _match_end(held[0], wanted[0], shapes, model)
+    names |= _pair(_doubts(held[0], wanted[0], shapes, model), needed)
     # Some models register their last norm before their layers.
     early = [name for name in wanted[0] if name not in names.values() and "norm" in name]
-    names |= _match_end(held[1], [*early, *wanted[1]], shapes, model)
+    names |= _pair(_doubts(held[1], [*early, *wanted[1]], shapes, model), needed)
     return {name: names[name] for name in shapes if name in names}
 
 
@@ -130,24 +135,32 @@ def _ends(names: Sequence[str], in_layers: Collection[str]) -> tuple[list[str], 
     return list(names[: places[0]]), list(names[places[-1] + 1 :])
 
 
-def _match_end(
+def _doubts(
     held: Iterable[str], wanted: Iterable[str], shapes: Mapping[str, Shape], model: Architecture
-) -> Iterator[tuple[str, str]]:
-    """Pair weights by their kind and shape and, if several have those, by their modules' names."""
-    free = list(wanted)
-    for name in held:
+) -> dict[tuple[str, str], tuple[bool, int]]:
+    """List the pairs that may be one weight, with how far their modules and shapes differ."""
+    doubts = {}
+    for name, own in product(held, wanted):
         *modules, kind = name.split(".")
-        ranked = {
-            own: (gap, own.split(".")[-2] not in modules)
-            for own in free
-            if own.endswith(f".{kind}") and (gap := _gap(shapes[name], model.shape(own))) < 2
-        }
-        best = [own for own in ranked if ranked[own] == min(ranked.values())]
-        if len(best) > 1:
-            raise _Unusual(f"{name} could be {' or '.join(best)}")
-        if best:
-            free.remove(best[0])
-            yield name, best[0]
+        if own.endswith(f".{kind}") and (gap := _gap(shapes[name], model.shape(own))) < 2:
+            doubts[name, own] = own.split(".")[-2] not in modules, gap
+    return doubts
+
+
+def _pair(
+    doubts: Mapping[tuple[str, str], tuple[bool, int]], needed: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    """Take the surest pairs first. Between weights that fit alike, the selection decides."""
+    ranked = {pair: (*doubt, pair[0] not in needed) for pair, doubt in doubts.items()}
+    while ranked:
+        name, own = best = min(ranked, key=ranked.__getitem__)
+        alike = [pair for pair in ranked if ranked[pair] == ranked[best]]
+        if len(places := [new for old, new in alike if old == name]) > 1:
+            raise _Unusual(f"{name} could be {' or '.join(places)}")
+        if len(rivals := [old for old, new in alike if new == own and old in needed]) > 1:
+            raise _Unusual(f"{' or '.join(rivals)} could be {own}, so --exclude all but one")
+        yield best
+        ranked = {pair: rank for pair, rank in ranked.items() if name != pair[0] and own != pair[1]}
 
 
 def _gap(shape: Shape, expected: Sequence[int | None] | None) -> int:

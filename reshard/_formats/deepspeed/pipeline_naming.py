@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
+from reshard._architectures.architecture import classes_for
 from reshard._architectures.checks import misfits
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Damaged
 from reshard._edits.renaming import rename_weights
+from reshard._formats.deepspeed.model_states import Origin
 from reshard._formats.deepspeed.pipeline_names import is_pipeline, model_names, unusual
 
 
@@ -17,6 +19,9 @@ def name_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
     checkpoint = checkpoint.with_model(has_numbered_layers=False)
     if config is None or not is_pipeline(shapes):  # Rules may have named them.
         return checkpoint
+    origin = whole.native(Origin)
+    if not (classes_for(config) or "auto_map" in config.values or (origin and origin.is_pipeline)):
+        return checkpoint  # The model may be an nn.Sequential, whose own names these are.
     for entry in checkpoint.tensors():
         if isinstance(entry.tensor, Damaged):  # Its shape is a slice's, and would be blamed.
             raise CheckpointError(entry.tensor.reason)

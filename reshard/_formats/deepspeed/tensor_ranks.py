@@ -1,6 +1,6 @@
 """Putting tensor-parallel ranks together, by the best account of their cuts that there is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.box import Shape
@@ -11,6 +11,7 @@ from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.deepspeed.cuts import (
     Cut,
     UnknownCut,
+    WrongAccount,
     copies_in,
     in_shares,
     join_slices,
@@ -36,13 +37,30 @@ class Joined(NamedTuple):
 def join_tensor_ranks(held: Sequence[Tensors], ranks: ModelRanks) -> Joined:
     joiner = _Joiner(held, ranks)
     tensors = {name: joiner.join(name) for name in joiner.local}
-    warnings = []
+    return Joined(tensors, joiner.slicings, list(_warnings(joiner, tensors)))
+
+
+def _warnings(joiner: "_Joiner", tensors: Tensors) -> Iterator[str]:
     if joiner.drifted:
-        warnings.append(
+        yield (
             f"Each tensor rank has all of {some_of(joiner.drifted)}, but their values differ. "
             "The result has the first rank's, and not their average."
         )
-    return Joined(tensors, joiner.slicings, warnings)
+    for file, names in joiner.repeated.items():
+        yield (
+            f"By {file}, each tensor rank has a slice of {some_of(names)}, but their values look "
+            "the same. If they are copies, that file is wrong, and the result repeats them."
+        )
+    if joiner.config and joiner.config.may_sum_biases:
+        slicings = {name: joiner.slicings.get(own[WEIGHT][0]) for name, own in tensors.items()}
+        by_columns = (name for name, slicing in slicings.items() if slicing and slicing.axis)
+        biases = (name.removesuffix("weight") + "bias" for name in by_columns)
+        if held := some_of(name for name in biases if name in tensors):
+            yield (
+                f"The result has one tensor rank's {held}. A trainer with a parallel residual may "
+                f"add these on every rank: then multiply them by {len(joiner.held)} for a model "
+                "with no tensor parallelism."
+            )
 
 
 class _Joiner:
@@ -53,6 +71,8 @@ class _Joiner:
         self.local = {n: own[WEIGHT][0].shape for rank in held for n, own in rank.items()}
         self.slicings: dict[Node, Slicing] = {}
         self.drifted: list[str] = []
+        self.repeated: dict[str, list[str]] = {}
+        """The weights whose slices look like copies, by the file that says they are slices."""
         self.layout: LayoutCuts | None = None
         self.recorded: RecordedCuts | None = None
         self.config: ConfigCuts | None = None
@@ -94,12 +114,13 @@ class _Joiner:
         try:
             cut = self._cut(name, weights)
             self._compare_copies(name, cut, weights)
+            self._compare_slices(name, cut, weights)
             joined = {slot: _join_slot(name, slot, cut, ranks) for slot in ranks[0]}
         except UnknownCut as error:
             return _damaged(
                 ranks[0],
                 f"The tensor ranks in {self.source.folder} cannot be joined for {name}: {error}. "
-                "Describe the cuts with --from-layout, or leave it out with --exclude.",
+                f"{self._remedy(error)}, or leave it out with --exclude.",
                 # With a slice's shape, later steps would blame the config before this is read.
                 self.config.whole_shape(strip_wrappers(name)) if self.config else None,
             )
@@ -109,6 +130,13 @@ class _Joiner:
         if cut.slicing:
             self.slicings[joined[WEIGHT][0]] = cut.slicing
         return joined
+
+    def _remedy(self, error: UnknownCut) -> str:
+        if not isinstance(error, WrongAccount):
+            return "Describe the cuts with --from-layout"
+        if self.layout:
+            return f"Correct {self.layout.layout.path}, whose globs match the names as stored"
+        return "Pass the right --config, describe the cuts with --from-layout"
 
     def _lost(self, name: str, own: Sharded) -> Sharded:
         return self.source_files.cost(name, own[0].dtype, own[0].shape), ()
@@ -157,9 +185,20 @@ class _Joiner:
         gaps = (distance(*pair, self.source.reader) for pair in copies_in(cut, weights))
         gap = max(gaps, default=0)
         if gap > _LARGEST_DRIFT and cut.claimed_by:
-            raise UnknownCut(f"by {cut.claimed_by} they hold copies of it, but the values differ")
+            raise WrongAccount(f"by {cut.claimed_by} they hold copies of it, but the values differ")
         if gap:
             self.drifted.append(name)
+
+    def _compare_slices(self, name: str, cut: Cut, weights: Sequence[Node]) -> None:
+        """Doubt slices that look like copies. They may be slices still, drawn with one seed."""
+        if not (cut.claimed_by and cut.slicing and self._are_copies(weights, False)):
+            return
+        if not cut.is_exact:
+            raise WrongAccount(
+                f"they seem to hold copies of it, whose {weights[0].shape[0]} rows are fewer than "
+                f"the vocabulary of {cut.claimed_by}"
+            )
+        self.repeated.setdefault(cut.claimed_by, []).append(name)
 
 
 def _join_slot(name: str, slot: str, cut: Cut, ranks: Sequence[Mapping[str, Sharded]]) -> Sharded:

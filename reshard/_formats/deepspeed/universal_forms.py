@@ -11,8 +11,8 @@ MARKER, GLOBAL_STATE, MASTER_SLOT = "latest_universal", "zero/optimizer_state.pt
 SLOT_FILES = r"(?!\.)\w+\.pt"
 NO_EXPERT_RANKS = (
     "A Universal Checkpoint cannot serve experts at EP above 1: DeepSpeed gives every rank the "
-    "first rank's experts, and reports nothing. To resume at EP M on N ranks, convert with "
-    "--to deepspeed --fsdp N --ep M."
+    "first rank's experts, and reports nothing. To resume at EP M on N ranks, with no pipeline "
+    "stages, convert with --to deepspeed --fsdp N --ep M."
 )
 _LARGEST_NODE = 16
 
