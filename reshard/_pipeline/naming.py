@@ -118,14 +118,14 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
         whole = checkpoint if goal.has_rules else job.source
-        checkpoint = _give_naming(_with_named_layers(checkpoint, whole), naming, job)
+        checkpoint = _give_naming(with_named_layers(checkpoint, whole), naming, job)
     kind = format_of(goal.reference) if goal.reference else None
     if goal.target is not None:
         kind = goal.target.format
     return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
 
 
-def _with_named_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
+def with_named_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
     name_layers = checkpoint.model.has_numbered_layers and format_of(whole).framework.name_layers
     return name_layers(checkpoint, whole) if name_layers else checkpoint
 

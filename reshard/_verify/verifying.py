@@ -1,13 +1,14 @@
 """`verify`, from top to bottom."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import CheckpointError, DestinationError
+from reshard._core.errors import CheckpointError, DestinationError, Error
 from reshard._core.reports import VerifyReport
 from reshard._formats.contract import StateUse
 from reshard._formats.folders.discovery import read_checkpoint
@@ -15,6 +16,7 @@ from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.runs import unread_optimizers
 from reshard._pipeline.architectures import without_stale
 from reshard._pipeline.goal import Job
+from reshard._pipeline.naming import with_named_layers
 from reshard._pipeline.optimizer import name_state, rounding_check
 from reshard._pipeline.progress import progress
 from reshard._pipeline.remarks import remarks_on
@@ -49,6 +51,8 @@ def verify_checkpoint(
             state = "all"
             if reference is not None:
                 source = source.with_model(config=source.config or reference.config)
+                if request.gives_merged_names:
+                    reference = _with_layers_named_like(reference, source)
                 reference = without_stale(reference, source)
                 state = shared_state(source, reference)
             report = _verify(request.decide(source, reader, state, reference=reference), save)
@@ -126,6 +130,15 @@ def _with_named_state(
         if any(entry.name in other.entries for entry in source.of_kind(Kind.OPTIMIZER)):
             return source, other
     return request.name_state(source, reader, state), other
+
+
+def _with_layers_named_like(other: Checkpoint, source: Checkpoint) -> Checkpoint:
+    """Name OTHER's numbered layers if SRC has none of those names, since no naming gives them."""
+    if other.model.has_numbered_layers and source.entries.keys().isdisjoint(other.weight_shapes()):
+        with suppress(Error):
+            configured = other.with_model(config=other.config or source.config)
+            return with_named_layers(configured, configured)
+    return other
 
 
 def _open_other(path: str, reader: Reader) -> Checkpoint:

@@ -114,6 +114,7 @@ def test_it_survives_another_layout(tmp_path, case):
     own = {f"{name}.master": w for name, w in stored(truth(case)).items() if case == FSDP}
     assert_same(merged(tmp_path / "out", case, tmp_path), everything(case) | own)
     assert reshard.verify(checkpoint(case), tmp_path / "out", state="all").ok
+    assert reshard.verify(tmp_path / "out", checkpoint(case), state="all").ok
     optimizer = common_of(tmp_path / "out")["optimizer"]
     groups = optimizer.get(0, optimizer)["optimizer"]["param_groups"]
     assert [(group["wd_mult"], group["lr"]) for group in groups] == [(1, 0.0098), (0, 0.0098)]

@@ -179,3 +179,9 @@ def test_infinity_is_only_a_warning(tmp_path):
     )
     report = reshard.verify(tmp_path / "in.safetensors")
     assert report.ok and report.warnings == ("NaN or infinity in mask.",)
+
+
+@pytest.mark.parametrize("case", ["deepspeed-3d-pipeline-tied", "megatron-default-fsdp-dtensor"])
+def test_a_merge_is_its_source_also_with_the_sides_changed(cli, tmp_path, case):
+    cli("merge", checkpoint(case), tmp_path)
+    assert cli("verify", tmp_path, checkpoint(case), "--json").json["digests"]

@@ -26,6 +26,7 @@ from reshard._formats.megatron import fsdp
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.exported import with_exported_weights
 from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.local_norms import name_norms_for_dist
 from reshard._formats.megatron.origin import (
     RELEASE,
     TRACKER,
@@ -172,7 +173,7 @@ class _DistReader:
         checkpoint = make_checkpoint(self._source_files, entries, origin, ranks)
         if self._is_fsdp:
             fsdp.require_readable(checkpoint, checkpoint.native(Origin) or origin, split)
-            return checkpoint
+            return replace(name_norms_for_dist(checkpoint), log=checkpoint.log)
         return self._with_backends(checkpoint)
 
     def _with_backends(self, checkpoint: Checkpoint) -> Checkpoint:

@@ -14,7 +14,7 @@ from reshard._formats.megatron.cuts import GATE_AND_UP, Cuts
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, parse
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE
-from reshard._optimizer.masters import with_masters
+from reshard._optimizer.masters import promote_masters, with_masters
 from reshard._optimizer.slots import in_slots
 
 _WEIGHT = re.compile(r"model\.(?:module\.)*(.+)")
@@ -104,8 +104,7 @@ def require_readable(checkpoint: Checkpoint, origin: Origin, split: Iterable[str
 
 
 def refuse_as_template(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
-    template = target.like.native(Origin) if target.like else None
-    if template and template.is_fsdp:
+    if _was_fsdp(target.like):
         raise ConversionError(
             "The checkpoint of --like is fsdp_dtensor, which reshard reads but does not write. "
             "Pass --to megatron with the sizes, and load that without --use-megatron-fsdp."
@@ -114,15 +113,20 @@ def refuse_as_template(checkpoint: Checkpoint, source: Checkpoint, target: Targe
 
 
 def prepare(checkpoint: Checkpoint, purpose: Purpose) -> Checkpoint:
-    """Give fsdp_dtensor the masters that torch_dist has beside its weights."""
-    origin, other = checkpoint.native(Origin), purpose.reference
-    if origin is None or not origin.is_fsdp:
-        return checkpoint
-    if purpose.target is not None:
-        checkpoint = checkpoint.warn(
+    """Mind that torch_dist has masters beside its weights, and fsdp_dtensor has none."""
+    other = purpose.reference
+    if purpose.target is not None and _was_fsdp(checkpoint):
+        return with_masters(checkpoint, checkpoint, MASTER).warn(
             "reshard does not write fsdp_dtensor, so load the result without --use-megatron-fsdp. "
             "With that flag, Megatron loads the source itself at any layout."
         )
-    elif other is None or not in_slots(other, [MASTER]):
+    if purpose.target is not None or other is None or _was_fsdp(checkpoint) == _was_fsdp(other):
         return checkpoint
-    return with_masters(checkpoint, checkpoint, MASTER)
+    if _was_fsdp(other):
+        return promote_masters(checkpoint, checkpoint.weight_shapes())
+    return with_masters(checkpoint, checkpoint, MASTER) if in_slots(other, [MASTER]) else checkpoint
+
+
+def _was_fsdp(checkpoint: Checkpoint | None) -> bool:
+    origin = checkpoint.native(Origin) if checkpoint else None
+    return origin is not None and origin.is_fsdp
