@@ -28,6 +28,7 @@ from reshard._formats.registry import format_of
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
+_Files = dict[str, OutputFile]
 _STEP, _BATCH, _BEST = "global_step", "train_batch_size", "best_model_checkpoint"
 _OF_SCRIPT = {_BATCH, "logging_steps", "eval_steps", "save_steps", "stateful_callbacks"}
 """A resumed Trainer takes these from its state and not from its script, or fails without them."""
@@ -35,7 +36,7 @@ _LIKE_HELPS = "--like a whole checkpoint of the script gives a new one at the op
 
 
 def with_progress(
-    outputs: dict[str, OutputFile], result: Checkpoint, source: Checkpoint, target: Target
+    outputs: _Files, result: Checkpoint, source: Checkpoint, target: Target
 ) -> Checkpoint:
     """Put the schedule and the Trainer's state in `outputs`, where copies of them will not do."""
     step = (result.optimizer or read_torch_optimizer(result, target.reader)).step or 0
@@ -52,11 +53,7 @@ def with_progress(
 
 
 def _with_state(
-    outputs: dict[str, OutputFile],
-    result: Checkpoint,
-    source: Checkpoint,
-    target: Target,
-    step: int,
+    outputs: _Files, result: Checkpoint, source: Checkpoint, target: Target, step: int
 ) -> Checkpoint:
     run, like = (run_of(side, target.reader) for side in (source, target.like))
     if run is not None and holds(run, STATE):
@@ -75,7 +72,7 @@ def _with_state(
     )
 
 
-def _rng_faults(outputs: dict[str, OutputFile], reader: Reader) -> list[str]:
+def _rng_faults(outputs: _Files, reader: Reader) -> list[str]:
     try:
         for name, file in outputs.items():
             if file.copy_of and re.fullmatch(RNG_STATES, name):
@@ -86,11 +83,7 @@ def _rng_faults(outputs: dict[str, OutputFile], reader: Reader) -> list[str]:
 
 
 def _with_schedule(
-    outputs: dict[str, OutputFile],
-    result: Checkpoint,
-    source: Checkpoint,
-    target: Target,
-    step: int,
+    outputs: _Files, result: Checkpoint, source: Checkpoint, target: Target, step: int
 ) -> Checkpoint:
     """Give the result a scheduler's file, without which FSDP loads no optimizer."""
     saved = schedule.saved_schedule(source, target.reader)
