@@ -405,3 +405,9 @@ def test_the_real_trainer_goes_on_in_both_directions(tmp_path):
     assert list(run_jobs(tmp_path, jobs).values()) == ["ok full", "ok zero3"]
     assert_goes_on(tmp_path / "full", RUNS / "zero3", within=1e-5)
     assert_goes_on(tmp_path / "zero3", RUNS / "full", within=1e-5)
+
+
+def test_deepspeeds_state_that_stays_beside_new_files_is_warned_of(out):
+    shutil.copytree(RUNS / "zero3/checkpoint-2", out)
+    report = reshard.convert(RUNS / "full/checkpoint-2", out, fsdp=2, overwrite=True)
+    assert any(f"That is still {out}/global_step2" in warning for warning in report.warnings)

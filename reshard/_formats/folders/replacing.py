@@ -190,7 +190,7 @@ def check_single_file(folder: str, name: str, repeated: Collection[str]) -> list
 
 def _hidden_steps(then: Source) -> Iterator[str]:
     """Yield a warning for each step that a result at the top of a run folder hides."""
-    if detect_format(then) and not whole_state_beside(then):
+    if (kind := detect_format(then)) and not (kind.is_merged and whole_state_beside(then)):
         for marker, step in _marked_steps(then).items():
             yield (
                 f"reshard will read {then.folder} as this result, and no longer as the step that "
