@@ -426,3 +426,9 @@ def test_universal_output_cannot_serve_expert_ranks(cli, tmp_path):
     assert re.search(
         plainly, cli("convert", saved(MOE), tmp_path / "ep", "--ep", 2, status=2).stderr
     )
+
+
+@pytest.mark.parametrize(("case", "is_fused"), [("autotp-phi3-uneven", True), (AUTOTP, False)])
+def test_the_summary_names_the_autotp_that_misloads_fused_weights(tmp_path, case, is_fused):
+    report = reshard.convert(copy_of(case, tmp_path), tmp_path / "out")
+    assert any("AutoTP of 0.19.2" in line for line in report.loading) == is_fused

@@ -215,7 +215,8 @@ def _describe_parallelism(checkpoint: Checkpoint, weights: _Weights) -> Checkpoi
     padded = (n for n, own in weights.trained.items() if weights.unpadded(n, own) is not own)
     if names := some_of(padded):
         checkpoint = checkpoint.note(f"Cut the padding off {names}. DeepSpeed adds zeros for it")
-    return checkpoint
+    fused = [name for name, slicing in weights.slicings.items() if slicing.parts]
+    return checkpoint.with_traits(fused_weight=fused[0]) if fused else checkpoint
 
 
 def _describe_loading(
