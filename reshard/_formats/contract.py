@@ -84,6 +84,8 @@ class Target:
     """Whether the Hugging Face Trainer is to resume from it, since the source or --like is its."""
     mesh: Mesh | None = None
     """The sizes that were asked for, if any were."""
+    given_axes: tuple[str, ...] = ()
+    """The axes that the options name. `mesh` has 1 for the others."""
     like: Checkpoint | None = None
     layout_file: LayoutFile | None = None
     layout: Layout = ONE_RANK
@@ -203,6 +205,8 @@ class Framework:
     """Whether it stores float32 masters beside the weights, and not as the weights."""
     may_train_weights_as_masters: bool = False
     """Whether a float32 weight that has optimizer state but no master is itself the master."""
+    widens_weights: bool = False
+    """Whether a 16-bit weight that it is given comes back in float32, as its own master."""
     keeps_one_step: bool = False
     """Whether all weights share a step, which its writers take from `Checkpoint.optimizer`."""
     has_own_slot_names: bool = False

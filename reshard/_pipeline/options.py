@@ -41,6 +41,7 @@ class Options:
     like: str | None = None
     layout: str | None = None
     mesh: Mesh | None = None
+    given_axes: tuple[str, ...] = ()
     vocab_multiple: int | None = None
     zero: int | None = None
     max_shard_size: int = 5_000_000_000
@@ -56,7 +57,7 @@ def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:
 
     values, settings = parse(field.name for field in fields(Options)), parse(RunSettings._fields)
     if sizes := parse(Mesh._fields):
-        values["mesh"] = _mesh(sizes)
+        values |= {"mesh": _mesh(sizes), "given_axes": tuple(sizes)}
     options = Options(**values)
     _check_combination(options)
     return options, RunSettings(**settings)

@@ -117,6 +117,7 @@ class Request:
             merging=merging,
             is_format_asked=options.to is not None,
             mesh=options.mesh,
+            given_axes=options.given_axes,
             like=like,
             layout_file=read_layout_file(options.layout, reader) if options.layout else None,
             max_shard_size=options.max_shard_size,

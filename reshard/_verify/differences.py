@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from reshard._core import ops
-from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node
 from reshard._engine.local import Engine
 from reshard._engine.scan import measure_difference
+from reshard._formats.registry import format_of
 from reshard._models.matching import try_matching
+from reshard._optimizer.masters import widen
 from reshard._verify.audit import compared_entries
 from reshard._verify.digests import SavedDigests, lists_everything
 from reshard._verify.sides import LABELS
@@ -35,9 +38,16 @@ def find_differences(
             found[name] = "; ".join(_compare_forms(one, other)) or why
             continue
         one, other = _without_padding(one, other, true_rows.get(ours[name].parameter or name))
+        one = _as_held_by(sides[1], theirs[name], one)
         if facts := [*_compare_forms(one, other), *_compare_values(name, one, other, engine)]:
             found[name] = "; ".join(facts)
     return found
+
+
+def _as_held_by(side: Checkpoint, entry: Entry, tensor: Node) -> Node:
+    """Widen a weight whose counterpart is a master, with no 16-bit form beside it."""
+    is_wide_weight = entry.kind is Kind.WEIGHT and entry.tensor.dtype == FLOAT32
+    return widen(tensor) if is_wide_weight and format_of(side).framework.widens_weights else tensor
 
 
 def _lone_values(sides: Sequence[Checkpoint]) -> dict[str, str]:

@@ -27,6 +27,7 @@ DEEPSPEED = Framework(
     partial(export_with_one_step, widens_weights=True),
     name_layers=_name_layers,
     may_train_weights_as_masters=True,
+    widens_weights=True,
     keeps_one_step=True,
     saves_beside_merged=True,
 )
