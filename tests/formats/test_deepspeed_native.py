@@ -149,6 +149,8 @@ def test_from_torch_it_suits_deepspeeds_own_adam_and_keeps_the_scripts_scaler(cl
     text = cli("convert", source, tmp_path, "--to", "deepspeed", "--fsdp", 3, "--verify").stdout
     assert "ZeRO 2 with dp=3, in fp32" in text
     assert "load_universal" not in text
+    assert "With round_robin_gradients in its config" in text
+    assert "load_lr_scheduler_states=False" in text
     saved = optimizer_in(tmp_path)
     assert type(saved["base_optimizer_state"]["state"][0]["step"]) is int
     assert saved["base_optimizer_state"]["param_groups"][0]["bias_correction"]
@@ -224,6 +226,87 @@ def test_a_group_of_frozen_weights_stays_only_at_stage_3(tmp_path, stage, member
     saved = optimizer_in(native(tmp_path / "run.pt", tmp_path / "out", fsdp=2, zero=stage))
     inner = saved["optimizer_state_dict" if stage == 3 else "base_optimizer_state"]
     assert [group["params"] for group in inner["param_groups"]] == members
+
+
+@pytest.mark.parametrize(
+    ("options", "layout"),
+    [
+        ({"ep": 4}, "ep=4, dp=4"),
+        ({"like": checkpoint(MOE), "fsdp": 2}, "ep=2, dp=2"),
+        ({"like": checkpoint(MOE), "ep": 1}, "ep=1, dp=4"),
+        ({"fsdp": 2}, "ep=1, dp=2"),
+    ],
+)
+def test_a_size_that_is_not_given(tmp_path, options, layout):
+    saved = optimizer_in(native(checkpoint(MOE), tmp_path, **options))
+    ranks, sharing_experts = saved["partition_count"]
+    assert f"ep={ranks // sharing_experts}, dp={ranks}" == layout
+
+
+@pytest.mark.parametrize(
+    ("case", "saved_by", "ranks", "is_unseen"),
+    [
+        ("deepspeed-zero2-round-robin", 1, 2, True),
+        ("deepspeed-zero2-round-robin", 12, 2, True),
+        ("deepspeed-zero2-round-robin", 2, 3, False),
+        ("deepspeed-zero2-fp16", 2, 3, False),
+        ("deepspeed-zero2-fp16", 12, 1, False),
+    ],
+)
+def test_round_robin_that_no_file_shows_is_told(tmp_path, case, saved_by, ranks, is_unseen):
+    source = native(checkpoint(case), tmp_path / "source", fsdp=saved_by)
+    edit(tag_of(source) / WHOLE, lambda root: root.update(ds_config="ds_config.json"))
+    report = reshard.convert(source, tmp_path / "out", to="deepspeed", fsdp=ranks)
+    assert any("round_robin_gradients" in warning for warning in report.warnings) == is_unseen
+    if not is_unseen:
+        known = native(checkpoint(case), tmp_path / "known", fsdp=ranks)
+        ours, theirs = (optimizer_in(f)["base_optimizer_state"] for f in (tmp_path / "out", known))
+        assert comparable(ours) == comparable(theirs)
+
+
+def test_a_weight_that_was_never_updated(tmp_path):
+    weights = {"idle.weight": torch.ones(3), "busy.weight": torch.ones(5)}
+
+    def saved_run(file, updated):
+        state = {
+            name: {"step": torch.tensor(2.0), "exp_avg": weight + 1, "exp_avg_sq": weight + 2}
+            for name, weight in weights.items()
+            if name in updated
+        }
+        optimizer = {"state": state, "param_groups": [{"lr": 0.1, "params": list(weights)}]}
+        torch.save({"model": weights, "optimizer": optimizer}, tmp_path / file)
+        return tmp_path / file
+
+    source = saved_run("run.pt", ["busy.weight"])
+    report = reshard.convert(source, tmp_path / "frozen", to="deepspeed")
+    assert any("script that freezes idle.weight" in warning for warning in report.warnings)
+    like = native(saved_run("all.pt", weights), tmp_path / "like")
+    report = reshard.convert(source, tmp_path / "out", to="deepspeed", like=like)
+    assert any("never updated idle.weight" in warning for warning in report.warnings)
+    state = optimizer_in(tmp_path / "out")["base_optimizer_state"]["state"][0]
+    assert state["exp_avg"].tolist() == [0] * 3 + [2] * 5
+
+
+def test_like_with_no_config_gives_its_loss_scaler(tmp_path):
+    like = copy_of("deepspeed-zero2-fp16", tmp_path)
+    edit(tag_of(like) / WHOLE, lambda root: root.update(ds_config="ds_config.json"))
+    reshard.convert(like, tmp_path / "dcp", to="dcp")
+    out = native(tmp_path / "dcp", tmp_path / "out", like=like)
+    assert vars(optimizer_in(out)["loss_scaler"]) == vars(optimizer_in(like)["loss_scaler"])
+
+
+def test_a_script_with_no_scheduler_is_told_of_none(cli, tmp_path):
+    text = cli("convert", checkpoint(TWO_GROUPS), tmp_path, "--to", "deepspeed").stdout
+    assert f'engine.load_checkpoint("{tmp_path}")' in text
+
+
+def test_16_bit_weights_equal_the_masters_that_they_became(tmp_path):
+    source = checkpoint("hf-safetensors")
+    assert reshard.verify(source, native(source, tmp_path / "out", fsdp=2)).ok
+    trained = checkpoint("deepspeed-zero2-fp16")
+    reshard.merge(trained, tmp_path / "rounded.pt", dtype="fp16")
+    found = reshard.verify(tmp_path / "rounded.pt", trained).differences
+    assert "elements differ" in found["embed.weight"]
 
 
 def test_an_order_that_tears_modules_apart_is_refused(tmp_path):

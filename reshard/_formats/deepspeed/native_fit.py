@@ -1,9 +1,10 @@
 """Fitting a checkpoint to the DeepSpeed script that is to resume from it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
+from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from reshard._core.errors import ConversionError, some_of
@@ -11,6 +12,7 @@ from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, STEP, Group, OptimizerInfo
 from reshard._edits.template import fit_to_template
 from reshard._formats.common.optimizer_export import with_optimizer
+from reshard._formats.common.positions import is_adapter
 from reshard._formats.contract import Target
 from reshard._formats.deepspeed import native_groups
 from reshard._formats.deepspeed.native_experts import Experts, ep_of
@@ -21,7 +23,7 @@ from reshard._formats.deepspeed.native_values import with_scheduler_for
 from reshard._formats.deepspeed.native_weights import Weights, members_of, with_likely_buffers
 from reshard._optimizer import groups
 from reshard._optimizer.checks import refusal, require_named
-from reshard._optimizer.slots import slots_of, swap_entries
+from reshard._optimizer.slots import slots_of, state_entry, swap_entries
 
 _HYPERPARAMETERS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "momentum")
 
@@ -41,12 +43,15 @@ def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) ->
         checkpoint, fitted = _fit_to_like(checkpoint, info, target.like, job.template)
     elif members_of(info.groups):
         fitted = native_groups.in_certain_order(info, checkpoint, source, job)
+        checkpoint = _note_untrained(checkpoint, fitted, job)
     else:
         fitted = OptimizerInfo(None, tuple(native_groups.groups_for_weights(checkpoint, job)))
     if slots_of(checkpoint):
         fitted = _with_all_settings(fitted, checkpoint, job)
     checkpoint, found = _for_experts(checkpoint, fitted.groups, job, target)
-    fitted = fitted._replace(groups=tuple(_kept(found, Weights(checkpoint, target.like), job)))
+    staying = _groups_that_stay(found, Weights(checkpoint, target.like), job)
+    fitted = fitted._replace(groups=tuple(staying))
+    checkpoint = native_groups.note_unseen_round_robin(checkpoint, fitted.groups, job)
     checkpoint = with_scheduler_for(checkpoint, info, fitted, job)
     return with_optimizer(checkpoint, fitted)
 
@@ -90,7 +95,7 @@ def _fit_to_like(
             "one with its optimizer files, from after the first step."
         )
     checkpoint = _with_weights_of(like, _with_ties_of(like, checkpoint, run))
-    checkpoint = _with_state_for(like, checkpoint, trained)
+    checkpoint = _with_state_for(like, checkpoint, trained, members_of(info.groups))
     if not slots_of(checkpoint):
         return checkpoint, OptimizerInfo(None, template)
     if len(template) == 1 < len(info.groups):
@@ -136,14 +141,48 @@ def _with_ties_of(like: Checkpoint, checkpoint: Checkpoint, run: Run) -> Checkpo
     return checkpoint
 
 
-def _with_state_for(like: Checkpoint, checkpoint: Checkpoint, trained: Sequence[str]) -> Checkpoint:
-    slots = slots_of(checkpoint)
+def _with_state_for(
+    like: Checkpoint, checkpoint: Checkpoint, trained: Sequence[str], listed: Sequence[str]
+) -> Checkpoint:
+    """Give state to what --like has `trained`. `listed` is what the source's optimizer had."""
     expected = list(slots_of(like)) or trained  # At stage 0, a group may list frozen weights.
+    checkpoint = _with_zeros_for(checkpoint, _never_updated(checkpoint, expected, set(listed)))
+    slots = slots_of(checkpoint)
     if lacking := [n for n in expected if n not in (slots or checkpoint.entries)]:
         raise refusal(f"{like.folder} trains {some_of(lacking)}, whose state the source lacks.")
     _require_same_slots(like, checkpoint)
     unwanted = (entry for name in slots.keys() - set(expected) for entry in slots[name].values())
     return checkpoint.without({e.name: "the --like checkpoint does not train it" for e in unwanted})
+
+
+def _never_updated(checkpoint: Checkpoint, names: Sequence[str], listed: Set[str]) -> list[str]:
+    """Find weights that torch's optimizer had, but made no state for: they never had a gradient."""
+    slots, weights = slots_of(checkpoint), Weights(checkpoint)
+    idle = (listed & set(weights.parameters)) - slots.keys() if slots else ()
+    return [name for name in names if name in idle and weights.sizes[name]]
+
+
+def _with_zeros_for(checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+    if not names:
+        return checkpoint
+    shapes, slots = checkpoint.weight_shapes(), next(iter(slots_of(checkpoint).values()))
+    zeros = (state_entry(n, slot, ops.zeros(FLOAT32, shapes[n])) for n in names for slot in slots)
+    return swap_entries(checkpoint, new=zeros).warn(
+        f"The source's optimizer never updated {some_of(names)}, so their state starts at zero."
+    )
+
+
+def _note_untrained(checkpoint: Checkpoint, info: OptimizerInfo, job: Job) -> Checkpoint:
+    """ZeRO flattens a weight that gets no gradient, and no frozen one. To torch they are alike."""
+    listed = members_of(info.groups)
+    idle = _never_updated(checkpoint, listed, set(listed))
+    is_unknown = job.template is None or job.template.stage == 0
+    if not (idle and is_unknown and job.stage) or any(map(is_adapter, listed)):
+        return checkpoint
+    return checkpoint.warn(
+        f"The result is for a script that freezes {some_of(idle)}, which the source's optimizer "
+        "never updated. For one that does not, pass --like a checkpoint that it saved."
+    )
 
 
 def _require_same_slots(like: Checkpoint, checkpoint: Checkpoint) -> None:
@@ -183,9 +222,7 @@ def _for_experts(
     weights = Weights(checkpoint, target.like)
     experts = Experts(weights.tensors)
     sizes = sorted(set(filter(None, map(ep_of, found)))) or [1]
-    ep = target.mesh.ep if target.mesh else sizes[-1]
-    if not target.mesh and job.ranks % ep:  # A Universal Checkpoint has no ranks to go by.
-        ep = 1
+    ep = _ep_for(target, job, sizes[-1])
     if ep != sizes[-1] or len(sizes) == 1 or job.ranks % ep:
         experts.require_divisible(ep, job.ranks)
     if experts.counts:
@@ -206,6 +243,12 @@ def _for_experts(
     return checkpoint, list(experts.regroup(found, ep, weights.sizes))
 
 
+def _ep_for(target: Target, job: Job, saved: int) -> int:
+    if target.mesh and ("ep" in target.given_axes or not target.like):
+        return target.mesh.ep
+    return 1 if job.ranks % saved else saved
+
+
 def _require_groups_of_experts(
     checkpoint: Checkpoint, found: Sequence[Group], experts: Experts, job: Job
 ) -> None:
@@ -219,7 +262,7 @@ def _require_groups_of_experts(
             )
 
 
-def _kept(found: Sequence[Group], weights: Weights, job: Job) -> Iterator[Group]:
+def _groups_that_stay(found: Sequence[Group], weights: Weights, job: Job) -> Iterator[Group]:
     """DeepSpeed removes an empty group. One of frozen weights alone stays, where it can run."""
     saved = job.template.origin.optimizer.groups if job.template and job.template.stage == 3 else ()
     takes_frozen = job.stage == 3 or (job.stage == 0 and job.dtype == FLOAT32)

@@ -13,7 +13,7 @@ from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups
 from reshard._formats.common.positions import is_adapter
 from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_jobs import Job, dealt, saving_job
+from reshard._formats.deepspeed.native_jobs import Job, dealt, round_robin_seen, saving_job
 from reshard._formats.deepspeed.native_runs import Run
 from reshard._formats.deepspeed.native_weights import Weights, members_of
 from reshard._formats.verl.order import parameter_order
@@ -60,6 +60,22 @@ def _undealt(group: Group, ranks: int, experts: Experts) -> Group:
     return Group(group.settings, tuple(members))
 
 
+def note_unseen_round_robin(checkpoint: Checkpoint, found: Sequence[Group], job: Job) -> Checkpoint:
+    """Warn if the option would reorder the result, and the script may have it unseen."""
+    run = job.template
+    if run is None or run.config or job.stage not in (1, 2) or not slots_of(checkpoint):
+        return checkpoint
+    is_same = run.stage in (1, 2) and not run.is_universal and run.ranks == job.ranks
+    is_moot = not any(1 < job.ranks // (ep_of(g) or 1) < len(g.parameters or ()) for g in found)
+    if is_same or is_moot or round_robin_seen(run) is not None:
+        return checkpoint
+    return checkpoint.warn(
+        f"{run.folder} does not record its config, and its layout does not show whether that has "
+        "round_robin_gradients. If it has, DeepSpeed loads the result with no error and wrong "
+        f"values: then pass --like a checkpoint that {job.ranks} ranks saved at ZeRO {job.stage}."
+    )
+
+
 def own_groups(checkpoint: Checkpoint, source: Checkpoint, run: Run) -> OptimizerInfo:
     """Have a DeepSpeed source's groups follow the edits."""
     saved = run.origin.optimizer._replace(groups=script_groups(run, source))
@@ -85,14 +101,15 @@ def in_certain_order(
         if param_groups.form_of(source) is None or source.source.has_unordered_groups:
             info = info._replace(groups=groups.merge_alike(info.groups))
             if len(info.groups) > 1:
-                raise _unknown(source, f"the order of its {len(info.groups)} optimizer groups")
+                what = f"the order of its {len(info.groups)} optimizer groups"
+                raise _unknown(source, what, may_config_help=False)
         elif not is_renamed:
             return _as_listed(info, checkpoint, trusts_stored=True)
     elif job.template.is_pipeline:
         if not is_renamed:
             raise ConversionError(
                 f"{source.folder} was saved by a pipeline, and reshard writes DeepSpeed's own "
-                "files only for a model that is none. For a pipeline, write --to "
+                "files only for data parallelism. For a pipeline, write --to "
                 "deepspeed-universal. For a plain model, pass --names hf, or --like with --rules."
             )
     elif job.template.is_universal and not (is_renamed or source.source.is_in_model_order):
@@ -101,7 +118,7 @@ def in_certain_order(
         return info
     order, is_sure = parameter_order(checkpoint)
     if not is_sure:
-        raise _unknown(source, "the order of the model's parameters", has_config=False)
+        raise _unknown(source, "the order of the model's parameters", may_config_help=True)
     return groups.sort_members(info, order)
 
 
@@ -138,7 +155,7 @@ def groups_for_weights(checkpoint: Checkpoint, job: Job) -> Sequence[Group]:
     """Give weights that come with no optimizer one group, if the model's order is known."""
     order, is_sure = parameter_order(checkpoint)
     if not is_sure and job.stage == 3:
-        raise _unknown(checkpoint, "the order of the model's parameters", has_config=False)
+        raise _unknown(checkpoint, "the order of the model's parameters", may_config_help=True)
     weights = Weights(checkpoint)
     parameters = set(weights.parameters)
     names = [name for name in order if name in parameters and weights.sizes[name]]
@@ -147,8 +164,10 @@ def groups_for_weights(checkpoint: Checkpoint, job: Job) -> Sequence[Group]:
     return [Group({}, tuple(list(filter(is_adapter, names)) or names))]
 
 
-def _unknown(source: Checkpoint, what: str, has_config: bool = True) -> ConversionError:
-    hint = "" if has_config or source.config else " The model's --config may also give it."
+def _unknown(source: Checkpoint, what: str, may_config_help: bool) -> ConversionError:
+    hint = (
+        " The model's --config may also give it." if may_config_help and not source.config else ""
+    )
     return ConversionError(
         f"DeepSpeed's own files place each weight by its position, and {source.path} does not "
         f"record {what}. {LIKE_HELPS}{hint}"

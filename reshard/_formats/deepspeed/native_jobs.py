@@ -66,12 +66,14 @@ def job_for(checkpoint: Checkpoint, target: Target) -> Job:
     if stage is None:
         stage = (template.stage or 0) if template else USUAL_STAGE
     ranks = template.ranks if template and not template.is_universal else 1
+    if target.mesh and "fsdp" in target.given_axes:
+        ranks = target.mesh.fsdp
     stored = checkpoint.log.traits.get("precision", (FLOAT32.name,))[0]
     dtype = target.dtype or (template.dtype if template else DTYPES[stored])
     if dtype not in (FLOAT32, BFLOAT16, FLOAT16):
         raise UsageError(f"DeepSpeed trains in fp32, bf16 or fp16, and not in {dtype}.")
     config = _changed(_config_of(template) if template else {}, stage, dtype)
-    return Job(stage, target.mesh.fsdp if target.mesh else ranks, dtype, config, source, template)
+    return Job(stage, ranks, dtype, config, source, template)
 
 
 def saving_job(run: Run) -> Job:
@@ -95,10 +97,18 @@ def _options_seen(run: Run) -> Iterator[tuple[str, bool]]:
     """Tell from the layout which options shaped it, where the config itself was not saved."""
     if any(map(any, map(as_list, as_list(run.saved.get("param_alignment_paddings"))))):
         yield "parameter_alignment", True
+    if round_robin_seen(run):
+        yield "round_robin_gradients", True
+
+
+def round_robin_seen(run: Run) -> bool | None:
+    """Tell it from the order of the groups. None if they would be the same either way."""
     places = {name: at for at, name in enumerate(run.module)}
     orders = [[places[name] for name in group if name in places] for group in run.flat_groups]
-    if any(sorted(own) != own == dealt(sorted(own), run.ranks) for own in orders):
-        yield "round_robin_gradients", run.stage != 3
+    telling = [own for own in orders if 1 < run.ranks < len(own) and run.stage in (1, 2)]
+    if any(own == dealt(sorted(own), run.ranks) for own in telling):
+        return True
+    return False if any(own == sorted(own) for own in telling) else None
 
 
 def _changed(config: Mapping[str, Any], stage: int, dtype: DType) -> dict[str, Any]:

@@ -91,6 +91,12 @@ def _wound_on(scheduler: Mapping[str, Any], run: Run, info: OptimizerInfo) -> di
     return {**scheduler, **moved}
 
 
+def may_lack_scheduler(values: Mapping[str, Any], job: Job) -> bool:
+    """Whether the script may have a scheduler, for which these values have no state."""
+    may_have_one = job.template is None or bool(job.template.root.get(SCHEDULER))
+    return may_have_one and not values[SCHEDULER]
+
+
 def without_foreign_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if job.source is not None:
         return checkpoint
@@ -151,7 +157,7 @@ def _keeps_rank_values(job: Job) -> bool:
 
 def scaler_state(job: Job) -> dict[str, Any]:
     """Give the keys in which ZeRO saves its loss scaler. Loading replaces the script's own."""
-    saved = job.source.saved if job.source and job.source.dtype == job.dtype else {}
+    saved = _saved_scaler(job)
     if isinstance(saved.get("loss_scaler"), Record):
         scaler = saved["loss_scaler"]
     elif "cur_scale" in saved or job.stage == 3 or job.template:
@@ -167,6 +173,12 @@ def scaler_state(job: Job) -> dict[str, Any]:
     }
 
 
+def _saved_scaler(job: Job) -> Mapping[str, Any]:
+    """Find the source's, or else that of a --like which has no config to tell its settings."""
+    like = job.template if job.template and not job.template.config else None
+    return next((run.saved for run in (job.source, like) if run and run.dtype == job.dtype), {})
+
+
 def scaler_fields(job: Job) -> dict[str, Any]:
     """Describe the scaler that the job's config makes, at the point that the source had reached."""
     if job.dtype != FLOAT16:
@@ -175,7 +187,7 @@ def scaler_fields(job: Job) -> dict[str, Any]:
         k: v for k, v in as_dict(job.config.get("fp16")).items() if isinstance(v, int | float)
     }
     fields: dict[str, Any] = {"cur_scale": config.get("loss_scale"), "dynamic": False}
-    saved = job.source.saved if job.source and job.source.dtype == FLOAT16 else {}
+    saved = _saved_scaler(job)
     if not fields["cur_scale"] and saved.get("dynamic_loss_scale", True):
         fields = {
             "cur_scale": 2 ** min(config.get("initial_scale_power", 16), _LARGEST_POWER),

@@ -48,11 +48,8 @@ def _tag(checkpoint: Checkpoint, job: Job, steps: Any) -> str:
     """Keep the name that the source's `latest` would give, since a script may pass its own tag."""
     marker = files.join(files.parent(checkpoint.folder), MARKER)
     name = files.basename(files.absolute(checkpoint.folder))
-    if (
-        job.source
-        and not job.source.is_universal
-        and (name.strip() == name and files.exists(marker))
-    ):
+    is_native = job.source is not None and not job.source.is_universal
+    if is_native and name.strip() == name and files.exists(marker):  # DeepSpeed strips `latest`.
         return name
     return f"global_step{steps if type(steps) is int else 0}"
 
@@ -181,7 +178,8 @@ class _Save:
         """Record the traits that deepspeed.toml asks for."""
         job, groups, has_state = self._job, self._info.groups, bool(self._weights.slots)
         traits = _traits_of(job)
-        traits["scheduler"] = "saved" if self.values[native_values.SCHEDULER] else "none"
+        if native_values.may_lack_scheduler(self.values, job):
+            traits["scheduler"] = "none"
         if any(any(flat.blocks[0].gaps) for flat in self._flats):
             traits["gaps"] = "aligned"
         if job.stage == 0 and has_state:
