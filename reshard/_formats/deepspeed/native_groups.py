@@ -165,9 +165,8 @@ def groups_for_weights(checkpoint: Checkpoint, job: Job) -> Sequence[Group]:
 
 
 def _unknown(source: Checkpoint, what: str, may_config_help: bool) -> ConversionError:
-    hint = (
-        " The model's --config may also give it." if may_config_help and not source.config else ""
-    )
+    wants_config = may_config_help and not source.config
+    hint = " The model's --config may also give it." if wants_config else ""
     return ConversionError(
         f"DeepSpeed's own files place each weight by its position, and {source.path} does not "
         f"record {what}. {LIKE_HELPS}{hint}"

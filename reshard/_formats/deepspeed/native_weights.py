@@ -1,6 +1,6 @@
 """The weights of a model, sorted by what DeepSpeed does with each."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from reshard._architectures.live_models import as_live_model
 from reshard._core import ops
@@ -56,6 +56,13 @@ def with_likely_buffers(checkpoint: Checkpoint) -> Checkpoint:
     names = buffer_names(checkpoint) | {n for n in whole if not n.endswith(("weight", "bias"))}
     origins = checkpoint.log.origins
     return checkpoint.with_model(buffers={origins.get(name, (name,))[0] for name in names})
+
+
+def never_updated(checkpoint: Checkpoint, names: Sequence[str], listed: Set[str]) -> list[str]:
+    """Find weights that torch's optimizer had, but made no state for: they never had a gradient."""
+    slots, weights = slots_of(checkpoint), Weights(checkpoint)
+    idle = (listed & set(weights.parameters)) - slots.keys() if slots else ()
+    return [name for name in names if name in idle and weights.sizes[name]]
 
 
 def members_of(groups: Iterable[Group]) -> list[str]:
