@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reshard
-from reshard._formats.deepspeed import native_experts
+from reshard._formats.deepspeed.native import experts
 from tests.support.corpus import checkpoint, copy_of, truth
 from tests.support.tensors import assert_same, comparable, stored, tree_of
 from tests.support.torch_files import load_leniently
@@ -189,7 +189,7 @@ def test_client_state_and_the_tag_stay(tmp_path):
 
 def test_groups_of_experts_are_cut_anew_at_the_size_limit(tmp_path, monkeypatch):
     """An expert has 110 elements, so the limit holds two. The scheduler follows the groups."""
-    monkeypatch.setattr(native_experts, "_LARGEST_GROUP", 220)
+    monkeypatch.setattr(experts, "_LARGEST_GROUP", 220)
     source = copy_of(MOE, tmp_path)
     edit(tag_of(source) / WHOLE, lambda root: root.update(lr_scheduler={"base_lrs": [1.0, 2.0]}))
     one = native(source, tmp_path / "one", fsdp=2)

@@ -34,13 +34,13 @@ def saves(source: Source) -> list[Collection[str]]:
 
 def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
     # Every job detects this format, and few need its writer.
-    from reshard._formats.deepspeed.native_fit import fit_to_script
+    from reshard._formats.deepspeed.native.fit import fit_to_script
 
     return fit_to_script(checkpoint, source, target)
 
 
 def _write(checkpoint: Checkpoint, target: Target) -> Written:
-    from reshard._formats.deepspeed.native_write import write
+    from reshard._formats.deepspeed.native.write import write
 
     return write(checkpoint, target)
 

@@ -11,8 +11,8 @@ from reshard._core.errors import some_of
 from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._formats.common.trees import value_entry
 from reshard._formats.deepspeed.model_states import rank_states
-from reshard._formats.deepspeed.native_jobs import Job
-from reshard._formats.deepspeed.native_runs import Run
+from reshard._formats.deepspeed.native.jobs import Job
+from reshard._formats.deepspeed.native.runs import Run
 from reshard._formats.deepspeed.values import as_dict, as_list
 from reshard._optimizer.slots import slots_of, swap_entries
 

@@ -12,10 +12,10 @@ from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups
 from reshard._formats.common.positions import is_adapter
-from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_jobs import Job, dealt, round_robin_seen, saving_job
-from reshard._formats.deepspeed.native_runs import Run
-from reshard._formats.deepspeed.native_weights import Weights, members_of
+from reshard._formats.deepspeed.native.experts import Experts, ep_of
+from reshard._formats.deepspeed.native.jobs import Job, dealt, round_robin_seen, saving_job
+from reshard._formats.deepspeed.native.runs import Run
+from reshard._formats.deepspeed.native.weights import Weights, members_of
 from reshard._formats.verl.order import parameter_order
 from reshard._optimizer import groups
 from reshard._optimizer.slots import slots_of

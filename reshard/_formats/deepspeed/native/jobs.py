@@ -8,7 +8,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, DType
 from reshard._core.errors import UsageError
 from reshard._formats.contract import Target
-from reshard._formats.deepspeed.native_runs import Run, config_dtype, run_of
+from reshard._formats.deepspeed.native.runs import Run, config_dtype, run_of
 from reshard._formats.deepspeed.values import as_dict, as_list
 
 USUAL_STAGE = 2

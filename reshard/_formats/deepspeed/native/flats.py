@@ -9,9 +9,9 @@ from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._core.grouping import group_by, groups_reaching
 from reshard._core.optimizer import Group
-from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_groups import has_sub_groups_by_dtype
-from reshard._formats.deepspeed.native_jobs import DATA_FIRST, Job, dealt
+from reshard._formats.deepspeed.native.experts import Experts, ep_of
+from reshard._formats.deepspeed.native.jobs import DATA_FIRST, Job, dealt
+from reshard._formats.deepspeed.native.ordering import has_sub_groups_by_dtype
 from reshard._layout.flat import Piece, cut_buffer, cut_each
 
 

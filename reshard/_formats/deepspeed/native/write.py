@@ -15,13 +15,13 @@ from reshard._core.optimizer import OptimizerInfo
 from reshard._core.output import OutputFile
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Target, Written
-from reshard._formats.deepspeed import native_values
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, rank_states
-from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_flats import flat_groups
-from reshard._formats.deepspeed.native_jobs import Job, job_for
-from reshard._formats.deepspeed.native_optimizer import Optimizer
-from reshard._formats.deepspeed.native_weights import Weights
+from reshard._formats.deepspeed.native import run_state
+from reshard._formats.deepspeed.native.experts import Experts, ep_of
+from reshard._formats.deepspeed.native.flats import flat_groups
+from reshard._formats.deepspeed.native.jobs import Job, job_for
+from reshard._formats.deepspeed.native.optimizer import Optimizer
+from reshard._formats.deepspeed.native.weights import Weights
 from reshard._formats.deepspeed.values import as_dict
 from reshard._storage import files
 
@@ -31,8 +31,8 @@ MARKER = "latest"
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     """Describe the tag folder and `latest`. `fit_to_script` has settled the groups."""
     job = job_for(checkpoint, target)
-    checkpoint = native_values.without_foreign_values(checkpoint, job)
-    checkpoint = native_values.note_rank_values(checkpoint, job)
+    checkpoint = run_state.without_foreign_values(checkpoint, job)
+    checkpoint = run_state.note_rank_values(checkpoint, job)
     save = _Save(checkpoint, target, job)
     tag = _tag(checkpoint, job, save.values["global_steps"])
     first, *others = save.model_files()
@@ -70,7 +70,7 @@ class _Save:
         sizes = {name: weights.sizes[name] for name in trained}
         self._flats = list(flat_groups(info.groups, sizes, self._dtypes, job)) if job.stage else []
         self._live = self._live_tensors()
-        self.values = native_values.run_values(checkpoint, job)
+        self.values = run_state.run_values(checkpoint, job)
 
     def _live_tensors(self) -> dict[str, Node]:
         """Give the weights as the model holds them, with one node for tied ones."""
@@ -123,7 +123,7 @@ class _Save:
             fragments = {
                 name: _fragment(self._live[name], rank, job.ranks) for name in self._frozen
             }
-            values = native_values.run_values(self._checkpoint, job, rank)
+            values = run_state.run_values(self._checkpoint, job, rank)
             root = described | self._frozen_keys(fragments) | values
             yield torch_file(rank_states(rank), root, commits=rank == 0)
 
@@ -178,7 +178,7 @@ class _Save:
         """Record the traits that deepspeed.toml asks for."""
         job, groups, has_state = self._job, self._info.groups, bool(self._weights.slots)
         traits = _traits_of(job)
-        if native_values.may_lack_scheduler(self.values, job):
+        if run_state.may_lack_scheduler(self.values, job):
             traits["scheduler"] = "none"
         if any(any(flat.blocks[0].gaps) for flat in self._flats):
             traits["gaps"] = "aligned"

@@ -11,11 +11,11 @@ from reshard._core.dtypes import FLOAT16, FLOAT32, DType
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTUM, STEP, OptimizerInfo
-from reshard._formats.deepspeed import native_values
-from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_flats import Flat, FlatGroup
-from reshard._formats.deepspeed.native_jobs import Job
-from reshard._formats.deepspeed.native_weights import Weights
+from reshard._formats.deepspeed.native import run_state
+from reshard._formats.deepspeed.native.experts import Experts, ep_of
+from reshard._formats.deepspeed.native.flats import Flat, FlatGroup
+from reshard._formats.deepspeed.native.jobs import Job
+from reshard._formats.deepspeed.native.weights import Weights
 from reshard._formats.deepspeed.values import as_dict
 from reshard._optimizer.checks import refusal
 from reshard._optimizer.masters import widen
@@ -65,11 +65,11 @@ class Optimizer:
             slots = {s: self._partition(flat, part, s, length) for s in self._slots_in(flat.names)}
             states.append(self._with_step(slots, group.group))
         inner = self._state_dict(states, [flat.group for flat in flats])
-        shared = {"zero_stage": _STAGE(job.stage), **native_values.scaler_state(job)}
+        shared = {"zero_stage": _STAGE(job.stage), **run_state.scaler_state(job)}
         if job.stage == 3:
             own = {"partition_count": job.ranks, "optimizer_state_dict": inner}
             return shared | own | {"fp32_flat_groups": masters}
-        saved = shared | native_values.clipping(job) | self._layout(flats, held)
+        saved = shared | run_state.clipping(job) | self._layout(flats, held)
         if is_elastic:
             saved["base_optimizer_state_step"] = self._info.step
         return saved | {
@@ -208,7 +208,7 @@ def _label(name: str, slot: str) -> str:
 
 
 def _scaler_of_stage_0(job: Job) -> dict[str, Any]:
-    fields = native_values.scaler_fields(job)
+    fields = run_state.scaler_fields(job)
     saved = {"dynamic_loss_scale": fields["dynamic"], "cur_scale": fields["cur_scale"]}
     saved["cur_iter"] = fields.get("cur_iter", 0)
     return saved | {
@@ -217,7 +217,7 @@ def _scaler_of_stage_0(job: Job) -> dict[str, Any]:
 
 
 def _required_clipping(job: Job) -> Any:
-    limit = native_values.clipping(job).get("clip_grad", job.config.get("gradient_clipping"))
+    limit = run_state.clipping(job).get("clip_grad", job.config.get("gradient_clipping"))
     if limit is None:
         raise ConversionError(
             "At ZeRO 0, FusedAdam loads its gradient_clipping from the checkpoint, and the source "

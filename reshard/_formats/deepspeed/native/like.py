@@ -10,9 +10,9 @@ from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._core.optimizer import STEP, Group, OptimizerInfo
 from reshard._edits.template import fit_to_template
-from reshard._formats.deepspeed import native_groups
-from reshard._formats.deepspeed.native_runs import Run
-from reshard._formats.deepspeed.native_weights import Weights, members_of, never_updated
+from reshard._formats.deepspeed.native import ordering
+from reshard._formats.deepspeed.native.runs import Run
+from reshard._formats.deepspeed.native.weights import Weights, members_of, never_updated
 from reshard._optimizer import groups
 from reshard._optimizer.checks import refusal
 from reshard._optimizer.slots import slots_of, state_entry, swap_entries
@@ -29,7 +29,7 @@ def fit_to_like(
             f"{like.folder} was saved with pipeline or tensor parallelism, and reshard writes "
             "DeepSpeed's own files only for data parallelism. Write --to deepspeed-universal."
         )
-    template = native_groups.script_groups(run, like)
+    template = ordering.script_groups(run, like)
     trained = members_of(template)
     if not trained:
         raise ConversionError(

@@ -11,13 +11,13 @@ from reshard._core.optimizer import MOMENTS, Group, OptimizerInfo
 from reshard._formats.common.optimizer_export import with_optimizer
 from reshard._formats.common.positions import is_adapter
 from reshard._formats.contract import Target
-from reshard._formats.deepspeed import native_groups
-from reshard._formats.deepspeed.native_experts import Experts, ep_of
-from reshard._formats.deepspeed.native_groups import LIKE_HELPS
-from reshard._formats.deepspeed.native_jobs import Job, job_for
-from reshard._formats.deepspeed.native_like import fit_to_like
-from reshard._formats.deepspeed.native_values import with_scheduler_for
-from reshard._formats.deepspeed.native_weights import (
+from reshard._formats.deepspeed.native import ordering
+from reshard._formats.deepspeed.native.experts import Experts, ep_of
+from reshard._formats.deepspeed.native.jobs import Job, job_for
+from reshard._formats.deepspeed.native.like import fit_to_like
+from reshard._formats.deepspeed.native.ordering import LIKE_HELPS
+from reshard._formats.deepspeed.native.run_state import with_scheduler_for
+from reshard._formats.deepspeed.native.weights import (
     Weights,
     members_of,
     never_updated,
@@ -42,16 +42,16 @@ def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) ->
     if target.like and job.template:
         checkpoint, fitted = fit_to_like(checkpoint, info, target.like, job.template)
     elif members_of(info.groups):
-        fitted = native_groups.in_certain_order(info, checkpoint, source, job)
+        fitted = ordering.in_certain_order(info, checkpoint, source, job)
         checkpoint = _note_untrained(checkpoint, fitted, job)
     else:
-        fitted = OptimizerInfo(None, tuple(native_groups.groups_for_weights(checkpoint, job)))
+        fitted = OptimizerInfo(None, tuple(ordering.groups_for_weights(checkpoint, job)))
     if slots_of(checkpoint):
         fitted = _with_all_settings(fitted, checkpoint, job)
     checkpoint, found = _for_experts(checkpoint, fitted.groups, job, target)
     staying = _groups_that_stay(found, Weights(checkpoint, target.like), job)
     fitted = fitted._replace(groups=tuple(staying))
-    checkpoint = native_groups.note_unseen_round_robin(checkpoint, fitted.groups, job)
+    checkpoint = ordering.note_unseen_round_robin(checkpoint, fitted.groups, job)
     checkpoint = with_scheduler_for(checkpoint, info, fitted, job)
     return with_optimizer(checkpoint, fitted)
 
@@ -64,7 +64,7 @@ def _state_of_source(
     warnings = tuple(text for text in checkpoint.log.warnings if text not in info.doubts)
     checkpoint = replace(checkpoint, log=checkpoint.log._replace(warnings=warnings))
     if job.source and job.source.stage is not None:
-        info = native_groups.own_groups(checkpoint, source, job.source)
+        info = ordering.own_groups(checkpoint, source, job.source)
     is_left_out = slots_of(source) and not slots_of(checkpoint)
     return checkpoint, info._replace(step=None) if is_left_out else info
 

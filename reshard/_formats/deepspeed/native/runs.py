@@ -12,7 +12,7 @@ from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32, DType
 from reshard._core.errors import CheckpointError
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
-from reshard._formats.deepspeed.native_experts import Experts
+from reshard._formats.deepspeed.native.experts import Experts
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, tensors_in
 from reshard._storage import files
 from reshard._storage.reader import Reader

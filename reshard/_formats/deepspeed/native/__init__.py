@@ -1,0 +1,1 @@
+"""Writing the files that DeepSpeed saves itself."""
