@@ -12,7 +12,7 @@ from reshard._core.errors import (
     some_of,
     suggestion,
 )
-from reshard._core.graph import Damaged
+from reshard._core.graph import Damaged, Node
 from reshard._core.tiling import coverage_fault
 from reshard._edits.casting import with_config_dtype
 from reshard._edits.selection import belongs_to
@@ -92,11 +92,14 @@ def _fill(own: Entry, model: Entry, template: Checkpoint) -> Entry:
             f"{own.name} has the shape {list(tensor.shape)}, but {list(wanted.shape)} in "
             f"{template.folder}."
         )
-    if tensor.dtype != wanted.dtype:
-        if own.kind is Kind.OPTIMIZER or not {tensor.dtype, wanted.dtype} <= CASTABLE:
-            raise ConversionError(
-                f"{own.name} is {tensor.dtype}, but {wanted.dtype} in {template.folder}, and "
-                "only floating-point weights are cast."
-            )
-        tensor = ops.cast(tensor, wanted.dtype)
-    return model._replace(content=tensor)
+    return model._replace(content=_in_dtype(own, wanted.dtype, template))
+
+
+def _in_dtype(own: Entry, dtype: DType, template: Checkpoint) -> Node:
+    tensor = own.tensor
+    if tensor.dtype != dtype and (own.kind is Kind.OPTIMIZER or {tensor.dtype, dtype} - CASTABLE):
+        raise ConversionError(
+            f"{own.name} is {tensor.dtype}, but {dtype} in {template.folder}, and only "
+            "floating-point weights are cast."
+        )
+    return ops.cast(tensor, dtype)

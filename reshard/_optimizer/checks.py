@@ -31,7 +31,7 @@ def require_named(checkpoint: Checkpoint, source: Checkpoint, purpose: str) -> N
         if checkpoint.source.why_unnamed:
             raise ConversionError(checkpoint.source.why_unnamed)
         raise refusal(
-            f"{checkpoint.folder} does not say which weights {some_of(e.name for e in unnamed)} "
+            f"{checkpoint.path} does not say which weights {some_of(e.name for e in unnamed)} "
             f"belong to, so this optimizer state cannot {purpose}."
         )
 

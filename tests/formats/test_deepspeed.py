@@ -111,3 +111,14 @@ def test_a_name_cannot_place_a_file_outside_the_destination(cli, tmp_path):
         "convert", tmp_path / "in.pt", tmp_path / "out", "--to", "deepspeed-universal", status=1
     )
     assert "cannot be one" in result.stderr
+
+
+def test_a_tie_that_shared_params_lacks_shows_in_the_storage(tmp_path):
+    case = "deepspeed-zero1-bf16"
+    source = copy_of(case, tmp_path)
+    [path] = source.rglob("mp_rank_00_model_states.pt")
+    states = load_leniently(path)
+    assert states["shared_params"]
+    torch.save(states | {"shared_params": {}}, path)
+    reshard.merge(source, tmp_path / "out", names="keep")
+    assert_same(widened(stored(tmp_path / "out")), truth(case))

@@ -432,3 +432,8 @@ def test_universal_output_cannot_serve_expert_ranks(cli, tmp_path):
 def test_the_summary_names_the_autotp_that_misloads_fused_weights(tmp_path, case, is_fused):
     report = reshard.convert(copy_of(case, tmp_path), tmp_path / "out")
     assert any("AutoTP of 0.19.2" in line for line in report.loading) == is_fused
+
+
+def test_a_pipeline_with_experts_is_a_pipeline_too(tmp_path):
+    with pytest.raises(reshard.Error, match="saved by a pipeline"):
+        reshard.convert(copy_of("pipeline-moe", tmp_path), tmp_path / "out", to="deepspeed", fsdp=2)

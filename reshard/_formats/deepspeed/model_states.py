@@ -147,17 +147,20 @@ class ModelStates:
         return {n: (t, file) for file, state in files.items() for n, t in tensors_in(state).items()}
 
     def _aliases(self) -> dict[str, str]:
-        """Map each further name of a tied weight to its first."""
-        if isinstance(recorded := self.root.get("shared_params"), dict):
-            return {name: first for name, first in as_dict(recorded).items() if type(first) is str}
+        """Map each further name of a tied weight to its first.
+
+        `shared_params` lacks a module that has two names in one parent. Its storage shows it.
+        """
+        saved = as_dict(self.root.get("shared_params"))
+        recorded = {name: first for name, first in saved.items() if type(first) is str}
         places = {n: _place(tensor) for n, (tensor, _) in self.module.items() if tensor.nbytes}
         firsts: dict[object, str] = {}
         aliases = {}
-        for name in sorted(places, key=lambda name: name not in self.trained):
+        for name in sorted(places, key=lambda name: (name not in self.trained, name in recorded)):
             first = firsts.setdefault(places[name], name)
             if name != first and name not in self.trained:
                 aliases[name] = first
-        return aliases
+        return recorded | {name: first for name, first in aliases.items() if name not in recorded}
 
     def _frozen(self) -> Iterator[tuple[str, Sharded]]:
         shapes = self._shapes(self.root.get("frozen_param_shapes"))

@@ -7,6 +7,7 @@ from reshard._architectures.checks import misfits
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
+from reshard._core.facts import ModelConfig
 from reshard._core.graph import Damaged
 from reshard._edits.renaming import rename_weights
 from reshard._formats.deepspeed.model_states import Origin
@@ -28,14 +29,21 @@ def name_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
     taken = {entry.parameter or entry.name for entry in checkpoint.tensors()}
     needed = [name for name in shapes if name in taken]
     names = model_names(shapes, config, whole.folder, needed)
-    reading = read_as_stated(config, {names[name]: shapes[name] for name in needed}, False)
-    if reading and (wrong := misfits(fit_config(reading, config).reading)):
-        stored = reading.live[wrong[0].name].names[0]
-        name = next(name for name in needed if names[name] == stored)
-        how = f"{name} has the shape {list(shapes[name])}, which {wrong[0].name} has not"
-        raise unusual(whole.folder, reading.architecture, how)
+    _require_fitting_shapes({name: names[name] for name in needed}, whole, config)
     mapping = ", ".join(f"{old} -> {new}" for old, new in dict.fromkeys(_modules(names)))
     return rename_weights(checkpoint, names).note(f"Named the pipeline's layers: {mapping}")
+
+
+def _require_fitting_shapes(
+    names: Mapping[str, str], whole: Checkpoint, config: ModelConfig
+) -> None:
+    shapes = whole.weight_shapes()
+    reading = read_as_stated(config, {new: shapes[old] for old, new in names.items()}, False)
+    if reading and (wrong := misfits(fit_config(reading, config).reading)):
+        stored = reading.live[wrong[0].name].names[0]
+        name = next(name for name in names if names[name] == stored)
+        how = f"{name} has the shape {list(shapes[name])}, which {wrong[0].name} has not"
+        raise unusual(whole.folder, reading.architecture, how)
 
 
 def _modules(names: Mapping[str, str]) -> Iterator[tuple[str, str]]:

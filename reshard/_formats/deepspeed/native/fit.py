@@ -32,9 +32,8 @@ def fit_to_script(checkpoint: Checkpoint, source: Checkpoint, target: Target) ->
     """Settle the groups and their order, and leave them in `Checkpoint.optimizer`."""
     require_named(checkpoint, checkpoint, "be cut anew")
     if lacking := sorted(slots_of(checkpoint).keys() - checkpoint.weight_shapes().keys()):
-        raise ConversionError(
-            f"DeepSpeed's own files need {lacking[0]} beside its state. Pass --state all."
-        )
+        way = "Pass --state all." if lacking[0] in source.entries else "The source lacks it."
+        raise ConversionError(f"DeepSpeed's own files need {lacking[0]} beside its state. {way}")
     checkpoint = checkpoint.with_traits(precision=_precision(source).name)
     job = job_for(checkpoint, target)
     checkpoint = with_likely_buffers(checkpoint)

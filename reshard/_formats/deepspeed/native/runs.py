@@ -74,7 +74,7 @@ class Run:
 
     @property
     def is_pipeline(self) -> bool:
-        return self.root.get("module") is None
+        return self.origin.is_pipeline or self.root.get("module") is None
 
     @property
     def is_model_parallel(self) -> bool:
