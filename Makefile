@@ -13,7 +13,7 @@ SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-releases test-resuming test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
+.PHONY: demo test test-long test-quick test-releases test-resuming test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -23,10 +23,13 @@ demo: $(VENV)/package.done
 	$(BIN)/reshard inspect $(DEMO)/model
 
 test: setup browser
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not long" $(ARGS)
+
+test-long: setup browser
+	$(BIN)/pytest -n 2 --dist loadgroup -m long $(ARGS)
 
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not framework and not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not framework and not slow and not long" $(ARGS)
 
 test-releases: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests/releases $(ARGS)

@@ -63,7 +63,7 @@ def check(source, out, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", corpus.sweep(CASES))
 def test_each_case_of_the_corpus(case, tmp_path, monkeypatch):
     check(corpus.checkpoint(case), tmp_path / "out", monkeypatch)
 

@@ -40,6 +40,7 @@ def assert_marked(large):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_tensor_and_a_zip_entry_over_4_gib(tmp_path):
     source, saved = tmp_path / "in.safetensors", tmp_path / "out.pt"
     sparse_safetensors(source)

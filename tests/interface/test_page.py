@@ -83,6 +83,7 @@ def test_names_stay_text(opened, tmp_path):
     assert page.locator("b, img").count() == 0
 
 
+@pytest.mark.long
 def test_the_page_stays_small_with_100_000_chunks(opened, tmp_path):
     python("-m", "bench.make.make_huge_index", tmp_path / "huge", "--layers", 9)
     page = opened(tmp_path / "huge")

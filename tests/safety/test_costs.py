@@ -108,6 +108,7 @@ def test_a_long_key_in_a_large_pickle(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_many_verl_ranks(tmp_path):
     weights = {f"{n}.weight": torch.rand(2048, 4) for n in range(4)}
     save_file(weights, tmp_path / "in.safetensors")

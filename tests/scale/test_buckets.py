@@ -81,8 +81,8 @@ def bucket(proxy):
         {"fsdp": 2},
         {"to": "hf"},
         {"to": "torch"},
-        {"to": "paddle", "fsdp": 3},
-        {"to": "verl", "fsdp": 2},
+        pytest.param({"to": "paddle", "fsdp": 3}, marks=pytest.mark.long),
+        pytest.param({"to": "verl", "fsdp": 2}, marks=pytest.mark.long),
     ],
     ids=lambda options: options.get("to", "dcp"),
 )
@@ -112,7 +112,7 @@ def test_an_object_that_is_saved_again_while_it_is_open(bucket, length):
 
 
 @pytest.mark.parametrize(
-    "case", corpus.cases("dcp", "paddle", "hf", "megatron", "deepspeed", "verl")
+    "case", corpus.sweep(corpus.cases("dcp", "paddle", "hf", "megatron", "deepspeed", "verl"))
 )
 def test_every_case_reads_as_from_a_folder(bucket, tmp_path, case):
     bucket.upload(corpus.checkpoint(case), "in/ckpt")
@@ -258,6 +258,7 @@ def test_ranks_share_only_a_bucket(bucket, source, expected):
     assert bucket.tree() == expected(fsdp=4)
 
 
+@pytest.mark.long
 def test_ray_from_bucket_to_bucket(bucket, source, expected):
     command = "convert", bucket.upload(source), bucket.url("out"), "--fsdp", 4, "--engine", "ray"
     python("-m", "reshard", *command, RAY_ADDRESS="", **bucket.environment)

@@ -165,6 +165,7 @@ def test_ray_starts_a_local_cluster(source, expected, tmp_path):
     assert report["bytes_written"] == sum(report["files"].values())
 
 
+@pytest.mark.long
 def test_a_ray_node_is_killed_in_mid_job(source, expected, tmp_path):
     def is_writing(process):
         try:

@@ -3,8 +3,20 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent.parent
 CORPUS = TESTS / "corpus"
+ONE_OF_EACH_KIND = {
+    *("dcp-accelerate", "dcp-fsdp2-adam-uneven", "dcp-hf-writer", "hf-safetensors", "verl-fsdp2"),
+    *("deepspeed-universal", "deepspeed-zero3-tied-uneven", "deepspeed-3d-pipeline-tp2"),
+    *("megatron-default-optim-tp2", "megatron-legacy-llama-tp2pp2", "paddle-tp2-tied"),
+}
+
+
+def sweep(names):
+    """Parameters for a costly test, of which `make test` takes one case of each kind."""
+    return [pytest.param(n, marks=() if n in ONE_OF_EACH_KIND else pytest.mark.long) for n in names]
 
 
 def cases(*prefixes):
