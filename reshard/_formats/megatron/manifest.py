@@ -5,6 +5,7 @@ from typing import Any
 
 from reshard._containers.json_files import json_bytes
 from reshard._core.output import OutputFile
+from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.trainer_read import Trainer
 
@@ -29,8 +30,10 @@ def manifest_files(plan: Plan, trainer: Trainer, written: Collection[str]) -> It
 
 
 def _without_folders(manifest: Mapping[str, Any], gone: Collection[str]) -> dict[str, Any]:
-    listed, folders = (_dict(manifest.get(key)) for key in ("contents", "directories"))
-    contents = {key: one for key, one in listed.items() if str(_dict(one).get("path")) not in gone}
+    listed, folders = (dict_or_empty(manifest.get(key)) for key in ("contents", "directories"))
+    contents = {
+        key: one for key, one in listed.items() if str(dict_or_empty(one).get("path")) not in gone
+    }
     changes: dict[str, Any] = {
         "contents": contents,
         "directories": {path: about for path, about in folders.items() if path not in gone},
@@ -38,7 +41,3 @@ def _without_folders(manifest: Mapping[str, Any], gone: Collection[str]) -> dict
     if contents and isinstance(saved := manifest.get("save_contents"), list):
         changes["save_contents"] = [n for n in map(str, saved) if _ENTRIES.get(n, n) in contents]
     return changes
-
-
-def _dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

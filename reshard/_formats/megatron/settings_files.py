@@ -10,6 +10,7 @@ from copy import deepcopy
 from typing import Any, Protocol
 
 from reshard._core.dtypes import DType
+from reshard._formats.common.untrusted import list_or_empty
 
 CLASS = "_target_"
 """The key under which a section names its class."""
@@ -132,12 +133,12 @@ class _Fiddle:
 
 def _object_at(root: dict[str, Any], path: str) -> dict[str, Any] | None:
     objects = (found for found in root["objects"].values() if _items(found))
-    return next((o for o in objects if f"<root>.{path}" in _listed(o.get("paths"))), None)
+    return next((o for o in objects if f"<root>.{path}" in list_or_empty(o.get("paths"))), None)
 
 
 def _items(found: Any) -> dict[str, list[Any]]:
-    items: Iterable[Any] = _listed(found.get("items")) if isinstance(found, dict) else ()
-    pairs = (item for item in items if len(_listed(item)) == 2)
+    items: Iterable[Any] = list_or_empty(found.get("items")) if isinstance(found, dict) else ()
+    pairs = (item for item in items if len(list_or_empty(item)) == 2)
     return {name[1]: item for item in pairs if (name := _ATTRIBUTE.fullmatch(str(item[0])))}
 
 
@@ -147,11 +148,7 @@ def _argument_names(root: dict[str, Any], found: dict[str, Any]) -> list[Any]:
         return target if isinstance(target, dict) else {}
 
     _, names = _items(referred(found.get("metadata"))).get("argument_names", (None, None))
-    return _listed(referred(names).get("items"))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+    return list_or_empty(referred(names).get("items"))
 
 
 def _fiddle_value(value: Any) -> Any:

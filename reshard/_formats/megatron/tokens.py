@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from reshard._containers.json_files import read_object
 from reshard._core.errors import Error
+from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
 from reshard._storage import files
@@ -88,7 +89,7 @@ def _read_tokens(folder: str, kind: str | None, source: Source) -> Tokens | None
     if not (settings := read(_SETTINGS)):
         return None
     settings = read("special_tokens_map.json") | {k: v for k, v in settings.items() if v}
-    added = _dict(settings.get("added_tokens_decoder")).items()
+    added = dict_or_empty(settings.get("added_tokens_decoder")).items()
     ids = {_text(token): int(number) for number, token in added if number.isdecimal()}
     vocabulary = _vocabulary(read("tokenizer.json")) or read("vocab.json")
     ids = vocabulary | read("added_tokens.json") | ids
@@ -99,17 +100,16 @@ def _read_tokens(folder: str, kind: str | None, source: Source) -> Tokens | None
 
 def _vocabulary(tokenizer: Mapping[str, Any]) -> dict[str, Any]:
     """Return the id of each token in a tokenizer.json."""
-    pieces, added = _dict(tokenizer.get("model")).get("vocab"), tokenizer.get("added_tokens")
+    pieces, added = (
+        dict_or_empty(tokenizer.get("model")).get("vocab"),
+        tokenizer.get("added_tokens"),
+    )
     if isinstance(pieces, list):  # A unigram model lists each piece with its score.
         pieces = {str(p[0]): at for at, p in enumerate(pieces) if isinstance(p, list) and p}
-    listed = map(_dict, added) if isinstance(added, list) else ()
-    return _dict(pieces) | {_text(token): token.get("id") for token in listed}
+    listed = map(dict_or_empty, added) if isinstance(added, list) else ()
+    return dict_or_empty(pieces) | {_text(token): token.get("id") for token in listed}
 
 
 def _text(token: Any) -> str:
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
-
-
-def _dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

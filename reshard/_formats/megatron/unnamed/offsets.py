@@ -1,10 +1,11 @@
 """Where in a rank's state each of its pieces lies."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
 from reshard._core.dtypes import FLOAT32
+from reshard._core.grouping import group_by
 from reshard._core.optimizer import MASTER
 from reshard._formats.megatron.training import group_of
 from reshard._formats.megatron.unnamed.flats import (
@@ -37,20 +38,14 @@ def placements(state: RankState, chunks: Sequence[Sequence[Piece]]) -> list[list
     """List, for each of a rank's buffers, the placements that give it its stored length."""
     if state.groups:
         return [list(_in_groups(state.groups, [piece for pieces in chunks for piece in pieces]))]
-    wanted = [own for pieces in chunks for own in _by_dtype(pieces).items()]
+    by_dtype = (group_by(pieces, lambda piece: str(piece.weight.dtype)) for pieces in chunks)
+    wanted = [own for buffers in by_dtype for own in buffers.items()]
     if [dtype for dtype, _ in wanted] != [buffer.dtype for buffer in state.buffers]:
         return [[]]
     return [
         list((_coalesced if buffer.is_coalesced else _in_buckets)(buffer, pieces[::-1]))
         for buffer, (_, pieces) in zip(state.buffers, wanted, strict=True)
     ]
-
-
-def _by_dtype(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
-    found: dict[str, list[Piece]] = {}
-    for piece in pieces:
-        found.setdefault(str(piece.weight.dtype), []).append(piece)
-    return found
 
 
 def _in_buckets(buffer: Buffer, pieces: Sequence[Piece]) -> Iterator[Placement]:

@@ -10,6 +10,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
 from reshard._core.dtypes import CASTABLE, FLOAT32
 from reshard._core.optimizer import MASTER, STEP
 from reshard._formats.common.trees import value_of
+from reshard._formats.common.untrusted import dict_or_empty, list_or_empty
 from reshard._formats.megatron.dist_read import only_item
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.ranks import MODEL_FILE, saving_ranks
@@ -46,7 +47,7 @@ def layout_name(origin: Origin) -> str:
     """Give Megatron's name for the layout of torch_dist's optimizer state."""
     saved = origin.common.get("optimizer")
     found = saved.get(0, saved) if isinstance(saved, dict) else None
-    return str(_dict(found).get(SHARDING_TYPE))
+    return str(dict_or_empty(found).get(SHARDING_TYPE))
 
 
 def count_dense_ranks(checkpoint: Checkpoint) -> int:
@@ -154,7 +155,7 @@ def _coalesced(saved: Any, where: str, file: str, rank: int) -> list[Buffer]:
         )
     buffers = []
     for _, by_dtype in sorted(pair for pair in saved.items() if type(pair[0]) is int):
-        for dtypes, tensors in _dict(by_dtype).items():
+        for dtypes, tensors in dict_or_empty(by_dtype).items():
             slots = _slots_in(tensors, file, rank)
             buffers.append(Buffer(_dtype_in(dtypes), [slots], is_coalesced=True))
     return buffers
@@ -213,13 +214,20 @@ def _legacy_state(optimizer: dict[Any, Any], flat: Any, folder: str, rank: int) 
         file = f"{folder}/{_DISTRIBUTED_FILE}"
         buffers = _coalesced(flat, file, file, rank)
         return RankState(file, optimizer, buffers) if buffers else None
-    file, states = f"{folder}/{MODEL_FILE}", _dict(inner_state(optimizer).get("state"))
-    masters = chain(_list(optimizer.get(_MASTERS)), repeat(None))
+    file, states = f"{folder}/{MODEL_FILE}", dict_or_empty(inner_state(optimizer).get("state"))
+    masters = chain(list_or_empty(optimizer.get(_MASTERS)), repeat(None))
     groups = [
         NumberedGroup(
             group,
-            [_slots_in(states.get(number), file, rank) for number in _list(group.get("params"))],
-            [Flat.of(one.node, file, rank) for one in _list(own) if isinstance(one, Tensor)],
+            [
+                _slots_in(states.get(number), file, rank)
+                for number in list_or_empty(group.get("params"))
+            ],
+            [
+                Flat.of(one.node, file, rank)
+                for one in list_or_empty(own)
+                if isinstance(one, Tensor)
+            ],
         )
         for group, own in zip(groups_of(optimizer), masters, strict=False)
     ]
@@ -232,7 +240,11 @@ def _without_tensors(optimizer: dict[Any, Any]) -> dict[Any, Any]:
     groups = [{k: v for k, v in group.items() if k != "params"} for group in groups_of(optimizer)]
     kept = with_groups({k: v for k, v in optimizer.items() if k != _MASTERS}, groups)
     inner = inner_state(kept)
-    steps = [own[STEP] for own in map(_dict, _dict(inner.get("state")).values()) if STEP in own]
+    steps = [
+        own[STEP]
+        for own in map(dict_or_empty, dict_or_empty(inner.get("state")).values())
+        if STEP in own
+    ]
     inner["state"] = {"common_step": steps[0]} if steps else {}
     return kept
 
@@ -240,14 +252,6 @@ def _without_tensors(optimizer: dict[Any, Any]) -> dict[Any, Any]:
 def _slots_in(value: Any, file: str, rank: int) -> Slots:
     return {
         _slot(str(slot)): Flat.of(tensor.node, file, rank)
-        for slot, tensor in _dict(value).items()
+        for slot, tensor in dict_or_empty(value).items()
         if isinstance(tensor, Tensor) and slot != STEP
     }
-
-
-def _dict(value: Any) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
