@@ -7,6 +7,8 @@ import pytest
 
 TESTS = Path(__file__).parent.parent
 CORPUS = TESTS / "corpus"
+REPORTS = CORPUS / "reports"
+"""Inputs that were rebuilt from users' reports, each with its command in `case.json`."""
 ONE_OF_EACH_KIND = {
     *("dcp-accelerate", "dcp-fsdp2-adam-uneven", "dcp-hf-writer", "hf-safetensors", "verl-fsdp2"),
     *("deepspeed-universal", "deepspeed-zero3-tied-uneven", "deepspeed-3d-pipeline-tp2"),
