@@ -14,6 +14,7 @@ import click
 from reshard._cli.delta import delta
 from reshard._cli.inspect import inspect
 from reshard._cli.jobs import convert, merge
+from reshard._cli.memory import require_room_for_numpy, reserve_sparingly, why_out_of_memory
 from reshard._cli.output import red
 from reshard._cli.verify import verify
 from reshard._core.allocator import share_freed_buffers_between_threads
@@ -38,6 +39,7 @@ def cli() -> None:
       reshard merge run/step-1000 model
       reshard convert run/step-1000 step-1000-on-8 --fsdp 8
     """
+    require_room_for_numpy()
 
 
 for command in (inspect, merge, convert, verify, delta):
@@ -47,8 +49,7 @@ for command in (inspect, merge, convert, verify, delta):
 def main() -> NoReturn:
     stop_collecting()
     silence_clients()
-    # The engine has its own threads, and these would only spin while numpy is imported.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    reserve_sparingly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As stderr is by default.
     signal.signal(signal.SIGTERM, _interrupt)
@@ -81,16 +82,12 @@ def run(arguments: list[str]) -> int:
 
 
 def _message(error: Exception) -> str:
+    if why := why_out_of_memory(error):
+        return why
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return "The output cannot be printed: its disk is full."
-    if isinstance(error, MemoryError):
-        return (
-            "Out of memory. A job needs --max-memory for tensor data, and about 2 kB for each "
-            "chunk of the source and of the result. Lower the first, write fewer ranks, or give "
-            "the job more memory."
-        )
     return f"reshard itself failed ({error!r}). RESHARD_DEBUG=1 shows where, for a bug report."
 
 

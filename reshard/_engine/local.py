@@ -10,7 +10,7 @@ from reshard._core.graph import Node
 from reshard._core.spans import Span
 from reshard._engine.checksums import StoredChecksums
 from reshard._engine.fill import Filler, Region, lay_end_to_end
-from reshard._engine.memory import ALIGNMENT, Pool
+from reshard._engine.memory import ALIGNMENT, Pool, aligned
 from reshard._engine.plan import band_boxes
 from reshard._engine.threads import default_workers, run_all
 from reshard._storage.reader import Reader
@@ -69,14 +69,15 @@ class Engine:
         room = self.pool.band
         first = next(box.bands(max(room // len(tensors) // itemsize, 1)))
         if first != box and any(self.filler.is_scattered(name, t, first) for t in tensors):
-            room = self.pool.wide_band
+            room = min(self.pool.wide_band, len(tensors) * aligned(box.volume * itemsize))
         step = room // len(tensors) // ALIGNMENT * ALIGNMENT
         with self.pool.workspace() as workspace:
+            buffer = workspace.band(room)
             for band in box.bands(step // itemsize):
                 regions = [Region(name, t, band, n * step) for n, t in enumerate(tensors)]
-                self.filler.fill(regions, workspace.band, workspace)
+                self.filler.fill(regions, buffer, workspace)
                 sizes = [(at, band.volume * tensor.dtype.itemsize) for _, tensor, _, at in regions]
-                yield band, [workspace.band[at : at + size] for at, size in sizes]
+                yield band, [buffer[at : at + size] for at, size in sizes]
             for span in self.checksums.unfinished():
                 self.checksums.finish(span, self.reader, workspace.read)
 

@@ -3,10 +3,10 @@
 import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 
+from reshard._core.address_space import tightest_limit
 from reshard._core.errors import UsageError
 from reshard._core.sizes import GIB, MIB
 
@@ -17,20 +17,27 @@ _BLOCKS = 4
 _LEAST_PER_WORKER = 2 * _BLOCKS * ALIGNMENT
 _MOST_PER_WORKER = GIB
 _MOST_WORKERS = 1024
+_RESERVED_BY_A_THREAD = 128 * MIB
+"""Its stack, its arena of malloc, its buffer of OpenBLAS and its blocks."""
 
 
-class Workspace(NamedTuple):
+class Workspace:
     """One worker's buffers."""
 
-    band: memoryview
-    read: memoryview
-    spare: memoryview
-    second_spare: memoryview
-    gather: memoryview
+    def __init__(self, block: int, usual_band: int, widest_band: int) -> None:
+        self.read, self.spare, self.second_spare, self.gather = map(new_buffer, [block] * _BLOCKS)
+        self._band, self._usual, self._widest = new_buffer(0), usual_band, widest_band
+
+    def band(self, size: int) -> memoryview:
+        """Give the buffer for a band, of at least `size` bytes. Its content is not kept."""
+        if len(self._band) < size:
+            self._band = new_buffer(0)  # The old one goes before the new one is reserved.
+            self._band = new_buffer(max(size, min(max(self._usual, 2 * size), self._widest)))
+        return self._band
 
 
 class Pool:
-    """Splits `max_memory` between the workers. A page costs nothing until it is first used."""
+    """Splits `max_memory` between the workers. Buffers are reserved when they are first used."""
 
     def __init__(
         self, max_memory: int, workers: int, is_remote: bool = False, least_band: int = 0
@@ -38,6 +45,9 @@ class Pool:
         """Size the buffers. For an object store, requests are larger, and each is copied once."""
         if max_memory < _LEAST_PER_WORKER:
             raise UsageError(f"--max-memory must be at least {_LEAST_PER_WORKER} bytes.")
+        if (limit := tightest_limit()) is not None:
+            workers = min(workers, limit.room // _RESERVED_BY_A_THREAD)
+            max_memory = min(max_memory, max(limit.room // 4, MIB, 3 * least_band))
         band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
         affordable = max_memory // (3 * band if is_remote else _LEAST_PER_WORKER)
         self.workers = max(min(workers, _MOST_WORKERS, affordable), 1)
@@ -55,9 +65,7 @@ class Pool:
     def workspace(self) -> Iterator[Workspace]:
         workspace = self._idle.get()
         try:
-            workspace = workspace or Workspace(
-                new_buffer(self.wide_band), *(new_buffer(self.block) for _ in range(_BLOCKS))
-            )
+            workspace = workspace or Workspace(self.block, self.band, self.wide_band)
             yield workspace
         finally:
             self._idle.put(workspace)

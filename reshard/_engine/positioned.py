@@ -96,7 +96,8 @@ class FileBatch:
         for band in task.bands:
             regions.append(Region(band.targets[0][0].payload.name, band.tensor, band.box, at))
             at += band.size
-        filler.fill(regions, workspace.band, workspace)
+        buffer = workspace.band(at)
+        filler.fill(regions, buffer, workspace)
 
         writes: list[_Write] = []
         written = gathered = 0
@@ -105,7 +106,7 @@ class FileBatch:
             for slot, part in band.targets:
                 if _is_one_run(part, band.box):
                     start = region.at + _position(part, band.box) * itemsize
-                    data = workspace.band[start : start + part.volume * itemsize]
+                    data = buffer[start : start + part.volume * itemsize]
                     writes += self._writes(slot, part, data)
                     continue
                 for piece in part.bands(len(workspace.gather) // itemsize):
@@ -114,7 +115,7 @@ class FileBatch:
                         written += self._flush(writes)
                         gathered = 0
                     data = workspace.gather[gathered : gathered + size]
-                    _gather(band, workspace.band[region.at :], piece, data)
+                    _gather(band, buffer[region.at :], piece, data)
                     gathered += aligned(size)
                     writes += self._writes(slot, piece, data)
         return written + self._flush(writes)

@@ -48,9 +48,10 @@ def scan(
     def read(batch: list[Region]) -> None:
         if len(batch) > 1:
             with suppress(CheckpointError, ConversionError), engine.pool.workspace() as workspace:
-                engine.filler.fill(batch, workspace.band, workspace)
+                buffer = workspace.band(engine.pool.band)
+                engine.filler.fill(batch, buffer, workspace)
                 for _, tensor, _, at in batch:
-                    digest(tensor, [workspace.band[at : at + tensor.nbytes]])
+                    digest(tensor, [buffer[at : at + tensor.nbytes]])
                 return
         for name, tensor, _, _ in batch:  # One by one, so that damage is known by its tensor.
             try:

@@ -97,8 +97,9 @@ class _Producer:
         start, stop = number * self._size, min((number + 1) * self._size, self._total)
         inside = list(self._overlaps(start, stop))
         with engine.pool.workspace() as workspace:
-            part = workspace.band[_MARGIN : _MARGIN + stop - start]
-            engine.filler.fill(_regions(inside, _MARGIN - start), workspace.band, workspace)
+            buffer = workspace.band(stop - start + 2 * _MARGIN)
+            part = buffer[_MARGIN : _MARGIN + stop - start]
+            engine.filler.fill(_regions(inside, _MARGIN - start), buffer, workspace)
             crcs = [
                 crc32(part[low - start : high - start])
                 if isinstance(segment.content, Payload) and segment.content.crc_in_tail

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -43,8 +44,10 @@ def run_all(
                         helper = threading.Thread(
                             target=copy_context().run, args=[work], daemon=True
                         )
-                        helper.start()
-                        helpers.append(helper)
+                        # Past a limit on threads or memory, those that run do all the work.
+                        with suppress(RuntimeError):
+                            helper.start()
+                            helpers.append(helper)
                 run(task)
         except BaseException as failure:
             failures.append(failure)

@@ -5,13 +5,16 @@ from functools import cache
 
 import numpy as np
 
+from reshard._core.address_space import tightest_limit
 from reshard._core.arithmetic import CheckedMaster, LowRankSum, Scaled, ScaledFp4, Tile
 from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, UINT8, DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
+from reshard._core.sizes import MIB
 from reshard._kernels.arrays import Array, numpy_dtype
 from reshard._kernels.casts import rounds_to
 
+_BLAS_BUFFER = 34 * MIB
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 """The value of each four-bit code."""
 
@@ -25,7 +28,15 @@ def compute(tile: Tile, inputs: Sequence[Array]) -> bytes:
     return result.tobytes()
 
 
+@cache
+def _require_room_for_blas() -> None:
+    """OpenBLAS reserves a buffer for its first product, and ends the process if it cannot."""
+    if (limit := tightest_limit()) is not None and limit.room < _BLAS_BUFFER:
+        raise MemoryError
+
+
 def _low_rank_sum(node: LowRankSum, box: Box, base: Array, left: Array, right: Array) -> Array:
+    _require_room_for_blas()
     result: Array = left.view(np.float32) @ right.view(np.float32)
     result *= np.float32(node.factor)
     result += base.view(np.float32)

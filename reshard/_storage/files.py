@@ -126,7 +126,8 @@ def small_content(path: str, size: int) -> bytes:
         if is_url(path):
             return bytes(stores.attempt("read", path, lambda system: system.cat_file(path))[:size])
         with open(path, "rb") as file:
-            return file.read(size)
+            # `read` reserves all that it is asked for.
+            return file.read(min(size, os.fstat(file.fileno()).st_size))
     except OSError:
         return b""
 
