@@ -60,6 +60,12 @@ class Request:
         return self._options.state is not None
 
     @property
+    def selection(self) -> Selection:
+        """What the options take, before a command has given --state its default."""
+        options = self._options
+        return Selection(options.state or "all", include=options.include, exclude=options.exclude)
+
+    @property
     def gives_merged_names(self) -> bool:
         """Whether the options leave the names as `merge` would give them."""
         return self._options.names in ("auto", USUAL_NAMING) and self._options.rules is None
@@ -67,7 +73,9 @@ class Request:
     def open(self, path: PathLike, reader: Reader) -> Checkpoint:
         """Read the index of the source, and find its config."""
         options, source = self._options, files.normalized(path)
-        return read_checkpoint(source, reader, options.from_, options.config, options.from_layout)
+        return read_checkpoint(
+            source, reader, options.from_, options.config, options.from_layout, self.selection
+        )
 
     def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
         """Open what the Hugging Face Trainer saved beside a model, unless --state spares that."""
@@ -151,7 +159,7 @@ class Request:
             reader,
             optimizer.rounding_check(self.settings, reader),
             target,
-            Selection(options.state or "all", include=options.include, exclude=options.exclude),
+            self.selection,
             changes_weights=is_renamed or options.dequantize,
             wants_masters=options.masters,
         )

@@ -38,7 +38,7 @@ def verify_checkpoint(
     with Reader() as reader:
         try:
             source = request.open(src, reader)
-            reference = None if other is None else _open_other(files.normalized(other), reader)
+            reference = None if other is None else _open_other(other, request, reader)
             source, reference = _with_training_state(source, reference, request, reader)
             source, reference = _with_named_state(source, reference, request, reader)
         except CheckpointError as error:
@@ -141,9 +141,11 @@ def _with_layers_named_like(other: Checkpoint, source: Checkpoint) -> Checkpoint
     return other
 
 
-def _open_other(path: str, reader: Reader) -> Checkpoint:
-    read = read_digests if is_digest_file(path, reader) else read_checkpoint
-    return read(path, reader)
+def _open_other(other: PathLike, request: Request, reader: Reader) -> Checkpoint:
+    path = files.normalized(other)
+    if is_digest_file(path, reader):
+        return read_digests(path, reader)
+    return read_checkpoint(path, reader, selection=request.selection)
 
 
 def _require_savable(path: str, overwrite: bool, reader: Reader) -> None:

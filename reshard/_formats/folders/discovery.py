@@ -13,12 +13,14 @@ from reshard._core.errors import CheckpointError, Error, UsageError, some_of
 from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
+from reshard._edits.selection import Selection
 from reshard._formats.common.remarks import read_remarks, with_remarks
 from reshard._formats.common.single_files import NUMBERED_PART
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
+from reshard._formats.folders.ungathered import report_placeholders
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
@@ -34,6 +36,8 @@ _NOT_WEIGHTS = re.compile(
 _DATALOADER = re.compile(r"data(_\d+)?\.pt")
 """What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
 
+_EVERYTHING = Selection("all")
+
 _Found = tuple[Format, Source]
 
 
@@ -43,8 +47,23 @@ def read_checkpoint(
     format_name: str | None = None,
     config: str | None = None,
     layout_file: str | None = None,
+    selection: Selection = _EVERYTHING,
 ) -> Checkpoint:
-    """Find the checkpoint that `path` means, and read its index, its config and its remarks."""
+    """Find the checkpoint that `path` means, and read its index, its config and its remarks.
+
+    Placeholders are a problem unless `selection` leaves them all out.
+    """
+    checkpoint = _read_as_stored(path, reader, format_name, config, layout_file)
+    return report_placeholders(checkpoint, selection, _read_as_stored)
+
+
+def _read_as_stored(
+    path: str,
+    reader: Reader,
+    format_name: str | None = None,
+    config: str | None = None,
+    layout_file: str | None = None,
+) -> Checkpoint:
     named, saved_by = _parse_from(format_name) if format_name else (None, None)
     formats = [named] if named else None
     given = _source_at(path, reader, layout_file)

@@ -1,0 +1,129 @@
+"""Telling weights from what a sharded model has in their place while it is not gathered."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from reshard._core.checkpoint import Entry
+from reshard._core.dtypes import CASTABLE
+from reshard._core.errors import some_of
+from reshard._core.graph import Node
+
+_FLAT_BUFFER = re.compile(r"(.*\.)?(_?flat_param(_\d+)?|ds_tensor|_fsdp_shard.*)")
+_LEARNED = re.compile(
+    r"(.*\.)?(weight(_[gv]|_orig|_[ih]h(_l\d+)?)?|\w*(proj|fc\d|linear)_weight|\w+_proj|kernel"
+    r"|w[\dqkvo]|w_[a-z]+|\w*embed(ding)?s?|lora_\w+(\.\w+)?)",
+    re.IGNORECASE,
+)
+_MEANT_EMPTY = re.compile(
+    r".*(dummy|empty|placeholder|_extra_state|observer|fake_quant|activation_post_process).*"
+    r"|(.*[._])?(loss\w*|criterion)\.\w+"
+    r"|.*(g_idx\w*|zero_point|workspace|(min|max)_vals?|cache\w*)",
+    re.IGNORECASE,
+)
+_MATRIX = re.compile(
+    r"(.*\.)?(\w*proj(ection)?|embed_tokens|(word|tok|position)_embeddings|embed_(in|out)|w[tp]e"
+    r"|lm_head|fc\d?|dense\w*|linear_?\w*|conv\d?|c_attn|c_fc|query|key|value|qkv|query_key_value"
+    r"|w[123qkvo]|to_[qkv]|lora_(A|B|up|down)(\.\w+)?)\.weight"
+)
+_NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
+
+_Tensors = Mapping[str, Node]
+
+
+class Placeholders(NamedTuple):
+    names: list[str]
+    """The tensors that are not, or may not be, what their names say."""
+    finding: str
+    """What they are, and the likely cause, to follow "PATH has"."""
+    remedy: str
+    """How the trainer saves the real ones."""
+
+
+def placeholders_among(entries: Iterable[Entry], has_config: bool = False) -> Placeholders | None:
+    tensors = {entry.name: entry.tensor for entry in entries if entry.is_tensor}
+    vectors = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 1}
+    buffers = list(filter(_FLAT_BUFFER.fullmatch, vectors))
+    empty, flat = _emptied(vectors, tensors), _flattened(vectors, has_config)
+    if buffers:
+        return Placeholders(
+            list(dict.fromkeys([*buffers, *empty])),
+            f"flat buffers of FSDP or ZeRO in the place of weights ({some_of(buffers)}), as a "
+            "local state dict does. The names and shapes of the parameters in them are lacking",
+            "Load it into the same wrapped model, and save a FULL_STATE_DICT or a "
+            "SHARDED_STATE_DICT.",
+        )
+    shown = flat or (_matrices_in(vectors) if empty else [])
+    if shown:
+        # The rank's share may also begin or end within a norm or a bias.
+        doubtful = [name for name, tensor in vectors.items() if tensor.dtype in CASTABLE]
+        shapes = (f"{name} {list(vectors[name].shape)}" for name in dict.fromkeys(shown + empty))
+        return Placeholders(
+            [name for name in doubtful if not _MEANT_EMPTY.fullmatch(name)],
+            f"one rank's flat pieces in the place of weights ({some_of(shapes)}). It was likely "
+            "saved under FSDP or ZeRO-3 without gathering them",
+            "Save again with FSDP's FULL_STATE_DICT, or with accelerator.get_state_dict(model) on "
+            "all ranks.",
+        )
+    if not empty:
+        return None
+    return Placeholders(
+        empty,
+        f"empty placeholders of shape [0] in the place of weights ({some_of(empty)}). It was "
+        "likely saved under DeepSpeed ZeRO-3, or FSDP, without gathering them",
+        "The real weights may be in that run's global_stepN folder: pass that, or save again with "
+        "stage3_gather_16bit_weights_on_model_save.",
+    )
+
+
+def _emptied(vectors: _Tensors, tensors: _Tensors) -> list[str]:
+    """List the tensors of shape [0], if any of them is surely a parameter.
+
+    A bias is no proof: libraries keep an empty one for none, and ZeRO-3 empties large ones first.
+    """
+    empty = [name for name, tensor in vectors.items() if tensor.shape == (0,)]
+    if not empty:
+        return []
+    has_no_width = any(len(t.shape) > 1 and 0 in t.shape for t in tensors.values())
+    suspects = [
+        name
+        for name in empty
+        if tensors[name].dtype in CASTABLE or name.endswith(".weight")
+        if not _MEANT_EMPTY.fullmatch(name) and not _is_of_empty_module(name, tensors)
+        if not (has_no_width and _NORM.fullmatch(name))
+    ]
+    is_all = len(suspects) > 1 and len(empty) == len(tensors)
+    return suspects if is_all or any(map(_LEARNED.fullmatch, suspects)) else []
+
+
+def _is_of_empty_module(name: str, tensors: _Tensors) -> bool:
+    """Whether its module was pruned to nothing. Sharding empties no buffer, and leaves no axes."""
+    module = name[: name.rfind(".") + 1]
+    weight, mean = tensors.get(f"{module}weight"), tensors.get(f"{module}running_mean")
+    is_empty_matrix = weight is not None and len(weight.shape) > 1 and 0 in weight.shape
+    return is_empty_matrix or (mean is not None and mean.shape == (0,))
+
+
+def _matrices_in(vectors: _Tensors) -> list[str]:
+    return [
+        name
+        for name, tensor in vectors.items()
+        if tensor.shape[0] and tensor.dtype in CASTABLE
+        if _MATRIX.fullmatch(name) and not _NORM.fullmatch(name)
+    ]
+
+
+def _flattened(vectors: _Tensors, has_config: bool) -> list[str]:
+    """List the weights that cannot have one axis, if there are enough to rule out an odd name."""
+    matrices = _matrices_in(vectors)
+    if len(matrices) > (0 if has_config else 1):
+        return matrices
+    # Where a weight really has one axis, its bias has the same length, or is one number.
+    biases = {
+        name: bias.shape[0]
+        for name, weight in vectors.items()
+        if name.endswith(".weight") and weight.dtype in CASTABLE and weight.shape[0] > 1
+        if (bias := vectors.get(name.removesuffix("weight") + "bias")) is not None
+        if bias.shape not in (weight.shape, (1,)) and not _NORM.fullmatch(name)
+    }
+    return list(biases) if len(biases) > 1 or 0 in biases.values() else []
