@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Global, Record, checked_shape
@@ -71,6 +72,8 @@ def _places(storage_data: dict[Any, Any], file: str) -> dict[tuple[str, Any], St
     places = {}
     while storage_data:  # Frees each pair as it goes.
         index, info = storage_data.popitem()
+        index = _attributes(index, ("fqn", "offset"))
+        info = _attributes(info, ("relative_path", "offset", "length"))
         name, offset, length = info.relative_path, info.offset, info.length
         if type(name) is not str or type(offset) is not int or type(length) is not int:
             raise ValueError(f"the place of {index.fqn} is not a file and two numbers")
@@ -95,18 +98,30 @@ def _describe_keys(
         if type(key) is not str:
             raise ValueError("a key is not text")
         path = _path(key, paths.get(key)) if isinstance(paths, dict) else None
-        if entry.origin.name == "BytesStorageMetadata":
+        if "Bytes" in entry.origin.name:
             yield Described(key, path, None, (), [(Box((), ()), places.get((key, None)))])
             continue
-        fields, chunks = entry.fields, []
-        for chunk in fields["chunks"]:
+        tensor, chunks = _attributes(entry, ("properties", "size", "chunks")), []
+        for stored in tensor.chunks:
+            chunk = _attributes(stored, ("offsets", "sizes"))
             corner = chunk.offsets, chunk.sizes
             box = boxes.get(corner) or boxes.setdefault(corner, Box(*map(checked_shape, corner)))
             chunks.append((box, places.get((key, box.offset))))
-        properties = fields["properties"]
-        is_tuple = type(properties.state) is tuple
-        dtype = dtype_named(properties.state[0] if is_tuple else properties.fields["dtype"])
-        yield Described(key, path, dtype, checked_shape(fields["size"]), chunks)
+        dtype = dtype_named(_attributes(tensor.properties, ("dtype",)).dtype)
+        yield Described(key, path, dtype, checked_shape(tensor.size), chunks)
+
+
+def _attributes(value: Any, first_fields: tuple[str, ...]) -> Any:
+    """Read an object of torch's class, or of another library's class with the same fields.
+
+    A named tuple, and a class with a state of its own making, keep only the fields' order.
+    """
+    if not isinstance(value, Record):
+        return value
+    fields = value.fields or dict(zip(first_fields, value.state or value.args, strict=False))
+    if first_fields[0] not in fields:
+        raise ValueError(f"its {value.origin} has no {first_fields[0]}")
+    return SimpleNamespace(**fields)
 
 
 def _path(key: str, path: Any) -> KeyPath | None:
