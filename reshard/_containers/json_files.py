@@ -14,16 +14,24 @@ _SPARE_CONTAINERS, _BYTES_FOR_A_CONTAINER = 100_000, 12
 
 
 def read_object(path: str, reader: Reader) -> dict[str, Any]:
+    return _as_object(read_json(path, reader), path)
+
+
+def read_json(path: str, reader: Reader) -> Any:
     window = reader.open(path)
     if (size := window.span.length) > MOST_JSON_BYTES:
         raise CheckpointError(f"{path} has {size:,} bytes: too many for JSON.", file=path)
-    return parse_object(window.read(0, size), path, file=path)
+    return _parse(window.read(0, size), path, unique_keys=False, file=path)
 
 
 def parse_object(
     content: bytes | str, where: str, unique_keys: bool = False, file: str | None = None
 ) -> dict[str, Any]:
     """Parse a JSON object that messages call `where`. Bytes may be UTF-8, UTF-16 or UTF-32."""
+    return _as_object(_parse(content, where, unique_keys, file), where)
+
+
+def _parse(content: bytes | str, where: str, unique_keys: bool, file: str | None) -> Any:
     text = content.encode(errors="replace") if isinstance(content, str) else content
     most = _SPARE_CONTAINERS + len(text) // _BYTES_FOR_A_CONTAINER
     if text.count(b"[") + text.count(b"{") > most:
@@ -31,9 +39,12 @@ def parse_object(
             f"{where} has far more lists and objects than any real file.", file=file
         )
     try:
-        value = json.loads(content, object_pairs_hook=_unique if unique_keys else None)
+        return json.loads(content, object_pairs_hook=_unique if unique_keys else None)
     except (ValueError, RecursionError) as cause:
         raise CheckpointError(f"{where} is not valid JSON: {cause}.", file=file) from cause
+
+
+def _as_object(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{where} must be a JSON object, not a {type(value).__name__}.")
     return value

@@ -35,6 +35,10 @@ class SourceInfo(NamedTuple):
     """Whether each weight has its own optimizer settings, so that no list gives their order."""
     owns_folder: bool = True
     """Whether the folder is its own. A single file's neighbours have nothing to do with it."""
+    model_file: str = ""
+    """The file, the index or the first part by which a library would know a plain model."""
+    passed_over: Collection[str] = ()
+    """The paths of what lay beside it and holds no model, such as an optimizer's folder."""
     below_src: str = ""
     """The path to its folder from the one that the user named."""
     config_folders: Sequence[str] = ()
@@ -60,6 +64,11 @@ class ModelConfig:
     edited: bool = False
     """Whether `values` differ from the file at `path`."""
 
+    @property
+    def is_of_transformers(self) -> bool:
+        """Many other programs call their settings config.json."""
+        return "model_type" in self.values or "architectures" in self.values
+
 
 class RankOrder(NamedTuple):
     """The layout that a tensor was fused for, where each rank's share of all parts is one block."""
@@ -79,6 +88,8 @@ class ModelInfo(NamedTuple):
     """Where the trainer saved the tokenizer, which goes with a config that was derived."""
     adapter_config: ModelConfig | None = None
     """peft's settings, if the tensors are an adapter alone."""
+    is_of_other_library: bool = False
+    """Whether it is a finished model that another library than transformers loads as it is."""
     usual_naming: str = ""
     """The naming of the source's format, unless its reader knows better."""
     recorded_naming: str | None = None
@@ -117,8 +128,6 @@ class Log(NamedTuple):
     """Choices made for the user, which are printed but need no action."""
     dropped: Mapping[str, str] = {}
     """What was left out, each with the reason."""
-    unlisted: Collection[str] = ()
-    """Those of them that the source's index lacks. The user chose to leave out the rest."""
     origins: Mapping[str, tuple[str, ...]] = {}
     """For each entry that an edit named, the entries of the source that it is made of."""
     traits: Mapping[str, tuple[str, ...]] = {}

@@ -20,9 +20,10 @@ from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import Lease, exclusive
 from reshard._engine.local import Engine
 from reshard._engine.staging import WriteJob
+from reshard._formats.common.model_files import lone_files
 from reshard._formats.contract import Source, Target
-from reshard._formats.folders.discovery import detect_format, is_stream, lone_files, read_checkpoint
-from reshard._formats.folders.side_files import is_other_checkpoint
+from reshard._formats.folders.copying import is_other_checkpoint
+from reshard._formats.folders.discovery import detect_format, is_stream, read_checkpoint
 from reshard._formats.folders.steps import step_folders
 from reshard._formats.registry import format_of, merged_format
 from reshard._pipeline.progress import progress

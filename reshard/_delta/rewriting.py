@@ -16,7 +16,7 @@ from reshard._delta.stream import Patch, VersionError
 from reshard._engine.local import Advance, Engine
 from reshard._engine.threads import run_all
 from reshard._formats.contract import Source
-from reshard._formats.folders.side_files import NOT_PART_OF_IT, is_other_checkpoint
+from reshard._formats.folders.copying import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._formats.registry import merged_format
 from reshard._storage import files, writing
 from reshard._storage.publications import DELTA_RECORDS

@@ -58,7 +58,8 @@ def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     if config is None:
         return checkpoint
     values = _with_dtype(config.values, dtype)
-    if not any(setting in values for setting in _DTYPE_SETTINGS):
+    # Other libraries pass each key of their config to the model's constructor.
+    if config.is_of_transformers and not any(setting in values for setting in _DTYPE_SETTINGS):
         values |= dict.fromkeys(_DTYPE_SETTINGS, dtype.name)
     if values == config.values:
         return checkpoint

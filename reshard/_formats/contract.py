@@ -25,6 +25,8 @@ from reshard._models.namings import USUAL_NAMING
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
+USUAL_SHARD_SIZE = 5_000_000_000
+
 
 @dataclass(frozen=True)
 class Source:
@@ -40,6 +42,10 @@ class Source:
     """The path of --from-layout."""
     saved_by: Release | None = None
     """The release that --from names."""
+    is_whole_model: bool = False
+    """Whether `file` stands for the folder's model: with its further parts and its side files."""
+    passed_over: tuple[str, ...] = ()
+    """The paths of the training state that discovery found beside it."""
 
     @cached_property
     def listing(self) -> Mapping[str, files.Info]:
@@ -90,7 +96,7 @@ class Target:
     layout_file: LayoutFile | None = None
     layout: Layout = ONE_RANK
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
-    max_shard_size: int = 5_000_000_000
+    max_shard_size: int = USUAL_SHARD_SIZE
     vocab_multiple: int | None = None
     zero_stage: int | None = None
     dtype: DType | None = None
@@ -128,6 +134,8 @@ class Written(NamedTuple):
     """The folder within the destination that a marker file points to, if there is one."""
     config_folder: str = ""
     """Where in the destination the config and the tokenizer go, if not where the format says."""
+    has_own_headers: bool = False
+    """Whether the writer has carried the headers of several models, and named what it lost."""
 
 
 class Export(NamedTuple):

@@ -61,7 +61,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         else:
             placed = nest_like_trainer(checkpoint)
     if target.layout.ranks == 1:
-        name, entries = target.file or WHOLE_TORCH_FILE, placed.entries.values()
+        name, entries = target.file or _name_in_folder(checkpoint, target), placed.entries.values()
         return Written([_file(name, entries, placed.nesting, target)], checkpoint)
     if target.file is not None:
         raise ConversionError(f"One file cannot hold {target.layout.ranks} ranks. Name a folder.")
@@ -70,6 +70,12 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     for rank, local in enumerate(local_entries(placed.tensors(), target.layout)):
         files.append(_file(_rank_file(rank), [*local, *values], placed.nesting, target))
     return Written(files, checkpoint)
+
+
+def _name_in_folder(checkpoint: Checkpoint, target: Target) -> str:
+    """Keep the name under which a library loads the source."""
+    is_kept = checkpoint.model.is_of_other_library and target.has_format_of(checkpoint)
+    return checkpoint.source.model_file if is_kept else WHOLE_TORCH_FILE
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:

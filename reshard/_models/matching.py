@@ -127,9 +127,7 @@ class MatchedWeights:
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:
         """Each layer's modules, with the experts that have them. Left-out weights count."""
-        log = self.checkpoint.log
-        chosen = (name for name in log.dropped if name not in log.unlisted)
-        left_out = filter(None, map(self.name_map.match, chosen))
+        left_out = filter(None, map(self.name_map.match, self.checkpoint.log.dropped))
         found: dict[int | None, dict[str, set[int | None]]] = {}
         for rule, parameter, layer, expert in (*self.matches.values(), *left_out):
             if parameter.endswith("weight"):

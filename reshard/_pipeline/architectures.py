@@ -81,7 +81,7 @@ def _is_best_reading(reading: Reading, checkpoint: Checkpoint) -> bool:
 def _with_left_out(reading: Reading, checkpoint: Checkpoint, source: Checkpoint) -> Reading:
     """Add the model's weights that the user has left out."""
     log, stored = checkpoint.log, source.weight_shapes()
-    chosen = (name for name in log.dropped if name in stored and name not in log.unlisted)
+    chosen = (name for name in log.dropped if name in stored)
     rest = {name: stored[name] for name in chosen if name.startswith(reading.prefix)}
     if not rest:
         return reading

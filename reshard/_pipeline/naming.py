@@ -24,7 +24,7 @@ def suits_as_stored(
         return True
     if reference is not None and (suits := _suits_reference(source, target, reference)) is not None:
         return suits
-    if target is None:
+    if target is None or (source.model.is_of_other_library and not target.format.needs_own_names):
         return True
     if target.merging or format_of(source).framework is not target.format.framework:
         return False
@@ -144,6 +144,8 @@ def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     config, witness = checkpoint.config, job.goal.witness
     if config is None or job.goal.target is None or not architectures.is_in_no_table(checkpoint):
+        return checkpoint
+    if checkpoint.model.is_of_other_library and not job.goal.has_rules:
         return checkpoint
     if witness is not None:
         return checkpoint.note(f"The names are checked only against those in {witness.folder}")

@@ -81,17 +81,20 @@ def _describe_files(
     require_model_folder(checkpoint, target)
     checkpoint = _note_format_of_like(checkpoint, target)
     target = replace(target, layout=layout_for(checkpoint, target))
-    header, lost_header = carry_header(job.source, checkpoint, target.format.has_header)
+    header, lost_header = carry_header(
+        job.source, checkpoint, target.format.has_header, target.merging
+    )
     target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)
     assert target.format.write is not None
     written = target.format.write(warn_of_layout(checkpoint, target), target)
     require_tensors(written.checkpoint, selection.state)
     (beside, left_out), result = with_run_files(
-        side_files(written, target, destination), written, job.source, target
+        side_files(written, job.source, target), written, job.source, target
     )
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
     result = _warn_of_side_tensors(result, learned, selection)
-    return written._replace(checkpoint=result.without(left_out | lost_header)), beside
+    left_out |= {} if written.has_own_headers else lost_header
+    return written._replace(checkpoint=result.without(left_out)), beside
 
 
 def _note_format_of_like(checkpoint: Checkpoint, target: Target) -> Checkpoint:

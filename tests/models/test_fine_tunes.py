@@ -145,7 +145,7 @@ def test_dequantizing(tmp_path, fp8, shape, scales, block):
     weight_map = {key: name for name, tensors in files.items() for key in tensors}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (tmp_path / "config.json").write_text(
-        json.dumps({"quantization_config": {"weight_block_size": [128, 128]}})
+        json.dumps({"model_type": "own", "quantization_config": {"weight_block_size": [128, 128]}})
     )
     report = reshard.merge(tmp_path, tmp_path / "out", dequantize=True, max_memory="64KiB")
     grid = scale if scale.dim() > 1 else scale.view(-1, 1)
@@ -154,6 +154,7 @@ def test_dequantizing(tmp_path, fp8, shape, scales, block):
     assert_same(tmp_path / "out", {"w.weight": expected, "norm": torch.ones(3)})
     assert sorted(report.dropped) == ["w.input_scale", "w.weight_scale_inv"]
     assert json.loads((tmp_path / "out/config.json").read_text()) == {
+        "model_type": "own",
         "dtype": "bfloat16",
         "torch_dtype": "bfloat16",
     }

@@ -121,13 +121,13 @@ def test_a_digest_file_shows_that_its_source_had_no_projector(cli, tmp_path):
 def test_a_file_of_other_weights_is_named(cli, tmp_path):
     source = corpus.copy_of("hf-safetensors", tmp_path)
     torch.save(BESIDE["projector"], source / "mm_projector.bin")
-    assert "mm_projector.bin" in cli("merge", source, tmp_path / "out").stdout
-    assert "mm_projector.bin" in cli("verify", source, tmp_path / "out").stdout
+    assert "mm_projector.bin" in cli("merge", source, tmp_path / "out.safetensors").stdout
+    assert "mm_projector.bin" in cli("verify", source, tmp_path / "out.safetensors").stdout
     assert not cli("convert", source, tmp_path / "same", "--json").json["dropped"]
 
 
 def test_header_keys_that_reshard_sets_itself_are_named(cli, tmp_path):
-    save_file(MODEL, tmp_path / "in.safetensors", {"format": "mlx", "reshard": "by hand"})
+    save_file(MODEL, tmp_path / "in.safetensors", {"format": "np", "reshard": "by hand"})
     report = cli("merge", tmp_path / "in.safetensors", tmp_path / "out", "--json").json
     assert report["dropped"].keys() == {"__metadata__.format", "__metadata__.reshard"}
 

@@ -63,23 +63,6 @@ def test_a_file_that_appears_during_the_job(cli, tmp_path, monkeypatch):
     assert (tmp_path / "model.safetensors").read_text() == "mine"
 
 
-@pytest.mark.parametrize("lost", ["key", "file"])
-def test_a_hugging_face_index_that_lacks_tensors(cli, tmp_path, lost):
-    source = copy_of("hf-safetensors", tmp_path)
-
-    def forget(index):
-        name, listed = "model.layers.1.mlp.up_proj.weight", index["weight_map"]
-        gone = [key for key in listed if listed[key] == listed[name]] if lost == "file" else [name]
-        index["weight_map"] = {key: file for key, file in listed.items() if key not in gone}
-
-    edit_json(source / "model.safetensors.index.json", forget)
-    assert (
-        "older than the data"
-        in cli("merge", source, tmp_path / "out", status=1).stderr
-        + cli("inspect", source, status=int(lost == "file")).stderr
-    )
-
-
 @pytest.mark.parametrize("second", ["0_0.distcp", "0_0.safetensors"])
 def test_a_second_paddle_save_under_the_first_ones_index(cli, tmp_path, second):
     for name, weights in (("old", ONE), ("new", {**ONE, "b.weight": torch.ones(2)})):
@@ -90,7 +73,7 @@ def test_a_second_paddle_save_under_the_first_ones_index(cli, tmp_path, second):
 
 def test_a_part_of_a_model_with_any_stem(cli, tmp_path):
     save_file(ONE, tmp_path / "diffusion_pytorch_model-00001-of-00002.safetensors")
-    assert "not their index" in cli("verify", tmp_path, status=1).stdout
+    assert "00002-of-00002.safetensors is missing" in cli("verify", tmp_path, status=1).stdout
 
 
 def test_a_config_with_a_byte_order_mark_is_written_without(cli, tmp_path):

@@ -10,6 +10,8 @@ from reshard._core.checkpoint import Checkpoint
 REMARKS_KEY = "reshard"
 USUAL = {"format": "pt"}
 
+_OWN_LAYOUTS = ("mlx", "flax", "tf")
+"""Loaders transpose weights by these values of `format`. transformers 4 refuses all others."""
 _DIFFERS = object()
 _OF_THE_BYTES = re.compile(
     r"(.*[._-])?(hash|sha\d*|md5|checksum|(total|num)_(size|param\w*))([._-].*)?", re.IGNORECASE
@@ -33,7 +35,7 @@ def join_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def carry_header(
-    source: Checkpoint, result: Checkpoint, has_header: bool
+    source: Checkpoint, result: Checkpoint, has_header: bool, merging: bool = False
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Return the source's keys that still hold for `result`, and why each other one is dropped."""
     header = source.source.header or {}
@@ -45,7 +47,7 @@ def carry_header(
     for key, value in own.items():
         if not has_header:
             reason = "header text, which only the format hf has a place for"
-        elif key in (*USUAL, REMARKS_KEY):
+        elif key == REMARKS_KEY or (key in USUAL and not changes.keep_format(value, merging)):
             reason = "a header key that reshard sets itself"
         elif not (isinstance(value, str) and is_unicode(key) and is_unicode(value)):
             reason = "a header value that is no text, or not the same in all files"
@@ -72,7 +74,12 @@ class _Changes:
         old, new = ({e.name: e.tensor for e in side.tensors()} for side in (source, result))
         self._is_any = old != new
         self._gone, self._added = old.keys() - new.keys(), new.keys() - old.keys()
+        self._has_same_shapes = all(n in old and old[n].shape == t.shape for n, t in new.items())
         self._is_cast = {t.dtype for t in old.values()} != {t.dtype for t in new.values()}
+
+    def keep_format(self, value: object, merging: bool) -> bool:
+        """Whether the tensors are still as that framework lays them out."""
+        return self._has_same_shapes and (not merging or value in _OWN_LAYOUTS)
 
     def falsify(self, key: str, value: str) -> bool:
         """Whether the changes make this header entry untrue."""

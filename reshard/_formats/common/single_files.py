@@ -1,6 +1,5 @@
 """Reading a file that holds whole tensors, in any of the three containers."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeGuard
@@ -20,8 +19,6 @@ from reshard._formats.contract import Source
 
 WHOLE_TORCH_FILE = "model.pt"
 """The name that reshard gives a folder's one torch file."""
-NUMBERED_PART = re.compile(r"-\d+-of-(?!0*1\.)(\d+)(?=\.)")
-"""The numbers within the name of one of several files."""
 
 _SHARDED_TYPES = ("DTensor", "ShardedTensor")
 

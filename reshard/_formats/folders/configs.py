@@ -35,9 +35,9 @@ def find_config(
             values = read_object(path, source.reader)
         except CheckpointError as error:
             raise CheckpointError(foreign_file(path, source.reader) or error.problem) from error
-        # Many programs call their settings config.json.
-        if folder == source.folder or "model_type" in values or "architectures" in values:
-            return ModelConfig(values, path)
+        config = ModelConfig(values, path)
+        if folder == source.folder or config.is_of_transformers:
+            return config
     return None
 
 

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from reshard._consumers.releases import Release, parse_consumers
 from reshard._core.checkpoint import Checkpoint
@@ -15,9 +16,8 @@ from reshard._core.spans import start_of
 from reshard._core.text import decode
 from reshard._edits.selection import Selection
 from reshard._formats.common.remarks import read_remarks, with_remarks
-from reshard._formats.common.single_files import NUMBERED_PART
 from reshard._formats.contract import Format, Source
-from reshard._formats.folders import diagnosis
+from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.ungathered import report_placeholders
@@ -29,12 +29,6 @@ _HUB_MARKER = "refs/main"
 _LONGEST_MARKER = 1000
 _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 2000
-_LONE_FILES = r"(?!\._).*\.(safetensors|pt|pth|bin|ckpt|pdparams|index\.json)"
-_NOT_WEIGHTS = re.compile(
-    r"(training_args|(latest_)?train(er)?_state|scheduler|optimizer|scaler|rng_state.*)\.\w+"
-)
-_DATALOADER = re.compile(r"data(_\d+)?\.pt")
-"""What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
 
 _EVERYTHING = Selection("all")
 
@@ -66,25 +60,31 @@ def _read_as_stored(
 ) -> Checkpoint:
     named, saved_by = _parse_from(format_name) if format_name else (None, None)
     formats = [named] if named else None
-    given = _source_at(path, reader, layout_file)
+    given = lone_models.with_further_parts(_source_at(path, reader, layout_file))
     if layout_file and not formats:
         formats = [_described_format(given)]
-    found, source = locate(given, formats)
-    if formats is None and found.is_plain and source.file is not None:
-        _refuse_part(source, source.file)
-    source = found.whole(source) if found.whole else source
+    found, source = _locate_whole(given, formats)
     places = found.config_places(source) if found.config_places else ()
     source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
-    checkpoint = _read(found, source)
+    checkpoint = _read(found, source).with_source(passed_over=source.passed_over)
     checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
     checkpoint = checkpoint.with_source(
         config_folders=folders_for_side_files(source.folder, path, places),
         below_src=_way_down(path, source),
     )
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
+    if found.is_plain and checkpoint.source.ranks == 1 and layout_file is None:
+        checkpoint = lone_models.as_its_library_has_it(checkpoint, source, config is not None)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
+
+
+def _locate_whole(given: Source, formats: Sequence[Format] | None) -> _Found:
+    found, source = locate(given, formats)
+    if formats is None and found.is_plain and source.file is not None:
+        _refuse_part(source, source.file)
+    return found, found.whole(source) if found.whole else source
 
 
 def _described_format(source: Source) -> Format:
@@ -141,15 +141,6 @@ def is_stream(source: Source) -> bool:
     return any(re.fullmatch(r"weight_v\d{6}", name) for name in source.listing)
 
 
-def lone_files(source: Source) -> list[str]:
-    """List the files in a folder that are named like a whole model."""
-    names = [name for name in source.matching(_LONE_FILES) if not _NOT_WEIGHTS.fullmatch(name)]
-    is_step = any(
-        name == "actor" or name.startswith("model_world_size_") for name in source.listing
-    )
-    return [name for name in names if not (is_step and _DATALOADER.fullmatch(name))]
-
-
 def whole_state_beside(source: Source, formats: Sequence[Format] | None = None) -> _Found | None:
     """Find DeepSpeed's folder with the whole state, beside the Trainer's rounded weights."""
     savers = (kind for kind in all_formats() if kind.framework.saves_beside_merged)
@@ -169,11 +160,12 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
             "inspect` lists its versions, and `reshard delta apply BASE STREAM LOCAL` gives the "
             "weights."
         )
-    candidates = _candidates(_without_additions(source), formats)
+    candidates, state = _candidates(_without_additions(source), formats)
     if len(candidates) == 1:
-        return candidates[0]
+        kind, inner = candidates[0]
+        return kind, replace(inner, passed_over=(*inner.passed_over, *map(_path_of, state)))
     if candidates:
-        paths = [inner.path(inner.file or "") for _, inner in candidates]
+        paths = list(map(_path_of, candidates))
         raise CheckpointError(
             f"{source.folder} holds {len(paths)} checkpoints and nothing says which is meant: "
             f"{some_of(paths, 20)}. Pass one of them."
@@ -240,23 +232,58 @@ def _detect_quietly(source: Source) -> Format | None:
         return None
 
 
-def _candidates(source: Source, formats: Sequence[Format] | None) -> list[_Found]:
-    """List the checkpoints on the highest level that has any."""
+def _candidates(
+    source: Source, formats: Sequence[Format] | None
+) -> tuple[list[_Found], list[_Found]]:
+    """List the models on the highest level that has any, and the training state on the way.
+
+    Where there is only training state, that is what the user means.
+    """
+    state: list[_Found] = []
+    for found, is_last in _levels(source, formats):
+        if len(found) == 1 and is_last and not state:
+            return found, []
+        models = rivals.models_among([inner for _, inner in found])
+        state += (one for one in found if one[1] not in models)
+        if models:
+            return [one for one in found if one[1] in models], _without_links(state)
+    return _without_links(state), []
+
+
+def _levels(
+    source: Source, formats: Sequence[Format] | None
+) -> Iterator[tuple[list[_Found], bool]]:
+    """Yield the checkpoints on each level of a folder, and whether no level follows."""
     level, unfinished = [source], list[str]()
     for _ in range(_DEEPEST_SEARCH + 1):
         unfinished += [f"{folder.folder}/" for folder in level if diagnosis.is_unfinished(folder)]
         found = [one for folder in level for one in _in_folder(folder, formats, folder is source)]
-        # One file of a job that was stopped while it moved them in would pass for a model.
-        sure = [
-            (kind, inner)
-            for kind, inner in found
-            if inner.file is None or not inner.path(inner.file).startswith(tuple(unfinished))
-        ]
-        if found:
-            return found if sure and diagnosis.is_unfinished(source) else sure
-        level = [folder.child(name) for folder in level for name in subfolders(folder)]
-        del level[_MOST_FOLDERS_SEARCHED:]
-    return []
+        sure = _finished(found, tuple(unfinished))
+        if found and not sure:
+            return
+        level = _next_level(level, found)
+        yield _without_links(found if diagnosis.is_unfinished(source) else sure), not level
+
+
+def _finished(found: list[_Found], unfinished: tuple[str, ...]) -> list[_Found]:
+    """One file of a job that was stopped while it moved them in would pass for a model."""
+    return [one for one in found if one[1].file is None or not _path_of(one).startswith(unfinished)]
+
+
+def _next_level(level: list[Source], found: list[_Found]) -> list[Source]:
+    taken = {inner.folder for _, inner in found if inner.file is None}
+    above = (folder for folder in level if folder.folder not in taken)
+    below = (folder.child(name) for folder in above for name in subfolders(folder))
+    return list(islice((f for f in below if f.folder not in taken), _MOST_FOLDERS_SEARCHED))
+
+
+def _path_of(found: _Found) -> str:
+    return found[1].path(found[1].file or "")
+
+
+def _without_links(found: list[_Found]) -> list[_Found]:
+    by_path = {_path_of(one): one for one in found}
+    return [by_path[path] for path in rivals.without_links(list(by_path))]
 
 
 def _refuse_stand_in(source: Source) -> None:
@@ -285,22 +312,11 @@ def _in_folder(source: Source, formats: Sequence[Format] | None, is_named: bool)
         _refuse_stand_in(source)
     if marked := _follow_marker(source):
         return [locate(marked, formats)]
-    beside = _lone_checkpoints(source, formats)
-    if not beside:
-        return []
+    beside = _detect_each(lone_models.in_folder(source), formats)
+    if not beside or lone_models.has_default(source):
+        return beside
     folders = [source.child(name) for name, at in source.listing.items() if at.is_folder]
     return beside + _detect_each(folders, formats)
-
-
-def _lone_checkpoints(source: Source, formats: Sequence[Format] | None) -> list[_Found]:
-    names = lone_files(source)
-    indexes = [name for name in names if name.endswith(".index.json")]
-    if names and not indexes and all(map(NUMBERED_PART.search, names)):
-        raise CheckpointError(
-            f"{source.folder} has parts of a model ({some_of(names)}), but not their index.json. "
-            "Copy the checkpoint again, with all its files."
-        )
-    return _detect_each([replace(source, file=name) for name in indexes or names], formats)
 
 
 def _detect_each(sources: Iterable[Source], formats: Sequence[Format] | None) -> list[_Found]:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import NamedTuple
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
+from reshard._formats.common.libraries import library_of, model_name
+from reshard._formats.common.model_files import lone_files
+from reshard._formats.common.parts import is_part
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import discovery
@@ -85,6 +88,9 @@ class Survey:
         elif place is not None and (save := self._only_save(now.child(place))):
             indexes += (files.join(place, name) for name in save.indexes)
             data += (files.join(place, name) for name in save.data)
+        namesakes = _namesakes(now, self._result)
+        indexes += filterfalse(is_part, namesakes)
+        data += filter(is_part, namesakes)
         # Whatever else has the name of a new file goes early too, so that old and new never mix.
         # A marker of another step is left until the new one takes its place.
         for file in self._result.checkpoint_files:
@@ -229,6 +235,25 @@ def _marked_steps(source: Source) -> dict[str, str]:
             if step is not None and step in source.listing and kind.detect(source.child(step)):
                 steps[kind.marker] = step
     return steps
+
+
+def _namesakes(now: Source, result: Result) -> list[str]:
+    """List older files of the models that a result has, which a library might load in its place.
+
+    transformers' own are left to `saves_in`, which proves what belongs together.
+    """
+    found, new = [], result.checkpoint_files if result.format.is_merged else ()
+    for file in (file for file in new if file.commits):
+        folder, _, name = file.name.rpartition("/")
+        if folder and folder not in now.listing:
+            continue
+        place = now.child(folder)
+        proved = () if folder else named_like_any(place)
+        for old in lone_files(place):
+            is_loaded = ".safetensors" in old or library_of(old)
+            if is_loaded and old not in proved and model_name(old) == model_name(name):
+                found.append(files.join(folder, old))
+    return found
 
 
 def _is_in(source: Source, name: str) -> bool:

@@ -1,24 +1,23 @@
 """The files around a checkpoint's tensors: config, tokenizer, and what a trainer saved."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from reshard._containers import numpy_pickles, torch_save
 from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig, ModelInfo
-from reshard._core.output import OutputFile, copied_file
-from reshard._core.spans import Span
-from reshard._formats.common.single_files import WHOLE_TORCH_FILE
+from reshard._core.output import OutputFile
+from reshard._formats.common.libraries import library_of
+from reshard._formats.common.model_files import is_weights_name, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
+from reshard._formats.folders.belongings import Belongings
 from reshard._formats.folders.configs import CONFIG
+from reshard._formats.folders.copying import copy_folder, copy_of
 from reshard._formats.folders.diagnosis import is_lfs_pointer
-from reshard._formats.folders.discovery import detect_format, is_stream, lone_files, markers
-from reshard._formats.folders.saves import named_like_any
-from reshard._formats.registry import all_formats
+from reshard._formats.registry import all_formats, format_of
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -39,12 +38,9 @@ _TRAINER_FILES = (
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
     r"(latest_)?train_state\.pt|lora_train_meta\.json|pytorch_model_fsdp\.bin",
 )
-NOT_PART_OF_IT = re.compile(
-    r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
-)
-_OTHER_WEIGHTS = re.compile(r".*\.(safetensors|distcp|metadata|gguf|msgpack|h5|onnx|onnx_data|ot)")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
 _PLAIN_JSON = re.compile(rb"[\s{][^\0]")
+_OF_OTHER_WEIGHTS = "a file of other weights"
 _LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
 
 
@@ -53,29 +49,26 @@ class SideFiles(NamedTuple):
     left_out: dict[str, str]
 
 
-def side_files(written: Written, target: Target, destination: str) -> SideFiles:
+def side_files(written: Written, source: Checkpoint, target: Target) -> SideFiles:
     """Choose what to copy: the model's own files and, within one format, all in its folder."""
     checkpoint, own = written.checkpoint, {file.name for file in written.files}
-    beside = files_of_other_weights(checkpoint, target.reader)
-    left_out = {
-        name: "a file of other weights"
-        for name in beside
-        if files.resolved(files.join(checkpoint.folder, name)) != files.resolved(destination)
-    }
-    left_out |= dict.fromkeys(checkpoint.source.trainer_files, "only its own trainer reads it")
-    if target.file is not None:
-        return SideFiles([], left_out)
-    copies = _copies(written, target, destination, left_out)
-    within = {name.removeprefix(f"{written.inner}/") for name in own}
-    kept = within | {files.basename(name) for name in copies}.intersection(beside)
-    lost = {name: why for name, why in left_out.items() if name not in kept}
+    left_out = dict.fromkeys(checkpoint.source.trainer_files, "only its own trainer reads it")
+    copies = {} if target.file else _model_copies(written, target, left_out)
+    if checkpoint.source.owns_folder and format_of(source).is_plain and source.source.ranks == 1:
+        _add_belongings(copies, written, source, target, left_out)
+    elif target.file is None:
+        _add_trainers_folder(copies, written, target, left_out)
+    carried = {name.removeprefix(f"{written.inner}/") for name in (*own, *copies)}
+    unused = _unused_weights(checkpoint, target)
+    lost = {name: why for name, why in unused.items() if name not in carried} | left_out
+    lost = {name: why for name, why in lost.items() if files.join(written.inner, name) not in own}
     return SideFiles([replace(f, name=name) for name, f in copies.items() if name not in own], lost)
 
 
-def _copies(
-    written: Written, target: Target, destination: str, left_out: dict[str, str]
+def _model_copies(
+    written: Written, target: Target, left_out: dict[str, str]
 ) -> dict[str, OutputFile]:
-    """Return each file by its path in the destination, and add the rest to `left_out`."""
+    """Return the config and what goes with it, each by its path in the destination."""
     checkpoint, copies = written.checkpoint, {}
     if checkpoint.config is not None:
         own = target.format.config_folder
@@ -84,14 +77,88 @@ def _copies(
             copies[files.join(folder, file.name)] = file
     if target.format.holds_live_model and checkpoint.source.owns_folder:
         for path, record in adapter_records(checkpoint).items():
-            copies[files.join(written.inner, record.file)] = _copy(record.file, path)
-    keeps_folder = target.has_format_of(checkpoint) and not checkpoint.source.trainer_files
-    if not target.merging and keeps_folder and checkpoint.source.owns_folder:
+            copies[files.join(written.inner, record.file)] = copy_of(record.file, path)
+    library = library_of(_entry_point(written))
+    for name in library.settings if library and checkpoint.source.model_file else ():
+        if files.file_size(path := files.join(checkpoint.folder, name)) is not None:
+            copies[name] = copy_of(name, path)
+    return copies
+
+
+def _entry_point(written: Written) -> str:
+    return next((files.basename(file.name) for file in written.files if file.commits), "")
+
+
+def _add_belongings(
+    copies: dict[str, OutputFile],
+    written: Written,
+    source: Checkpoint,
+    target: Target,
+    left_out: dict[str, str],
+) -> None:
+    """Add the rest of a finished model's folder if the result is one too, and else name it."""
+    is_same = target.has_format_of(source) and not target.merging
+    found, reasons = _belongings(copies.values(), written, source, target, not is_same)
+    found = [file for file in found if file.name not in left_out]
+    if target.file is not None:  # Whoever names a file expects no tokenizer, but all the weights.
+        left_out |= {f.name: _OF_OTHER_WEIGHTS for f in found if is_weights_name(f.name)}
+        return
+    has_place = (is_same or target.format.is_merged) and not written.checkpoint.model.adapter_config
+    has_its_tokenizer = has_tokenizer(copies.values())
+    for file in found:
+        if file.name in copies or (has_its_tokenizer and _is_model_file(file.name)):
+            reasons[file.name] = "the folder of the config has its own"
+        elif has_place:
+            copies[file.name] = file
+        else:
+            reasons[file.name] = "a file of the model's folder, for which the result has no place"
+    left_out |= reasons
+
+
+def _belongings(
+    copied: Iterable[OutputFile],
+    written: Written,
+    source: Checkpoint,
+    target: Target,
+    merging: bool,
+) -> tuple[list[OutputFile], dict[str, str]]:
+    """List what else belongs to the model, and the reason for each thing that does not."""
+    folder, reasons = Source(source.folder, target.reader), dict[str, str]()
+    rules = Belongings(source, _entry_point(written), folder, merging)
+    paths = [*(file.copy_of for file in copied), source.config and source.config.path]
+    used = {path.removeprefix(f"{folder.folder}/") for path in paths if path}
+    read = {*source.source.files, *used}
+    return list(copy_folder(folder, read, target.destination, reasons, rules.why_left)), reasons
+
+
+def _is_model_file(name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in _MODEL_FILES)
+
+
+def _add_trainers_folder(
+    copies: dict[str, OutputFile], written: Written, target: Target, left_out: dict[str, str]
+) -> None:
+    checkpoint, source = written.checkpoint, written.checkpoint.source
+    keeps_folder = target.has_format_of(checkpoint) and not source.trainer_files
+    if not target.merging and keeps_folder and source.owns_folder:
         own_folder = Source(checkpoint.folder, target.reader)
-        for file in copy_folder(own_folder, checkpoint.source.files, destination, left_out):
+        for file in copy_folder(own_folder, source.files, target.destination, left_out):
             if file.name not in copies:
                 copies.setdefault(files.join(written.inner, file.name), file)
-    return copies
+
+
+def _unused_weights(checkpoint: Checkpoint, target: Target) -> dict[str, str]:
+    """Name the other weights in a checkpoint's folder, and the training state beside that."""
+    paths = {
+        files.join(checkpoint.folder, name): _OF_OTHER_WEIGHTS
+        for name in files_of_other_weights(checkpoint, target.reader)
+    }
+    paths |= dict.fromkeys(checkpoint.source.passed_over, "training state beside the model")
+    return {
+        path.removeprefix(f"{checkpoint.folder}/"): why
+        for path, why in paths.items()
+        if files.resolved(path) != files.resolved(target.destination)
+    }
 
 
 def adapter_records(checkpoint: Checkpoint) -> dict[str, AdapterRecord]:
@@ -120,24 +187,6 @@ def stale_side_files(folder: Source, inner: str) -> list[str]:
     return sorted(stale)
 
 
-def is_other_checkpoint(folder: Source) -> bool:
-    """Whether a folder within a checkpoint's own is a checkpoint, or a run with its marker."""
-    return bool(
-        detect_format(folder)
-        or any(marker in folder.listing for marker in markers())
-        or is_stream(folder)
-        or (WHOLE_TORCH_FILE in folder.listing and _is_earlier_result(folder, WHOLE_TORCH_FILE))
-    )
-
-
-def _is_earlier_result(folder: Source, name: str) -> bool:
-    """Whether reshard wrote this file. A trainer's own have such names too, and are copied."""
-    if not name.endswith((".pt", ".pth", ".bin", ".pdparams")) or not folder.listing[name].size:
-        return False
-    window = folder.reader.window(Span(folder.path(name), 0, folder.listing[name].size))
-    return torch_save.is_own_file(window) or numpy_pickles.is_own_file(window)
-
-
 def has_tokenizer(beside: Iterable[OutputFile]) -> bool:
     return any(re.fullmatch(own, file.name) for file in beside for own in _VOCABULARY_FILES)
 
@@ -147,7 +196,7 @@ def _model_files(
 ) -> Iterator[OutputFile]:
     # transformers takes no byte-order mark, and no UTF-16.
     if config.path and not config.edited and _PLAIN_JSON.match(files.small_content(config.path, 2)):
-        yield _copy(CONFIG, config.path)
+        yield copy_of(CONFIG, config.path)
     else:
         yield OutputFile(CONFIG, json_bytes(config.values))
     folder = files.parent(config.path) if config.path else model.tokenizer_folder
@@ -156,10 +205,10 @@ def _model_files(
     beside = Source(folder, target.reader)
     names = {name for pattern in _MODEL_FILES for name in beside.matching(pattern)}
     for name in set(files.names_in(beside.folder)) - beside.listing.keys():
-        if any(re.fullmatch(pattern, name) for pattern in _MODEL_FILES):
+        if _is_model_file(name):
             left_out[name] = f"{name} is a link to a missing file"
     for name in sorted(names | _model_code(beside, [*names, *_modules_named(config)])):
-        copy = _copy(name, beside.path(name))
+        copy = copy_of(name, beside.path(name))
         if copy.size < _LONGEST_POINTER and is_lfs_pointer(beside.path(name), beside.reader):
             left_out[name] = f"{name} is only a git-lfs pointer"
         else:
@@ -183,43 +232,3 @@ def _model_code(folder: Source, names: Iterable[str]) -> set[str]:
                 code = folder.reader.open(folder.path(module)).read(0, size)
                 pending += (f"{(a or b).decode()}.py" for a, b in _RELATIVE_IMPORT.findall(code))
     return found
-
-
-def _copy(name: str, path: str) -> OutputFile:
-    return copied_file(name, path, files.file_size(path) or 0)
-
-
-def copy_folder(
-    folder: Source, read: Collection[str], destination: str, left_out: dict[str, str]
-) -> Iterator[OutputFile]:
-    """Plan a copy of all but the files that were `read`. Other checkpoints go to `left_out`."""
-    return _FolderCopier(read, files.resolved(destination), left_out).copy(folder)
-
-
-class _FolderCopier:
-    """Lists what lies in a checkpoint's folder, apart from its own files and any other's."""
-
-    def __init__(self, own: Collection[str], destination: str, left_out: dict[str, str]) -> None:
-        self._own, self._left_out = own, left_out
-        self._own_folders = {n[: at.start()] for n in self._own for at in re.finditer("/", n)}
-        self._visited = {destination}
-
-    def copy(self, source: Source, prefix: str = "") -> Iterator[OutputFile]:
-        self._visited.add(files.resolved(source.folder))
-        foreign = {*named_like_any(source), *markers()}
-        for name, found in source.listing.items():
-            relative = prefix + name
-            if relative in self._own or NOT_PART_OF_IT.fullmatch(name):
-                continue
-            if not found.is_folder:
-                is_foreign = name in foreign or _OTHER_WEIGHTS.fullmatch(name)
-                if is_foreign or _is_earlier_result(source, name):
-                    self._left_out[relative] = "a file of another checkpoint"
-                else:
-                    yield _copy(relative, source.path(name))
-            elif files.resolved(source.path(name)) in self._visited:
-                continue
-            elif relative not in self._own_folders and is_other_checkpoint(source.child(name)):
-                self._left_out[relative + "/"] = "a file of another checkpoint"
-            else:
-                yield from self.copy(source.child(name), relative + "/")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from reshard._containers.safetensors import is_safetensors
-from reshard._containers.torch_load import is_torch_file
+from reshard._formats.common.model_files import lone_files
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Source
-from reshard._formats.folders.discovery import detect_format, lone_files, subfolders
+from reshard._formats.folders.discovery import detect_format, subfolders
+from reshard._formats.folders.rivals import is_container
 from reshard._storage import files
 
 _STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
@@ -27,11 +27,7 @@ def step_folders(run: Source) -> Iterator[str]:
 def model_files(folder: Source) -> list[str]:
     """List the files that are named like a whole model, and that start like one."""
     names = [name for name in lone_files(folder) if folder.listing[name].size]
-    return [name for name in names if _is_container(first_bytes(replace(folder, file=name)))]
-
-
-def _is_container(start: bytes) -> bool:
-    return is_safetensors(start) or is_torch_file(start) or start.startswith(b"\x80")
+    return [name for name in names if is_container(first_bytes(replace(folder, file=name)))]
 
 
 def _holds_checkpoint(folder: Source, counts_exports: bool, depth: int) -> bool:

@@ -9,8 +9,9 @@ from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.dcp.whole_files import WHOLE_MODEL
+from reshard._formats.folders.copying import NOT_PART_OF_IT, copy_folder
 from reshard._formats.folders.discovery import markers
-from reshard._formats.folders.side_files import NOT_PART_OF_IT, SideFiles, copy_folder
+from reshard._formats.folders.side_files import SideFiles
 from reshard._formats.hf_trainer.progress import with_progress
 from reshard._formats.hf_trainer.runs import (
     OPTIMIZERS,

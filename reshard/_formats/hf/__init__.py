@@ -1,0 +1,67 @@
+"""Hugging Face folders and safetensors files: whole tensors, with an index if in several files."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from reshard._containers.safetensors import is_safetensors
+from reshard._core.checkpoint import Checkpoint
+from reshard._formats.common.parts import is_index, is_part
+from reshard._formats.common.single_files import first_bytes
+from reshard._formats.contract import Format, Framework, Source, Target, Written
+from reshard._formats.hf import pipelines
+from reshard._formats.hf.read import ENTRY_POINTS, PARTS, read_model
+from reshard._formats.hf.write import write_model
+
+
+def detect(source: Source) -> bool:
+    if source.file is None:
+        return _has_model(source) or pipelines.detect(source)
+    is_set = is_index(source.file) or (source.is_whole_model and is_part(source.file))
+    return is_set or source.file.endswith(".safetensors") or is_safetensors(first_bytes(source))
+
+
+def _has_model(source: Source) -> bool:
+    return any(name in source.listing for name in ENTRY_POINTS) or source.names(PARTS)
+
+
+def read(source: Source) -> Checkpoint:
+    if source.file is None and not _has_model(source) and pipelines.detect(source):
+        return pipelines.read(source)
+    version = source.config.values.get("transformers_version") if source.config else None
+    writer = f"transformers {version:.30}" if type(version) is str else None
+    return read_model(source).with_source(writer=writer)
+
+
+def saves(source: Source) -> Iterator[Collection[str]]:
+    """Yield a save for each file that transformers would start from, or else a pipeline's."""
+    for name in filter(source.listing.__contains__, ENTRY_POINTS):
+        yield read_model(replace(source, file=name)).source.files if is_index(name) else [name]
+    if not _has_model(source):
+        yield pipelines.read(source).source.files
+
+
+def write(checkpoint: Checkpoint, target: Target) -> Written:
+    pipeline = checkpoint.native(pipelines.Pipeline)
+    if pipeline is None or target.file is not None:
+        return write_model(checkpoint, target)
+    return pipelines.write(checkpoint, pipeline, target)
+
+
+FORMAT = Format(
+    "hf",
+    Framework("transformers"),
+    detect,
+    read,
+    write,
+    index_files=[re.escape(name) for name in ENTRY_POINTS],
+    data_files=[PARTS],
+    suffixes=(".safetensors",),
+    is_merged=True,
+    is_plain=True,
+    has_index=True,
+    saves=saves,
+    default_state="model",
+    has_header=True,
+    is_flat=True,
+)
