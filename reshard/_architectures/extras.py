@@ -7,23 +7,13 @@ from functools import cached_property
 from reshard._architectures.architecture import Architecture
 
 _COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|cos_cached|sin_cached|masked_bias)$")
-_OF_QUANTIZED = re.compile(
-    r"(?P<module>.*\.)(qweight|qzeros|scales?|g_idx|SCB|(weight|input|activation|output)[_.].+)"
-    r"|(?P<whole>.*?)_(blocks|scales|(input_|activation_|weight_)?scale(_inv|_2)?)"
-)
 _MULTI_TOKEN = re.compile(r"(.*\.\d+\.)eh_proj\.weight")
 """By this a layer after the last is a multi-token one. transformers lists them only by number."""
-_OF_CACHE = re.compile(r"\.(q|k|v|kv|prob)_scale$")
+_OF_CACHE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")
 
 
 def is_computed(name: str) -> bool:
     return _COMPUTED.search(name) is not None
-
-
-def owner_of(name: str) -> str | None:
-    """Name the weight that a tensor would belong to, if it were a part of a quantized one."""
-    found = _OF_QUANTIZED.fullmatch(name)
-    return found and (found["whole"] or f"{found['module']}weight")
 
 
 class Extras:
@@ -35,12 +25,14 @@ class Extras:
         self.passed_over: list[str] = []
         """What transformers knows such a folder to have, such as multi-token layers."""
         self.foreign: dict[str, str] = {}
+        self.cache_scales = {n: live for n, live in names.items() if _OF_CACHE.search(n)}
+        """Those of `passed_over` that a quantizer gave the attention, with their live names."""
         multi_token = tuple(found[1] for found in map(_MULTI_TOKEN.fullmatch, names) if found)
         for name, live in names.items():
             is_expected = any(map(architecture.may_have, (live, name.removeprefix(prefix))))
             if is_computed(name) or (is_expected and self._is_mask(live)):
                 self.stale.append(name)
-            elif is_expected or name.startswith(multi_token) or _OF_CACHE.search(name):
+            elif is_expected or name.startswith(multi_token) or name in self.cache_scales:
                 self.passed_over.append(name)
             else:
                 self.foreign[name] = live

@@ -26,6 +26,8 @@ from reshard._edits.attached import (
     weights_with_state,
     with_results,
 )
+from reshard._edits.companions import or_dequantize
+from reshard._edits.quantization import quantized_weights, renamed_part, stated_method
 
 
 class Form(NamedTuple):
@@ -100,6 +102,8 @@ class _Reforming:
     def run(self) -> Checkpoint:
         for packing in self._reading.packings:
             self._take(packing)
+        if stated_method(self._checkpoint) is not None and not self._form.keeps_rest:
+            self._renamed |= self._reading.cache_scales
         self._dropped |= retie(self._live, self._reading, self._tied_names, self._are_equal)
         for packing in dict.fromkeys(filter(None, map(self._form.packings.get, self._live))):
             self._pack(packing)
@@ -114,7 +118,8 @@ class _Reforming:
         reasons = dict.fromkeys(self._reading.stale, "a buffer that the model computes for itself")
         passed_over = f"no part of a {self._architecture.class_name}, which passes over it"
         reasons |= dict.fromkeys(self._reading.passed_over, passed_over)
-        return {name: why for name, why in reasons.items() if not self._form.keeps(name)}
+        spare = (name for name in reasons if name not in self._renamed)
+        return {name: reasons[name] for name in spare if not self._form.keeps(name)}
 
     def _tied_names(self, names: Sequence[str], saved: str) -> Sequence[str]:
         """Choose the names to store of a tied weight. The first gets its optimizer state."""
@@ -162,10 +167,11 @@ class _Reforming:
         """Take a stored weight, with its FP8 scales as one more slot."""
         others = self._reading.companions_of.get(name, [])
         if packed := [own for own in others if own != name + FP8_SCALES]:
+            weight = quantized_weights(self._checkpoint).get(name)
             raise ConversionError(
                 f"{name} is quantized ({packed[0]}), so it cannot be stacked, fused or split as "
                 f"a {self._architecture.class_name} needs.",
-                hint="Pass --dequantize if it is FP8, or else --names keep.",
+                hint=f"Pass --names keep{or_dequantize(weight) if weight else ''}.",
             )
         part = self._member(name)
         if others and others[0] in self._entries:
@@ -264,12 +270,10 @@ class _Reforming:
         reading, names = self._reading, {old: final[new] for old, new in self._renamed.items()}
         for name, owner in reading.companions.items():
             if owner in names:
-                word = "" if name.startswith(owner) else "weight"
-                tail = name.removeprefix(owner.removesuffix(word))
-                names[name] = names[owner].removesuffix(word) + tail
+                names[name] = renamed_part(name, owner, names[owner])
         kept = filter(self._form.keeps, reading.passed_over)
         others = () if self._form.keeps_rest else (*reading.foreign, *kept)
-        return names | {name: reading.bare(name) for name in others}
+        return {name: reading.bare(name) for name in others} | names
 
 
 def _are_alike(one: Packing, other: Packing) -> bool:

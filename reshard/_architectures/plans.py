@@ -6,7 +6,7 @@ from itertools import filterfalse
 from math import gcd
 from typing import Any, NamedTuple
 
-from reshard._architectures.reading import FP8_SCALES, Packing, Reading
+from reshard._architectures.reading import Packing, Reading
 from reshard._architectures.settings import Settings
 from reshard._architectures.table import common
 from reshard._core.box import Shape
@@ -133,9 +133,6 @@ class Plans:
         require_shareable("--ep", ranks, counts)
 
     def _require_cuttable(self, ranks: int) -> None:
-        for name, owner in self._reading.companions.items():
-            if name != owner + FP8_SCALES and owner not in self._reading.shapes:
-                raise ConversionError(f"{name} is packed by a quantizer, so --tp cannot cut it.")
         if any(_ATTENTION.search(key) and own == "rowwise" for key, own in self._tp.items()):
             heads, groups = map(self._text().size, ("num_attention_heads", "num_key_value_heads"))
             shared = [

@@ -9,9 +9,15 @@ from reshard._containers.json_files import nested_items
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, DType, needs_scale
 from reshard._core.errors import ConversionError
-from reshard._edits.quantization import packed_tensors, scale_tensors, without_quantization
+from reshard._edits.companions import or_dequantize
+from reshard._edits.quantization import (
+    SETTINGS_KEYS,
+    QuantizedWeight,
+    quantized_weights,
+    scale_tensors,
+    without_quantization,
+)
 
-_KEYS = ("quantization_config", "compression_config")
 _OF_QUANTIZERS = re.compile(
     r"[._](qweight|qzeros|codebooks?|codes|W_q|SCB|weight_(packed|zero_point|format)|(k|v|kv)_scale)$"
 )
@@ -22,17 +28,16 @@ def with_true_quantization(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpo
     config = checkpoint.config
     if config is None or not whole.of_kind(Kind.WEIGHT):
         return checkpoint
-    settings, quantized = list(nested_items(config.values)), _surely_quantized(whole)
-    if not any(key in _KEYS and own for key, own in settings):
-        if quantized and _is_dequantized_on_loading(whole):
+    settings, quantized = list(nested_items(config.values)), quantized_weights(whole).values()
+    if not any(key in SETTINGS_KEYS and own for key, own in settings):
+        weight = next(filter(_needs_settings, quantized), None)
+        # MLX has a key of its own.
+        if weight is None or "quantization" in config.values or _is_dequantized_on_loading(whole):
             return checkpoint
         return checkpoint.warn(
-            *(
-                f"{name} is quantized, but {config.path or 'the config'} has no "
-                "quantization_config, so transformers would take the weights for plain ones. Pass "
-                "the --config of the quantized model, or --dequantize if it is FP8."
-                for name in quantized[:1]
-            )
+            f"{weight.codes} is quantized, but {config.path or 'the config'} has no "
+            "quantization_config, so transformers would take the weights for plain ones. Pass the "
+            f"--config of the quantized model{or_dequantize(weight)}."
         )
     # This mode quantizes plain weights at each step, and is a part of the model.
     if ("quantization_mode", "online") in settings or quantized or not _are_plain(whole):
@@ -43,9 +48,9 @@ def with_true_quantization(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpo
     )
 
 
-def _surely_quantized(checkpoint: Checkpoint) -> list[str]:
-    weights = checkpoint.of_kind(Kind.WEIGHT) if scale_tensors(checkpoint) else []
-    return [*packed_tensors(checkpoint), *(w.name for w in weights if needs_scale(w.tensor.dtype))]
+def _needs_settings(weight: QuantizedWeight) -> bool:
+    is_narrow = weight.dtype not in CASTABLE or weight.method.fixes_dtype
+    return is_narrow and not weight.method.has_own_loader
 
 
 def _is_dequantized_on_loading(checkpoint: Checkpoint) -> bool:

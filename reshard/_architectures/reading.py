@@ -8,17 +8,21 @@ from typing import NamedTuple
 from reshard._architectures import operations
 from reshard._architectures.architecture import Architecture
 from reshard._architectures.conversions import Rule
-from reshard._architectures.extras import Extras, owner_of
+from reshard._architectures.extras import Extras
 from reshard._architectures.places import Place, Places
 from reshard._architectures.wrappers import find_prefix
 from reshard._core import ops
 from reshard._core.box import Shape
+from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
+from reshard._edits.quantization import owner_of, quantized_weights
 
 Shapes = Mapping[str, Shape | None]
+Owners = tuple[tuple[str, str], ...]
+"""Each part of a quantized weight, with the name that the weight would have as a plain one."""
 FP8_SCALES = "_scale_inv"
 """What follows an FP8 weight's name in that of its scales. Such a weight keeps its shape."""
 
@@ -43,15 +47,20 @@ class Reading:
     Each name is in a packing, or is a companion, or is stale, passed over or foreign.
     """
 
-    def __init__(self, architecture: Architecture, shapes: Shapes, is_folder: bool) -> None:
+    def __init__(
+        self, architecture: Architecture, shapes: Shapes, is_folder: bool, owners: Owners = ()
+    ) -> None:
         """`is_folder`: whether transformers would convert names that fit the model as they are."""
         self.architecture, self.shapes, self._is_folder = architecture, shapes, is_folder
+        self._owners = owners
         placer = Places(architecture)
         self.prefix = ""
         """What a wrapper has put before the names."""
         self.is_live, places = placer.of(shapes, is_folder)
         if 4 * sum(map(placer.is_listed, places.values())) < 3 * len(shapes):
-            self.prefix = find_prefix(shapes, placer.listed_among)
+            owner = dict(owners)
+            plain = dict.fromkeys(owner.get(name, name) for name in shapes)
+            self.prefix = find_prefix(plain, placer.listed_among)
         if self.prefix:
             self.is_live, places = self._within_prefix(placer)
         self._places = {name: place for name, place in places.items() if placer.is_known(place)}
@@ -66,6 +75,7 @@ class Reading:
             extras.passed_over,
             extras.foreign,
         )
+        self.cache_scales = extras.cache_scales
         self.gaps: list[str] = []
         """Stored names without which a packing is not whole."""
         self.packings = list(self._packings())
@@ -106,11 +116,11 @@ class Reading:
 
     def as_model(self, architecture: Architecture) -> "Reading":
         """Read the same names as another model's."""
-        return read_names(architecture, self.shapes, self._is_folder)
+        return read_names(architecture, self.shapes, self._is_folder, self._owners)
 
     def of_names(self, shapes: Shapes) -> "Reading":
         """Read other names as the same model's."""
-        return read_names(self.architecture, shapes, self._is_folder)
+        return read_names(self.architecture, shapes, self._is_folder, self._owners)
 
     @property
     def explained(self) -> int:
@@ -165,7 +175,8 @@ class Reading:
         return is_live, {inside[name]: place for name, place in places.items()} | beside
 
     def _find_companions(self, names: list[str], placer: Places) -> None:
-        owners = {name: owner for name in names if (owner := owner_of(name))}
+        found = dict(self._owners)
+        owners = {name: owner for name in names if (owner := found.get(name) or owner_of(name))}
         placed = placer.converted({self.bare(owner) for owner in owners.values()})
         for name, owner in owners.items():
             if placer.is_known(place := self._places.get(owner) or placed[self.bare(owner)]):
@@ -198,15 +209,25 @@ class Reading:
         return tuple(tuple(names[lane, n] for n in numbers if (lane, n) in names) for lane in lanes)
 
 
-def read_names(architecture: Architecture, shapes: Shapes, is_folder: bool) -> Reading:
-    return _read_names(architecture, tuple(shapes.items()), is_folder)
+def owners_in(checkpoint: Checkpoint) -> Owners:
+    weights = quantized_weights(checkpoint).values()
+    return tuple((part, own.name) for own in weights for part in own.parts if part != own.name)
+
+
+def read_names(
+    architecture: Architecture, shapes: Shapes, is_folder: bool, owners: Owners = ()
+) -> Reading:
+    return _read_names(architecture, tuple(shapes.items()), is_folder, owners)
 
 
 @job_cache(maxsize=4)
 def _read_names(
-    architecture: Architecture, shapes: tuple[tuple[str, Shape | None], ...], is_folder: bool
+    architecture: Architecture,
+    shapes: tuple[tuple[str, Shape | None], ...],
+    is_folder: bool,
+    owners: Owners,
 ) -> Reading:
-    return Reading(architecture, dict(shapes), is_folder)
+    return Reading(architecture, dict(shapes), is_folder, owners)
 
 
 def _sibling(

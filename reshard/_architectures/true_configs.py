@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard._architectures.architecture import architecture_of, classes_for, stated_class
 from reshard._architectures.checks import misfits, missing_weights
-from reshard._architectures.reading import Reading, Shapes, read_names
+from reshard._architectures.reading import Owners, Reading, Shapes, read_names
 from reshard._architectures.settings import Settings
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
@@ -25,16 +25,18 @@ class Fit(NamedTuple):
     """What differs from the given config, in words."""
 
 
-def read_as_stated(config: ModelConfig | None, shapes: Shapes, is_folder: bool) -> Reading | None:
+def read_as_stated(
+    config: ModelConfig | None, shapes: Shapes, is_folder: bool, owners: Owners = ()
+) -> Reading | None:
     """Read names as the class that a config names, or else as the likeliest. None: in no table."""
     classes = classes_for(config)
     if config is None or not classes:
         return None
     if stated_class(config, classes):
-        return read_names(architecture_of(classes[0], config), shapes, is_folder)
+        return read_names(architecture_of(classes[0], config), shapes, is_folder, owners)
     readings = []
     for name in sorted(classes, key=lambda own: not own.endswith(_USUAL_TASKS)):
-        readings.append(read_names(architecture_of(name, config), shapes, is_folder))
+        readings.append(read_names(architecture_of(name, config), shapes, is_folder, owners))
         if not any(_distance(readings[-1])):
             break
     return min(readings, key=_distance)

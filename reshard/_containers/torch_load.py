@@ -45,6 +45,9 @@ STORAGE_DTYPES = {
     "ComplexFloatStorage": DTYPES["complex64"],
     "ComplexDoubleStorage": DTYPES["complex128"],
 }
+_QUANTIZED_STORAGES = tuple(
+    f"Q{kind}Storage" for kind in ("Int8", "UInt8", "Int32", "UInt4x2", "UInt2x4")
+)
 
 
 class _Storage(Sealed):
@@ -94,13 +97,15 @@ def load_archive(archive: zips.Archive) -> Any:
     member = archive.members.get(name)
     if member is not None and member.is_stored and member.size >= _LARGE_PICKLE:
         start, stop = archive.checked_range(name)
-        root, end = load(archive.window, _options(locate, leaves_runs=True), start)
+        root, end = load(
+            archive.window, _options(archive.window.span.file, locate, leaves_runs=True), start
+        )
         if end > stop:
             raise archive.damaged(f"{name} does not end")
         return root
     pickled = archive.read(name)
     where = Span(archive.window.span.file, archive.window.span.offset, len(pickled))
-    return load(MemoryWindow(where, memoryview(pickled)), _options(locate))[0]
+    return load(MemoryWindow(where, memoryview(pickled)), _options(where.file, locate))[0]
 
 
 def dtype_named(value: object) -> DType:
@@ -124,7 +129,7 @@ def _load_legacy(window: Window) -> Any:
         sizes[key] = size
         return window.span.part(0, size)
 
-    end = load(window, _options(measure, leaves_runs=True), position)[1]
+    end = load(window, _options(window.span.file, measure, leaves_runs=True), position)[1]
     keys, at = load(window, PickleOptions(), end)
     if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(sizes):
         raise CheckpointError(f"{window.span.file} is damaged: its list of storages is wrong.")
@@ -137,7 +142,8 @@ def _load_legacy(window: Window) -> Any:
             f"{window.span.file} has {window.span.length:,} bytes, but its tensors end at byte "
             f"{at:,}. Copy the file again."
         )
-    options = _options(lambda key, size: spans[key], leaves_runs=end - position >= _LARGE_PICKLE)
+    is_large = end - position >= _LARGE_PICKLE
+    options = _options(window.span.file, lambda key, size: spans[key], leaves_runs=is_large)
     return load(window, options, position)[0]
 
 
@@ -145,7 +151,9 @@ def _big_endian(window: Window) -> CheckpointError:
     return CheckpointError(f"{window.span.file} is not little-endian, which reshard does not read.")
 
 
-def _options(locate: Callable[[str, int], Span], leaves_runs: bool = False) -> PickleOptions:
+def _options(
+    file: str, locate: Callable[[str, int], Span], leaves_runs: bool = False
+) -> PickleOptions:
     locate = cache(locate)  # Many tensors may share a storage.
 
     def persistent_load(reference: Any) -> Any:
@@ -154,6 +162,12 @@ def _options(locate: Callable[[str, int], Span], leaves_runs: bool = False) -> P
         _, kind, key, _, count, *view = reference
         name = (global_of(kind) or Global("", "")).name
         dtype = DTYPES["uint8"] if name == "UntypedStorage" else STORAGE_DTYPES.get(name)
+        if name in _QUANTIZED_STORAGES:
+            raise CheckpointError(
+                f"{file} has torch.ao's quantized tensors ({name}), whose scales only torch can "
+                "read. Load the file with torch as it is, or pass the model from before it was "
+                "quantized."
+            )
         if dtype is None:
             raise ValueError(f"reshard does not know the storage type {name}")
         if any(view):

@@ -20,6 +20,8 @@ from reshard._core.globs import GlobSet
 from reshard._core.graph import Node
 from reshard._core.ties import HEAD
 from reshard._edits.casting import Casting
+from reshard._edits.companions import or_dequantize
+from reshard._edits.quantization import quantized_weights
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -91,10 +93,18 @@ def fold_adapters(
     weights = {**model.base, **model.saved}
     made_of = {name: [entry.name] for name, entry in weights.items()}
     contents = {name: entry.tensor for name, entry in weights.items()}
+    quantized = quantized_weights(
+        checkpoint.with_entries(e._replace(name=n) for n, e in weights.items())
+    )
     for module, parts in model.adapters.items():
         is_transposed = _is_transposed(module, model, checkpoint, settings)
         for parameter in ("weight", "bias") if "lora_B.bias" in parts else ("weight",):
             name = f"{module}.{parameter}"
+            if held := quantized.get(name):
+                raise ConversionError(
+                    f"{held}, so nothing can be folded into it. Pass --lora adapter, and load "
+                    f"that onto the quantized model with peft{or_dequantize(held)}."
+                )
             if name not in weights:
                 raise ConversionError(
                     f"{checkpoint.folder} has an adapter for {name}, but not that weight, so there "

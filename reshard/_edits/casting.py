@@ -10,7 +10,7 @@ from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import ConversionError
 from reshard._core.globs import match_globs
 from reshard._core.graph import Node
-from reshard._edits.quantization import packed_tensors, scale_tensors
+from reshard._edits.quantization import QuantizedWeight, quantized_weights, scale_tensors
 
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")
 
@@ -36,21 +36,30 @@ class Casting(NamedTuple):
 def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
     if (dtype := casting.dtype) is None:
         return checkpoint
-    spared = casting.spared_in(checkpoint) | scale_tensors(checkpoint)
-    spared |= set(checkpoint.model.keep_fp32)
-    for name, method in packed_tensors(checkpoint).items():
-        if name not in spared:
-            raise ConversionError(
-                f"{name} is packed by {method}, so it cannot be cast. Leave out --dtype, or "
-                "spare the quantized modules with --keep-dtype."
-            )
+    spared = casting.spared_in(checkpoint) | set(checkpoint.model.keep_fp32)
+    quantized = quantized_weights(checkpoint).values()
+    fixed = [w for w in quantized if w.method.fixes_dtype and not spared.issuperset(w.parts)]
+    spared |= scale_tensors(checkpoint) | {name for own in quantized for name in own.parts}
+    plain = [w for w in checkpoint.of_kind(Kind.WEIGHT) if w.name not in spared]
+    if fixed and {weight.tensor.dtype for weight in plain} & CASTABLE != {dtype}:
+        raise _uncastable(fixed)
     casts: dict[Node, Node] = {}  # Tied weights stay one node.
     entries = dict(checkpoint.entries)
-    for weight in checkpoint.of_kind(Kind.WEIGHT):
-        if weight.name not in spared and weight.tensor.dtype in CASTABLE:
+    for weight in plain:
+        if weight.tensor.dtype in CASTABLE:
             cast = casts.setdefault(weight.tensor, ops.cast(weight.tensor, dtype))
             entries[weight.name] = weight._replace(content=cast)
     return with_config_dtype(replace(checkpoint, entries=entries), dtype)
+
+
+def _uncastable(weights: Sequence[QuantizedWeight]) -> ConversionError:
+    # The last word before `weight` names a kind of module, or else a weight of several in one.
+    words = (own.name.removesuffix("weight").rstrip(".").rpartition(".")[2] for own in weights)
+    options = " ".join(f"--keep-dtype '*{word}*'" for word in dict.fromkeys(words))
+    return ConversionError(
+        f"{weights[0]}, so it cannot be cast. Leave out --dtype, or cast only the rest with "
+        f"{options}."
+    )
 
 
 def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:

@@ -14,7 +14,7 @@ from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.casting import Casting, with_config_dtype
-from reshard._edits.quantization import packed_tensors, without_quantization
+from reshard._edits.quantization import quantized_weights, without_quantization
 
 _OF_ACTIVATIONS = re.compile(r".*[._](input|activation|q|k|v|kv|prob)_scale(_ub)?")
 _OF_OTHER_METHODS = re.compile(r".*\.weight_(packed|zero_point|global_scale|scale_2)")
@@ -23,12 +23,12 @@ _USUAL_BLOCK = 128
 
 def dequantize(checkpoint: Checkpoint, source: Checkpoint, casting: Casting) -> Checkpoint:
     """Apply the scales of FP8 weights. `source` has them even if a glob took only the weights."""
-    _refuse_other_methods(checkpoint)
     spared, dtype = casting.spared_in(checkpoint), casting.dtype or BFLOAT16
+    _refuse_other_methods(checkpoint, spared)
     quantized = {w.name: w for w in checkpoint.of_kind(Kind.WEIGHT) if _is_quantized(w)}
     if not quantized:
         return checkpoint.warn(f"{checkpoint.folder} has no FP8 weights to dequantize.")
-    entries, block = dict(checkpoint.entries), _stated_block(checkpoint)
+    entries, block = dict(checkpoint.entries), stated_block(checkpoint)
     used, is_assumed = {}, False
     for name, weight in quantized.items():
         if name in spared:
@@ -46,9 +46,14 @@ def dequantize(checkpoint: Checkpoint, source: Checkpoint, casting: Casting) -> 
     return with_config_dtype(_drop_quantization(result, quantized), dtype)
 
 
-def _refuse_other_methods(checkpoint: Checkpoint) -> None:
-    for name, method in packed_tensors(checkpoint).items():
-        raise ConversionError(f"{name} is packed by {method}. --dequantize knows only FP8.")
+def _refuse_other_methods(checkpoint: Checkpoint, spared: set[str]) -> None:
+    for weight in quantized_weights(checkpoint).values():
+        is_float = weight.dtype in CASTABLE or needs_scale(weight.dtype)
+        is_plain = is_float and weight.codes == weight.name and not weight.method.fixes_dtype
+        if not is_plain and weight.codes not in spared:
+            raise ConversionError(
+                f"{weight}, as {weight.dtype}. --dequantize knows only FP8: leave it out."
+            )
     for name in filter(_OF_OTHER_METHODS.fullmatch, checkpoint.entries):
         raise ConversionError(
             f"{name} is no part of plain FP8, which is all that --dequantize knows."
@@ -85,7 +90,7 @@ def _has_assumed_block(weight: Node, scales: Node) -> bool:
         1 < count < n
         and n % count == 0
         and n % _USUAL_BLOCK
-        and _block(n, count, None) == _USUAL_BLOCK
+        and block_length(n, count, None) == _USUAL_BLOCK
         for n, count in zip(weight.shape[-2:], scales.shape[-2:], strict=False)
     )
 
@@ -104,7 +109,7 @@ def _scale_of(weight: Entry, source: Checkpoint) -> Entry:
     return found[0]
 
 
-def _stated_block(checkpoint: Checkpoint) -> Sequence[Any]:
+def stated_block(checkpoint: Checkpoint) -> Sequence[Any]:
     values = checkpoint.config.values if checkpoint.config else {}
     inner = values.get("text_config")
     settings = values.get("quantization_config") or (
@@ -133,7 +138,9 @@ def _scale(weight: Entry, scale: Entry, stated: Sequence[int | None]) -> Node:
             return ops.reshape(matrix(column, scales), values.shape)
         if scales.box.volume == 1 or scales.shape == values.shape[:1]:
             scales = ops.reshape(scales, (scales.box.volume, 1))
-        sizes = [_block(*axis) for axis in zip(values.shape, scales.shape, stated, strict=False)]
+        sizes = [
+            block_length(*axis) for axis in zip(values.shape, scales.shape, stated, strict=False)
+        ]
         if len(scales.shape) != 2 or not (sizes[0] and sizes[1]):
             raise ConversionError(
                 f"{scale.name} {list(scale.tensor.shape)} does not say which elements of "
@@ -150,7 +157,7 @@ def _scale(weight: Entry, scale: Entry, stated: Sequence[int | None]) -> Node:
     return matrix(weight.tensor, ops.cast(scales, FLOAT32) if scales.dtype in CASTABLE else scales)
 
 
-def _block(length: int, count: int, stated: int | None) -> int | None:
+def block_length(length: int, count: int, stated: int | None) -> int | None:
     """Infer a block size, if it is sure: 200 rows with 2 scales may be blocks of 100 or of 128."""
     if count in (1, length):
         return length // count

@@ -1,47 +1,160 @@
-"""Recognizing tensors whose values mean nothing without their companions."""
+"""Finding each quantized weight with its companions, without which its values mean nothing.
+
+A module is quantized if it has codes: FP8 values, or integers in a weight's place. All its other
+tensors but the biases are then companions. `quantization.toml` has what dtypes cannot tell.
+"""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from reshard._containers.json_files import nested_items
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.dtypes import UINT8, needs_scale
+from reshard._core.dtypes import CASTABLE, DTYPES, DType, needs_scale
+from reshard._core.job_caches import job_cache
 
-_SURE_SCALE = re.compile(r".*(weight|input|activation)_(global_)?scale(_inv|_2|_ub)?")
-_LIKELY_SCALE = re.compile(r".*[._]scales?(_inv)?")
 PACKED_SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
+SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
+"""The companions that can follow a weight which is fused or split."""
+SETTINGS_KEYS = ("quantization_config", "compression_config")
+
+_WEIGHT = "weight"
+_SURE_SCALE = re.compile(
+    r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\.(k|v|kv)_scale|\._amax)"
+)
+_LIKELY_SCALE = re.compile(r".*[._](scales?(_inv)?|zero_point)")
+_OF_QUANTIZED = re.compile(
+    r"(?P<module>.*\.)?(qweight|qzeros|scales?|g_idx|SCB|(weight|input|activation|output)[_.].+)"
+    r"|(?P<whole>.*?)_(blocks|scales|(input_|activation_|weight_)?scale(_inv|_2)?)"
+)
+_DOTTED_LEAF = re.compile(
+    r"(?:^|\.)((?:weight|(?:weight|input|output|bias)_quantizer)\..+"
+    r"|\w+\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+|_data(?:\._data)?|_scale|_shift))$"
+)
+"""A name within a module that has dots, as if the weight or its quantizer were a module too."""
+_AROUND_STEM = re.compile(r"_(\w+)_qdata|(\w+?)(?:_blocks|_packed|\..+)?")
+_NO_CODES = re.compile(r"bias|mask|position|index|ids$|scale|zero|shape|format|g_idx")
+_OF_SCALES = re.compile(r"scale|zero|absmax|codebook")
+
+
+class Method(NamedTuple):
+    """A way to store a quantized weight."""
+
+    title: str = "a quantizer"
+    signs: Collection[str] = ()
+    excluded_by: Collection[str] = ()
+    """Roles that show another method with the same signs."""
+    is_named_by_config: bool = False
+    """Whether several methods have its roles, so that a config's `quant_method` says more."""
+    fixes_dtype: bool = False
+    """Whether its kernels compute in a dtype of their own, so that --dtype is refused."""
+    can_be_cut: bool = False
+    """Whether the same share of the codes and of each companion is a quantized weight again."""
+    has_own_loader: bool = False
+    """Whether its library loads it with no `quantization_config`."""
+
+
+class QuantizedWeight(NamedTuple):
+    name: str
+    """The name that the plain weight would have. No stored tensor need have it."""
+    method: Method
+    codes: str
+    """The name of the tensor that holds the quantized values."""
+    dtype: DType
+    """That of the codes."""
+    companions: tuple[str, ...]
+    is_packed: bool
+    """False if the codes have the weight's name and shape, and only `SCALES` beside them."""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.codes, *self.companions
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it is of the kind that --dequantize knows."""
+        scales = (f"{self.name}_scale_inv", f"{self.name}_scale", self.sibling("scale"))
+        is_plain = self.codes == self.name and self.dtype.name.startswith("float8")
+        return is_plain and any(name in self.companions for name in scales)
+
+    def sibling(self, role: str) -> str:
+        return self.name.removesuffix(_WEIGHT) + role
+
+    def __str__(self) -> str:
+        """Start a refusal."""
+        verb = "packed" if self.is_packed else "quantized"
+        return f"{self.codes} is {verb} by {self.method.title}"
+
+
+class _Stored(NamedTuple):
+    dtype: DType
+    axes: int
+
+
+_Module = Mapping[str, _Stored]
+"""A module's tensors, by their names within it."""
+
+
+@cache
+def known() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+def quantized_weights(checkpoint: Checkpoint) -> Mapping[str, QuantizedWeight]:
+    """Find the quantized weights, by the names that they would have as plain ones."""
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    signs = (*known()["paired_codes"], *known()["scales"])
+    if all(w.tensor.dtype in CASTABLE and not w.name.endswith(signs) for w in weights):
+        return {}
+    stored = tuple((w.name, w.tensor.dtype, len(w.tensor.shape)) for w in weights)
+    return _find(stored, stated_method(checkpoint))
+
+
+def quantized_parts(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
+    """Give the quantized weight that each stored tensor is a part of, if it is one."""
+    return {name: own for own in quantized_weights(checkpoint).values() for name in own.parts}
+
+
+def packed_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
+    """Find the weights in a quantization kernel's own packing, which can only move whole."""
+    return {name: own for name, own in quantized_weights(checkpoint).items() if own.is_packed}
 
 
 def scale_tensors(checkpoint: Checkpoint) -> set[str]:
-    """Name the scales of FP8 and FP4 weights."""
+    """Name the scales of a quantized model, also those that belong to no weight."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
     has_fp8 = any(needs_scale(entry.tensor.dtype) for entry in weights)
+    is_quantized = has_fp8 or bool(quantized_weights(checkpoint))
     return {
         name
         for name, *_ in weights
-        if "scale" in name
-        and (_SURE_SCALE.fullmatch(name) or (has_fp8 and _LIKELY_SCALE.fullmatch(name)))
+        if "scale" in name or name.endswith(("_amax", "zero_point"))
+        if _SURE_SCALE.fullmatch(name) or (is_quantized and _LIKELY_SCALE.fullmatch(name))
     }
 
 
-def packed_tensors(checkpoint: Checkpoint) -> dict[str, str]:
-    """Find the tensors in a quantization kernel's own packing, each with the method's name."""
-    settings = checkpoint.config.values.get("quantization_config") if checkpoint.config else None
-    stated = str(settings.get("quant_method", "")).upper() if isinstance(settings, dict) else ""
-    entries = checkpoint.entries
-    found: dict[str, str] = {}
-    for entry in checkpoint.of_kind(Kind.WEIGHT):
-        if entry.name.endswith(".qweight"):
-            module = entry.name.removesuffix("qweight")
-            method = stated or ("GPTQ" if f"{module}g_idx" in entries else "GPTQ or AWQ")
-            found |= {module + part: method for part in PACKED_SUFFIXES if module + part in entries}
-        elif entry.name.endswith("blocks") and entry.tensor.dtype == UINT8:
-            scales = entry.name.removesuffix("blocks") + "scales"
-            if scales in entries:
-                found |= dict.fromkeys((entry.name, scales), "MXFP4")
-        elif entry.name.endswith((".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")):
-            found |= dict.fromkeys((entry.name, entry.name.rpartition(".")[0]), "bitsandbytes")
-    return found
+def owner_of(name: str) -> str | None:
+    """Name the weight that a tensor would belong to, going by nothing but its name."""
+    found = _OF_QUANTIZED.fullmatch(name)
+    return found and (found["whole"] or f"{found['module'] or ''}{_WEIGHT}")
+
+
+def renamed_part(part: str, old: str, new: str) -> str:
+    """Give the name of a part of the quantized weight `old`, once that is called `new`."""
+    (module, stem), (new_module, new_stem) = _split(old), _split(new)
+    return new_module + part.removeprefix(module).replace(stem, new_stem, 1)
+
+
+def stated_method(checkpoint: Checkpoint) -> str | None:
+    """Give the config's `quant_method`, which may be empty. None if it states no quantization."""
+    values = checkpoint.config.values if checkpoint.config else {}
+    for key, settings in nested_items(values):
+        if key in SETTINGS_KEYS and settings:
+            return str(settings.get("quant_method", ""))[:40] if isinstance(settings, dict) else ""
+    return None
 
 
 def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,5 +162,104 @@ def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: without_quantization(own) if key.endswith("_config") and isinstance(own, dict) else own
         for key, own in values.items()
-        if key not in ("quantization_config", "compression_config")
+        if key not in SETTINGS_KEYS
     }
+
+
+@job_cache(maxsize=4)
+def _find(
+    stored: tuple[tuple[str, DType, int], ...], stated: str | None
+) -> dict[str, QuantizedWeight]:
+    modules: dict[str, dict[str, _Stored]] = {}
+    for name, dtype, axes in stored:
+        module, leaf = _split(name)
+        modules.setdefault(module, {})[leaf] = _Stored(dtype, axes)
+    # Thousands of experts have the same tensors.
+    describe = cache(lambda leaves, is_root: list(_weights_in(dict(leaves), is_root, stated)))
+    return {
+        module + own.name: own._replace(
+            name=module + own.name,
+            codes=module + own.codes,
+            companions=tuple(module + leaf for leaf in own.companions),
+        )
+        for module, leaves in modules.items()
+        for own in describe(tuple(leaves.items()), not module)
+    }
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Split a name into its module's, with the last dot, and the rest."""
+    found = None if name.endswith(".weight") else _DOTTED_LEAF.search(name)
+    at = found.start(1) if found else name.rfind(".") + 1
+    return name[:at], name[at:]
+
+
+def _weights_in(module: _Module, is_root: bool, stated: str | None) -> Iterator[QuantizedWeight]:
+    """Describe the quantized weights of one module, under the names within it."""
+    codes: dict[str, str] = {}
+    # A listed role or the weight's own name says more than the dtype of a companion.
+    listed = (*known()["codes"], *known()["paired_codes"], _WEIGHT)
+    for leaf in sorted(module, key=lambda own: (own not in listed, own)):
+        if stem := _stem_of_codes(leaf, module, is_root, stated is not None):
+            codes.setdefault(stem, leaf)
+    rest = [leaf for leaf in module if leaf not in codes.values() and not leaf.endswith("bias")]
+    for stem in sorted(codes, key=lambda own: (own == _WEIGHT, -len(own))):
+        own = [leaf for leaf in rest if _belongs_to(stem, leaf, is_root)]
+        rest = [leaf for leaf in rest if leaf not in own]
+        if own or codes[stem] in known()["codes"]:
+            yield _described(stem, codes[stem], own, module, stated)
+
+
+def _stem_of_codes(leaf: str, module: _Module, is_root: bool, is_stated: bool) -> str | None:
+    """Name the weight whose codes a tensor holds, if it holds any."""
+    dtype, axes = module[leaf]
+    is_listed = leaf in known()["codes"] and dtype not in CASTABLE
+    if is_listed or known()["paired_codes"].get(leaf) in module:
+        return _WEIGHT
+    if f"{leaf}.absmax" in module or (leaf == _WEIGHT and module.keys() & known()["scales"]):
+        return leaf
+    is_number = dtype not in CASTABLE and dtype.name.startswith(("int", "uint", "float"))
+    if (
+        not is_number
+        or not axes
+        or _NO_CODES.search(leaf)
+        or not (found := _AROUND_STEM.fullmatch(leaf))
+    ):
+        return None
+    stem = found[1] or found[2]
+    related = [other for other in module if other != leaf and _is_named_after(stem, other)]
+    if stem == _WEIGHT or any(map(_OF_SCALES.search, related)):
+        return stem if _WEIGHT not in module or stem != _WEIGHT or leaf == _WEIGHT else None
+    if is_root or _WEIGHT in module or axes < 2:
+        return None
+    # Wider integers in a module with no weight are most often a table of positions.
+    has_scales = any(map(_OF_SCALES.search, module)) and dtype != DTYPES["int64"]
+    return _WEIGHT if dtype.itemsize == 1 or is_stated or has_scales else None
+
+
+def _is_named_after(stem: str, leaf: str) -> bool:
+    return leaf.startswith((f"{stem}_", f"{stem}.", f"_{stem}_"))
+
+
+def _belongs_to(stem: str, leaf: str, is_root: bool) -> bool:
+    if stem != _WEIGHT:
+        return _is_named_after(stem, leaf)
+    return not is_root or _is_named_after(stem, leaf) or owner_of(leaf) == stem
+
+
+def _described(
+    stem: str, codes: str, companions: list[str], module: _Module, stated: str | None
+) -> QuantizedWeight:
+    roles = [leaf.replace(stem, _WEIGHT, 1) for leaf in (codes, *companions)]
+    dtype = module[codes].dtype
+    has_own_shape = dtype in CASTABLE or dtype.name.startswith(("float8", "int8"))
+    is_packed = codes != stem or not has_own_shape or not set(roles[1:]) <= set(SCALES)
+    listed = (Method(**own) for own in known()["methods"])
+    fitting = (
+        m for m in listed if set(m.signs) & set(roles) and not set(m.excluded_by) & set(roles)
+    )
+    title = "FP8" if needs_scale(dtype) else stated or Method().title
+    method = next(fitting, Method(title, can_be_cut=codes == stem and has_own_shape))
+    if stated and method.is_named_by_config:
+        method = method._replace(title=stated.upper())
+    return QuantizedWeight(stem, method, codes, dtype, tuple(companions), is_packed)

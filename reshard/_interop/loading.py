@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from reshard._core import ops
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.dtypes import CASTABLE
+from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32
 from reshard._core.errors import ConversionError, UsageError, some_of, suggestion
 from reshard._core.graph import Node
 from reshard._core.reports import LoadReport
+from reshard._edits.quantization import quantized_weights
 from reshard._edits.rank_order import COLUMNS, order_warning
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.trees import held_tensors, value_of
@@ -71,8 +72,25 @@ def fill_target(target: Any, src: PathLike, request: Request) -> LoadReport:
 def _plan(wanted: Mapping[str, Any], job: Job) -> _Plan:
     checkpoint = apply_edits(job)
     found = _match_keys(wanted, checkpoint, _within_values(wanted, job.source, job.reader))
+    _require_whole_weights(checkpoint, {e.name: wanted[key] for key, e in found.items()})
     fills = [fill for key, entry in found.items() for fill in _fills(wanted[key], entry)]
     return _Plan(checkpoint, found, fills)
+
+
+def _require_whole_weights(checkpoint: Checkpoint, targets: Mapping[str, Any]) -> None:
+    """Refuse a target that would get a quantized weight without its companions as they are."""
+    for weight in quantized_weights(checkpoint).values():
+        for name in weight.parts if weight.codes in targets else ():
+            stored = checkpoint.entries[name].tensor.dtype
+            dtype = dtype_of(targets[name], name) if name in targets else None
+            is_widened = dtype == FLOAT32 and stored in (BFLOAT16, FLOAT16) and name != weight.codes
+            if dtype != stored and not is_widened:
+                fault = f"has {name} as {dtype}, not {stored}" if dtype else f"lacks {name}"
+                way = ", or pass dequantize=True" if weight.is_fp8 else ""
+                raise ConversionError(
+                    f"{weight}, but the target {fault}. Nothing was loaded. Load into a model "
+                    f"that is quantized in the same way{way}."
+                )
 
 
 def _plan_in_either_form(wanted: Mapping[str, Any], job: Job) -> _Plan:

@@ -8,7 +8,7 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.attached import OWN, Slot, shaped_alike, weights_with_state
-from reshard._edits.quantization import packed_tensors
+from reshard._edits.quantization import QuantizedWeight, packed_weights
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import even_count
 from reshard._models.buffers import is_buffer
@@ -28,6 +28,11 @@ class MatchedWeights:
     entries: Mapping[str, Mapping[Slot, Entry]]
     """Each weight with all that follows it."""
     shapes: Mapping[str, Shape | None]
+    """A packed weight stands here once, under its plain name and with no shape."""
+
+    @cached_property
+    def packed(self) -> dict[str, QuantizedWeight]:
+        return packed_weights(self.checkpoint)
 
     @cached_property
     def matches(self) -> dict[str, Match]:
@@ -80,11 +85,11 @@ class MatchedWeights:
         return 1
 
     def require_fitting_config(self) -> None:
-        model, packed = self.name_map.model, packed_tensors(self.checkpoint)
+        model = self.name_map.model
         multi_token = {layer for layer, held in self.modules.items() if "mtp_projection" in held}
         for name, (rule, parameter, layer, expert) in self.matches.items():
             shape = self.shapes[name]
-            if name not in packed and not self.name_map.fits(rule, parameter, shape):
+            if not self.name_map.fits(rule, parameter, shape):
                 expected = self.name_map.expected(rule, parameter) or ()
                 wanted = ", ".join(str(size or "any") for size in expected)
                 fault = f"{name} has the shape {list(shape or ())}, not [{wanted}]"
@@ -179,11 +184,24 @@ def try_matching(checkpoint: Checkpoint) -> MatchedWeights | None:
 
 def matched_by(checkpoint: Checkpoint, name_map: NameMap) -> MatchedWeights:
     """Match weights whose naming is known."""
-    return MatchedWeights(checkpoint, name_map, *weights_with_state(checkpoint))
+    return MatchedWeights(checkpoint, name_map, *_as_plain(checkpoint))
+
+
+def _as_plain(
+    checkpoint: Checkpoint,
+) -> tuple[Mapping[str, Mapping[Slot, Entry]], Mapping[str, Shape | None]]:
+    """List the weights and their shapes, with each packed one in the place of all its parts."""
+    stored, stored_shapes = weights_with_state(checkpoint)
+    entries, shapes = dict(stored), dict(stored_shapes)
+    for weight in packed_weights(checkpoint).values():
+        for name in weight.parts:
+            del entries[name], shapes[name]
+        entries[weight.name], shapes[weight.name] = stored[weight.codes], None
+    return entries, shapes
 
 
 def _match(checkpoint: Checkpoint, model: Model, likely: str) -> MatchedWeights | None:
-    entries, shapes = weights_with_state(checkpoint)
+    entries, shapes = _as_plain(checkpoint)
     # Optimizer state has a say in the naming only if there are no weights.
     voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
     name_map = detect_naming(model, voting, likely, moved_maps(model, voting, likely))

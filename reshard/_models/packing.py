@@ -6,10 +6,11 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
+from reshard._edits.quantization import SCALES
 from reshard._models.model import Model
 from reshard._models.name_maps import Match
 from reshard._models.name_rules import Order
-from reshard._models.roles import SCALES, Role
+from reshard._models.roles import Role
 
 
 class Packing(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, some_of
-from reshard._edits.quantization import packed_tensors
+from reshard._edits.companions import uncuttable
+from reshard._edits.quantization import SCALES, scale_tensors
 from reshard._layout.blocks import Layout, grid_layout, is_cut_by_fsdp
 from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.limits import Shared, require_shareable
@@ -16,7 +17,7 @@ from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
 from reshard._models.packing import part_lengths
-from reshard._models.roles import SCALES, Module
+from reshard._models.roles import Module
 
 
 def match_for_layout(
@@ -54,8 +55,11 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
         for match in weights.matches.values()
     )
 
+    owners = {part: name for name, own in weights.packed.items() for part in own.parts}
+
     def placement(entry: Entry) -> Placement:
         name, shape = entry.parameter or entry.name, entry.tensor.shape
+        name = owners.get(name, name)
         splits, at, match = [], [], weights.matches.get(name)
         if match:
             at.append(("pp", _stage_of(match, chunks, mesh.pp)))
@@ -111,18 +115,16 @@ def require_fusable(match: Match, model: Model, ranks: int) -> None:
 def require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> None:
     model = weights.name_map.model
     if mesh.ep > 1:
-        if not any("router" in modules for modules in weights.modules.values()):
-            raise ConversionError(f"--ep {mesh.ep} needs experts, and the {model} has none.")
-        require_shareable("--ep", mesh.ep, [Shared(model.experts, "experts")])
+        _require_experts(weights, mesh.ep)
     if mesh.tp == 1:
         return
-    if is_local and weights.unknown:
+    for packed in weights.packed.values():
+        raise uncuttable(packed, "--tp")
+    if is_local and (unknown := _of_unknown_cuts(weights)):
         raise ConversionError(
-            f"The {model} has no {some_of(weights.unknown)}, so it is not known how {mesh.tp} "
+            f"The {model} has no {some_of(unknown)}, so it is not known how {mesh.tp} "
             "ranks share that. Leave it out with --exclude, or describe the cuts with --layout."
         )
-    for name, method in packed_tensors(weights.checkpoint).items():
-        raise ConversionError(f"{name} is packed by {method}, so --tp cannot cut it.")
     is_even = is_local or not weights.name_map.naming.cuts_unevenly
     kinds = {
         (match._replace(layer=None, expert=None), weights.shapes[name]): name
@@ -133,6 +135,22 @@ def require_possible(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Non
         if shape is not None:
             things += _shared(name, match, shape, weights.name_map, is_even)
     require_shareable("--tp", mesh.tp, things)
+
+
+def _require_experts(weights: MatchedWeights, ranks: int) -> None:
+    model = weights.name_map.model
+    if not any("router" in modules for modules in weights.modules.values()):
+        raise ConversionError(f"--ep {ranks} needs experts, and the {model} has none.")
+    require_shareable("--ep", ranks, [Shared(model.experts, "experts")])
+    for name, packed in weights.packed.items():
+        if (match := weights.matches.get(name)) and match.rule.stacked:
+            raise uncuttable(packed, "--ep")
+
+
+def _of_unknown_cuts(weights: MatchedWeights) -> list[str]:
+    """List what the family does not have, but for single scales, which are every rank's."""
+    scales = scale_tensors(weights.checkpoint) if weights.unknown else ()
+    return [n for n in weights.unknown if n not in scales or weights.shapes[n] not in ((), (1,))]
 
 
 def _shared(

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from reshard._edits.quantization import PACKED_SUFFIXES
+from reshard._edits.quantization import PACKED_SUFFIXES, SCALES
 from reshard._models.expressions import ALWAYS, Expression
 
 ENDS = ("embedding", "head")
 """The two modules that may be tied."""
-SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
 PARAMETERS = ("weight", "bias", *SCALES, *PACKED_SUFFIXES)
 
 

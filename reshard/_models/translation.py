@@ -1,6 +1,7 @@
 """From one naming to another. Optimizer state and copies get exactly their weight's moves."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from reshard._core import ops
@@ -16,19 +17,20 @@ from reshard._edits.attached import (
     ScalarReader,
     Slot,
     attach,
+    entries_by_key,
     made_from,
     require_like_state,
     with_results,
 )
-from reshard._edits.quantization import packed_tensors
+from reshard._edits.companions import no_place
+from reshard._edits.quantization import SCALES, QuantizedWeight, renamed_part
 from reshard._edits.rank_order import with_rank_orders
 from reshard._models.buffers import is_buffer
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
-from reshard._models.namings import USUAL_NAMING
 from reshard._models.packing import Packing, pack, unpack
-from reshard._models.roles import ENDS, SCALES, Role
+from reshard._models.roles import ENDS, Role
 from reshard._models.ties import AreEqual, share_weights
 
 
@@ -86,7 +88,6 @@ class _Translation:
         self._model, self._checkpoint = source.name_map.model, source.checkpoint
         self._target, self._naming = wanted.name_map, wanted.name_map.naming
         self._is_foreign = source.name_map.naming.framework != self._naming.framework
-        self._packed = packed_tensors(self._checkpoint)
         self._results: dict[str, Mapping[Slot, Member]] = {}
         self._parts: dict[Role, Attached] = {}
         self._taken: set[str] = set()
@@ -106,6 +107,10 @@ class _Translation:
             self._pack(match)
         return self._result()
 
+    @cached_property
+    def _stored(self) -> Mapping[str, Mapping[Slot, Entry]]:
+        return entries_by_key(self._checkpoint)
+
     def _rule_for(self, role: Role) -> Match | None:
         return self._target.rule_for(role, self._source.modules.get(role.layer, ()))
 
@@ -117,6 +122,9 @@ class _Translation:
             return
         self._refuse_fp8(name, match, slots.get(OWN))
         target = self._rule_for(match.roles()[0])
+        if name in self._source.packed:
+            self._take_packed(self._source.packed[name], match, target)
+            return
         is_vocabulary = self._model.modules[match.module].is_vocabulary
         if target is None and not is_vocabulary:
             raise ConversionError(
@@ -129,6 +137,19 @@ class _Translation:
             self._unpack(name, old, self._attach(name, slots))
         elif (new_name := self._target.name(target)) != name:
             self._keep(new_name, self._attach(name, slots).members)
+
+    def _take_packed(self, weight: QuantizedWeight, match: Match, target: Match | None) -> None:
+        """Rename all the parts of a packed weight, which is all that can be done to them."""
+        old = self._packing(match, self._source.ranks, self._rotates, None)
+        if target is None or not old.is_like(self._new_packing(target)._replace(rows=None)):
+            raise no_place(
+                weight,
+                f"so it cannot be fused, split or transposed for the {self._naming.name} naming",
+            )
+        if (name := self._target.name(target)) != weight.name:
+            for part in weight.parts:
+                members = self._attach(part, self._stored[part]).members
+                self._keep(renamed_part(part, weight.name, name), members)
 
     def _refuse_fp8(self, name: str, match: Match, weight: Entry | None) -> None:
         """Refuse an FP8 weight or its scale, unless the new naming has a place for them."""
@@ -183,12 +204,6 @@ class _Translation:
         for part in parts:
             if part.obstacle is not None:
                 raise ConversionError(part.obstacle)
-            own = part.elementwise.get(OWN)
-            if own and (name := own.entry.name) in self._packed:
-                raise ConversionError(
-                    f"{name} is packed by {self._packed[name]}, so it cannot be fused, split or "
-                    f"transposed. It can be merged as it is, with --names {USUAL_NAMING} or keep."
-                )
 
     def _narrow(self, role: Role) -> None:
         """Undo a widening to float32, if that loses nothing."""

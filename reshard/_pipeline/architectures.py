@@ -7,13 +7,13 @@ from typing import NamedTuple
 from reshard._architectures.architecture import classes_for, stated_class
 from reshard._architectures.checks import doubts_of, faults_of, misfits
 from reshard._architectures.quantized_configs import with_true_quantization
-from reshard._architectures.reading import Reading
+from reshard._architectures.reading import Reading, owners_in
 from reshard._architectures.table import common
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, Problem
 from reshard._edits.attached import weights_with_state
-from reshard._edits.quantization import packed_tensors
+from reshard._edits.quantization import packed_weights
 from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.registry import format_of
@@ -43,7 +43,8 @@ def read_weights(checkpoint: Checkpoint, source: Checkpoint | None = None) -> Re
     shapes = {n: own for n, own in weights_with_state(checkpoint)[1].items() if not n.isdecimal()}
     is_folder = format_of(checkpoint).is_merged
     is_folder &= checkpoint.model.given_naming is None
-    reading = read_as_stated(checkpoint.config, shapes, is_folder) if shapes else None
+    owners = owners_in(checkpoint if source is None or checkpoint.log.origins else source)
+    reading = read_as_stated(checkpoint.config, shapes, is_folder, owners) if shapes else None
     if reading is None:
         return None
     if source is not None and not checkpoint.log.origins:
@@ -212,10 +213,9 @@ def give_form(checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job
     )
     if _shows_whole_model(checkpoint, job, job.source) and (like is not None or is_live):
         result = with_unsaved(result, reading, like)
-    if is_live and like is None and (packed := packed_tensors(result)):
-        name, method = next(iter(packed.items()))
+    if is_live and like is None and (packed := packed_weights(result)):
         result = result.warn(
-            f"{name} is packed by {method}, so the result loads only into a model that was built "
+            f"{next(iter(packed.values()))}, so the result loads only into a model that was built "
             "with that quantizer."
         )
     result = (result if like else _note_prefix(result, reading)).with_model(

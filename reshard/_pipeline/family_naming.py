@@ -4,6 +4,8 @@ from functools import partial
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, some_of
+from reshard._edits.companions import no_place
+from reshard._edits.quantization import quantized_weights, scale_tensors
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
@@ -90,10 +92,21 @@ def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -
             if side is not None and side.model.naming_refusal:
                 raise ConversionError(side.model.naming_refusal)
         foreign_names.require_naming(weights.name_map.model, naming)
+        _require_place_for_scales(weights, naming, goal)
     weights.require_fitting_config()
     if goal.target and checkpoint.of_kind(Kind.WEIGHT) and not goal.selection.has_globs:
         weights.require_whole_model()
     foreign_names.require_known(weights, naming)
+
+
+def _require_place_for_scales(weights: MatchedWeights, naming: Naming, goal: Goal) -> None:
+    checkpoint = weights.checkpoint
+    has_others = not scale_tensors(checkpoint).isdisjoint(weights.unknown)
+    for weight in quantized_weights(checkpoint).values():
+        # Of a server's quantized layers, only those for FP8 are known without files of its own.
+        is_known = weight.is_fp8 or not naming.has_name_tables or goal.reference is not None
+        if not naming.takes_scales or has_others or not is_known:
+            raise no_place(weight, f"and the {naming.name} naming has no place for such scales")
 
 
 def _like(name_map: NameMap, goal: Goal) -> MatchedWeights | None:
@@ -134,6 +147,8 @@ def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match
 def _warn_of_rival(result: Checkpoint, weights: MatchedWeights, source: Checkpoint) -> Checkpoint:
     """Warn if another framework's naming would explain the source just as well."""
     if format_of(source).needs_own_names or weights.checkpoint.model.recorded_naming:
+        return result
+    if weights.packed:  # Their shapes say nothing, and no other framework has them.
         return result
     own, rival = weights.name_map.naming, rival_of(weights.name_map, weights.shapes)
     if rival and not weights.checkpoint.log.origins:  # What was left out may tell them apart.

@@ -3,6 +3,7 @@
 from reshard._architectures.checks import misfits
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
+from reshard._edits.quantization import packed_weights
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._models import foreign_names, variants
@@ -175,6 +176,9 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     foreign_names.refuse_adapters(checkpoint)
     found = architectures.recognize(checkpoint, job, job.source)
     checkpoint, reading = found.checkpoint, found.reading
+    if _stays_as_quantized(found, naming, job):
+        result = architectures.report(checkpoint, found, job).with_model(given_naming=naming.name)
+        return result.note("The model is quantized, so its names stay as they are")
     if model := model_of(checkpoint.config):
         return _give_family_naming(found, model, naming, job)
     if reading is None or naming.framework != USUAL_NAMING:
@@ -188,6 +192,15 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     if found.faults and (reading.gaps or misfits(reading)):
         raise ConversionError(found.faults[0])
     return architectures.give_form(checkpoint, reading, naming, job)
+
+
+def _stays_as_quantized(found: Recognized, naming: Naming, job: Job) -> bool:
+    """Whether it is a quantizer's own folder, whose settings and header go by these names."""
+    checkpoint, reading = found.checkpoint, found.reading
+    if naming.name != USUAL_NAMING or job.goal.reference or not format_of(checkpoint).is_merged:
+        return False
+    is_loaded = reading is not None and not (found.faults or reading.prefix or reading.is_rerooted)
+    return is_loaded and bool(packed_weights(checkpoint))
 
 
 def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Job) -> Checkpoint:

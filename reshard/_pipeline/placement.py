@@ -2,6 +2,9 @@
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
+from reshard._edits.companions import uncuttable
+from reshard._edits.quantization import packed_weights
+from reshard._edits.quantized_cuts import require_cut_alike
 from reshard._edits.rank_order import order_for, order_warning
 from reshard._formats.contract import Format, Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
@@ -15,6 +18,13 @@ from reshard._pipeline.architectures import try_reading
 
 def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
     """Give the boxes of each rank, for entries that have their final names and shapes."""
+    layout = _chosen_layout(checkpoint, target)
+    if target.format.needs_layout_file and layout.ranks > 1:
+        require_cut_alike(checkpoint, layout.blocks)
+    return layout
+
+
+def _chosen_layout(checkpoint: Checkpoint, target: Target) -> Layout:
     mesh, kind = target.mesh, target.format
     if target.layout_file is not None:
         return target.layout_file.layout(counters_in(checkpoint))
@@ -31,6 +41,9 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     """Follow transformers' plans for a live model, and else the cuts of the model's family."""
     from reshard._architectures.plans import Plans
 
+    for weight in packed_weights(checkpoint).values() if mesh.tp > 1 else ():
+        if weight.codes != weight.name or not weight.method.can_be_cut:
+            raise uncuttable(weight, "--tp")
     asked = mesh._replace(fsdp=1)
     reading = None if kind.needs_layout_file else try_reading(checkpoint)
     plans = Plans(reading) if reading else None

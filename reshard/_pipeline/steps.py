@@ -7,9 +7,19 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
+from reshard._edits.companions import (
+    no_place,
+    require_true_header,
+    require_unchanged,
+    with_companions,
+)
+from reshard._edits.quantization import quantized_weights
+from reshard._edits.quantized_cuts import require_joined_alike
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
 from reshard._formats.hf_trainer.groups import with_trainers_groups
+from reshard._formats.registry import format_of
+from reshard._layout.blocks import recorded_layout
 from reshard._pipeline.architectures import correct_quantization
 from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
@@ -26,7 +36,7 @@ def apply_edits(job: Job) -> Checkpoint:
     """Describe the goal's tensors as expressions over the source's bytes."""
     goal = job.goal
     with collector_paused():
-        checkpoint = select(job.source, goal.selection)
+        checkpoint = _select(job)
         checkpoint = import_optimizer(checkpoint, job)
         checkpoint = compute_weights(checkpoint, job)
         checkpoint = apply_rules(checkpoint, job)
@@ -42,8 +52,27 @@ def apply_edits(job: Job) -> Checkpoint:
         checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
         checkpoint = cast_weights(checkpoint, goal.casting)
         if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
-            checkpoint = fit_to_template(checkpoint, target.like, goal.selection.state)
+            fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
+            require_unchanged(checkpoint, fitted, target.like)
+            checkpoint = fitted
+        if goal.target is not None:
+            require_true_header(job.source, checkpoint, goal.target.format.has_header)
     return checkpoint
+
+
+def _select(job: Job) -> Checkpoint:
+    """Take the goal's entries. What is written has each quantized weight whole, or not at all."""
+    source, goal = job.source, job.goal
+    if goal.target is None:
+        return select(source, goal.selection)
+    selected = select(source, with_companions(goal.selection, source, goal.dequantize))
+    if goal.target.format.has_zero_stages and not format_of(source).has_zero_stages:
+        for weight in quantized_weights(selected).values():
+            if not (goal.dequantize and weight.is_fp8):
+                raise no_place(weight, "and ZeRO would keep its parts as trained fp32 weights")
+    if format_of(source).needs_layout_file and source.source.ranks > 1:
+        require_joined_alike(selected, recorded_layout(selected).blocks)
+    return selected
 
 
 def log_warnings(warnings: Iterable[str]) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from reshard._architectures.extras import is_computed, owner_of
+from reshard._architectures.extras import is_computed
 from reshard._architectures.reading import Reading
 from reshard._architectures.wrappers import find_prefix
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import Error, some_of
 from reshard._core.ties import HEAD
+from reshard._edits.quantization import owner_of
 from reshard._edits.renaming import rename_weights
 from reshard._formats.contract import Source
 from reshard._formats.registry import merged_format

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
-from reshard._core.dtypes import needs_scale
 from reshard._core.errors import some_of
 from reshard._core.facts import RankOrder
-from reshard._edits.attached import OWN, Slot, attach, entries_by_key, shaped_alike
+from reshard._edits.attached import Slot, attach, entries_by_key, shaped_alike
 from reshard._edits.rank_order import rank_order
 from reshard._layout.blocks import Block, even_count
 from reshard._rules.counts import Count, Stored, count_written
@@ -50,7 +49,6 @@ def apply_program(program: Program, checkpoint: Checkpoint, setting: Setting) ->
     written = _written_counts(result, flow, evaluation, setting, wanted)
     if any(count.number != evaluation.written[value] for value, count in written.items()):
         evaluation, result = evaluate(written)
-    _warn_of_scales(flow, evaluation, have)
     _warn_of_counts(evaluation, written, checkpoint, setting.has_row_cuts)
     return _warn_of_unmatched(_log_evaluation(result, evaluation, written), program, unmatched)
 
@@ -169,18 +167,6 @@ def _warn_of_counts(
 
 def _is_cut(entries: Iterable[Entry | None], axes: slice) -> bool:
     return any(any(shard.box.offset[axes]) for entry in entries if entry for shard in entry.shards)
-
-
-def _warn_of_scales(flow: Flow, evaluation: Evaluation, have: _ByKey) -> None:
-    for key, value in flow.sources.items():
-        own = have[key].get(OWN)
-        if own and own.is_tensor and needs_scale(own.tensor.dtype) and value.readers:
-            link = value.readers[0]
-            made = link.outputs[0]
-            is_changed = made.key != key or evaluation.weights[made].depth
-            for scale in (f"{key}_scale_inv", f"{key}_scale"):
-                if is_changed and scale in have and scale not in flow.sources:
-                    evaluation.warn("scales", link, f"A rule moves {key}, but none moves {scale}")
 
 
 def _warn_of_unmatched(result: Checkpoint, program: Program, found: list[Statement]) -> Checkpoint:

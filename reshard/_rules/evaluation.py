@@ -5,9 +5,11 @@ from typing import NamedTuple, TypeVar
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.dtypes import FLOAT4_PAIR, needs_scale
+from reshard._core.dtypes import FLOAT4_PAIR, FLOAT32, needs_scale
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, shape_of
+from reshard._edits.companions import or_dequantize
+from reshard._edits.quantization import QuantizedWeight
 from reshard._layout.blocks import Layout
 from reshard._rules.counts import Count, Stored, count_read
 from reshard._rules.cuts import carry_cuts, present_count
@@ -26,8 +28,8 @@ class Setting(NamedTuple):
     """What rules need to know of the job."""
 
     scalar: ScalarReader
-    packed: Mapping[str, str]
-    """Quantized tensors, each with the name of its method."""
+    quantized: Mapping[str, QuantizedWeight]
+    """By the name of each of their parts."""
     is_in_rank_order: Callable[[Checkpoint], bool]
     """Whether its reader joins shards as they are, so that a fused tensor has a shard count."""
     template: Checkpoint | None = None
@@ -152,6 +154,13 @@ class Evaluation:
         self._check_unpacked(own, "cast")
         if needs_scale(old.dtype):
             raise ConversionError(f"{key} means nothing without its scales. Pass --dequantize.")
+        if quantized := self._setting.quantized.get(own.entry.name):
+            is_widened = dtype == FLOAT32 and old.dtype.itemsize < 4 and quantized.is_fp8
+            if not is_widened:
+                raise ConversionError(
+                    f"{quantized}, so {key} cannot be cast. Leave the dtype out of this "
+                    f"rule{or_dequantize(quantized)}."
+                )
         elementwise = {**weight.elementwise, OWN: own._replace(content=ops.cast(old, dtype))}
         return weight._replace(elementwise=elementwise, depth=_deeper(weight.depth))
 
@@ -184,7 +193,10 @@ class Evaluation:
 
     def _check_unpacked(self, member: Member, verbs: str) -> None:
         name = member.entry.name
-        method = "FP4" if member.tensor.dtype == FLOAT4_PAIR else self._setting.packed.get(name)
+        weight = self._setting.quantized.get(name)
+        method = "FP4" if member.tensor.dtype == FLOAT4_PAIR else None
+        if weight and weight.is_packed and not weight.is_fp8:
+            method = weight.method.title
         if method is not None:
             raise ConversionError(
                 f"{name} is packed by {method}, so it cannot be {verbs}. Rules can rename it."

@@ -10,7 +10,7 @@ from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Damaged, Node
-from reshard._edits.quantization import PACKED_SUFFIXES
+from reshard._edits.quantization import PACKED_SUFFIXES, SCALES
 from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
@@ -26,7 +26,6 @@ from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import layer_of
 from reshard._models.namings import NAMINGS
 from reshard._models.parallel import tensor_split
-from reshard._models.roles import SCALES
 from reshard._storage.reader import absence
 
 _MADE_AFTER_LOADING = re.compile(r".*\.mla_attn\.W_\w+")

@@ -1,0 +1,141 @@
+"""Keeping a quantized weight and its companions together through the edits of a job."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.dtypes import FLOAT32
+from reshard._core.errors import ConversionError, some_of
+from reshard._core.ops import uncast
+from reshard._edits.quantization import QuantizedWeight, known, quantized_parts, quantized_weights
+from reshard._edits.selection import Selection
+
+
+def or_dequantize(weight: QuantizedWeight) -> str:
+    """Give the end of a refusal's advice, if that option would help."""
+    return ", or pass --dequantize" if weight.is_fp8 else ""
+
+
+def no_place(weight: QuantizedWeight, why: str) -> ConversionError:
+    advice = "Convert the model as it was before it was quantized"
+    if weight.is_fp8:
+        advice = "Pass --dequantize"
+    return ConversionError(
+        f"{weight}, {why}. {advice}, or take it as it is with `reshard merge --names keep`."
+    )
+
+
+def uncuttable(weight: QuantizedWeight, option: str) -> ConversionError:
+    return ConversionError(
+        f"{weight}, so {option} cannot cut it. Leave out {option}{or_dequantize(weight)}."
+    )
+
+
+def with_companions(selection: Selection, source: Checkpoint, dequantizes: bool) -> Selection:
+    """Have a glob that takes or leaves a weight's codes do the same with its companions."""
+    if not selection.has_globs:
+        return selection
+    taken, left = list[str](), list[str]()
+    for weight in quantized_weights(source).values():
+        if dequantizes and weight.is_fp8:
+            continue
+        excluded = [name for name in weight.parts if selection.excludes(name)]
+        included = [name for name in weight.parts if selection.includes(name)]
+        if weight.codes in excluded:
+            left += weight.companions
+        elif weight.codes in included and not excluded:
+            taken += weight.companions
+        elif set(included) - set(excluded):
+            option, names = ("--exclude", excluded) if excluded else ("--include", included)
+            raise ConversionError(
+                f"{weight}, and {option} would part it from {some_of(names)}. A glob that matches "
+                f"{weight.codes} takes or leaves all its parts."
+            )
+    include = [*selection.include, *taken] if selection.include else ()
+    return replace(selection, include=include, exclude=[*selection.exclude, *left])
+
+
+def require_moved_alike(before: Checkpoint, after: Checkpoint) -> None:
+    """Refuse rules that rename, repack or remove only some parts of a quantized weight."""
+    weights = quantized_weights(before).values()
+    if not weights:
+        return
+    made: dict[str, list[str]] = {}
+    for name in after.entries:
+        is_new = after.log.origins.get(name) != before.log.origins.get(name)
+        for origin in after.log.origins.get(name, (name,)) if is_new else (name,):
+            made.setdefault(origin, []).append(name)
+    owners = quantized_parts(after)
+    for weight in weights:
+        for part in weight.companions:
+            if fault := _how_parted(weight, part, before, after, made, owners):
+                raise ConversionError(
+                    f"{weight}, and the rules {fault}. Give {some_of(weight.parts, 8)} the same "
+                    f"rule{or_dequantize(weight)}."
+                )
+
+
+def _how_parted(
+    weight: QuantizedWeight,
+    part: str,
+    before: Checkpoint,
+    after: Checkpoint,
+    made: Mapping[str, list[str]],
+    owners: Mapping[str, QuantizedWeight],
+) -> str | None:
+    def results(name: str) -> list[str]:
+        return made.get(name) or made.get(before.log.origins.get(name, (name,))[0], [])
+
+    def is_repacked(name: str) -> bool:
+        old = before.entries[name].content
+        return any(after.entries[new].content is not old for new in results(name))
+
+    codes, own = results(weight.codes), results(part)
+    if not codes or not own:
+        gone, kept = (part, weight.codes) if codes else (weight.codes, part)
+        return f"remove {gone}, but not {kept}" if codes or own else None
+    is_beside = all(name in owners and set(own) & set(owners[name].parts) for name in codes)
+    if not is_beside and (own == [part] or codes == [weight.codes]):
+        moved, kept = (weight.codes, part) if own == [part] else (part, weight.codes)
+        return f"move {moved}, but not {kept}"
+    is_for_all = before.entries[part].tensor.box.volume == 1
+    if not is_for_all and is_repacked(weight.codes) != is_repacked(part):
+        return f"do not repack it and {part} alike"
+    return None
+
+
+def require_unchanged(before: Checkpoint, after: Checkpoint, template: Checkpoint) -> None:
+    """Refuse a --like checkpoint that lacks a companion, or has one in another dtype."""
+    for weight in quantized_weights(before).values():
+        held = [name for name in weight.parts if name in after.entries]
+        for name in weight.parts if held else ():
+            old, new = before.entries[name].tensor, after.entries.get(name)
+            if new is None:
+                fault = f"has no {name}"
+            elif new.tensor.dtype == old.dtype:
+                continue
+            elif new.tensor.dtype == FLOAT32 and uncast(old).dtype.itemsize < 4 and weight.is_fp8:
+                continue  # Servers hold such scales in float32, which has all their values.
+            else:
+                fault = f"has {name} as {new.tensor.dtype}, not {old.dtype}"
+            raise ConversionError(
+                f"{weight}, but {template.path} {fault}. Pass --like a checkpoint that is "
+                f"quantized in the same way{or_dequantize(weight)}."
+            )
+
+
+def require_true_header(source: Checkpoint, result: Checkpoint, has_header: bool) -> None:
+    """Refuse to lose or falsify a safetensors header that says how the weights are quantized."""
+    if not any(key in (source.source.header or {}) for key in known()["header_keys"]):
+        return
+    for weight in quantized_weights(result).values():
+        described = f"{weight}, and is described in the safetensors header of {source.path}"
+        if not has_header:
+            raise ConversionError(
+                f"{described}, which this format has no place for. Use `reshard merge`, to a "
+                "folder or a .safetensors file."
+            )
+        if weight.codes not in source.entries:
+            raise ConversionError(
+                f"{described} under its old name. Pass --names keep, and no rules that rename it."
+            )

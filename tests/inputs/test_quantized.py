@@ -1,0 +1,281 @@
+"""A quantized weight and its companions stay as they are, and together, whatever the job."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import reshard
+from tests.support.corpus import REPORTS
+from tests.support.quantized import METHODS, MOE, quantized_model
+from tests.support.tensors import assert_same, stored
+
+UP = "model.layers.0.mlp.up_proj."
+
+
+def projections(weights):
+    return {name: tensor for name, tensor in weights.items() if "_proj." in name}
+
+
+def write(path, text):
+    path.write_text(text)
+    return path
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_what_bitsandbytes_wrote_merges_unchanged(cli, out):
+    case = REPORTS / "quantized-qwen2-fp4"
+    assert not cli("merge", case / "ckpt", out).stderr
+    assert_same(out, case / "weights.safetensors")
+    assert (out / "config.json").read_text() == (case / "ckpt/config.json").read_text()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_passes_through_unchanged(cli, tmp_path, source, out, method):
+    weights = quantized_model(source, method)
+    assert not cli("merge", source, out).stderr
+    assert_same(out, weights)
+    assert "quantization_config" in json.loads((out / "config.json").read_text())
+    cli("convert", source, tmp_path / "dcp", "--to", "dcp", "--fsdp", 2, "--pp", 2)
+    assert not cli("merge", tmp_path / "dcp", tmp_path / "back", "--config", source).stderr
+    assert_same(tmp_path / "back", weights)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_cast_changes_a_part_even_without_a_config(source, out, method):
+    weights = quantized_model(source, method)
+    (source / "config.json").unlink()
+    try:
+        reshard.merge(source, out, dtype="fp64")
+    except reshard.ConversionError as refusal:
+        assert method.startswith(("bitsandbytes", "gptq", "torchao"))
+        keep = shlex.split(str(refusal).rstrip(".").partition(" with ")[2])[1::2]
+        reshard.merge(source, out, dtype="fp64", keep_dtype=keep)
+    else:
+        assert_same(projections(dict(reshard.open(source).full("fp64"))), projections(weights))
+    assert_same(projections(stored(out)), projections(weights))
+    assert stored(out)["model.norm.weight"].dtype == torch.float64
+
+
+def test_a_cast_that_changes_nothing_is_not_refused(cli, source, out):
+    weights = quantized_model(source, "bitsandbytes")
+    cli("merge", source, out, "--dtype", weights["model.norm.weight"].dtype)
+    assert_same(out, weights)
+
+
+def test_integer_buffers_do_not_make_a_module_quantized(cli, tmp_path, out):
+    floats = ("attn.relative_position_bias_table", "attn.logit_scale", "h.masked_bias", "g.weight")
+    weights = {
+        name: torch.rand(4, 4)
+        for name in (*floats, "a.W_q", "a.W_k", "c.weight_g", "c.weight_v", "m.token")
+    }
+    weights["attn.relative_position_index"] = torch.ones(4, 4, dtype=torch.int32)
+    weights |= {name: torch.ones(4, 4, dtype=torch.uint8) for name in ("h.bias", "g.routes")}
+    weights["m.table"] = torch.ones(4, 4, dtype=torch.int32)
+    save_file(weights, tmp_path / "in.safetensors")
+    cli("merge", tmp_path / "in.safetensors", out, "--dtype", "bf16")
+    assert_same(out, {n: t.bfloat16() if t.is_floating_point() else t for n, t in weights.items()})
+
+
+@pytest.mark.parametrize("settings", [{"case": MOE}, {"model_type": "new", "architectures": []}])
+def test_experts_and_unknown_models(cli, source, out, settings):
+    weights = quantized_model(source, "hqq", **settings)
+    cli("merge", source, out)
+    assert_same(out, weights)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "helium"])
+def test_a_wrapper_comes_off_all_parts_and_the_caches_scales_stay(cli, tmp_path, model_type):
+    source = tmp_path / "in"
+    weights = quantized_model(
+        source, "torchao", model_type=model_type, architectures=[], head_dim=6
+    )
+    weights["model.layers.0.self_attn.k_scale"] = torch.rand(1)
+    torch.save({f"module.{name}": tensor for name, tensor in weights.items()}, tmp_path / "in.pt")
+    options = "--config", source / "config.json", "--names", "hf"
+    cli("convert", tmp_path / "in.pt", tmp_path / "dcp", "--to", "dcp", *options)
+    cli("merge", tmp_path / "dcp", tmp_path / "out", *options)
+    assert_same(tmp_path / "out", weights)
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "mlx", "int8"])
+@pytest.mark.parametrize("to", ["megatron", "paddle", "vllm", "deepspeed", "deepspeed-universal"])
+def test_a_format_with_no_place_for_them_is_refused_by_name(cli, source, out, method, to):
+    weights = quantized_model(source, method)
+    said = cli("convert", source, out, "--to", to, status=1).stderr
+    assert "_proj.weight is " in said and "--dequantize" not in said
+    assert "reshard merge --names keep" in said
+    cli("merge", source, out, "--names", "keep")
+    assert_same(out, weights)
+
+
+def test_fp8_with_scales_of_the_cache_is_dequantized_for_another_framework(cli, source, out):
+    weights = quantized_model(source, "fp8")
+    weights["model.layers.0.self_attn.k_scale"] = torch.rand(1)
+    save_file(weights, source / "model.safetensors")
+    assert "Pass --dequantize" in cli("convert", source, out, "--to", "vllm", status=1).stderr
+    cli("convert", source, out, "--to", "vllm", "--dequantize")
+    cli("verify", out, reshard.merge(source, out.parent / "wide", dequantize=True).destination)
+
+
+def test_a_glob_takes_or_leaves_a_weight_with_all_its_parts(cli, tmp_path, source, out):
+    weights = quantized_model(source, "bitsandbytes")
+    up = {name: tensor for name, tensor in weights.items() if name.startswith(UP)}
+    for option in ("--include", "--exclude"):
+        said = cli("merge", source, out, option, UP + "weight.absmax", status=1).stderr
+        assert f"A glob that matches {UP}weight takes or leaves all" in said
+    cli("merge", source, out, "--include", UP + "weight")
+    assert_same(out, up)
+    cli("merge", source, tmp_path / "rest", "--exclude", UP + "weight")
+    assert_same(tmp_path / "rest", {n: t for n, t in weights.items() if n not in up})
+
+
+@pytest.mark.parametrize(
+    ("method", "rules", "fault"),
+    [
+        ("fp8", "{0}weight -> x.weight", "move"),
+        ("fp8", "{0}weight_scale_inv -> x.weight_scale_inv", "move"),
+        ("fp8", "{0}weight_scale_inv -> _", "remove"),
+        ("fp8", "{0}weight^T -> {0}weight", "do not repack"),
+        ("fp8", "{0}weight_scale_inv -> {0}weight_scale_inv, dtype='bfloat16'", "cannot be cast"),
+        ("mlx", "{0}weight -> x.weight\n{0}scales -> x.scales", "move"),
+        ("mlx", "{0}scales^T -> {0}scales", "Rules can rename it"),
+        ("bitsandbytes-int8", "{0}SCB -> {0}SCB, dtype='float16'", "cannot be cast"),
+    ],
+)
+def test_rules_move_all_parts_or_none(cli, tmp_path, source, out, method, rules, fault):
+    weights = quantized_model(source, method)
+    file = write(tmp_path / "rules", rules.format(UP))
+    assert fault in cli("merge", source, out, "--rules", file, status=1).stderr
+    names = {name: name.replace(UP, "x.") for name in weights}
+    write(file, "\n".join(f"{old} -> {new}" for old, new in names.items() if old != new))
+    cli("merge", source, out, "--rules", file)
+    assert_same(out, {names[name]: tensor for name, tensor in weights.items()})
+
+
+def test_rules_may_turn_fp8_with_its_scales(cli, tmp_path, source, out):
+    weights = quantized_model(source, "fp8")
+    turned = {name: weights[name].T for name in (UP + "weight", UP + "weight_scale_inv")}
+    file = write(tmp_path / "rules", "\n".join(f"{name}^T -> {name}" for name in turned))
+    cli("merge", source, out, "--rules", file)
+    assert_same(out, weights | turned)
+
+
+def test_like_neither_drops_nor_casts_a_companion(cli, tmp_path, source, out):
+    weights, like = quantized_model(source, "bitsandbytes-int8"), tmp_path / "like.safetensors"
+    lacking = {name: tensor for name, tensor in weights.items() if name != UP + "SCB"}
+    for other in (lacking, lacking | {UP + "SCB": weights[UP + "SCB"].half()}):
+        save_file(other, like)
+        said = cli("convert", source, out, "--like", like, status=1).stderr
+        assert UP + "SCB" in said and "quantized in the same way" in said
+    save_file(weights, like)
+    cli("convert", source, out, "--like", like)
+    assert_same(out, weights)
+
+
+def layout(path, **entries):
+    tables = (f'[[tensors]]\nmatch = "{UP}{role}"\n{how}\n' for role, how in entries.items())
+    return write(path, "[mesh]\ntp = 2\n" + "".join(tables))
+
+
+ROWS, COLUMNS, FIRST = "split = { tp = 0 }", "split = { tp = 1 }", "at = { tp = 0 }"
+
+
+@pytest.mark.parametrize(
+    ("method", "wrong", "right"),
+    [
+        ("fp8", {"weight": ROWS}, {"weight*": ROWS}),
+        ("fp8", {"weight": ROWS, "weight_scale_inv": COLUMNS}, {"weight*": COLUMNS}),
+        ("int8", {"weight_scale": FIRST}, {"weight*": FIRST}),
+        ("int8", {"weight*": COLUMNS}, {"weight": COLUMNS}),
+        ("gptq", {"*": ROWS}, {"g_idx": "", "*": COLUMNS}),
+        ("bitsandbytes", {"weight*": ROWS}, {"weight*": FIRST}),
+    ],
+)
+def test_a_layout_gives_each_rank_its_own_scales(cli, tmp_path, source, out, method, wrong, right):
+    weights, file = quantized_model(source, method), tmp_path / "layout.toml"
+    job = "convert", source, out, "--to", "torch", "--layout", file
+    layout(file, **wrong)
+    assert UP in cli(*job, status=1).stderr
+    layout(file, **right)
+    cli(*job)
+    cli("merge", out, tmp_path / "back", "--from-layout", file)
+    assert_same(tmp_path / "back", weights)
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "fp8"])
+def test_fsdp_cuts_through_blocks_only_where_the_loader_joins_them(cli, source, out, method):
+    quantized_model(source, method)
+    assert "--to dcp" in cli("convert", source, out, "--to", "torch", "--fsdp", 3, status=1).stderr
+    cli("convert", source, out, "--to", "dcp", "--fsdp", 3)
+    cli("verify", source, out)
+
+
+def test_ranks_are_not_joined_without_their_scales(cli, tmp_path, source, out):
+    source.mkdir()
+    codes, scales = torch.arange(16).to(torch.int8).reshape(4, 4), torch.ones(4, 1)
+    for rank in range(2):
+        own = {UP + "weight": codes.chunk(2)[rank], UP + "weight_scale": scales.chunk(2)[rank]}
+        save_file(own, source / f"rank{rank}.safetensors")
+    file = layout(tmp_path / "layout.toml", weight=ROWS)
+    assert "the same split" in cli("merge", source, out, "--from-layout", file, status=1).stderr
+    cli("merge", source, out, "--from-layout", layout(file, **{"weight*": ROWS}))
+    assert_same(out, {UP + "weight": codes, UP + "weight_scale": scales})
+
+
+def test_a_description_in_the_header_is_neither_lost_nor_made_false(cli, tmp_path, source, out):
+    header = {"tensor_names": json.dumps([UP + "weight"]), UP + "weight": '{"_type": "Int8Tensor"}'}
+    quantized_model(source, "torchao", header=header)
+    assert "reshard merge" in cli("convert", source, out, "--to", "dcp", status=1).stderr
+    rules = "\n".join(f"{UP}_weight_{role} -> x._weight_{role}" for role in ("qdata", "scale"))
+    said = cli("merge", source, out, "--rules", write(tmp_path / "rules", rules), status=1).stderr
+    assert "under its old name" in said
+    cli("merge", source, out, "--names", "keep")
+    with safe_open(out / "model.safetensors", "pt") as file:
+        assert header.items() <= file.metadata().items()
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes-float32", "gptq", "fp8"])
+def test_nothing_is_folded_into_codes(cli, source, out, method):
+    weights = quantized_model(source, method)
+    root = "base_model.model."
+    adapter = {f"{root}{UP}lora_A.weight": torch.rand(2, 32)}
+    adapter[f"{root}{UP}lora_B.weight"] = torch.rand(40, 2)
+    base = {root + name.replace(UP, UP + "base_layer."): own for name, own in weights.items()}
+    save_file(base | adapter, source / "model.safetensors")
+    write(source / "adapter_config.json", '{"r": 2, "lora_alpha": 2}')
+    said = cli("merge", source, out, "--lora", "fold", status=1).stderr
+    assert "--lora adapter" in said and ("--dequantize" in said) == (method == "fp8")
+    cli("merge", source, out, "--lora", "adapter")
+    assert_same(out / "adapter_model.safetensors", adapter)
+
+
+def test_load_fills_all_parts_as_they_are_or_nothing(source):
+    weights = quantized_model(source, "int8")
+    scale = UP + "weight_scale"
+    target = {name: torch.zeros_like(weights[name]) for name in (UP + "weight", scale)}
+    for wrong in ({UP + "weight": target[UP + "weight"]}, target | {scale: target[scale].half()}):
+        with pytest.raises(reshard.ConversionError, match=f"{scale}.*Nothing was loaded"):
+            reshard.load(wrong, source)
+    reshard.load(target, source)
+    assert_same(target, {name: weights[name] for name in target})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_own_quantized_tensors_are_not_called_damaged(cli, tmp_path, out):
+    codes = torch.quantize_per_tensor(torch.rand(4, 4), 0.1, 0, torch.qint8)
+    torch.save({"weight": codes}, tmp_path / "in.pt")
+    said = cli("merge", tmp_path / "in.pt", out, status=1).stderr
+    assert "torch.ao's quantized tensors" in said and "damaged" not in said
