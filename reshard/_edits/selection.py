@@ -1,6 +1,6 @@
 """--state, --include and --exclude."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -82,10 +82,13 @@ def belongs_to(state: str, entry: Entry, nesting: Nesting) -> bool:
     return state == "all" or entry.kind is Kind.OPTIMIZER or nesting.is_optimizer_setting(entry)
 
 
-def require_tensors(checkpoint: Checkpoint, state: str) -> None:
+def require_tensors(checkpoint: Checkpoint, state: str, advice: Callable[[], str] = str) -> None:
     if any(entry.is_tensor for entry in checkpoint.entries.values()):
         return
     wanted = {"model": "weights", "optimizer": "optimizer state", "all": "tensors"}[state]
     reasons = sorted(set(checkpoint.log.dropped.values()))
     left_out = f" Left out: {'; '.join(reasons)}." if reasons else ""
-    raise ConversionError(f"Found no {wanted} to take from {checkpoint.folder}.{left_out}")
+    hint = advice() if state == "model" else ""
+    raise ConversionError(
+        f"Found no {wanted} to take from {checkpoint.folder}.{left_out}", hint=hint
+    )

@@ -113,6 +113,11 @@ class Target:
         """What is written when --state is not given."""
         return "model" if self.merging else self.format.default_state
 
+    @property
+    def has_one_rank(self) -> bool:
+        """Whether no option asks for more. It is known before `layout` is."""
+        return self.mesh in (None, Mesh()) and self.layout_file is None and self.like is None
+
     def keeps_containers(self, checkpoint: Checkpoint) -> bool:
         """Whether entries go back to the places that they record."""
         return not self.merging and (self.like is not None or self.has_format_of(checkpoint))
@@ -248,6 +253,12 @@ class Format:
     """Data files with names so common that they count only where `detect` finds the format."""
     suffixes: tuple[str, ...] = ()
     """A destination that ends in one of these is a single file of this format."""
+    suffixes_if_asked: tuple[str, ...] = ()
+    """The same where --to names the format and there is one rank. Folders have these names too."""
+    side_state: str | None = None
+    """A torch file in its folder, in which a trainer may save the rest of the same tree."""
+    has_trainers_tree: Callable[[Checkpoint], bool] | None = None
+    """Whether the entries' places are those that the trainer loads from one torch file."""
     has_index: bool = False
     """Whether an index names each data file, so that a stray one beside it is never read."""
     saves: Callable[[Source], Iterable[Collection[str]]] | None = None

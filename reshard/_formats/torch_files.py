@@ -8,17 +8,21 @@ from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError, ConversionError, UsageError
 from reshard._core.output import OutputFile
+from reshard._formats import lightning
 from reshard._formats.common.described_ranks import read_described_ranks
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes, read_tree_file
 from reshard._formats.common.source_files import SourceFiles
-from reshard._formats.common.trees import nest_like_trainer, tree_of
+from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
+from reshard._formats.registry import format_of
 from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
 
 _SUFFIXES = (".pt", ".pth", ".bin")
 _RANKS = r"rank_\d{5}\.pt"
+_TREE = "tree"
+"""The trait of a result whose entries `_fit` has left in their trainer's places."""
 
 
 def detect(source: Source) -> bool:
@@ -53,9 +57,28 @@ def _rank_file(rank: int) -> str:
     return f"rank_{rank:05d}.pt"
 
 
+def takes_trainers_tree(source: Checkpoint, target: Target) -> bool:
+    """Whether a job makes one file of a sharded checkpoint, for its own trainer to load."""
+    has_tree = format_of(source).has_trainers_tree
+    is_one_file = target.format.write is write and target.has_one_rank and not target.merging
+    return is_one_file and has_tree is not None and has_tree(source)
+
+
+def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
+    if not takes_trainers_tree(source, target):
+        return checkpoint
+    if format_of(source).framework is not TORCH:
+        checkpoint = lightning.from_engine(checkpoint, source, target)
+    elif any(entry.place and entry.place.path is None for entry in source.entries.values()):
+        checkpoint = under_flat_keys(checkpoint)
+    if lightning.is_lightnings(source):
+        checkpoint = lightning.as_one_file(checkpoint)
+    return checkpoint.with_traits(**{_TREE: "trainer"})
+
+
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     placed = checkpoint
-    if not target.keeps_containers(checkpoint):
+    if not target.keeps_containers(checkpoint) and _TREE not in checkpoint.log.traits:
         if all(entry.kind is Kind.WEIGHT for entry in checkpoint.entries.values()):
             placed = checkpoint.unnested()
         else:
@@ -92,6 +115,8 @@ FORMAT = Format(
     index_files=[r"model\.pt", _RANKS],
     consumers=["torch"],
     suffixes=_SUFFIXES,
+    suffixes_if_asked=(".ckpt",),
+    fit_to_trainer=_fit,
     saves=saves,
     is_plain=True,
     holds_live_model=True,

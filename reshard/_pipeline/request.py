@@ -1,8 +1,8 @@
 """The first two steps of a job: opening the source, and deciding the goal from the options."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from reshard._consumers.profiles import Consumer
@@ -13,6 +13,7 @@ from reshard._core.errors import UsageError
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._formats.common.rank_files import read_layout_file
+from reshard._formats.common.side_state import with_side_state
 from reshard._formats.contract import Format, Purpose, StateUse, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.opening import (
@@ -21,12 +22,15 @@ from reshard._formats.hf_trainer.opening import (
     with_training_state,
 )
 from reshard._formats.hf_trainer.runs import for_resuming
+from reshard._formats.lightning import needed_with_weights
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
+from reshard._formats.torch_files import takes_trainers_tree
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.parameters import as_parameters
-from reshard._pipeline import fine_tunes, naming, optimizer, rules
-from reshard._pipeline.architectures import without_stale
+from reshard._pipeline import fine_tunes, groups, naming, optimizer, rules
+from reshard._pipeline.architectures import is_in_no_table, without_stale
+from reshard._pipeline.destinations import format_of_file
 from reshard._pipeline.goal import Goal, Job, Lora, Names
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
 from reshard._pipeline.witness import find_witness
@@ -84,12 +88,20 @@ class Request:
             return opened
         return with_training_state(opened, reader, bool(options.from_), bool(options.state))
 
+    def _file_format(self, destination: str, like: Checkpoint | None = None) -> Format | None:
+        """Give the format of a destination that is one file."""
+        options = self._options
+        is_cut = options.mesh not in (None, Mesh()) or options.layout is not None
+        is_one_rank = not is_cut and (like is None or like.source.ranks == 1)
+        asked = format_named(options.to) if options.to else None
+        return format_of_file(destination, asked, is_one_rank)
+
     def with_state_to_write(
         self, opened: Checkpoint, destination: str, reader: Reader, merging: bool
     ) -> Checkpoint:
         """Open the same for a job that writes it, and not a model with its side files."""
         options = self._options
-        named = format_named(options.to) if options.to else _format_by_suffix(destination)
+        named = format_named(options.to) if options.to else self._file_format(destination)
         if merging:
             is_taken = self.is_state_asked
         elif named is None:
@@ -105,7 +117,7 @@ class Request:
         options = self._options
         like = None if options.like is None else _read_like(options.like, source, reader)
         like = like and without_stale(self._as_template(like, source, reader), source)
-        by_suffix = _format_by_suffix(destination)
+        by_suffix = self._file_format(destination, like)
         chosen = _agreed_format(
             {
                 f"--to {options.to}": format_named(options.to) if options.to else None,
@@ -179,10 +191,17 @@ class Request:
         """Decide the goal of a job that writes `target`, or is compared with `reference`."""
         options, reference = self._options, target.like if target else reference
         state = options.state or default_state
-        source = self._prepared(source, state, target, reference)
+        program = rules.read_rules(options.rules, options.reverse, reader)
+        choice = self._choose(source, reader, state, target, rules.source_keys(program))
+        if reference is not None and target is None:
+            reference = groups.choose_alike(with_side_state(reference, reader), choice)
+        source = self._prepared(choice.source, state, target, reference)
         if options.masters:
             source = optimizer.take_masters(source)
         names = self._names(source, target, reference)
+        if (names.naming or reference) and source.config and not is_in_no_table(source):
+            source = groups.with_averages_aside(source, reference)
+            names = self._names(source, target, reference)
         if names.naming is not None and state != "model":
             source = as_parameters(source)
         trainer = target or optimizer.trainer_to_compare_with(reference, source, state, reader)
@@ -191,20 +210,44 @@ class Request:
             settings = fine_tunes.read_adapter_settings(source, options.config, reader)
             lora = Lora(options.lora == "fold", settings)
         goal = Goal(
-            selection=Selection(state, options.state is not None, options.include, options.exclude),
+            selection=choice.selection,
             dequantize=options.dequantize,
             lora=lora,
-            rules=rules.read_rules(options.rules, options.reverse, reader),
+            rules=program,
             has_rules=bool(options.rules),
             names=names,
             witness=find_witness(options.config, source),
             reference=reference,
             trainer=trainer,
             route=optimizer.route_of(source, trainer),
-            casting=Casting(options.dtype, options.keep_dtype),
+            casting=Casting(options.dtype, tuple(map(choice.renamed, options.keep_dtype))),
             target=target,
         )
         return Job(source, goal, reader, self.settings)
+
+    def _choose(
+        self,
+        source: Checkpoint,
+        reader: Reader,
+        state: str,
+        target: Target | None,
+        spelled: Sequence[str],
+    ) -> groups.Choice:
+        """Open the rest of the trainer's tree, and take the group that --include names."""
+        options = self._options
+        selection = Selection(state, options.state is not None, options.include, options.exclude)
+        keeps_tree = target is not None and (
+            target.keeps_containers(source) or takes_trainers_tree(source, target)
+        )
+        if target is None or target.format.is_plain:  # Other formats copy its file, or drop it.
+            source = with_side_state(source, reader, is_required=keeps_tree and state == "all")
+            if keeps_tree and state == "model":
+                selection = replace(selection, also=needed_with_weights(source))
+        choice = groups.choose_groups(source, selection, spelled)
+        is_stored_so = keeps_tree and target is not None and not target.format.is_flat
+        if target and not is_stored_so and options.rules is None and options.names != "keep":
+            groups.require_names(choice)
+        return choice
 
     def _prepared(
         self, source: Checkpoint, state: str, target: Target | None, reference: Checkpoint | None
@@ -243,10 +286,6 @@ def _as_loaded(chosen: Naming, target: Target) -> Naming:
     if chosen.in_memory and target.format.holds_live_model:
         return NAMINGS[chosen.in_memory]
     return chosen
-
-
-def _format_by_suffix(destination: str) -> Format | None:
-    return next((kind for kind in all_formats() if destination.endswith(kind.suffixes)), None)
 
 
 def _written_form(checkpoint: Checkpoint, asked: str | None = None) -> Format:

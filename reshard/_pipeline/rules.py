@@ -28,6 +28,14 @@ def read_rules(rules: object, reverse: bool, reader: Reader) -> Program | None:
     return program._replace(reverse=program.reverse or reverse)
 
 
+def source_keys(program: Program | None) -> list[str]:
+    """List the keys that the rules look for in the source."""
+    if program is None:
+        return []
+    sides = (own.right if program.reverse else own.left for own in program.statements)
+    return [name.key for side in sides for name in side]
+
+
 def apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     goal, target = job.goal, job.goal.target
     if goal.rules is None:

@@ -4,6 +4,7 @@ import json
 import shlex
 import time
 from dataclasses import replace
+from functools import partial
 
 from reshard._consumers.loading import Loading, how_to_load
 from reshard._core.arguments import PathLike
@@ -14,13 +15,17 @@ from reshard._core.output import OutputFile
 from reshard._core.reports import Report
 from reshard._edits.selection import Selection, require_tensors
 from reshard._formats.common.headers import carry_header
+from reshard._formats.common.side_state import with_side_state_file
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.side_files import has_tokenizer, side_files
 from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.run_files import with_run_files
+from reshard._formats.lightning import warn_unless_loadable
 from reshard._formats.registry import format_of
+from reshard._pipeline.destinations import note_folder, refuse_foreign_suffix
 from reshard._pipeline.goal import Job
+from reshard._pipeline.groups import note_other_groups, ways_to_groups
 from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.optimizer import with_named_template
 from reshard._pipeline.placement import layout_for, warn_of_layout
@@ -34,6 +39,7 @@ from reshard._storage.reader import Reader
 
 def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bool) -> Report:
     started, destination = time.perf_counter(), files.normalized(dst)
+    refuse_foreign_suffix(destination)
     with Reader() as reader:
         source = request.open(src, reader)
         source = request.with_state_to_write(source, destination, reader, merging)
@@ -77,7 +83,7 @@ def _describe_files(
 ) -> tuple[Written, list[OutputFile]]:
     """Place the tensors, and lay out the checkpoint's files and the side files. No data moves."""
     selection = job.goal.selection
-    require_tensors(checkpoint, selection.state)
+    require_tensors(checkpoint, selection.state, partial(ways_to_groups, job.source))
     require_model_folder(checkpoint, target)
     checkpoint = _note_format_of_like(checkpoint, target)
     target = replace(target, layout=layout_for(checkpoint, target))
@@ -91,6 +97,10 @@ def _describe_files(
     (beside, left_out), result = with_run_files(
         side_files(written, job.source, target), written, job.source, target
     )
+    result, side_state = with_side_state_file(result, job.source, target, selection)
+    result = note_folder(warn_unless_loadable(result, job.source, target), target)
+    result = note_other_groups(result, job.source, selection)
+    beside += side_state
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
     result = _warn_of_side_tensors(result, learned, selection)
     left_out |= {} if written.has_own_headers else lost_header

@@ -1,23 +1,28 @@
 """`reshard inspect`: a summary for people, and everything as JSON."""
 
 import re
+import shlex
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, dotted
 from reshard._core.errors import some_of
 from reshard._core.graph import Damaged, Mosaic
 from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
+from reshard._formats.common.tensor_groups import TensorGroup, groups_of
 from reshard._layout.mesh import Mesh
+from reshard._pipeline.groups import option_for
 from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold, fold_names
 from reshard._report.tables import count_of, problem_lines, shorten, table
 from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
+_MOST_GROUPS, _MOST_EXCLUDED = 12, 3
 _INDEX = re.compile(r".*(\.metadata|\.json|common\.pt)")
 _TITLES = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer", Kind.OTHER: "other"}
 
@@ -38,9 +43,46 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "files": dict(checkpoint.source.files),
         "problems": list(map(str, checkpoint.source.problems)),
         "warnings": checkpoint.log.warnings,
+        "groups": [_group_json(group, overview.opened) for group in groups_of(overview.opened)],
         "tensors": {entry.name: _tensor_json(entry) for entry in checkpoint.tensors()},
         "values": [entry.name for entry in checkpoint.entries.values() if not entry.is_tensor],
     }
+
+
+def _group_json(group: TensorGroup, opened: Checkpoint) -> dict[str, Any]:
+    return {
+        "name": _name_of(group, opened),
+        "include": group.glob if group.steps else None,
+        "tensors": len(group.members),
+        "parameters": sum(entry.tensor.box.volume for entry in group.members.values()),
+        "is_merged_by_default": group.is_among_weights,
+    }
+
+
+def _group_lines(opened: Checkpoint) -> list[str]:
+    """List the groups, unless the model is the only one."""
+    groups = groups_of(opened)
+    if not any(group.steps for group in groups):
+        return []
+    rows = []
+    for group in groups:
+        volume = sum(entry.tensor.box.volume for entry in group.members.values())
+        size = f"{count_of(len(group.members), 'tensor')}, {count_of(volume, 'parameter')}"
+        rows.append((_name_of(group, opened), size, _way_to(group, groups)))
+    return ["Groups:", *shorten(table(rows), _MOST_GROUPS, " (see --json)"), ""]
+
+
+def _name_of(group: TensorGroup, opened: Checkpoint) -> str:
+    return group.name or dotted(opened.nesting.weights) or "(top level)"
+
+
+def _way_to(group: TensorGroup, groups: Sequence[TensorGroup]) -> str:
+    if group.steps:
+        return option_for(group)
+    among = [own for own in groups if own.steps and own.is_among_weights]
+    if len(among) > _MOST_EXCLUDED:
+        return "--exclude the others"
+    return " ".join(f"--exclude {shlex.quote(own.glob)}" for own in among) or "the default"
 
 
 def _tensor_json(entry: Entry) -> dict[str, Any]:
@@ -68,6 +110,7 @@ def checkpoint_lines(overview: Overview) -> list[str]:
     folds = fold((entry.name, _details(entry)) for entry in shown)
     rows = [(folded.pattern, *details) for folded, details in folds]
     lines = [*notes_of(checkpoint), checkpoint.folder, *table(facts(overview)), ""]
+    lines += _group_lines(overview.opened)
     ending = ["No problems found."]
     if checkpoint.source.problems:
         title, *listed = problem_lines(checkpoint.source.problems)

@@ -39,7 +39,8 @@ def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: A
     """Read all of `checkpoint`, which is `source` with the options applied, and list its faults."""
     compared = compared_entries(checkpoint)
     if saved := checkpoint.native(SavedDigests):
-        return Audit({name: saved.by_name[name] for name in compared}, [], [])
+        stored = {name: checkpoint.log.origins.get(name, (name,))[0] for name in compared}
+        return Audit({name: saved.by_name[own] for name, own in stored.items()}, [], [])
     problems, known = list(source.source.problems), set(source.source.problems)
     taken = [entry for entry in source.entries.values() if entry.name not in checkpoint.log.dropped]
     replicas = [replica for entry in taken for replica in _replicas(entry)]

@@ -14,6 +14,7 @@ from reshard._core.dtypes import needs_scale
 from reshard._core.errors import CheckpointError, Error
 from reshard._delta.stream import Stream, Version, folder_name
 from reshard._formats.common.scalars import count_in
+from reshard._formats.common.side_state import with_side_state
 from reshard._formats.contract import Source
 from reshard._formats.registry import format_of, merged_format
 from reshard._layout.inference import infer_mesh
@@ -51,7 +52,7 @@ class StreamOverview(NamedTuple):
 
 def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
     opened = request.with_training_state(request.open(src, reader), reader)
-    opened = request.name_state(opened, reader, "all")
+    opened = request.name_state(with_side_state(opened, reader), reader, "all")
     job = request.decide(opened, reader, "all")
     checkpoint = check_config(apply_edits(job), job)
     log_warnings(checkpoint.log.warnings)

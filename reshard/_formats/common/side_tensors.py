@@ -25,7 +25,7 @@ def side_tensors(checkpoint: Checkpoint) -> list[Entry]:
         if "._extra_state" not in entry.name
     ]
     modules = {container_of(e) for e in others if e.parameter or PARAMETER.fullmatch(e.name)}
-    return [e for e in others if container_of(e) in modules or _looks_learned(e)]
+    return [e for e in others if container_of(e) in modules or looks_learned(e)]
 
 
 def container_of(entry: Entry) -> str:
@@ -82,7 +82,7 @@ def _starts_of(name: str) -> list[str]:
     return [".".join(steps[:length]) for length in range(1, len(steps) + 1)]
 
 
-def _looks_learned(entry: Entry) -> bool:
+def looks_learned(entry: Entry) -> bool:
     name, tensor = entry.name, entry.tensor
     is_float = tensor.dtype in CASTABLE
     is_trainers = any(map(TRAINER_STATE.fullmatch, name.split(".")))

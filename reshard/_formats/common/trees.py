@@ -1,7 +1,7 @@
 """Between a saved tree of dicts and lists, and the items at its leaves."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,8 @@ from reshard._storage.reader import Reader
 _DEEPEST = 64
 _MOST_LEAVES = 10_000_000
 _MOST_REPEATS = 50_000
+_MOST_GAPS = 1000
+"""DCP records nothing of an empty dict in a list, and torch puts None in its place."""
 _CONTAINER_TYPES = frozenset((dict, Ordered, list))
 _TAKEN_FROM_LISTS = frozenset((dict, Ordered, Tensor))
 
@@ -133,10 +135,11 @@ def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[Key
 
 
 def _fill(empty: Any, children: dict[Any, Any]) -> Any:
-    """Make a container like `empty`. Without one, the positions 0..n make a list."""
-    is_dict = isinstance(empty, dict) or IntegerKey in map(type, children)
-    if not is_dict and children and set(children) == set(range(len(children))):
-        return [children[position] for position in range(len(children))]
+    """Make a container like `empty`. Without one, positions make a list, as in torch's DCP."""
+    longest = len(children) + _MOST_GAPS
+    is_list = all(type(key) is int and 0 <= key < longest for key in children)
+    if children and is_list and not isinstance(empty, dict):
+        return [children.get(position) for position in range(max(children) + 1)]
     items = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
     return Ordered(items.items(), empty.attributes) if isinstance(empty, Ordered) else items
 
@@ -161,6 +164,18 @@ def tree_of(entries: Iterable[Entry], nesting: Nesting, reader: Reader) -> Any:
     return rebuild(leaves, nesting.empty_containers)
 
 
+def top_key(checkpoint: Checkpoint, entry: Entry) -> Hashable:
+    """Return the key of the saved dict under which an entry lies."""
+    place = checkpoint.nesting.place_of(entry)
+    return (place.path or (place.key,))[0]
+
+
+def under_flat_keys(checkpoint: Checkpoint) -> Checkpoint:
+    """Put each entry at the top level, under its whole key."""
+    places = ((e, checkpoint.nesting.place_of(e).key) for e in checkpoint.entries.values())
+    return checkpoint.with_entries(e._replace(place=Place(key, (key,))) for e, key in places)
+
+
 def nest_like_trainer(checkpoint: Checkpoint) -> Checkpoint:
     """Place the entries under `model` and `optimizer`, whatever containers they came from."""
     old, entries = checkpoint.nesting, []
@@ -173,11 +188,16 @@ def nest_like_trainer(checkpoint: Checkpoint) -> Checkpoint:
             path = (entry.place.folder, *path)  # Each rank's folder has a value of this key.
         elif old.is_optimizer_setting(entry):
             path = ("optimizer", *path[len(old.optimizer_root) :])
-        elif old.weights and path[: len(old.weights)] == old.weights:
+        elif old.weights and path[: len(old.weights)] == old.weights and _is_models(entry):
             path = ("model", *path[len(old.weights) :])
         entries.append(entry._replace(place=Place(dotted(path), path)))
     nesting = FLAT_NESTING if old.flat_optimizer == FLAT_NESTING.flat_optimizer else TRAINER_NESTING
     return replace(checkpoint.with_entries(entries), nesting=nesting)
+
+
+def _is_models(entry: Entry) -> bool:
+    """Whether a value in the model's container is its own. Other tensors there are a wrapper's."""
+    return not entry.is_tensor or "_extra_state" in entry.name
 
 
 def group_by_folder(checkpoint: Checkpoint) -> dict[str, list[Entry]]:

@@ -3,7 +3,14 @@
 from reshard._formats.contract import ANY_LAYOUT, Format
 from reshard._formats.dcp import torchtitan
 from reshard._formats.dcp.accelerate_forms import suits_hf_trainer
-from reshard._formats.dcp.read import DATA_FILES, INDEX_FILES, PART_FOLDERS, detect, read
+from reshard._formats.dcp.read import (
+    DATA_FILES,
+    INDEX_FILES,
+    PART_FOLDERS,
+    detect,
+    is_one_tree,
+    read,
+)
 from reshard._formats.dcp.write import write
 from reshard._formats.torch_framework import TORCH
 
@@ -16,6 +23,8 @@ FORMAT = Format(
     index_files=[INDEX_FILES, f"{PART_FOLDERS}/{INDEX_FILES}"],
     data_files=[DATA_FILES, f"{PART_FOLDERS}/{DATA_FILES}"],
     has_index=True,
+    side_state="meta.pt",
+    has_trainers_tree=is_one_tree,
     consumers=[TORCH.name, torchtitan.NAME],
     fit_to_trainer=torchtitan.fit_to_trainer,
     suits_hf_trainer=suits_hf_trainer,

@@ -65,6 +65,13 @@ def read(source: Source) -> Checkpoint:
     return checkpoint
 
 
+def is_one_tree(checkpoint: Checkpoint) -> bool:
+    """Whether indexes give the keys. accelerate saves each of several optimizers under the same."""
+    names = [name.rpartition("/") for name in checkpoint.source.files]
+    folders = {folder for folder, _, file in names if re.fullmatch(INDEX_FILES, file)}
+    return bool(folders) and sum(folder.startswith("optimizer") for folder in folders) < 2
+
+
 def _folders_to_read(source_files: SourceFiles) -> list[str]:
     """List the folders that have an index: its own, accelerate's, or none beside whole files."""
     source = source_files.source

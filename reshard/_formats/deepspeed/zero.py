@@ -11,6 +11,7 @@ from reshard._formats.deepspeed.model_states import (
     MODEL_STATES,
     OPTIM_STATES,
 )
+from reshard._formats.lightning import is_lightnings
 from reshard._layout.blocks import ONE_RANK
 
 _FILES = [MODEL_STATES, OPTIM_STATES, EXPERT_OPTIM_STATES, LAYER_FILES]
@@ -55,6 +56,7 @@ FORMAT = Format(
     reads_layout_file=True,
     saves=saves,
     marker="latest",
+    has_trainers_tree=is_lightnings,
     default_target="deepspeed-universal",
     consumers=["deepspeed"],
     holds_live_model=True,

@@ -16,6 +16,7 @@ from reshard._core.spans import start_of
 from reshard._core.text import decode
 from reshard._edits.selection import Selection
 from reshard._formats.common.remarks import read_remarks, with_remarks
+from reshard._formats.common.tensor_groups import with_only_group
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
@@ -67,7 +68,7 @@ def _read_as_stored(
     places = found.config_places(source) if found.config_places else ()
     source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
     checkpoint = _read(found, source).with_source(passed_over=source.passed_over)
-    checkpoint = with_remarks(checkpoint, read_remarks(checkpoint, source, found))
+    checkpoint = with_only_group(with_remarks(checkpoint, read_remarks(checkpoint, source, found)))
     checkpoint = checkpoint.with_source(
         config_folders=folders_for_side_files(source.folder, path, places),
         below_src=_way_down(path, source),

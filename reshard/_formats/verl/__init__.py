@@ -4,7 +4,7 @@ from reshard._formats.common.role_folders import TRACKER
 from reshard._formats.contract import Format
 from reshard._formats.torch_framework import TORCH
 from reshard._formats.verl.adapters import ADAPTER_RECORD
-from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, read
+from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, is_one_tree, read
 from reshard._formats.verl.write import write
 
 FORMAT = Format(
@@ -16,6 +16,7 @@ FORMAT = Format(
     index_files=[MODEL_FILES],
     data_files=[STATE_FILES],
     companions=[r"fsdp_config\.json"],
+    has_trainers_tree=is_one_tree,
     consumers=[TORCH.name],
     holds_live_model=True,
     has_one_trainer=True,

@@ -89,6 +89,11 @@ def read(source: Source) -> Checkpoint:
     return _with_named_state(checkpoint, origin, vectors, source.reader)
 
 
+def is_one_tree(checkpoint: Checkpoint) -> bool:
+    """Whether each rank saved the trainer's whole tree in one file, where verl saves three."""
+    return not any(re.fullmatch(MODEL_FILES, name) for name in checkpoint.source.files)
+
+
 def _require_all_experts(origin: Origin, folder: str) -> None:
     if _OWN_EXPERTS in origin.axes and "ep" not in origin.axes:
         raise CheckpointError(

@@ -1,0 +1,37 @@
+"""What the suffix of a destination asks for."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import UsageError
+from reshard._formats.contract import Format, Target
+from reshard._formats.registry import all_formats
+from reshard._storage import files
+
+
+def refuse_foreign_suffix(destination: str) -> None:
+    """Refuse a name that promises another format, since it would become a folder."""
+    name = files.basename(destination)
+    ways = tomllib.loads(Path(__file__).with_name("foreign_suffixes.toml").read_text("utf-8"))
+    for suffixes, way in ways.items():
+        if found := re.search(rf"(?<=.)\.({suffixes})$", name, re.IGNORECASE):
+            raise UsageError(f"reshard writes no {found[0]} files, such as {name}. {way}.")
+
+
+def format_of_file(destination: str, asked: Format | None, is_one_rank: bool) -> Format | None:
+    """Give the format of a destination that is one file, and None for a folder."""
+    if asked is not None and is_one_rank and destination.endswith(asked.suffixes_if_asked):
+        return asked
+    return next((kind for kind in all_formats() if destination.endswith(kind.suffixes)), None)
+
+
+def note_folder(result: Checkpoint, target: Target) -> Checkpoint:
+    """Say that a destination is a folder, where its name could also be a file's."""
+    is_asked = target.is_format_asked or target.merging
+    if target.file is None and target.has_one_rank and not is_asked:
+        for kind in all_formats():
+            if target.destination.endswith(kind.suffixes_if_asked):
+                return result.note(f"The result is a folder. --to {kind.name} makes it one file")
+    return result
