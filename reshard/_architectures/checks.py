@@ -83,7 +83,7 @@ def faults_of(reading: Reading, folder: str, must_be_whole: bool) -> Iterator[Pr
     if 2 * reading.explained < len(reading.shapes) and missing:
         yield Problem(
             f"{folder} has {some_of(reading.foreign)}, which are not the names of the {model}.",
-            hint="Rename them with --rules, pass the right --config, or pass --names keep.",
+            hint="Rename them with --rules, or pass the right --config.",
         )
         return
     misfit, surplus = misfits(reading), surplus_weights(reading)
@@ -91,13 +91,13 @@ def faults_of(reading: Reading, folder: str, must_be_whole: bool) -> Iterator[Pr
         fault = _misfit_text(misfit[0], reading) if misfit else f"there is no {some_of(surplus)}"
         yield Problem(
             f"The config does not fit the tensors of {folder}: for the {model}, {fault}.",
-            hint="Pass the right one with --config, or pass --names keep.",
+            hint="Pass the right one with --config.",
         )
     if reading.gaps or (must_be_whole and not _may_be_meant(missing, reading)):
         yield Problem(
             f"{_lacks(reading, folder, missing if must_be_whole else [])} A file or a pipeline "
             "stage may be missing.",
-            hint="Pass the right --config, or --names keep to take what is there.",
+            hint="If the config is another model's, pass the right --config.",
         )
 
 

@@ -13,7 +13,7 @@ from reshard._architectures.scales import SCALES, require_whole_blocks
 from reshard._architectures.table import Json
 from reshard._architectures.tying import AreEqual, retie
 from reshard._core.checkpoint import Checkpoint
-from reshard._core.errors import ConversionError, blaming
+from reshard._core.errors import DEQUANTIZE, ConversionError, NamingError, blaming
 from reshard._edits.attached import (
     OWN,
     Attached,
@@ -26,7 +26,6 @@ from reshard._edits.attached import (
     weights_with_state,
     with_results,
 )
-from reshard._edits.companions import or_dequantize
 from reshard._edits.quantization import quantized_weights, renamed_part, stated_method
 
 
@@ -168,10 +167,10 @@ class _Reforming:
         others = self._reading.companions_of.get(name, [])
         if packed := [own for own in others if own != name + FP8_SCALES]:
             weight = quantized_weights(self._checkpoint).get(name)
-            raise ConversionError(
+            raise NamingError(
                 f"{name} is quantized ({packed[0]}), so it cannot be stacked, fused or split as "
                 f"a {self._architecture.class_name} needs.",
-                hint=f"Pass --names keep{or_dequantize(weight) if weight else ''}.",
+                hint=DEQUANTIZE if weight and weight.is_fp8 else "",
             )
         part = self._member(name)
         if others and others[0] in self._entries:

@@ -6,7 +6,7 @@ from reshard._architectures.table import Json
 from reshard._containers.json_files import nested_items
 from reshard._core.box import is_shape
 from reshard._core.checkpoint import Kind
-from reshard._core.errors import ConversionError
+from reshard._core.errors import DEQUANTIZE, ConversionError
 from reshard._core.facts import ModelConfig
 from reshard._edits.attached import Slot
 
@@ -27,6 +27,6 @@ def require_whole_blocks(
         is_sound &= len(set(lengths)) == 1 or all(block and n % block == 0 for n in lengths)
     if not is_sound:
         raise ConversionError(
-            "It is FP8, and the blocks that share a scale do not survive its repacking. Pass "
-            "--dequantize."
+            "It is FP8, and the blocks that share a scale do not survive its repacking.",
+            hint=DEQUANTIZE,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from reshard._architectures.reading import Reading
-from reshard._core.errors import ConversionError
+from reshard._core.errors import NamingError
 from reshard._core.graph import Node
 from reshard._edits.attached import OWN, Attached
 
@@ -22,10 +22,10 @@ def retie(
         held = sorted((name for name in tie.names if name in live), key=lambda n: n != tie.saved)
         apart = [name for name in held if _differs(live[name], live[held[0]], are_equal)]
         if apart and not reading.architecture.ties_regardless:
-            raise ConversionError(
+            raise NamingError(
                 f"{_stored(live[apart[0]])} differs from {_stored(live[held[0]])}, but the "
-                f"{reading.architecture} ties them. Correct its tie_word_embeddings, --exclude one "
-                "of the two, or pass --names keep."
+                f"{reading.architecture} ties them. Set its tie_word_embeddings to false, or "
+                "--exclude one of the two."
             )
         if parts := {name: live.pop(name) for name in held if name not in apart}:
             wanted = [name for name in choose(tie.names, tie.saved) if name not in apart]

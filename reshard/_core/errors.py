@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 WEIGHTS_ALONE = "Pass --state model for the weights alone."
 """The way out of any refusal of optimizer state."""
+DEQUANTIZE = "Pass --dequantize to merge or convert."
+"""The way out of any refusal of FP8 weights. The other commands lack that option."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class CheckpointError(Error):
 
 class ConversionError(Error):
     """The source is sound, but what was asked cannot be made from it."""
+
+
+class NamingError(ConversionError):
+    """The weights cannot be given a naming, though they could keep their stored names.
+
+    Whether that would help depends on the job, so the step that renames adds the advice.
+    """
 
 
 class DestinationError(Error):

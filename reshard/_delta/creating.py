@@ -30,6 +30,7 @@ from reshard._pipeline.progress import progress
 from reshard._pipeline.request import Request
 from reshard._pipeline.run import Execution
 from reshard._pipeline.steps import apply_edits, log_warnings
+from reshard._rules.lines import RuleError
 from reshard._storage import files, writing
 from reshard._storage.reader import Reader
 
@@ -46,7 +47,13 @@ def add_version(
         _require_stream_of_its_own(Source(folder, reader), (before, source))
         before = _as_merged(before, source, request, reader)
         source = source.with_model(config=source.config or before.config)
-        after = apply_edits(request.decide(source, reader, "model", reference=before))
+        try:
+            after = apply_edits(request.decide(source, reader, "model", reference=before))
+        except RuleError:
+            raise
+        except ConversionError as error:
+            way = "For an option that this command lacks, run `reshard merge` and pass its result."
+            raise ConversionError(f"{error} {way}") from None
         log_warnings(after.log.warnings)
         tensors = _weights(before), _weights(after)
         _require_patchable(*tensors, encoding)

@@ -179,7 +179,7 @@ def _require_plain_lora(settings: Settings) -> None:
     if method != "LORA" or others:
         raise ConversionError(
             f"{settings.path} describes {others[0] if others else method}, and --lora knows only "
-            "plain and rank-stabilized LoRA. Merge with --names keep, and go on with peft."
+            "plain and rank-stabilized LoRA. Pass --names keep in its place, and go on with peft."
         )
 
 

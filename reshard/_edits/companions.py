@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import FLOAT32
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import DEQUANTIZE, ConversionError, NamingError, some_of
 from reshard._core.ops import uncast
 from reshard._edits.quantization import QuantizedWeight, known, quantized_parts, quantized_weights
 from reshard._edits.selection import Selection
@@ -16,13 +16,9 @@ def or_dequantize(weight: QuantizedWeight) -> str:
     return ", or pass --dequantize" if weight.is_fp8 else ""
 
 
-def no_place(weight: QuantizedWeight, why: str) -> ConversionError:
-    advice = "Convert the model as it was before it was quantized"
-    if weight.is_fp8:
-        advice = "Pass --dequantize"
-    return ConversionError(
-        f"{weight}, {why}. {advice}, or take it as it is with `reshard merge --names keep`."
-    )
+def no_place(weight: QuantizedWeight, why: str) -> NamingError:
+    before = "Take the model as it was before it was quantized."
+    return NamingError(f"{weight}, {why}.", hint=DEQUANTIZE if weight.is_fp8 else before)
 
 
 def uncuttable(weight: QuantizedWeight, option: str) -> ConversionError:

@@ -21,7 +21,7 @@ SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
 """The companions that can follow a weight which is fused or split."""
 SETTINGS_KEYS = ("quantization_config", "compression_config")
 
-_WEIGHT = "weight"
+_WEIGHT, _FP8 = "weight", "FP8"
 _SURE_SCALE = re.compile(
     r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\.(k|v|kv)_scale|\._amax)"
 )
@@ -85,8 +85,9 @@ class QuantizedWeight(NamedTuple):
 
     def __str__(self) -> str:
         """Start a refusal."""
-        verb = "packed" if self.is_packed else "quantized"
-        return f"{self.codes} is {verb} by {self.method.title}"
+        title, verb = self.method.title, "packed" if self.is_packed else "quantized"
+        how = {_FP8: _FP8, Method().title: "quantized"}.get(title, f"{verb} by {title}")
+        return f"{self.codes} is {how}"
 
 
 class _Stored(NamedTuple):
@@ -106,7 +107,7 @@ def known() -> dict[str, Any]:
 def quantized_weights(checkpoint: Checkpoint) -> Mapping[str, QuantizedWeight]:
     """Find the quantized weights, by the names that they would have as plain ones."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
-    signs = (*known()["paired_codes"], *known()["scales"])
+    signs = (".absmax", *known()["paired_codes"], *known()["scales"])
     if all(w.tensor.dtype in CASTABLE and not w.name.endswith(signs) for w in weights):
         return {}
     stored = tuple((w.name, w.tensor.dtype, len(w.tensor.shape)) for w in weights)
@@ -216,7 +217,8 @@ def _stem_of_codes(leaf: str, module: _Module, is_root: bool, is_stated: bool) -
     is_listed = leaf in known()["codes"] and dtype not in CASTABLE
     if is_listed or known()["paired_codes"].get(leaf) in module:
         return _WEIGHT
-    if f"{leaf}.absmax" in module or (leaf == _WEIGHT and module.keys() & known()["scales"]):
+    has_scale = leaf == _WEIGHT and is_stated and module.keys() & known()["scales"]
+    if has_scale or f"{leaf}.absmax" in module:
         return leaf
     is_number = dtype not in CASTABLE and dtype.name.startswith(("int", "uint", "float"))
     if (
@@ -258,7 +260,7 @@ def _described(
     fitting = (
         m for m in listed if set(m.signs) & set(roles) and not set(m.excluded_by) & set(roles)
     )
-    title = "FP8" if needs_scale(dtype) else stated or Method().title
+    title = _FP8 if dtype.name.startswith("float8") else stated or Method().title
     method = next(fitting, Method(title, can_be_cut=codes == stem and has_own_shape))
     if stated and method.is_named_by_config:
         method = method._replace(title=stated.upper())

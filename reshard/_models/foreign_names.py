@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.renaming import rename_weights
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
@@ -38,12 +38,19 @@ def peft_names(checkpoint: Checkpoint) -> list[str]:
     return [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if is_peft_name(w.name)]
 
 
-def refuse_adapters(checkpoint: Checkpoint) -> None:
-    if found := peft_names(checkpoint):
-        raise ConversionError(
-            f"{checkpoint.folder} is a peft model ({found[0]}), whose names the base model would "
-            "not load. Merge it with --lora fold or --lora adapter, or pass --names keep."
-        )
+def refuse_adapters(checkpoint: Checkpoint, is_merging: bool) -> None:
+    """`is_merging`: whether the command is the one that has --lora."""
+    if not (found := peft_names(checkpoint)):
+        return
+    advice = "Pass --lora fold, or --lora adapter for the adapter alone."
+    if not any(".base_layer." in name for name in found):
+        advice = "It has no base weights. `reshard merge` with --lora adapter writes it for peft."
+    elif not is_merging:
+        advice = "Run `reshard merge` with --lora fold first, and pass its result."
+    raise NamingError(
+        f"{checkpoint.folder} is a peft model ({found[0]}), whose names the base model would not "
+        f"load. {advice}"
+    )
 
 
 def apparent_framework(names: Collection[str], likely: str) -> str:
@@ -75,9 +82,9 @@ def require_known(weights: MatchedWeights, target: Naming) -> None:
 def require_naming(model: Model, naming: Naming) -> None:
     """Refuse to bring a model from another framework to a naming that cannot express it."""
     if model.settings.get("rope_interleave") is False:
-        raise ConversionError(
+        raise NamingError(
             f"{model.config.path} has rope_interleave off, and reshard does not know that order "
-            f"of the rotary rows in the {naming.name} naming. Pass --names keep."
+            f"of the rotary rows in the {naming.name} naming."
         )
     if naming.only_for and model.family.title not in naming.only_for:
         titles = " and ".join(naming.only_for)

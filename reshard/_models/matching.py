@@ -6,7 +6,7 @@ from functools import cached_property
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.attached import OWN, Slot, shaped_alike, weights_with_state
 from reshard._edits.quantization import QuantizedWeight, packed_weights
 from reshard._edits.rank_order import rank_order
@@ -77,9 +77,9 @@ class MatchedWeights:
         for entry in shaped_alike(self.entries.get(name, {})).values():
             count = even_count((s.box for s in entry.shards), match.rule.row_axis)
             if count is None:
-                raise ConversionError(
+                raise NamingError(
                     f"{name} is fused rank by rank, but its shards are not equally wide, so its "
-                    "order is unknown. Pass --names keep."
+                    "order is unknown."
                 )
             return count
         return 1
@@ -99,10 +99,10 @@ class MatchedWeights:
                 fault = f"it has {model.layers} layers, but there is {name}"
             else:
                 continue
-            raise ConversionError(
+            raise NamingError(
                 f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
                 f"{model}, {fault}.",
-                hint="Pass the right one with --config, or pass --names keep.",
+                hint="Pass the right one with --config.",
             )
 
     def require_whole_model(self) -> None:
@@ -116,9 +116,9 @@ class MatchedWeights:
                     f"Name and shape do not settle what {some_of(self.unknown)} would be, so "
                     "rename that with --rules or leave it out with --exclude."
                 )
-            raise ConversionError(
+            raise NamingError(
                 f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the {model} has. {why}",
-                hint="Pass the right --config, or --names keep to take what is there.",
+                hint="If the config is another model's, pass the right --config.",
             )
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")
         bias = next(biased, None)
@@ -126,8 +126,7 @@ class MatchedWeights:
             fault = f"lacks the attention biases of the {model}"
             if bias:
                 fault = f"has {bias}, which the {model} does not"
-            hint = "Pass the right --config, or --names keep."
-            raise ConversionError(f"{self.checkpoint.folder} {fault}.", hint=hint)
+            raise NamingError(f"{self.checkpoint.folder} {fault}.", hint="Pass the right --config.")
 
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:

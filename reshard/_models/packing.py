@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.errors import ConversionError
+from reshard._core.errors import DEQUANTIZE, ConversionError
 from reshard._core.graph import Node
 from reshard._edits.quantization import SCALES
 from reshard._models.model import Model
@@ -128,7 +128,7 @@ def _rotate(
 def _require_rows(tensor: Node, match: Match) -> None:
     if not tensor.shape or (match.parameter in SCALES and len(tensor.shape) < 2):
         raise ConversionError(
-            "a scale for a whole tensor cannot be fused or taken apart. Pass --dequantize."
+            "a scale for a whole tensor cannot be fused or taken apart.", hint=DEQUANTIZE
         )
 
 
@@ -140,5 +140,6 @@ def _require_whole_blocks(parts: Sequence[Node], match: Match, model: Model) -> 
             if rows not in (part.shape[0], part.shape[0] * block):
                 raise ConversionError(
                     f"fusing after row {rows} would cut through an FP8 scale block of {block} "
-                    "rows. Pass --dequantize."
+                    "rows.",
+                    hint=DEQUANTIZE,
                 )

@@ -12,6 +12,7 @@ from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
+from reshard._models.foreign_names import without_wrappers
 from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
@@ -27,16 +28,22 @@ def match_for_layout(
     other_way = ", or describe the cuts with --layout" if takes_any_naming else ""
     model = model_of(checkpoint.config)
     if model is None:
+        advice = f"Pass --config{other_way}."
+        if checkpoint.config is not None:
+            way = (
+                f"Use --fsdp{other_way}" if takes_any_naming else "`reshard merge` takes any model"
+            )
+            advice = f"{way}, unless that config is another model's: then pass the right --config."
         raise ConversionError(
-            f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. "
-            f"Pass --config{other_way}."
+            f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. {advice}"
         )
     weights = match_weights(checkpoint, model)
     if weights is None or not (takes_any_naming or weights.name_map.naming.name == naming):
+        can_be_named = weights or match_weights(without_wrappers(checkpoint), model)
+        advice = f"Pass --names {naming}" if can_be_named else "Rename them with --rules"
         raise ConversionError(
             f"{asked} needs {'known' if takes_any_naming else 'its own'} names for the weights of "
-            f"the {model}, not {some_of(checkpoint.weight_shapes())}. Pass --names {naming}"
-            f"{other_way}."
+            f"the {model}, not {some_of(checkpoint.weight_shapes())}. {advice}{other_way}."
         )
     weights.require_fitting_config()
     return weights

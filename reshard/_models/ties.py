@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from reshard._core.errors import ConversionError
+from reshard._core.errors import NamingError
 from reshard._core.graph import Node
 from reshard._edits.attached import OWN, Attached
 from reshard._models.matching import MatchedWeights
@@ -103,9 +103,9 @@ def _drop_repeat(
 ) -> dict[str, str]:
     one, other = copy.elementwise.get(OWN), original and original.elementwise.get(OWN)
     if one and not (other and are_equal(one.tensor, other.tensor)):
-        raise ConversionError(
+        raise NamingError(
             f"{one.entry.name} differs from {other.entry.name if other else 'the embedding'}, but "
-            f"{why}. Correct the config, --exclude one of the two, or pass --names keep."
+            f"{why}. Correct the config, or --exclude one of the two."
         )
     reason = f"tied to {other.entry.name}" if other else "the state of a tied weight"
     return {member.entry.name: reason for member in copy.members.values()}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
-from reshard._core.errors import ConversionError, blaming
+from reshard._core.errors import DEQUANTIZE, ConversionError, blaming
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
 from reshard._edits.attached import (
@@ -157,7 +157,7 @@ class _Translation:
         if self._is_foreign and not naming.takes_scales and (is_fp8 or match.parameter in SCALES):
             raise ConversionError(
                 f"{name} belongs to an FP8 weight, whose scales the {naming.name} naming has no "
-                "place for. Pass --dequantize."
+                f"place for. {DEQUANTIZE}"
             )
 
     def _unpack(self, name: str, old: Packing, part: Attached) -> None:

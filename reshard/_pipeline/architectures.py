@@ -11,7 +11,7 @@ from reshard._architectures.reading import Reading, owners_in
 from reshard._architectures.table import common
 from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, Problem
+from reshard._core.errors import ConversionError, NamingError, Problem
 from reshard._edits.attached import weights_with_state
 from reshard._edits.quantization import packed_weights
 from reshard._edits.renaming import rename_weights
@@ -140,7 +140,7 @@ def report(result: Checkpoint, found: Recognized, job: Job) -> Checkpoint:
     """Refuse a result that would not load, or warn if the user has asked for it as it is."""
     is_promised = job.goal.names.naming is not None and job.goal.target is not None
     if found.faults and is_promised and not (found.reading and has_own_code(found.checkpoint)):
-        raise ConversionError(found.faults[0])
+        raise NamingError(found.faults[0])
     return result.warn(*(fault.text for fault in found.faults), *found.doubts)
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.companions import no_place
 from reshard._edits.quantization import quantized_weights, scale_tensors
 from reshard._formats.common.scalars import scalar_of
@@ -24,9 +24,9 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
     weights = match_weights(checkpoint, model, job.source)
     if weights is None:
         names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
-        raise ConversionError(
+        raise NamingError(
             f"{checkpoint.folder} has {some_of(names)}, which no framework calls the weights of "
-            f"the {model}. Rename them with --rules, pass the right --config, or pass --names keep."
+            f"the {model}. Rename them with --rules, or pass the right --config."
         )
     own, name_map = weights.name_map.naming, NameMap(model, naming)
     if naming.keeps_root and own.framework == naming.framework:

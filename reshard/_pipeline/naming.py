@@ -2,10 +2,11 @@
 
 from reshard._architectures.checks import misfits
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError
+from reshard._core.errors import ConversionError, NamingError
 from reshard._edits.quantization import packed_weights
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
+from reshard._layout.mesh import Mesh
 from reshard._models import foreign_names, variants
 from reshard._models.matching import match_weights
 from reshard._models.model import Model, model_of, why_unknown
@@ -81,7 +82,7 @@ def require_model_folder(result: Checkpoint, target: Target) -> None:
     if result.of_kind(Kind.OPTIMIZER):
         why = "It takes only weights from such a folder. Pass --state model."
     elif adapters := foreign_names.peft_names(result):
-        why = f"It is a peft model ({adapters[0]}). Merge it with --lora fold."
+        why = f"It is a peft model ({adapters[0]}). Run `reshard merge` with --lora fold."
     elif _has_other_names(result, NAMINGS[kind.naming]):
         why = f"Its weights have another framework's names. Pass --names {kind.naming}."
     elif result.config is None:
@@ -119,11 +120,25 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         checkpoint = _fall_back(checkpoint, naming, job)
     else:
         whole = checkpoint if goal.has_rules else job.source
-        checkpoint = _give_naming(with_named_layers(checkpoint, whole), naming, job)
+        try:
+            checkpoint = _give_naming(with_named_layers(checkpoint, whole), naming, job)
+        except NamingError as error:
+            raise ConversionError(f"{error} {_how_to_keep_names(goal.target)}") from None
     kind = format_of(goal.reference) if goal.reference else None
     if goal.target is not None:
         kind = goal.target.format
     return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
+
+
+def _how_to_keep_names(target: Target | None) -> str:
+    """Offer --names keep for this job only if it would not be refused, or fail to load."""
+    if target is not None:
+        kind, mesh = target.format, target.mesh or Mesh()
+        is_model = kind.is_merged and target.file is None
+        needs_names = kind.needs_own_names or mesh != Mesh(fsdp=mesh.fsdp)
+        if is_model or needs_names:
+            return "For the tensors alone, run `reshard merge SRC FILE.safetensors --names keep`."
+    return "--names keep takes the tensors as they are."
 
 
 def with_named_layers(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpoint:
@@ -173,7 +188,7 @@ def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
 
 def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
     """Rename by the model's family, if it has one, or else by transformers' own rules."""
-    foreign_names.refuse_adapters(checkpoint)
+    foreign_names.refuse_adapters(checkpoint, bool(job.goal.target and job.goal.target.merging))
     found = architectures.recognize(checkpoint, job, job.source)
     checkpoint, reading = found.checkpoint, found.reading
     if _stays_as_quantized(found, naming, job):
@@ -190,7 +205,7 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
         bare = foreign_names.without_wrappers(architectures.without_prefix(checkpoint, reading))
         return bare.note("The model has its own code, so its names stay as they are")
     if found.faults and (reading.gaps or misfits(reading)):
-        raise ConversionError(found.faults[0])
+        raise NamingError(found.faults[0])
     return architectures.give_form(checkpoint, reading, naming, job)
 
 
@@ -224,7 +239,7 @@ def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None)
     names, likely = checkpoint.weight_shapes(), checkpoint.model.likely_naming
     own = known or foreign_names.apparent_framework(names, likely)
     if NAMINGS[own].framework != naming.framework:
-        raise ConversionError(
+        raise NamingError(
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
-            f"it cannot give it the {naming} naming. Use --rules, or pass --names keep."
+            f"it cannot give it the {naming} naming. Use --rules."
         )

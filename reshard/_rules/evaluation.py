@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import FLOAT4_PAIR, FLOAT32, needs_scale
-from reshard._core.errors import WEIGHTS_ALONE, ConversionError
+from reshard._core.errors import DEQUANTIZE, WEIGHTS_ALONE, ConversionError
 from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, shape_of
 from reshard._edits.companions import or_dequantize
 from reshard._edits.quantization import QuantizedWeight
@@ -153,7 +153,7 @@ class Evaluation:
             return weight
         self._check_unpacked(own, "cast")
         if needs_scale(old.dtype):
-            raise ConversionError(f"{key} means nothing without its scales. Pass --dequantize.")
+            raise ConversionError(f"{key} means nothing without its scales. {DEQUANTIZE}")
         if quantized := self._setting.quantized.get(own.entry.name):
             is_widened = dtype == FLOAT32 and old.dtype.itemsize < 4 and quantized.is_fp8
             if not is_widened:

@@ -8,6 +8,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, ConversionError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
+from reshard._edits.quantization import packed_weights
 from reshard._engine.local import Advance, Engine
 from reshard._engine.scan import Finding, check_remaining_crcs, scan
 from reshard._formats.common.side_tensors import side_tensors
@@ -56,7 +57,9 @@ def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: A
             problems.append(problem.about(name))
     texts = [*map(str, problems), *_differing(replicas, findings), *check_remaining_crcs(engine)]
     gappy = unnamed_state(checkpoint, source) if source.source.why_unnamed else ()
-    digests, warnings = _digests_and_warnings(compared, findings, {entry.name for entry in gappy})
+    codes = (weight.codes for weight in packed_weights(checkpoint).values())
+    any_bits = {*codes, *(entry.name for entry in gappy)}
+    digests, warnings = _digests_and_warnings(compared, findings, any_bits)
     return Audit(digests, list(dict.fromkeys(texts)), warnings)
 
 
@@ -77,12 +80,12 @@ def _differing(replicas: list[_Replica], findings: dict[Node, Finding]) -> Itera
 
 
 def _digests_and_warnings(
-    entries: dict[str, Entry], findings: dict[Node, Finding], with_gaps: Set[str]
+    entries: dict[str, Entry], findings: dict[Node, Finding], any_bits: Set[str]
 ) -> tuple[dict[str, str], list[str]]:
-    """`with_gaps` names the flat buffers, between whose parameters any bits may lie."""
+    """`any_bits` names what holds more than numbers: packed codes, and flat buffers with gaps."""
     found = {name: findings.get(entry.tensor, Finding()) for name, entry in entries.items()}
     digests = {name: finding.digest for name, finding in found.items() if finding.digest}
-    special = [n for n, one in found.items() if one.has_special_values and n not in with_gaps]
+    special = [n for n, one in found.items() if one.has_special_values and n not in any_bits]
     return digests, [f"NaN or infinity in {some_of(special, 10)}."] if special else []
 
 

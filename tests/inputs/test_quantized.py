@@ -69,6 +69,23 @@ def test_no_cast_changes_a_part_even_without_a_config(source, out, method):
     assert stored(out)["model.norm.weight"].dtype == torch.float64
 
 
+def test_a_quantizers_files_stay_only_while_they_are_true(cli, tmp_path, source, out):
+    quantized_model(source, "fp8")
+    own = [write(source / name, "{}").name for name in ("hf_quant_config.json", "quanto_qmap.json")]
+    cli("convert", source, tmp_path / "dcp", "--to", "dcp")
+    cli("merge", tmp_path / "dcp", out)
+    assert all((out / name).exists() for name in own)
+    dropped = cli("merge", source, tmp_path / "wide", "--dequantize", "--json").json["dropped"]
+    assert all(name in dropped and not (tmp_path / "wide" / name).exists() for name in own)
+
+
+def test_codes_that_are_stored_as_floats_may_look_like_nan(cli, source):
+    weights = quantized_model(source, "bitsandbytes-float32")
+    weights[UP + "weight"][0] = torch.nan
+    save_file(weights, source / "model.safetensors")
+    assert not cli("verify", source).stderr
+
+
 def test_a_cast_that_changes_nothing_is_not_refused(cli, source, out):
     weights = quantized_model(source, "bitsandbytes")
     cli("merge", source, out, "--dtype", weights["model.norm.weight"].dtype)
@@ -113,12 +130,10 @@ def test_a_wrapper_comes_off_all_parts_and_the_caches_scales_stay(cli, tmp_path,
 @pytest.mark.parametrize("method", ["bitsandbytes", "mlx", "int8"])
 @pytest.mark.parametrize("to", ["megatron", "paddle", "vllm", "deepspeed", "deepspeed-universal"])
 def test_a_format_with_no_place_for_them_is_refused_by_name(cli, source, out, method, to):
-    weights = quantized_model(source, method)
+    quantized_model(source, method)
     said = cli("convert", source, out, "--to", to, status=1).stderr
     assert "_proj.weight is " in said and "--dequantize" not in said
-    assert "reshard merge --names keep" in said
-    cli("merge", source, out, "--names", "keep")
-    assert_same(out, weights)
+    assert "as it was before it was quantized" in said
 
 
 def test_fp8_with_scales_of_the_cache_is_dequantized_for_another_framework(cli, source, out):
@@ -181,8 +196,8 @@ def test_like_neither_drops_nor_casts_a_companion(cli, tmp_path, source, out):
         said = cli("convert", source, out, "--like", like, status=1).stderr
         assert UP + "SCB" in said and "quantized in the same way" in said
     save_file(weights, like)
-    cli("convert", source, out, "--like", like)
-    assert_same(out, weights)
+    cli("convert", source, tmp_path / "out.safetensors", "--like", like)
+    assert_same(tmp_path / "out.safetensors", weights)
 
 
 def layout(path, **entries):

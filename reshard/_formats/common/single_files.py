@@ -81,4 +81,9 @@ def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
             advice = "which reshard does not read. Save it as a plain dense tensor"
             if kind in _SHARDED_TYPES:
                 advice = "which is one rank's part. Pass the folder with the files of all ranks"
+            elif named is not None and named.module.startswith("torchao."):
+                advice = (
+                    "which only torchao can rebuild. Load the file with torchao, and save the "
+                    "model as safetensors, which pass through unchanged"
+                )
             raise CheckpointError(f"{path}: {item.place.key} is a {kind}, {advice}.")

@@ -10,6 +10,7 @@ from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig, ModelInfo
 from reshard._core.output import OutputFile
+from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._formats.common.libraries import library_of
 from reshard._formats.common.model_files import is_weights_name, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
@@ -26,10 +27,12 @@ _VOCABULARY_FILES = (
     r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm)",
     r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
 )
+_QUANTIZER_FILES = r".*quant.*_config\.json|quanto_qmap\.json|quantization_map\.json"
 _MODEL_FILES = (
     *_VOCABULARY_FILES,
+    _QUANTIZER_FILES,
     r"generation_config\.json|(special_tokens_map|added_tokens|normalizer)\.json|(?!\._).*\.jinja",
-    r"chat_template\.json|(?!\._).*processor_config\.json|.*quant.*_config\.json",
+    r"chat_template\.json|(?!\._).*processor_config\.json",
     r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
     r"additional_chat_templates/.*\.jinja",
 )
@@ -58,11 +61,24 @@ def side_files(written: Written, source: Checkpoint, target: Target) -> SideFile
         _add_belongings(copies, written, source, target, left_out)
     elif target.file is None:
         _add_trainers_folder(copies, written, target, left_out)
+    for name in _false_quantizer_files(copies, checkpoint, source):
+        del copies[name]
+        left_out[name] = "a quantizer's settings, but the weights are plain"
     carried = {name.removeprefix(f"{written.inner}/") for name in (*own, *copies)}
     unused = _unused_weights(checkpoint, target)
     lost = {name: why for name, why in unused.items() if name not in carried} | left_out
     lost = {name: why for name, why in lost.items() if files.join(written.inner, name) not in own}
     return SideFiles([replace(f, name=name) for name, f in copies.items() if name not in own], lost)
+
+
+def _false_quantizer_files(
+    names: Iterable[str], result: Checkpoint, source: Checkpoint
+) -> list[str]:
+    """Find the files by which a loader would take plain weights for quantized ones."""
+    found = [name for name in names if "/" not in name and re.fullmatch(_QUANTIZER_FILES, name)]
+    if not found or quantized_weights(result) or stated_method(result) is not None:
+        return []
+    return found if quantized_weights(source) or stated_method(source) is not None else []
 
 
 def _model_copies(
