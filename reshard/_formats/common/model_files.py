@@ -35,9 +35,13 @@ def lone_files(source: Source) -> list[str]:
     return [
         name
         for name, found in source.listing.items()
-        if not found.is_folder and is_weights_name(name) and not _TRAINER_STATE.fullmatch(name)
+        if not found.is_folder and is_model_name(name)
         if not (is_step and _DATALOADER.fullmatch(name))
     ]
+
+
+def is_model_name(name: str) -> bool:
+    return is_weights_name(name) and not _TRAINER_STATE.fullmatch(name)
 
 
 def is_weights_name(name: str) -> bool:

@@ -103,7 +103,7 @@ class Belongings:
         folder = parent.child(name)
         if _EXPORT_FOLDERS.fullmatch(name):
             return _COPY
-        if self._is_checkpoint(folder, name):
+        if (_STEPS.fullmatch(name) and name[-1].isdigit()) or self._is_checkpoint(folder, name):
             return OF_ANOTHER
         is_of_run = _RUN_FOLDERS.fullmatch(name) or _STEPS.fullmatch(name) or is_state_folder(name)
         return _OF_RUN if self._merging and is_of_run else None
@@ -172,8 +172,10 @@ class Belongings:
         if library is self._library:
             return None
         has_weights = library in map(library_of, folder.listing)
-        if library.is_adapter and self._merging:
-            return "an adapter, which the result does not have in it"
+        # torchtune saves the adapter beside weights that have it folded in already.
+        is_same_library = library_of(self._source.source.model_file) is self._library
+        if library.is_adapter and (self._merging or not is_same_library):
+            return "an adapter beside the model, which the result is loaded without"
         return _COPY if has_weights and not library.is_adapter else None
 
     def _holds_same_model(self, folder: Source, name: str) -> bool:

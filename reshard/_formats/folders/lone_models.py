@@ -14,6 +14,7 @@ from reshard._formats.common.model_files import (
 )
 from reshard._formats.common.parts import is_index, is_part, parts_among, parts_with
 from reshard._formats.contract import Source
+from reshard._formats.folders.rivals import models_among
 from reshard._storage import files
 
 _LESS_LIKELY = r"(?i)(?!\.)([^.]+|.*\.(tar|pkl|pickle|model|weights|params|state|dat|best|\d+))"
@@ -24,12 +25,15 @@ _SMALLEST_TORCH_FILE, _MOST_SNIFFED = 400, 32
 def in_folder(source: Source) -> list[Source]:
     """List the files that may each stand for a model."""
     if has_default(source):
-        names = library_models(source)
-    else:
-        names = one_for_each_model(lone_files(source))
-        names = list(filter(is_index, names)) or names
-    if not names:
-        names = [n for n in source.matching(_LESS_LIKELY) if _may_be_torch_file(source, n)]
+        return _as_models(source, library_models(source))
+    names = one_for_each_model(lone_files(source))
+    likely = _as_models(source, list(filter(is_index, names)) or names)
+    others = [name for name in source.matching(_LESS_LIKELY) if name not in names]
+    others = [name for name in others if _may_be_torch_file(source, name)]
+    return likely + _as_models(source, others) if others and not models_among(likely) else likely
+
+
+def _as_models(source: Source, names: list[str]) -> list[Source]:
     return [replace(source, file=name, is_whole_model=True) for name in names]
 
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import some_of
 from reshard._core.facts import ModelConfig, ModelInfo
 from reshard._core.output import OutputFile
 from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._formats.common.libraries import library_of
-from reshard._formats.common.model_files import is_weights_name, lone_files
+from reshard._formats.common.model_files import is_model_name, listed_folders, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
 from reshard._formats.folders.belongings import Belongings
 from reshard._formats.folders.configs import CONFIG
@@ -117,7 +118,7 @@ def _add_belongings(
     found, reasons = _belongings(copies.values(), written, source, target, not is_same)
     found = [file for file in found if file.name not in left_out]
     if target.file is not None:  # Whoever names a file expects no tokenizer, but all the weights.
-        left_out |= {f.name: _OF_OTHER_WEIGHTS for f in found if is_weights_name(f.name)}
+        left_out |= {f.name: _OF_OTHER_WEIGHTS for f in found if is_model_name(f.name)}
         return
     has_place = (is_same or target.format.is_merged) and not written.checkpoint.model.adapter_config
     has_its_tokenizer = has_tokenizer(copies.values())
@@ -177,6 +178,16 @@ def _unused_weights(checkpoint: Checkpoint, target: Target) -> dict[str, str]:
     }
 
 
+def note_copied_weights(
+    result: Checkpoint, beside: Iterable[OutputFile], target: Target
+) -> Checkpoint:
+    """Say that the options did not apply to the sub-models that come along."""
+    copied = [file.name for file in beside if is_model_name(files.basename(file.name))]
+    if not copied or not target.format.is_plain:
+        return result
+    return result.note(f"Copying further weights as they are: {some_of(copied, 8)}")
+
+
 def adapter_records(checkpoint: Checkpoint) -> dict[str, AdapterRecord]:
     """Find any trainer's record of a LoRA run in a checkpoint's folder, by its path."""
     records = (kind.adapter_record for kind in all_formats() if kind.adapter_record)
@@ -188,7 +199,9 @@ def files_of_other_weights(checkpoint: Checkpoint, reader: Reader) -> list[str]:
     """List the weights in a checkpoint's folder that it does not use, like `mm_projector.bin`."""
     if not checkpoint.source.owns_folder or not checkpoint.source.files:
         return []
-    names = lone_files(Source(checkpoint.folder, reader))
+    folder = Source(checkpoint.folder, reader)
+    places = "", *(listed_folders(folder) if checkpoint.source.model_file else ())
+    names = (files.join(at, name) for at in places for name in lone_files(folder.child(at)))
     return [name for name in names if name not in checkpoint.source.files]
 
 

@@ -60,6 +60,7 @@ def write_model(checkpoint: Checkpoint, target: Target) -> Written:
     name, groups = _name_for(checkpoint, target), _groups(entries, target)
     if name.variant:
         checkpoint = checkpoint.note(f"The files keep their variant, {name.variant}")
+    checkpoint = _warn_of_lost_name(checkpoint, name)
     if name.whole_for and len(groups) > 1:
         checkpoint = checkpoint.note(f"Writing one file, as {name.whole_for} needs it")
     if name.whole_for or len(groups) <= 1:
@@ -124,6 +125,17 @@ def _keeps_own_name(checkpoint: Checkpoint, target: Target) -> bool:
     if checkpoint.model.is_of_other_library:
         return True
     return not (target.merging or target.is_format_asked or checkpoint.model.given_naming)
+
+
+def _warn_of_lost_name(checkpoint: Checkpoint, name: _Name) -> Checkpoint:
+    stored = checkpoint.source.model_file
+    is_known = library_of(stored) or library_for(checkpoint.config) or ".safetensors" in stored
+    if is_known or not checkpoint.model.is_of_other_library or not stored:
+        return checkpoint
+    return checkpoint.warn(
+        f"The folder's own library may look for {stored}, and not for {name.whole}. `reshard "
+        "convert` with no --to keeps that name and format."
+    )
 
 
 def _groups(entries: Sequence[Entry], target: Target) -> list[list[Entry]]:

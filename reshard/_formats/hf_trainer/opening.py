@@ -125,6 +125,8 @@ def _with_live_names(checkpoint: Checkpoint) -> Checkpoint:
 def _with_optimizer_file(model: Checkpoint, folder: Source, file: str) -> Checkpoint | None:
     source_files = SourceFiles(folder)
     root = source_files.parsed(file, load_optimizer)
+    if root is None and not holds(folder, *SIGNS):
+        return None  # Any other trainer may save what it likes under that name.
     if root is None:
         damage = source_files.checkpoint((), model.nesting).source.problems
         return model.with_source(problems=damage)
