@@ -96,9 +96,11 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 
 
 def _name_in_folder(checkpoint: Checkpoint, target: Target) -> str:
-    """Keep the name under which a library loads the source."""
-    is_kept = checkpoint.model.is_of_other_library and target.has_format_of(checkpoint)
-    return checkpoint.source.model_file if is_kept else WHOLE_TORCH_FILE
+    """Keep the name of a file that a library may load from a folder with its settings."""
+    source, model = checkpoint.source, checkpoint.model
+    is_described = model.is_of_other_library or (source.owns_folder and model.config is not None)
+    is_kept = is_described and target.has_format_of(checkpoint) and model.given_naming is None
+    return (source.model_file if is_kept else "") or WHOLE_TORCH_FILE
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
