@@ -49,6 +49,10 @@ class SourceInfo(NamedTuple):
     """Damage found on opening. Only `inspect` and `verify` go on when there is any."""
     why_unnamed: str | None = None
     """The refusal to give for optimizer state that does not say which weights it belongs to."""
+    unread_state: str = ""
+    """Where its ranks keep optimizer state that its reader does not join, such as "in optim/"."""
+    has_foreign_cuts: bool = False
+    """Whether it was cut in a way that the writer of its format cannot record."""
     trainer_files: Collection[str] = ()
     """What lies in its folder for a trainer's sake. A writer that keeps them empties this."""
     native: object = None

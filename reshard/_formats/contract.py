@@ -128,7 +128,8 @@ class Target:
     def keeps_cuts(self, checkpoint: Checkpoint) -> bool:
         """Whether tensors keep the shards that they record, since nothing asks for others."""
         asks_for_layout = self.mesh or self.file or self.layout_file
-        return not asks_for_layout and self.keeps_containers(checkpoint)
+        may_keep = not asks_for_layout and not checkpoint.source.has_foreign_cuts
+        return may_keep and self.keeps_containers(checkpoint)
 
 
 class Written(NamedTuple):

@@ -83,6 +83,12 @@ def _contradiction(config: ModelConfig, params: Mapping[str, Any], folder: str) 
 
 
 def _params(source_files: SourceFiles) -> dict[str, Any]:
+    if _PARAMS not in source_files.source.listing:
+        raise CheckpointError(
+            f"{source_files.source.path(_PARAMS)} is missing, and the ranks' consolidated.NN.pth "
+            "do not record how they were cut. Put it beside them, or describe the cuts with "
+            "--from-layout."
+        )
     path = source_files.index(_PARAMS).span.file
     params = read_object(path, source_files.source.reader)
     params = params["model"] if isinstance(params.get("model"), dict) else params

@@ -15,6 +15,7 @@ _MODULES = {
     "megatron-legacy": "megatron.formats:LEGACY",
     "paddle": "paddle:FORMAT",
     "dcp": "dcp:FORMAT",
+    "nanotron": "nanotron:FORMAT",
     "verl": "verl:FORMAT",
     "vllm": "vllm:FORMAT",
     "dcp-hf": "dcp_hf:FORMAT",

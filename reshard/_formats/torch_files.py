@@ -6,15 +6,16 @@ from dataclasses import replace
 from reshard._containers.torch_load import is_torch_file
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
-from reshard._core.errors import CheckpointError, ConversionError, UsageError
+from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
 from reshard._formats import lightning
-from reshard._formats.common.described_ranks import read_described_ranks
 from reshard._formats.common.remarks import append_remarks
-from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes, read_tree_file
-from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
+from reshard._formats.ranks.described import read_described_ranks
+from reshard._formats.ranks.reading import read_file, read_folder
+from reshard._formats.ranks.sets import model_sets
 from reshard._formats.registry import format_of
 from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
@@ -27,21 +28,14 @@ _TREE = "tree"
 
 def detect(source: Source) -> bool:
     if source.file is None:
-        return source.names(_RANKS) or source.layout_file is not None
+        return source.names(_RANKS) or source.layout_file is not None or bool(model_sets(source))
     return source.file.endswith(_SUFFIXES) or is_torch_file(first_bytes(source))
 
 
 def read(source: Source) -> Checkpoint:
-    if source.file is not None and source.layout_file is not None:
-        raise UsageError(f"--from-layout describes a folder of rank files. Pass {source.folder}.")
-    if source.file is not None:
-        return read_tree_file(SourceFiles(source), source.file)
     if source.layout_file is not None:
         return read_described_ranks(source, source.layout_file)
-    raise CheckpointError(
-        f"The rank files in {source.folder} do not record how their tensors were cut. "
-        "Describe that with --from-layout."
-    )
+    return read_folder(source) if source.file is None else read_file(source, source.file)
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:

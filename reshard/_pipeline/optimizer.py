@@ -226,3 +226,16 @@ def _drop_foreign_values(checkpoint: Checkpoint, trainer: Target) -> Checkpoint:
             if own.has_own_extra_state or "._extra_state" not in entry.name
         }
     )
+
+
+def without_unread_state(source: Checkpoint, is_required: bool) -> Checkpoint:
+    """Go on without the state that each rank kept for itself, unless --state asks for it."""
+    if not source.source.unread_state:
+        return source
+    reason = (
+        f"reshard does not join the optimizer state that the ranks of {source.folder} saved "
+        f"{source.source.unread_state}."
+    )
+    if is_required:
+        raise refusal(reason)
+    return source.warn(f"{reason} It is left out.")

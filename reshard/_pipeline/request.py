@@ -191,6 +191,8 @@ class Request:
         """Decide the goal of a job that writes `target`, or is compared with `reference`."""
         options, reference = self._options, target.like if target else reference
         state = options.state or default_state
+        if state != "model" and (target or options.state):
+            source = optimizer.without_unread_state(source, is_required=bool(options.state))
         program = rules.read_rules(options.rules, options.reverse, reader)
         choice = self._choose(source, reader, state, target, rules.source_keys(program))
         if reference is not None and target is None:

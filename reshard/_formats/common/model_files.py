@@ -14,11 +14,11 @@ MANIFESTS = ("model_index.json", "modular_model_index.json", "modules.json", "ro
 _SETTINGS = r"(?i)(?!\.).*(config|params)[^.]*\.(json|ya?ml)"
 """The names that libraries give to the description of a model."""
 
-_SUFFIXES = (
+WEIGHT_SUFFIXES = (
     r"safetensors?|sft|st|pt|pth|bin|ckpt|pdparams|pdema|(pt|pth|ckpt)\.tar|th|torch|pytorch|pyth"
     r"|chkpt|chk|cpt|checkpoint"
 )
-_WEIGHT_FILES = rf"(?i)(?!\._).*\.({_SUFFIXES})"
+_WEIGHT_FILES = rf"(?i)(?!\._).*\.({WEIGHT_SUFFIXES})"
 _TRAINER_STATE = re.compile(
     r"(training_args|(latest_)?train(er)?_state|recipe_state|scheduler|optimizer|scaler"
     r"|rng_state.*)\.\w+"

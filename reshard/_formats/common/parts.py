@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-NUMBERED_PART = re.compile(r"[-_](?P<number>\d{1,9})[-_]of[-_](?!0*1\.)(?P<total>\d{1,9})(?=\.)")
-"""The numbers within the name of one of several files."""
+NUMBERED_PART = re.compile(
+    r"(?<!rank)(?<![-_.][tpdm]p)[-_](?P<number>\d{1,9})[-_]of[-_](?!0*1\.)(?P<total>\d{1,9})(?=\.)"
+)
+"""The numbers within the name of one of several files, unless they count ranks."""
 
 _TORCHTUNE_PART = re.compile(r"(?<=^hf_model)_(?P<number>\d{4})_\d+(?=\.pt$)")
 """A part's number and the epoch. Nothing gives the count of parts."""

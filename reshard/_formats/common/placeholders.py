@@ -88,12 +88,16 @@ def _emptied(vectors: _Tensors, tensors: _Tensors) -> list[str]:
     suspects = [
         name
         for name in empty
-        if tensors[name].dtype in CASTABLE or name.endswith(".weight")
-        if not _MEANT_EMPTY.fullmatch(name) and not _is_of_empty_module(name, tensors)
-        if not (has_no_width and _NORM.fullmatch(name))
+        if _may_be_parameter(name, tensors) and not (has_no_width and _NORM.fullmatch(name))
     ]
     is_all = len(suspects) > 1 and len(empty) == len(tensors)
     return suspects if is_all or any(map(_LEARNED.fullmatch, suspects)) else []
+
+
+def _may_be_parameter(name: str, tensors: _Tensors) -> bool:
+    may_be_learned = tensors[name].dtype in CASTABLE or name.endswith(".weight")
+    is_meant = _MEANT_EMPTY.fullmatch(name) or _is_of_empty_module(name, tensors)
+    return may_be_learned and not is_meant
 
 
 def _is_of_empty_module(name: str, tensors: _Tensors) -> bool:

@@ -22,6 +22,7 @@ from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.ungathered import report_placeholders
+from reshard._formats.ranks.advice import check_one_rank
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
@@ -63,7 +64,8 @@ def _read_as_stored(
     formats = [named] if named else None
     given = lone_models.with_further_parts(_source_at(path, reader, layout_file))
     if layout_file and not formats:
-        formats = [_described_format(given)]
+        described, given = _described(given)
+        formats = [described]
     found, source = _locate_whole(given, formats)
     places = found.config_places(source) if found.config_places else ()
     source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
@@ -76,6 +78,7 @@ def _read_as_stored(
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
     if found.is_plain and checkpoint.source.ranks == 1 and layout_file is None:
         checkpoint = lone_models.as_its_library_has_it(checkpoint, source, config is not None)
+    checkpoint = check_one_rank(checkpoint, source, found.is_plain)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
@@ -88,13 +91,18 @@ def _locate_whole(given: Source, formats: Sequence[Format] | None) -> _Found:
     return found, found.whole(source) if found.whole else source
 
 
-def _described_format(source: Source) -> Format:
+def _described(source: Source) -> _Found:
     """Tell what --from-layout describes: plain rank files, unless they are a format's own."""
     readers = [kind for kind in all_formats() if kind.reads_layout_file]
     with suppress(CheckpointError):
         if source.file is None:
-            return locate(source, readers)[0]
-    return next(kind for kind in all_formats() if kind.needs_layout_file)
+            return locate(source, readers)[0], source
+    plain = next(kind for kind in all_formats() if kind.needs_layout_file)
+    with suppress(CheckpointError):  # The rank files may lie in a step's folder below it.
+        found, inner = locate(replace(source, layout_file=None), None)
+        if found is plain and inner.file is None:
+            return plain, replace(inner, layout_file=source.layout_file)
+    return plain, source
 
 
 def _parse_from(text: str) -> tuple[Format, Release | None]:

@@ -15,6 +15,7 @@ from reshard._formats.common.model_files import (
 from reshard._formats.common.parts import is_index, is_part, parts_among, parts_with
 from reshard._formats.contract import Source
 from reshard._formats.folders.rivals import models_among
+from reshard._formats.ranks.sets import without_rank_state
 from reshard._storage import files
 
 _LESS_LIKELY = r"(?i)(?!\.)([^.]+|.*\.(tar|pkl|pickle|model|weights|params|state|dat|best|\d+))"
@@ -26,7 +27,7 @@ def in_folder(source: Source) -> list[Source]:
     """List the files that may each stand for a model."""
     if has_default(source):
         return _as_models(source, library_models(source))
-    names = one_for_each_model(lone_files(source))
+    names = one_for_each_model(without_rank_state(source, lone_files(source)))
     likely = _as_models(source, list(filter(is_index, names)) or names)
     others = [name for name in source.matching(_LESS_LIKELY) if name not in names]
     others = [name for name in others if _may_be_torch_file(source, name)]

@@ -26,7 +26,8 @@ from reshard._formats.megatron.origin import (
     is_empty_state,
     make_checkpoint,
 )
-from reshard._formats.megatron.ranks import OPTIMIZER_FILES, Rank
+from reshard._formats.megatron.ranks import MODEL_FILE, OPTIMIZER_FILES, Rank
+from reshard._formats.ranks.sets import model_sets
 from reshard._models.model import settings_of
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
@@ -43,7 +44,10 @@ class _Piece(NamedTuple):
 
 
 def detect(source: Source) -> bool:
-    return source.file is None and bool(rank_folders(source))
+    folders = rank_folders(source) if source.file is None else []
+    has_own_file = any(MODEL_FILE in source.child(folder).listing for folder in folders)
+    # NeMo 1 and others keep plain state dicts in folders of these names.
+    return has_own_file or (bool(folders) and not model_sets(source))
 
 
 def read(source: Source) -> Checkpoint:

@@ -14,6 +14,7 @@ from reshard._core.dtypes import DTYPES
 from reshard._core.errors import ConversionError
 from reshard._core.graph import View
 from reshard._core.spans import Span
+from reshard._formats.common.wrapped import mesh_names, mesh_shape
 from reshard._formats.verl.mesh_forms import Style, form_of
 from reshard._formats.verl.parallel import Cuts, Sharding
 from reshard._formats.verl.submeshes import (
@@ -25,7 +26,6 @@ from reshard._formats.verl.submeshes import (
     Submesh,
     submesh,
 )
-from reshard._formats.verl.wrapped import mesh_names, mesh_shape
 
 _MESH = Global("torch.distributed.device_mesh", "DeviceMesh")
 _LAYOUTS = "torch.distributed._mesh_layout"

@@ -7,9 +7,9 @@ from typing import Any
 
 from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import KeyPath
+from reshard._formats.common.wrapped import mesh_names, mesh_shape
 from reshard._formats.verl.submeshes import DENSE_AXES, EXPERT_AXES, HEAD_COPIES
 from reshard._formats.verl.units import Flattening
-from reshard._formats.verl.wrapped import mesh_names, mesh_shape
 
 _MODEL_AXES = {DENSE_AXES[-1], EXPERT_AXES[-1], HEAD_COPIES}
 

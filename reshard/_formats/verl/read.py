@@ -18,7 +18,11 @@ from reshard._formats.common.rank_files import look_alike
 from reshard._formats.common.scalars import plain
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
+from reshard._formats.common.wrapped import kind_of, mesh_names, mesh_shape, unwrap
 from reshard._formats.contract import Source
+from reshard._formats.ranks.contents import Cuts
+from reshard._formats.ranks.names import is_optimizers
+from reshard._formats.ranks.sets import model_sets, only_set, sets_in, state_beside
 from reshard._formats.verl.flat_read import (
     Vectors,
     flattening_of,
@@ -28,13 +32,11 @@ from reshard._formats.verl.flat_read import (
 from reshard._formats.verl.naming import name_state
 from reshard._formats.verl.origin import Origin
 from reshard._formats.verl.stages import JoinedOptimizer
-from reshard._formats.verl.wrapped import kind_of, mesh_names, mesh_shape, unwrap
 from reshard._storage.reader import Reader
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 SETTINGS = "fsdp_config.json"
-_OTHER_FILES = r"(?!\.|rank_\d{5}\.pt|rng_|random_)(.*rank[_-]?)(\d{1,5})(\D*\.(?:pt|pth|bin))"
 _OWN_EXPERTS = "ep_fsdp"
 """The mesh axis over which VeOmni shards the experts that a rank was left with."""
 _CONTAINERS = {"model": ("model",), "optim": ("optimizer",), "extra_state": ()}
@@ -49,10 +51,16 @@ def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record]:
 
 
 def detect(source: Source) -> bool:
-    if source.file is not None or source.layout_file is not None:
+    if source.layout_file is not None:
         return False
-    is_verl = source.names(f"{MODEL_FILES}|{STATE_FILES}")
-    return is_verl or any(len(names) > 1 for names in _other_series(source).values())
+    if source.file is not None:
+        # One file stands for its ranks only where the folder could not.
+        is_numbered = any(map(str.isdigit, source.file))
+        if not is_numbered or sum(ranks.is_model for ranks in sets_in(source.folder)) < 2:
+            return False
+    elif source.names(f"{MODEL_FILES}|{STATE_FILES}"):
+        return True
+    return any(ranks.cuts is Cuts.IN_TENSORS for ranks in model_sets(source))
 
 
 def read(source: Source) -> Checkpoint:
@@ -84,7 +92,7 @@ def read(source: Source) -> Checkpoint:
     elif is_suspect and not _is_uncut(checkpoint, origin, source):
         raise CheckpointError(
             f"The rank files in {source.folder} hold plain tensors, which do not record how they "
-            "were cut. Describe that with --from-layout, or pass one file if they are all alike."
+            "were cut. Describe that with --from-layout."
         )
     return _with_named_state(checkpoint, origin, vectors, source.reader)
 
@@ -165,7 +173,7 @@ def _layout(origin: Origin, ranks: int) -> str:
 
 
 def _verl_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
-    found = source.matching(f"{MODEL_FILES}|{STATE_FILES}")
+    found = [] if source.file else source.matching(f"{MODEL_FILES}|{STATE_FILES}")
     worlds = sorted({int(re.findall(r"\d+", name)[0]) for name in found})
     if len(worlds) > 1 or worlds == [0]:
         raise CheckpointError(
@@ -180,28 +188,20 @@ def _verl_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
     ]
 
 
-def _other_series(source: Source) -> dict[tuple[str, str], dict[int, str]]:
-    series: dict[tuple[str, str], dict[int, str]] = {}
-    for name in source.matching(_OTHER_FILES):
-        if found := re.fullmatch(_OTHER_FILES, name):
-            series.setdefault((found[1], found[3]), {})[int(found[2])] = name
-    return series
-
-
 def _plain_series(source: Source) -> list[tuple[KeyPath, list[str]]]:
-    series = _other_series(source)
-    optimizers = [key for key in series if "optim" in "".join(key)]
-    models = [key for key in series if key not in optimizers]
-    if len(models) != 1 or len(optimizers) > 1:
-        firsts = ", ".join(names[min(names)] for names in series.values()) or "no rank files"
+    """List the files of any other trainer that saves its DTensors or ShardedTensors by rank."""
+    model = only_set(model_sets(source))
+    optimizers = [r for r in state_beside(source, model) if is_optimizers(r.pattern)]
+    if len(optimizers) > 1:
+        firsts = ", ".join(ranks.names[0] for ranks in (model, *optimizers))
         raise CheckpointError(
             f"{source.folder} must hold one model's rank files, but has {firsts}."
         )
-    ranks = 1 + max(rank for names in series.values() for rank in names)
+    longest = max((model, *optimizers), key=lambda ranks: len(ranks.expected_names()))
     roots: list[KeyPath] = [("model",), ("optimizer",)] if optimizers else [()]
     return [
-        (root, [series[key].get(rank, f"{key[0]}{rank}{key[1]}") for rank in range(ranks)])
-        for root, key in zip(roots, models + optimizers, strict=True)
+        (root, ranks.expected_names(longest))
+        for root, ranks in zip(roots, (model, *optimizers), strict=True)
     ]
 
 

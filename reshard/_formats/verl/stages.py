@@ -9,8 +9,8 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.positions import member_lists, names_by_position
+from reshard._formats.common.wrapped import kind_of
 from reshard._formats.verl.naming import tie_test
-from reshard._formats.verl.wrapped import kind_of
 from reshard._storage.reader import Reader
 
 _MEMBERS = ("params", "param_names")

@@ -8,9 +8,9 @@ from reshard._core import ops
 from reshard._core.box import Box, row_major_strides
 from reshard._core.checkpoint import Entry
 from reshard._core.graph import Node
+from reshard._formats.common.wrapped import held_runs
 from reshard._formats.verl.mesh_forms import Form
 from reshard._formats.verl.meshes import named_tuple
-from reshard._formats.verl.wrapped import held_runs
 
 _SHARDED = "torch.distributed._shard.sharded_tensor"
 _DEVICE = Global("torch.distributed.remote_device", "_remote_device")

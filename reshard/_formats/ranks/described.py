@@ -1,33 +1,33 @@
 """--from-layout: a folder of plain rank files, put together as a layout file says."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
-from reshard._core.errors import CheckpointError, some_of
 from reshard._core.graph import Damaged
 from reshard._formats.common.rank_files import Local, look_alike, read_layout_file, shards_of
-from reshard._formats.common.single_files import read_tree_file
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
+from reshard._formats.ranks.arranging import described_set, files_of_each_rank, gaps_in
+from reshard._formats.ranks.common_files import with_common_files
+from reshard._formats.ranks.reading import read_rank, with_state_unread
+from reshard._formats.ranks.sets import state_beside
 from reshard._layout.files import LayoutFile
 from reshard._layout.grids import Placement
 from reshard._optimizer.slots import counters_in
 
-_RANK_FILES = r"(?!\.).*\d.*\.(pt|pth|bin|safetensors|pdparams)"
-_IN_RANK_FOLDERS = r"(?!\.).*\d.*/(?!\.).*\.(pt|pth|bin|safetensors|pdparams)"
-
 
 def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
     layout, source_files = read_layout_file(layout_path, source.reader), SourceFiles(source)
-    names = _rank_files(source, layout)
-    ranks = [read_tree_file(source_files, name) for name in names]
+    found = described_set(source, layout)
+    by_rank = files_of_each_rank(found, layout)
+    ranks = [read_rank(source_files, own, found.cuts) for own in by_rank]
+    names = [own[0] for own in by_rank]
     counters, entries = _counters(ranks), []
     for name in dict.fromkeys(name for rank in ranks for name in rank.entries):
         held = {at: rank.entries[name] for at, rank in enumerate(ranks) if name in rank.entries}
-        pieces = [Local(at, names[at], own.tensor) for at, own in held.items() if own.is_tensor]
+        pieces = [_piece(at, own, names[at]) for at, own in held.items() if own.is_tensor]
         first = held[min(held)]
         if first.is_tensor:
             is_counter = name in counters
@@ -35,8 +35,21 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
             first = _join(first, pieces, names, layout, placement, source_files)
         entries.append(first)
     header = ranks[0].source.header
-    checkpoint = source_files.checkpoint(entries, _nesting(ranks), ranks=len(names), header=header)
-    return checkpoint.warn(*layout.unused(checkpoint.tensors()))
+    checkpoint = source_files.checkpoint(
+        entries,
+        _nesting(ranks),
+        ranks=len(names),
+        header=header,
+        unread_state=ranks[0].source.unread_state,
+    )
+    checkpoint = replace(checkpoint, log=ranks[0].log)
+    checkpoint = checkpoint.warn(*layout.unused(checkpoint.tensors()), *gaps_in(found))
+    checkpoint = with_common_files(checkpoint, source_files, found)
+    return with_state_unread(checkpoint, state_beside(source, found))
+
+
+def _piece(rank: int, entry: Entry, first_file: str) -> Local:
+    return Local(rank, entry.shards[0].file if entry.shards else first_file, entry.tensor)
 
 
 def _nesting(ranks: Sequence[Checkpoint]) -> Nesting:
@@ -59,18 +72,6 @@ def _counters(ranks: Sequence[Checkpoint]) -> set[str]:
             elif weight.is_tensor and weight.tensor.shape != entry.tensor.shape:
                 counters.add(entry.name)
     return counters - larger
-
-
-def _rank_files(source: Source, layout: LayoutFile) -> list[str]:
-    found = source.matching(_RANK_FILES) or source.matching(_IN_RANK_FOLDERS)
-    numbers = {name: [int(digits[:18]) for digits in re.findall(r"[0-9]+", name)] for name in found}
-    if len(found) != layout.grid.ranks:
-        listed = f": {some_of(found, 8)}" if found else ""
-        raise CheckpointError(
-            f"{layout.path} describes {layout.grid.ranks} ranks, but {source.folder} has "
-            f"{len(found)} numbered files{listed}."
-        )
-    return sorted(found, key=numbers.__getitem__)
 
 
 def _join(

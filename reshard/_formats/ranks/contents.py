@@ -1,0 +1,112 @@
+"""What the content of a file says of the rank that saved it."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from reshard._containers.pickles.inert import Record
+from reshard._core.box import Shape
+from reshard._core.checkpoint import Entry, Kind, Tree
+from reshard._core.dtypes import CASTABLE
+from reshard._core.errors import Error
+from reshard._core.job_caches import job_cache
+from reshard._formats.common.keys import PARAMETER, classify
+from reshard._formats.common.placeholders import Placeholders, placeholders_among
+from reshard._formats.common.single_files import load_tree
+from reshard._formats.common.trees import flatten
+from reshard._formats.common.wrapped import kind_of, unwrap
+from reshard._storage.reader import Reader
+
+_METADATA_KEYS = {"shard_info", "param_metadata"}
+_RANK_KEYS = ("rank", "global_rank")
+
+
+class Cuts(Enum):
+    """How a file records what its rank holds."""
+
+    UNRECORDED = auto()
+    IN_TENSORS = auto()
+    """As DTensors or ShardedTensors."""
+    IN_METADATA = auto()
+    """As the shard metadata of XLA's or fairscale's FSDP."""
+
+
+class Glance(NamedTuple):
+    cuts: Cuts = Cuts.UNRECORDED
+    place: Hashable = None
+    """Something that differs from rank to rank, if the file shows that it is a rank's."""
+    shapes: Mapping[str, Shape] = {}
+    """Those of its plain weights."""
+    has_weights: bool = False
+    """Whether it has anything learned. An RNG state or a step is not."""
+    placeholders: Placeholders | None = None
+
+
+@job_cache(256)
+def glance_at(path: str) -> Glance | None:
+    """Read a file's index. None if that fails: whatever then reads the file says why."""
+    # With a reader of its own, the file is no part of the job's source.
+    with Reader() as reader, suppress(Error):
+        root = load_tree(reader.open(path))
+        return _glance(root, path) if isinstance(root, dict) else Glance()
+    return None
+
+
+def _glance(root: dict[Any, Any], path: str) -> Glance:
+    items, _ = flatten(root, path)
+    entries, _ = classify(items)
+    weights = [entry for entry in entries if entry.kind is Kind.WEIGHT]
+    if (metadata := shard_metadata_in(root)) is not None:
+        place = metadata["rank"] if type(metadata.get("rank")) is int else path
+        return Glance(Cuts.IN_METADATA, place, has_weights=bool(weights))
+    values = _values_in(entries)
+    if wrapped := [value for value in values if kind_of(value)]:
+        return Glance(Cuts.IN_TENSORS, tuple(map(_place_of, wrapped[:100])), has_weights=True)
+    return Glance(
+        place=stated_rank({entry.name: entry for entry in entries}),
+        shapes={weight.name: weight.tensor.shape for weight in weights},
+        has_weights=any(map(is_reference, values)) or any(map(_is_learned, weights)),
+        placeholders=placeholders_among(weights),
+    )
+
+
+def _values_in(entries: Iterable[Entry]) -> list[Any]:
+    """List what is no plain tensor, outside the optimizer's state."""
+    return [
+        entry.content.root
+        for entry in entries
+        if isinstance(entry.content, Tree) and entry.kind is not Kind.OPTIMIZER
+    ]
+
+
+def _is_learned(weight: Entry) -> bool:
+    is_array = weight.tensor.dtype in CASTABLE and bool(weight.tensor.shape)
+    return is_array or len(weight.tensor.shape) > 1 or bool(PARAMETER.fullmatch(weight.name))
+
+
+def _place_of(value: Record) -> Hashable:
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        _, _, pieces, spec = unwrap(value)
+        coordinate = spec and spec.fields["mesh"].fields["_coordinate_on_dim"]
+        return str(coordinate), tuple(box for box, _ in pieces)
+    return None
+
+
+def stated_rank(entries: Mapping[str, Entry]) -> tuple[int, int] | None:
+    """Give the rank and the world size, if a file has both as values, and the ranks are several."""
+    saved = (entries.get(key) for key in (*_RANK_KEYS, "world_size"))
+    *ranks, size = (e.content.root if e and isinstance(e.content, Tree) else None for e in saved)
+    rank = next((rank for rank in ranks if type(rank) is int), None)
+    return (rank, size) if rank is not None and type(size) is int and rank < size > 1 else None
+
+
+def shard_metadata_in(root: Any) -> dict[str, Any] | None:
+    """Find `get_shard_metadata()` of XLA or `local_metadata_dict()` of fairscale, under any key."""
+    values = root.values() if isinstance(root, dict) else ()
+    return next((v for v in values if isinstance(v, dict) and _METADATA_KEYS & v.keys()), None)
+
+
+def is_reference(value: Any) -> bool:
+    """Whether torch_xla's `serialization.save` has put this in the place of a tensor."""
+    return isinstance(value, Record) and value.origin.name == "TensorReference"

@@ -1,0 +1,244 @@
+"""Grouping a folder's files into the ranks of each checkpoint."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import prod
+
+from reshard._core.errors import CheckpointError, some_of
+from reshard._core.grouping import group_by
+from reshard._core.job_caches import job_cache
+from reshard._formats.common.keys import PARAMETER, TRAINER_STATE
+from reshard._formats.common.parts import is_index, is_part
+from reshard._formats.contract import Source
+from reshard._formats.ranks.contents import Cuts, Glance, glance_at
+from reshard._formats.ranks.names import (
+    FILES,
+    WITHIN_RANK,
+    Number,
+    RankName,
+    is_optimizers,
+    rank_name,
+    readings_as_rank,
+)
+from reshard._layout.limits import MOST_RANKS
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+_ADAPTERS = re.compile(r"lora|dora|adapter|svd|low.?rank", re.IGNORECASE)
+_UNNUMBERED = r"(?!\.)\D*\.(pt|pth|ckpt)"
+_MOST_TRIED = 3
+
+
+@dataclass(frozen=True)
+class RankSet:
+    """The files that the ranks of one run saved together, in the order of their numbers."""
+
+    folder: str
+    members: Sequence[RankName]
+
+    @property
+    def names(self) -> list[str]:
+        return [member.path for member in self.members]
+
+    @property
+    def pattern(self) -> str:
+        return self.members[0].pattern
+
+    @property
+    def axes(self) -> list[tuple[str, list[int]]]:
+        """Each axis of the names, with the numbers that the files have on it."""
+        columns = zip(*(member.position for member in self.members), strict=True)
+        return [
+            (number.axis, sorted(set(column)))
+            for number, column in zip(self.members[0].numbers, columns, strict=True)
+        ]
+
+    @cached_property
+    def glance(self) -> Glance | None:
+        """That of the first file that can be read."""
+        glances = (glance_at(files.join(self.folder, name)) for name in self.names[:_MOST_TRIED])
+        return next(filter(None, glances), None)
+
+    @property
+    def cuts(self) -> Cuts:
+        return self.glance.cuts if self.glance else Cuts.UNRECORDED
+
+    @cached_property
+    def is_model(self) -> bool:
+        """Whether it has weights, and not the ranks' optimizer, RNG or data loader."""
+        if is_optimizers(self.pattern):
+            return False
+        if TRAINER_STATE.fullmatch(self.pattern):
+            return any(map(PARAMETER.fullmatch, self.glance.shapes if self.glance else ())) or (
+                self.cuts is not Cuts.UNRECORDED
+            )
+        if self.glance is None or self.glance.has_weights:
+            return True
+        last = glance_at(files.join(self.folder, self.names[-1]))  # A stage may have none.
+        return last is None or last.has_weights
+
+    def expected_names(self, partner: "RankSet | None" = None) -> list[str]:
+        """List the names of all ranks, with those that its numbers or a partner's show missing."""
+        first = self.members[0]
+        axes = partner.axes if partner and len(partner.axes) == len(self.axes) else self.axes
+        spans = [
+            _span(number, values) for number, (_, values) in zip(first.numbers, axes, strict=True)
+        ]
+        is_ragged = any(n.axis in WITHIN_RANK and not n.of for n in first.numbers[1:])
+        if not spans or is_ragged or prod(map(len, spans)) > MOST_RANKS:
+            return self.names
+        present = {member.position: member.path for member in self.members}
+        return [present.get(position) or first.at(position) for position in product(*spans)]
+
+    @property
+    def missing(self) -> list[str]:
+        present = set(self.names)
+        return [name for name in self.expected_names() if name not in present]
+
+    def belongs_with(self, name: str) -> bool:
+        """Whether another file may be of the same step, going by the numbers in its name."""
+        other = rank_name(name)
+        return _digits(other.pattern if other else name) <= _digits(self.pattern)
+
+
+def _digits(text: str) -> set[str]:
+    return {digits.lstrip("0") for digits in re.findall(r"(?<!of[-_])(?<!\d)\d+", text)}
+
+
+def _span(number: Number, values: Sequence[int]) -> range:
+    if len(values) == 1 and not number.of:
+        return range(values[0], values[0] + 1)
+    ends_at_size = number.of is not None and values[-1] == number.of
+    may_count_from_one = number.axis in ("pp", *WITHIN_RANK) and number.stop - number.start == 5
+    start = int(values[0] > 0 and (ends_at_size or may_count_from_one or not number.is_sure))
+    return range(start, max(values[-1] + 1, start + (number.of or 0)))
+
+
+def rank_sets(source: Source) -> list[RankSet]:
+    """List the sets of a folder: the model's, and those of whatever else each rank saves."""
+    if any(rank_name(name) is None for name in filter(is_index, source.listing)):
+        return []  # An index says how the files beside it belong together.
+    folders = [name for name, at in source.listing.items() if at.is_folder and rank_name(name)]
+    inner = [f"{name}/{file}" for name in folders for file in _files_in(source.child(name))]
+    names = source.matching(FILES)
+    found = list(_sets_by_name(source.folder, [*names, *inner]))
+    taken = {name for ranks in found for name in ranks.names}
+    rest = [name for name in names if name not in taken]
+    return [*found, *_sets_by_content(source.folder, rest), *_unnumbered_set(source)]
+
+
+def model_sets(source: Source) -> list[RankSet]:
+    """List the sets with weights in a folder or, if SRC is a file, the one that has it."""
+    if source.file is None:
+        return [ranks for ranks in rank_sets(source) if ranks.is_model]
+    return [r for r in sets_in(source.folder) if source.file in r.names and r.is_model]
+
+
+@job_cache(16)
+def sets_in(folder: str) -> list[RankSet]:
+    """List the sets around a file. The user may have no right to list a folder of theirs."""
+    return rank_sets(Source(folder, Reader())) if files.may_list(folder) else []
+
+
+def only_set(sets: Sequence[RankSet]) -> RankSet:
+    """Refuse a folder with the ranks of several checkpoints."""
+    if len(sets) > 1:
+        first = sets[0]
+        layout = " with --from-layout" if first.cuts is Cuts.UNRECORDED else ""
+        raise CheckpointError(
+            f"{first.folder} has the rank files of {len(sets)} checkpoints: "
+            f"{some_of((ranks.pattern for ranks in sets), 20)}. To read all ranks of one, pass its "
+            f"first file{layout}, such as {files.join(first.folder, first.names[0])}."
+        )
+    return sets[0]
+
+
+def state_beside(source: Source, model: RankSet) -> list[RankSet]:
+    """List the other sets of the model's save, such as its optimizer's."""
+    sets = rank_sets(source)
+    is_alone = sum(ranks.is_model for ranks in sets) == 1
+    others = (r for r in sets if not r.is_model and r.names[0] not in model.names)
+    return [ranks for ranks in others if is_alone or model.belongs_with(ranks.names[0])]
+
+
+def without_rank_state(source: Source, names: Iterable[str]) -> list[str]:
+    """Leave out what each rank saves beside the model, of which no file is a checkpoint."""
+    state = {name for ranks in rank_sets(source) if not ranks.is_model for name in ranks.names}
+    return [name for name in names if name not in state]
+
+
+def _files_in(folder: Source) -> list[str]:
+    return folder.matching(FILES) if files.may_list(folder.folder) else []
+
+
+def _sets_by_name(folder: str, paths: Iterable[str]) -> Iterator[RankSet]:
+    for members in group_by(filter(None, map(rank_name, paths)), lambda n: n.pattern).values():
+        ranks = RankSet(folder, sorted(members, key=lambda name: name.position))
+        if _are_ranks(members) and not _are_parts(ranks):
+            yield ranks
+
+
+def _are_parts(ranks: RankSet) -> bool:
+    """Whether files such as `shard-1-of-2` share out whole tensors, as an index's parts do."""
+    if any(axis not in WITHIN_RANK for axis, _ in ranks.axes) or not is_part(ranks.names[0]):
+        return False
+    one, other = (glance_at(files.join(ranks.folder, name)) for name in ranks.names[:2])
+    return not (one and other) or (one.place is None and not one.shapes.keys() & other.shapes)
+
+
+def _are_ranks(members: Sequence[RankName]) -> bool:
+    """Whether the numbers that differ count ranks. Sizes never start at 0."""
+    is_adapter = bool(_ADAPTERS.search(members[0].pattern))
+    for column in zip(*(member.numbers for member in members), strict=True):
+        values = {number.value for number in column}
+        if len(values) > 1 and column[0].axis != "part":
+            may_be_sizes = is_adapter and not column[0].of and column[0].axis == "rank"
+            if 0 in values or not (may_be_sizes or all(n.may_be_size for n in column)):
+                return True
+    return False
+
+
+def _sets_by_content(folder: str, names: Sequence[str]) -> Iterator[RankSet]:
+    """Find the series whose names have only a number, and whose files show different ranks."""
+    readings = (name for path in names for name in readings_as_rank(path))
+    series = group_by(readings, lambda name: name.pattern).values()
+    taken: set[str] = set()
+    for members in sorted(series, key=lambda members: -members[0].numbers[0].start):
+        ranks = RankSet(folder, sorted(members, key=lambda name: name.position))
+        first = ranks.members[0]
+        counts_parts = first.position == (1,) and is_part(first.path)
+        if len(members) < 2 or first.position > (1,) or counts_parts or first.path in taken:
+            continue
+        if TRAINER_STATE.fullmatch(first.path) or not _show_two_ranks(ranks):
+            continue
+        taken.update(ranks.names)
+        yield ranks
+
+
+def _show_two_ranks(ranks: RankSet) -> bool:
+    one, other = (glance_at(files.join(ranks.folder, name)) for name in ranks.names[:2])
+    if one is None or other is None:
+        return False
+    if one.place is not None and other.place is not None:
+        return one.place != other.place
+    if one.placeholders or other.placeholders:
+        return one.shapes.keys() == other.shapes.keys() and one.shapes != other.shapes
+    [first] = ranks.members[0].numbers
+    return (first.axis, first.value) == ("pp", 0) and one.shapes.keys() != other.shapes.keys()
+
+
+def _unnumbered_set(source: Source) -> Iterator[RankSet]:
+    """Find files whose names have no number at all, if each records the cuts of another rank."""
+    names = [name for name in source.matching(_UNNUMBERED) if not is_optimizers(name)]
+    names = [name for name in names if not TRAINER_STATE.fullmatch(name)]
+    places = set()
+    for name in names if len(names) > 1 else ():
+        glance = glance_at(source.path(name))
+        if glance is None or glance.cuts is Cuts.UNRECORDED:
+            return
+        places.add(glance.place)
+    if len(places) == len(names) > 1:
+        yield RankSet(source.folder, [RankName(name, ()) for name in names])

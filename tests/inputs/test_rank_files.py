@@ -1,0 +1,276 @@
+"""The files of one checkpoint's ranks are no rival checkpoints, whichever trainer named them."""
+
+import pickle
+import re
+from itertools import product
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reshard
+from tests.support.corpus import REPORTS
+from tests.support.tensors import assert_same
+
+WHOLE = {
+    f"layers.{layer}.{name}": torch.arange(48.0).view(shape) + 100 * layer + len(name)
+    for layer in range(2)
+    for name, shape in (("up.weight", (6, 8)), ("norm.weight", (48,)))
+}
+COMMON = {"embed.weight": torch.ones(5, 8)}
+ADAM = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"params": [0]}]}
+PADDLE = REPORTS / "paddle-rank-files"
+
+
+def save(tree, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".safetensors":
+        save_file({name: tensor.contiguous() for name, tensor in tree.items()}, path)
+    elif path.suffix == ".pdparams":
+        path.write_bytes(pickle.dumps({k: v.numpy() for k, v in tree.items()}, protocol=4))
+    else:
+        torch.save(tree, path)
+    return path
+
+
+def held(tp, pp=None):
+    return {
+        name: tensor.chunk(2, 1)[tp].clone() if "up" in name else tensor
+        for name, tensor in WHOLE.items()
+        if pp is None or f"layers.{pp}." in name
+    }
+
+
+def save_ranks(folder, pattern):
+    stages = range(2) if "{pp}" in pattern else [None]
+    return [
+        save(held(tp, pp), folder / pattern.format(tp=tp, pp=pp))
+        for tp, pp in product(range(2), stages)
+    ]
+
+
+def layout(folder, mesh):
+    """A layout file for a mesh such as `tp = 2 and pp = 2`."""
+    axes = [axis.partition(" ")[0] for axis in mesh.split(" and ")]
+    cut = next((axis for axis in axes if axis != "pp"), None)
+    lines = ["[mesh]", *mesh.split(" and ")]
+    for layer in range(2):
+        at = [f"at = {{ pp = {layer} }}"] if "pp" in axes else []
+        split = [f"split = {{ {cut} = 1 }}"] if cut else []
+        lines += ["[[tensors]]", f'match = "layers.{layer}.up.*"', *split, *at]
+        lines += ["[[tensors]]", f'match = "layers.{layer}.norm.*"', *at]
+    (folder / "layout.toml").write_text("\n".join(lines))
+    return folder / "layout.toml"
+
+
+def follow_advice(cli, source, tmp_path, *options):
+    error = cli("merge", source, tmp_path / "out", status=1).stderr
+    assert "ranks of one checkpoint" in error and "Pass one" not in error
+    mesh = re.search(r"--from-layout FILE, whose \[mesh\] has (.*?)\.", error)[1]
+    file = layout(tmp_path, mesh)
+    return cli("merge", source, tmp_path / "out", "--from-layout", file, *options)
+
+
+def test_the_reported_paddle_ranks(cli, tmp_path):
+    follow_advice(cli, PADDLE / "ckpt", tmp_path)
+    assert_same(tmp_path / "out", PADDLE / "weights.safetensors")
+    one = PADDLE / "ckpt/model_state.tp00_pp00.pdparams"
+    assert "only one rank of 4" in cli("merge", one, tmp_path / "one").stderr
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "model_state.tp0{tp}_pp0{pp}.pdparams",
+        "epoch_0_step_9/mp_0{tp}_sharding_00_pp_0{pp}/model.pdparams",
+        "model-rank-{tp}-of-2.safetensors",
+        "rank{tp}.pt",
+        "rank{tp}.safetensors",
+        "model_rank_{tp}.bin",
+        "checkpoint_last-model_part-{tp}-shard0.pt",
+        "consolidated.0{tp}.safetensors",
+        "model/dp_rank_00_tp_rank_0{tp}_pp_rank_0{pp}.pt",
+        "model_tp{tp}_pp{pp}.pt",
+        "ep0-ba2-rank{tp}.pt",
+        "rank_{tp}/model.safetensors",
+        "tp_rank_0{tp}_pp_rank_00{pp}/model_weights.ckpt",
+        "mp_rank_0{tp}/model_weights.ckpt",
+        "shard_{tp}.pt",
+    ],
+)
+def test_the_advice_for_each_trainers_names_gives_the_model(cli, tmp_path, pattern):
+    first, *_ = save_ranks(tmp_path / "run", pattern)
+    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert_same(tmp_path / "out", WHOLE)
+    assert "only one rank of" in cli("merge", first, tmp_path / "one").stderr
+
+
+@pytest.mark.parametrize("mesh", ["pp = 2 and tp = 2", "tp = 2 and pp = 2", "pp = 2 and x = 2"])
+def test_the_mesh_may_have_its_axes_in_any_order(tmp_path, mesh):
+    save_ranks(tmp_path / "run", "model_tp{tp}_pp{pp}.pt")
+    opened = reshard.open(tmp_path / "run", from_layout=layout(tmp_path, mesh))
+    assert_same(dict(opened.full()), WHOLE)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["pytorch_model-stage-0000{stage}-shard-0000{part}.bin", "stage{pp}.pt"]
+)
+def test_the_stages_of_a_pipeline(cli, tmp_path, pattern):
+    parts = [(0, 1, list(WHOLE)[:2]), (1, 1, list(WHOLE)[2:])]
+    if "part" in pattern:
+        parts[1:] = [(1, 1, list(WHOLE)[2:3]), (1, 2, list(WHOLE)[3:])]
+    for pp, part, names in parts:
+        file = pattern.format(pp=pp, stage=pp + 1, part=part)
+        save({name: WHOLE[name] for name in names}, tmp_path / "run" / file)
+    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_consolidated_files_without_their_params(cli, tmp_path):
+    save_ranks(tmp_path / "run", "consolidated.0{tp}.pth")
+    assert "--from-layout" in cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    cli("merge", tmp_path / "run", tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2"))
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_files_that_state_their_rank(cli, tmp_path):
+    for tp in range(2):
+        save({"model": held(tp), "rank": tp, "world_size": 2}, tmp_path / f"run/save_{tp}.pt")
+    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert_same(tmp_path / "out", WHOLE)
+    alone = (tmp_path / "run/save_1.pt").rename(tmp_path / "last.pt")
+    assert "rank 1 of 2" in cli("merge", alone, tmp_path / "one").stderr
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "step_0.pt step_1.pt",
+        "ep0.pt ep1.pt",
+        "fold0.pt fold1.pt",
+        "seed0.safetensors seed1.safetensors",
+        "model_0.pt model_1.pt",
+        "stage0.pt stage1.pt",
+        "lora_rank8.pt lora_rank16.pt",
+        "lora_rank2.safetensors lora_rank3.safetensors",
+        "rank4/model.safetensors rank8/model.safetensors",
+        "model_dp0.1.pt model_dp0.2.pt",
+        "rerank_0.pt rerank_1.pt",
+        "exp0/model.pt exp1/model.pt",
+    ],
+)
+def test_numbers_that_are_no_ranks(cli, tmp_path, names):
+    adapter = {"fc.lora_A.weight": torch.ones(2, 3)}
+    first, _ = (save(adapter, tmp_path / "run" / name) for name in names.split())
+    assert "Pass one of them" in cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    assert not cli("merge", first, tmp_path / "out.safetensors").stderr
+    assert_same(tmp_path / "out.safetensors", adapter)
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("model_state.tp01_pp00.pdparams", True),
+        ("ep0-ba2-rank0.pt", True),
+        ("x-rank-3-of-4.safetensors", True),
+        ("rank8.pt", True),
+        ("mp_00_sharding_00_pp_01/model.pdparams", True),
+        ("x-rank-0-of-1.safetensors", False),
+        ("run_tp2_gpu0/model.safetensors", False),
+    ],
+)
+def test_one_ranks_file_without_its_siblings(cli, tmp_path, name, warns):
+    file = save(held(0), tmp_path / "run" / name)
+    for source in (file, file.parent):
+        assert ("is one rank's" in cli("verify", source).stderr) == warns
+
+
+def test_the_ranks_other_files_are_named_and_left(cli, tmp_path):
+    run = tmp_path / "run"
+    save_ranks(run, "model_tp{tp}_pp0.pt")
+    for tp in range(2):
+        save(ADAM, run / f"optimizer_tp{tp}_pp0_zo0.pt")
+        save({"cpu": torch.get_rng_state()}, run / f"rng_state_{tp}.pth")
+        save({"groups": [1]}, run / f"gpus-2_wp-0_tp-{tp}_dp-0_pp-0_zo-0.pt")
+    save({"step": 3}, run / "context.pt")
+    dropped = follow_advice(cli, run, tmp_path, "--json").json["dropped"]
+    assert_same(tmp_path / "out", WHOLE)
+    assert {"optimizer_tp1_pp0_zo0.pt", "context.pt"} <= dropped.keys()
+    job = "convert", run, tmp_path / "dcp", "--to", "dcp", "--from-layout", tmp_path / "layout.toml"
+    assert "Pass --state model" in cli(*job, "--state", "all", status=1).stderr
+    assert "optimizer_tp*_pp*_zo*.pt. It is left out" in cli(*job).stderr
+    assert not cli(*job, "--state", "model", "--overwrite").stderr
+    cli("verify", tmp_path / "dcp", tmp_path / "out")
+
+
+def test_a_whole_model_beside_each_ranks_optimizer(cli, tmp_path):
+    save(WHOLE, tmp_path / "run/last.pt")
+    for rank in range(2):
+        save(ADAM, tmp_path / f"run/optim_rank{rank}.pt")
+        save({"seed": torch.ones(8, dtype=torch.uint8)}, tmp_path / f"run/state_rank{rank}.pt")
+    cli("merge", tmp_path / "run", tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)
+
+
+@pytest.mark.parametrize("common", ["common.pt", "step9-shared.pt", "model.safetensors"])
+@pytest.mark.parametrize("pattern", ["rank{tp}.pt", "rank_{tp}/weights.safetensors"])
+def test_a_common_file(cli, tmp_path, common, pattern):
+    save_ranks(tmp_path / "run", pattern)
+    copied = {"layers.0.norm.weight": WHOLE["layers.0.norm.weight"]}
+    save(COMMON | copied, tmp_path / "run" / common)
+    assert f"Taking {common}" in follow_advice(cli, tmp_path / "run", tmp_path).stdout
+    assert_same(tmp_path / "out", WHOLE | COMMON)
+
+
+def test_a_common_file_beside_bare_numbers_keeps_its_values(cli, tmp_path):
+    for tp in range(2):
+        save({"model": held(tp)}, tmp_path / f"run/{tp}.pt")
+    save({**COMMON, "step": torch.tensor(9), "args": {"lr": 0.1}}, tmp_path / "run/common_v2.pt")
+    file = layout(tmp_path, "tp = 2")
+    cli("convert", tmp_path / "run", tmp_path / "out.pt", "--from-layout", file)
+    saved = torch.load(tmp_path / "out.pt")
+    assert_same(saved.pop("model"), WHOLE | COMMON)
+    assert saved == {"step": 9, "args": {"lr": 0.1}}
+
+
+def test_other_models_beside_the_ranks_are_not_mixed_in(cli, tmp_path):
+    run = tmp_path / "run"
+    save_ranks(run, "rank{tp}.pt")
+    save({name: -tensor for name, tensor in WHOLE.items()}, run / "merged.pt")
+    assert "merged.pt is left out" in follow_advice(cli, run, tmp_path).stderr
+    assert_same(tmp_path / "out", WHOLE)
+    other = save(WHOLE | COMMON, run / "other.pt")
+    job = "merge", run, tmp_path / "again", "--from-layout", tmp_path / "layout.toml"
+    assert "move it away" in cli(*job, status=1).stderr
+    other.write_bytes(other.read_bytes()[:200])
+    assert "other.pt" in cli(*job, status=1).stderr
+    other.unlink()
+    cli(*job)
+    assert_same(tmp_path / "again", WHOLE)
+
+
+def test_the_ranks_of_several_steps_in_one_folder(cli, tmp_path):
+    save_ranks(tmp_path / "run", "ep0-ba2-rank{tp}.pt")
+    for tp in range(2):
+        save({name: -t for name, t in held(tp).items()}, tmp_path / f"run/ep1-ba4-rank{tp}.pt")
+    save(COMMON, tmp_path / "run/ep0-ba2-common.pt")
+    save({"embed.weight": torch.zeros(5, 8)}, tmp_path / "run/ep1-ba4-common.pt")
+    error = cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    first = re.search(r"with --from-layout, such as (.*)\.$", error)[1]
+    cli("merge", first, tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2"))
+    assert_same(tmp_path / "out", WHOLE | COMMON)
+
+
+def test_a_missing_rank_is_named(cli, tmp_path):
+    save_ranks(tmp_path / "run", "model-rank-{tp}-of-3.pt")
+    job = "merge", tmp_path / "run", tmp_path / "out"
+    assert "model-rank-2-of-3.pt" in cli(*job, status=1).stderr
+    error = cli(*job, "--from-layout", layout(tmp_path, "tp = 2"), status=1).stderr
+    assert "lacks model-rank-2-of-3.pt" in error
+
+
+def test_flat_pieces_are_not_sent_to_a_layout_file(cli, tmp_path):
+    for rank in range(2):
+        save({"fc._flat_param": torch.ones(4)}, tmp_path / f"run/rank{rank}.pt")
+    error = cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    assert "_flat_param" in error and "--from-layout" not in error
