@@ -13,6 +13,8 @@ from reshard._core.errors import Error, some_of
 from reshard._core.ties import HEAD
 from reshard._edits.quantization import owner_of
 from reshard._edits.renaming import rename_weights
+from reshard._formats.common.libraries import library_of
+from reshard._formats.common.model_files import library_models
 from reshard._formats.contract import Source
 from reshard._formats.registry import merged_format
 from reshard._storage import files
@@ -41,12 +43,13 @@ def find_witness(config: str | None, source: Checkpoint) -> Witness | None:
     # With a reader of its own, these files are no part of the job's source.
     with Reader() as reader:
         folder = Source(config, reader)
-        if not folder.names(r"model(-\d+-of-\d+)?\.safetensors") or not merged_format().detect(
-            folder
-        ):
+        names = library_models(folder)
+        library = library_of(names[0]) if len(names) == 1 else None
+        # One that needs settings of its own has other names, or is only an adapter.
+        if library is None or library.settings or ".safetensors" not in names[0]:
             return None
         try:
-            model = merged_format().read(folder)
+            model = merged_format().read(replace(folder, file=names[0], is_whole_model=True))
         except Error:
             return None  # Users fetch such a folder for its config, and often without its weights.
     return None if model.source.problems else Witness(config, model.weight_shapes())

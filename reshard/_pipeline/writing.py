@@ -18,7 +18,8 @@ from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_state import with_side_state_file
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
 from reshard._formats.contract import Target, Written
-from reshard._formats.folders.side_files import has_tokenizer, note_copied_weights, side_files
+from reshard._formats.folders.config_files import has_tokenizer
+from reshard._formats.folders.side_files import note_copied_weights, side_files
 from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.run_files import with_run_files
 from reshard._formats.lightning import warn_unless_loadable

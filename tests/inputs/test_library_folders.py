@@ -100,9 +100,24 @@ def test_a_file_brings_its_librarys_settings(cli, tmp_path):
 
 
 def test_a_sharded_checkpoint_gets_the_name_of_its_configs_library(cli, tmp_path):
-    dcp.save({"model": stored(VAE / "weights.safetensors")}, tmp_path / "in")
-    cli("merge", tmp_path / "in", tmp_path / "out", "--config", VAE / "ckpt")
+    weights = stored(VAE / "weights.safetensors")
+    dcp.save({"model": {f"vae.{name}": value for name, value in weights.items()}}, tmp_path / "in")
+    assert not cli("merge", tmp_path / "in", tmp_path / "out", "--config", VAE / "ckpt").stderr
+    assert_same(tmp_path / "out/diffusion_pytorch_model.safetensors", weights)
     assert tree_of(tmp_path / "out").keys() == tree_of(VAE / "ckpt").keys()
+
+
+def test_the_pooling_of_the_configs_folder_comes_along(cli, tmp_path):
+    base = copy_of("hf-safetensors", tmp_path)
+    modules = {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {"cls": True}}
+    weights = {f"0.auto_model.{name}": value for name, value in stored(base).items()}
+    source = dcp.save({"model": weights}, tmp_path / "in")
+    cli("merge", source, tmp_path / "out", "--config", folder_with(base, modules))
+    assert tree_of(tmp_path / "out").keys() >= modules.keys()
+    assert_same(tmp_path / "out", base)
+    folder_with(base, {"1_Pooling/model.safetensors": HEAD})
+    assert "1_Pooling" in cli("merge", source, tmp_path / "other", "--config", base).stdout
+    assert not tree_of(tmp_path / "other").keys() & modules.keys()
 
 
 @COMMANDS

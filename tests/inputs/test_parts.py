@@ -91,6 +91,28 @@ def test_with_a_stale_index(cli, tmp_path, index):
     assert_same(tmp_path / "out", WHOLE)
 
 
+def test_a_stale_index_that_also_names_a_file_which_is_there(cli, tmp_path):
+    source = tmp_path / "in"
+    listed = save_parts(source, "model-{:05d}-of-00002.safetensors", PARTS[:2])
+    listed = {key: file.replace("of-00002", "of-00013") for key, file in listed.items()}
+    save_index(source / INDEX, listed | save_parts(source, "vision.safetensors", PARTS[2:]))
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_diffusers_takes_an_index_before_a_whole_file(cli, tmp_path):
+    source, stem = tmp_path / "in", "diffusion_pytorch_model"
+    listed = save_parts(source, stem + "-{:05d}-of-00003.safetensors")
+    save_index(source / f"{stem}.safetensors.index.json", listed)
+    save_file(PARTS[0], source / f"{stem}.safetensors")
+    cli("merge", source, tmp_path / "parts.safetensors")
+    assert_same(tmp_path / "parts.safetensors", WHOLE)
+    for name in listed.values():
+        (source / name).unlink()
+    assert "is stale" in cli("merge", source, tmp_path / "whole.safetensors").stderr
+    assert_same(tmp_path / "whole.safetensors", PARTS[0])
+
+
 def test_a_tensor_that_the_index_lacks_is_taken(cli, tmp_path):
     source = copy_of("hf-safetensors", tmp_path)
     listed = json.loads((source / INDEX).read_text())["weight_map"]

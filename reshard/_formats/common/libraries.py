@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reshard._core.facts import ModelConfig
-from reshard._formats.common.parts import bare_name
+from reshard._formats.common.parts import bare_name, is_index
 from reshard._models.data_files import parse_file
 
 
@@ -20,6 +20,8 @@ class Library(NamedTuple):
     settings: tuple[str, ...] = ()
     """Further files without which it cannot load the weights."""
     takes_parts: bool = False
+    prefers_index: bool = False
+    """Whether it takes an index before a whole file of the same name."""
     takes_renamed: bool = False
     """Whether its models are transformers' too, so that `merge` gives them that naming."""
     is_adapter: bool = False
@@ -40,7 +42,7 @@ def library_of(file: str) -> Library | None:
     """Tell whose name a whole file, a part or an index has. `model.pt` may be anyone's."""
     stem = bare_name(file).partition(".")[0]
     is_common_name = file.endswith((".pt", ".pth")) and file.startswith(f"{stem}.")
-    if is_common_name or not file.endswith((".safetensors", ".bin", ".json", ".pt")):
+    if is_common_name or not (file.endswith((".safetensors", ".bin", ".pt")) or is_index(file)):
         return None
     return next((library for library in libraries() if stem in library.stems), None)
 

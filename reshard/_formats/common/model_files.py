@@ -71,7 +71,9 @@ def library_models(source: Source) -> list[str]:
 
 
 def _preference(name: str) -> tuple[bool, bool, bool]:
-    return ".safetensors" not in name, is_part(name), is_index(name)
+    library = library_of(name)
+    prefers_index = library is not None and library.prefers_index
+    return ".safetensors" not in name, is_part(name), is_index(name) != prefers_index
 
 
 def has_settings(source: Source) -> bool:

@@ -1,51 +1,39 @@
 """The files around a checkpoint's tensors: config, tokenizer, and what a trainer saved."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from reshard._containers.json_files import json_bytes, nested_items
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import some_of
-from reshard._core.facts import ModelConfig, ModelInfo
 from reshard._core.output import OutputFile
 from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._formats.common.libraries import library_of
 from reshard._formats.common.model_files import is_model_name, listed_folders, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
 from reshard._formats.folders.belongings import Belongings
+from reshard._formats.folders.config_files import (
+    QUANTIZER_FILES,
+    WITH_CONFIG,
+    config_files,
+    goes_with_config,
+    has_tokenizer,
+    module_files,
+)
 from reshard._formats.folders.configs import CONFIG
-from reshard._formats.folders.copying import copy_folder, copy_of
-from reshard._formats.folders.diagnosis import is_lfs_pointer
+from reshard._formats.folders.copying import copy_folder, copy_of, folders_of
 from reshard._formats.registry import all_formats, format_of
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_VOCABULARY_FILES = (
-    r"tekken\.json",
-    r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm)",
-    r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
-)
-_QUANTIZER_FILES = r".*quant.*_config\.json|quanto_qmap\.json|quantization_map\.json"
-_MODEL_FILES = (
-    *_VOCABULARY_FILES,
-    _QUANTIZER_FILES,
-    r"generation_config\.json|(special_tokens_map|added_tokens|normalizer)\.json|(?!\._).*\.jinja",
-    r"chat_template\.json|(?!\._).*processor_config\.json",
-    r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
-    r"additional_chat_templates/.*\.jinja",
-)
 _TRAINER_FILES = (
     r"trainer_state\.(json|bin)|training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin|pdparams)",
     r"rng_state(_\d+)?\.pth|run_config\.yaml|params\.json|adapter_config\.json",
     r"(latest_)?train_state\.pt|lora_train_meta\.json|pytorch_model_fsdp\.bin",
 )
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
-_PLAIN_JSON = re.compile(rb"[\s{][^\0]")
 _OF_OTHER_WEIGHTS = "a file of other weights"
-_LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
 
 
 class SideFiles(NamedTuple):
@@ -65,18 +53,27 @@ def side_files(written: Written, source: Checkpoint, target: Target) -> SideFile
     for name in _false_quantizer_files(copies, checkpoint, source):
         del copies[name]
         left_out[name] = "a quantizer's settings, but the weights are plain"
+    beside = [replace(file, name=name) for name, file in copies.items() if name not in own]
+    return SideFiles(beside, _really_lost(left_out, copies, written, target))
+
+
+def _really_lost(
+    left_out: dict[str, str], copies: Collection[str], written: Written, target: Target
+) -> dict[str, str]:
+    """Add the weights that the job did not use, and take out what the result has after all."""
+    own = {file.name for file in written.files}
     carried = {name.removeprefix(f"{written.inner}/") for name in (*own, *copies)}
-    unused = _unused_weights(checkpoint, target)
+    unused = _unused_weights(written.checkpoint, target)
     lost = {name: why for name, why in unused.items() if name not in carried} | left_out
-    lost = {name: why for name, why in lost.items() if files.join(written.inner, name) not in own}
-    return SideFiles([replace(f, name=name) for name, f in copies.items() if name not in own], lost)
+    there = {*own, *(f"{folder}/" for folder in folders_of(copies))}
+    return {name: why for name, why in lost.items() if files.join(written.inner, name) not in there}
 
 
 def _false_quantizer_files(
     names: Iterable[str], result: Checkpoint, source: Checkpoint
 ) -> list[str]:
     """Find the files by which a loader would take plain weights for quantized ones."""
-    found = [name for name in names if "/" not in name and re.fullmatch(_QUANTIZER_FILES, name)]
+    found = [name for name in names if "/" not in name and re.fullmatch(QUANTIZER_FILES, name)]
     if not found or quantized_weights(result) or stated_method(result) is not None:
         return []
     return found if quantized_weights(source) or stated_method(source) is not None else []
@@ -86,12 +83,17 @@ def _model_copies(
     written: Written, target: Target, left_out: dict[str, str]
 ) -> dict[str, OutputFile]:
     """Return the config and what goes with it, each by its path in the destination."""
-    checkpoint, copies = written.checkpoint, {}
+    checkpoint, copies = written.checkpoint, dict[str, OutputFile]()
     if checkpoint.config is not None:
         own = target.format.config_folder
         folder = written.config_folder or (own and files.join(written.inner, own))
-        for file in _model_files(checkpoint.config, checkpoint.model, target, left_out):
-            copies[files.join(folder, file.name)] = file
+        found = list(config_files(checkpoint.config, checkpoint.model, target, left_out))
+        if checkpoint.config.path is not None:
+            beside = Source(files.parent(checkpoint.config.path), target.reader)
+            found += module_files(
+                beside, beside.folder in checkpoint.source.config_folders, left_out
+            )
+        copies |= {files.join(folder, file.name): file for file in found}
     if target.format.holds_live_model and checkpoint.source.owns_folder:
         for path, record in adapter_records(checkpoint).items():
             copies[files.join(written.inner, record.file)] = copy_of(record.file, path)
@@ -123,7 +125,7 @@ def _add_belongings(
     has_place = (is_same or target.format.is_merged) and not written.checkpoint.model.adapter_config
     has_its_tokenizer = has_tokenizer(copies.values())
     for file in found:
-        if file.name in copies or (has_its_tokenizer and _is_model_file(file.name)):
+        if file.name in copies or (has_its_tokenizer and goes_with_config(file.name)):
             reasons[file.name] = "the folder of the config has its own"
         elif has_place:
             copies[file.name] = file
@@ -146,10 +148,6 @@ def _belongings(
     used = {path.removeprefix(f"{folder.folder}/") for path in paths if path}
     read = {*source.source.files, *used}
     return list(copy_folder(folder, read, target.destination, reasons, rules.why_left)), reasons
-
-
-def _is_model_file(name: str) -> bool:
-    return any(re.fullmatch(pattern, name) for pattern in _MODEL_FILES)
 
 
 def _add_trainers_folder(
@@ -182,8 +180,10 @@ def note_copied_weights(
     result: Checkpoint, beside: Iterable[OutputFile], target: Target
 ) -> Checkpoint:
     """Say that the options did not apply to the sub-models that come along."""
-    copied = [file.name for file in beside if is_model_name(files.basename(file.name))]
-    if not copied or not target.format.is_plain:
+    # A trainer's own files may have any name, so in its folder only a library's names count.
+    is_weights = is_model_name if target.format.is_plain else library_of
+    copied = [f.name for f in beside if is_weights(files.basename(f.name))]
+    if not copied:
         return result
     return result.note(f"Copying further weights as they are: {some_of(copied, 8)}")
 
@@ -207,57 +207,10 @@ def files_of_other_weights(checkpoint: Checkpoint, reader: Reader) -> list[str]:
 
 def stale_side_files(folder: Source, inner: str) -> list[str]:
     """List the files in a destination that a program would take to describe the weights there."""
-    patterns = [*_MODEL_FILES, *_TRAINER_FILES, re.escape(CONFIG)]
+    patterns = [*WITH_CONFIG, *_TRAINER_FILES, re.escape(CONFIG)]
     places = dict.fromkeys(["", *(kind.config_folder for kind in all_formats()), inner])
     stale: set[str] = set()
     for place, pattern in product(places, patterns):
         if not place or place in folder.listing:
             stale.update(files.join(place, name) for name in folder.child(place).matching(pattern))
     return sorted(stale)
-
-
-def has_tokenizer(beside: Iterable[OutputFile]) -> bool:
-    return any(re.fullmatch(own, file.name) for file in beside for own in _VOCABULARY_FILES)
-
-
-def _model_files(
-    config: ModelConfig, model: ModelInfo, target: Target, left_out: dict[str, str]
-) -> Iterator[OutputFile]:
-    # transformers takes no byte-order mark, and no UTF-16.
-    if config.path and not config.edited and _PLAIN_JSON.match(files.small_content(config.path, 2)):
-        yield copy_of(CONFIG, config.path)
-    else:
-        yield OutputFile(CONFIG, json_bytes(config.values))
-    folder = files.parent(config.path) if config.path else model.tokenizer_folder
-    if folder is None:
-        return
-    beside = Source(folder, target.reader)
-    names = {name for pattern in _MODEL_FILES for name in beside.matching(pattern)}
-    for name in set(files.names_in(beside.folder)) - beside.listing.keys():
-        if _is_model_file(name):
-            left_out[name] = f"{name} is a link to a missing file"
-    for name in sorted(names | _model_code(beside, [*names, *_modules_named(config)])):
-        copy = copy_of(name, beside.path(name))
-        if copy.size < _LONGEST_POINTER and is_lfs_pointer(beside.path(name), beside.reader):
-            left_out[name] = f"{name} is only a git-lfs pointer"
-        else:
-            yield copy
-
-
-def _modules_named(config: ModelConfig) -> list[str]:
-    """List the files of the model's own code, which `auto_map` names as `module.Class`."""
-    classes = [v for _, v in nested_items(config.values.get("auto_map")) if isinstance(v, str)]
-    return [f"{module}.py" for name in classes for module in re.findall(r"(\w+)\.\w+", name)]
-
-
-def _model_code(folder: Source, names: Iterable[str]) -> set[str]:
-    """Find the Python files among `names`, and all that they import from the folder."""
-    pending, found = [name for name in names if name.endswith(".py")], set()
-    while pending:
-        module = pending.pop()
-        if module in folder.listing and module not in found:
-            found.add(module)
-            if 0 < (size := folder.listing[module].size) <= _LONGEST_MODULE:
-                code = folder.reader.open(folder.path(module)).read(0, size)
-                pending += (f"{(a or b).decode()}.py" for a, b in _RELATIVE_IMPORT.findall(code))
-    return found

@@ -15,7 +15,8 @@ from reshard._formats.common import single_files
 from reshard._formats.common.headers import WithHeader, join_headers
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.libraries import model_name
-from reshard._formats.common.parts import Parts, is_index, parts_among, parts_with
+from reshard._formats.common.model_files import lone_files
+from reshard._formats.common.parts import Parts, is_index, is_part, parts_among, parts_with
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
@@ -129,11 +130,10 @@ def _differences(keys: set[str], weight_map: Mapping[str, str]) -> str:
 def _files_to_read(source_files: SourceFiles, index: str, listed: list[str]) -> list[str]:
     """Add the parts that an index lacks, or go over to a complete set if its own is gone."""
     source = source_files.source
-    sets, present = parts_among(source.listing), set(files.names_in(source.folder))
-    if not any(name.partition("/")[0] in present for name in listed):
-        named_so = [own for own in sets if model_name(own.names[0]) == model_name(index)]
-        if len(named_so) == 1 and named_so[0].first_missing is None:
-            return named_so[0].names
+    sets, listed_parts = parts_among(source.listing), set(filter(is_part, listed))
+    is_gone = listed_parts and listed_parts.isdisjoint(files.names_in(source.folder))
+    if is_gone and (others := _other_save(source, index)):
+        return [*others, *(name for name in listed if not is_part(name))]
     wanted = list(listed)
     for parts in (parts for parts in sets if set(parts.names).intersection(listed)):
         unlisted = [name for name in parts.names if name not in listed]
@@ -141,6 +141,18 @@ def _files_to_read(source_files: SourceFiles, index: str, listed: list[str]) -> 
         if unlisted and (missing := parts.first_missing) is not None:
             wanted.append(parts.name_of(missing))
     return list(dict.fromkeys(wanted))
+
+
+def _other_save(source: Source, index: str) -> list[str]:
+    """Find the one complete set of parts, or the whole file, that has an index's name."""
+    names = [
+        n for n in lone_files(source) if model_name(n) == model_name(index) and not is_index(n)
+    ]
+    sets = parts_among(names)
+    if any(parts.first_missing is not None for parts in sets):
+        return []
+    saves = [*(parts.names for parts in sets), *([name] for name in names if not is_part(name))]
+    return saves[0] if len(saves) == 1 else []
 
 
 class _Held:
