@@ -41,8 +41,15 @@ def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
     fixed = [w for w in quantized if w.method.fixes_dtype and not spared.issuperset(w.parts)]
     spared |= scale_tensors(checkpoint) | {name for own in quantized for name in own.parts}
     plain = [w for w in checkpoint.of_kind(Kind.WEIGHT) if w.name not in spared]
-    if fixed and {weight.tensor.dtype for weight in plain} & CASTABLE != {dtype}:
+    dtypes = {weight.tensor.dtype for weight in plain} & CASTABLE
+    if fixed and dtypes != {dtype}:
         raise _uncastable(fixed)
+    if dtypes - {dtype} and (
+        own := next((w for w in quantized if w.method.fixes_models_dtype), None)
+    ):
+        raise ConversionError(
+            f"{own}, whose layers run only in the dtype that the model has now. Leave out --dtype."
+        )
     casts: dict[Node, Node] = {}  # Tied weights stay one node.
     entries = dict(checkpoint.entries)
     for weight in plain:
@@ -53,13 +60,20 @@ def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
 
 
 def _uncastable(weights: Sequence[QuantizedWeight]) -> ConversionError:
-    # The last word before `weight` names a kind of module, or else a weight of several in one.
-    words = (own.name.removesuffix("weight").rstrip(".").rpartition(".")[2] for own in weights)
-    options = " ".join(f"--keep-dtype '*{word}*'" for word in dict.fromkeys(words))
+    globs = dict.fromkeys(_glob_for(weight.name) for weight in weights)
+    options = " ".join(f"--keep-dtype '{glob}'" for glob in globs)
     return ConversionError(
         f"{weights[0]}, so it cannot be cast. Leave out --dtype, or cast only the rest with "
         f"{options}."
     )
+
+
+def _glob_for(weight: str) -> str:
+    """Match the parts of a quantized weight, and of its like in other layers."""
+    if "." not in weight:
+        return "*"
+    *outer, word = weight.removesuffix(".weight").split(".")
+    return ("*." if outer else "") + word + (".*" if weight.endswith(".weight") else "*")
 
 
 def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:

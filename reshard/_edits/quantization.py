@@ -51,6 +51,8 @@ class Method(NamedTuple):
     """Whether several methods have its roles, so that a config's `quant_method` says more."""
     fixes_dtype: bool = False
     """Whether its kernels compute in a dtype of their own, so that --dtype is refused."""
+    fixes_models_dtype: bool = False
+    """Whether its layers also take no input in another, so that the rest cannot be cast either."""
     can_be_cut: bool = False
     """Whether the same share of the codes and of each companion is a quantized weight again."""
     has_own_loader: bool = False

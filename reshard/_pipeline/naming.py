@@ -1,9 +1,10 @@
 """Choosing the names of the result, and the step that gives them."""
 
 from reshard._architectures.checks import misfits
+from reshard._architectures.reading import FP8_SCALES
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError
-from reshard._edits.quantization import packed_weights
+from reshard._edits.quantization import quantized_weights
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
@@ -191,8 +192,8 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     foreign_names.refuse_adapters(checkpoint, bool(job.goal.target and job.goal.target.merging))
     found = architectures.recognize(checkpoint, job, job.source)
     checkpoint, reading = found.checkpoint, found.reading
-    if _stays_as_quantized(found, naming, job):
-        result = architectures.report(checkpoint, found, job).with_model(given_naming=naming.name)
+    if as_stored := _as_quantized(found, naming, job):
+        result = as_stored.with_model(given_naming=naming.name)
         return result.note("The model is quantized, so its names stay as they are")
     if model := model_of(checkpoint.config):
         return _give_family_naming(found, model, naming, job)
@@ -209,13 +210,28 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     return architectures.give_form(checkpoint, reading, naming, job)
 
 
-def _stays_as_quantized(found: Recognized, naming: Naming, job: Job) -> bool:
-    """Whether it is a quantizer's own folder, whose settings and header go by these names."""
+def _as_quantized(found: Recognized, naming: Naming, job: Job) -> Checkpoint | None:
+    """Leave a quantizer's own folder as it is, since its settings and header go by these names.
+
+    So too a live model's stacked experts that cannot be taken apart: transformers loads them.
+    """
     checkpoint, reading = found.checkpoint, found.reading
-    if naming.name != USUAL_NAMING or job.goal.reference or not format_of(checkpoint).is_merged:
-        return False
-    is_loaded = reading is not None and not (found.faults or reading.prefix or reading.is_rerooted)
-    return is_loaded and bool(packed_weights(checkpoint))
+    if naming.name != USUAL_NAMING or job.goal.reference or reading is None or reading.prefix:
+        return None
+    weights = quantized_weights(checkpoint).values()
+    has_stacks = any(not weight.name.endswith("weight") for weight in weights)
+    if not format_of(checkpoint).is_merged and not has_stacks:
+        return None
+    if reading.foreign and any(weight.method.has_own_loader for weight in weights):
+        return checkpoint  # That library has its own names for experts and towers.
+    # A family can repack any weight that is not packed, and the table only one with FP8 blocks.
+    can_be_repacked = not any(weight.is_packed for weight in weights) and (
+        model_of(checkpoint.config) is not None
+        or all(own.companions == (own.name + FP8_SCALES,) for own in weights)
+    )
+    if can_be_repacked or found.faults or reading.is_rerooted:
+        return None
+    return architectures.report(checkpoint, found, job)
 
 
 def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Job) -> Checkpoint:

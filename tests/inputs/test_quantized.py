@@ -9,11 +9,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import reshard
-from tests.support.corpus import REPORTS
+from tests.support.corpus import CORPUS, REPORTS, truth
 from tests.support.quantized import METHODS, MOE, quantized_model
 from tests.support.tensors import assert_same, stored
 
 UP = "model.layers.0.mlp.up_proj."
+OF_ONE_DTYPE = ("torchao", "quanto", "hqq")
 
 
 def projections(weights):
@@ -53,14 +54,14 @@ def test_each_method_passes_through_unchanged(cli, tmp_path, source, out, method
     assert_same(tmp_path / "back", weights)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [own for own in METHODS if own not in OF_ONE_DTYPE])
 def test_no_cast_changes_a_part_even_without_a_config(source, out, method):
     weights = quantized_model(source, method)
     (source / "config.json").unlink()
     try:
         reshard.merge(source, out, dtype="fp64")
     except reshard.ConversionError as refusal:
-        assert method.startswith(("bitsandbytes", "gptq", "torchao"))
+        assert method.startswith(("bitsandbytes", "gptq"))
         keep = shlex.split(str(refusal).rstrip(".").partition(" with ")[2])[1::2]
         reshard.merge(source, out, dtype="fp64", keep_dtype=keep)
     else:
@@ -86,8 +87,10 @@ def test_codes_that_are_stored_as_floats_may_look_like_nan(cli, source):
     assert not cli("verify", source).stderr
 
 
-def test_a_cast_that_changes_nothing_is_not_refused(cli, source, out):
-    weights = quantized_model(source, "bitsandbytes")
+@pytest.mark.parametrize("method", ["bitsandbytes", *OF_ONE_DTYPE])
+def test_only_a_cast_that_changes_something_is_refused(cli, source, out, method):
+    weights = quantized_model(source, method)
+    assert "Leave out --dtype" in cli("merge", source, out, "--dtype", "fp64", status=1).stderr
     cli("merge", source, out, "--dtype", weights["model.norm.weight"].dtype)
     assert_same(out, weights)
 
@@ -110,6 +113,29 @@ def test_integer_buffers_do_not_make_a_module_quantized(cli, tmp_path, out):
 def test_experts_and_unknown_models(cli, source, out, settings):
     weights = quantized_model(source, "hqq", **settings)
     cli("merge", source, out)
+    assert_same(out, weights)
+
+
+def test_stacked_experts_that_cannot_be_taken_apart_merge_as_they_are(cli, tmp_path, out):
+    live = tmp_path / "live.pt"
+    weights = {
+        name: tensor for name, tensor in stored(truth(MOE)).items() if ".experts." not in name
+    }
+    for layer in {name.partition("mlp")[0] for name in weights if "mlp" in name}:
+        for stack in (f"{layer}mlp.experts.gate_up_proj", f"{layer}mlp.experts.down_proj"):
+            weights[f"{stack}_blocks"] = torch.ones(4, 8, 1, 16, dtype=torch.uint8)
+            weights[f"{stack}_scales"] = torch.ones(4, 8, 1, dtype=torch.uint8)
+    torch.save(weights, live)
+    cli("convert", live, tmp_path / "dcp", "--to", "dcp")
+    cli("merge", tmp_path / "dcp", out, "--config", CORPUS / MOE / "config.json")
+    assert_same(out, weights)
+
+
+def test_a_library_with_its_own_loader_keeps_its_own_names(cli, source, out):
+    weights = quantized_model(source, "mlx", MOE)
+    weights = {n.replace("experts.0", "switch_mlp"): t for n, t in weights.items()}
+    save_file(weights, source / "model.safetensors", {"format": "mlx"})
+    assert not cli("merge", source, out).stderr
     assert_same(out, weights)
 
 

@@ -60,9 +60,10 @@ def test_so_does_the_way_through_a_sharded_checkpoint(cli, saved, tmp_path):
 
 
 def test_a_cast_spares_the_quantized_modules_and_the_result_runs(cli, saved, tmp_path):
-    for name in OF_QWEN2:
+    names = [name for name in OF_QWEN2 if "-ao_" not in name and "quanto" not in name]
+    for name in names:
         job = ["merge", saved / name, tmp_path / name, "--dtype", "fp32"]
-        if name.endswith(("nf4", "nested", "stored_bf16", "ao_int8", "ao_fp8")):
+        if name.endswith(("nf4", "nested", "stored_bf16")):
             job += shlex.split(cli(*job, status=1).stderr.rstrip(".\n").partition(" with ")[2])
         cli(*job)
         before, after = (
@@ -70,4 +71,4 @@ def test_a_cast_spares_the_quantized_modules_and_the_result_runs(cli, saved, tmp
             for side in (saved / name, tmp_path / name)
         )
         assert_same(after, before)
-    assert_same_logits("near", saved, tmp_path, OF_QWEN2)
+    assert_same_logits("near", saved, tmp_path, names)
