@@ -32,6 +32,7 @@ def test_a_small_job_runs_whatever_it_is_allowed_to_take(cli, tmp_path, limit):
     cli("verify", tmp_path / "out", CASE / "weights.safetensors")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", ["ulimit -v 65536", "ulimit -v 143360", "ulimit -d 40960"])
 def test_a_limit_that_is_too_low_is_named_with_one_that_will_do(cli, tmp_path, limit):
     job = "merge", LORA, tmp_path / "out", "--lora", "fold"

@@ -138,7 +138,11 @@ adam | convert SRC DST --to vllm --state all | Pass --state model
 adam | convert SRC DST --to megatron-legacy | Pass --state model
     + --state model | --state model
 """
-CASES = [row.split(" | ") for row in TABLE.replace("\n    ", " | ").strip().splitlines()]
+CASES = [
+    # `make test` takes every third.
+    pytest.param(*row.split(" | "), marks=pytest.mark.long if number % 3 else ())
+    for number, row in enumerate(TABLE.replace("\n    ", " | ").strip().splitlines())
+]
 
 
 @pytest.mark.parametrize(("source", "refused", "advice", "following", "expected"), CASES)

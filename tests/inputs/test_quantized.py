@@ -17,6 +17,12 @@ UP = "model.layers.0.mlp.up_proj."
 OF_ONE_DTYPE = ("torchao", "quanto", "hqq")
 
 
+def sweep(methods):
+    """Leave all but a few to `make test-long`."""
+    usual = ("bitsandbytes-float32", "compressed-tensors", "unlisted")
+    return [pytest.param(own, marks=() if own in usual else pytest.mark.long) for own in methods]
+
+
 def projections(weights):
     return {name: tensor for name, tensor in weights.items() if "_proj." in name}
 
@@ -43,7 +49,7 @@ def test_what_bitsandbytes_wrote_merges_unchanged(cli, out):
     assert (out / "config.json").read_text() == (case / "ckpt/config.json").read_text()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sweep(METHODS))
 def test_each_method_passes_through_unchanged(cli, tmp_path, source, out, method):
     weights = quantized_model(source, method)
     assert not cli("merge", source, out).stderr
@@ -54,7 +60,7 @@ def test_each_method_passes_through_unchanged(cli, tmp_path, source, out, method
     assert_same(tmp_path / "back", weights)
 
 
-@pytest.mark.parametrize("method", [own for own in METHODS if own not in OF_ONE_DTYPE])
+@pytest.mark.parametrize("method", sweep(own for own in METHODS if own not in OF_ONE_DTYPE))
 def test_no_cast_changes_a_part_even_without_a_config(source, out, method):
     weights = quantized_model(source, method)
     (source / "config.json").unlink()
@@ -153,7 +159,7 @@ def test_a_wrapper_comes_off_all_parts_and_the_caches_scales_stay(cli, tmp_path,
     assert_same(tmp_path / "out", weights)
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", "mlx", "int8"])
+@pytest.mark.parametrize("method", sweep(["compressed-tensors", "bitsandbytes", "mlx", "int8"]))
 @pytest.mark.parametrize("to", ["megatron", "paddle", "vllm", "deepspeed", "deepspeed-universal"])
 def test_a_format_with_no_place_for_them_is_refused_by_name(cli, source, out, method, to):
     quantized_model(source, method)
