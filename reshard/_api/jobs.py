@@ -44,6 +44,7 @@ def merge(
         state: What to take: "model" (the default), "optimizer" or "all".
         masters: Take the weights from the optimizer's float32 masters.
         include: Globs of the source names to take. A weight takes its optimizer state along.
+            One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
         dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
@@ -109,6 +110,7 @@ def convert(
     Args:
         src: The checkpoint: its folder, a folder above it, an index, a single file, or a URL.
         dst: A folder or a URL, or a file ending in .safetensors, .pt, .pth, .bin or .pdparams.
+            With to="torch" and one rank, .ckpt is a file too.
         to: The format to write. Default: the source's.
         for_: The releases that will load the result, each as "NAME==VERSION", or as a NAME for
             the newest known one.
@@ -133,6 +135,7 @@ def convert(
         keep_dtype: Globs of the weights that are not cast.
         dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
         include: Globs of the source names to take. A weight takes its optimizer state along.
+            One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         max_shard_size: The largest safetensors file, in bytes or as text.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.

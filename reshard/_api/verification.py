@@ -40,6 +40,7 @@ def verify(
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         include: Globs of the source names to take. A weight takes its optimizer state along.
+            One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         config: The model's `config.json`, or its folder. Default: found near the source.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.

@@ -38,6 +38,7 @@ def open(
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         include: Globs of the source names to take. A weight takes its optimizer state along.
+            One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         dequantize: Multiply FP8 weights by their scales, to bf16.
         from_: The source's format. Default: detected.

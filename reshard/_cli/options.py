@@ -64,7 +64,7 @@ naming = together(
 reading = together(
     from_format,
     path("--from-layout", "FILE", "How a folder of rank files that record no cuts was cut."),
-    globs("--include", "Take only these tensors, with their optimizer state."),
+    globs("--include", "Take only these tensors, with their optimizer state, or a group: 'ema.*'."),
     globs("--exclude", "Leave out these tensors, with their optimizer state."),
     naming,
 )

@@ -33,8 +33,10 @@ class Selection:
         return bool(self._globs[1].match(*names))
 
     def passes_globs(self, entry: Entry) -> bool:
+        """Whether they may take it. --include can also name a weight's container."""
         names = entry.name, entry.parameter
-        return self.includes(*names) and not self.excludes(*names)
+        key = entry.place.key if entry.place and entry.kind is Kind.WEIGHT else None
+        return self.includes(*names, key) and not self.excludes(*names)
 
     @cached_property
     def _globs(self) -> tuple[GlobSet, GlobSet]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint, KeyPath, Kind, Place, dotted
 from reshard._edits.casting import Casting
 from reshard._edits.renaming import rename_weights
-from reshard._formats.common.trees import nest_like_trainer, top_key, value_entry
+from reshard._formats.common.trees import nest_like_trainer, top_key, value_entry, value_of
 from reshard._formats.contract import Export, Target
 from reshard._formats.registry import format_of
 
@@ -20,8 +20,7 @@ _WITH_WEIGHTS_ALONE = re.compile(
 _ENGINES_OWN = re.compile(
     r"lr_scheduler|csr_tensor_module_names|skipped_steps|global_steps|[dm]p_world_size|step"
 )
-_OLD_WRAPPER = "_forward_module."
-"""Before 2.1, Lightning gave DeepSpeed the module under this name."""
+_BEFORE_1_8 = re.compile(r"0\.|1\.[0-7]\.")
 
 
 def is_lightnings(checkpoint: Checkpoint) -> bool:
@@ -37,7 +36,10 @@ def needed_with_weights(source: Checkpoint) -> set[str]:
 
 def from_engine(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoint:
     """Give what DeepSpeed saved for the Trainer the form that torch's own optimizer loads."""
-    names = {name: name.removeprefix(_OLD_WRAPPER) for name in checkpoint.weight_shapes()}
+    # Before 2.1, Lightning gave DeepSpeed a wrapper around the module.
+    version = str(value_of(source.entries[_VERSION], target.reader))
+    wrapper = "module." if _BEFORE_1_8.match(version) else "_forward_module."
+    names = {name: name.removeprefix(wrapper) for name in checkpoint.weight_shapes()}
     checkpoint = rename_weights(checkpoint, names)
     others = (entry.name for entry in checkpoint.of_kind(Kind.OTHER))
     own = filter(_ENGINES_OWN.fullmatch, others)

@@ -1,7 +1,7 @@
 """Making the group of tensors that --include names the model."""
 
+import fnmatch
 import re
-import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from glob import escape
@@ -9,19 +9,18 @@ from math import prod
 from typing import NamedTuple
 
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, dotted
-from reshard._core.errors import ConversionError, some_of
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet, match_globs
 from reshard._edits.selection import Selection
-from reshard._formats.common.keys import strip_wrappers
+from reshard._formats.common.group_models import as_model, members_of, with_containers
+from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.tensor_groups import (
     TensorGroup,
-    as_model,
-    common_start,
     copied_module,
     groups_of,
-    with_containers,
 )
+from reshard._pipeline.group_advice import require_matches, warn_of_container, warn_of_lacking
 
 _NOT_MATCHED = "not matched by --include"
 _WILDCARD = re.compile(r"[*?[]")
@@ -45,31 +44,45 @@ class Choice(NamedTuple):
         return glob.removeprefix(f"{self.groups[0].name}.")
 
 
-def option_for(group: TensorGroup) -> str:
-    return f"--include {shlex.quote(group.glob)}"
-
-
 def choose_groups(source: Checkpoint, selection: Selection, spelled: Sequence[str]) -> Choice:
     """Follow --include into the groups. They keep a prefix that other options have `spelled`."""
+    selection = replace(selection, exclude=_by_own_names(selection.exclude, source))
     if not selection.include:
         return Choice(source, selection)
     source = _as_globs_spell_it(source, selection.include)
     groups = groups_of(source)
-    _require_matches(selection.include, source, groups)
+    require_matches(selection.include, source, groups)
     chosen, takes_weights = _named_groups(selection.include, source, groups)
-    source = _warn_of_container(source, selection, groups)
+    source = warn_of_container(source, selection, groups)
+    if not (chosen or takes_weights) and selection.state == "model":  # Nothing would be left.
+        chosen, _ = _named_groups(selection.include, source, groups_of(source, takes_any=True))
+        if not chosen:
+            named = filter(selection.includes, (entry.name for entry in side_tensors(source)))
+            selection = replace(selection, also={*selection.also, *named})
     if not chosen:
         return Choice(source, selection)
     if takes_weights:
         return _beside_weights(source, selection, chosen)
+    return _take(source, selection, chosen, groups[:1], spelled)
+
+
+def _take(
+    source: Checkpoint,
+    selection: Selection,
+    chosen: Sequence[TensorGroup],
+    first: Sequence[TensorGroup],
+    spelled: Sequence[str],
+) -> Choice:
+    """Make the chosen groups the model. The `first` group, if there is one, may be the old one."""
     keeps_prefix = any(key.startswith(f"{g.name}.") for key in spelled for g in chosen)
-    members = _members_of(chosen, keeps_prefix)
+    members = members_of(chosen, keeps_prefix)
+    known, source = source, _without_holders(source, members.values())
     names = {entry.name: name for name, entry in members.items()}
     result = as_model(_without_rest(source, members, chosen, selection), members)
     result = result.note(f"Taking {some_of(g.name for g in chosen)} as the model")
-    if len(chosen) == 1 and not groups[0].steps:
-        result = _warn_of_lacking(result, chosen[0], groups[0])
-    return Choice(result, _in_new_names(selection, source, result, names), chosen, names)
+    if len(chosen) == 1 and first and not first[0].steps:
+        result = warn_of_lacking(result, chosen[0], first[0])
+    return Choice(result, _in_new_names(selection, known, result, names), chosen, names)
 
 
 def choose_alike(other: Checkpoint, choice: Choice) -> Checkpoint:
@@ -81,7 +94,7 @@ def choose_alike(other: Checkpoint, choice: Choice) -> Checkpoint:
     view, same = max(found, key=lambda pair: len(pair[1]))
     if not same:
         return other
-    members = {choice.names.get(e.name, name): e for name, e in _members_of(same).items()}
+    members = {choice.names.get(e.name, name): e for name, e in members_of(same).items()}
     result = as_model(_without_rest(view, members, same, Selection("all")), members)
     return result.derived(result.entries.values(), {n: [e.name] for n, e in members.items()})
 
@@ -91,18 +104,11 @@ def _same_groups(other: Checkpoint, choice: Choice) -> list[TensorGroup]:
     stored = choice.names.keys() - choice.names.values() or choice.names.keys()
     wanted = {(group.name, group.slot) for group in choice.groups}
     prefixes = [name for name, _ in wanted] if stored & other.weight_shapes().keys() else []
-    return [group for group in groups_of(other, prefixes) if (group.name, group.slot) in wanted]
-
-
-def require_names(choice: Choice) -> None:
-    """Refuse to give a model tensors whose names were never recorded."""
-    for group in choice.groups:
-        if group.why_unnamed:
-            raise ConversionError(
-                f"{choice.source.path} stores {group.name} as {group.why_unnamed}, so nothing says "
-                f"which weight {next(iter(group.members))} is. Name each with --rules, or pass "
-                "--names keep for the tensors as they are."
-            )
+    return [
+        group
+        for group in groups_of(other, prefixes, takes_any=True)
+        if (group.name, group.slot) in wanted
+    ]
 
 
 def with_averages_aside(source: Checkpoint, reference: Checkpoint | None) -> Checkpoint:
@@ -123,35 +129,6 @@ def with_averages_aside(source: Checkpoint, reference: Checkpoint | None) -> Che
     )
 
 
-def note_other_groups(result: Checkpoint, source: Checkpoint, selection: Selection) -> Checkpoint:
-    """Say how to get each group that the result lacks, unless the user has chosen."""
-    if selection.has_globs or not result.log.dropped:
-        return result
-    dropped, left = result.log.dropped, []
-    for group in groups_of(source):
-        first = next(iter(group.members.values()))
-        is_in_value = first.name not in source.entries and group.steps[0] in dropped
-        if not group.is_among_weights and (first.name in dropped or is_in_value):
-            left.append(group)
-    if not left:
-        return result
-    which = "another group" if len(left) == 1 else f"{len(left):,} other groups"
-    return result.note(f"The source has {which} of tensors. {_ways_to(left)}".removesuffix("."))
-
-
-def ways_to_groups(source: Checkpoint) -> str:
-    """Advise a job that found no weights."""
-    groups = [group for group in groups_of(source) if not group.is_among_weights]
-    return f"It has {some_of(g.name for g in groups)}. {_ways_to(groups)}" if groups else ""
-
-
-def _ways_to(groups: Iterable[TensorGroup]) -> str:
-    options = [option_for(group) for group in groups if group.steps]
-    if len(options) == 1:
-        return f"{options[0]} takes it as the model."
-    return f"To take one as the model, pass one of {some_of(options, 6)}." if options else ""
-
-
 def _as_globs_spell_it(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
     """Put the model's container before its names, if a glob such as `state_dict.*` needs that."""
     patterns, weights = GlobSet(globs), source.of_kind(Kind.WEIGHT)
@@ -162,17 +139,15 @@ def _as_globs_spell_it(source: Checkpoint, globs: Sequence[str]) -> Checkpoint:
     return contained if patterns.match(*contained.weight_shapes()) - by_name else source
 
 
-def _require_matches(
-    globs: Sequence[str], source: Checkpoint, groups: Sequence[TensorGroup]
-) -> None:
-    held = (entry.name for group in groups for entry in group.members.values())
-    parameters = (entry.parameter for entry in source.entries.values() if entry.parameter)
-    try:
-        match_globs(globs, {*source.entries, *held, *parameters}, "--include")
-    except ConversionError as error:
-        others = [option_for(group) for group in groups if group.steps]
-        hint = f"Its groups are taken by {some_of(others, 6)}." if others else ""
-        raise ConversionError(str(error), hint=hint) from None
+def _by_own_names(globs: Sequence[str], source: Checkpoint) -> tuple[str, ...]:
+    """Replace each glob that matches only the whole keys of weights by the names of those."""
+    unused = set(range(len(globs))) - GlobSet(globs).match(*source.entries) if globs else set()
+    spelled: list[str] = []
+    for position, glob in enumerate(globs):
+        weights = source.of_kind(Kind.WEIGHT) if position in unused else []
+        keys = {source.nesting.place_of(weight).key: weight.name for weight in weights}
+        spelled += [escape(keys[key]) for key in fnmatch.filter(keys, glob)] or [glob]
+    return tuple(spelled)
 
 
 def _named_groups(
@@ -211,20 +186,6 @@ def _spelled_in(
     return own if is_spelled and not takes_more else set()
 
 
-def _members_of(groups: Sequence[TensorGroup], keeps_prefix: bool = False) -> dict[str, Entry]:
-    """Name the tensors of one model. Several groups are its modules, and keep their names."""
-    if keeps_prefix or len({group.slot for group in groups}) > 1:
-        return {strip_wrappers(e.name): e for group in groups for e in group.members.values()}
-    if len(groups) == 1:
-        return dict(groups[0].members)
-    depth = len(common_start([group.steps for group in groups]))
-    return {
-        strip_wrappers(entry.name.removeprefix(f"{dotted(group.steps[:depth])}.")): entry
-        for group in groups
-        for entry in group.members.values()
-    }
-
-
 def _without_rest(
     source: Checkpoint,
     members: Mapping[str, Entry],
@@ -247,6 +208,14 @@ def _without_rest(
         else:
             reasons[entry.name] = _NOT_MATCHED
     return source.without(reasons).with_entries(entries)
+
+
+def _without_holders(source: Checkpoint, members: Iterable[Entry]) -> Checkpoint:
+    """Leave out the whole values that these tensors were taken out of."""
+    inner = tuple(entry.name for entry in members if entry.name not in source.entries)
+    values = (entry.name for entry in source.of_kind(Kind.OTHER) if inner)
+    holders = (name for name in values if any(own.startswith(f"{name}.") for own in inner))
+    return source.without(dict.fromkeys(holders, "what else the chosen group's container holds"))
 
 
 def _in_new_names(
@@ -272,32 +241,3 @@ def _beside_weights(
     source = source.with_entries([*source.entries.values(), *added])
     also = {*selection.also, *(e.name for group in chosen for e in group.members.values())}
     return Choice(source, replace(selection, also=also))
-
-
-def _warn_of_lacking(result: Checkpoint, group: TensorGroup, model: TensorGroup) -> Checkpoint:
-    """Warn of an average that has only the trained parameters."""
-    copied = copied_module(group.members, model.members) if group.is_average else {}
-    held = {model.members[copied[name]].content for name in group.members if name in copied}
-    lacking = [own for own, name in copied.items() if model.members[name].content not in held]
-    if not lacking:
-        return result
-    return result.warn(
-        f"{group.name} lacks the model's {some_of(lacking)}, as an average may lack buffers and "
-        "frozen weights. Load the model first, and then the result with strict=False."
-    )
-
-
-def _warn_of_container(
-    source: Checkpoint, selection: Selection, groups: Sequence[TensorGroup]
-) -> Checkpoint:
-    """Warn where `model.*` may mean the container, but is also the start of some names in it."""
-    glob = f"{dotted(source.nesting.weights)}.*"
-    if len(groups) < 2 or not source.nesting.weights or glob not in selection.include:
-        return source
-    missed = [name for name in source.weight_shapes() if not selection.includes(name)]
-    if not missed:
-        return source
-    return source.warn(
-        f"--include {shlex.quote(glob)} goes by the model's own names, and so leaves out "
-        f"{some_of(missed)}. The whole model needs no --include."
-    )

@@ -14,6 +14,7 @@ from reshard._formats.common import param_groups
 from reshard._formats.common.optimizer_export import carry_groups, with_optimizer
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.contract import AreRounded, Export, StateUse, Target
+from reshard._formats.lightning import is_lightnings
 from reshard._formats.registry import all_formats, format_of
 from reshard._optimizer import groups, slots
 from reshard._optimizer.checks import refusal, require_known_slots, require_named, unnamed_state
@@ -69,7 +70,8 @@ def trainer_to_compare_with(
         return None
     if other.framework.has_own_slot_names and not has_paddle_slots(reference):
         return None  # A merged file keeps the source's slots.
-    return Target(other, reader) if own.holds_optimizer and other.holds_optimizer else None
+    is_named = own.holds_optimizer or is_lightnings(source)
+    return Target(other, reader) if is_named and other.holds_optimizer else None
 
 
 def route_of(source: Checkpoint, trainer: Target | None) -> Route:
@@ -125,7 +127,7 @@ def export_optimizer(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         if route is not Route.TRANSLATED:
             return checkpoint
     if trainer is None or route is Route.AS_STORED:
-        return _keep_as_stored(checkpoint, job)
+        return _with_steps_to_compare(_keep_as_stored(checkpoint, job), job)
     if route is Route.TRANSLATED:
         return _translate(checkpoint, trainer, job)
     info = carry_groups(checkpoint, source, _read_optimizer(job))
@@ -185,6 +187,15 @@ def _keep_as_stored(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     info = groups.follow_edits(_read_optimizer(job), source, checkpoint)
     checkpoint = slots.rename_slots(checkpoint, slots.torch_slot)
     return slots.with_step_slots(checkpoint, info).warn(*info.doubts)
+
+
+def _with_steps_to_compare(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Give each weight the source's one step, as the file for Lightning that is made of it has."""
+    reference = None if job.goal.target else job.goal.reference
+    has_one_step = format_of(job.source).framework.keeps_one_step
+    if reference and has_one_step and is_lightnings(reference) and format_of(reference).is_plain:
+        return slots.with_step_slots(checkpoint, _read_optimizer(job))
+    return checkpoint
 
 
 def _translate(checkpoint: Checkpoint, trainer: Target, job: Job) -> Checkpoint:

@@ -32,6 +32,7 @@ from reshard._pipeline import fine_tunes, groups, naming, optimizer, rules
 from reshard._pipeline.architectures import is_in_no_table, without_stale
 from reshard._pipeline.destinations import format_of_file
 from reshard._pipeline.goal import Goal, Job, Lora, Names
+from reshard._pipeline.group_advice import require_names
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
 from reshard._pipeline.witness import find_witness
 from reshard._storage import files
@@ -200,10 +201,7 @@ class Request:
         source = self._prepared(choice.source, state, target, reference)
         if options.masters:
             source = optimizer.take_masters(source)
-        names = self._names(source, target, reference)
-        if (names.naming or reference) and source.config and not is_in_no_table(source):
-            source = groups.with_averages_aside(source, reference)
-            names = self._names(source, target, reference)
+        source, names = self._model_and_names(source, target, reference)
         if names.naming is not None and state != "model":
             source = as_parameters(source)
         trainer = target or optimizer.trainer_to_compare_with(reference, source, state, reader)
@@ -248,7 +246,7 @@ class Request:
         choice = groups.choose_groups(source, selection, spelled)
         is_stored_so = keeps_tree and target is not None and not target.format.is_flat
         if target and not is_stored_so and options.rules is None and options.names != "keep":
-            groups.require_names(choice)
+            require_names(source, choice.groups)
         return choice
 
     def _prepared(
@@ -261,6 +259,16 @@ class Request:
         may_repack = options.rules is None and options.names in ("auto", wanted.naming)
         casting = Casting(options.dtype, options.keep_dtype)
         return framework.prepare(source, Purpose(target, reference, state, casting, may_repack))
+
+    def _model_and_names(
+        self, source: Checkpoint, target: Target | None, reference: Checkpoint | None
+    ) -> tuple[Checkpoint, Names]:
+        """Decide the names. A known model that is to get them has no average among its weights."""
+        names = self._names(source, target, reference)
+        if not (names.naming or reference) or source.config is None or is_in_no_table(source):
+            return source, names
+        model = groups.with_averages_aside(source, reference)
+        return model, names if model is source else self._names(model, target, reference)
 
     def _names(
         self, source: Checkpoint, target: Target | None, reference: Checkpoint | None

@@ -26,7 +26,7 @@ from reshard._formats.lightning import warn_unless_loadable
 from reshard._formats.registry import format_of
 from reshard._pipeline.destinations import note_folder, refuse_foreign_suffix
 from reshard._pipeline.goal import Job
-from reshard._pipeline.groups import note_other_groups, ways_to_groups
+from reshard._pipeline.group_advice import note_other_groups, ways_to_groups
 from reshard._pipeline.naming import require_model_folder
 from reshard._pipeline.optimizer import with_named_template
 from reshard._pipeline.placement import layout_for, warn_of_layout
@@ -56,6 +56,7 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
         written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
         log_warnings(written.checkpoint.log.warnings)
         planning = time.perf_counter() - started
+        source = source.with_source(files=job.source.source.files)  # With any side state.
         outcome = run_job(written, beside, source, destination, request, target, planning)
         log_warnings(outcome.warnings)
         leave_to_exit(source, written)

@@ -15,7 +15,7 @@ from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
 from reshard._formats.common.tensor_groups import TensorGroup, groups_of
 from reshard._layout.mesh import Mesh
-from reshard._pipeline.groups import option_for
+from reshard._pipeline.group_advice import option_for
 from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold, fold_names
 from reshard._report.tables import count_of, problem_lines, shorten, table
@@ -79,10 +79,10 @@ def _name_of(group: TensorGroup, opened: Checkpoint) -> str:
 def _way_to(group: TensorGroup, groups: Sequence[TensorGroup]) -> str:
     if group.steps:
         return option_for(group)
-    among = [own for own in groups if own.steps and own.is_among_weights]
+    among = sorted({own.wrapper_glob for own in groups if own.steps and own.is_among_weights})
     if len(among) > _MOST_EXCLUDED:
         return "--exclude the others"
-    return " ".join(f"--exclude {shlex.quote(own.glob)}" for own in among) or "the default"
+    return " ".join(f"--exclude {shlex.quote(glob)}" for glob in among) or "the default"
 
 
 def _tensor_json(entry: Entry) -> dict[str, Any]:

@@ -86,6 +86,17 @@ CASES = {
         TRAINED,
     ),
     "flat": (MODEL | under("ema", OTHER), "ema.*", OTHER),
+    "mmagic": (
+        {"state_dict": under("generator", MODEL) | under("generator_ema", OTHER) | COUNTERS},
+        "generator_ema.*",
+        OTHER,
+    ),
+    "in a tuple": ({"model": MODEL, "ema": (OTHER, 3)}, "ema.*", OTHER),
+    "a layer of a tree": (
+        {"params": {"a": {"kernel": MODEL["0.weight"]}, "b": {"kernel": MODEL["2.weight"]}}},
+        "a.*",
+        {"a.kernel": MODEL["0.weight"]},
+    ),
     "flat wrapper": (under("ema", EMA_PYTORCH), "ema.*", OTHER),
     "flat gan": (under("generator", MODEL) | under("discriminator", WIDER), "generator.*", MODEL),
     "a part": (
@@ -163,6 +174,13 @@ def test_inspect_lists_each_group_with_an_option_that_takes_it(cli, tmp_path):
     assert "Groups" not in cli("inspect", saved(tmp_path / "one.pt", {"model": MODEL})).stdout
 
 
+def test_inspect_says_how_to_get_the_model_without_an_average_in_it(cli, tmp_path):
+    source = saved(tmp_path / "in.pt", {"state_dict": MODEL | under("ema", EMA_PYTORCH)})
+    assert "parameters  --exclude 'ema.*'\n" in cli("inspect", source).stdout
+    cli("merge", source, tmp_path / "out", "--exclude", "ema.*")
+    assert_same(tmp_path / "out", MODEL)
+
+
 @pytest.mark.parametrize(
     ("tree", "status", "more"),
     [
@@ -201,6 +219,34 @@ def test_the_only_group_is_the_model(cli, tmp_path, tree):
     cli("convert", source, tmp_path / "same.pt")
     assert_same(dict(reshard.open(tmp_path / "same.pt").full()), OTHER)
     assert torch.load(tmp_path / "same.pt").keys() == tree.keys()
+
+
+def test_the_only_group_may_be_a_dict_of_modules(cli, tmp_path):
+    source = saved(tmp_path / "in.pt", {"ema": {"a": MODEL, "b": WIDER}})
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", under("a", MODEL) | under("b", WIDER))
+    cli("merge", source, tmp_path / "part", "--exclude", "ema.b.*")
+    assert_same(tmp_path / "part", under("a", MODEL))
+
+
+@pytest.mark.parametrize(
+    ("glob", "expected"), [("projection", {"projection": OTHER["0.weight"]}), ("seen.*", COUNTERS)]
+)
+def test_tensors_that_are_no_module(cli, tmp_path, glob, expected):
+    tree = {"model": MODEL, "projection": OTHER["0.weight"], "seen": COUNTERS}
+    source = saved(tmp_path / "in.pt", tree)
+    cli("merge", source, tmp_path / "out", "--include", glob)
+    assert_same(tmp_path / "out", expected)
+    cli("verify", source, tmp_path / "out", "--include", glob)
+
+
+def test_a_pickled_module_is_no_group(cli, tmp_path):
+    source = saved(tmp_path / "in.pt", {"model": MODEL, "ema": network(1)})
+    command = "merge", source, tmp_path / "out", "--include", "ema.*"
+    assert "Save its state_dict()" in cli(*command, status=1).stderr
+    saved(source, {"model": MODEL, "ema": network(1).state_dict()})
+    cli(*command)
+    assert_same(tmp_path / "out", OTHER)
 
 
 def test_a_flat_file_keeps_its_names_until_a_group_is_named(cli, tmp_path):
@@ -330,3 +376,13 @@ def test_a_container_that_is_also_the_start_of_names(cli, tmp_path):
     assert "lm_head.weight" in said and "needs no --include" in said
     cli("merge", source, tmp_path / "out")
     assert_same(tmp_path / "out", weights)
+
+
+@pytest.mark.parametrize("key", ["model", "ema"])
+def test_a_group_of_placeholders_is_refused(cli, tmp_path, key):
+    empty = {name: torch.ones(0) for name in TRAINED}
+    source = saved(tmp_path / "in.pt", {"model": MODEL, "ema": OTHER} | {key: empty})
+    cli("merge", source, tmp_path / "out", "--include", f"{key}.*", status=1)
+    other, expected = ("ema", OTHER) if key == "model" else ("model", MODEL)
+    cli("merge", source, tmp_path / "out", "--include", f"{other}.*")
+    assert_same(tmp_path / "out", expected)

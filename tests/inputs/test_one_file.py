@@ -128,7 +128,31 @@ def test_the_trainers_file_becomes_its_folder_again(cli, tmp_path):
     assert "--like" in cli("convert", one, tmp_path / "plain", "--to", "dcp").stderr
     cli("convert", one, tmp_path / "back.ckpt", "--like", source)
     assert comparable(dcp.tree_in(tmp_path / "back.ckpt")) == comparable(dcp.tree_in(source))
-    assert loaded(tmp_path / "back.ckpt/meta.pt") == comparable(TRAINERS)
+    cli("convert", tmp_path / "back.ckpt", tmp_path / "recut.ckpt", "--fsdp", 2)
+    assert loaded(tmp_path / "recut.ckpt/meta.pt") == comparable(TRAINERS)
+
+
+def test_the_side_state_is_a_file_of_the_source(cli, tmp_path):
+    source = sharded(tmp_path / "in", {"model": MODEL}, TRAINERS)
+    cli("convert", source, source / "meta.pt", "--overwrite", status=1)
+    assert loaded(source / "meta.pt") == comparable(TRAINERS)
+
+
+@pytest.mark.parametrize(
+    ("version", "wrapper"), [("1.5.0", "module."), ("2.0.1", "_forward_module."), ("2.6.6", "")]
+)
+def test_what_deepspeed_saved_for_the_trainer(cli, tmp_path, version, wrapper):
+    case = "deepspeed-stage0"
+    [file] = corpus.copy_of(case, tmp_path).rglob("mp_rank_00_model_states.pt")
+    states = torch.load(file, weights_only=False)
+    weights = dict(states["module"])
+    states["module"] = {wrapper + name: tensor for name, tensor in weights.items()}
+    values = TRAINERS | {"pytorch-lightning_version": version}
+    torch.save(states | values, file)
+    cli("convert", file.parent, tmp_path / "one.ckpt", "--to", "torch", "--state", "model")
+    tree = torch.load(tmp_path / "one.ckpt")
+    assert_same(tree.pop("state_dict"), weights)
+    assert tree == {key: values[key] for key in values.keys() - {"callbacks", "lr_schedulers"}}
 
 
 def test_a_group_in_the_side_state(cli, tmp_path):

@@ -27,6 +27,7 @@ CASES = {
     "verl-run": "verl-fsdp2/ckpt",
     "megatron-run": "megatron-legacy-llama-tp2pp2/ckpt",
     "default-run": "megatron-default-optim-tp2/ckpt",
+    "ema-run": "reports/ema-beside-model/ckpt",
     "lora-run": "dcp-lora",
     "zero-checkpoint": "trainer/zero3/checkpoint-2",
     "fsdp-checkpoint": "trainer/full/checkpoint-2",

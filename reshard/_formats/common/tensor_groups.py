@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Set
-from dataclasses import replace
 from glob import escape
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Tree, dotted
-from reshard._formats.common.keys import EMA, PARAMETER, TRAINER_STATE, strip_wrappers
+from reshard._formats.common.keys import EMA, PARAMETER, strip_wrappers
 from reshard._formats.common.side_tensors import container_of, looks_learned, side_tensors
 
-_AVERAGE = re.compile(rf"{EMA.pattern}|swa(_.*)?|(averaged?|avg)_model(_.*)?", re.IGNORECASE)
+AVERAGE = re.compile(rf"{EMA.pattern}|swa(_.*)?|(averaged?|avg)_model(_.*)?", re.IGNORECASE)
 _ROLE = re.compile(
     r"(teacher|student|generator|discriminator|actor|critic|policy|ref|reference|online|target)"
     r"(_(model|net|network|encoder|\d+))?|net_?[gd]|encoder_[qk]",
@@ -55,12 +54,18 @@ class TensorGroup(NamedTuple):
         return ".".join(filter(None, [escape(self.name), "*", self.slot]))
 
     @property
+    def wrapper_glob(self) -> str:
+        """The glob of the outermost average that it lies in, with the counters of that."""
+        depths = (at for at, step in enumerate(self.steps, 1) if AVERAGE.fullmatch(step))
+        return self._replace(steps=self.steps[: next(depths, None)]).glob
+
+    @property
     def is_among_weights(self) -> bool:
         return next(iter(self.members.values())).kind is Kind.WEIGHT
 
     @property
     def is_average(self) -> bool:
-        return any(map(_AVERAGE.fullmatch, self.steps)) and not self.is_online
+        return any(map(AVERAGE.fullmatch, self.steps)) and not self.is_online
 
     @property
     def is_online(self) -> bool:
@@ -68,91 +73,25 @@ class TensorGroup(NamedTuple):
         return self.steps[-1:] == (_ONLINE,)
 
 
-def groups_of(checkpoint: Checkpoint, prefixes: Collection[str] = ()) -> list[TensorGroup]:
-    """List the groups, the model first. `prefixes` are known to be groups among the weights."""
+def groups_of(
+    checkpoint: Checkpoint, prefixes: Collection[str] = (), takes_any: bool = False
+) -> list[TensorGroup]:
+    """List the groups, the model first. `prefixes` are known to be groups among the weights.
+
+    With `takes_any`, containers count whose tensors do not look learned, such as statistics.
+    """
     found: list[tuple[_Steps, _Members]] = []
     for steps, held in _weights_by_container(checkpoint).items():
         # With a config, the naming finds a model under any prefix, and knows its own submodules.
         found += _split(steps, held, () if steps else prefixes, checkpoint.config is None)
-    model = next((held for steps, held in found if not steps and _is_learned(held)), {})
+    model = next((held for steps, held in found if not steps and is_learned(held)), {})
     for steps, held in _others_by_container(checkpoint).items():
         found += _split(steps, held, (), has_roles=True)
     groups = [TensorGroup((), model)] if model else []
     for steps, held in found:
-        if steps and _is_learned(held):
+        if steps and held and (takes_any or is_learned(held)):
             groups += _by_slot(steps, held) or [_unwrapped(steps, held, model)]
     return groups
-
-
-def with_only_group(checkpoint: Checkpoint) -> Checkpoint:
-    """Take the one group of a checkpoint for its model, whatever its container is called."""
-    if checkpoint.source.problems or _has_model(checkpoint):
-        return checkpoint
-    groups = groups_of(checkpoint)
-    groups = [group for group in groups if not group.is_online] or groups
-    is_clear = len(groups) == 1 and _is_saved_module(groups[0])
-    return as_model(checkpoint, groups[0].members) if is_clear else checkpoint
-
-
-def _has_model(checkpoint: Checkpoint) -> bool:
-    """Whether the model's container holds more than a counter or an RNG state."""
-    top = len(checkpoint.nesting.weights) + 1
-    return any(
-        len(_path_of(entry)) <= top and _is_learned({entry.name: entry})
-        for entry in checkpoint.entries.values()
-        if entry.kind is Kind.WEIGHT
-    )
-
-
-def _is_saved_module(group: TensorGroup) -> bool:
-    is_placed = all(entry.place for entry in group.members.values())
-    if not group.steps or group.why_unnamed or not is_placed:
-        return False
-    is_trainers = any(map(TRAINER_STATE.fullmatch, group.steps))
-    return not is_trainers or any(map(PARAMETER.fullmatch, group.members))
-
-
-def with_containers(checkpoint: Checkpoint) -> Checkpoint:
-    """Name the weights by their whole keys, so that the model is a group like any other."""
-    if not checkpoint.nesting.weights:
-        return checkpoint
-    weights = checkpoint.of_kind(Kind.WEIGHT)
-    keys = {strip_wrappers(checkpoint.nesting.place_of(weight).key): weight for weight in weights}
-    result = as_model(checkpoint, keys)
-    return replace(result, nesting=replace(result.nesting, weights=()))
-
-
-def as_model(checkpoint: Checkpoint, members: Mapping[str, Entry]) -> Checkpoint:
-    """Make these entries the weights, under these names. Other weights become other values."""
-    names = {entry.name: name for name, entry in members.items()}
-    entries = {
-        name: entry._replace(name=name, kind=Kind.WEIGHT, parameter=None, slot=None)
-        for name, entry in members.items()
-    }
-    for entry in checkpoint.entries.values():
-        if entry.name in names:
-            continue
-        if entry.kind is Kind.WEIGHT:
-            entry = entry._replace(kind=Kind.OTHER)
-        elif entry.kind is Kind.OPTIMIZER and entry.parameter in names:
-            followed = entry.following(names[str(entry.parameter)], entry.content)
-            entry = followed._replace(place=entry.place)
-        name = entry.name
-        while name in entries:
-            name += "'"
-        entries[name] = entry._replace(name=name)
-    paths = [_path_of(entry)[:-1] for entry in members.values()]
-    nesting = replace(checkpoint.nesting, weights=common_start(paths))
-    buffers = checkpoint.model.buffers and {names.get(n, n) for n in checkpoint.model.buffers}
-    return replace(checkpoint, entries=entries, nesting=nesting).with_model(buffers=buffers)
-
-
-def common_start(paths: Collection[KeyPath]) -> KeyPath:
-    start = next(iter(paths), ())
-    for path in paths:
-        while path[: len(start)] != start:
-            start = start[:-1]
-    return start
 
 
 def copied_module(names: Collection[str], model: Collection[str]) -> dict[str, str]:
@@ -166,26 +105,34 @@ def copied_module(names: Collection[str], model: Collection[str]) -> dict[str, s
     return {}
 
 
-def _path_of(entry: Entry) -> KeyPath:
+def path_of(entry: Entry) -> KeyPath:
     return (entry.place.path if entry.place else None) or (entry.name,)
 
 
 def _weights_by_container(checkpoint: Checkpoint) -> dict[_Steps, _Members]:
     depth, found = len(checkpoint.nesting.weights), dict[_Steps, _Members]()
     for weight in checkpoint.of_kind(Kind.WEIGHT):
-        path = _path_of(weight)[depth:]
+        path = path_of(weight)[depth:]
         if len(path) > 1 and strip_wrappers(dotted(path)) == weight.name:
             _add(found, path, weight)
         else:
             found.setdefault((), {})[weight.name] = weight
+    for steps in [steps for steps, held in found.items() if depth and _is_layer(steps, held)]:
+        found.setdefault((), {}).update((e.name, e) for e in found.pop(steps).values())
     return found
+
+
+def _is_layer(steps: _Steps, held: _Members) -> bool:
+    """Whether a dict within the model's is one layer of it, as in a tree of parameters."""
+    is_named = any(AVERAGE.fullmatch(step) or _ROLE.fullmatch(step) for step in steps)
+    return bool(steps) and not is_named and not any("." in name for name in held)
 
 
 def _others_by_container(checkpoint: Checkpoint) -> dict[_Steps, _Members]:
     found: dict[_Steps, _Members] = {}
     beside = {entry.name for entry in side_tensors(checkpoint)}
     for entry in checkpoint.of_kind(Kind.OTHER):
-        path = _path_of(entry)
+        path = path_of(entry)
         if checkpoint.nesting.is_optimizer_setting(entry) or "_extra_state" in entry.name:
             continue
         if isinstance(entry.content, Tree):
@@ -233,7 +180,7 @@ def _split(
 def _prefixes_of_models(names: Collection[str], has_roles: bool) -> set[str]:
     """Find those of averages, and of models with a role if there are several."""
     last = {head: head.rpartition(".")[2] for head in set(map(_head_of, names)) if head}
-    averages = {head for head, own in last.items() if _AVERAGE.fullmatch(own) or own == _ONLINE}
+    averages = {head for head, own in last.items() if AVERAGE.fullmatch(own) or own == _ONLINE}
     models = averages | {head for head, own in last.items() if _ROLE.fullmatch(own)}
     return models if has_roles and len(models) > 1 else averages
 
@@ -244,7 +191,7 @@ def _head_of(name: str) -> str:
     return outer + head if has_more else ""
 
 
-def _is_learned(held: _Members) -> bool:
+def is_learned(held: _Members) -> bool:
     return any(
         PARAMETER.fullmatch(name) or entry.parameter or looks_learned(entry)
         for name, entry in held.items()

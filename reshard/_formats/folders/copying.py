@@ -10,6 +10,7 @@ from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import detect_format, is_stream, markers
 from reshard._formats.folders.saves import named_like_any
+from reshard._formats.registry import all_formats
 from reshard._storage import files
 
 NOT_PART_OF_IT = re.compile(
@@ -89,6 +90,8 @@ def is_earlier_result(folder: Source, name: str) -> bool:
     """Whether reshard wrote this file. A trainer's own have such names too, and are copied."""
     is_named_so = name.endswith((".pt", ".pth", ".bin", ".ckpt", ".pdparams"))
     if not is_named_so or not folder.listing[name].size:
+        return False
+    if any(name == kind.side_state for kind in all_formats()):
         return False
     window = folder.reader.window(Span(folder.path(name), 0, folder.listing[name].size))
     return torch_save.is_own_file(window) or numpy_pickles.is_own_file(window)

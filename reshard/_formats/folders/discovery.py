@@ -15,8 +15,8 @@ from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
 from reshard._edits.selection import Selection
+from reshard._formats.common.group_models import with_only_group
 from reshard._formats.common.remarks import read_remarks, with_remarks
-from reshard._formats.common.tensor_groups import with_only_group
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
