@@ -137,6 +137,12 @@ def test_leaving_out_all_placeholders_gives_the_rest(cli, tmp_path):
     assert "placeholders" in cli("verify", out, source, status=1).stdout
 
 
+def test_a_glob_for_the_container_does_not_let_them_through(cli, tmp_path):
+    source = save(PARTLY, tmp_path / "a.ckpt")
+    error = cli("merge", source, tmp_path / "out", "--include", "state_dict.*", status=1).stderr
+    assert "placeholders" in error
+
+
 def test_leaving_out_flat_matrices_does_not_vouch_for_the_vectors(cli, tmp_path):
     tensors = {"q_proj.weight": V, "norm.weight": V[:3], "lm_head.weight": E}
     source = save(tensors, tmp_path / "a.safetensors")

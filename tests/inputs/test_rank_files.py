@@ -22,6 +22,11 @@ ADAM = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"params": [0
 PADDLE = REPORTS / "paddle-rank-files"
 
 
+class TensorReference:
+    def __init__(self, tid):
+        self.tid = tid
+
+
 def save(tree, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".safetensors":
@@ -96,6 +101,9 @@ def test_the_reported_paddle_ranks(cli, tmp_path):
         "tp_rank_0{tp}_pp_rank_00{pp}/model_weights.ckpt",
         "mp_rank_0{tp}/model_weights.ckpt",
         "shard_{tp}.pt",
+        "model-shard-{tp}-of-2.safetensors",
+        "model_world_size_2_rank_{tp}.pth",
+        "ckpt.rank{tp}",
     ],
 )
 def test_the_advice_for_each_trainers_names_gives_the_model(cli, tmp_path, pattern):
@@ -148,6 +156,7 @@ def test_files_that_state_their_rank(cli, tmp_path):
         "step_0.pt step_1.pt",
         "ep0.pt ep1.pt",
         "fold0.pt fold1.pt",
+        "cp-0000.ckpt cp-0001.ckpt",
         "seed0.safetensors seed1.safetensors",
         "model_0.pt model_1.pt",
         "stage0.pt stage1.pt",
@@ -177,6 +186,8 @@ def test_numbers_that_are_no_ranks(cli, tmp_path, names):
         ("mp_00_sharding_00_pp_01/model.pdparams", True),
         ("x-rank-0-of-1.safetensors", False),
         ("run_tp2_gpu0/model.safetensors", False),
+        ("tp2_pp4/model.safetensors", False),
+        ("model_fsdp2.pt", False),
     ],
 )
 def test_one_ranks_file_without_its_siblings(cli, tmp_path, name, warns):
@@ -237,7 +248,9 @@ def test_other_models_beside_the_ranks_are_not_mixed_in(cli, tmp_path):
     run = tmp_path / "run"
     save_ranks(run, "rank{tp}.pt")
     save({name: -tensor for name, tensor in WHOLE.items()}, run / "merged.pt")
-    assert "merged.pt is left out" in follow_advice(cli, run, tmp_path).stderr
+    save({f"model.{name}": tensor for name, tensor in WHOLE.items()}, run / "renamed.pt")
+    warnings = follow_advice(cli, run, tmp_path).stderr
+    assert "merged.pt is left out" in warnings and "renamed.pt is left out" in warnings
     assert_same(tmp_path / "out", WHOLE)
     other = save(WHOLE | COMMON, run / "other.pt")
     job = "merge", run, tmp_path / "again", "--from-layout", tmp_path / "layout.toml"
@@ -259,6 +272,36 @@ def test_the_ranks_of_several_steps_in_one_folder(cli, tmp_path):
     first = re.search(r"with --from-layout, such as (.*)\.$", error)[1]
     cli("merge", first, tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2"))
     assert_same(tmp_path / "out", WHOLE | COMMON)
+
+
+def test_links_to_the_ranks_and_their_logs_are_no_second_checkpoint(cli, tmp_path):
+    for tp, file in enumerate(save_ranks(tmp_path / "run", "ep0-ba2-rank{tp}.pt")):
+        file.with_name(f"latest-rank{tp}.pt").symlink_to(file.name)
+        file.with_name(f"log.rank{tp}").write_text("loss 0.1")
+    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_a_distributed_checkpoint_in_the_folder_of_each_rank(cli, tmp_path):
+    for tp, file in enumerate(save_ranks(tmp_path, "{tp}.safetensors")):
+        reshard.convert(file, tmp_path / f"run/tp_rank_{tp}", to="dcp")
+    error = cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    assert "NEW/tp_rank_0.pt" in error and "Pass one" not in error
+    for folder in (tmp_path / "run").iterdir():
+        cli("merge", folder, tmp_path / f"new/{folder.name}.pt")
+    cli("merge", tmp_path / "new", tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2"))
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_tensors_that_xla_keeps_in_a_file_each(cli, tmp_path):
+    for tp in range(2):
+        file, tensors = tmp_path / f"run/model/dp_rank_00_tp_rank_0{tp}_pp_rank_00.pt", held(tp)
+        save({name: TensorReference(tid) for tid, name in enumerate(tensors)}, file)
+        for tid, tensor in enumerate(tensors.values()):
+            save(tensor, file.with_suffix(".pt.tensors") / f"tensor_{tid}.pt")
+        save(ADAM, tmp_path / "run/optim" / file.name)
+    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert_same(tmp_path / "out", WHOLE)
 
 
 def test_a_missing_rank_is_named(cli, tmp_path):

@@ -130,4 +130,5 @@ def _flattened(vectors: _Tensors, has_config: bool) -> list[str]:
         if (bias := vectors.get(name.removesuffix("weight") + "bias")) is not None
         if bias.shape not in (weight.shape, (1,)) and not _NORM.fullmatch(name)
     }
-    return list(biases) if len(biases) > 1 or 0 in biases.values() else []
+    has_several = sum(name.endswith(".weight") for name in vectors) > 1
+    return list(biases) if has_several or 0 in biases.values() else []

@@ -22,7 +22,7 @@ from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.ungathered import report_placeholders
-from reshard._formats.ranks.advice import check_one_rank
+from reshard._formats.ranks.advice import check_one_rank, refuse_rank_folders
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
@@ -175,6 +175,7 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
         return kind, replace(inner, passed_over=(*inner.passed_over, *map(_path_of, state)))
     if candidates:
         paths = list(map(_path_of, candidates))
+        refuse_rank_folders(source.folder, paths)
         raise CheckpointError(
             f"{source.folder} holds {len(paths)} checkpoints and nothing says which is meant: "
             f"{some_of(paths, 20)}. Pass one of them."

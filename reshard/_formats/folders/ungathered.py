@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import Error, Problem
 from reshard._edits.selection import Selection
 from reshard._formats.common.placeholders import Placeholders, placeholders_among
@@ -24,10 +24,8 @@ Read = Callable[[str, Reader], Checkpoint]
 def report_placeholders(checkpoint: Checkpoint, selection: Selection, read: Read) -> Checkpoint:
     """Record a problem if the job takes any placeholder. `read` opens another path unchecked."""
     if found := _in_weights(checkpoint):
-        is_taken = selection.state != "optimizer" and any(
-            selection.passes_globs(checkpoint.entries[name]) for name in found.names
-        )
-        if is_taken:
+        entries = map(checkpoint.entries.__getitem__, found.names)
+        if selection.state != "optimizer" and any(_is_taken(e, selection) for e in entries):
             return _with_problem(checkpoint, found, read)
         checkpoint = checkpoint.warn(f"{checkpoint.path} has {found.finding}. They are left out.")
     beside = [
@@ -40,6 +38,11 @@ def report_placeholders(checkpoint: Checkpoint, selection: Selection, read: Read
     if selection.include or not checkpoint.of_kind(Kind.WEIGHT):
         return _with_problem(checkpoint, found, read)
     return checkpoint.warn(f"Beside the model, {checkpoint.path} has {found.finding}.")
+
+
+def _is_taken(weight: Entry, selection: Selection) -> bool:
+    key = weight.place.key if weight.place else None  # A glob may start with the container.
+    return selection.includes(weight.name, key) and not selection.excludes(weight.name)
 
 
 def _in_weights(checkpoint: Checkpoint) -> Placeholders | None:

@@ -163,8 +163,8 @@ def _box(text: str, shape: Shape) -> Box:
 
 def _check_stages(listed: Sequence[_File], mesh: Mesh, source_files: SourceFiles) -> list[str]:
     """Find the stages with no file. The last may have only a norm and a tied head, which is not."""
-    absent = set(range(mesh.pp)) - {file.position.get("pp", 0) for file in listed}
-    if not absent:
+    absent = set(range(mesh.pp)) - {file.position.get("pp") for file in listed}
+    if not absent or mesh.pp == 1:
         return []
     fault = (
         f"{source_files.source.path(WEIGHTS)} has no file of the pipeline stage "

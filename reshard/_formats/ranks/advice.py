@@ -1,13 +1,14 @@
 """What to say of rank files that record no cuts, and of one rank's file that stands alone."""
 
 import re
+from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, some_of
 from reshard._formats.contract import Source
 from reshard._formats.ranks.contents import Cuts, stated_rank
 from reshard._formats.ranks.names import FILES, WITHIN_RANK, Number, RankName, rank_name
-from reshard._formats.ranks.sets import RankSet, model_sets, sets_in
+from reshard._formats.ranks.sets import RankSet, model_sets, sets_by_name, sets_in
 from reshard._storage import files
 
 _ADAPTER = re.compile(r"lora|lokr|hada|dora|adapter", re.IGNORECASE)
@@ -28,6 +29,17 @@ def undescribed(ranks: RankSet) -> CheckpointError:
         f"--from-layout FILE, whose [mesh] has {mesh_of(ranks)}. Tensors that FILE does not list "
         "must be the same on all ranks."
     )
+
+
+def refuse_rank_folders(folder: str, paths: Iterable[str]) -> None:
+    """Refuse checkpoints of any format that lie in a folder for each rank."""
+    inner = (path.removeprefix(folder).strip("/") for path in paths)
+    for ranks in sets_by_name(folder, filter(_is_rank_folder, inner)):
+        raise CheckpointError(
+            f"The folders {ranks.pattern} in {folder} are the ranks of one checkpoint. Merge each "
+            f"into a file of a new folder, such as NEW/{files.basename(ranks.names[0])}.pt, and "
+            "pass that folder with --from-layout."
+        )
 
 
 def mesh_of(ranks: RankSet) -> str:
@@ -115,7 +127,9 @@ def _sign_of_rank(checkpoint: Checkpoint, source: Source) -> str | None:
     if source.file and _shows_rank(rank_name(source.file), checkpoint):
         return "its name"
     folder = files.absolute(source.folder)
-    if _is_rank_folder(folder) and _shows_rank(rank_name(files.basename(folder)), checkpoint):
+    name = rank_name(files.basename(folder)) if _is_rank_folder(folder) else None
+    # Users call a folder `tp2` for the layout that it has.
+    if name and not all(n.may_be_size for n in name.numbers) and _shows_rank(name, checkpoint):
         return "the name of its folder"
     return None
 

@@ -9,7 +9,13 @@ from reshard._formats.common.keys import TRAINER_STATE
 from reshard._formats.contract import Source
 from reshard._formats.ranks.advice import mesh_of
 from reshard._formats.ranks.contents import Cuts
-from reshard._formats.ranks.names import SUFFIXES, RankName, axis_named, is_optimizers
+from reshard._formats.ranks.names import (
+    SUFFIXES,
+    RankName,
+    axis_named,
+    is_optimizers,
+    without_numbers,
+)
 from reshard._formats.ranks.reading import files_by_rank, records_its_cuts
 from reshard._formats.ranks.sets import RankSet, model_sets, only_set
 from reshard._layout.files import LayoutFile
@@ -37,7 +43,7 @@ def _numbered_files(source: Source, layout: LayoutFile) -> list[str]:
     """Take the one series that has a file for each rank, or else all files with a number."""
     found = source.matching(_NUMBERED) or source.matching(_IN_NUMBERED_FOLDERS)
     of_model = [n for n in found if not is_optimizers(n) and not TRAINER_STATE.fullmatch(n)]
-    series = group_by(of_model, lambda name: re.sub(r"[0-9]+", "*", name)).values()
+    series = group_by(of_model, without_numbers).values()
     fitting = [names for names in series if len(names) == layout.grid.ranks]
     for names in (fitting[0] if len(fitting) == 1 else of_model, found):
         if len(names) == layout.grid.ranks:

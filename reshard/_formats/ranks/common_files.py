@@ -25,8 +25,8 @@ def with_common_files(joined: Checkpoint, source_files: SourceFiles, ranks: Rank
     """Add what the other files have and the ranks lack. A whole model beside them is left out."""
     source = source_files.source
     for name in _other_files(source, ranks):
-        glance = glance_at(source.path(name))
-        if glance is not None and not glance.has_weights and not _COMMON.search(name):
+        glance, is_common = glance_at(source.path(name)), _COMMON.search(name)
+        if glance is not None and not (glance.has_weights or is_common):
             continue
         # Until it is known to be a part, the file does not count among the checkpoint's.
         other = read_tree_file(SourceFiles(replace(source, file=name)), name)
@@ -38,10 +38,8 @@ def with_common_files(joined: Checkpoint, source_files: SourceFiles, ranks: Rank
                 f"{source.path(name)} has {some_of(new_weights)}, which the ranks lack, but also "
                 f"its own {some_of(differing)}. If it is no part of this checkpoint, move it away."
             )
-        if differing or not (new_weights or _COMMON.search(name)):
-            joined = joined.warn(
-                f"{source.path(name)} is left out: the ranks have all its weights."
-            )
+        if differing or _is_renamed_copy(joined, other) or not (new_weights or is_common):
+            joined = joined.warn(f"{name} is left out, since the ranks have all its weights.")
             continue
         source_files.index(name)
         joined = joined.with_source(files=source_files.sizes)
@@ -50,8 +48,13 @@ def with_common_files(joined: Checkpoint, source_files: SourceFiles, ranks: Rank
     return joined
 
 
+def _is_renamed_copy(joined: Checkpoint, other: Checkpoint) -> bool:
+    own, others = (sorted(side.weight_shapes().values()) for side in (joined, other))
+    return own == others and len(own) > 2
+
+
 def _other_files(source: Source, ranks: RankSet) -> Iterator[str]:
-    sets = rank_sets(source)
+    sets = rank_sets(replace(source, file=None))
     taken = {name for other in (ranks, *sets) for name in other.names}
     linked = set(map(files.resolved, map(source.path, ranks.names)))
     names = [name for name in source.matching(FILES) if name not in taken]

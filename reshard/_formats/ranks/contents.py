@@ -5,7 +5,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from reshard._containers.pickles.inert import Record
+from reshard._containers.pickles.inert import Record, Tensor
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry, Kind, Tree
 from reshard._core.dtypes import CASTABLE
@@ -103,8 +103,17 @@ def stated_rank(entries: Mapping[str, Entry]) -> tuple[int, int] | None:
 
 def shard_metadata_in(root: Any) -> dict[str, Any] | None:
     """Find `get_shard_metadata()` of XLA or `local_metadata_dict()` of fairscale, under any key."""
-    values = root.values() if isinstance(root, dict) else ()
-    return next((v for v in values if isinstance(v, dict) and _METADATA_KEYS & v.keys()), None)
+    values = [v for v in (root.values() if isinstance(root, dict) else ()) if isinstance(v, dict)]
+    metadata = next((value for value in values if _METADATA_KEYS & value.keys()), None)
+    return None if metadata is None or _is_gathered(values) else metadata
+
+
+def _is_gathered(states: Iterable[dict[Any, Any]]) -> bool:
+    """Whether the metadata lies beside whole weights, as in fairseq's consolidated files."""
+    tensors = {str(k): v.node for own in states for k, v in own.items() if isinstance(v, Tensor)}
+    if any("flat_param" in key or "_fsdp_shard" in key for key in tensors):
+        return False
+    return any(key.endswith("weight") and len(t.shape) > 1 for key, t in tensors.items())
 
 
 def is_reference(value: Any) -> bool:

@@ -16,6 +16,7 @@ from reshard._formats.ranks.sets import state_beside
 from reshard._layout.files import LayoutFile
 from reshard._layout.grids import Placement
 from reshard._optimizer.slots import counters_in
+from reshard._storage.reader import Reader
 
 
 def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
@@ -27,12 +28,11 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
     counters, entries = _counters(ranks), []
     for name in dict.fromkeys(name for rank in ranks for name in rank.entries):
         held = {at: rank.entries[name] for at, rank in enumerate(ranks) if name in rank.entries}
-        pieces = [_piece(at, own, names[at]) for at, own in held.items() if own.is_tensor]
         first = held[min(held)]
         if first.is_tensor:
             is_counter = name in counters
             placement = layout.placement(name, first.parameter, first.tensor.shape, is_counter)
-            first = _join(first, pieces, names, layout, placement, source_files)
+            first = _join(first, held, names, layout, placement, source_files)
         entries.append(first)
     header = ranks[0].source.header
     checkpoint = source_files.checkpoint(
@@ -76,13 +76,14 @@ def _counters(ranks: Sequence[Checkpoint]) -> set[str]:
 
 def _join(
     entry: Entry,
-    pieces: Sequence[Local],
+    own: Mapping[int, Entry],
     files: Sequence[str],
     layout: LayoutFile,
     placement: Placement,
     source_files: SourceFiles,
 ) -> Entry:
     name, dtype, positions = entry.name, entry.tensor.dtype, list(layout.grid.positions())
+    pieces = [_piece(rank, one, files[rank]) for rank, one in own.items() if one.is_tensor]
     shape = _whole_shape(entry.tensor.shape, pieces, placement, positions)
     layout.require_parts_fit(name, placement, shape)
     boxes = [layout.grid.boxes(placement, shape, position) for position in positions]
@@ -100,13 +101,18 @@ def _join(
     firsts: dict[object, Local] = {}
     for piece in pieces:
         first = firsts.setdefault(tuple(boxes[piece.rank]), piece)
-        if first is not piece and not look_alike(first.data, piece.data, source.reader):
+        if first is not piece and not _are_alike(own[first.rank], own[piece.rank], source.reader):
             reason = (
                 f"{layout.path} says that {first.file} and {piece.file} hold the same {name}, but "
                 "they differ. Give it a split there, or leave it out with --exclude."
             )
             tensor = Damaged(dtype, shape, reason)
     return entry._replace(content=tensor, shards=shards)
+
+
+def _are_alike(one: Entry, other: Entry, reader: Reader) -> bool:
+    first, second = (e.shards[0].data if e.shards else e.tensor for e in (one, other))
+    return one.tensor.shape == other.tensor.shape and look_alike(first, second, reader)
 
 
 def _whole_shape(

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from reshard._containers.pickles.inert import Record, Tensor, checked_shape
 from reshard._containers.torch_load import dtype_named, load_torch
 from reshard._core import ops
-from reshard._core.box import Box, Shape
+from reshard._core.box import Box, Shape, row_major_strides
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Nesting, Tree, dotted
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import CheckpointError, some_of
-from reshard._core.graph import Damaged, Node
+from reshard._core.graph import Damaged, Node, View
 from reshard._core.shards import Shard, sole_shard
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
@@ -186,11 +186,9 @@ def _require_all_shards(
 def _unflattened(
     buffer: _Buffer, pieces: Sequence[Node], ranks: Sequence[_Saved], source_files: SourceFiles
 ) -> Iterator[Entry]:
-    # With XLA's shard_param_on_dim_0 a piece is whole rows, which are a flat range too.
-    flat = [ops.reshape(piece, (piece.box.volume,)) for piece in pieces]
     if len({piece.shape for piece in pieces}) > 1:
         raise ValueError(f"{buffer.key} has different shapes")
-    length, dtype = flat[0].shape[0], flat[0].dtype
+    length, dtype = pieces[0].box.volume, pieces[0].dtype
     starts = accumulate(map(prod, buffer.shapes.values()), initial=0)
     for (name, shape), start in zip(buffer.shapes.items(), starts, strict=False):
         if buffer.is_each_ranks_own and len(ranks) > 1:
@@ -198,14 +196,23 @@ def _unflattened(
             yield Entry(name, Kind.WEIGHT, Damaged(dtype, shape, reason))
             continue
         shards = []
-        for rank, piece in enumerate(flat):
+        for rank, piece in enumerate(pieces):
             low, high = max(start, rank * length), min(start + prod(shape), (rank + 1) * length)
             if low < high:
-                data = ops.narrow(piece, 0, low - rank * length, high - low)
+                data = _run_of(piece, low - rank * length, high - low)
                 run = range(low - start, high - start)
                 shards.append(Shard(Box.whole(shape), ranks[rank].file, rank, data, run))
         whole = source_files.tensor(name, dtype, shape, shards) if prod(shape) else None
         yield Entry(name, Kind.WEIGHT, whole or ops.zeros(dtype, shape), shards)
+
+
+def _run_of(piece: Node, start: int, length: int) -> Node:
+    """Take row-major elements. With XLA's shard_param_on_dim_0, a piece has several axes."""
+    size = piece.dtype.itemsize
+    if isinstance(piece, View) and piece.strides == row_major_strides(piece.shape, size):
+        # As a view it can be sampled, to see whether another rank has a copy.
+        return View(piece.dtype, (length,), piece.span, piece.offset + start * size)
+    return ops.narrow(ops.reshape(piece, (piece.box.volume,)), 0, start, length)
 
 
 def _values(saved: _Saved) -> tuple[list[Entry], list[Entry]]:

@@ -12,11 +12,11 @@ FILES = rf"(?!\.).*{SUFFIXES}"
 WITHIN_RANK = ("shard", "part")
 """The axes that may also count the files of one rank."""
 
-_MODEL_AXES = "tp|pp|dp|mp|cp|vpp|etp|edp|wp|zo|fsdp|sharding|model_part|tensor_parallel|pipe_stage"
+_MODEL_AXES = "tp|pp|dp|mp|sharding|model_part|tensor_parallel|pipe_stage"
 _SURE = frozenset((*_MODEL_AXES.split("|"), "rank", "consolidated"))
 _DEVICES = frozenset(("shard", "node", "gpu", "worker", "proc", "process", "device"))
-# Without a model axis beside them, these are an epoch, an experiment or a stage of the training.
-_AMBIGUOUS = frozenset(("ep", "exp", "moe", "expert", "stage"))
+# Without a model axis beside them, these may be an epoch, an experiment or a checkpoint's number.
+_AMBIGUOUS = frozenset(("ep", "exp", "moe", "expert", "stage", "cp", "vpp", "etp", "wp", "zo"))
 _WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | {"part"}, key=len, reverse=True))
 _NUMBER = re.compile(
     rf"(?:(?<![a-z])(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
@@ -119,6 +119,11 @@ def readings_as_rank(path: str) -> list[RankName]:
 
 def _axis_before(number: re.Match[str]) -> str:
     return "pp" if _STAGE.search(number.string, 0, number.start()) else "rank"
+
+
+def without_numbers(path: str) -> str:
+    """Give what the files of a series share: the path with a 0 for each number."""
+    return re.sub(r"[0-9]+", "0", path)
 
 
 def is_optimizers(path: str) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import CheckpointError, some_of
@@ -33,19 +32,11 @@ def read_file(source: Source, file: str) -> Checkpoint:
     """Read one file or, if it has only flat shards and says so, those of all its ranks."""
     source_files = SourceFiles(source)
     root = _load(source_files, file)
-    if shard_metadata_in(root) is None or _is_gathered(root):
+    if shard_metadata_in(root) is None:
         return tree_checkpoint(source_files, file, root)
     if not (sets := model_sets(source)):
         return read_flat_shards(source_files, [file]).with_source(owns_folder=False)
     return _read_set(source, sets[0])
-
-
-def _is_gathered(root: dict[Any, Any]) -> bool:
-    """Whether the metadata lies beside whole weights, as in fairseq's consolidated files."""
-    states = [value for value in root.values() if isinstance(value, dict)]
-    tensors = {str(k): v.node for own in states for k, v in own.items() if isinstance(v, Tensor)}
-    has_shards = any("flat_param" in key or "_fsdp_shard" in key for key in tensors)
-    return not has_shards and any(len(tensor.shape) > 1 for tensor in tensors.values())
 
 
 def _read_set(source: Source, ranks: RankSet) -> Checkpoint:

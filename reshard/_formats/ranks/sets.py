@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import prod
 
-from reshard._core.errors import CheckpointError, some_of
+from reshard._core.errors import CheckpointError, Error, some_of
 from reshard._core.grouping import group_by
 from reshard._core.job_caches import job_cache
 from reshard._formats.common.keys import PARAMETER, TRAINER_STATE
@@ -22,6 +22,7 @@ from reshard._formats.ranks.names import (
     is_optimizers,
     rank_name,
     readings_as_rank,
+    without_numbers,
 )
 from reshard._layout.limits import MOST_RANKS
 from reshard._storage import files
@@ -29,6 +30,7 @@ from reshard._storage.reader import Reader
 
 _ADAPTERS = re.compile(r"lora|dora|adapter|svd|low.?rank", re.IGNORECASE)
 _UNNUMBERED = r"(?!\.)\D*\.(pt|pth|ckpt)"
+_UNUSUAL = r"(?!\.)([^.]*\d[^.]*|.*\.(pkl|pickle|tar|model|state|[^.]*\d))"
 _MOST_TRIED = 3
 
 
@@ -87,11 +89,15 @@ class RankSet:
         spans = [
             _span(number, values) for number, (_, values) in zip(first.numbers, axes, strict=True)
         ]
-        is_ragged = any(n.axis in WITHIN_RANK and not n.of for n in first.numbers[1:])
-        if not spans or is_ragged or prod(map(len, spans)) > MOST_RANKS:
+        if not spans or prod(map(len, spans)) > MOST_RANKS:
             return self.names
+        positions: Iterable[tuple[int, ...]] = product(*spans)
+        if len(spans) > 1 and first.numbers[-1].axis in WITHIN_RANK and not first.numbers[-1].of:
+            # Each rank has as many files as it needs.
+            lasts = {member.position[:-1]: member.position[-1] for member in self.members}
+            positions = (at for at in positions if at[-1] <= lasts.get(at[:-1], spans[-1].start))
         present = {member.position: member.path for member in self.members}
-        return [present.get(position) or first.at(position) for position in product(*spans)]
+        return [present.get(position) or first.at(position) for position in positions]
 
     @property
     def missing(self) -> list[str]:
@@ -118,29 +124,56 @@ def _span(number: Number, values: Sequence[int]) -> range:
 
 
 def rank_sets(source: Source) -> list[RankSet]:
-    """List the sets of a folder: the model's, and those of whatever else each rank saves."""
-    if any(rank_name(name) is None for name in filter(is_index, source.listing)):
-        return []  # An index says how the files beside it belong together.
-    folders = [name for name, at in source.listing.items() if at.is_folder and rank_name(name)]
-    inner = [f"{name}/{file}" for name in folders for file in _files_in(source.child(name))]
-    names = source.matching(FILES)
-    found = list(_sets_by_name(source.folder, [*names, *inner]))
+    """List the sets of a folder: the model's, and those of whatever else each rank saves.
+
+    If SRC is a file, only series like its own are looked into.
+    """
+    names = source.matching(f"{FILES}|{_UNUSUAL}")
+    named = sets_by_name(source.folder, [*names, *_in_rank_folders(source)])
+    found = list(filter(_are_containers, named))
+    if any(map(is_index, source.listing)):  # It says how plain files beside it belong together.
+        return [r for r in found if not r.is_model or r.cuts is not Cuts.UNRECORDED]
     taken = {name for ranks in found for name in ranks.names}
-    rest = [name for name in names if name not in taken]
+    rest = [name for name in names if name not in taken and _is_like(name, source.file)]
     return [*found, *_sets_by_content(source.folder, rest), *_unnumbered_set(source)]
+
+
+def _is_like(name: str, file: str | None) -> bool:
+    return file is None or without_numbers(name) == without_numbers(file)
+
+
+def _in_rank_folders(source: Source) -> Iterator[str]:
+    for name, found in source.listing.items():
+        if found.is_folder and rank_name(name) and files.may_list(source.path(name)):
+            yield from (f"{name}/{file}" for file in source.child(name).matching(FILES))
+
+
+def _are_containers(ranks: RankSet) -> bool:
+    """Tell them from the ranks' logs. With a usual suffix, they count even if they are damaged."""
+    return bool(re.fullmatch(FILES, ranks.names[0]) or ranks.glance)
 
 
 def model_sets(source: Source) -> list[RankSet]:
     """List the sets with weights in a folder or, if SRC is a file, the one that has it."""
-    if source.file is None:
-        return [ranks for ranks in rank_sets(source) if ranks.is_model]
-    return [r for r in sets_in(source.folder) if source.file in r.names and r.is_model]
+    if source.file is not None:
+        around = sets_in(source.folder, without_numbers(source.file))
+        return [ranks for ranks in around if source.file in ranks.names and ranks.is_model]
+    # Composer links `latest-rank0.pt` to the last step's file, and so for each rank.
+    by_target: dict[str, RankSet] = {}
+    for ranks in filter(lambda ranks: ranks.is_model, rank_sets(source)):
+        first = source.path(ranks.names[0])
+        if files.link_target(first) is None or files.resolved(first) not in by_target:
+            by_target[files.resolved(first)] = ranks
+    return list(by_target.values())
 
 
 @job_cache(16)
-def sets_in(folder: str) -> list[RankSet]:
-    """List the sets around a file. The user may have no right to list a folder of theirs."""
-    return rank_sets(Source(folder, Reader())) if files.may_list(folder) else []
+def sets_in(folder: str, like: str | None = None) -> list[RankSet]:
+    """List the sets in a folder that the user did not name, and may have no right to list."""
+    try:
+        return rank_sets(Source(folder, Reader(), like))
+    except Error:
+        return []
 
 
 def only_set(sets: Sequence[RankSet]) -> RankSet:
@@ -158,7 +191,7 @@ def only_set(sets: Sequence[RankSet]) -> RankSet:
 
 def state_beside(source: Source, model: RankSet) -> list[RankSet]:
     """List the other sets of the model's save, such as its optimizer's."""
-    sets = rank_sets(source)
+    sets = rank_sets(replace(source, file=None))
     is_alone = sum(ranks.is_model for ranks in sets) == 1
     others = (r for r in sets if not r.is_model and r.names[0] not in model.names)
     return [ranks for ranks in others if is_alone or model.belongs_with(ranks.names[0])]
@@ -170,11 +203,7 @@ def without_rank_state(source: Source, names: Iterable[str]) -> list[str]:
     return [name for name in names if name not in state]
 
 
-def _files_in(folder: Source) -> list[str]:
-    return folder.matching(FILES) if files.may_list(folder.folder) else []
-
-
-def _sets_by_name(folder: str, paths: Iterable[str]) -> Iterator[RankSet]:
+def sets_by_name(folder: str, paths: Iterable[str]) -> Iterator[RankSet]:
     for members in group_by(filter(None, map(rank_name, paths)), lambda n: n.pattern).values():
         ranks = RankSet(folder, sorted(members, key=lambda name: name.position))
         if _are_ranks(members) and not _are_parts(ranks):
@@ -232,6 +261,8 @@ def _show_two_ranks(ranks: RankSet) -> bool:
 
 def _unnumbered_set(source: Source) -> Iterator[RankSet]:
     """Find files whose names have no number at all, if each records the cuts of another rank."""
+    if source.file is not None and not re.fullmatch(_UNNUMBERED, source.file):
+        return
     names = [name for name in source.matching(_UNNUMBERED) if not is_optimizers(name)]
     names = [name for name in names if not TRAINER_STATE.fullmatch(name)]
     places = set()

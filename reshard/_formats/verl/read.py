@@ -53,14 +53,18 @@ def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record]:
 def detect(source: Source) -> bool:
     if source.layout_file is not None:
         return False
-    if source.file is not None:
-        # One file stands for its ranks only where the folder could not.
-        is_numbered = any(map(str.isdigit, source.file))
-        if not is_numbered or sum(ranks.is_model for ranks in sets_in(source.folder)) < 2:
-            return False
-    elif source.names(f"{MODEL_FILES}|{STATE_FILES}"):
+    if source.file is None and source.names(f"{MODEL_FILES}|{STATE_FILES}"):
         return True
-    return any(ranks.cuts is Cuts.IN_TENSORS for ranks in model_sets(source))
+    if source.file is not None and not any(map(str.isdigit, source.file)):
+        return False
+    has_wrapped = any(ranks.cuts is Cuts.IN_TENSORS for ranks in model_sets(source))
+    # One file stands for its ranks only where the folder could not.
+    is_meant = source.file is None or (has_wrapped and _has_several_models(source.folder))
+    return has_wrapped and is_meant
+
+
+def _has_several_models(folder: str) -> bool:
+    return sum(ranks.is_model for ranks in sets_in(folder)) > 1
 
 
 def read(source: Source) -> Checkpoint:
