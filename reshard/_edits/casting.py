@@ -10,7 +10,12 @@ from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import ConversionError
 from reshard._core.globs import match_globs
 from reshard._core.graph import Node
-from reshard._edits.quantization import QuantizedWeight, quantized_weights, scale_tensors
+from reshard._edits.quantization import (
+    SETTINGS_KEYS,
+    QuantizedWeight,
+    quantized_weights,
+    scale_tensors,
+)
 
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")
 
@@ -95,6 +100,6 @@ def _with_dtype(values: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     for key, value in values.items():
         if key in _DTYPE_SETTINGS:
             result[key] = dtype.name
-        elif key.endswith("_config") and key != "quantization_config" and isinstance(value, dict):
+        elif key.endswith("_config") and key not in SETTINGS_KEYS and isinstance(value, dict):
             result[key] = _with_dtype(value, dtype)
     return result

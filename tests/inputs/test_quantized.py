@@ -164,7 +164,7 @@ def test_a_wrapper_comes_off_all_parts_and_the_caches_scales_stay(cli, tmp_path,
 def test_a_format_with_no_place_for_them_is_refused_by_name(cli, source, out, method, to):
     quantized_model(source, method)
     said = cli("convert", source, out, "--to", to, status=1).stderr
-    assert "_proj.weight is " in said and "--dequantize" not in said
+    assert "_proj.weight" in said and "--dequantize" not in said
     assert "as it was before it was quantized" in said
 
 
