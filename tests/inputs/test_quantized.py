@@ -76,6 +76,21 @@ def test_no_cast_changes_a_part_even_without_a_config(source, out, method):
     assert stored(out)["model.norm.weight"].dtype == torch.float64
 
 
+def test_the_parts_of_a_packed_weight_share_a_file(cli, source, out):
+    weights = quantized_model(source, "bitsandbytes")
+    cli("merge", source, out, "--max-shard-size", 500)
+    files = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert all(files[name] == files[name.partition(".weight")[0] + ".weight"] for name in files)
+    assert_same(out, weights)
+
+
+def test_a_chosen_group_is_guarded_like_the_model(cli, tmp_path, source, out):
+    weights = quantized_model(source, "bitsandbytes-int8")
+    torch.save({"model": weights, "ema": weights}, file := tmp_path / "both.pt")
+    cli("merge", file, out, "--include", "ema.*.weight", "--dtype", "fp16")
+    assert_same(projections(stored(out)), projections(weights))
+
+
 def test_a_quantizers_files_stay_only_while_they_are_true(cli, tmp_path, source, out):
     quantized_model(source, "fp8")
     own = [write(source / name, "{}").name for name in ("hf_quant_config.json", "quanto_qmap.json")]
@@ -299,12 +314,18 @@ def test_nothing_is_folded_into_codes(cli, source, out, method):
     weights = quantized_model(source, method)
     root = "base_model.model."
     adapter = {f"{root}{UP}lora_A.weight": torch.rand(2, 32)}
-    adapter[f"{root}{UP}lora_B.weight"] = torch.rand(40, 2)
+    adapter[f"{root}{UP}lora_B.weight"] = torch.rand(48, 2)
     base = {root + name.replace(UP, UP + "base_layer."): own for name, own in weights.items()}
     save_file(base | adapter, source / "model.safetensors")
     write(source / "adapter_config.json", '{"r": 2, "lora_alpha": 2}')
     said = cli("merge", source, out, "--lora", "fold", status=1).stderr
     assert "--lora adapter" in said and ("--dequantize" in said) == (method == "fp8")
+    if method == "fp8":
+        cli("merge", source, folded := out.with_name("folded"), "--lora", "fold", "--dequantize")
+        scales = weights[UP + "weight_scale_inv"].repeat_interleave(4, 0).repeat_interleave(4, 1)
+        right, left = adapter.values()
+        expected = weights[UP + "weight"].float() * scales + left @ right
+        assert torch.allclose(stored(folded)[UP + "weight"].float(), expected, rtol=0.02)
     cli("merge", source, out, "--lora", "adapter")
     assert_same(out / "adapter_model.safetensors", adapter)
 

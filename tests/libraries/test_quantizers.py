@@ -46,7 +46,7 @@ def saved(tmp_path_factory):
 
 def test_a_merge_gives_the_same_tensors_and_logits(cli, saved, tmp_path):
     for name in (*LOADED, *ONLY_SAVED):
-        assert not cli("merge", saved / name, tmp_path / name).stderr
+        assert not cli("merge", saved / name, tmp_path / name, "--max-shard-size", "8kB").stderr
         assert_same(tmp_path / name, saved / name)
     assert_same_logits("compare", saved, tmp_path, LOADED)
 
@@ -60,7 +60,10 @@ def test_so_does_the_way_through_a_sharded_checkpoint(cli, saved, tmp_path):
 
 
 def test_a_cast_spares_the_quantized_modules_and_the_result_runs(cli, saved, tmp_path):
-    names = [name for name in OF_QWEN2 if "-ao_" not in name and "quanto" not in name]
+    # compressed-tensors unpacks NVFP4 to bfloat16, whatever the model's dtype.
+    names = [
+        name for name in OF_QWEN2 if not name.endswith(("ao_int8", "ao_fp8", "quanto4", "nvfp4"))
+    ]
     for name in names:
         job = ["merge", saved / name, tmp_path / name, "--dtype", "fp32"]
         if name.endswith(("nf4", "nested", "stored_bf16")):

@@ -8,9 +8,10 @@ from reshard._containers.json_files import json_bytes
 from reshard._containers.safetensors import safetensors_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.facts import ModelConfig
-from reshard._core.grouping import groups_within
+from reshard._core.grouping import group_by, groups_within
 from reshard._core.output import OutputFile, copied_file
 from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._edits.quantization import packed_weights
 from reshard._formats.common.headers import REMARKS_KEY, USUAL
 from reshard._formats.common.libraries import Library, library_for, library_of, variant_of
 from reshard._formats.common.parts import bare_name, is_index, is_part
@@ -57,7 +58,7 @@ def write_model(checkpoint: Checkpoint, target: Target) -> Written:
         return Written([file(target.file, entries, commits=True)], checkpoint)
     if settings := checkpoint.model.adapter_config:
         return Written([_settings_file(settings), file(ADAPTER_WEIGHTS, entries, True)], checkpoint)
-    name, groups = _name_for(checkpoint, target), _groups(entries, target)
+    name, groups = _name_for(checkpoint, target), _groups(entries, checkpoint, target)
     if name.variant:
         checkpoint = checkpoint.note(f"The files keep their variant, {name.variant}")
     checkpoint = _warn_of_lost_name(checkpoint, name)
@@ -138,9 +139,17 @@ def _warn_of_lost_name(checkpoint: Checkpoint, name: _Name) -> Checkpoint:
     )
 
 
-def _groups(entries: Sequence[Entry], target: Target) -> list[list[Entry]]:
+def _groups(entries: Sequence[Entry], checkpoint: Checkpoint, target: Target) -> list[list[Entry]]:
     if target.like is None:
-        return list(groups_within(target.max_shard_size, entries, lambda e: e.tensor.nbytes))
+        # A loader that goes file by file needs all the parts of a packed weight at once.
+        owners = {
+            part: own.codes for own in packed_weights(checkpoint).values() for part in own.parts
+        }
+        units = group_by(entries, lambda entry: owners.get(entry.name, entry.name)).values()
+        groups = groups_within(
+            target.max_shard_size, units, lambda own: sum(e.tensor.nbytes for e in own)
+        )
+        return [[entry for unit in group for entry in unit] for group in groups]
     stored: dict[str, list[Entry]] = {}
     for entry in entries:
         stored.setdefault(entry.shards[0].file, []).append(entry)
