@@ -20,7 +20,7 @@ from reshard._storage import files
 
 @dataclass(frozen=True)
 class Options:
-    """The options that bear on a job's result. Only `request.py` reads them."""
+    """The options that bear on a job's result. Only the package `request` reads them."""
 
     from_: str | None = None
     from_layout: str | None = None

@@ -1,0 +1,129 @@
+"""What a command asks for: the source to open, the target to write and the goal to reach."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from reshard._core.arguments import PathLike
+from reshard._core.checkpoint import Checkpoint
+from reshard._edits.selection import Selection
+from reshard._formats.contract import StateUse, Target
+from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.hf_trainer.opening import (
+    is_taken_unasked,
+    with_training_state,
+)
+from reshard._formats.registry import format_named, format_of
+from reshard._models.namings import USUAL_NAMING
+from reshard._pipeline import optimizer
+from reshard._pipeline.goal import Job
+from reshard._pipeline.options import Options, parse_options, with_absolute_paths
+from reshard._pipeline.request.goals import decide_goal
+from reshard._pipeline.request.targets import decide_target, file_format
+from reshard._storage import files
+from reshard._storage.reader import Reader
+
+
+class Request:
+    """A command's checked options, which no code outside this package reads."""
+
+    def __init__(self, arguments: Mapping[str, Any], outlives_call: bool = False) -> None:
+        options, self.settings = parse_options(arguments)
+        self._options: Options = with_absolute_paths(options) if outlives_call else options
+
+    @property
+    def identity(self) -> list[tuple[str, object]]:
+        """The options by which an interrupted job is known again."""
+        return [(field.name, getattr(self._options, field.name)) for field in fields(Options)]
+
+    @property
+    def files(self) -> list[str]:
+        """The layout and rule files that the options name."""
+        options = self._options
+        named = [options.layout, options.from_layout]
+        if isinstance(options.rules, str | os.PathLike):
+            named.append(files.normalized(options.rules))
+        return list(filter(None, named))
+
+    @property
+    def is_state_asked(self) -> bool:
+        return self._options.state is not None
+
+    @property
+    def selection(self) -> Selection:
+        """What the options take, before a command has given --state its default."""
+        options = self._options
+        return Selection(options.state or "all", include=options.include, exclude=options.exclude)
+
+    @property
+    def gives_merged_names(self) -> bool:
+        """Whether the options leave the names as `merge` would give them."""
+        return self._options.names in ("auto", USUAL_NAMING) and self._options.rules is None
+
+    def open(self, path: PathLike, reader: Reader) -> Checkpoint:
+        """Read the index of the source, and find its config."""
+        options, source = self._options, files.normalized(path)
+        return read_checkpoint(
+            source, reader, options.from_, options.config, options.from_layout, self.selection
+        )
+
+    def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
+        """Open what the Hugging Face Trainer saved beside a model, unless --state spares that."""
+        options = self._options
+        if options.state == "model":
+            return opened
+        return with_training_state(opened, reader, bool(options.from_), bool(options.state))
+
+    def with_state_to_write(
+        self, opened: Checkpoint, destination: str, reader: Reader, merging: bool
+    ) -> Checkpoint:
+        """Open the same for a job that writes it, and not a model with its side files."""
+        options = self._options
+        named = format_named(options.to) if options.to else file_format(options, destination)
+        if merging:
+            is_taken = self.is_state_asked
+        elif named is None:
+            is_taken = bool(options.like or options.mesh or options.layout)
+        elif options.state or options.like:
+            is_taken = self.takes_state(named.default_state)
+        else:
+            is_taken = is_taken_unasked(opened, Target(named, reader, consumers=options.for_))
+        return self.with_training_state(opened, reader) if is_taken else opened
+
+    def target(self, source: Checkpoint, destination: str, reader: Reader, merging: bool) -> Target:
+        """Decide what is to be written at `destination`."""
+        return decide_target(self._options, source, destination, reader, merging)
+
+    def name_state(
+        self, source: Checkpoint, reader: Reader, default_state: str, target: Target | None = None
+    ) -> Checkpoint:
+        """Find the weights that unnamed optimizer state belongs to, if the job takes that."""
+        options, own_naming = self._options, format_of(source).naming
+        if not self.takes_state(default_state) and not options.masters:
+            return source
+        is_renamed = options.rules is not None or options.names not in ("auto", "keep", own_naming)
+        use = StateUse(
+            reader,
+            optimizer.rounding_check(self.settings, reader),
+            target,
+            self.selection,
+            changes_weights=is_renamed or options.dequantize,
+            wants_masters=options.masters,
+        )
+        return optimizer.name_state(source, use)
+
+    def takes_state(self, default_state: str) -> bool:
+        return (self._options.state or default_state) != "model"
+
+    def decide(
+        self,
+        source: Checkpoint,
+        reader: Reader,
+        default_state: str,
+        target: Target | None = None,
+        reference: Checkpoint | None = None,
+    ) -> Job:
+        """Decide the goal of a job that writes `target`, or is compared with `reference`."""
+        source, goal = decide_goal(self._options, source, reader, default_state, target, reference)
+        return Job(source, goal, reader, self.settings)
