@@ -104,6 +104,8 @@ def test_the_reported_paddle_ranks(cli, tmp_path):
         "model-shard-{tp}-of-2.safetensors",
         "model_world_size_2_rank_{tp}.pth",
         "ckpt.rank{tp}",
+        "model{tp}-mp2.safetensors",
+        "modelRank{tp}.pt",
     ],
 )
 def test_the_advice_for_each_trainers_names_gives_the_model(cli, tmp_path, pattern):
@@ -272,6 +274,15 @@ def test_the_ranks_of_several_steps_in_one_folder(cli, tmp_path):
     first = re.search(r"with --from-layout, such as (.*)\.$", error)[1]
     cli("merge", first, tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2"))
     assert_same(tmp_path / "out", WHOLE | COMMON)
+
+
+def test_a_folder_for_each_step(cli, tmp_path):
+    for step in (10, 20):
+        save_ranks(tmp_path / f"run/step{step}", "rank{tp}.pt")
+    options = tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2")
+    error = cli("merge", tmp_path / "run", *options, status=1).stderr
+    cli("merge", re.search(r"each of (.*?),", error)[1], *options)
+    assert_same(tmp_path / "out", WHOLE)
 
 
 def test_links_to_the_ranks_and_their_logs_are_no_second_checkpoint(cli, tmp_path):

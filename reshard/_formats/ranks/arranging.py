@@ -48,11 +48,21 @@ def _numbered_files(source: Source, layout: LayoutFile) -> list[str]:
     for names in (fitting[0] if len(fitting) == 1 else of_model, found):
         if len(names) == layout.grid.ranks:
             return names
+    _refuse_steps(source, found)
     listed = f": {some_of(found, 8)}" if found else ""
     raise CheckpointError(
         f"{layout.path} describes {layout.grid.ranks} ranks, but {source.folder} has "
         f"{len(found)} numbered files{listed}."
     )
+
+
+def _refuse_steps(source: Source, names: Sequence[str]) -> None:
+    folders = dict.fromkeys(name.rpartition("/")[0] for name in names)
+    if steps := [source.path(f) for f in folders if f and model_sets(source.child(f))]:
+        raise CheckpointError(
+            f"{source.folder} has rank files in each of {some_of(steps, 20)}. Pass the folder of "
+            "the step that you want."
+        )
 
 
 def _numbers(name: str) -> list[int]:

@@ -19,10 +19,12 @@ _DEVICES = frozenset(("shard", "node", "gpu", "worker", "proc", "process", "devi
 _AMBIGUOUS = frozenset(("ep", "exp", "moe", "expert", "stage", "cp", "vpp", "etp", "wp", "zo"))
 _WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | {"part"}, key=len, reverse=True))
 _NUMBER = re.compile(
-    rf"(?:(?<![a-z])(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
+    rf"(?:(?:(?<![a-z])|(?=(?-i:R)))(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
     r"|-(?=\d+-of-\d+\.))(?P<number>\d{1,9}+)(?:[-_]of[-_](?P<of>\d{1,9}+))?(?!\d|\.\d)",
     re.IGNORECASE | re.ASCII,
 )
+_BEFORE_SIZE = re.compile(r"model([0-9]{1,9})-mp([0-9]{1,9})\.")
+"""A rank with no word before it, and then the number of ranks."""
 _ALIASES = {
     **dict.fromkeys(("mp", "model_part", "tensor_parallel", "consolidated"), "tp"),
     **dict.fromkeys(("stage", "pipe_stage"), "pp"),
@@ -88,10 +90,19 @@ class RankName(NamedTuple):
 @lru_cache(maxsize=4096)
 def rank_name(path: str) -> RankName | None:
     """Parse a path that has a word for ranks, such as `tp01_pp00` or `rank-3-of-4`."""
-    found = [(match, (match["word"] or "part").lower()) for match in _NUMBER.finditer(path)]
+    if leading := _BEFORE_SIZE.search(path):
+        number = Number("tp", int(leading[1]), *leading.span(1), int(leading[2]), is_sure=True)
+        return RankName(path, (number,))
+    found = [(match, _word_of(match)) for match in _NUMBER.finditer(path)]
     has_model_axis = any(word in _SURE - {"rank"} for _, word in found)
     numbers = tuple(filter(None, (_number(match, word, has_model_axis) for match, word in found)))
     return RankName(path, numbers) if any(number.axis != "part" for number in numbers) else None
+
+
+def _word_of(match: re.Match[str]) -> str:
+    word = (match["word"] or "part").lower()
+    # Meta's ranks are `consolidated.00`, but `consolidated-00001-of-00003` is an index's part.
+    return "part" if word == "consolidated" and match[0][len(word)] == "-" and match["of"] else word
 
 
 def _number(match: re.Match[str], word: str, has_model_axis: bool) -> Number | None:
