@@ -153,6 +153,8 @@ def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     may_be_other = job.goal.has_rules or checkpoint.model.has_numbered_layers
     if target is None or (may_be_other and not target.format.is_merged):
         return checkpoint
+    if checkpoint.model.is_of_other_library and not job.goal.has_rules:
+        return checkpoint
     found = architectures.recognize(checkpoint, job, job.source)
     result = architectures.report(found.checkpoint, found, job)
     return _say_unchecked(result.warn(*architectures.warn_unless_live(found, job)), job)
@@ -161,8 +163,6 @@ def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     config, witness = checkpoint.config, job.goal.witness
     if config is None or job.goal.target is None or not architectures.is_in_no_table(checkpoint):
-        return checkpoint
-    if checkpoint.model.is_of_other_library and not job.goal.has_rules:
         return checkpoint
     if witness is not None:
         return checkpoint.note(f"The names are checked only against those in {witness.folder}")

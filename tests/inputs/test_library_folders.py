@@ -65,6 +65,37 @@ def test_the_layout_of_another_framework_stays_named(tmp_path):
     assert "__metadata__.format" in report.dropped
 
 
+def test_only_false_header_keys_are_dropped(tmp_path):
+    true = dict.fromkeys(("base_model_sha256", "commit_hash", "base_dtype", "num_parameters"), "8")
+    false = dict.fromkeys(("sshs_model_hash", "dtype", "total_size"), "8")
+    save_file(MODEL, source := tmp_path / "in.safetensors", true | false)
+    report = reshard.merge(source, tmp_path / "out.safetensors", dtype="bf16")
+    assert header_of(tmp_path / "out.safetensors") == true | {"format": "pt"}
+    assert report.dropped.keys() == {f"__metadata__.{key}" for key in false}
+
+
+def test_a_header_that_describes_each_tensor_follows_them(tmp_path):
+    for number, part in enumerate((MODEL, HEAD), 1):
+        header = dict.fromkeys(part, "plain") | {"tensor_names": json.dumps(list(part))}
+        save_file(part, tmp_path / f"model-{number}-of-2.safetensors", header)
+    out, rules = tmp_path / "out/one.safetensors", ["linear.weight -> head.weight"]
+    reshard.merge(tmp_path, out, exclude=["conv.bias"], rules=rules)
+    assert header_of(out) == {
+        "format": "pt",
+        "tensor_names": '["conv.weight", "head.weight"]',
+        **dict.fromkeys(("conv.weight", "head.weight"), "plain"),
+    }
+
+
+def test_mlx_has_its_own_names_and_an_index_for_one_file(cli, tmp_path):
+    index = {"weight_map": dict.fromkeys(MODEL, "model.safetensors")}
+    files = {"config.json": {"model_type": "whisper"}, "model.safetensors.index.json": index}
+    source = folder_with(tmp_path / "in", files)
+    save_file(MODEL, source / "model.safetensors", {"format": "mlx"})
+    assert not cli("merge", source, tmp_path / "out").stderr
+    assert_same(tmp_path / "out", MODEL)
+
+
 @COMMANDS
 @pytest.mark.parametrize(
     ("weights", "settings"),
@@ -73,6 +104,7 @@ def test_the_layout_of_another_framework_stays_named(tmp_path):
         ("diffusion_pytorch_model.fp16.safetensors", "config.json"),
         ("open_clip_model.safetensors", "open_clip_config.json"),
         ("consolidated.safetensors", "params.json"),
+        ("adapters.safetensors", "adapter_config.json"),
         ("voice-v1.5.safetensors", "config.yaml"),
     ],
 )
@@ -159,6 +191,40 @@ def test_sub_models_come_along_and_the_rest_is_named(cli, tmp_path, command):
         )
 
 
+def test_a_published_model_keeps_what_would_be_a_runs_elsewhere(cli, tmp_path):
+    source = copy_of("hf-safetensors", tmp_path)
+    model, config = stored(source), json.loads((source / "config.json").read_text())
+    always = {
+        "text_encoder/config.json": config,
+        "text_encoder/model.safetensors": model,
+        "small/model.safetensors": {name: tensor[:1].clone() for name, tensor in model.items()},
+        "speech-lora/adapter_model.safetensors": HEAD,
+        "vad_model.onnx": "",
+    }
+    published = dict.fromkeys(("data/voices.json", "custom_generate/generate.py", "a.jsonl"), "")
+    cli("merge", folder_with(source, always | published), tmp_path / "out")
+    assert tree_of(tmp_path / "out").keys() >= {*always, *published}
+    cli("merge", folder_with(source, {"trainer_state.json": {}}), tmp_path / "of-run")
+    assert tree_of(tmp_path / "of-run").keys() & {*always, *published} == always.keys()
+
+
+def test_an_adapter_that_transformers_adds_to_the_model(cli, tmp_path):
+    adapter = {"adapter_model.safetensors": HEAD, "adapter_config.json": {"r": 2}}
+    source = folder_with(copy_of("hf-safetensors", tmp_path), adapter)
+    for _ in range(2):
+        cli("merge", source, tmp_path / "out", "--overwrite")
+        assert tree_of(tmp_path / "out").keys() >= adapter.keys()
+    cli("merge", folder_with(source, {"adapter_model.pt": HEAD}), tmp_path / "of-torchtune")
+    assert not tree_of(tmp_path / "of-torchtune").keys() & adapter.keys()
+
+
+def test_an_earlier_result_within_the_source_stays_behind(cli, tmp_path):
+    files = {"voice.safetensors": MODEL, "config.yaml": ""}
+    cli("merge", folder_with(tmp_path, files), tmp_path / "first")
+    assert "first/" in cli("merge", tmp_path, tmp_path / "second", "--json").json["dropped"]
+    assert tree_of(tmp_path / "second").keys() == files.keys()
+
+
 def test_merge_takes_nothing_from_a_folder_that_describes_no_model(cli, tmp_path):
     source = folder_with(tmp_path / "downloads", {"mine.safetensors": MODEL, "taxes.txt": ""})
     assert "taxes.txt" in cli("merge", source, tmp_path / "out").stdout
@@ -194,6 +260,26 @@ def test_a_pipeline_is_cast_model_by_model(cli, tmp_path, pipeline, command):
     assert "by" not in header_of(out / "unet/diffusion_pytorch_model.safetensors")
     cli("verify", pipeline, out, "--dtype", "bf16")
     assert "unet.conv.weight" in reshard.open(out)
+
+
+def test_what_adds_to_a_pipeline_is_not_the_model(cli, tmp_path, pipeline):
+    folder_with(pipeline, {"learned_embeds.safetensors": {"<cat>": torch.ones(2)}})
+    cli("merge", pipeline, tmp_path / "out", "--dtype", "bf16")
+    assert tree_of(tmp_path / "out").keys() == tree_of(pipeline).keys()
+    assert_same(tmp_path / "out/text_encoder", {name: t.bfloat16() for name, t in HEAD.items()})
+
+
+def test_a_router_has_its_models_further_down(cli, tmp_path):
+    files = {
+        "modules.json": [{"path": "0_Router"}, {"path": "1_Pooling"}],
+        "0_Router/router_config.json": {"types": {"query": "", "document": ""}},
+        "0_Router/query/model.safetensors": MODEL,
+        "0_Router/document/model.safetensors": HEAD,
+        "1_Pooling/config.json": {},
+    }
+    cli("merge", folder_with(tmp_path / "in", files), tmp_path / "out")
+    assert tree_of(tmp_path / "out").keys() == files.keys()
+    assert_same(tmp_path / "out/0_Router/query", MODEL)
 
 
 def test_a_pipeline_is_not_written_without_one_of_its_models(cli, tmp_path, pipeline):

@@ -27,6 +27,15 @@ STATE = {
     "progress.ckpt": {"step": 5, "best": torch.tensor(0.3), "rng": torch.get_rng_state()},
     "args.bin": Namespace(lr=0.1),
     "losses.pt": torch.ones(5),
+    "curves.pt": {"train_loss": torch.ones(5)},
+    "opt.pt": {"fc.weight.m": torch.ones(2, 3)},
+}
+RIVALS = {
+    "second": MODEL,
+    "damaged": MODEL,
+    "module": torch.nn.Linear(2, 2),
+    "tuple": (MODEL, OPTIMIZER),
+    "teacher": {"momentum_encoder.weight": torch.ones(2, 3)},
 }
 
 
@@ -38,7 +47,7 @@ def assert_resolves(cli, source, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["model_best.pth.tar", "best.th", "net.PT", "model_final.pkl", "model.pyth", "checkpoint"],
+    ["model_best.pth.tar", "best.th", "net.PT", "final.pkl", "a.pyth", "ckpt", "train_state.pt"],
 )
 def test_the_suffixes_that_people_use(cli, tmp_path, name):
     (source := tmp_path / "run").mkdir()
@@ -59,10 +68,10 @@ def test_training_state_is_no_rival_and_is_named(cli, tmp_path):
     assert tree_of(tmp_path / "same").keys() >= STATE.keys()
 
 
-@pytest.mark.parametrize("rival", ["second", "damaged", "module"])
+@pytest.mark.parametrize("rival", RIVALS)
 def test_another_model_stays_a_rival(cli, tmp_path, rival):
     torch.save(MODEL, tmp_path / "a.pt")
-    torch.save(torch.nn.Linear(2, 2) if rival == "module" else MODEL, tmp_path / "b.pt")
+    torch.save(RIVALS[rival], tmp_path / "b.pt")
     torch.save(OPTIMIZER, tmp_path / "opt.pt")
     if rival == "damaged":
         os.truncate(tmp_path / "b.pt", 100)
@@ -77,6 +86,30 @@ def test_a_link_to_the_same_file(cli, tmp_path, link):
     torch.save({"state_dict": MODEL}, source / "epoch=3.ckpt")
     link(source / "epoch=3.ckpt", source / "last.ckpt")
     assert_resolves(cli, source, tmp_path)
+    cli("convert", source, tmp_path / "same")
+    assert len(tree_of(tmp_path / "same")) == 1
+
+
+def test_a_model_in_a_subfolder_goes_before_a_file_of_an_unusual_name(cli, tmp_path):
+    (unet := tmp_path / "checkpoint-5/unet").mkdir(parents=True)
+    torch.save(MODEL, unet / "diffusion_pytorch_model.bin")
+    state = {"optimizer.bin": OPTIMIZER, "average.pkl": {"shadow_params": [torch.ones(2, 3)]}}
+    for name, value in state.items():
+        torch.save(value, unet.parent / name)
+    dropped = assert_resolves(cli, unet.parent, tmp_path)["dropped"]
+    assert dropped.keys() == {str(unet.parent / name) for name in state}
+
+
+def test_folders_are_told_apart_by_what_they_hold(cli, tmp_path):
+    source = tmp_path / "step"
+    dcp.save({"model": MODEL}, source / "opt")
+    dcp.save({"optimizer": {"state": {"fc.weight": OPTIMIZER["state"][0]}}}, source / "adam")
+    dcp.save({"step": torch.tensor(5)}, source / "train_state")
+    (source / "train").mkdir()
+    for rank in range(2):
+        torch.save(STATE["progress.ckpt"], source / f"train/rank{rank}.pt")
+    dropped = assert_resolves(cli, source, tmp_path)["dropped"]
+    assert dropped.keys() == {str(source / name) for name in ("adam", "train_state", "train")}
 
 
 def test_a_link_to_the_same_folder(cli, tmp_path):
@@ -99,6 +132,10 @@ def test_an_optimizer_in_a_folder_of_its_own(cli, tmp_path, model, optimizer):
     torch.save(STATE["progress.ckpt"], source / "extra.pt")
     dropped = assert_resolves(cli, source, tmp_path)["dropped"]
     assert dropped.keys() == {str(source / optimizer), str(source / "extra.pt")}
+    assert "is left out" in cli("convert", source, tmp_path / "cut", "--fsdp", "2").stderr
+    refusal = cli("convert", source, tmp_path / "all", "--state", "all", status=1).stderr
+    assert "--state model" in refusal
+    assert not cli("convert", source, tmp_path / "all", "--state", "model").stderr
     assert "exp_avg" in cli("inspect", source / optimizer).stdout
 
 

@@ -46,6 +46,7 @@ def test_a_variants_index(cli, tmp_path):
         ("pytorch_model-{:05d}-of-00003.bin", 1, "model"),
         ("ft-model-{:05d}-of-00003.safetensors", 1, "model"),
         ("hf_model_{:04d}_0.pt", 1, "model"),
+        ("model-{:05d}-of-00003_2.safetensors", 1, "model"),
         ("consolidated-{:05d}-of-00003.safetensors", 1, "consolidated"),
         ("diffusion_pytorch_model-{:05d}-of-00003.bin", 1, "diffusion_pytorch_model"),
         (
@@ -73,6 +74,9 @@ STALE = {
         k: f.replace("of-00003", "of-00004") for k, f in listed.items()
     },
     "of bin files": lambda listed: {k: f"pytorch_{f[:-12]}.bin" for k, f in listed.items()},
+    "of another stem": lambda listed: {k: f"old-{f}" for k, f in listed.items()},
+    "of one file": lambda listed: dict.fromkeys(listed, "model.safetensors"),
+    "empty": lambda listed: {},
     "of another order": lambda listed: dict(zip(listed, reversed(listed.values()), strict=True)),
     "of other names": lambda listed: {f"base.{key}": file for key, file in listed.items()},
     "without a part": lambda listed: dict(list(listed.items())[:-1]),
@@ -97,6 +101,35 @@ def test_a_stale_index_that_also_names_a_file_which_is_there(cli, tmp_path):
     listed = {key: file.replace("of-00002", "of-00013") for key, file in listed.items()}
     save_index(source / INDEX, listed | save_parts(source, "vision.safetensors", PARTS[2:]))
     cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_parts_that_were_renamed_must_have_the_tensors_of_the_index(cli, tmp_path):
+    source = tmp_path / "in"
+    listed = save_parts(source, "ft-model-{:05d}-of-00003.safetensors")
+    listed = {key: file.removeprefix("ft-") for key, file in listed.items()}
+    save_index(source / INDEX, listed)
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)
+    save_index(source / INDEX, {f"text.{key}": file for key, file in listed.items()})
+    assert "is missing" in cli("merge", source, tmp_path / "none", status=1).stderr
+
+
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+def test_a_variant_that_came_with_the_index_of_the_default(cli, tmp_path, stem):
+    (source := tmp_path / "in").mkdir()
+    save_file(WHOLE, source / f"{stem}.fp16.safetensors")
+    listed = dict.fromkeys(WHOLE, f"{stem}-00001-of-00002.safetensors")
+    save_index(source / f"{stem}.safetensors.index.json", listed)
+    cli("convert", source, tmp_path / "out")
+    assert tree_of(tmp_path / "out").keys() == {f"{stem}.fp16.safetensors"}
+
+
+def test_torchtunes_parts_beside_the_model_that_it_started_from(cli, tmp_path):
+    save_parts(source := tmp_path / "in", "hf_model_{:04d}_0.pt")
+    save_file({name: -tensor for name, tensor in WHOLE.items()}, source / "model.safetensors")
+    warning = cli("merge", source, tmp_path / "base").stderr
+    cli("merge", re.search(r"first part: (.*)\.", warning)[1], tmp_path / "out")
     assert_same(tmp_path / "out", WHOLE)
 
 

@@ -1,7 +1,9 @@
 """The `__metadata__` of safetensors files, such as a licence or a LoRA's alpha."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from reshard._containers.safetensors import is_unicode
@@ -13,10 +15,15 @@ USUAL = {"format": "pt"}
 _OWN_LAYOUTS = ("mlx", "flax", "tf")
 """Loaders transpose weights by these values of `format`. transformers 4 refuses all others."""
 _DIFFERS = object()
-_OF_THE_BYTES = re.compile(
-    r"(.*[._-])?(hash|sha\d*|md5|checksum|(total|num)_(size|param\w*))([._-].*)?", re.IGNORECASE
+_OF_THE_BYTES = re.compile(r"(?i)(.*[._-])?(hash|sha\d*|md5|checksum)([._-].*)?")
+_OF_THE_SIZE = re.compile(r"(?i)(.*[._-])?total_size")
+_OF_THE_COUNT = re.compile(r"(?i)(.*[._-])?(total|num)_param\w*")
+_OF_THE_DTYPE = re.compile(r"(?i)(.*[._-])?dtype|precision")
+_OF_OTHER_THINGS = re.compile(
+    r"(?i)ss_.*|(.*[._-])?(base|source|parent|original|teacher|commit|git|code|config|data(set)?"
+    r"|train(ing)?|tokenizer|compute)[._-].*"
 )
-_OF_THE_DTYPE = re.compile(r"(.*[._-])?dtype|precision", re.IGNORECASE)
+"""Keys such as `base_model_sha256` and kohya's `ss_...` describe the training, not this file."""
 
 
 class WithHeader(dict[str, Any]):
@@ -30,8 +37,31 @@ def join_headers(headers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     joined: dict[str, Any] = {}
     for header in headers:
         for key, value in header.items():
-            joined[key] = value if joined.get(key, value) == value else _DIFFERS
+            joined[key] = _joined(joined.get(key, value), value)
     return joined
+
+
+def _joined(one: object, other: object) -> object:
+    if one == other:
+        return one
+    # A part may list only its own tensors, as in torchao's `tensor_names`.
+    first, second = _names_in(one), _names_in(other)
+    are_shares = first and second and set(first).isdisjoint(second)
+    return json.dumps(first + second) if are_shares else _DIFFERS
+
+
+def _names_in(value: object) -> list[str]:
+    """Read a value that is a list of texts in JSON."""
+    if isinstance(value, str) and value.startswith('["'):
+        with suppress(ValueError, RecursionError):
+            names = json.loads(value)
+            return names if all(isinstance(name, str) for name in names) else []
+    return []
+
+
+def has_own_layout(checkpoint: Checkpoint) -> bool:
+    """Whether MLX wrote it, whose models have their own names and transposed kernels."""
+    return (checkpoint.source.header or {}).get("format") == "mlx"
 
 
 def carry_header(
@@ -54,7 +84,7 @@ def carry_header(
         elif changes.falsify(key, value):
             reason = "header text about tensors that have changed"
         else:
-            kept[key] = value
+            kept[changes.renamed.get(key, key)] = changes.corrected(value)
             continue
         dropped[f"__metadata__.{key}"] = reason
     return kept, dropped
@@ -73,7 +103,16 @@ class _Changes:
     def __init__(self, source: Checkpoint, result: Checkpoint) -> None:
         old, new = ({e.name: e.tensor for e in side.tensors()} for side in (source, result))
         self._is_any = old != new
-        self._gone, self._added = old.keys() - new.keys(), new.keys() - old.keys()
+        self._added = new.keys() - old.keys()
+        made_of = {name: result.log.origins.get(name, ()) for name in self._added}
+        self.renamed = {
+            origins[0]: name
+            for name, origins in made_of.items()
+            if len(origins) == 1 and origins[0] not in new and old.get(origins[0]) == new[name]
+        }
+        self._gone = old.keys() - new.keys() - self.renamed.keys()
+        self._is_resized = len({sum(t.nbytes for t in side.values()) for side in (old, new)}) > 1
+        self._is_recounted = len({sum(t.box.volume for t in s.values()) for s in (old, new)}) > 1
         self._has_same_shapes = all(n in old and old[n].shape == t.shape for n, t in new.items())
         self._is_cast = {t.dtype for t in old.values()} != {t.dtype for t in new.values()}
 
@@ -84,9 +123,19 @@ class _Changes:
     def falsify(self, key: str, value: str) -> bool:
         """Whether the changes make this header entry untrue."""
         # safetensors' `save_model` records a tied name as a key, with its partner as the value.
-        if key in self._gone or value in self._gone or key in self._added:
+        if key in self._gone or key in self._added or value in self._gone or value in self.renamed:
             return True
-        if self._is_cast and _OF_THE_DTYPE.fullmatch(key):
-            return True
-        is_of_training = key.startswith("ss_")  # kohya's scripts record the hashes of their inputs.
-        return self._is_any and not is_of_training and bool(_OF_THE_BYTES.fullmatch(key))
+        facts = {
+            _OF_THE_BYTES: self._is_any,
+            _OF_THE_SIZE: self._is_resized,
+            _OF_THE_COUNT: self._is_recounted,
+            _OF_THE_DTYPE: self._is_cast,
+        }
+        is_changed = any(has_changed and fact.fullmatch(key) for fact, has_changed in facts.items())
+        return is_changed and not _OF_OTHER_THINGS.fullmatch(key)
+
+    def corrected(self, value: str) -> str:
+        """Bring a list of tensors' names up to date."""
+        names = _names_in(value)
+        now = [self.renamed.get(name, name) for name in names if name not in self._gone]
+        return value if now == names else json.dumps(now)

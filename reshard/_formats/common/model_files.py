@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
-from reshard._containers.json_files import nested_items, read_json
+from reshard._containers.json_files import nested_items, read_json, read_object, weight_map_in
+from reshard._core.errors import Error
 from reshard._core.grouping import group_by
 from reshard._formats.common.libraries import libraries, library_of, model_name, variant_of
 from reshard._formats.common.parts import is_index, is_part, parts_among
 from reshard._formats.contract import Source
+from reshard._storage import files
 
-MANIFESTS = ("model_index.json", "modular_model_index.json", "modules.json", "router_config.json")
+MODULES = "modules.json"
+MANIFESTS = ("model_index.json", "modular_model_index.json", MODULES, "router_config.json")
 """The files in which diffusers and sentence-transformers list a model's subfolders."""
 _SETTINGS = r"(?i)(?!\.).*(config|params)[^.]*\.(json|ya?ml)"
 """The names that libraries give to the description of a model."""
@@ -67,7 +71,21 @@ def library_models(source: Source) -> list[str]:
     named = [name for name in one_for_each_model(lone_files(source)) if library_of(name)]
     first = next((own for own in libraries() if own in map(library_of, named)), None)
     named = [name for name in named if library_of(name) is first]
-    return [name for name in named if not variant_of(name)] or named
+    variants = list(filter(variant_of, named))
+    defaults = [name for name in named if name not in variants]
+    if variants and all(_is_index_of_nothing(source, name) for name in defaults):
+        return variants
+    return defaults
+
+
+def _is_index_of_nothing(source: Source, name: str) -> bool:
+    """Whoever downloads one variant and all JSON files gets the index of the default too."""
+    copies = [other for other in lone_files(source) if model_name(other) == model_name(name)]
+    with suppress(Error):
+        if all(map(is_index, copies)):
+            listed = weight_map_in(read_object(source.path(name), source.reader), name).values()
+            return set(listed).isdisjoint(files.names_in(source.folder))
+    return False
 
 
 def _preference(name: str) -> tuple[bool, bool, bool]:

@@ -9,8 +9,10 @@ NUMBERED_PART = re.compile(
 )
 """The numbers within the name of one of several files, unless they count ranks."""
 
-_TORCHTUNE_PART = re.compile(r"(?<=^hf_model)_(?P<number>\d{4})_\d+(?=\.pt$)")
+_TORCHTUNE_PART = re.compile(r"(?<=^hf_model)_(?P<number>\d{4})_\d+(?=\.(pt|safetensors)$)")
 """A part's number and the epoch. Nothing gives the count of parts."""
+_PART_OF_EPOCH = re.compile(r"(?<=^model)-(?P<number>\d{5})-of-(?P<total>\d{5})_\d+(?=\.)")
+"""torchtune's safetensors files have both."""
 _CONTAINERS = ("safetensors", "bin", "pt", "pth")
 
 
@@ -41,6 +43,10 @@ class Parts(NamedTuple):
 
 def is_part(file: str) -> bool:
     return _numbers_in(file) is not None
+
+
+def is_part_of_epoch(file: str) -> bool:
+    return is_part(file) and not NUMBERED_PART.search(file)
 
 
 def is_index(file: str) -> bool:
@@ -74,4 +80,4 @@ def bare_name(file: str) -> str:
 
 
 def _numbers_in(file: str) -> re.Match[str] | None:
-    return NUMBERED_PART.search(file) or _TORCHTUNE_PART.search(file)
+    return NUMBERED_PART.search(file) or _TORCHTUNE_PART.search(file) or _PART_OF_EPOCH.search(file)

@@ -4,11 +4,13 @@ Libraries keep all kinds of files there, so whatever is not known to be somethin
 """
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 from reshard._containers.json_files import read_object, weight_map_in
+from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import Error
 from reshard._edits.adapters import ADAPTER_CONFIG
@@ -18,8 +20,9 @@ from reshard._formats.common.model_files import (
     is_weights_name,
     library_models,
     listed_folders,
+    lone_files,
 )
-from reshard._formats.common.parts import is_index, is_part
+from reshard._formats.common.parts import bare_name, is_index, is_part
 from reshard._formats.common.single_files import load_tree
 from reshard._formats.contract import Source
 from reshard._formats.folders.configs import CONFIG
@@ -30,32 +33,39 @@ from reshard._formats.folders.copying import (
     is_other_checkpoint,
 )
 from reshard._formats.folders.discovery import detect_format, markers
-from reshard._formats.folders.rivals import entries_of, is_state_folder
+from reshard._formats.folders.rivals import entries_of, without_links
 from reshard._formats.folders.saves import named_like_any
+from reshard._formats.folders.state_names import is_state_name
 from reshard._formats.registry import merged_format
 
 _COPY = "another copy of the weights"
 _OF_RUN = "a file of the training run, not of the model"
+_OF_A_STEP = "trainer_state.json"
 _EXPORTS = re.compile(
-    r"(\w*model.*\.(onnx|onnx_data|onnx\.data|h5|msgpack|ot|flashpack)|openvino_.*\.(bin|xml))"
-    r"(\.index\.json)?|.*\.(gguf|tflite|nemo)"
+    r"((\w*(tf|flax|rust|pytorch|coder|past)_)?model.*\.(onnx(.data)?|h5|msgpack|ot|flashpack)"
+    r"|openvino_.*\.(bin|xml))(\.index\.json)?|.*\.(gguf|tflite|nemo)"
 )
 _EXPORT_FOLDERS = re.compile(r"onnx|openvino|coreml|gguf|metal|original|.*\.mlpackage")
 _STEPS = re.compile(
     r"(?i)(checkpoints?|ckpts?|(global_?)?steps?|epochs?|iter(ation)?s?)([-_=]?\d.*)?"
 )
 _RUN_FILES = re.compile(
-    r"(?i)(training_args|(latest_)?train(er|ing)?_state|recipe_state|(lr_)?scheduler|scaler|sampler"
-    r"|optim(izer)?|rng_state|random_states|custom_checkpoint|dl_state_dict)(_\d+)?"
-    r"\.(json|bin|pt|pth|pkl|ckpt|pdparams|pdopt|safetensors)"
-    r"|(all|train|eval|test|predict)_results\.json|events\.out\..*|\..*"
-    r"|.*\.(log|out|err|jsonl|parquet|arrow|zip|tar|tgz|gz|zst|ipynb)"
+    r"(?i)(all|train|eval|test|predict)_results\.json|events\.out\..*|.*\.(log|out|err|slurm|sbatch)"
+    r"|(train|finetune|run)\w*\.(py|sh)"
 )
-_SCRIPTS = re.compile(r".*\.(py|sh|slurm|sbatch)")
-_RUN_FOLDERS = re.compile(
-    r"(?i)runs?|(\w+_)?logs?|wandb|swanlog|tensorboard|tb|mlruns|data(sets?)?|eval(s|uation)?"
-    r"|results?|outputs?|samples|completions|v?env|\..*"
+_RUN_FOLDERS = re.compile(r"(?i)runs?|(\w+_)?logs?|wandb|swanlog|tensorboard|tb|mlruns|v?env")
+_FILES_IN_A_RUN = re.compile(r"(?i).*\.(jsonl|parquet|arrow|zip|tar|tgz|gz|zst|ipynb|sh)")
+_FOLDERS_IN_A_RUN = re.compile(
+    r"(?i)data(sets?)?|eval(s|uation)?|(result|output|sample|completion)s?"
 )
+"""These are the run's where there was one. A published model may keep its voices in `data/`."""
+_COMPONENT = re.compile(
+    r"(?i)(.*[-_])?((en|de)coder|tokenizer|vae|codec|vocoder|tower|projector|head|draft|mtp"
+    r"|assistant|classifier|talker|lora|adapters?)([-_].*)?"
+)
+"""A model's components, which may well have its own architecture."""
+_FOLDED_ADAPTER = r"adapter_(model|\d+)\.pt"
+"""torchtune saves its adapter so, and once more for peft, beside weights that have it folded in."""
 _NUMBERED_MODEL = re.compile(r"(pytorch_)?model_\d+\.(safetensors|bin)")
 """accelerate saves its second model so."""
 
@@ -91,7 +101,7 @@ class Belongings:
             return True
         listing = self._folder.child(name).listing
         is_adapter = ADAPTER_CONFIG in listing and ADAPTER_CONFIG in self._folder.listing
-        return is_adapter and not _STEPS.fullmatch(name) and "trainer_state.json" not in listing
+        return is_adapter and not _STEPS.fullmatch(name) and _OF_A_STEP not in listing
 
     @cached_property
     def _listed(self) -> list[str]:
@@ -105,17 +115,26 @@ class Belongings:
             return _COPY
         if (_STEPS.fullmatch(name) and name[-1].isdigit()) or self._is_checkpoint(folder, name):
             return OF_ANOTHER
-        is_of_run = _RUN_FOLDERS.fullmatch(name) or _STEPS.fullmatch(name) or is_state_folder(name)
+        is_of_run = _shows_run(name, is_folder=True) or name.startswith(".")
+        is_of_run = is_of_run or (self._is_run and bool(_FOLDERS_IN_A_RUN.fullmatch(name)))
         return _OF_RUN if self._merging and is_of_run else None
+
+    @cached_property
+    def _is_run(self) -> bool:
+        return any(_shows_run(name, at.is_folder) for name, at in self._folder.listing.items())
 
     def _is_checkpoint(self, folder: Source, name: str) -> bool:
         """Tell a step or an earlier result from a sub-model, which has other weights."""
         models = library_models(folder)
         kind = detect_format(folder)
+        if not models and kind is None:
+            return is_other_checkpoint(folder) or self._has_copy_of_model(folder)
         if not models or not (kind is None or kind.is_merged):
-            return is_other_checkpoint(folder)
-        if _STEPS.fullmatch(name) or any(marker in folder.listing for marker in markers()):
             return True
+        if _STEPS.fullmatch(name) or {*markers(), _OF_A_STEP} & folder.listing.keys():
+            return True
+        if _COMPONENT.fullmatch(name):
+            return False
         library = library_of(models[0])
         if library and library.is_adapter and library is not self._library:
             return True
@@ -123,8 +142,14 @@ class Belongings:
             if self._has_same_config(folder):
                 return True
             model = merged_format().read(replace(folder, file=models[0], is_whole_model=True))
-            return self._is_same_model(set(model.weight_shapes()))
+            return self._is_same_model(model.weight_shapes())
         return True
+
+    def _has_copy_of_model(self, folder: Source) -> bool:
+        """Whether it is an earlier result, whose weights have kept a name that no library has."""
+        own = bare_name(self._source.source.model_file)
+        names = (name for name in lone_files(folder) if bare_name(name) == own)
+        return any(self._holds_same_model(folder, name) for name in names)
 
     def _has_same_config(self, folder: Source) -> bool:
         own = self._source.config
@@ -136,19 +161,28 @@ class Belongings:
     def _of_file(self, folder: Source, name: str, is_beside_weights: bool) -> str | None:
         if self._merging and self._is_of_run(name):
             return _OF_RUN
-        if _EXPORTS.fullmatch(name):
+        if _EXPORTS.fullmatch(name) or self._is_link_to_weights(folder, name):
             return _COPY
         if is_beside_weights and (why := self._of_library_file(folder, name)):
             return why
         if name in markers() or (is_beside_weights and name in self._named_like_any(folder)):
             return OF_ANOTHER
-        return OF_ANOTHER if is_weights_name(name) and self._is_other_save(folder, name) else None
+        if not is_weights_name(name) or (not is_beside_weights and library_of(name)):
+            return None  # A sub-model has been judged with its folder.
+        return OF_ANOTHER if self._is_other_save(folder, name) else None
 
     def _is_of_run(self, name: str) -> bool:
-        if not _SCRIPTS.fullmatch(name):
-            return _RUN_FILES.fullmatch(name) is not None
+        if _shows_run(name, is_folder=False) or name.startswith("."):
+            return True
         # A config of transformers names its own code, which is copied with it.
-        return not self._source.model.is_of_other_library and not self._listed
+        is_code_known = not self._source.model.is_of_other_library and not self._listed
+        is_script = name.endswith(".py") and is_code_known
+        return self._is_run and (is_script or bool(_FILES_IN_A_RUN.fullmatch(name)))
+
+    def _is_link_to_weights(self, folder: Source, name: str) -> bool:
+        size, sizes = folder.listing[name].size, self._source.source.files
+        own = [self._folder.path(file) for file in sizes if sizes[file] == size]
+        return any(len(without_links([path, folder.path(name)])) == 1 for path in own)
 
     def _named_like_any(self, folder: Source) -> set[str]:
         if folder.folder not in self._of_formats:
@@ -166,31 +200,47 @@ class Belongings:
         library = library_of(name) if is_weights_name(name) else None
         if library is not None and (library is self._library or not library.is_adapter):
             return _COPY
-        library = library or next((own for own in libraries() if name in own.settings), None)
+        if library is None and name not in (self._library.settings if self._library else ()):
+            library = next((own for own in libraries() if name in own.settings), None)
         if library is None:
             return None
-        if library is self._library:
-            return None
         has_weights = library in map(library_of, folder.listing)
-        # torchtune saves the adapter beside weights that have it folded in already.
-        is_same_library = library_of(self._source.source.model_file) is self._library
-        if library.is_adapter and (self._merging or not is_same_library):
-            return "an adapter beside the model, which the result is loaded without"
-        return _COPY if has_weights and not library.is_adapter else None
+        if not library.is_adapter:
+            return _COPY if has_weights else None
+        if self._keeps_adapter(folder, has_weights):
+            return None
+        return "an adapter beside the model, which the result is loaded without"
+
+    def _keeps_adapter(self, folder: Source, has_weights: bool) -> bool:
+        """transformers adds an adapter that lies beside a model, unless that would be twice."""
+        stored = self._source.source.model_file
+        if not stored:  # A pipeline.
+            return True
+        if library_of(stored) is not self._library:
+            return False
+        is_in_weights = folder.names(_FOLDED_ADAPTER) or any("lora_" in n for n in self._shapes)
+        return not self._merging or (has_weights and not is_in_weights)
 
     def _holds_same_model(self, folder: Source, name: str) -> bool:
         with suppress(Error):
             if is_index(name):
-                index = read_object(folder.path(name), folder.reader)
-                return self._is_same_model(set(weight_map_in(index, name)))
+                listed = weight_map_in(read_object(folder.path(name), folder.reader), name)
+                return self._is_same_model({key: self._shapes.get(key) for key in listed})
             entries = entries_of(load_tree(folder.reader.open(folder.path(name))), name)
-            names = {entry.name for entry in entries if entry.kind is Kind.WEIGHT}
-            return self._is_same_model(names) or (is_part(name) and names <= self._names)
+            shapes = {e.name: e.tensor.shape for e in entries if e.kind is Kind.WEIGHT}
+            is_own_part = is_part(name) and bool(shapes) and shapes.items() <= self._shapes.items()
+            return is_own_part or self._is_same_model(shapes)
         return False
 
     @cached_property
-    def _names(self) -> set[str]:
-        return set(self._source.weight_shapes())
+    def _shapes(self) -> dict[str, Shape]:
+        return self._source.weight_shapes()
 
-    def _is_same_model(self, names: set[str]) -> bool:
-        return 2 * len(names & self._names) >= len(self._names)
+    def _is_same_model(self, shapes: Mapping[str, Shape | None]) -> bool:
+        return 2 * len(shapes.items() & self._shapes.items()) >= len(self._shapes)
+
+
+def _shows_run(name: str, is_folder: bool) -> bool:
+    if is_folder:
+        return bool(is_state_name(name) or _RUN_FOLDERS.fullmatch(name) or _STEPS.fullmatch(name))
+    return is_state_name(name) or bool(_RUN_FILES.fullmatch(name))

@@ -21,6 +21,7 @@ from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
+from reshard._formats.folders.state_names import state_on_the_way, with_state_passed_over
 from reshard._formats.folders.ungathered import report_placeholders
 from reshard._formats.ranks.advice import check_one_rank, refuse_rank_folders
 from reshard._formats.registry import all_formats, format_named
@@ -69,7 +70,7 @@ def _read_as_stored(
     found, source = _locate_whole(given, formats)
     places = found.config_places(source) if found.config_places else ()
     source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
-    checkpoint = _read(found, source).with_source(passed_over=source.passed_over)
+    checkpoint = with_state_passed_over(_read(found, source), source)
     checkpoint = with_only_group(with_remarks(checkpoint, read_remarks(checkpoint, source, found)))
     checkpoint = checkpoint.with_source(
         config_folders=folders_for_side_files(source.folder, path, places),
@@ -172,7 +173,7 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
     candidates, state = _candidates(_without_additions(source), formats)
     if len(candidates) == 1:
         kind, inner = candidates[0]
-        return kind, replace(inner, passed_over=(*inner.passed_over, *map(_path_of, state)))
+        return kind, _with_passed_over(inner, source, state)
     if candidates:
         paths = list(map(_path_of, candidates))
         refuse_rank_folders(source.folder, paths)
@@ -193,6 +194,14 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
     if formats and (other := detect_format(source)):
         held = f"It looks like the format {other.name}."
     raise CheckpointError(f"{source.folder} holds no {wanted}checkpoint. {held}")
+
+
+def _with_passed_over(model: Source, given: Source, state: list[_Found]) -> Source:
+    # What lies beside a run's marker is its format's to carry.
+    is_run = any(marker in given.listing for marker in markers())
+    named = [] if is_run else state_on_the_way(given, model)
+    others = (path for path in map(_path_of, state) if files.parent(path) not in named)
+    return replace(model, passed_over=tuple(dict.fromkeys((*model.passed_over, *named, *others))))
 
 
 def _source_at(path: str, reader: Reader, layout_file: str | None) -> Source:
@@ -250,14 +259,17 @@ def _candidates(
     Where there is only training state, that is what the user means.
     """
     state: list[_Found] = []
+    last_resort: list[_Found] = []
     for found, is_last in _levels(source, formats):
-        if len(found) == 1 and is_last and not state:
+        if len(found) == 1 and is_last and not state and not last_resort:
             return found, []
-        models = rivals.models_among([inner for _, inner in found])
-        state += (one for one in found if one[1] not in models)
-        if models:
-            return [one for one in found if one[1] in models], _without_links(state)
-    return _without_links(state), []
+        models = rivals.models_among(found)
+        state += (one for one in found if one not in models)
+        if likely := [one for one in models if not lone_models.is_last_resort(one[1])]:
+            others = [one for one in models if one not in likely]
+            return likely, _without_links([*state, *last_resort, *others])
+        last_resort = last_resort or models
+    return (last_resort, _without_links(state)) if last_resort else (_without_links(state), [])
 
 
 def _levels(

@@ -5,20 +5,25 @@ from dataclasses import replace
 from reshard._containers import zips
 from reshard._containers.torch_load import is_torch_file
 from reshard._core.checkpoint import Checkpoint
+from reshard._formats.common.headers import has_own_layout
 from reshard._formats.common.libraries import library_for, library_of, model_name, variant_of
 from reshard._formats.common.model_files import (
     has_settings,
+    is_model_name,
     library_models,
     lone_files,
     one_for_each_model,
 )
 from reshard._formats.common.parts import is_index, is_part, parts_among, parts_with
 from reshard._formats.contract import Source
-from reshard._formats.folders.rivals import models_among
+from reshard._formats.folders.rivals import file_may_be_model
 from reshard._formats.ranks.sets import without_rank_state
 from reshard._storage import files
 
-_LESS_LIKELY = r"(?i)(?!\.)([^.]+|.*\.(tar|pkl|pickle|model|weights|params|state|dat|best|\d+))"
+_LESS_LIKELY = (
+    r"(?i)(?!\.)([^.]+|.*\.(tar|pkl|pickle|model|weights|params|state|dat|best|\d+))"
+    r"|train(er)?_state\.(pth?|bin|ckpt)"
+)
 """Some trainers give `torch.save` such names, or no suffix. Only their bytes can tell."""
 _SMALLEST_TORCH_FILE, _MOST_SNIFFED = 400, 32
 
@@ -28,10 +33,19 @@ def in_folder(source: Source) -> list[Source]:
     if has_default(source):
         return _as_models(source, library_models(source))
     names = one_for_each_model(without_rank_state(source, lone_files(source)))
+    if variants := library_models(source):  # The default may have left an index behind.
+        names = [n for n in names if n in variants or library_of(n) is not library_of(variants[0])]
     likely = _as_models(source, list(filter(is_index, names)) or names)
-    others = [name for name in source.matching(_LESS_LIKELY) if name not in names]
-    others = [name for name in others if _may_be_torch_file(source, name)]
-    return likely + _as_models(source, others) if others and not models_among(likely) else likely
+    others = [name for name in source.matching(_LESS_LIKELY) if not is_model_name(name)]
+    others = [name for name in others[:_MOST_SNIFFED] if _may_be_torch_file(source, name)]
+    if not others or any(map(file_may_be_model, likely)):
+        return likely
+    return [*likely, *filter(file_may_be_model, _as_models(source, others))]
+
+
+def is_last_resort(found: Source) -> bool:
+    """Whether a file's name is so unusual for a model that any in a subfolder goes first."""
+    return found.file is not None and not is_model_name(found.file)
 
 
 def _as_models(source: Source, names: list[str]) -> list[Source]:
@@ -44,7 +58,7 @@ def has_default(source: Source) -> bool:
 
 
 def _may_be_torch_file(source: Source, name: str) -> bool:
-    if source.listing[name].size < _SMALLEST_TORCH_FILE or len(source.listing) > _MOST_SNIFFED:
+    if source.listing[name].size < _SMALLEST_TORCH_FILE:
         return False
     start = files.small_content(source.path(name), _SMALLEST_TORCH_FILE)
     # A zip archive of anything else starts like a torch file too.
@@ -64,7 +78,9 @@ def _way_to_all(source: Source, part: str) -> str:
     parts = parts_with(part, names)
     sets = [own for own in parts_among(names) if model_name(own.names[0]) == model_name(part)]
     indexes = [name for name in filter(is_index, names) if model_name(name) == model_name(part)]
-    if parts is None or (len(sets) == 1 and len(in_folder(source)) == 1):
+    meant = [model.file or "" for model in in_folder(source)]
+    is_meant = len(sets) == len(meant) == 1 and (is_index(meant[0]) or meant == sets[0].names[:1])
+    if parts is None or is_meant:
         return source.folder
     return source.path(indexes[0] if indexes and len(sets) == 1 else parts.names[0])
 
@@ -92,7 +108,7 @@ def as_its_library_has_it(
 
 def _is_of_other_library(checkpoint: Checkpoint, source: Source) -> bool:
     library, config = library_of(checkpoint.source.model_file), checkpoint.config
-    if library and not library.takes_renamed:
+    if (library and not library.takes_renamed) or has_own_layout(checkpoint):
         return True
     if (library and library.settings) or (config and config.is_of_transformers):
         return False

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
+from reshard._edits.adapters import ADAPTER_WEIGHTS
 from reshard._formats.common.libraries import library_of, model_name
 from reshard._formats.common.model_files import lone_files
 from reshard._formats.common.parts import is_part
@@ -140,6 +141,8 @@ class Survey:
         # A lone torch file is a bystander, unless it is all that the folder holds or is in the way.
         is_in_the_way = WHOLE_TORCH_FILE in self._result.sizes and folder.folder == self._folder
         others = [save for save in saves if not save.is_lone_torch_file]
+        if ADAPTER_WEIGHTS in self._result.sizes and len(others) > 1:  # It is a part of the model.
+            saves = others = [save for save in others if ADAPTER_WEIGHTS not in save.files]
         if is_in_the_way or others == saves:
             return saves
         is_alone = not others and not _marked_steps(folder) and len(model_files(folder)) == 1
@@ -245,7 +248,7 @@ def _namesakes(now: Source, result: Result) -> list[str]:
     found, new = [], result.checkpoint_files if result.format.is_merged else ()
     for file in (file for file in new if file.commits):
         folder, _, name = file.name.rpartition("/")
-        if folder and folder not in now.listing:
+        if folder and not _is_in(now, folder):
             continue
         place = now.child(folder)
         proved = () if folder else named_like_any(place)

@@ -1,7 +1,7 @@
 """Telling a second model from what only lies beside the first: training state, and links."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from reshard._containers.pickles.inert import Record
@@ -16,21 +16,17 @@ from reshard._formats.common.libraries import library_of
 from reshard._formats.common.parts import is_index
 from reshard._formats.common.single_files import load_tree
 from reshard._formats.common.trees import flatten
-from reshard._formats.contract import Source
+from reshard._formats.contract import Format, Source
 from reshard._formats.folders.diagnosis import foreign_file
+from reshard._formats.folders.state_names import is_optimizer_name, is_state_name
 from reshard._storage import files
 
-_STATE_FOLDER = re.compile(
-    r"(optim(izer)?s?|opt|(lr_)?schedulers?|scaler|rng|dataloader|extra)"
-    r"(_?states?|_state_dict)?(_\d+)?",
-    re.IGNORECASE,
+_OF_OPTIMIZER = re.compile(
+    r"(?i)(^|[./])(\w*optim\w*|\w*exp_avg\w*|momentum(_buffer)?|master(_(weight|param)s?)?"
+    r"|state\.\d+)([./]|$)"
 )
-_OF_OPTIMIZER = re.compile(r"optim|exp_avg|momentum|master|(^|\.)state\.\d", re.IGNORECASE)
+_STATISTIC = re.compile(r"(?i)(.*[._])?(loss(es)?|acc(uracy)?|history|lrs?)([._].*)?")
 _MOST_OPENED = 16
-
-
-def is_state_folder(name: str) -> bool:
-    return _STATE_FOLDER.fullmatch(name) is not None
 
 
 def is_container(start: bytes) -> bool:
@@ -47,20 +43,35 @@ def without_links(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path in kept.values()]
 
 
-def models_among(found: Sequence[Source]) -> list[Source]:
+def models_among(found: Sequence[tuple[Format, Source]]) -> list[tuple[Format, Source]]:
     """Leave out what is seen to hold no model. A damaged file may have held one."""
-    models: list[Source] = []
-    for source in found:
+    models: list[tuple[Format, Source]] = []
+    for kind, source in found:
         if source.file is None:
-            is_model = not is_state_folder(files.basename(source.folder))
+            is_model = _folder_may_be_model(kind, source, has_rivals=len(found) > 1)
         else:
-            is_model = len(models) >= _MOST_OPENED or _may_be_model(source, source.file)
+            is_model = len(models) >= _MOST_OPENED or file_may_be_model(source)
         if is_model:
-            models.append(source)
+            models.append((kind, source))
     return models
 
 
-def _may_be_model(source: Source, name: str) -> bool:
+def _folder_may_be_model(kind: Format, source: Source, has_rivals: bool) -> bool:
+    """An index may take a minute to read, so a run's numbered steps are taken on trust."""
+    name = files.basename(source.folder)
+    if is_optimizer_name(name):
+        return False
+    if not is_state_name(name) and (not has_rivals or any(map(str.isdigit, name))):
+        return True
+    try:
+        checkpoint = kind.read(source)
+    except Error:
+        return True
+    return bool(checkpoint.source.problems) or _has_learned(checkpoint.entries.values(), name)
+
+
+def file_may_be_model(source: Source) -> bool:
+    name = source.file or ""
     if library_of(name) or is_index(name):
         return not _OF_OPTIMIZER.search(name)
     path = source.path(name)
@@ -70,13 +81,13 @@ def _may_be_model(source: Source, name: str) -> bool:
         if name.endswith(".bin") and any(start) and not is_container(start):
             return foreign_file(path, source.reader) is not None  # Else raw data, such as tokens.
         root = load_tree(window)
-        return any(map(_is_learned, entries_of(root, name))) or _is_module(root)
+        return _has_learned(entries_of(root, name), name) or _is_module(root)
     except Error:
         return True
 
 
 def entries_of(root: Any, name: str) -> list[Entry]:
-    tree = dict(enumerate(root)) if isinstance(root, list) else root
+    tree = dict(enumerate(root)) if isinstance(root, list | tuple) else root
     return classify(flatten(tree, name)[0])[0] if isinstance(tree, dict) else []
 
 
@@ -86,10 +97,18 @@ def _is_module(root: Any) -> bool:
     return any(isinstance(value, Record) and "_modules" in value.fields for value in values)
 
 
-def _is_learned(entry: Entry) -> bool:
-    if entry.kind is Kind.OPTIMIZER or not entry.is_tensor or _OF_OPTIMIZER.search(entry.name):
+def _has_learned(entries: Iterable[Entry], holder: str) -> bool:
+    """Under a name such as `training_state.pt`, only a layer's weight or bias shows a model."""
+    is_named_as_state = is_state_name(holder)
+    return any(
+        PARAMETER.fullmatch(entry.name) or (not is_named_as_state and _may_be_learned(entry))
+        for entry in entries
+        if entry.is_tensor and entry.kind is not Kind.OPTIMIZER
+        if not _OF_OPTIMIZER.search(entry.name)
+    )
+
+
+def _may_be_learned(entry: Entry) -> bool:
+    if TRAINER_STATE.fullmatch(entry.name.partition(".")[0]) or _STATISTIC.fullmatch(entry.name):
         return False
-    if PARAMETER.fullmatch(entry.name):
-        return True
-    is_trainers = TRAINER_STATE.fullmatch(entry.name.partition(".")[0])
-    return not is_trainers and (entry.tensor.dtype in CASTABLE and entry.tensor.box.volume > 1)
+    return entry.tensor.dtype in CASTABLE and entry.tensor.box.volume > 1

@@ -11,7 +11,7 @@ from reshard._core.errors import some_of
 from reshard._core.output import OutputFile
 from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._formats.common.libraries import library_of
-from reshard._formats.common.model_files import is_model_name, listed_folders, lone_files
+from reshard._formats.common.model_files import MANIFESTS, is_model_name, listed_folders, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
 from reshard._formats.folders.belongings import Belongings
 from reshard._formats.folders.config_files import (
@@ -207,7 +207,7 @@ def files_of_other_weights(checkpoint: Checkpoint, reader: Reader) -> list[str]:
 
 def stale_side_files(folder: Source, inner: str) -> list[str]:
     """List the files in a destination that a program would take to describe the weights there."""
-    patterns = [*WITH_CONFIG, *_TRAINER_FILES, re.escape(CONFIG)]
+    patterns = [*WITH_CONFIG, *_TRAINER_FILES, *map(re.escape, (CONFIG, *MANIFESTS))]
     places = dict.fromkeys(["", *(kind.config_folder for kind in all_formats()), inner])
     stale: set[str] = set()
     for place, pattern in product(places, patterns):

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from reshard._containers.safetensors import is_safetensors
 from reshard._core.checkpoint import Checkpoint
-from reshard._formats.common.parts import is_index, is_part
+from reshard._formats.common.libraries import variant_of
+from reshard._formats.common.model_files import library_models
+from reshard._formats.common.parts import is_index, is_part, is_part_of_epoch, parts_among
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Format, Framework, Source, Target, Written
 from reshard._formats.hf import pipelines
@@ -22,7 +24,10 @@ def detect(source: Source) -> bool:
 
 
 def _has_model(source: Source) -> bool:
-    return any(name in source.listing for name in ENTRY_POINTS) or source.names(PARTS)
+    present = [name for name in ENTRY_POINTS if name in source.listing]
+    if source.names(PARTS) or not all(map(is_index, present)):
+        return True
+    return bool(present) and not any(map(variant_of, library_models(source)))
 
 
 def read(source: Source) -> Checkpoint:
@@ -30,7 +35,18 @@ def read(source: Source) -> Checkpoint:
         return pipelines.read(source)
     version = source.config.values.get("transformers_version") if source.config else None
     writer = f"transformers {version:.30}" if type(version) is str else None
-    return read_model(source).with_source(writer=writer)
+    return _warn_of_fine_tune(read_model(source).with_source(writer=writer), source)
+
+
+def _warn_of_fine_tune(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    """torchtune's recipes save into the folder of the model that they start from."""
+    tuned = [parts.names[0] for parts in parts_among(filter(is_part_of_epoch, source.listing))]
+    if source.file or not tuned or not checkpoint.source.files.keys().isdisjoint(tuned):
+        return checkpoint
+    return checkpoint.warn(
+        f"Taking the model that transformers loads from {source.folder}, and not torchtune's "
+        f"fine-tune beside it. For that, pass its first part: {source.path(tuned[-1])}."
+    )
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:

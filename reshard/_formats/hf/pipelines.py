@@ -3,7 +3,7 @@
 With several models, each weight's name starts with its subfolder, as in `unet.conv_in.weight`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from reshard._core.facts import Log, ModelConfig, ModelInfo, SourceInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._edits.casting import with_config_dtype
 from reshard._formats.common.headers import carry_header, join_headers
-from reshard._formats.common.model_files import MANIFESTS, library_models, listed_folders
+from reshard._formats.common.libraries import library_of
+from reshard._formats.common.model_files import MANIFESTS, MODULES, library_models, listed_folders
 from reshard._formats.contract import Source, Target, Written
 from reshard._formats.folders.configs import CONFIG
 from reshard._formats.hf.read import read_model
@@ -28,19 +29,36 @@ class Pipeline(NamedTuple):
     manifests: list[str]
 
     def prefix(self, folder: str) -> str:
-        return f"{folder}." if len(self.models) > 1 else ""
+        return f"{folder.replace('/', '.')}." if len(self.models) > 1 else ""
 
 
 def detect(source: Source) -> bool:
-    if not any(name in source.listing for name in MANIFESTS) or library_models(source):
+    if not any(name in source.listing for name in MANIFESTS) or _has_model_on_top(source):
         return False
     folders = (name for name, found in source.listing.items() if found.is_folder)
-    return any(library_models(source.child(name)) for name in folders)
+    return any(_model_folders(source, folders))
+
+
+def _has_model_on_top(source: Source) -> bool:
+    """diffusers' scripts put a LoRA or embeddings there, which only add to the pipeline."""
+    libraries = filter(None, map(library_of, library_models(source)))
+    return any(not own.is_adapter or MODULES in source.listing for own in libraries)
+
+
+def _model_folders(source: Source, folders: Iterable[str]) -> Iterator[str]:
+    """Yield those with weights. A router of sentence-transformers has its models one level down."""
+    for name in folders:
+        folder = source.child(name)
+        if library_models(folder):
+            yield name
+        elif MODULES in source.listing and name[0].isdigit():
+            inner = (own for own, found in folder.listing.items() if found.is_folder)
+            yield from (f"{name}/{own}" for own in inner if library_models(folder.child(own)))
 
 
 def read(source: Source) -> Checkpoint:
-    found = {folder: _read_folder(source.child(folder)) for folder in listed_folders(source)}
-    models = {folder: model for folder, model in found.items() if model is not None}
+    folders = _model_folders(source, listed_folders(source))
+    models = {folder: _read_folder(source.child(folder)) for folder in folders}
     pipeline = Pipeline(models, [name for name in MANIFESTS if name in source.listing])
     if not models:
         raise CheckpointError(
@@ -72,7 +90,7 @@ def _files_of(pipeline: Pipeline, source: Source) -> SourceInfo:
     )
 
 
-def _read_folder(source: Source) -> Checkpoint | None:
+def _read_folder(source: Source) -> Checkpoint:
     names = library_models(source)
     if len(names) > 1:
         paths = [source.path(name) for name in names]
@@ -80,8 +98,6 @@ def _read_folder(source: Source) -> Checkpoint | None:
             f"{source.folder} has {len(names)} variants, and none is the default: "
             f"{some_of(paths, 20)}. Pass one of them, or keep only one there."
         )
-    if not names:
-        return None
     model = read_model(replace(source, file=names[0], is_whole_model=True))
     config = None
     if CONFIG in source.listing:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -39,12 +40,19 @@ def read_model(source: Source) -> Checkpoint:
     if source.is_whole_model and (parts := parts_with(file, source.listing)):
         return _read_without_index(source, parts)
     checkpoint = single_files.read_tree_file(SourceFiles(source), file)
-    if f"{file}.index.json" in present:
+    if f"{file}.index.json" in present and not _lists_only(source, file):
         return checkpoint.warn(
             f"{source.folder} has both {file} and an index of other files. Like "
             "transformers, reshard reads the former; pass the index file for the latter."
         )
     return checkpoint
+
+
+def _lists_only(source: Source, file: str) -> bool:
+    """MLX writes an index even for a single file."""
+    with suppress(CheckpointError):
+        return set(_weight_map(SourceFiles(source), f"{file}.index.json").values()) == {file}
+    return False
 
 
 def _refuse_delta_version(source: Source) -> None:
@@ -100,8 +108,7 @@ def _weight_map(source_files: SourceFiles, index: str) -> dict[str, str]:
 def _read_indexed(source: Source, index: str) -> Checkpoint:
     source_files = SourceFiles(source)
     weight_map = _weight_map(source_files, index)
-    listed = list(dict.fromkeys(weight_map.values()))
-    held = _Held(source_files, _files_to_read(source_files, index, listed), weight_map)
+    held = _Held(source_files, _files_to_read(source, index, weight_map), weight_map)
     if source_files.is_damaged or held.agrees_with(weight_map):
         return held.checkpoint(held.listed_items(weight_map, index))
     items = held.all_items()
@@ -127,13 +134,13 @@ def _differences(keys: set[str], weight_map: Mapping[str, str]) -> str:
     return ", and ".join(f"{fact} {some_of(names)}" for fact, names in facts.items() if names)
 
 
-def _files_to_read(source_files: SourceFiles, index: str, listed: list[str]) -> list[str]:
+def _files_to_read(source: Source, index: str, weight_map: Mapping[str, str]) -> list[str]:
     """Add the parts that an index lacks, or go over to a complete set if its own is gone."""
-    source = source_files.source
-    sets, listed_parts = parts_among(source.listing), set(filter(is_part, listed))
-    is_gone = listed_parts and listed_parts.isdisjoint(files.names_in(source.folder))
-    if is_gone and (others := _other_save(source, index)):
-        return [*others, *(name for name in listed if not is_part(name))]
+    listed = list(dict.fromkeys(weight_map.values()))
+    sets, main = parts_among(source.listing), set(filter(is_part, listed)) or set(listed)
+    is_gone = {name.partition("/")[0] for name in main}.isdisjoint(files.names_in(source.folder))
+    if is_gone and (others := _other_save(source, index) or _renamed_parts(source, weight_map)):
+        return [*others, *(name for name in listed if name not in main)]
     wanted = list(listed)
     for parts in (parts for parts in sets if set(parts.names).intersection(listed)):
         unlisted = [name for name in parts.names if name not in listed]
@@ -153,6 +160,15 @@ def _other_save(source: Source, index: str) -> list[str]:
         return []
     saves = [*(parts.names for parts in sets), *([name] for name in names if not is_part(name))]
     return saves[0] if len(saves) == 1 else []
+
+
+def _renamed_parts(source: Source, weight_map: Mapping[str, str]) -> list[str]:
+    """Find the one complete set under another name that has just the tensors of an index."""
+    sets = [parts.names for parts in parts_among(source.listing) if parts.first_missing is None]
+    if len(sets) != 1:
+        return []
+    contents = _Held(SourceFiles(source), sets[0]).contents.values()
+    return sets[0] if {key for items in contents for key in items} == weight_map.keys() else []
 
 
 class _Held:

@@ -11,6 +11,7 @@ from reshard._core.errors import CheckpointError, Error, some_of
 from reshard._core.grouping import group_by
 from reshard._core.job_caches import job_cache
 from reshard._formats.common.keys import PARAMETER, TRAINER_STATE
+from reshard._formats.common.libraries import library_of
 from reshard._formats.common.parts import is_index, is_part
 from reshard._formats.contract import Source
 from reshard._formats.ranks.contents import Cuts, Glance, glance_at
@@ -212,7 +213,9 @@ def sets_by_name(folder: str, paths: Iterable[str]) -> Iterator[RankSet]:
 
 def _are_parts(ranks: RankSet) -> bool:
     """Whether files such as `shard-1-of-2` share out whole tensors, as an index's parts do."""
-    if any(axis not in WITHIN_RANK for axis, _ in ranks.axes) or not is_part(ranks.names[0]):
+    is_of_library = len(ranks.axes) == 1 and library_of(ranks.names[0]) is not None
+    may_count_parts = is_of_library or all(axis in WITHIN_RANK for axis, _ in ranks.axes)
+    if not may_count_parts or not is_part(ranks.names[0]):
         return False
     one, other = (glance_at(files.join(ranks.folder, name)) for name in ranks.names[:2])
     return not (one and other) or (one.place is None and not one.shapes.keys() & other.shapes)
