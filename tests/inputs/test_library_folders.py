@@ -200,6 +200,7 @@ def test_a_published_model_keeps_what_would_be_a_runs_elsewhere(cli, tmp_path):
         "small/model.safetensors": {name: tensor[:1].clone() for name, tensor in model.items()},
         "speech-lora/adapter_model.safetensors": HEAD,
         "vad_model.onnx": "",
+        "vocoder/model.onnx": "",
     }
     published = dict.fromkeys(("data/voices.json", "custom_generate/generate.py", "a.jsonl"), "")
     cli("merge", folder_with(source, always | published), tmp_path / "out")

@@ -19,6 +19,7 @@ KINDS = [
     *("vae", "vae-bin", "vae-variant-parts", "pipeline", "pipeline-variant", "pipeline-of-one"),
     *("diffusers-lora", "peft", "peft-bin", "timm", "open-clip", "mixin"),
     *("sentences", "sentences-dense", "reranker", "speech", "vision"),
+    *("router", "with-adapter"),
 ]
 JOBS = {
     "convert": (reshard.convert, {}),
@@ -27,7 +28,7 @@ JOBS = {
     "cast": (reshard.merge, {"dtype": "fp16"}),
 }
 # These would make hundreds of files, or are of a library that reshard cannot know to take no parts.
-WHOLE = {"mixin", "sentences", "reranker", "speech", "vision"}
+WHOLE = {"mixin", "router", "sentences", "reranker", "speech", "vision"}
 CASES = [
     (kind, job) for kind, job in product(KINDS, JOBS) if not (job == "parts" and kind in WHOLE)
 ]

@@ -177,6 +177,19 @@ def _(kind, folder):
     return torch.stack([first, model(torch.tensor([[1, 2, 3]])).logits])
 
 
+@saves("with-adapter")
+def _(kind, folder):
+    (model := llama()).save_pretrained(folder)
+    settings = peft.LoraConfig(r=2, init_lora_weights=False)
+    peft.get_peft_model(model, settings).save_pretrained(folder)
+
+
+@runs("with-adapter")
+def _(kind, folder):
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor([[1, 2, 3]])).logits
+
+
 from_hub("timm", "timm/resnet18.a1_in1k")
 
 
@@ -197,6 +210,21 @@ def _(kind, folder):
 @runs("sentences", "sentences-dense")
 def _(kind, folder):
     return st.SentenceTransformer(str(folder)).encode(SENTENCES, convert_to_tensor=True)
+
+
+@saves("router")
+def _(kind, folder):
+    model = st.SentenceTransformer(MINILM)
+    static = st.models.StaticEmbedding(model.tokenizer, embedding_dim=384)
+    router = st.models.Router.for_query_document([model[0], model[1]], [static])
+    st.SentenceTransformer(modules=[router, st.models.Dense(384, 8)]).save(str(folder))
+
+
+@runs("router")
+def _(kind, folder):
+    encode = st.SentenceTransformer(str(folder)).encode
+    tasks = "query", "document"
+    return torch.cat([encode(SENTENCES, task=task, convert_to_tensor=True) for task in tasks])
 
 
 from_hub("reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")

@@ -8,6 +8,7 @@ from typing import Any
 
 from reshard._containers.safetensors import is_unicode
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.graph import Node
 
 REMARKS_KEY = "reshard"
 USUAL = {"format": "pt"}
@@ -99,17 +100,21 @@ def _is_made_anew(key: str, value: object) -> bool:
     return (key, value) in USUAL.items() or (key == REMARKS_KEY and is_remarks(value))
 
 
+def _renamed(
+    old: Mapping[str, Node], new: Mapping[str, Node], origins: Mapping[str, tuple[str, ...]]
+) -> dict[str, str]:
+    """Map the old name of each tensor that has changed in nothing else to its new one."""
+    made_of = {name: origins.get(name, ()) for name in new.keys() - old.keys()}
+    single = {own[0]: name for name, own in made_of.items() if len(own) == 1}
+    return {was: now for was, now in single.items() if was not in new and old.get(was) == new[now]}
+
+
 class _Changes:
     def __init__(self, source: Checkpoint, result: Checkpoint) -> None:
         old, new = ({e.name: e.tensor for e in side.tensors()} for side in (source, result))
         self._is_any = old != new
         self._added = new.keys() - old.keys()
-        made_of = {name: result.log.origins.get(name, ()) for name in self._added}
-        self.renamed = {
-            origins[0]: name
-            for name, origins in made_of.items()
-            if len(origins) == 1 and origins[0] not in new and old.get(origins[0]) == new[name]
-        }
+        self.renamed = _renamed(old, new, result.log.origins)
         self._gone = old.keys() - new.keys() - self.renamed.keys()
         self._is_resized = len({sum(t.nbytes for t in side.values()) for side in (old, new)}) > 1
         self._is_recounted = len({sum(t.box.volume for t in s.values()) for s in (old, new)}) > 1

@@ -37,6 +37,7 @@ from reshard._formats.folders.rivals import entries_of, without_links
 from reshard._formats.folders.saves import named_like_any
 from reshard._formats.folders.state_names import is_state_name
 from reshard._formats.registry import merged_format
+from reshard._storage import files
 
 _COPY = "another copy of the weights"
 _OF_RUN = "a file of the training run, not of the model"
@@ -161,6 +162,11 @@ class Belongings:
     def _of_file(self, folder: Source, name: str, is_beside_weights: bool) -> str | None:
         if self._merging and self._is_of_run(name):
             return _OF_RUN
+        if not is_beside_weights and _COMPONENT.fullmatch(files.basename(folder.folder)):
+            return None  # Its weights may be there only as ONNX, or as a link.
+        return self._of_further_weights(folder, name, is_beside_weights)
+
+    def _of_further_weights(self, folder: Source, name: str, is_beside_weights: bool) -> str | None:
         if _EXPORTS.fullmatch(name) or self._is_link_to_weights(folder, name):
             return _COPY
         if is_beside_weights and (why := self._of_library_file(folder, name)):

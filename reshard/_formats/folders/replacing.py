@@ -138,6 +138,9 @@ class Survey:
         if known != state(saves):
             saves = saves_in(folder)
             self._known[folder.folder] = state(saves), saves
+        return self._without_bystanders(folder, saves)
+
+    def _without_bystanders(self, folder: Source, saves: list[Save]) -> list[Save]:
         # A lone torch file is a bystander, unless it is all that the folder holds or is in the way.
         is_in_the_way = WHOLE_TORCH_FILE in self._result.sizes and folder.folder == self._folder
         others = [save for save in saves if not save.is_lone_torch_file]
