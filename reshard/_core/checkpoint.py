@@ -77,6 +77,11 @@ class Entry(NamedTuple):
     def is_tensor(self) -> bool:
         return not isinstance(self.content, (Saved, Tree))
 
+    @property
+    def is_extra_state(self) -> bool:
+        """Whether it is a value that a module adds to its state dict with `get_extra_state`."""
+        return self.kind is Kind.OTHER and "._extra_state" in self.name
+
     def following(self, parameter: str, content: Node | Saved | Tree) -> Entry:
         """Hand this state or copy over to a weight that was made from its own."""
         if parameter == self.parameter and content is self.content:
@@ -114,6 +119,11 @@ class Nesting:
             return False
         root = self.optimizer_root
         return entry.place.key.startswith(f"{dotted(root)}." if root else "param_groups")
+
+    def may_be_models(self, entry: Entry) -> bool:
+        """Whether `entry` lies in no other container than that of the weights."""
+        path = (entry.place and entry.place.path) or ()
+        return len(path) < 2 or path[: len(self.weights)] == self.weights
 
     @property
     def optimizer_root(self) -> KeyPath:

@@ -79,8 +79,7 @@ def select_state(checkpoint: Checkpoint, state: str, also: Collection[str] = ())
 def belongs_to(state: str, entry: Entry, nesting: Nesting) -> bool:
     if state == "model":
         # A module's extra state is part of its state dict, so loading the model needs it.
-        is_extra_state = entry.kind is Kind.OTHER and "._extra_state" in entry.name
-        return entry.kind is Kind.WEIGHT or is_extra_state
+        return entry.kind is Kind.WEIGHT or (entry.is_extra_state and nesting.may_be_models(entry))
     return state == "all" or entry.kind is Kind.OPTIMIZER or nesting.is_optimizer_setting(entry)
 
 
@@ -91,6 +90,4 @@ def require_tensors(checkpoint: Checkpoint, state: str, advice: Callable[[], str
     reasons = sorted(set(checkpoint.log.dropped.values()))
     left_out = f" Left out: {'; '.join(reasons)}." if reasons else ""
     hint = advice() if state == "model" else ""
-    raise ConversionError(
-        f"Found no {wanted} to take from {checkpoint.folder}.{left_out}", hint=hint
-    )
+    raise ConversionError(f"Found no {wanted} to take from {checkpoint.path}.{left_out}", hint=hint)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from reshard._containers.torch_load import is_torch_file
 from reshard._containers.torch_save import torch_file
-from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.checkpoint import Checkpoint, Entry, Nesting
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
 from reshard._formats import lightning
+from reshard._formats.common.extra_state import as_state_dict
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
@@ -73,10 +74,7 @@ def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoi
 def write(checkpoint: Checkpoint, target: Target) -> Written:
     placed = checkpoint
     if not target.keeps_containers(checkpoint) and _TREE not in checkpoint.log.traits:
-        if all(entry.kind is Kind.WEIGHT for entry in checkpoint.entries.values()):
-            placed = checkpoint.unnested()
-        else:
-            placed = nest_like_trainer(checkpoint)
+        placed = as_state_dict(checkpoint) or nest_like_trainer(checkpoint)
     if target.layout.ranks == 1:
         name, entries = target.file or _name_in_folder(checkpoint, target), placed.entries.values()
         return Written([_file(name, entries, placed.nesting, target)], checkpoint)

@@ -18,6 +18,9 @@ def refuse_foreign_suffix(destination: str) -> None:
     for suffixes, way in ways.items():
         if found := re.search(rf"(?<=.)\.({suffixes})$", name, re.IGNORECASE):
             raise UsageError(f"reshard writes no {found[0]} files, such as {name}. {way}.")
+    for suffix in (suffix for kind in all_formats() for suffix in kind.suffixes):
+        if name.lower().endswith(suffix) and not name.endswith(suffix):
+            raise UsageError(f"{name} would be a folder. For one file, end the name in {suffix}.")
 
 
 def format_of_file(destination: str, asked: Format | None, is_one_rank: bool) -> Format | None:
@@ -29,9 +32,9 @@ def format_of_file(destination: str, asked: Format | None, is_one_rank: bool) ->
 
 def note_folder(result: Checkpoint, target: Target) -> Checkpoint:
     """Say that a destination is a folder, where its name could also be a file's."""
-    is_asked = target.is_format_asked or target.merging
-    if target.file is None and target.has_one_rank and not is_asked:
+    if target.file is None and target.has_one_rank and not target.is_format_asked:
         for kind in all_formats():
             if target.destination.endswith(kind.suffixes_if_asked):
-                return result.note(f"The result is a folder. --to {kind.name} makes it one file")
+                way = f"The suffix {kind.suffixes[0]}" if target.merging else f"--to {kind.name}"
+                return result.note(f"The result is a folder. {way} makes it one file")
     return result

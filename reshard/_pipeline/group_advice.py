@@ -49,6 +49,8 @@ def note_other_groups(result: Checkpoint, source: Checkpoint, selection: Selecti
 def ways_to_groups(source: Checkpoint) -> str:
     """Advise a job that found no weights."""
     groups = [group for group in groups_of(source) if not group.is_among_weights]
+    if not groups:
+        _refuse_pickled(source.entries, source)
     return f"It has {some_of(g.name for g in groups)}. {_ways_to(groups)}" if groups else ""
 
 
@@ -59,12 +61,13 @@ def _ways_to(groups: Iterable[TensorGroup]) -> str:
     return f"To take one as the model, pass one of {some_of(options, 6)}." if options else ""
 
 
-def _refuse_pickled(globs: Sequence[str], source: Checkpoint) -> None:
-    """Refuse a glob that reaches into a pickled module, as Ultralytics saves its model and EMA."""
-    for entry in (source.entries.get(glob.removesuffix(".*")) for glob in globs):
-        if entry and isinstance(entry.content, Tree) and isinstance(entry.content.root, Record):
+def _refuse_pickled(names: Iterable[str], source: Checkpoint) -> None:
+    """Refuse a value that is a pickled module, as Ultralytics saves its model and EMA."""
+    for entry in filter(None, map(source.entries.get, names)):
+        root = entry.content.root if isinstance(entry.content, Tree) else None
+        if isinstance(root, Record) and "_modules" in root.fields:
             raise ConversionError(
-                f"{source.path} has {entry.name} as a whole {entry.content.root.origin} object, "
+                f"{source.path} has {entry.name} as a whole {root.origin} object, "
                 "not as a state dict. Save its state_dict() instead."
             )
 
@@ -77,7 +80,7 @@ def require_matches(
     try:
         match_globs(globs, {*source.entries, *held, *parameters}, "--include")
     except ConversionError as error:
-        _refuse_pickled([glob for glob in globs if glob.endswith(".*")], source)
+        _refuse_pickled((glob.removesuffix(".*") for glob in globs), source)
         others = [option_for(group) for group in groups if group.steps]
         hint = f"Its groups are taken by {some_of(others, 6)}." if others else ""
         raise ConversionError(str(error), hint=hint) from None

@@ -13,6 +13,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet, match_globs
 from reshard._edits.selection import Selection
+from reshard._formats.common.extra_state import paths_in_model
 from reshard._formats.common.group_models import as_model, members_of, with_containers
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.tensor_groups import (
@@ -46,7 +47,11 @@ class Choice(NamedTuple):
 
 def choose_groups(source: Checkpoint, selection: Selection, spelled: Sequence[str]) -> Choice:
     """Follow --include into the groups. They keep a prefix that other options have `spelled`."""
-    selection = replace(selection, exclude=_by_own_names(selection.exclude, source))
+    selection = replace(
+        selection,
+        include=_with_optimizers(selection.include, source),
+        exclude=_by_own_names(_with_optimizers(selection.exclude, source), source),
+    )
     if not selection.include:
         return Choice(source, selection)
     source = _as_globs_spell_it(source, selection.include)
@@ -79,6 +84,7 @@ def _take(
     known, source = source, _without_holders(source, members.values())
     names = {entry.name: name for name, entry in members.items()}
     result = as_model(_without_rest(source, members, chosen, selection), members)
+    result = _without_others_extra_state(result)
     result = result.note(f"Taking {some_of(g.name for g in chosen)} as the model")
     if len(chosen) == 1 and first and not first[0].steps:
         result = warn_of_lacking(result, chosen[0], first[0])
@@ -150,6 +156,21 @@ def _by_own_names(globs: Sequence[str], source: Checkpoint) -> tuple[str, ...]:
     return tuple(spelled)
 
 
+def _with_optimizers(globs: Sequence[str], source: Checkpoint) -> tuple[str, ...]:
+    """Add the state of each optimizer that a glob names by its container, as `optim.*` does."""
+    states: dict[str, list[str]] = {}
+    for entry in source.of_kind(Kind.OPTIMIZER) if globs else []:
+        container, is_inside, _ = source.nesting.place_of(entry).key.partition(".state.")
+        if is_inside:
+            states.setdefault(f"{container}.", []).append(entry.name)
+    patterns = GlobSet(globs)
+    named = [container for container in states if patterns.match(container)]
+    weights = source.of_kind(Kind.WEIGHT) if named else []
+    wide = patterns.match(*(n for e in weights for n in (e.name, source.nesting.place_of(e).key)))
+    added = (states[container] for container in named if patterns.match(container) - wide)
+    return (*globs, *(escape(name) for names in added for name in names))
+
+
 def _named_groups(
     globs: Sequence[str], source: Checkpoint, groups: Sequence[TensorGroup]
 ) -> tuple[list[TensorGroup], bool]:
@@ -208,6 +229,12 @@ def _without_rest(
         else:
             reasons[entry.name] = _NOT_MATCHED
     return source.without(reasons).with_entries(entries)
+
+
+def _without_others_extra_state(result: Checkpoint) -> Checkpoint:
+    own = paths_in_model(result)
+    others = (e.name for e in result.entries.values() if e.is_extra_state and e.name not in own)
+    return result.without(dict.fromkeys(others, _NOT_MATCHED))
 
 
 def _without_holders(source: Checkpoint, members: Iterable[Entry]) -> Checkpoint:

@@ -25,6 +25,14 @@ def under(prefix, state):
     return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
 
 
+def as_tree(state):
+    tree = {}
+    for name, tensor in state.items():
+        layer, own = name.split(".")
+        tree.setdefault(layer, {})[own] = tensor
+    return tree
+
+
 def saved(path, tree):
     if path.suffix == ".safetensors":
         save_file(tree, path)
@@ -43,6 +51,7 @@ TRAINED = {name: OTHER[name] for name, _ in network(1).named_parameters()}
 LIT_EMA = {"decay": torch.tensor(0.99), "num_updates": torch.tensor(3)} | {
     name.replace(".", ""): tensor for name, tensor in TRAINED.items()
 }
+SGD = {"state": {0: {"momentum_buffer": torch.ones(3, 2)}}, "param_groups": [{"params": [0]}]}
 CALLBACK = "EMA{'decay': 0.9, 'on': ['x']}"
 CASES = {
     "ema": ({"model": MODEL, "ema": OTHER, "step": 3}, "ema.*", OTHER),
@@ -96,6 +105,13 @@ CASES = {
         {"params": {"a": {"kernel": MODEL["0.weight"]}, "b": {"kernel": MODEL["2.weight"]}}},
         "a.*",
         {"a.kernel": MODEL["0.weight"]},
+    ),
+    "in the optimizer": ({"model": MODEL, "optimizer": SGD | {"ema": OTHER}}, "*.ema.*", OTHER),
+    "a decay": (under("ema_0.99", MODEL) | under("ema_0.9999", OTHER), "ema_0.9999.*", OTHER),
+    "dinov3": (
+        {"model": under("student", MODEL) | under("gram_teacher", OTHER)},
+        "gram_teacher.*",
+        OTHER,
     ),
     "flat wrapper": (under("ema", EMA_PYTORCH), "ema.*", OTHER),
     "flat gan": (under("generator", MODEL) | under("discriminator", WIDER), "generator.*", MODEL),
@@ -186,6 +202,7 @@ def test_inspect_says_how_to_get_the_model_without_an_average_in_it(cli, tmp_pat
     [
         ({"model": MODEL, "ema": OTHER}, 0, ()),
         ({"ema": OTHER, "slow_ema": MODEL}, 1, ()),
+        ({"ema": OTHER, "slow_ema": MODEL, "latent_avg": torch.ones(4)}, 1, ()),
         ({"model": MODEL, "ema": OTHER}, 1, ("--include", "average.*")),
     ],
 )
@@ -206,6 +223,8 @@ def test_a_merge_says_how_to_get_another_group(cli, tmp_path, tree, status, more
         {"ema": AVERAGED, "step": torch.tensor(3), "rng_state": torch.ones(9).byte()},
         {"ema": EMA_PYTORCH},
         {"train_state": {"g_ema": OTHER}},
+        {"g_ema": OTHER, "latent_avg": torch.ones(4)},
+        {"ema": OTHER, "step": torch.tensor(3), "statistics": {"mean": torch.ones(3)}},
     ],
     ids=lambda tree: "+".join(tree),
 )
@@ -240,13 +259,62 @@ def test_tensors_that_are_no_module(cli, tmp_path, glob, expected):
     cli("verify", source, tmp_path / "out", "--include", glob)
 
 
-def test_a_pickled_module_is_no_group(cli, tmp_path):
-    source = saved(tmp_path / "in.pt", {"model": MODEL, "ema": network(1)})
-    command = "merge", source, tmp_path / "out", "--include", "ema.*"
+@pytest.mark.parametrize(("model", "options"), [(MODEL, ("--include", "ema.*")), (None, ())])
+def test_a_pickled_module_is_no_group(cli, tmp_path, model, options):
+    source = saved(tmp_path / "in.pt", {"model": model, "ema": network(1)})
+    command = "merge", source, tmp_path / "out", *options
     assert "Save its state_dict()" in cli(*command, status=1).stderr
-    saved(source, {"model": MODEL, "ema": network(1).state_dict()})
+    saved(source, {"model": model, "ema": network(1).state_dict()})
     cli(*command)
     assert_same(tmp_path / "out", OTHER)
+
+
+def test_a_tree_of_parameters_stays_the_model_beside_its_average(cli, tmp_path):
+    source = saved(tmp_path / "in.pt", {"model": as_tree(MODEL), "ema": as_tree(OTHER)})
+    groups = cli("inspect", source, "--json").json["groups"]
+    assert [group["name"] for group in groups] == ["model", "ema"]
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", MODEL)
+    cli("merge", source, tmp_path / "ema", "--include", "ema.*")
+    assert_same(tmp_path / "ema", OTHER)
+
+
+class Scaled(nn.Linear):
+    """A layer with extra state, as Transformer Engine's have."""
+
+    def __init__(self, extra):
+        super().__init__(2, 2)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def scaled(mark):
+    extras = torch.tensor([mark, 1]).byte(), {"scale": mark}, None
+    return nn.Sequential(*map(Scaled, extras))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_flat"),
+    [
+        ("in.pt", (), False),
+        ("in.pt", ("--include", "ema.*"), False),
+        ("in", ("--include", "ema.*"), True),
+    ],
+)
+def test_extra_state_goes_with_its_own_group(cli, tmp_path, name, options, is_flat):
+    model, average = scaled(1).state_dict(), scaled(2).state_dict()
+    tree = (
+        under("net", model) | under("ema", average) if is_flat else {"net": model, "ema": average}
+    )
+    assert not cli("merge", saved(tmp_path / name, tree), tmp_path / "out.pt", *options).stderr
+    loaded = scaled(3)
+    loaded.load_state_dict(torch.load(tmp_path / "out.pt"))
+    assert comparable(loaded.state_dict()) == comparable(average if options else model)
 
 
 def test_a_flat_file_keeps_its_names_until_a_group_is_named(cli, tmp_path):

@@ -97,6 +97,26 @@ def test_an_index_without_paths_gives_flat_keys(cli, tmp_path):
     assert loaded(tmp_path / "one.pt") == comparable(dcp.tree_in(source))
 
 
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_file_that_holds_a_sequence(cli, tmp_path, kind):
+    torch.save(kind([WEIGHTS, STATE, 3]), source := tmp_path / "in.pt")
+    cli("convert", source, tmp_path / "one.pt")
+    assert type(torch.load(tmp_path / "one.pt")) is kind
+    assert loaded(tmp_path / "one.pt") == loaded(source)
+    cli("merge", source, tmp_path / "out")
+    assert_same(tmp_path / "out", WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"), [("--exclude", {"model": MODEL}), ("--include", {"optim": STATE})]
+)
+def test_a_glob_names_an_optimizer_by_its_container(cli, tmp_path, option, expected):
+    source = dcp.save(TREES["app"], tmp_path / "in")
+    cli("convert", source, tmp_path / "one.pt", option, "app.optim.*")
+    assert loaded(tmp_path / "one.pt") == comparable({"app": expected | {"step": 3}})
+    cli("verify", source, tmp_path / "one.pt", option, "app.optim.*")
+
+
 def test_merge_gives_flat_weights(cli, tmp_path):
     cli("merge", sharded(tmp_path / "in", TREES["app"], TRAINERS), tmp_path / "one.pt")
     assert_same(torch.load(tmp_path / "one.pt"), WEIGHTS)
@@ -233,3 +253,27 @@ def test_the_way_to_a_numpy_archive_and_to_a_pth_tar(cli, tmp_path):
     assert ".pth file and rename" in cli("convert", source, tmp_path / "a.pth.tar", status=2).stderr
     cli("convert", source, tmp_path / "a.pth")
     assert loaded((tmp_path / "a.pth").rename(tmp_path / "a.pth.tar")) == comparable(TREES["app"])
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "advice", "better", "options"),
+    [
+        ("a.ckpt", 0, "The suffix .pt makes it one file", "a.pt", ()),
+        ("a.SafeTensors", 2, "end the name in .safetensors", "a.safetensors", ()),
+        ("a.pdema", 2, "write a .pdparams file", "a.pdparams", ()),
+        (
+            "a.index.json",
+            2,
+            "--max-shard-size",
+            "a/model.safetensors.index.json",
+            ("--max-shard-size", 9),
+        ),
+    ],
+)
+def test_the_way_to_the_file_that_was_meant(cli, tmp_path, name, status, advice, better, options):
+    source = dcp.save(TREES["app"], tmp_path / "in")
+    said = cli("merge", source, tmp_path / name, status=status)
+    assert advice in said.stdout + said.stderr
+    cli("merge", source, tmp_path / better.partition("/")[0], *options)
+    assert (tmp_path / better).is_file()
+    cli("verify", source, tmp_path / better)

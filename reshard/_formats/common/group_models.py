@@ -16,26 +16,37 @@ from reshard._formats.common.tensor_groups import (
 
 def with_only_group(checkpoint: Checkpoint) -> Checkpoint:
     """Take the one group of a checkpoint for its model, whatever its container is called."""
-    if checkpoint.source.problems or _has_model(checkpoint):
+    if checkpoint.source.problems or _has_module_at_top(checkpoint):
         return checkpoint
     groups = groups_of(checkpoint)
     groups = [group for group in groups if not group.is_online] or groups
+    # Beside a module, loose tensors and statistics are no rivals, such as a GAN's `latent_avg`.
+    modules = [group for group in groups if any(map(_is_in_module, group.members))]
+    if modules and not any(group.is_among_weights for group in modules):
+        groups = modules
     if not groups or not all(map(_is_saved_module, groups)):
         return checkpoint
     # An average may be a dict of modules. Several models among the weights keep their prefixes.
     is_one_average = any(map(AVERAGE.fullmatch, map(str, _common_start([g.steps for g in groups]))))
-    is_one = len(groups) == 1 or is_one_average
-    return as_model(checkpoint, members_of(groups)) if is_one else checkpoint
+    if len(groups) == 1 or is_one_average:
+        return as_model(checkpoint, members_of(groups))
+    return as_model(checkpoint, {}) if groups is modules else checkpoint
 
 
-def _has_model(checkpoint: Checkpoint) -> bool:
-    """Whether the model's container holds more than a counter or an RNG state."""
-    top = len(checkpoint.nesting.weights) + 1
+def _has_module_at_top(checkpoint: Checkpoint) -> bool:
+    """Whether the model's container holds more than a counter, an RNG state or loose tensors."""
+    container = checkpoint.nesting.weights
     return any(
-        len(path_of(entry)) <= top and is_learned({entry.name: entry})
+        len(path_of(entry)) <= len(container) + 1
+        and (container or _is_in_module(entry.name))
+        and is_learned({entry.name: entry})
         for entry in checkpoint.entries.values()
         if entry.kind is Kind.WEIGHT
     )
+
+
+def _is_in_module(name: str) -> bool:
+    return "." in name or bool(PARAMETER.fullmatch(name))
 
 
 def _is_saved_module(group: TensorGroup) -> bool:

@@ -22,7 +22,7 @@ def side_tensors(checkpoint: Checkpoint) -> list[Entry]:
         entry
         for entry in checkpoint.of_kind(Kind.OTHER)
         if entry.is_tensor and not checkpoint.nesting.is_optimizer_setting(entry)
-        if "._extra_state" not in entry.name
+        if not entry.is_extra_state
     ]
     modules = {container_of(e) for e in others if e.parameter or PARAMETER.fullmatch(e.name)}
     return [e for e in others if container_of(e) in modules or looks_learned(e)]

@@ -56,9 +56,11 @@ def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoi
             f"{path} holds a whole {root.origin} object, not a state dict. "
             "Save its state_dict() instead."
         )
-    if not isinstance(root, dict | list):
+    if not isinstance(root, dict | list | tuple):
         raise CheckpointError(f"{path} holds a single value, not a state dict.")
     items, empty = flatten(root if isinstance(root, dict) else dict(enumerate(root)), file)
+    if not isinstance(root, dict):
+        empty[()] = root[:0]
     refuse_wrapped_tensors(items, path)
     entries, nesting = classify(items)
     nesting = replace(nesting, empty_containers=empty)

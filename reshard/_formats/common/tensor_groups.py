@@ -12,7 +12,7 @@ from reshard._formats.common.side_tensors import container_of, looks_learned, si
 
 AVERAGE = re.compile(rf"{EMA.pattern}|swa(_.*)?|(averaged?|avg)_model(_.*)?", re.IGNORECASE)
 _ROLE = re.compile(
-    r"(teacher|student|generator|discriminator|actor|critic|policy|ref|reference|online|target)"
+    r"((\w+_)?teacher|student|generator|discriminator|actor|critic|policy|ref|reference|online|target)"
     r"(_(model|net|network|encoder|\d+))?|net_?[gd]|encoder_[qk]",
     re.IGNORECASE,
 )
@@ -25,6 +25,8 @@ _PARTS_OF_ONE = ("named_parameters_dict", "named_buffers_dict")
 """The two dicts in which Composer keeps one average."""
 _AS_STATE = re.compile(r"state\.(.+)\.(ema_params\.[^.]+)")
 """torchtitan saves an average as the state of an optimizer, with a slot for each decay."""
+_DECIMALS = re.compile(r"\.9\d+$")
+"""The end of a decay in a name such as `ema_0.999`."""
 _DEEPEST_VALUE = 6
 
 _Steps = tuple[str, ...]
@@ -85,7 +87,7 @@ def groups_of(
         # With a config, the naming finds a model under any prefix, and knows its own submodules.
         found += _split(steps, held, () if steps else prefixes, checkpoint.config is None)
     model = next((held for steps, held in found if not steps and is_learned(held)), {})
-    for steps, held in _others_by_container(checkpoint).items():
+    for steps, held in _joined_like(model, _others_by_container(checkpoint)).items():
         found += _split(steps, held, (), has_roles=True)
     groups = [TensorGroup((), model)] if model else []
     for steps, held in found:
@@ -133,7 +135,8 @@ def _others_by_container(checkpoint: Checkpoint) -> dict[_Steps, _Members]:
     beside = {entry.name for entry in side_tensors(checkpoint)}
     for entry in checkpoint.of_kind(Kind.OTHER):
         path = path_of(entry)
-        if checkpoint.nesting.is_optimizer_setting(entry) or "_extra_state" in entry.name:
+        is_setting = checkpoint.nesting.is_optimizer_setting(entry) and not _is_in_average(path)
+        if is_setting or (entry.is_extra_state and not entry.is_tensor):
             continue
         if isinstance(entry.content, Tree):
             for inner, tensor in _within(entry.content.root, path, set(), _DEEPEST_VALUE):
@@ -143,6 +146,24 @@ def _others_by_container(checkpoint: Checkpoint) -> dict[_Steps, _Members]:
         elif entry.name in beside and (container := container_of(entry)) != entry.name:
             _add(found, (container, entry.name[len(container) + 1 :]), entry)
     return found
+
+
+def _is_in_average(path: KeyPath) -> bool:
+    return any(AVERAGE.fullmatch(str(step)) for step in path[:-1])
+
+
+def _joined_like(
+    model: Collection[str], containers: Mapping[_Steps, _Members]
+) -> dict[_Steps, _Members]:
+    """Join the dicts that are layers of a copy of the model, as in a tree of parameters."""
+    joined: dict[_Steps, _Members] = {}
+    for steps, held in containers.items():
+        depths = range(len(steps), 0, -1) if _is_layer(steps[-1:], held) else ()
+        fits = (at for at in depths if all(dotted((*steps[at:], n)) in model for n in held))
+        depth = next(fits, len(steps))
+        own = {dotted((*steps[depth:], name)): entry for name, entry in held.items()}
+        joined.setdefault(steps[:depth], {}).update(own)
+    return joined
 
 
 def _within(value: Any, path: KeyPath, seen: set[int], depth: int) -> Iterator[tuple[KeyPath, Any]]:
@@ -179,7 +200,8 @@ def _split(
 
 def _prefixes_of_models(names: Collection[str], has_roles: bool) -> set[str]:
     """Find those of averages, and of models with a role if there are several."""
-    last = {head: head.rpartition(".")[2] for head in set(map(_head_of, names)) if head}
+    heads = filter(None, set(map(_head_of, names)))
+    last = {head: _DECIMALS.sub("", head).rpartition(".")[2] for head in heads}
     averages = {head for head, own in last.items() if AVERAGE.fullmatch(own) or own == _ONLINE}
     models = averages | {head for head, own in last.items() if _ROLE.fullmatch(own)}
     return models if has_roles and len(models) > 1 else averages
@@ -187,7 +209,9 @@ def _prefixes_of_models(names: Collection[str], has_roles: bool) -> set[str]:
 
 def _head_of(name: str) -> str:
     outer = next((outer for outer in _OUTER if name.startswith(outer)), "")
-    head, has_more, _ = name[len(outer) :].partition(".")
+    head, has_more, rest = name[len(outer) :].partition(".")
+    if head.endswith("_0") and (decimals := _DECIMALS.match(f".{rest.partition('.')[0]}")):
+        head += decimals[0]
     return outer + head if has_more else ""
 
 

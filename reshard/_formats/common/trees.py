@@ -137,9 +137,11 @@ def rebuild(leaves: Iterable[tuple[KeyPath, Any]], empty_containers: Mapping[Key
 def _fill(empty: Any, children: dict[Any, Any]) -> Any:
     """Make a container like `empty`. Without one, positions make a list, as in torch's DCP."""
     longest = len(children) + _MOST_GAPS
-    is_list = all(type(key) is int and 0 <= key < longest for key in children)
+    positions = (int, IntegerKey) if isinstance(empty, list | tuple) else (int,)
+    is_list = all(type(key) in positions and 0 <= key < longest for key in children)
     if children and is_list and not isinstance(empty, dict):
-        return [children.get(position) for position in range(max(children) + 1)]
+        values = [children.get(position) for position in range(max(children) + 1)]
+        return tuple(values) if isinstance(empty, tuple) else values
     items = {int(key) if type(key) is IntegerKey else key: v for key, v in children.items()}
     return Ordered(items.items(), empty.attributes) if isinstance(empty, Ordered) else items
 

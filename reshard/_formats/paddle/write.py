@@ -136,9 +136,9 @@ def _repeats_of_masters(checkpoint: Checkpoint) -> list[str]:
     return [name for name in origin_of(checkpoint).only_masters if name in masters]
 
 
-def _with_name_table(arrays: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def _with_name_table(arrays: Any, names: Mapping[str, str]) -> Any:
     """Add the table of internal names if it lists every key. Paddle takes no partial one."""
-    if arrays and all(key in names for key in arrays):
+    if isinstance(arrays, dict) and arrays and all(key in names for key in arrays):
         return {**arrays, NAME_TABLE: {key: names[key] for key in arrays}}
     return arrays
 
