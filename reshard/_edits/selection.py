@@ -44,11 +44,11 @@ class Selection:
 
 
 def select(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
-    checkpoint = _select_names(checkpoint, selection)
+    checkpoint = select_names(checkpoint, selection)
     return select_state(checkpoint, selection.state, selection.also)
 
 
-def _select_names(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
+def select_names(checkpoint: Checkpoint, selection: Selection) -> Checkpoint:
     """Apply the globs. A weight takes its state along, and --include spares settings."""
     if not selection.has_globs:
         return checkpoint

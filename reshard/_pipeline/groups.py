@@ -12,7 +12,7 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet, match_globs
-from reshard._edits.selection import Selection
+from reshard._edits.selection import Selection, select_names
 from reshard._formats.common.extra_state import paths_in_model
 from reshard._formats.common.group_models import as_model, members_of, with_containers
 from reshard._formats.common.side_tensors import side_tensors
@@ -21,6 +21,7 @@ from reshard._formats.common.tensor_groups import (
     copied_module,
     groups_of,
 )
+from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.group_advice import require_matches, warn_of_container, warn_of_lacking
 
 _NOT_MATCHED = "not matched by --include"
@@ -103,6 +104,19 @@ def choose_alike(other: Checkpoint, choice: Choice) -> Checkpoint:
     members = {choice.names.get(e.name, name): e for name, e in members_of(same).items()}
     result = as_model(_without_rest(view, members, same, Selection("all")), members)
     return result.derived(result.entries.values(), {n: [e.name] for n, e in members.items()})
+
+
+def with_chosen_copy(choice: Choice, other: Checkpoint) -> Choice:
+    """Apply the globs at once, if only what they leave is the model whose names `other` has."""
+    source, selection = choice.source, choice.selection
+    if not selection.has_globs or source.config is None:
+        return choice
+    if not source.entries.keys().isdisjoint(other.weight_shapes()) or try_reading(source):
+        return choice
+    selected = select_names(source, selection)
+    if try_reading(selected) is None:
+        return choice
+    return choice._replace(source=selected, selection=replace(selection, include=(), exclude=()))
 
 
 def _same_groups(other: Checkpoint, choice: Choice) -> list[TensorGroup]:

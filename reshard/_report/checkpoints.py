@@ -13,7 +13,7 @@ from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
-from reshard._formats.common.tensor_groups import TensorGroup, groups_of
+from reshard._formats.common.tensor_groups import TensorGroup, listed_groups
 from reshard._layout.mesh import Mesh
 from reshard._pipeline.group_advice import option_for
 from reshard._pipeline.steps import notes_of
@@ -43,7 +43,7 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "files": dict(checkpoint.source.files),
         "problems": list(map(str, checkpoint.source.problems)),
         "warnings": checkpoint.log.warnings,
-        "groups": [_group_json(group, overview.opened) for group in groups_of(overview.opened)],
+        "groups": [_group_json(group, overview.opened) for group in listed_groups(overview.opened)],
         "tensors": {entry.name: _tensor_json(entry) for entry in checkpoint.tensors()},
         "values": [entry.name for entry in checkpoint.entries.values() if not entry.is_tensor],
     }
@@ -61,7 +61,7 @@ def _group_json(group: TensorGroup, opened: Checkpoint) -> dict[str, Any]:
 
 def _group_lines(opened: Checkpoint) -> list[str]:
     """List the groups, unless the model is the only one."""
-    groups = groups_of(opened)
+    groups = listed_groups(opened)
     if not any(group.steps for group in groups):
         return []
     rows = []

@@ -437,6 +437,27 @@ def test_a_known_model_beside_its_average(cli, tmp_path, file):
     cli("verify", tmp_path / "cut", tmp_path / "ema")
 
 
+@pytest.mark.parametrize(
+    ("prefixes", "options", "listed"),
+    [
+        (("student", "teacher"), ("--include", "teacher.*"), ["student", "teacher"]),
+        (("student", "teacher"), ("--exclude", "student.*"), ["student", "teacher"]),
+        (("old", "new"), ("--include", "new.*"), ["state_dict"]),
+    ],
+)
+def test_one_of_two_copies_of_a_known_model(cli, tmp_path, prefixes, options, listed):
+    folder = corpus.checkpoint("hf-safetensors")
+    weights = stored(folder)
+    changed = {name: tensor + 1 for name, tensor in weights.items()}
+    tree = {"state_dict": under(prefixes[0], weights) | under(prefixes[1], changed)}
+    source, config = saved(tmp_path / "in.pt", tree), ("--config", folder / "config.json")
+    assert [g["name"] for g in cli("inspect", source, *config, "--json").json["groups"]] == listed
+    cli("merge", source, tmp_path / "out", *config, *options)
+    assert_same(tmp_path / "out", changed)
+    cli("verify", source, tmp_path / "out", *config, *options)
+    cli("verify", source, folder, *config, *options, status=1)
+
+
 def test_a_container_that_is_also_the_start_of_names(cli, tmp_path):
     weights = under("model", MODEL) | {"lm_head.weight": torch.ones(2, 2)}
     source = saved(tmp_path / "in.pt", {"model": weights, "ema": weights})

@@ -96,6 +96,15 @@ def groups_of(
     return groups
 
 
+def listed_groups(checkpoint: Checkpoint) -> list[TensorGroup]:
+    """List also the copies of a config's model, which the naming finds under their prefixes."""
+    names = checkpoint.weight_shapes() if checkpoint.config else {}
+    roles = {head for head in set(map(_head_of, names)) if _ROLE.fullmatch(head.split(".")[-1])}
+    inner = [n.removeprefix(head) for head in roles for n in names if n.startswith(f"{head}.")]
+    are_copies = 2 * len(inner) > 3 * len(set(inner))  # Most names are there twice.
+    return groups_of(checkpoint, roles if are_copies else ())
+
+
 def copied_module(names: Collection[str], model: Collection[str]) -> dict[str, str]:
     """Find the part of the model that has all these names. Map its own names to the model's."""
     sample = max(names, key=len)

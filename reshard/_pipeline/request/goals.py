@@ -36,7 +36,11 @@ def decide_goal(
         source = optimizer.without_unread_state(source, is_required=bool(options.state))
     program = rules.read_rules(options.rules, options.reverse, reader)
     choice = _choose(options, source, reader, state, target, rules.source_keys(program))
-    reference = target.like if target else _compared(reference, choice, reader)
+    if target is not None:
+        reference = target.like
+    elif reference is not None:
+        reference = groups.choose_alike(with_side_state(reference, reader), choice)
+        choice = groups.with_chosen_copy(choice, reference)
     source = _prepared(options, choice.source, state, target, reference)
     if options.masters:
         source = optimizer.take_masters(source)
@@ -58,10 +62,6 @@ def decide_goal(
         casting=Casting(options.dtype, tuple(map(choice.renamed, options.keep_dtype))),
         target=target,
     )
-
-
-def _compared(other: Checkpoint | None, choice: groups.Choice, reader: Reader) -> Checkpoint | None:
-    return other and groups.choose_alike(with_side_state(other, reader), choice)
 
 
 def _lora(options: Options, source: Checkpoint, reader: Reader) -> Lora | None:
