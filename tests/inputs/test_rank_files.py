@@ -106,6 +106,11 @@ def test_the_reported_paddle_ranks(cli, tmp_path):
         "ckpt.rank{tp}",
         "model{tp}-mp2.safetensors",
         "modelRank{tp}.pt",
+        "part{tp}.pt",
+        "tensor{tp}_pipeline{pp}.pt",
+        "model_parallel_{tp}.pt",
+        "model_state.moe0{tp}.pdparams",
+        "model_r{tp}.pt",
     ],
 )
 def test_the_advice_for_each_trainers_names_gives_the_model(cli, tmp_path, pattern):
@@ -123,7 +128,7 @@ def test_the_mesh_may_have_its_axes_in_any_order(tmp_path, mesh):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["pytorch_model-stage-0000{stage}-shard-0000{part}.bin", "stage{pp}.pt"]
+    "pattern", ["pytorch_model-stage-0000{stage}-shard-0000{part}.bin", "stage{pp}.pt", "w{pp}.pt"]
 )
 def test_the_stages_of_a_pipeline(cli, tmp_path, pattern):
     parts = [(0, 1, list(WHOLE)[:2]), (1, 1, list(WHOLE)[2:])]
@@ -132,7 +137,8 @@ def test_the_stages_of_a_pipeline(cli, tmp_path, pattern):
     for pp, part, names in parts:
         file = pattern.format(pp=pp, stage=pp + 1, part=part)
         save({name: WHOLE[name] for name in names}, tmp_path / "run" / file)
-    follow_advice(cli, tmp_path / "run", tmp_path)
+    assert "ranks of one" in cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    cli("merge", tmp_path / "run", tmp_path / "out", "--from-layout", layout(tmp_path, "pp = 2"))
     assert_same(tmp_path / "out", WHOLE)
 
 
@@ -166,6 +172,7 @@ def test_files_that_state_their_rank(cli, tmp_path):
         "lora_rank2.safetensors lora_rank3.safetensors",
         "rank4/model.safetensors rank8/model.safetensors",
         "model_dp0.1.pt model_dp0.2.pt",
+        "best_rank1.pt best_rank2.pt",
         "rerank_0.pt rerank_1.pt",
         "exp0/model.pt exp1/model.pt",
     ],
@@ -225,11 +232,13 @@ def test_a_whole_model_beside_each_ranks_optimizer(cli, tmp_path):
     assert_same(tmp_path / "out", WHOLE)
 
 
-@pytest.mark.parametrize("common", ["common.pt", "step9-shared.pt", "model.safetensors"])
+@pytest.mark.parametrize(
+    "common", ["common.pt", "step9-shared.pt", "model.safetensors", "a.pth.master"]
+)
 @pytest.mark.parametrize("pattern", ["rank{tp}.pt", "rank_{tp}/weights.safetensors"])
 def test_a_common_file(cli, tmp_path, common, pattern):
     save_ranks(tmp_path / "run", pattern)
-    copied = {"layers.0.norm.weight": WHOLE["layers.0.norm.weight"]}
+    copied = {name: WHOLE[name] for name in ("layers.0.norm.weight", "layers.0.up.weight")}
     save(COMMON | copied, tmp_path / "run" / common)
     assert f"Taking {common}" in follow_advice(cli, tmp_path / "run", tmp_path).stdout
     assert_same(tmp_path / "out", WHOLE | COMMON)
@@ -254,11 +263,11 @@ def test_other_models_beside_the_ranks_are_not_mixed_in(cli, tmp_path):
     warnings = follow_advice(cli, run, tmp_path).stderr
     assert "merged.pt is left out" in warnings and "renamed.pt is left out" in warnings
     assert_same(tmp_path / "out", WHOLE)
-    other = save(WHOLE | COMMON, run / "other.pt")
+    other = save(COMMON | {"layers.0.up.weight": torch.ones(6, 8)}, run / "common.pt")
     job = "merge", run, tmp_path / "again", "--from-layout", tmp_path / "layout.toml"
     assert "move it away" in cli(*job, status=1).stderr
     other.write_bytes(other.read_bytes()[:200])
-    assert "other.pt" in cli(*job, status=1).stderr
+    assert "common.pt" in cli(*job, status=1).stderr
     other.unlink()
     cli(*job)
     assert_same(tmp_path / "again", WHOLE)
@@ -328,3 +337,90 @@ def test_flat_pieces_are_not_sent_to_a_layout_file(cli, tmp_path):
         save({"fc._flat_param": torch.ones(4)}, tmp_path / f"run/rank{rank}.pt")
     error = cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
     assert "_flat_param" in error and "--from-layout" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"),
+    [
+        ("vae.pt", {"decoder.weight": torch.ones(2, 2)}),
+        ("model.pt", WHOLE | COMMON),
+        ("model.safetensors", {"model.h.0.fused.weight": torch.ones(12, 8)}),
+        ("style.pt", {"layers.0.up.lora_A.weight": torch.ones(2, 8)}),
+        ("tokens.bin", None),
+    ],
+)
+def test_a_file_that_is_not_the_ranks_common_one(cli, tmp_path, name, tensors):
+    save_ranks(tmp_path / "run", "rank{tp}.pt")
+    if tensors:
+        save(tensors, tmp_path / "run" / name)
+    else:
+        (tmp_path / "run" / name).write_text("no checkpoint")
+    file = layout(tmp_path, "tp = 2")
+    job = "merge", tmp_path / "run", tmp_path / "out", "--from-layout", file, "--overwrite"
+    warning = cli(*job).stderr
+    assert f"{name} is left out" in warning
+    assert_same(tmp_path / "out", WHOLE)
+    if "give them an entry in the layout file" in warning:
+        file.write_text(f'{file.read_text()}\n[[tensors]]\nmatch = "{min(tensors)}"')
+        assert not cli(*job).stderr
+        assert_same(tmp_path / "out", WHOLE | tensors)
+
+
+def test_a_common_file_alone(cli, tmp_path):
+    save_ranks(tmp_path / "run", "ckpt.pth.rank{tp}")
+    common = save(COMMON, tmp_path / "run/ckpt.pth.master")
+    assert f"pass {common.parent} with --from-layout" in cli("verify", common).stderr
+    follow_advice(cli, common.parent, tmp_path)
+    assert_same(tmp_path / "out", WHOLE | COMMON)
+
+
+@pytest.mark.parametrize("names", ["b.pt a.pt", "s1.pt s0.pt", "s1.safetensors s0.safetensors"])
+def test_the_stated_ranks_give_the_order(cli, tmp_path, names):
+    run = tmp_path / "run"
+    run.mkdir()
+    for tp, name in enumerate(names.split()):
+        if name.endswith(".pt"):
+            save({"model": held(tp), "meta": {"tp_rank": tp, "tp_size": 4}}, run / name)
+        else:
+            save_file(held(tp), run / name, {"rank": str(tp), "world_size": "4"})
+    assert "ranks of one" in cli("merge", run, tmp_path / "out", status=1).stderr
+    job = "merge", run, tmp_path / "out", "--from-layout", layout(tmp_path, "tp = 2")
+    assert "a run with 4 ranks" in cli(*job).stderr
+    assert_same(tmp_path / "out", WHOLE)
+    assert not cli("verify", tmp_path / "out").stderr
+
+
+@pytest.mark.parametrize(
+    ("pattern", "shapes", "are_ranks"),
+    [
+        ("model_{}.pt", {0: {"fc.weight": (3, 2)}, 1: {"fc.weight": (2, 2)}}, True),
+        ("model_{}.pt", {0: {"fc.weight": (8, 2)}, 1: {"fc.weight": (4, 2)}}, False),
+        ("rank{}.pt", {1: {"fc.weight": (2, 2)}, 2: {"fc.weight": (2, 2)}}, True),
+        ("rank{}.pt", {rank: {"fc.lora_A.weight": (rank, 2)} for rank in (5, 10)}, False),
+        ("stage{}.pt", {0: {"a.weight": (2,)}, 1: {"a.weight": (2,), "b.weight": (2,)}}, False),
+    ],
+)
+def test_shapes_tell_ranks_from_rivals(cli, tmp_path, pattern, shapes, are_ranks):
+    for number, own in shapes.items():
+        tensors = {name: torch.ones(shape) for name, shape in own.items()}
+        save(tensors, tmp_path / pattern.format(number))
+    assert ("Pass one of them" not in cli("inspect", tmp_path, status=1).stderr) == are_ranks
+
+
+def test_a_series_that_shows_nothing_is_told_both_ways_on(cli, tmp_path):
+    whole = {name: tensor for name, tensor in WHOLE.items() if "up" in name}
+    for tp in range(2):
+        save({name: held(tp)[name] for name in whole}, tmp_path / f"run/model_{tp}.pt")
+    job = "merge", tmp_path / "run", tmp_path / "out"
+    assert "ranks, pass --from-layout" in cli(*job, status=1).stderr
+    cli(*job, "--from-layout", layout(tmp_path, "tp = 2"))
+    assert_same(tmp_path / "out", whole)
+
+
+def test_parts_from_zero_and_each_ranks_losses_are_no_ranks(cli, tmp_path):
+    for at in range(2):
+        part = {name: tensor for name, tensor in WHOLE.items() if f"layers.{at}." in name}
+        save(part, tmp_path / f"run/weights-0000{at}-of-00002.safetensors")
+        save({"losses": torch.ones(3), "step": 3}, tmp_path / f"run/train/rank{at}.pt")
+    cli("merge", tmp_path / "run", tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)

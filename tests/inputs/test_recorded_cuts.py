@@ -1,5 +1,6 @@
 """Ranks that record their cuts merge: nanotron's, and those of XLA's and fairscale's FSDP."""
 
+import json
 import shutil
 
 import pytest
@@ -53,6 +54,24 @@ def test_what_a_nanotron_checkpoint_lacks_is_named(cli, tmp_path):
     shutil.rmtree(run / "10/model/model/decoder/0")
     shutil.rmtree(run / "10/model/model/embedding")
     assert "no file of the pipeline stage 0" in cli("verify", run, status=1).stdout
+
+
+@pytest.mark.parametrize("config", [None, {"num_hidden_layers": 2}, {"tie_word_embeddings": False}])
+def test_the_last_stage_of_nanotron_is_missing(cli, tmp_path, config):
+    step = copy(NANOTRON, tmp_path) / "10"
+    (step / "model/model/decoder/1").rename(tmp_path / "layer")
+    if config:
+        shutil.copytree(tmp_path / "layer/norm", step / "model/model/final_norm")
+        assert "only a norm and a tied head" in cli("verify", step).stderr
+        (step / "model_config.json").write_text(json.dumps(config))
+    assert "no file of the pipeline stage 1" in cli("verify", step, status=1).stdout
+    (tmp_path / "layer").rename(step / "model/model/decoder/1")
+    assert not cli("verify", step).stderr
+
+
+def test_a_nanotron_step_that_is_called_model(tmp_path):
+    step = (copy(NANOTRON, tmp_path) / "10").rename(tmp_path / "model")
+    assert_same(dict(reshard.open(step / "model").full()), truth(NANOTRON))
 
 
 def test_two_layouts_in_one_nanotron_folder(cli, tmp_path):
@@ -111,6 +130,16 @@ def test_xlas_files_go_by_their_own_ranks_whatever_their_names(cli, tmp_path):
     assert_same(dict(reshard.open(run).full()), truth(XLA))
     torch.save(torch.load(run / "a.pth") | {"epoch": 5}, run / "a.pth")
     assert "different saves" in cli("merge", run, tmp_path / "out", status=1).stderr
+
+
+def test_xlas_files_need_no_layout_but_all_ranks(cli, tmp_path):
+    run, layout = copy(XLA, tmp_path), tmp_path / "layout.toml"
+    layout.write_text("[mesh]\nrank = 3")
+    assert "Leave out" in cli("inspect", run, "--from-layout", layout, status=1).stderr
+    cli("inspect", run)
+    for file in sorted(run.iterdir())[1:]:
+        file.unlink()
+    assert "master_only=False" in cli("inspect", run, status=1).stderr
 
 
 def test_flat_shards_of_each_model_part(cli, tmp_path):

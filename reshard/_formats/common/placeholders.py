@@ -11,8 +11,8 @@ from reshard._core.graph import Node
 
 _FLAT_BUFFER = re.compile(r"(.*\.)?(_?flat_param(_\d+)?|ds_tensor|_fsdp_shard.*)")
 _LEARNED = re.compile(
-    r"(.*\.)?(weight(_[gv]|_orig|_[ih]h(_l\d+)?)?|\w*(proj|fc\d|linear)_weight|\w+_proj|kernel"
-    r"|w[\dqkvo]|w_[a-z]+|\w*embed(ding)?s?|lora_\w+(\.\w+)?)",
+    r"(.*\.)?(q?weight(\d|_[gv]|_orig|_[ih]h(_l\d+)?)?|\w*(proj|fc\d|linear)_weight|\w+_proj|kernel"
+    r"|w(\d+|[qkvo])|w_[a-z\d]+|\w*embed(ding)?s?|lora_\w+(\.\w+)?|A_log|soft_prompt)",
     re.IGNORECASE,
 )
 _MEANT_EMPTY = re.compile(
@@ -21,12 +21,13 @@ _MEANT_EMPTY = re.compile(
     r"|.*(g_idx\w*|zero_point|workspace|(min|max)_vals?|cache\w*)",
     re.IGNORECASE,
 )
+_BUFFER = re.compile(r".*(inv_freq|position_ids|mask|running_(mean|var)|num_batches_tracked)")
 _MATRIX = re.compile(
     r"(.*\.)?(\w*proj(ection)?|embed_tokens|(word|tok|position)_embeddings|embed_(in|out)|w[tp]e"
     r"|lm_head|fc\d?|dense\w*|linear_?\w*|conv\d?|c_attn|c_fc|query|key|value|qkv|query_key_value"
-    r"|w[123qkvo]|to_[qkv]|lora_(A|B|up|down)(\.\w+)?)\.weight"
+    r"|w[123qkvo]|to_[qkv]|lora_(A|B|up|down)(\.\w+)?|shared|embeddings|conv_(in|out))\.weight"
 )
-_NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
+NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
 
 _Tensors = Mapping[str, Node]
 
@@ -88,9 +89,9 @@ def _emptied(vectors: _Tensors, tensors: _Tensors) -> list[str]:
     suspects = [
         name
         for name in empty
-        if _may_be_parameter(name, tensors) and not (has_no_width and _NORM.fullmatch(name))
+        if _may_be_parameter(name, tensors) and not (has_no_width and NORM.fullmatch(name))
     ]
-    is_all = len(suspects) > 1 and len(empty) == len(tensors)
+    is_all = len(suspects) > 1 and all(map(_BUFFER.fullmatch, tensors.keys() - empty))
     return suspects if is_all or any(map(_LEARNED.fullmatch, suspects)) else []
 
 
@@ -113,8 +114,17 @@ def _matrices_in(vectors: _Tensors) -> list[str]:
         name
         for name, tensor in vectors.items()
         if tensor.shape[0] and tensor.dtype in CASTABLE
-        if _MATRIX.fullmatch(name) and not _NORM.fullmatch(name)
+        if _MATRIX.fullmatch(name) and not _may_be_norm(name, vectors)
     ]
+
+
+def _may_be_norm(name: str, vectors: _Tensors) -> bool:
+    """Whether it is named so, or lies in one, or has a bias of its own length."""
+    module = name.removesuffix(".weight")
+    bias = vectors.get(f"{module}.bias")
+    if NORM.fullmatch(name) or NORM.fullmatch(f"{module.rpartition('.')[0]}.weight"):
+        return True
+    return bias is not None and bias.shape == vectors[name].shape != (1,)
 
 
 def _flattened(vectors: _Tensors, has_config: bool) -> list[str]:
@@ -128,7 +138,8 @@ def _flattened(vectors: _Tensors, has_config: bool) -> list[str]:
         for name, weight in vectors.items()
         if name.endswith(".weight") and weight.dtype in CASTABLE and weight.shape[0] > 1
         if (bias := vectors.get(name.removesuffix("weight") + "bias")) is not None
-        if bias.shape not in (weight.shape, (1,)) and not _NORM.fullmatch(name)
+        if bias.shape not in (weight.shape, (1,)) and not NORM.fullmatch(name)
     }
     has_several = sum(name.endswith(".weight") for name in vectors) > 1
-    return list(biases) if has_several or 0 in biases.values() else []
+    is_sure = has_several or 0 in biases.values() or not biases.keys().isdisjoint(matrices)
+    return list(biases) if is_sure else []

@@ -23,7 +23,7 @@ from reshard._formats.folders.configs import find_config, folders_for_side_files
 from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.state_names import state_on_the_way, with_state_passed_over
 from reshard._formats.folders.ungathered import report_placeholders
-from reshard._formats.ranks.advice import check_one_rank, refuse_rank_folders
+from reshard._formats.ranks.advice import check_one_rank, if_they_are_ranks, refuse_rank_folders
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
@@ -179,7 +179,7 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
         refuse_rank_folders(source.folder, paths)
         raise CheckpointError(
             f"{source.folder} holds {len(paths)} checkpoints and nothing says which is meant: "
-            f"{some_of(paths, 20)}. Pass one of them."
+            f"{some_of(paths, 20)}. Pass one of them.{if_they_are_ranks(paths)}"
         )
     if reason := diagnosis.why_nothing(source):
         raise CheckpointError(reason)

@@ -36,9 +36,11 @@ def step_folder(source: Source) -> Source:
         step = files.small_content(source.path(_MARKER), _LONGEST_MARKER).strip()
         if step.isdigit() and files.is_folder(source.path(step.decode())):
             return source.child(step.decode())
+    folder = files.absolute(source.folder)
     if _METADATA in source.listing or (source.file is None and _is_above_weights(source)):
         return source
-    folder = files.absolute(source.folder)
+    if files.basename(folder) == WEIGHTS and _has_metadata(files.parent(folder)):
+        return replace(source, folder=files.parent(folder))
     for _ in range(_DEEPEST):
         # The models' own names start with `model.` too.
         is_top = files.basename(folder) == WEIGHTS != files.basename(files.parent(folder))
@@ -57,8 +59,11 @@ def _is_step(source: Source) -> bool:
         return False
     names = islice(files_below(source.child(WEIGHTS)), _MOST_SAMPLED)
     found = [match for name in names if (match := FILE.fullmatch(name.rpartition("/")[2]))]
-    has_metadata = files.file_size(source.path(_METADATA)) is not None
-    return any(match["pp"] or has_metadata for match in found)
+    return any(match["pp"] or _has_metadata(source.folder) for match in found)
+
+
+def _has_metadata(folder: str) -> bool:
+    return files.file_size(files.join(folder, _METADATA)) is not None
 
 
 def files_below(folder: Source, depth: int = _DEEPEST) -> Iterator[str]:

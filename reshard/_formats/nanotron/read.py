@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from reshard._containers.json_files import read_object
 from reshard._containers.safetensors import Contents, read_safetensors
 from reshard._core import ops
 from reshard._core.box import Box, Shape, replaced
@@ -19,8 +20,9 @@ from reshard._formats.contract import Source
 from reshard._formats.nanotron.folders import FILE, WEIGHTS, files_below
 from reshard._layout.mesh import Mesh
 
-_DATA = "data"
-_TRAINERS_FILES = r"optimizer|lr_scheduler|random"
+_DATA, _CONFIG = "data", "model_config.json"
+_TRAINERS_FILES = r"(optimizer|lr_scheduler|random)/.*"
+_SETTINGS = rf"{_CONFIG}|config\.yaml"
 _OPTIMIZERS = r"optimizer/optimizer_.*\.pt"
 
 
@@ -50,7 +52,7 @@ def read(source: Source) -> Checkpoint:
         Nesting(),
         ranks=prod(mesh),
         layout=mesh.sizes,
-        trainer_files=source.matching(rf"({_TRAINERS_FILES})/.*"),
+        trainer_files=[*source.matching(_TRAINERS_FILES), *source.matching(_SETTINGS)],
         unread_state="in optimizer/" if source.names(_OPTIMIZERS) else "",
     )
     return checkpoint.warn(*warnings)
@@ -170,10 +172,24 @@ def _check_stages(listed: Sequence[_File], mesh: Mesh, source_files: SourceFiles
         f"{source_files.source.path(WEIGHTS)} has no file of the pipeline stage "
         f"{some_of(map(str, sorted(absent)))} (of {mesh.pp})."
     )
-    if absent == {mesh.pp - 1}:
+    if absent == {mesh.pp - 1} and _may_end_in_norm(listed, source_files.source):
         return [f"{fault} Unless that stage had only a norm and a tied head, copy its files too."]
     source_files.damage(WEIGHTS, f"{fault} Copy the files of all nodes into one folder.")
     return []
+
+
+def _may_end_in_norm(listed: Sequence[_File], source: Source) -> bool:
+    """Whether a final norm is there, and no layer or untied head is seen to be missing."""
+    by_layer = group_by(listed, lambda file: tuple(re.findall(r"\.(\d+)\.", file.weight)[:1]))
+    has_norm = any(not file.position for file in by_layer.pop((), ()))
+    has_config = _CONFIG in source.listing
+    config = read_object(source.path(_CONFIG), source.reader) if has_config else {}
+    return (
+        has_norm
+        and all(any(file.position for file in layer) for layer in by_layer.values())
+        and config.get("num_hidden_layers", len(by_layer)) == len(by_layer)
+        and config.get("tie_word_embeddings") is not False
+    )
 
 
 def _check_experts(listed: Sequence[_File], source: Source) -> list[str]:

@@ -1,17 +1,24 @@
 """What to say of rank files that record no cuts, and of one rank's file that stands alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, some_of
 from reshard._formats.contract import Source
-from reshard._formats.ranks.contents import Cuts, stated_rank
-from reshard._formats.ranks.names import FILES, WITHIN_RANK, Number, RankName, rank_name
+from reshard._formats.ranks.contents import Cuts, stated_ranks, whole_numbers
+from reshard._formats.ranks.names import (
+    ADAPTER,
+    FILES,
+    WITHIN_RANK,
+    Number,
+    RankName,
+    is_common,
+    rank_name,
+    readings_as_rank,
+)
 from reshard._formats.ranks.sets import RankSet, model_sets, sets_by_name, sets_in
 from reshard._storage import files
-
-_ADAPTER = re.compile(r"lora|lokr|hada|dora|adapter", re.IGNORECASE)
 
 
 def undescribed(ranks: RankSet) -> CheckpointError:
@@ -40,6 +47,14 @@ def refuse_rank_folders(folder: str, paths: Iterable[str]) -> None:
             f"into a file of a new folder, such as NEW/{files.basename(ranks.names[0])}.pt, and "
             "pass that folder with --from-layout."
         )
+
+
+def if_they_are_ranks(paths: Sequence[str]) -> str:
+    """Give the other way on for rivals that are one series from 0, with no word for it."""
+    for name in readings_as_rank(min(map(files.basename, paths))):
+        if set(map(files.basename, paths)) == {name.at([rank]) for rank in range(len(paths))}:
+            return " If they are the files of one model's ranks, pass --from-layout."
+    return ""
 
 
 def mesh_of(ranks: RankSet) -> str:
@@ -74,6 +89,15 @@ def check_one_rank(checkpoint: Checkpoint, source: Source, is_plain: bool) -> Ch
             f"{path} is only one rank of {len(ranks.members)} ({ranks.pattern}), so it may be a "
             f"part of the model. For all of it, pass {ranks.folder} with --from-layout."
         )
+    if (
+        source.file
+        and is_common(source.file)
+        and (ranks := _set_sharing(source.folder, source.file))
+    ):
+        return checkpoint.warn(
+            f"{path} may have only what the ranks {ranks.pattern} share. For all of the model, "
+            f"pass {ranks.folder} with --from-layout."
+        )
     if sign := _sign_of_rank(checkpoint, source):
         return checkpoint.warn(
             f"{path} is one rank's by {sign}, so it may be a part of the model. If other ranks "
@@ -107,6 +131,10 @@ def _set_around(source: Source) -> RankSet | None:
     return next((r for r in found if any(name.startswith(inside) for name in r.names)), None)
 
 
+def _set_sharing(folder: str, common: str) -> RankSet | None:
+    return next((r for r in sets_in(folder) if r.is_model and r.belongs_with(common)), None)
+
+
 def _is_rank_folder(folder: str) -> bool:
     """Whether its name is a rank and no more. A run may well be called `run_tp2_gpu0`."""
     name = rank_name(files.basename(folder))
@@ -119,8 +147,9 @@ def _is_rank_folder(folder: str) -> bool:
 
 
 def _sign_of_rank(checkpoint: Checkpoint, source: Source) -> str | None:
-    if stated := stated_rank(checkpoint.entries):
-        return "its content (rank {} of {})".format(*stated)
+    numbers = whole_numbers(checkpoint.entries.values(), checkpoint.source.header)
+    if stated := next((own for own in stated_ranks(numbers) if own.size), None):
+        return f"its content ({stated.key} {stated.rank} of {stated.size})"
     mapping = checkpoint.config.values.get("mapping") if checkpoint.config else None
     if isinstance(mapping, dict) and mapping.get("world_size") == 1:  # TensorRT-LLM's.
         return None
@@ -137,7 +166,7 @@ def _sign_of_rank(checkpoint: Checkpoint, source: Source) -> str | None:
 def _shows_rank(name: RankName | None, checkpoint: Checkpoint) -> bool:
     if name is None:
         return False
-    is_adapter = any(map(_ADAPTER.search, (name.path, *checkpoint.entries)))
+    is_adapter = any(map(ADAPTER.search, (name.path, *checkpoint.entries)))
     return any(_counts_ranks(number, is_adapter) for number in name.numbers)
 
 

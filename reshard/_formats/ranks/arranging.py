@@ -78,6 +78,8 @@ def files_of_each_rank(ranks: RankSet, layout: LayoutFile) -> list[list[str]]:
     by_position = {member.position: [member.path] for member in ranks.members}
     if len(by_position) != layout.grid.ranks or ranks.cuts is Cuts.IN_METADATA:
         by_position = files_by_rank(ranks)
+    if len(by_position) == 1 < layout.grid.ranks and ranks.cuts is Cuts.IN_METADATA:
+        raise records_its_cuts(ranks)
     if len(by_position) != layout.grid.ranks:
         raise _other_mesh(ranks, layout)
     columns = [sorted(set(column)) for column in zip(*by_position, strict=True)]
@@ -124,8 +126,13 @@ def _other_mesh(ranks: RankSet, layout: LayoutFile) -> CheckpointError:
 
 def gaps_in(ranks: RankSet) -> list[str]:
     """Warn of numbers that no file has, though the layout needs no more files."""
-    missing = ranks.missing
+    if missing := ranks.missing:
+        return [
+            f"{ranks.folder} has no {some_of(missing)}. If a rank saved that, the result lacks it."
+        ]
+    size = max((own.size or 0 for own in ranks.glance.stated), default=0) if ranks.glance else 0
     warning = (
-        f"{ranks.folder} has no {some_of(missing)}. If a rank saved that, the result lacks it."
+        f"{ranks.names[0]} is of a run with {size} ranks, but {ranks.folder} has the files of "
+        f"{len(ranks.members)}. If the others saved files too, the result lacks them."
     )
-    return [warning] if missing else []
+    return [warning] if size > len(ranks.members) else []

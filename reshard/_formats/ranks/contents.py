@@ -1,25 +1,38 @@
 """What the content of a file says of the rank that saved it."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
+from operator import mul
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Record, Tensor
-from reshard._core.box import Shape
+from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Entry, Kind, Tree
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import Error
+from reshard._core.graph import Node, View
 from reshard._core.job_caches import job_cache
+from reshard._formats.common.headers import WithHeader
 from reshard._formats.common.keys import PARAMETER, classify
 from reshard._formats.common.placeholders import Placeholders, placeholders_among
 from reshard._formats.common.single_files import load_tree
 from reshard._formats.common.trees import flatten
 from reshard._formats.common.wrapped import kind_of, unwrap
+from reshard._formats.ranks.names import STEP
 from reshard._storage.reader import Reader
 
 _METADATA_KEYS = {"shard_info", "param_metadata"}
-_RANK_KEYS = ("rank", "global_rank")
+_RANK = re.compile(
+    r"(?:(?:meta\w*|dist\w*|parallel\w*|topology)\.)?"
+    r"(?:(?P<axis>[tpme]p|(?:tensor|pipeline|model)\w*_parallel)_rank|(?:global_|local_)?rank"
+    r"|process_index)"
+)
+_LOGGED = re.compile(
+    r"(\w+_)?(loss(es)?|stats|history|times?|rewards?|batch(es)?|buffer|grad_norms?)(\..*)?"
+)
+_LONGEST_SAMPLE = 256
 
 
 class Cuts(Enum):
@@ -32,6 +45,14 @@ class Cuts(Enum):
     """As the shard metadata of XLA's or fairscale's FSDP."""
 
 
+class Stated(NamedTuple):
+    """A rank, as its file has it among its values."""
+
+    key: str
+    rank: int
+    size: int | None
+
+
 class Glance(NamedTuple):
     cuts: Cuts = Cuts.UNRECORDED
     place: Hashable = None
@@ -41,6 +62,8 @@ class Glance(NamedTuple):
     has_weights: bool = False
     """Whether it has anything learned. An RNG state or a step is not."""
     placeholders: Placeholders | None = None
+    stated: tuple[Stated, ...] = ()
+    steps: Mapping[str, int] = {}
 
 
 @job_cache(256)
@@ -63,8 +86,12 @@ def _glance(root: dict[Any, Any], path: str) -> Glance:
     values = _values_in(entries)
     if wrapped := [value for value in values if kind_of(value)]:
         return Glance(Cuts.IN_TENSORS, tuple(map(_place_of, wrapped[:100])), has_weights=True)
+    numbers = whole_numbers(entries, root.header if isinstance(root, WithHeader) else None)
+    stated = stated_ranks(numbers)
     return Glance(
-        place=stated_rank({entry.name: entry for entry in entries}),
+        place=stated or None,
+        stated=stated,
+        steps={key: number for key, number in numbers.items() if STEP.fullmatch(key)},
         shapes={weight.name: weight.tensor.shape for weight in weights},
         has_weights=any(map(is_reference, values)) or any(map(_is_learned, weights)),
         placeholders=placeholders_among(weights),
@@ -81,8 +108,10 @@ def _values_in(entries: Iterable[Entry]) -> list[Any]:
 
 
 def _is_learned(weight: Entry) -> bool:
+    if PARAMETER.fullmatch(weight.name):
+        return True
     is_array = weight.tensor.dtype in CASTABLE and bool(weight.tensor.shape)
-    return is_array or len(weight.tensor.shape) > 1 or bool(PARAMETER.fullmatch(weight.name))
+    return (is_array or len(weight.tensor.shape) > 1) and not _LOGGED.fullmatch(weight.name)
 
 
 def _place_of(value: Record) -> Hashable:
@@ -93,12 +122,36 @@ def _place_of(value: Record) -> Hashable:
     return None
 
 
-def stated_rank(entries: Mapping[str, Entry]) -> tuple[int, int] | None:
-    """Give the rank and the world size, if a file has both as values, and the ranks are several."""
-    saved = (entries.get(key) for key in (*_RANK_KEYS, "world_size"))
-    *ranks, size = (e.content.root if e and isinstance(e.content, Tree) else None for e in saved)
-    rank = next((rank for rank in ranks if type(rank) is int), None)
-    return (rank, size) if rank is not None and type(size) is int and rank < size > 1 else None
+def whole_numbers(entries: Iterable[Entry], header: Mapping[str, Any] | None) -> dict[str, int]:
+    """Collect the integers among a file's values, and in its header."""
+    values = {e.name: e.content.root for e in entries if isinstance(e.content, Tree)}
+    texts = {key: str(value) for key, value in (header or {}).items()}
+    return {key: int(text) for key, text in texts.items() if re.fullmatch("[0-9]{1,9}", text)} | {
+        key: value for key, value in values.items() if type(value) is int
+    }
+
+
+def stated_ranks(numbers: Mapping[str, int]) -> tuple[Stated, ...]:
+    """List each rank that a file states, with the number of ranks if it has that too."""
+    found = []
+    for match in filter(None, map(_RANK.fullmatch, numbers)):
+        key, axis = match[0], match["axis"]
+        sizes = (f"{axis}_size", f"{axis}_world_size") if axis else ("world_size", "num_processes")
+        group = key[: key.rfind(".") + 1]
+        size = next(filter(None, (numbers.get(group + name) for name in sizes)), None)
+        # A `rank` that is not below the world size is a LoRA's.
+        if size is None or numbers[key] < size > 1:
+            found.append(Stated(key, numbers[key], size))
+    return tuple(found)
+
+
+def first_values(tensor: Node, box: Box, reader: Reader) -> bytes | None:
+    """Read the start of a box's first row, if that is stored in one piece."""
+    size = tensor.dtype.itemsize
+    if not isinstance(tensor, View) or not box.volume or tensor.strides[-1:] != (size,):
+        return None
+    start = tensor.offset + sum(map(mul, box.offset, tensor.strides))
+    return bytes(reader.window(tensor.span).read(start, min(box.shape[-1] * size, _LONGEST_SAMPLE)))
 
 
 def shard_metadata_in(root: Any) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.graph import Damaged
+from reshard._formats.common.headers import join_headers
 from reshard._formats.common.rank_files import Local, look_alike, read_layout_file, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
@@ -34,17 +35,17 @@ def read_described_ranks(source: Source, layout_path: str) -> Checkpoint:
             placement = layout.placement(name, first.parameter, first.tensor.shape, is_counter)
             first = _join(first, held, names, layout, placement, source_files)
         entries.append(first)
-    header = ranks[0].source.header
+    headers = [rank.source.header for rank in ranks if rank.source.header is not None]
     checkpoint = source_files.checkpoint(
         entries,
         _nesting(ranks),
         ranks=len(names),
-        header=header,
+        header=join_headers(headers) if headers else None,
         unread_state=ranks[0].source.unread_state,
     )
     checkpoint = replace(checkpoint, log=ranks[0].log)
+    checkpoint = with_common_files(checkpoint, source_files, found, layout)
     checkpoint = checkpoint.warn(*layout.unused(checkpoint.tensors()), *gaps_in(found))
-    checkpoint = with_common_files(checkpoint, source_files, found)
     return with_state_unread(checkpoint, state_beside(source, found))
 
 

@@ -1,6 +1,5 @@
 """The FSDP of XLA and of fairscale: flat shards, with metadata that names what is in them."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
@@ -18,10 +17,10 @@ from reshard._core.shards import Shard, sole_shard
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.ranks.contents import shard_metadata_in
-from reshard._formats.ranks.names import is_optimizers
+from reshard._formats.ranks.names import STEP, is_optimizers
 
 _WRAPPERS = ("_fsdp_wrapped_module", "_fpw_module")
-_STEP = re.compile(r"(.*\.)?(epoch|(global_)?step|iteration|num_updates)")
+_ONLY_MASTER = " If there are no others, save again with xm.save(..., master_only=False)."
 
 
 class _Saved(NamedTuple):
@@ -96,6 +95,7 @@ def _in_rank_order(ranks: list[_Saved], source_files: SourceFiles) -> list[_Save
             f"{ranks[0].file} was saved by one of {size!r:.20} ranks, but {folder} has the files "
             f"of the ranks {some_of((str(s.metadata.get('rank'))[:20] for s in ranks), 16)}. Put "
             "the files of all ranks of one save in that folder."
+            + (_ONLY_MASTER if by_rank.keys() == {"0"} else "")
         )
     return [by_rank[str(rank)] for rank in range(len(ranks))]
 
@@ -231,7 +231,7 @@ def _compare_steps(ranks: Sequence[_Saved], values: list[Entry], source_files: S
         entry.name: entry.content.root
         for entry in values
         if isinstance(entry.content, Tree) and type(entry.content.root) is int
-        if _STEP.fullmatch(entry.name)
+        if STEP.fullmatch(entry.name)
     }
     for saved in ranks[1:] if steps else ():
         for entry in _values(saved)[0]:

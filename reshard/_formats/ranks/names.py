@@ -9,15 +9,24 @@ from reshard._formats.common.model_files import WEIGHT_SUFFIXES
 
 SUFFIXES = rf"\.({WEIGHT_SUFFIXES}|pdopt)"
 FILES = rf"(?!\.).*{SUFFIXES}"
+COMMON_FILES = rf"{FILES}\.(master|common|shared)"
+"""Beside `ckpt.pth.rank0`, the common file is `ckpt.pth.master`."""
+ADAPTER = re.compile(r"lora|lokr|hada|dora|adapter", re.IGNORECASE)
+STEP = re.compile(r"(.*\.)?(epoch|(global_)?step|iteration|num_updates)")
 WITHIN_RANK = ("shard", "part")
 """The axes that may also count the files of one rank."""
 
-_MODEL_AXES = "tp|pp|dp|mp|sharding|model_part|tensor_parallel|pipe_stage"
+_MODEL_AXES = (
+    "tp|pp|dp|mp|sharding|model_part|tensor_parallel|model_parallel|pipeline_parallel|pipe_stage"
+)
 _SURE = frozenset((*_MODEL_AXES.split("|"), "rank", "consolidated"))
-_DEVICES = frozenset(("shard", "node", "gpu", "worker", "proc", "process", "device"))
+_MACHINES = ("node", "host", "gpu", "tpu", "device")
+_DEVICES = frozenset((*_MACHINES, "shard", "ddp", "worker", "proc", "process", "process_index"))
 # Without a model axis beside them, these may be an epoch, an experiment or a checkpoint's number.
 _AMBIGUOUS = frozenset(("ep", "exp", "moe", "expert", "stage", "cp", "vpp", "etp", "wp", "zo"))
-_WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | {"part"}, key=len, reverse=True))
+_PAIRED = frozenset(("tensor", "pipeline"))
+"""They are axes where a name has both."""
+_WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | _PAIRED | {"part"}, key=len, reverse=True))
 _NUMBER = re.compile(
     rf"(?:(?:(?<![a-z])|(?=(?-i:R)))(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
     r"|-(?=\d+-of-\d+\.))(?P<number>\d{1,9}+)(?:[-_]of[-_](?P<of>\d{1,9}+))?(?!\d|\.\d)",
@@ -26,13 +35,18 @@ _NUMBER = re.compile(
 _BEFORE_SIZE = re.compile(r"model([0-9]{1,9})-mp([0-9]{1,9})\.")
 """A rank with no word before it, and then the number of ranks."""
 _ALIASES = {
-    **dict.fromkeys(("mp", "model_part", "tensor_parallel", "consolidated"), "tp"),
-    **dict.fromkeys(("stage", "pipe_stage"), "pp"),
+    **dict.fromkeys(("mp", "model_part", "model_parallel", "consolidated"), "tp"),
+    **dict.fromkeys(("tensor", "tensor_parallel"), "tp"),
+    **dict.fromkeys(("stage", "pipe_stage", "pipeline", "pipeline_parallel"), "pp"),
     **dict.fromkeys(("exp", "moe", "expert"), "ep"),
     "sharding": "fsdp",
 }
 _STATE = re.compile(
     r"optim(izer)?s?(?![a-z])|\.pdopt$|master_weight|(?<![a-z])opt(?=[_.]?(rank|state)|\.\w+$)",
+    re.IGNORECASE,
+)
+_COMMON = re.compile(
+    r"(?<![a-z])(common|shared|replicated|non[-_]?(sharded|experts?|moe))(?![a-z])|\.\w+\.master$",
     re.IGNORECASE,
 )
 _STAGE = re.compile(r"(stage|pipe(line)?)[-_.]?$", re.IGNORECASE)
@@ -94,7 +108,8 @@ def rank_name(path: str) -> RankName | None:
         number = Number("tp", int(leading[1]), *leading.span(1), int(leading[2]), is_sure=True)
         return RankName(path, (number,))
     found = [(match, _word_of(match)) for match in _NUMBER.finditer(path)]
-    has_model_axis = any(word in _SURE - {"rank"} for _, word in found)
+    words = {word for _, word in found}
+    has_model_axis = bool(words & _SURE - {"rank"}) or words >= _PAIRED
     numbers = tuple(filter(None, (_number(match, word, has_model_axis) for match, word in found)))
     return RankName(path, numbers) if any(number.axis != "part" for number in numbers) else None
 
@@ -107,8 +122,9 @@ def _word_of(match: re.Match[str]) -> str:
 
 def _number(match: re.Match[str], word: str, has_model_axis: bool) -> Number | None:
     is_stage = word == "stage" and len(match["number"]) > 2  # ColossalAI's have five digits.
-    is_sure = word in _SURE or bool(match["rank"]) or is_stage
-    if word in _AMBIGUOUS and not is_sure and (not has_model_axis or _is_epoch(match)):
+    is_paddles = word == "moe" and match.string.endswith((".pdparams", ".pdopt"))
+    is_sure = word in _SURE or bool(match["rank"]) or is_stage or is_paddles
+    if word in _AMBIGUOUS | _PAIRED and not is_sure and (not has_model_axis or _is_epoch(match)):
         return None
     size = int(match["of"]) if match["of"] else None
     start, stop = match.span("number")
@@ -142,6 +158,11 @@ def is_optimizers(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
     has_model = "model" in name and not re.search(r"\.pdopt$|optim(izer)?\.\w+$", name)
     return bool(_STATE.search(path)) and not has_model
+
+
+def is_common(path: str) -> bool:
+    """Whether a name says that its file has what all ranks share."""
+    return _COMMON.search(path) is not None
 
 
 def axis_named(name: str) -> str:

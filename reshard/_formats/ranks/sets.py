@@ -16,6 +16,7 @@ from reshard._formats.common.parts import is_index, is_part
 from reshard._formats.contract import Source
 from reshard._formats.ranks.contents import Cuts, Glance, glance_at
 from reshard._formats.ranks.names import (
+    ADAPTER,
     FILES,
     WITHIN_RANK,
     Number,
@@ -25,11 +26,12 @@ from reshard._formats.ranks.names import (
     readings_as_rank,
     without_numbers,
 )
+from reshard._formats.ranks.series import in_stated_order, shows_ranks
 from reshard._layout.limits import MOST_RANKS
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_ADAPTERS = re.compile(r"lora|dora|adapter|svd|low.?rank", re.IGNORECASE)
+_OTHER_RANKS = re.compile(rf"{ADAPTER.pattern}|svd|low.?rank|(best|top)[-_.]?rank", re.IGNORECASE)
 _UNNUMBERED = r"(?!\.)\D*\.(pt|pth|ckpt)"
 _UNUSUAL = r"(?!\.)([^.]*\d[^.]*|.*\.(pkl|pickle|tar|model|state|[^.]*\d))"
 _MOST_TRIED = 3
@@ -48,7 +50,7 @@ class RankSet:
 
     @property
     def pattern(self) -> str:
-        return self.members[0].pattern
+        return self.members[0].pattern if self.members[0].numbers else some_of(self.names)
 
     @property
     def axes(self) -> list[tuple[str, list[int]]]:
@@ -207,7 +209,7 @@ def without_rank_state(source: Source, names: Iterable[str]) -> list[str]:
 def sets_by_name(folder: str, paths: Iterable[str]) -> Iterator[RankSet]:
     for members in group_by(filter(None, map(rank_name, paths)), lambda n: n.pattern).values():
         ranks = RankSet(folder, sorted(members, key=lambda name: name.position))
-        if _are_ranks(members) and not _are_parts(ranks):
+        if _are_ranks(ranks) and not _are_parts(ranks):
             yield ranks
 
 
@@ -221,16 +223,26 @@ def _are_parts(ranks: RankSet) -> bool:
     return not (one and other) or (one.place is None and not one.shapes.keys() & other.shapes)
 
 
-def _are_ranks(members: Sequence[RankName]) -> bool:
+def _are_ranks(ranks: RankSet) -> bool:
     """Whether the numbers that differ count ranks. Sizes never start at 0."""
-    is_adapter = bool(_ADAPTERS.search(members[0].pattern))
-    for column in zip(*(member.numbers for member in members), strict=True):
+    for column in zip(*(member.numbers for member in ranks.members), strict=True):
         values = {number.value for number in column}
-        if len(values) > 1 and column[0].axis != "part":
-            may_be_sizes = is_adapter and not column[0].of and column[0].axis == "rank"
-            if 0 in values or not (may_be_sizes or all(n.may_be_size for n in column)):
-                return True
+        is_axis = len(values) > 1 and column[0].axis != "part"
+        if is_axis and (0 in values or not _may_be_sizes(column, ranks)):
+            return True
     return False
+
+
+def _may_be_sizes(column: Sequence[Number], ranks: RankSet) -> bool:
+    are_round = all(number.may_be_size for number in column)
+    if column[0].of or column[0].axis != "rank":
+        return are_round
+    if _OTHER_RANKS.search(ranks.pattern):
+        return True
+    one, other = (glance_at(files.join(ranks.folder, name)) for name in ranks.names[:2])
+    if one and other and any(map(ADAPTER.search, one.shapes)):
+        return are_round or one.shapes != other.shapes
+    return are_round and {number.value for number in column} != {1, 2}
 
 
 def _sets_by_content(folder: str, names: Sequence[str]) -> Iterator[RankSet]:
@@ -244,26 +256,14 @@ def _sets_by_content(folder: str, names: Sequence[str]) -> Iterator[RankSet]:
         counts_parts = first.position == (1,) and is_part(first.path)
         if len(members) < 2 or first.position > (1,) or counts_parts or first.path in taken:
             continue
-        if TRAINER_STATE.fullmatch(first.path) or not _show_two_ranks(ranks):
+        if TRAINER_STATE.fullmatch(first.path) or not shows_ranks(folder, ranks.members):
             continue
         taken.update(ranks.names)
-        yield ranks
-
-
-def _show_two_ranks(ranks: RankSet) -> bool:
-    one, other = (glance_at(files.join(ranks.folder, name)) for name in ranks.names[:2])
-    if one is None or other is None:
-        return False
-    if one.place is not None and other.place is not None:
-        return one.place != other.place
-    if one.placeholders or other.placeholders:
-        return one.shapes.keys() == other.shapes.keys() and one.shapes != other.shapes
-    [first] = ranks.members[0].numbers
-    return (first.axis, first.value) == ("pp", 0) and one.shapes.keys() != other.shapes.keys()
+        yield RankSet(folder, in_stated_order(folder, ranks.members))
 
 
 def _unnumbered_set(source: Source) -> Iterator[RankSet]:
-    """Find files whose names have no number at all, if each records the cuts of another rank."""
+    """Find files whose names have no number at all, if each records another rank."""
     if source.file is not None and not re.fullmatch(_UNNUMBERED, source.file):
         return
     names = [name for name in source.matching(_UNNUMBERED) if not is_optimizers(name)]
@@ -271,8 +271,13 @@ def _unnumbered_set(source: Source) -> Iterator[RankSet]:
     places = set()
     for name in names if len(names) > 1 else ():
         glance = glance_at(source.path(name))
-        if glance is None or glance.cuts is Cuts.UNRECORDED:
+        if glance is None or not (glance.cuts is not Cuts.UNRECORDED or _has_size(glance)):
             return
         places.add(glance.place)
     if len(places) == len(names) > 1:
-        yield RankSet(source.folder, [RankName(name, ()) for name in names])
+        members = [RankName(name, ()) for name in names]
+        yield RankSet(source.folder, in_stated_order(source.folder, members))
+
+
+def _has_size(glance: Glance) -> bool:
+    return any(stated.size for stated in glance.stated)
