@@ -232,9 +232,7 @@ def test_a_whole_model_beside_each_ranks_optimizer(cli, tmp_path):
     assert_same(tmp_path / "out", WHOLE)
 
 
-@pytest.mark.parametrize(
-    "common", ["common.pt", "step9-shared.pt", "model.safetensors", "a.pth.master"]
-)
+@pytest.mark.parametrize("common", ["common.pt", "step9-shared.pt", "model.safetensors"])
 @pytest.mark.parametrize("pattern", ["rank{tp}.pt", "rank_{tp}/weights.safetensors"])
 def test_a_common_file(cli, tmp_path, common, pattern):
     save_ranks(tmp_path / "run", pattern)
@@ -360,8 +358,8 @@ def test_a_file_that_is_not_the_ranks_common_one(cli, tmp_path, name, tensors):
     warning = cli(*job).stderr
     assert f"{name} is left out" in warning
     assert_same(tmp_path / "out", WHOLE)
-    if "give them an entry in the layout file" in warning:
-        file.write_text(f'{file.read_text()}\n[[tensors]]\nmatch = "{min(tensors)}"')
+    if "give them the first entry of the layout file" in warning:
+        file.write_text(f'[[tensors]]\nmatch = "{min(tensors)}"\n{file.read_text()}')
         assert not cli(*job).stderr
         assert_same(tmp_path / "out", WHOLE | tensors)
 

@@ -83,27 +83,28 @@ def check_one_rank(checkpoint: Checkpoint, source: Source, is_plain: bool) -> Ch
         return checkpoint
     if source.file is None:
         checkpoint = _check_for_common_file(checkpoint, source)
+    warning = _why_partial(checkpoint, source)
+    return checkpoint.warn(warning) if warning else checkpoint
+
+
+def _why_partial(checkpoint: Checkpoint, source: Source) -> str | None:
     path = source.path(source.file or "")
     if ranks := _set_around(source):
-        return checkpoint.warn(
+        return (
             f"{path} is only one rank of {len(ranks.members)} ({ranks.pattern}), so it may be a "
             f"part of the model. For all of it, pass {ranks.folder} with --from-layout."
         )
-    if (
-        source.file
-        and is_common(source.file)
-        and (ranks := _set_sharing(source.folder, source.file))
-    ):
-        return checkpoint.warn(
+    if ranks := _set_sharing(source):
+        return (
             f"{path} may have only what the ranks {ranks.pattern} share. For all of the model, "
             f"pass {ranks.folder} with --from-layout."
         )
     if sign := _sign_of_rank(checkpoint, source):
-        return checkpoint.warn(
+        return (
             f"{path} is one rank's by {sign}, so it may be a part of the model. If other ranks "
             "saved files too, put them all in one folder, and pass that with --from-layout."
         )
-    return checkpoint
+    return None
 
 
 def _check_for_common_file(checkpoint: Checkpoint, source: Source) -> Checkpoint:
@@ -131,8 +132,12 @@ def _set_around(source: Source) -> RankSet | None:
     return next((r for r in found if any(name.startswith(inside) for name in r.names)), None)
 
 
-def _set_sharing(folder: str, common: str) -> RankSet | None:
-    return next((r for r in sets_in(folder) if r.is_model and r.belongs_with(common)), None)
+def _set_sharing(source: Source) -> RankSet | None:
+    """Find the ranks whose common file SRC is."""
+    if source.file is None or not is_common(source.file):
+        return None
+    sets = sets_in(source.folder)
+    return next((r for r in sets if r.is_model and r.belongs_with(source.file)), None)
 
 
 def _is_rank_folder(folder: str) -> bool:

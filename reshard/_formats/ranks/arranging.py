@@ -78,8 +78,6 @@ def files_of_each_rank(ranks: RankSet, layout: LayoutFile) -> list[list[str]]:
     by_position = {member.position: [member.path] for member in ranks.members}
     if len(by_position) != layout.grid.ranks or ranks.cuts is Cuts.IN_METADATA:
         by_position = files_by_rank(ranks)
-    if len(by_position) == 1 < layout.grid.ranks and ranks.cuts is Cuts.IN_METADATA:
-        raise records_its_cuts(ranks)
     if len(by_position) != layout.grid.ranks:
         raise _other_mesh(ranks, layout)
     columns = [sorted(set(column)) for column in zip(*by_position, strict=True)]
@@ -115,6 +113,8 @@ def _require_all_files(ranks: RankSet) -> None:
 
 
 def _other_mesh(ranks: RankSet, layout: LayoutFile) -> CheckpointError:
+    if ranks.cuts is Cuts.IN_METADATA and len(files_by_rank(ranks)) == 1:
+        return records_its_cuts(ranks)
     missing = ranks.missing
     way_on = f"Their names give a [mesh] with {mesh_of(ranks)}."
     return CheckpointError(

@@ -84,8 +84,8 @@ def _why_left_out(
     if is_shown or _are_of_same_modules(joined, weights):
         return None
     return (
-        f"nothing shows that its {some_of(new)} belong to this model. If they do, give them an "
-        "entry in the layout file"
+        f"nothing shows that its {some_of(new)} belong to this model. If they do, give them the "
+        "first entry of the layout file"
     )
 
 

@@ -31,16 +31,20 @@ def shows_ranks(folder: str, members: Sequence[RankName]) -> bool:
         return not _may_be_sizes(one, other)
     if one.placeholders or other.placeholders:
         return one.shapes.keys() == other.shapes.keys() and one.shapes != other.shapes
-    [first] = members[0].numbers
     is_one_save = one.has_weights and other.has_weights and one.steps == other.steps
     if not is_one_save or is_part(members[0].path):
         return False
-    if _PIECE.search(members[0].path, 0, first.start):
+    return _are_pieces(members[0], paths, one, other)
+
+
+def _are_pieces(first: RankName, paths: Sequence[str], one: Glance, other: Glance) -> bool:
+    [number] = first.numbers
+    if _PIECE.search(first.path, 0, number.start):
         return True
     if one.shapes.keys() != other.shapes.keys():
-        return _are_stages(one, other, (first.axis, first.value) == ("pp", 0))
+        return _are_stages(one, other, (number.axis, number.value) == ("pp", 0))
     last = glance_at(paths[-1]) or other
-    return first.value == 0 and (_are_chunks(one, last, len(members)) or _share_norms(*paths[:2]))
+    return number.value == 0 and (_are_chunks(one, last, len(paths)) or _share_norms(*paths[:2]))
 
 
 def _may_be_sizes(one: Glance, other: Glance) -> bool:
