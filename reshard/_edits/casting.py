@@ -1,6 +1,6 @@
 """--dtype and --keep-dtype."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from reshard._core.graph import Node
 from reshard._edits.quantization import (
     SETTINGS_KEYS,
     QuantizedWeight,
+    quantized_parts,
     quantized_weights,
     scale_tensors,
 )
@@ -38,23 +39,22 @@ class Casting(NamedTuple):
         }
 
 
-def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
+def cast_weights(
+    checkpoint: Checkpoint, casting: Casting, before_rules: Checkpoint | None = None
+) -> Checkpoint:
     if (dtype := casting.dtype) is None:
         return checkpoint
     spared = casting.spared_in(checkpoint) | set(checkpoint.model.keep_fp32)
     quantized = quantized_weights(checkpoint).values()
     fixed = [w for w in quantized if w.method.fixes_dtype and not spared.issuperset(w.parts)]
     spared |= scale_tensors(checkpoint) | {name for own in quantized for name in own.parts}
+    spared |= _renamed_parts(checkpoint, before_rules) if before_rules else set()
     plain = [w for w in checkpoint.of_kind(Kind.WEIGHT) if w.name not in spared]
     dtypes = {weight.tensor.dtype for weight in plain} & CASTABLE
     if fixed and dtypes != {dtype}:
         raise _uncastable(fixed)
-    if dtypes - {dtype} and (
-        own := next((w for w in quantized if w.method.fixes_models_dtype), None)
-    ):
-        raise ConversionError(
-            f"{own}, whose layers run only in the dtype that the model has now. Leave out --dtype."
-        )
+    if dtypes - {dtype}:
+        _require_runnable(quantized, dtype)
     casts: dict[Node, Node] = {}  # Tied weights stay one node.
     entries = dict(checkpoint.entries)
     for weight in plain:
@@ -62,6 +62,27 @@ def cast_weights(checkpoint: Checkpoint, casting: Casting) -> Checkpoint:
             cast = casts.setdefault(weight.tensor, ops.cast(weight.tensor, dtype))
             entries[weight.name] = weight._replace(content=cast)
     return with_config_dtype(replace(checkpoint, entries=entries), dtype)
+
+
+def _require_runnable(weights: Iterable[QuantizedWeight], dtype: DType) -> None:
+    for weight in weights:
+        if weight.method.fixes_models_dtype:
+            raise ConversionError(
+                f"{weight}, whose layers run only in the dtype that the model has now. Leave out "
+                "--dtype."
+            )
+        if (own := weight.method.unpacks_to) not in (None, dtype.name):
+            raise ConversionError(
+                f"{weight}, whose layers run only in {own}. Leave out --dtype, or pass "
+                f"--dtype {own}."
+            )
+
+
+def _renamed_parts(checkpoint: Checkpoint, source: Checkpoint) -> set[str]:
+    """Find the source's scales, which rules may have given names that no longer tell them."""
+    parts = {*scale_tensors(source), *quantized_parts(source)}
+    floats = {name for name in parts if source.entries[name].tensor.dtype in CASTABLE}
+    return {name for name, old in checkpoint.log.origins.items() if floats.intersection(old)}
 
 
 def _uncastable(weights: Sequence[QuantizedWeight]) -> ConversionError:

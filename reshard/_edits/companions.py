@@ -1,13 +1,13 @@
 """Keeping a quantized weight and its companions together through the edits of a job."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import DEQUANTIZE, ConversionError, NamingError, some_of
 from reshard._core.ops import uncast
-from reshard._edits.quantization import QuantizedWeight, known, quantized_parts, quantized_weights
+from reshard._edits.quantization import QuantizedWeight, known, quantized_weights
 from reshard._edits.selection import Selection
 
 
@@ -27,13 +27,15 @@ def uncuttable(weight: QuantizedWeight, option: str) -> ConversionError:
     )
 
 
-def with_companions(selection: Selection, source: Checkpoint, dequantizes: bool) -> Selection:
+def with_companions(
+    selection: Selection, source: Checkpoint, is_dequantized: Callable[[QuantizedWeight], bool]
+) -> Selection:
     """Have a glob that takes or leaves a weight's codes do the same with its companions."""
     if not selection.has_globs:
         return selection
     taken, left = list[str](), list[str]()
     for weight in quantized_weights(source).values():
-        if dequantizes and weight.is_fp8:
+        if is_dequantized(weight):
             continue
         excluded = [name for name in weight.parts if selection.excludes(name)]
         included = [name for name in weight.parts if selection.includes(name)]
@@ -49,55 +51,6 @@ def with_companions(selection: Selection, source: Checkpoint, dequantizes: bool)
             )
     include = [*selection.include, *taken] if selection.include else ()
     return replace(selection, include=include, exclude=[*selection.exclude, *left])
-
-
-def require_moved_alike(before: Checkpoint, after: Checkpoint) -> None:
-    """Refuse rules that rename, repack or remove only some parts of a quantized weight."""
-    weights = quantized_weights(before).values()
-    if not weights:
-        return
-    made: dict[str, list[str]] = {}
-    for name in after.entries:
-        is_new = after.log.origins.get(name) != before.log.origins.get(name)
-        for origin in after.log.origins.get(name, (name,)) if is_new else (name,):
-            made.setdefault(origin, []).append(name)
-    owners = quantized_parts(after)
-    for weight in weights:
-        for part in weight.companions:
-            if fault := _how_parted(weight, part, before, after, made, owners):
-                raise ConversionError(
-                    f"{weight}, and the rules {fault}. Give {some_of(weight.parts, 8)} the same "
-                    f"rule{or_dequantize(weight)}."
-                )
-
-
-def _how_parted(
-    weight: QuantizedWeight,
-    part: str,
-    before: Checkpoint,
-    after: Checkpoint,
-    made: Mapping[str, list[str]],
-    owners: Mapping[str, QuantizedWeight],
-) -> str | None:
-    def results(name: str) -> list[str]:
-        return made.get(name) or made.get(before.log.origins.get(name, (name,))[0], [])
-
-    def is_repacked(name: str) -> bool:
-        old = before.entries[name].content
-        return any(after.entries[new].content is not old for new in results(name))
-
-    codes, own = results(weight.codes), results(part)
-    if not codes or not own:
-        gone, kept = (part, weight.codes) if codes else (weight.codes, part)
-        return f"remove {gone}, but not {kept}" if codes or own else None
-    is_beside = all(name in owners and set(own) & set(owners[name].parts) for name in codes)
-    if not is_beside and (own == [part] or codes == [weight.codes]):
-        moved, kept = (weight.codes, part) if own == [part] else (part, weight.codes)
-        return f"move {moved}, but not {kept}"
-    is_for_all = before.entries[part].tensor.box.volume == 1
-    if not is_for_all and is_repacked(weight.codes) != is_repacked(part):
-        return f"do not repack it and {part} alike"
-    return None
 
 
 def require_unchanged(before: Checkpoint, after: Checkpoint, template: Checkpoint) -> None:

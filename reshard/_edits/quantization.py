@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from reshard._containers.json_files import nested_items
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.dtypes import CASTABLE, DTYPES, DType, needs_scale
+from reshard._core.dtypes import CASTABLE, UINT8, DType, needs_scale
 from reshard._core.job_caches import job_cache
 
 PACKED_SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
@@ -22,10 +22,13 @@ SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
 SETTINGS_KEYS = ("quantization_config", "compression_config")
 
 _WEIGHT, _FP8 = "weight", "FP8"
-_SURE_SCALE = re.compile(
-    r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\.(k|v|kv)_scale|\._amax)"
+_OF_CACHE = (".k_scale", ".v_scale", ".kv_scale")
+_SURE_SCALE = re.compile(r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\._amax)")
+_SCALE_IF_QUANTIZED = re.compile(
+    r".*[._](scales|zero_point|(q|k|v|kv|prob|output)_scale|qscale_act|quantizer\._?scale)"
 )
-_LIKELY_SCALE = re.compile(r".*[._](scales?(_inv)?|zero_point)")
+"""A plain model may have these too: `k_scale` is also the gain of a norm of the keys."""
+_SCALE_IF_FP8 = re.compile(r".*[._]scales?(_inv)?")
 _OF_QUANTIZED = re.compile(
     r"(?P<module>.*\.)?(qweight|qzeros|scales?|g_idx|SCB|(weight|input|activation|output)[_.].+)"
     r"|(?P<whole>.*?)_(blocks|scales|(input_|activation_|weight_)?scale(_inv|_2)?)"
@@ -36,8 +39,16 @@ _DOTTED_LEAF = re.compile(
 )
 """A name within a module that has dots, as if the weight or its quantizer were a module too."""
 _AROUND_STEM = re.compile(r"_(\w+)_qdata|(\w+?)(?:_blocks|_packed|\..+)?")
-_NO_CODES = re.compile(r"bias|mask|position|index|ids$|scale|zero|shape|format|g_idx")
-_OF_SCALES = re.compile(r"scale|zero|absmax|codebook")
+_NO_CODES = re.compile(
+    r"bias|mask|causal|tri[lu]$|(^|_)pos(ition|_|$)|bucket|index|ids$|count|usage|label|rng|_state"
+    r"|scale|zero|shape|format|g_idx"
+)
+_LIKE_CODES = re.compile(r"(?i)weight|kernel|quant|packed|codes|(^|_)(q|wq?(\d|_|$)|u?int\d?$)")
+_OF_SCALES = re.compile(r"(?<!logit_)(?<!layer_)scale|zero|absmax|codebook")
+_PLAIN_BIAS = re.compile(r"(?<!^weight_)(?<!^q_)(?<!^quant_)bias$")
+"""The others are offsets of the codes."""
+_OF_CODEBOOKS = re.compile(r"(.+\.)(\w*centroids|codebook\w*|meta|\w+_(?:input|output))\.")
+"""A packed layer's own modules, which hold its codebooks, scales or rotations."""
 
 
 class Method(NamedTuple):
@@ -53,6 +64,8 @@ class Method(NamedTuple):
     """Whether its kernels compute in a dtype of their own, so that --dtype is refused."""
     fixes_models_dtype: bool = False
     """Whether its layers also take no input in another, so that the rest cannot be cast either."""
+    unpacks_to: str | None = None
+    """The one dtype in which its layers take input, whatever the model's."""
     can_be_cut: bool = False
     """Whether the same share of the codes and of each companion is a quantized weight again."""
     has_own_loader: bool = False
@@ -129,13 +142,17 @@ def packed_weights(checkpoint: Checkpoint) -> dict[str, QuantizedWeight]:
 def scale_tensors(checkpoint: Checkpoint) -> set[str]:
     """Name the scales of a quantized model, also those that belong to no weight."""
     weights = checkpoint.of_kind(Kind.WEIGHT)
-    has_fp8 = any(needs_scale(entry.tensor.dtype) for entry in weights)
-    is_quantized = has_fp8 or bool(quantized_weights(checkpoint))
+    patterns = [_SURE_SCALE]
+    if any(needs_scale(entry.tensor.dtype) for entry in weights):
+        patterns += _SCALE_IF_QUANTIZED, _SCALE_IF_FP8
+    elif stated_method(checkpoint) is not None or quantized_weights(checkpoint):
+        patterns.append(_SCALE_IF_QUANTIZED)
     return {
         name
         for name, *_ in weights
         if "scale" in name or name.endswith(("_amax", "zero_point"))
-        if _SURE_SCALE.fullmatch(name) or (is_quantized and _LIKELY_SCALE.fullmatch(name))
+        if any(pattern.fullmatch(name) for pattern in patterns)
+        or (name.endswith(_OF_CACHE) and checkpoint.entries[name].tensor.box.volume == 1)
     }
 
 
@@ -143,6 +160,11 @@ def owner_of(name: str) -> str | None:
     """Name the weight that a tensor would belong to, going by nothing but its name."""
     found = _OF_QUANTIZED.fullmatch(name)
     return found and (found["whole"] or f"{found['module'] or ''}{_WEIGHT}")
+
+
+def module_of(name: str) -> str:
+    """Name the module that holds a part, with the last dot."""
+    return _split(name)[0]
 
 
 def renamed_part(part: str, old: str, new: str) -> str:
@@ -179,7 +201,7 @@ def _find(
         modules.setdefault(module, {})[leaf] = _Stored(dtype, axes)
     # Thousands of experts have the same tensors.
     describe = cache(lambda leaves, is_root: list(_weights_in(dict(leaves), is_root, stated)))
-    return {
+    found = {
         module + own.name: own._replace(
             name=module + own.name,
             codes=module + own.codes,
@@ -188,6 +210,12 @@ def _find(
         for module, leaves in modules.items()
         for own in describe(tuple(leaves.items()), not module)
     }
+    for module, leaves in modules.items() if found else ():
+        inner = module + _WEIGHT not in found and _OF_CODEBOOKS.fullmatch(module)
+        if inner and (owner := found.get(inner[1] + _WEIGHT)) and owner.is_packed:
+            more = (module + leaf for leaf in leaves)
+            found[owner.name] = owner._replace(companions=(*owner.companions, *more))
+    return found
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -200,12 +228,12 @@ def _split(name: str) -> tuple[str, str]:
 def _weights_in(module: _Module, is_root: bool, stated: str | None) -> Iterator[QuantizedWeight]:
     """Describe the quantized weights of one module, under the names within it."""
     codes: dict[str, str] = {}
-    # A listed role or the weight's own name says more than the dtype of a companion.
+    # A listed role or a weight's name says more than the dtype of a companion.
     listed = (*known()["codes"], *known()["paired_codes"], _WEIGHT)
-    for leaf in sorted(module, key=lambda own: (own not in listed, own)):
+    for leaf in sorted(module, key=lambda own: (own not in listed, _WEIGHT not in own, own)):
         if stem := _stem_of_codes(leaf, module, is_root, stated is not None):
             codes.setdefault(stem, leaf)
-    rest = [leaf for leaf in module if leaf not in codes.values() and not leaf.endswith("bias")]
+    rest = [leaf for leaf in module if leaf not in codes.values() and not _PLAIN_BIAS.search(leaf)]
     for stem in sorted(codes, key=lambda own: (own == _WEIGHT, -len(own))):
         own = [leaf for leaf in rest if _belongs_to(stem, leaf, is_root)]
         rest = [leaf for leaf in rest if leaf not in own]
@@ -222,23 +250,26 @@ def _stem_of_codes(leaf: str, module: _Module, is_root: bool, is_stated: bool) -
     has_scale = leaf == _WEIGHT and is_stated and module.keys() & known()["scales"]
     if has_scale or f"{leaf}.absmax" in module:
         return leaf
-    is_number = dtype not in CASTABLE and dtype.name.startswith(("int", "uint", "float"))
-    if (
-        not is_number
-        or not axes
-        or _NO_CODES.search(leaf)
-        or not (found := _AROUND_STEM.fullmatch(leaf))
-    ):
+    is_narrow = dtype not in CASTABLE and dtype.name.startswith(("int", "uint", "float"))
+    may_be_codes = axes and (is_narrow or (leaf == _WEIGHT and dtype.name == "bool"))
+    if not may_be_codes or _NO_CODES.search(leaf) or not (found := _AROUND_STEM.fullmatch(leaf)):
         return None
     stem = found[1] or found[2]
     related = [other for other in module if other != leaf and _is_named_after(stem, other)]
     if stem == _WEIGHT or any(map(_OF_SCALES.search, related)):
         return stem if _WEIGHT not in module or stem != _WEIGHT or leaf == _WEIGHT else None
-    if is_root or _WEIGHT in module or axes < 2:
-        return None
-    # Wider integers in a module with no weight are most often a table of positions.
-    has_scales = any(map(_OF_SCALES.search, module)) and dtype != DTYPES["int64"]
-    return _WEIGHT if dtype.itemsize == 1 or is_stated or has_scales else None
+    is_in_its_place = not is_root and _WEIGHT not in module
+    return _WEIGHT if is_in_its_place and _are_unlisted_codes(leaf, module, is_stated) else None
+
+
+def _are_unlisted_codes(leaf: str, module: _Module, is_stated: bool) -> bool:
+    """Tell codes in a module with no weight from a buffer, such as a table of positions."""
+    dtype, axes = module[leaf]
+    is_scaled = any(map(_OF_SCALES.search, module))
+    if _LIKE_CODES.search(leaf):
+        return is_stated or is_scaled or (axes > 1 and dtype.itemsize == 1)
+    is_signed_byte = dtype.itemsize == 1 and dtype != UINT8
+    return axes > 1 and (is_stated or is_signed_byte or (is_scaled and dtype.itemsize < 8))
 
 
 def _is_named_after(stem: str, leaf: str) -> bool:

@@ -6,9 +6,10 @@ from fractions import Fraction
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError
+from reshard._core.graph import is_damaged
 from reshard._edits.companions import or_dequantize
 from reshard._edits.dequantizing import block_length, stated_block
-from reshard._edits.quantization import QuantizedWeight, quantized_weights
+from reshard._edits.quantization import QuantizedWeight, known, quantized_weights
 from reshard._layout.blocks import Block
 
 _Blocks = Callable[[Entry], Sequence[Block]]
@@ -34,27 +35,56 @@ def require_cut_alike(checkpoint: Checkpoint, blocks: _Blocks) -> None:
 
 
 def require_joined_alike(checkpoint: Checkpoint, blocks: _Blocks) -> None:
-    """Refuse rank files whose codes are joined, while a companion is taken from only one."""
+    """Refuse rank files whose codes are joined, while a companion is not, or cannot be."""
     for weight in quantized_weights(checkpoint).values():
-        if not _is_cut(checkpoint.entries[weight.codes], blocks):
+        codes = checkpoint.entries[weight.codes]
+        if not _is_cut(codes, blocks):
             continue
         for entry in (checkpoint.entries[name] for name in weight.companions):
-            if _is_cut(entry, blocks) or entry.tensor.box.volume == 1:
+            is_joined, is_single = _is_cut(entry, blocks), entry.tensor.box.volume == 1
+            if is_single and not is_damaged(entry.tensor):
                 continue
-            if not weight.method.can_be_cut:
+            if is_joined:
+                is_own = _is_repeated(entry, codes, blocks)
+            else:
+                is_own = is_single or not weight.method.can_be_cut
+            if is_own:
                 raise ConversionError(
                     f"{weight} on each rank, with its own {entry.name}, so the parts cannot be "
                     "joined. Merge the ranks' files from before they were quantized."
                 )
-            if not _are_alike(checkpoint, weight, entry, blocks):
+            if not (
+                _has_same_cuts(codes, entry, blocks)
+                if is_joined
+                else _are_alike(checkpoint, weight, entry, blocks)
+            ):
                 raise ConversionError(
-                    f"{weight}, and the layout joins it, but not {entry.name}. Give the two the "
-                    "same split there."
+                    f"{weight}, and the layout does not join {entry.name} in the same way. Give "
+                    "the two the same split there."
                 )
 
 
 def _is_cut(entry: Entry, blocks: _Blocks) -> bool:
     return any(block.box != entry.tensor.box for block in blocks(entry))
+
+
+def _is_repeated(part: Entry, codes: Entry, blocks: _Blocks) -> bool:
+    """Whether a joined companion is each rank's own table, or its one scale for all its codes."""
+    shape = part.tensor.shape
+    length: int | None = known()["lengths"].get(part.name.rpartition(".")[2])
+    if length is not None:
+        return part.tensor.box.volume > length
+    is_one_each = len(shape) == 1 and all(box.volume == 1 for box, _ in blocks(part))
+    return is_one_each and len(codes.tensor.shape) > 1 and shape[0] not in codes.tensor.shape
+
+
+def _has_same_cuts(codes: Entry, part: Entry, blocks: _Blocks) -> bool:
+    """Whether both are joined along the same axes. FSDP's cuts need not follow the blocks."""
+    one, other = (
+        {axis for box, _ in blocks(own) for axis, start in enumerate(box.offset) if start}
+        for own in (codes, part)
+    )
+    return len(codes.tensor.shape) != len(part.tensor.shape) or other <= one
 
 
 def _are_alike(

@@ -102,9 +102,11 @@ def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -
 def _require_place_for_scales(weights: MatchedWeights, naming: Naming, goal: Goal) -> None:
     checkpoint = weights.checkpoint
     has_others = not scale_tensors(checkpoint).isdisjoint(weights.unknown)
+    is_served = goal.target is not None and goal.target.format.needs_own_names
     for weight in quantized_weights(checkpoint).values():
         # Of a server's quantized layers, only those for FP8 are known without files of its own.
         is_known = weight.is_fp8 or not naming.has_name_tables or goal.reference is not None
+        is_known |= not is_served and not weight.is_packed
         if not naming.takes_scales or has_others or not is_known:
             raise no_place(weight, f"and the {naming.name} naming has no place for such scales")
 

@@ -224,14 +224,18 @@ def _as_quantized(found: Recognized, naming: Naming, job: Job) -> Checkpoint | N
         return None
     if reading.foreign and any(weight.method.has_own_loader for weight in weights):
         return checkpoint  # That library has its own names for experts and towers.
-    # A family can repack any weight that is not packed, and the table only one with FP8 blocks.
-    can_be_repacked = not any(weight.is_packed for weight in weights) and (
+    if _can_be_repacked(checkpoint) or found.faults or reading.is_rerooted:
+        return None
+    return architectures.report(checkpoint, found, job)
+
+
+def _can_be_repacked(checkpoint: Checkpoint) -> bool:
+    """A family can repack any weight that is not packed, and the table only one with FP8 blocks."""
+    weights = quantized_weights(checkpoint).values()
+    return not any(weight.is_packed for weight in weights) and (
         model_of(checkpoint.config) is not None
         or all(own.companions == (own.name + FP8_SCALES,) for own in weights)
     )
-    if can_be_repacked or found.faults or reading.is_rerooted:
-        return None
-    return architectures.report(checkpoint, found, job)
 
 
 def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Job) -> Checkpoint:

@@ -37,13 +37,20 @@ def _chosen_layout(checkpoint: Checkpoint, target: Target) -> Layout:
     return _model_layout(checkpoint, mesh, kind)
 
 
+def _has_packed_weights_to_cut(checkpoint: Checkpoint) -> bool:
+    """Whether there are any for --tp. Refuse those whose codes lack the weight's axes."""
+    packed = packed_weights(checkpoint).values()
+    for weight in packed:
+        if weight.codes != weight.name or not weight.method.can_be_cut:
+            raise uncuttable(weight, "--tp")
+    return bool(packed)
+
+
 def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     """Follow transformers' plans for a live model, and else the cuts of the model's family."""
     from reshard._architectures.plans import Plans
 
-    for weight in packed_weights(checkpoint).values() if mesh.tp > 1 else ():
-        if weight.codes != weight.name or not weight.method.can_be_cut:
-            raise uncuttable(weight, "--tp")
+    cuts_packed = mesh.tp > 1 and _has_packed_weights_to_cut(checkpoint)
     asked = mesh._replace(fsdp=1)
     reading = None if kind.needs_layout_file else try_reading(checkpoint)
     plans = Plans(reading) if reading else None
@@ -52,7 +59,7 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     if plans and obstacle and not is_of_family:
         raise ConversionError(f"{asked} is not possible: {obstacle.text}.", hint=obstacle.hint)
     if plans and not obstacle:
-        if weights := try_matching(checkpoint):
+        if (weights := try_matching(checkpoint)) and not cuts_packed:
             require_possible(weights, mesh, is_local=False)
         return plans.layout(mesh)
     weights = match_for_layout(checkpoint, str(asked), kind.naming, takes_any_naming=True)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.ops import uncast
-from reshard._edits.companions import require_moved_alike
 from reshard._edits.quantization import quantized_parts
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.registry import format_of
@@ -59,7 +58,6 @@ def apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
             has_row_cuts=target.mesh is not None and target.mesh.fsdp > 1,
         )
     result = apply_program(goal.rules, checkpoint, setting)
-    require_moved_alike(checkpoint, result)
     if result.model.recorded_naming and not has_stored_matrices(result, checkpoint):
         return result.with_model(recorded_naming=None)
     return result

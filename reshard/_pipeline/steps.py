@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
+from reshard._core.globs import GlobSet
 from reshard._core.text import escaped
 from reshard._edits.casting import cast_weights
 from reshard._edits.companions import (
@@ -13,7 +14,7 @@ from reshard._edits.companions import (
     require_unchanged,
     with_companions,
 )
-from reshard._edits.quantization import quantized_weights
+from reshard._edits.quantization import QuantizedWeight, quantized_weights
 from reshard._edits.quantized_cuts import require_joined_alike
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
@@ -50,7 +51,7 @@ def apply_edits(job: Job) -> Checkpoint:
         if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
             checkpoint = fit(checkpoint, job.source, goal.target)
         checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
-        checkpoint = cast_weights(checkpoint, goal.casting)
+        checkpoint = cast_weights(checkpoint, goal.casting, job.source if goal.has_rules else None)
         if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
             fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
             require_unchanged(checkpoint, fitted, target.like)
@@ -65,10 +66,15 @@ def _select(job: Job) -> Checkpoint:
     source, goal = job.source, job.goal
     if goal.target is None:
         return select(source, goal.selection)
-    selected = select(source, with_companions(goal.selection, source, goal.dequantize))
+    spared = GlobSet(goal.casting.keep)
+
+    def is_dequantized(weight: QuantizedWeight) -> bool:
+        return goal.dequantize and weight.is_fp8 and not spared.match(weight.codes)
+
+    selected = select(source, with_companions(goal.selection, source, is_dequantized))
     if goal.target.format.has_zero_stages and not format_of(source).has_zero_stages:
         for weight in quantized_weights(selected).values():
-            if not (goal.dequantize and weight.is_fp8):
+            if not is_dequantized(weight):
                 raise no_place(weight, "and ZeRO would keep its parts as trained fp32 weights")
     if format_of(source).needs_layout_file and source.source.ranks > 1:
         require_joined_alike(selected, recorded_layout(selected).blocks)

@@ -15,6 +15,7 @@ from reshard._rules.expansion import Step, Term, expand
 from reshard._rules.flow import Flow, Value, trace_flow
 from reshard._rules.patterns import Keys
 from reshard._rules.programs import Program
+from reshard._rules.quantized import require_moved_alike
 from reshard._rules.results import require_fit, with_results
 from reshard._rules.reversal import with_shapes
 from reshard._rules.syntax import Statement
@@ -49,6 +50,7 @@ def apply_program(program: Program, checkpoint: Checkpoint, setting: Setting) ->
     written = _written_counts(result, flow, evaluation, setting, wanted)
     if any(count.number != evaluation.written[value] for value, count in written.items()):
         evaluation, result = evaluate(written)
+    require_moved_alike(checkpoint, result, flow, evaluation.weights)
     _warn_of_counts(evaluation, written, checkpoint, setting.has_row_cuts)
     return _warn_of_unmatched(_log_evaluation(result, evaluation, written), program, unmatched)
 

@@ -14,12 +14,12 @@ from tests.support.quantized import METHODS, MOE, quantized_model
 from tests.support.tensors import assert_same, stored
 
 UP = "model.layers.0.mlp.up_proj."
-OF_ONE_DTYPE = ("torchao", "quanto", "hqq")
+OF_ONE_DTYPE = ("torchao", "quanto", "hqq", "nvfp4")
 
 
 def sweep(methods):
     """Leave all but a few to `make test-long`."""
-    usual = ("bitsandbytes-float32", "compressed-tensors", "unlisted")
+    usual = ("bitsandbytes-float32", "compressed-tensors", "unlisted", "vptq")
     return [pytest.param(own, marks=() if own in usual else pytest.mark.long) for own in methods]
 
 
@@ -108,12 +108,28 @@ def test_codes_that_are_stored_as_floats_may_look_like_nan(cli, source):
     assert not cli("verify", source).stderr
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", *OF_ONE_DTYPE])
+@pytest.mark.parametrize("method", ["bitsandbytes", *OF_ONE_DTYPE[:-1]])
 def test_only_a_cast_that_changes_something_is_refused(cli, source, out, method):
     weights = quantized_model(source, method)
     assert "Leave out --dtype" in cli("merge", source, out, "--dtype", "fp64", status=1).stderr
     cli("merge", source, out, "--dtype", weights["model.norm.weight"].dtype)
     assert_same(out, weights)
+
+
+def test_nvfp4_is_cast_only_to_the_dtype_that_it_unpacks_to(cli, source, out):
+    weights = quantized_model(source, "nvfp4")
+    advice = cli("merge", source, out, "--dtype", "fp16", status=1).stderr.rstrip(".\n").split()
+    cli("merge", source, out, *advice[-2:])
+    assert_same(out, {n: t.bfloat16() for n, t in weights.items()} | projections(weights))
+
+
+def test_a_cast_tells_a_norms_gain_from_a_scale(cli, tmp_path, out):
+    kept = {"a.weight": torch.ones(4, 4, dtype=torch.int8), "a.SCB": torch.rand(4)}
+    kept |= {"act.scales": torch.rand(4), "attn.k_scale": torch.rand(4, 1)}
+    gains = {name: torch.rand(4) for name in ("norm.scale", "block.layer_scale", "a.bias")}
+    save_file(kept | gains, tmp_path / "in.safetensors")
+    cli("merge", tmp_path / "in.safetensors", out, "--dtype", "bf16")
+    assert_same(out, kept | {name: tensor.bfloat16() for name, tensor in gains.items()})
 
 
 def test_integer_buffers_do_not_make_a_module_quantized(cli, tmp_path, out):
@@ -125,6 +141,10 @@ def test_integer_buffers_do_not_make_a_module_quantized(cli, tmp_path, out):
     weights["attn.relative_position_index"] = torch.ones(4, 4, dtype=torch.int32)
     weights |= {name: torch.ones(4, 4, dtype=torch.uint8) for name in ("h.bias", "g.routes")}
     weights["m.table"] = torch.ones(4, 4, dtype=torch.int32)
+    others = ("qk.q_scale", "qk.k_scale", "svd.B", "svd.s", "t.scale", "l.gamma", "p.logit_scale")
+    weights |= {name: torch.rand(4) for name in others}
+    weights |= {name: torch.ones(4, 4, dtype=torch.uint8) for name in ("t.tril", "l.palette")}
+    weights["p.offsets"] = torch.ones(4, 4, dtype=torch.int32)
     save_file(weights, tmp_path / "in.safetensors")
     cli("merge", tmp_path / "in.safetensors", out, "--dtype", "bf16")
     assert_same(out, {n: t.bfloat16() if t.is_floating_point() else t for n, t in weights.items()})
@@ -208,6 +228,7 @@ def test_a_glob_takes_or_leaves_a_weight_with_all_its_parts(cli, tmp_path, sourc
     ("method", "rules", "fault"),
     [
         ("fp8", "{0}weight -> x.weight", "move"),
+        ("fp8", "{0}weight -> x.weight\n{0}weight_scale_inv -> y.weight_scale_inv", "apart"),
         ("fp8", "{0}weight_scale_inv -> x.weight_scale_inv", "move"),
         ("fp8", "{0}weight_scale_inv -> _", "remove"),
         ("fp8", "{0}weight^T -> {0}weight", "do not repack"),
@@ -233,6 +254,73 @@ def test_rules_may_turn_fp8_with_its_scales(cli, tmp_path, source, out):
     file = write(tmp_path / "rules", "\n".join(f"{name}^T -> {name}" for name in turned))
     cli("merge", source, out, "--rules", file)
     assert_same(out, weights | turned)
+
+
+FUSE, SPLIT = "q.{0}, k.{0} -> a.{0}, axis=", "q.{0} -> a.{0}, b.{0}, axis="
+
+
+@pytest.mark.parametrize(
+    ("scales", "of_codes", "wrong", "right"),
+    [
+        ((2, 2), FUSE + "0", FUSE + "1", FUSE + "0"),
+        ((2, 2), FUSE + "0", "k.{0}, q.{0} -> a.{0}, axis=0", FUSE + "0"),
+        ((2, 2), SPLIT + "1", SPLIT + "0", SPLIT + "1"),
+        ((2, 2), SPLIT + "0", "q.{0} -> b.{0}, a.{0}, axis=0", SPLIT + "0"),
+        ((2, 2), "q.{0}^T -> a.{0}", "q.{0} -> a.{0}", "q.{0} -> a.{0}, permute='[1, 0]'"),
+        ((8, 1), SPLIT + "1", "q.{0} -> a.{0}", "q.{0} -> a.{0}\nq.{0} -> b.{0}"),
+        ((8,), SPLIT + "0", "q.{0} -> a.{0}\nq.{0} -> b.{0}", SPLIT + "0"),
+        ((), SPLIT + "0", "q.{0} -> a.{0}", "q.{0} -> a.{0}\nq.{0} -> b.{0}"),
+        ((8, 1), FUSE + "0", "q.{0} -> a.{0}\nk.{0} -> b.{0}", FUSE + "0"),
+    ],
+)
+def test_rules_repack_scales_as_they_do_codes(cli, tmp_path, out, scales, of_codes, wrong, right):
+    weights = {f"{own}.weight": torch.randn(8, 8).to(torch.float8_e4m3fn) for own in "qk"}
+    weights |= {f"{own}.weight_scale": torch.rand(scales) for own in "qk"}
+    save_file(weights, source := tmp_path / "in.safetensors")
+    rules, file = of_codes.format("weight") + "\n", tmp_path / "rules"
+    write(file, rules + wrong.format("weight_scale"))
+    assert "the same rule" in cli("merge", source, out, "--rules", file, status=1).stderr
+    cli("merge", source, out, "--rules", write(file, rules + right.format("weight_scale")))
+    cli("merge", out, wide := tmp_path / "wide.safetensors", "--dequantize")
+    cli("merge", source, out, "--dequantize", "--rules", write(file, rules), "--overwrite")
+    assert_same(wide, out)
+
+
+def test_rules_do_not_fuse_within_a_block(cli, tmp_path, out):
+    weights = {f"{own}.weight": torch.randn(192, 2).to(torch.float8_e4m3fn) for own in "qk"}
+    weights |= {f"{own}.weight_scale": torch.rand(2, 1) for own in "qk"}
+    save_file(weights, source := tmp_path / "in.safetensors")
+    rules = [FUSE.format(role) + "0" for role in ("weight", "weight_scale")]
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    job = "merge", source, out, "--config", write(tmp_path / "config.json", json.dumps(config))
+    said = cli(*job, "--rules", write(tmp_path / "rules", "\n".join(rules)), status=1).stderr
+    assert "between blocks" in said and "--dequantize" in said
+    cli(*job, "--rules", write(tmp_path / "rules", rules[0]), "--dequantize")
+    assert stored(out)["a.weight"].shape == (384, 2)
+
+
+def test_a_scale_is_not_cast_under_the_name_that_rules_gave_it(cli, tmp_path, out):
+    weights = {"q.weight": torch.ones(4, 4, dtype=torch.int8), "q.SCB": torch.rand(4)}
+    save_file(weights, source := tmp_path / "in.safetensors")
+    rules = write(tmp_path / "rules", "q.weight -> w\nq.SCB -> s")
+    cli("merge", source, out, "--rules", rules, "--dtype", "bf16")
+    assert_same(out, dict(zip("ws", weights.values(), strict=True)))
+
+
+def test_a_weight_that_is_spared_from_dequantizing_keeps_its_scales(cli, source, out):
+    weights = quantized_model(source, "fp8")
+    spared = "--dequantize", "--keep-dtype", UP + "weight"
+    cli("merge", source, out, *spared, "--include", UP + "weight")
+    assert_same(out, {name: tensor for name, tensor in weights.items() if name.startswith(UP)})
+
+
+def test_int8_takes_a_servers_names_and_any_fp8_is_cut_for_dcp(cli, tmp_path, source, out):
+    quantized_model(source, "int8")
+    cli("merge", source, out, "--names", "vllm")
+    cli("verify", source, out)
+    quantized_model(fp8 := tmp_path / "fp8", "fbgemm")
+    cli("convert", fp8, tmp_path / "dcp", "--to", "dcp", "--tp", 2)
+    cli("verify", fp8, tmp_path / "dcp")
 
 
 def test_like_neither_drops_nor_casts_a_companion(cli, tmp_path, source, out):
@@ -293,8 +381,28 @@ def test_ranks_are_not_joined_without_their_scales(cli, tmp_path, source, out):
         save_file(own, source / f"rank{rank}.safetensors")
     file = layout(tmp_path / "layout.toml", weight=ROWS)
     assert "the same split" in cli("merge", source, out, "--from-layout", file, status=1).stderr
+    layout(file, weight=ROWS, weight_scale=COLUMNS)
+    assert "the same split" in cli("merge", source, out, "--from-layout", file, status=1).stderr
     cli("merge", source, out, "--from-layout", layout(file, **{"weight*": ROWS}))
     assert_same(out, {UP + "weight": codes, UP + "weight_scale": scales})
+
+
+@pytest.mark.parametrize(
+    ("companions", "split"),
+    [
+        ({"weight_scale": 1}, {"weight": ROWS}),
+        ({"weight_scale": 1}, {"weight*": ROWS}),
+        ({"weight.absmax": 2, "weight.quant_map": 16}, {"weight*": ROWS}),
+    ],
+)
+def test_ranks_that_were_quantized_apart_are_not_joined(cli, source, out, companions, split):
+    source.mkdir()
+    for rank in range(2):
+        own = {UP + role: torch.rand(length) for role, length in companions.items()}
+        own[UP + "weight"] = torch.ones(4, 4, dtype=torch.int8)
+        save_file(own, source / f"rank{rank}.safetensors")
+    file = layout(out.with_name("layout.toml"), **split)
+    assert "on each rank" in cli("merge", source, out, "--from-layout", file, status=1).stderr
 
 
 def test_a_description_in_the_header_is_neither_lost_nor_made_false(cli, tmp_path, source, out):

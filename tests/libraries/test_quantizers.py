@@ -60,14 +60,13 @@ def test_so_does_the_way_through_a_sharded_checkpoint(cli, saved, tmp_path):
 
 
 def test_a_cast_spares_the_quantized_modules_and_the_result_runs(cli, saved, tmp_path):
-    # compressed-tensors unpacks NVFP4 to bfloat16, whatever the model's dtype.
-    names = [
-        name for name in OF_QWEN2 if not name.endswith(("ao_int8", "ao_fp8", "quanto4", "nvfp4"))
-    ]
+    names = [name for name in OF_QWEN2 if not name.endswith(("ao_int8", "ao_fp8", "quanto4"))]
     for name in names:
         job = ["merge", saved / name, tmp_path / name, "--dtype", "fp32"]
         if name.endswith(("nf4", "nested", "stored_bf16")):
             job += shlex.split(cli(*job, status=1).stderr.rstrip(".\n").partition(" with ")[2])
+        elif name.endswith("nvfp4"):
+            job += cli(*job, status=1).stderr.rstrip(".\n").split()[-2:]
         cli(*job)
         before, after = (
             {key: own for key, own in stored(side).items() if "_proj." in key and "bias" not in key}

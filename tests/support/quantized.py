@@ -72,6 +72,22 @@ METHODS = {
     "exl3": lambda o, i: {"trellis": (I16, i // 4, o // 4, 8), "suh": (F16, i), "svh": (F16, o)},
     "bitnet": lambda o, i: {"weight": (U8, o // 4, i), "weight_scale": (F32, 1)},
     "comfyui": lambda o, i: {"weight": (FP8, o, i), "scale_weight": (F32,), "scale_input": (F32,)},
+    "nvfp4": lambda o, i: {
+        "weight_packed": (U8, o, i // 2), "weight_scale": (FP8, o, 2),
+        "weight_global_scale": (F32, 1),
+    },
+    "vptq": lambda o, i: {
+        "indices": (I32, 1, o // 4, i // 4), "centroids.weight": (F32, 1, 64), "perm": (I16, i),
+        "res_centroids.weight": (F32, 1, 32), "weight_scale": (F32, i), "weight_bias": (F32, i),
+    },
+    "spqr": lambda o, i: {
+        "dense_weights": (I64, o * i // 16), "row_offsets": (I32, o + 1), "col_vals": (I32, 9),
+    },
+    "quip": lambda o, i: {
+        "Qidxs": (I64, o, i // 8), "SU": (F32, i), "SV": (F32, o), "Wscale": (F32,),
+    },
+    "flat": lambda o, i: {"quant_weight": (U8, o * i // 2), "quant_scale": (F32, o)},
+    "binary": lambda o, i: {"weight": (torch.bool, o, i), "scale": (F32, o, 1)},
     "unlisted": lambda o, i: {"w_int": (U8, o, i // 2), "delta": (F32, o, 2), "lut": (F32, 16)},
 }  # fmt: skip
 
