@@ -422,3 +422,29 @@ def test_parts_from_zero_and_each_ranks_losses_are_no_ranks(cli, tmp_path):
         save({"losses": torch.ones(3), "step": 3}, tmp_path / f"run/train/rank{at}.pt")
     cli("merge", tmp_path / "run", tmp_path / "out")
     assert_same(tmp_path / "out", WHOLE)
+
+
+@pytest.mark.parametrize("model", ["model.pt", "model.safetensors"])
+def test_a_whole_model_beside_each_ranks_by_products(cli, tmp_path, model):
+    save(WHOLE, tmp_path / "run" / model)
+    for rank in range(2):
+        save({"shadow": [torch.ones(3)]}, tmp_path / f"run/ema_rank{rank}.pt")
+        save({"images": torch.ones(3, 3)}, tmp_path / f"run/features_rank{rank}.pt")
+    assert not cli("merge", tmp_path / "run", tmp_path / "out").stderr
+    assert_same(tmp_path / "out", WHOLE)
+
+
+def test_an_earlier_merge_beside_the_ranks_is_named(cli, tmp_path):
+    save_ranks(tmp_path / "run", "rank{tp}.pt")
+    save(WHOLE, tmp_path / "run/last.pt")
+    error = cli("merge", tmp_path / "run", tmp_path / "out", status=1).stderr
+    cli("merge", re.search(r"If (\S+) is their merge", error)[1], tmp_path / "out")
+    assert_same(tmp_path / "out", WHOLE)
+
+
+@pytest.mark.parametrize("stated", [[(0, 2), (0, 4)], [(4, 16), (8, 16)]])
+def test_stated_ranks_of_different_runs(cli, tmp_path, stated):
+    for name, (rank, size) in zip(("best", "last"), stated, strict=True):
+        model = {"fc.lora_A.weight": torch.ones(rank or 1, 2)}
+        save({"model": model, "rank": rank, "world_size": size}, tmp_path / f"{name}.pt")
+    assert "Pass one of them" in cli("inspect", tmp_path, status=1).stderr

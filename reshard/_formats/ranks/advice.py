@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, some_of
 from reshard._formats.contract import Source
-from reshard._formats.ranks.contents import Cuts, stated_ranks, whole_numbers
+from reshard._formats.ranks.contents import Cuts, glance_at, stated_ranks, whole_numbers
 from reshard._formats.ranks.names import (
     ADAPTER,
     FILES,
@@ -20,8 +21,10 @@ from reshard._formats.ranks.names import (
 from reshard._formats.ranks.sets import RankSet, model_sets, sets_by_name, sets_in
 from reshard._storage import files
 
+_MOST_OPENED = 4
 
-def undescribed(ranks: RankSet) -> CheckpointError:
+
+def undescribed(ranks: RankSet, source: Source) -> CheckpointError:
     """Refuse a set that only a layout file can put together."""
     start = (
         f"The {len(ranks.members)} files {ranks.pattern} in {ranks.folder} are the ranks of one "
@@ -34,8 +37,17 @@ def undescribed(ranks: RankSet) -> CheckpointError:
     return CheckpointError(
         f"{start}, and do not record how their tensors were cut.{lacking} Describe that with "
         f"--from-layout FILE, whose [mesh] has {mesh_of(ranks)}. Tensors that FILE does not list "
-        "must be the same on all ranks."
+        f"must be the same on all ranks.{_if_merged_before(ranks, source)}"
     )
+
+
+def _if_merged_before(ranks: RankSet, source: Source) -> str:
+    names = (n for n in source.matching(FILES) if n not in ranks.names and rank_name(n) is None)
+    own = ranks.glance.shapes if ranks.glance else {}
+    for path in map(source.path, islice(names, _MOST_OPENED if own else 0)):
+        if (glance := glance_at(path)) and own.keys() <= glance.shapes.keys():
+            return f" If {path} is their merge, pass that instead."
+    return ""
 
 
 def refuse_rank_folders(folder: str, paths: Iterable[str]) -> None:
@@ -51,8 +63,8 @@ def refuse_rank_folders(folder: str, paths: Iterable[str]) -> None:
 
 def if_they_are_ranks(paths: Sequence[str]) -> str:
     """Give the other way on for rivals that are one series from 0, with no word for it."""
-    for name in readings_as_rank(min(map(files.basename, paths))):
-        if set(map(files.basename, paths)) == {name.at([rank]) for rank in range(len(paths))}:
+    for name in readings_as_rank(min(paths)):
+        if set(paths) == {name.at([rank]) for rank in range(len(paths))}:
             return " If they are the files of one model's ranks, pass --from-layout."
     return ""
 
@@ -83,8 +95,8 @@ def check_one_rank(checkpoint: Checkpoint, source: Source, is_plain: bool) -> Ch
         return checkpoint
     if source.file is None:
         checkpoint = _check_for_common_file(checkpoint, source)
-    warning = _why_partial(checkpoint, source)
-    return checkpoint.warn(warning) if warning else checkpoint
+    reason = _why_partial(checkpoint, source)
+    return checkpoint.warn(reason) if reason else checkpoint
 
 
 def _why_partial(checkpoint: Checkpoint, source: Source) -> str | None:
@@ -111,8 +123,9 @@ def _check_for_common_file(checkpoint: Checkpoint, source: Source) -> Checkpoint
     """Refuse model.safetensors if the ranks beside it have weights that it lacks."""
     for ranks in model_sets(source):
         if ranks.glance and ranks.glance.shapes.keys() - checkpoint.entries.keys():
-            if checkpoint.config is None or "model_type" not in checkpoint.config.values:
-                raise undescribed(ranks)
+            is_described = checkpoint.config and "model_type" in checkpoint.config.values
+            if not is_described and (rank_name(ranks.names[0]) or ranks.glance.place):
+                raise undescribed(ranks, source)
             # The config shows whether the file is a whole model, of which the ranks are an export.
             return checkpoint.warn(
                 f"The rank files {ranks.pattern} in {ranks.folder} are left out. --from-layout "

@@ -140,7 +140,7 @@ def stated_ranks(numbers: Mapping[str, int]) -> tuple[Stated, ...]:
         group = key[: key.rfind(".") + 1]
         size = next(filter(None, (numbers.get(group + name) for name in sizes)), None)
         # A `rank` that is not below the world size is a LoRA's.
-        if size is None or numbers[key] < size > 1:
+        if numbers[key] >= 0 and (size is None or numbers[key] < size > 1):
             found.append(Stated(key, numbers[key], size))
     return tuple(found)
 

@@ -43,7 +43,7 @@ def _read_set(source: Source, ranks: RankSet) -> Checkpoint:
     if ranks.cuts is Cuts.IN_TENSORS:
         raise records_its_cuts(ranks)
     if ranks.cuts is Cuts.UNRECORDED or len(files_by_rank(ranks)) > 1:
-        raise undescribed(ranks)
+        raise undescribed(ranks, source)
     checkpoint = read_flat_shards(SourceFiles(source), ranks.names)
     return with_state_unread(checkpoint, state_beside(source, ranks))
 

@@ -13,7 +13,7 @@ from reshard._formats.common.placeholders import NORM
 from reshard._formats.common.single_files import load_tree
 from reshard._formats.common.trees import flatten
 from reshard._formats.ranks.contents import Glance, first_values, glance_at
-from reshard._formats.ranks.names import RankName, without_numbers
+from reshard._formats.ranks.names import Number, RankName, without_numbers
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -28,7 +28,7 @@ def shows_ranks(folder: str, members: Sequence[RankName]) -> bool:
     if one is None or other is None:
         return False
     if one.place is not None and other.place is not None and one.place != other.place:
-        return not _may_be_sizes(one, other)
+        return may_be_of_one_run(one, other)
     if one.placeholders or other.placeholders:
         return one.shapes.keys() == other.shapes.keys() and one.shapes != other.shapes
     is_one_save = one.has_weights and other.has_weights and one.steps == other.steps
@@ -42,15 +42,17 @@ def _are_pieces(first: RankName, paths: Sequence[str], one: Glance, other: Glanc
     if _PIECE.search(first.path, 0, number.start):
         return True
     if one.shapes.keys() != other.shapes.keys():
-        return _are_stages(one, other, (number.axis, number.value) == ("pp", 0))
+        return _are_stages(one, other, number)
     last = glance_at(paths[-1]) or other
     return number.value == 0 and (_are_chunks(one, last, len(paths)) or _share_norms(*paths[:2]))
 
 
-def _may_be_sizes(one: Glance, other: Glance) -> bool:
-    """Whether all that they state is a bare `rank`, which is a LoRA's unless one has 0."""
-    stated = one.stated + other.stated
-    return bool(stated) and all(s.key == "rank" and s.rank and not s.size for s in stated)
+def may_be_of_one_run(one: Glance, other: Glance) -> bool:
+    """Whether they state the same sizes, and no `rank` that may be a LoRA's, which is never 0."""
+    if not one.stated or [s.size for s in one.stated] != [s.size for s in other.stated]:
+        return not (one.stated or other.stated)
+    may_be_loras = all(s.key == "rank" and s.rank for s in one.stated + other.stated)
+    return not may_be_loras or (one.stated[0].size is not None and one.shapes == other.shapes)
 
 
 def in_stated_order(folder: str, members: Sequence[RankName]) -> list[RankName]:
@@ -66,13 +68,13 @@ def in_stated_order(folder: str, members: Sequence[RankName]) -> list[RankName]:
     ]
 
 
-def _are_stages(one: Glance, other: Glance, is_named_so: bool) -> bool:
+def _are_stages(one: Glance, other: Glance, first: Number) -> bool:
     """Whether each has layers of its own. A later phase of training has the earlier one's."""
     own, others = one.shapes.keys(), other.shapes.keys()
-    if is_named_so:
+    if (first.axis, first.value) == ("pp", 0):
         return not (own <= others or others <= own)
     kinds = set(map(without_numbers, own)) & set(map(without_numbers, others))
-    return own.isdisjoint(others) and bool(kinds)
+    return own.isdisjoint(others) and bool(kinds) and (first.axis == "pp" or first.value == 0)
 
 
 def _are_chunks(first: Glance, last: Glance, count: int) -> bool:

@@ -26,12 +26,17 @@ from reshard._formats.ranks.names import (
     readings_as_rank,
     without_numbers,
 )
-from reshard._formats.ranks.series import in_stated_order, shows_ranks
+from reshard._formats.ranks.series import in_stated_order, may_be_of_one_run, shows_ranks
 from reshard._layout.limits import MOST_RANKS
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
 _OTHER_RANKS = re.compile(rf"{ADAPTER.pattern}|svd|low.?rank|(best|top)[-_.]?rank", re.IGNORECASE)
+_BY_PRODUCTS = re.compile(
+    r"(?<![a-z])(ema|feat(ure)?s|activations|pred(iction)?s|logits|results|cache|queue|grads)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 _UNNUMBERED = r"(?!\.)\D*\.(pt|pth|ckpt)"
 _UNUSUAL = r"(?!\.)([^.]*\d[^.]*|.*\.(pkl|pickle|tar|model|state|[^.]*\d))"
 _MOST_TRIED = 3
@@ -76,7 +81,7 @@ class RankSet:
         """Whether it has weights, and not the ranks' optimizer, RNG or data loader."""
         if is_optimizers(self.pattern):
             return False
-        if TRAINER_STATE.fullmatch(self.pattern):
+        if TRAINER_STATE.fullmatch(self.pattern) or _BY_PRODUCTS.search(self.pattern):
             return any(map(PARAMETER.fullmatch, self.glance.shapes if self.glance else ())) or (
                 self.cuts is not Cuts.UNRECORDED
             )
@@ -268,16 +273,17 @@ def _unnumbered_set(source: Source) -> Iterator[RankSet]:
         return
     names = [name for name in source.matching(_UNNUMBERED) if not is_optimizers(name)]
     names = [name for name in names if not TRAINER_STATE.fullmatch(name)]
-    places = set()
+    glances = []
     for name in names if len(names) > 1 else ():
         glance = glance_at(source.path(name))
-        if glance is None or not (glance.cuts is not Cuts.UNRECORDED or _has_size(glance)):
+        if glance is None or not _records_its_rank(glance):
             return
-        places.add(glance.place)
-    if len(places) == len(names) > 1:
+        glances.append(glance)
+    places = {glance.place for glance in glances}
+    if len(places) == len(names) > 1 and may_be_of_one_run(*glances[:2]):
         members = [RankName(name, ()) for name in names]
         yield RankSet(source.folder, in_stated_order(source.folder, members))
 
 
-def _has_size(glance: Glance) -> bool:
-    return any(stated.size for stated in glance.stated)
+def _records_its_rank(glance: Glance) -> bool:
+    return glance.cuts is not Cuts.UNRECORDED or any(stated.size for stated in glance.stated)
