@@ -47,7 +47,7 @@ def cast_weights(
     spared = casting.spared_in(checkpoint) | set(checkpoint.model.keep_fp32)
     quantized = quantized_weights(checkpoint).values()
     fixed = [w for w in quantized if w.method.fixes_dtype and not spared.issuperset(w.parts)]
-    spared |= scale_tensors(checkpoint) | {name for own in quantized for name in own.parts}
+    spared |= {*scale_tensors(checkpoint), *quantized_parts(checkpoint)}
     spared |= _renamed_parts(checkpoint, before_rules) if before_rules else set()
     plain = [w for w in checkpoint.of_kind(Kind.WEIGHT) if w.name not in spared]
     dtypes = {weight.tensor.dtype for weight in plain} & CASTABLE

@@ -11,12 +11,18 @@ from reshard._core.arithmetic import Scaled
 from reshard._core.box import is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, needs_scale
-from reshard._core.errors import ConversionError
+from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
 from reshard._edits.casting import Casting, with_config_dtype
-from reshard._edits.quantization import quantized_weights, without_quantization
+from reshard._edits.quantization import (
+    fp8_scales_of,
+    known,
+    quantized_weights,
+    stated_method,
+    without_quantization,
+)
 
-_OF_ACTIVATIONS = re.compile(r".*[._](input|activation|q|k|v|kv|prob)_scale(_ub)?")
+_OF_ACTIVATIONS = re.compile(r".*[._]((input|activation|q|k|v|kv|prob)_scale(_ub)?|scale_input)")
 _OF_OTHER_METHODS = re.compile(r".*\.weight_(packed|zero_point|global_scale|scale_2)")
 _USUAL_BLOCK = 128
 
@@ -40,10 +46,21 @@ def dequantize(checkpoint: Checkpoint, source: Checkpoint, casting: Casting) -> 
             used[scale.name] = "a scale that --dequantize has applied"
     result = replace(checkpoint, entries=entries).without(used)
     if spared & quantized.keys():
-        return result
+        return _warn_of_settings(result, [name for name in quantized if name not in spared])
     if is_assumed:
         result = result.note(f"No config gives the size of the FP8 blocks. Taking {_USUAL_BLOCK}")
     return with_config_dtype(_drop_quantization(result, quantized), dtype)
+
+
+def _warn_of_settings(result: Checkpoint, widened: Sequence[str]) -> Checkpoint:
+    """Say that a config which must stay for the spared weights is wrong for the others."""
+    if not widened or (method := stated_method(result)) is None:
+        return result
+    key = known()["plain_modules"].get(method, "modules_to_not_convert")
+    return result.warn(
+        f"The quantization_config stays for the weights that --keep-dtype spares, so a loader will "
+        f"still want scales for {some_of(widened)}. List their modules under its `{key}`."
+    )
 
 
 def _refuse_other_methods(checkpoint: Checkpoint, spared: set[str]) -> None:
@@ -62,7 +79,11 @@ def _refuse_other_methods(checkpoint: Checkpoint, spared: set[str]) -> None:
 
 def _is_quantized(weight: Entry) -> bool:
     is_scale = "e8m0" in weight.tensor.dtype.name or weight.name.endswith(("_scale", "_scale_inv"))
-    return needs_scale(weight.tensor.dtype) and not is_scale
+    return needs_scale(weight.tensor.dtype) and not is_scale and not _is_mark(weight.name)
+
+
+def _is_mark(name: str) -> bool:
+    return name.rpartition(".")[2] in known()["marks"]
 
 
 def _drop_quantization(result: Checkpoint, weights: Iterable[str]) -> Checkpoint:
@@ -79,6 +100,9 @@ def _drop_quantization(result: Checkpoint, weights: Iterable[str]) -> Checkpoint
         if _OF_ACTIVATIONS.fullmatch(weight.name)
         if weight.tensor.box.volume == 1 or weight.name.rpartition(".")[0] in modules
     }
+    of_outputs = {f"{module}.output_scale" for module in modules} & result.entries.keys()
+    unused |= dict.fromkeys(sorted(of_outputs), "a scale of FP8 activations")
+    unused |= {name: "a mark of FP8 weights" for name in result.entries if _is_mark(name)}
     if (config := result.config) is not None:
         config = replace(config, values=without_quantization(config.values), edited=True)
     return result.without(unused).with_model(config=config)
@@ -99,12 +123,12 @@ def _scale_of(weight: Entry, source: Checkpoint) -> Entry:
     name = weight.name
     if weight.tensor.dtype.name.startswith("float4"):
         raise ConversionError(f"{name} is FP4. --dequantize knows only FP8.")
-    names = f"{name}_scale_inv", f"{name}_scale", name.removesuffix("weight") + "scale"
+    names = fp8_scales_of(name)
     found = [entry for entry in map(source.entries.get, names) if entry and entry.is_tensor]
     if len(found) != 1:
         raise ConversionError(
             f"{name} is FP8, so it needs exactly one of {', '.join(names)}, but {source.folder} "
-            f"has {len(found)}. Spare it with --keep-dtype."
+            f"has {len(found)}. Leave it out with --exclude, or leave out --dequantize."
         )
     return found[0]
 

@@ -91,12 +91,8 @@ class QuantizedWeight(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         """Whether it is of the kind that --dequantize knows."""
-        scales = (f"{self.name}_scale_inv", f"{self.name}_scale", self.sibling("scale"))
         is_plain = self.codes == self.name and self.dtype.name.startswith("float8")
-        return is_plain and any(name in self.companions for name in scales)
-
-    def sibling(self, role: str) -> str:
-        return self.name.removesuffix(_WEIGHT) + role
+        return is_plain and any(name in self.companions for name in fp8_scales_of(self.name))
 
     def __str__(self) -> str:
         """Start a refusal."""
@@ -154,6 +150,13 @@ def scale_tensors(checkpoint: Checkpoint) -> set[str]:
         if any(pattern.fullmatch(name) for pattern in patterns)
         or (name.endswith(_OF_CACHE) and checkpoint.entries[name].tensor.box.volume == 1)
     }
+
+
+def fp8_scales_of(name: str) -> list[str]:
+    """List the names that the scales of an FP8 weight may have."""
+    module = name.removesuffix(_WEIGHT)
+    beside = [f"{module}scale", f"{module}scale_weight"] if module != name else []
+    return [f"{name}_scale_inv", f"{name}_scale", *beside]
 
 
 def owner_of(name: str) -> str | None:
@@ -243,23 +246,37 @@ def _weights_in(module: _Module, is_root: bool, stated: str | None) -> Iterator[
 
 def _stem_of_codes(leaf: str, module: _Module, is_root: bool, is_stated: bool) -> str | None:
     """Name the weight whose codes a tensor holds, if it holds any."""
-    dtype, axes = module[leaf]
-    is_listed = leaf in known()["codes"] and dtype not in CASTABLE
+    if listed := _stem_by_role(leaf, module, is_stated):
+        return listed
+    if not _may_be_codes(leaf, module[leaf]) or not (found := _AROUND_STEM.fullmatch(leaf)):
+        return None
+    stem = found[1] or found[2]
+    if stem == _WEIGHT:
+        return stem if leaf == _WEIGHT or _WEIGHT not in module else None
+    if _has_own_scales(stem, leaf, module):
+        return stem
+    is_in_its_place = not is_root and _WEIGHT not in module
+    return _WEIGHT if is_in_its_place and _are_unlisted_codes(leaf, module, is_stated) else None
+
+
+def _stem_by_role(leaf: str, module: _Module, is_stated: bool) -> str | None:
+    is_listed = leaf in known()["codes"] and module[leaf].dtype not in CASTABLE
     if is_listed or known()["paired_codes"].get(leaf) in module:
         return _WEIGHT
     has_scale = leaf == _WEIGHT and is_stated and module.keys() & known()["scales"]
-    if has_scale or f"{leaf}.absmax" in module:
-        return leaf
+    return leaf if has_scale or f"{leaf}.absmax" in module else None
+
+
+def _may_be_codes(leaf: str, stored: _Stored) -> bool:
+    dtype, axes = stored
     is_narrow = dtype not in CASTABLE and dtype.name.startswith(("int", "uint", "float"))
-    may_be_codes = axes and (is_narrow or (leaf == _WEIGHT and dtype.name == "bool"))
-    if not may_be_codes or _NO_CODES.search(leaf) or not (found := _AROUND_STEM.fullmatch(leaf)):
-        return None
-    stem = found[1] or found[2]
-    related = [other for other in module if other != leaf and _is_named_after(stem, other)]
-    if stem == _WEIGHT or any(map(_OF_SCALES.search, related)):
-        return stem if _WEIGHT not in module or stem != _WEIGHT or leaf == _WEIGHT else None
-    is_in_its_place = not is_root and _WEIGHT not in module
-    return _WEIGHT if is_in_its_place and _are_unlisted_codes(leaf, module, is_stated) else None
+    is_binary = leaf == _WEIGHT and dtype.name == "bool"
+    return axes > 0 and (is_narrow or is_binary) and not _NO_CODES.search(leaf)
+
+
+def _has_own_scales(stem: str, leaf: str, module: _Module) -> bool:
+    related = (other for other in module if other != leaf and _is_named_after(stem, other))
+    return any(map(_OF_SCALES.search, related))
 
 
 def _are_unlisted_codes(leaf: str, module: _Module, is_stated: bool) -> bool:

@@ -99,14 +99,18 @@ def _are_alike(
     stated = [None] * len(shape) + list(stated_block(checkpoint) if not weight.is_packed else ())
     for axis, length in enumerate(shape):
         count = counts[axis] if axis < len(counts) else 1
-        span = Fraction(length, count or 1)
-        if 1 < count < length and weight.is_fp8:
-            span = Fraction(block_length(length, count, stated[axis - len(shape)]) or span)
+        span = _span(weight, length, count, stated[axis - len(shape)])
         own = _ranges(codes, axis, Fraction(1), length, blocks)
         theirs = _ranges(part, axis if count > 1 else None, span, length, blocks)
         if not own.keys() <= theirs.keys() or (count > 1 and any(own[r] != theirs[r] for r in own)):
             return False
     return True
+
+
+def _span(weight: QuantizedWeight, length: int, count: int, stated: int | None) -> Fraction:
+    """Give the number of codes along an axis that share one of a companion's `count` elements."""
+    block = block_length(length, count, stated) if weight.is_fp8 and 1 < count < length else None
+    return Fraction(block) if block else Fraction(length, count or 1)
 
 
 def _ranges(

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError, some_of
+from reshard._edits.quantization import quantized_weights
 from reshard._edits.renaming import rename_weights
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
@@ -45,6 +46,10 @@ def refuse_adapters(checkpoint: Checkpoint, is_merging: bool) -> None:
     advice = "Pass --lora fold, or --lora adapter for the adapter alone."
     if not any(".base_layer." in name for name in found):
         advice = "It has no base weights. `reshard merge` with --lora adapter writes it for peft."
+    elif quantized := quantized_weights(checkpoint).values():
+        advice = "Its base weights are quantized. Run `reshard merge` with --lora adapter"
+        is_fp8 = all(weight.is_fp8 for weight in quantized)
+        advice += ", or with --lora fold --dequantize." if is_fp8 else ", and load that with peft."
     elif not is_merging:
         advice = "Run `reshard merge` with --lora fold first, and pass its result."
     raise NamingError(

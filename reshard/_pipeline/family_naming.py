@@ -5,7 +5,7 @@ from functools import partial
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.companions import no_place
-from reshard._edits.quantization import quantized_weights, scale_tensors
+from reshard._edits.quantization import QuantizedWeight, quantized_weights, scale_tensors
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
@@ -106,9 +106,14 @@ def _require_place_for_scales(weights: MatchedWeights, naming: Naming, goal: Goa
     for weight in quantized_weights(checkpoint).values():
         # Of a server's quantized layers, only those for FP8 are known without files of its own.
         is_known = weight.is_fp8 or not naming.has_name_tables or goal.reference is not None
-        is_known |= not is_served and not weight.is_packed
+        is_known |= not is_served and _has_scaled_rows(weight, checkpoint)
         if not naming.takes_scales or has_others or not is_known:
             raise no_place(weight, f"and the {naming.name} naming has no place for such scales")
+
+
+def _has_scaled_rows(weight: QuantizedWeight, checkpoint: Checkpoint) -> bool:
+    shapes = (checkpoint.entries[name].tensor.shape for name in weight.companions)
+    return not weight.is_packed and all(len(shape) == 2 for shape in shapes)
 
 
 def _like(name_map: NameMap, goal: Goal) -> MatchedWeights | None:

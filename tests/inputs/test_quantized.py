@@ -314,6 +314,34 @@ def test_a_weight_that_is_spared_from_dequantizing_keeps_its_scales(cli, source,
     assert_same(out, {name: tensor for name, tensor in weights.items() if name.startswith(UP)})
 
 
+def test_an_fp8_weight_with_no_scales_can_be_left_out_of_dequantizing(cli, source, out):
+    weights = quantized_model(source, "fp8")
+    cli("merge", source, wide := out.with_name("wide"), "--dequantize")
+    save_file(
+        weights | {"mtp.weight": weights[UP + "weight"].clone()}, source / "model.safetensors"
+    )
+    job = "merge", source, out, "--dequantize"
+    assert "with --exclude" in cli(*job, status=1).stderr
+    assert "`modules_to_not_convert`" in cli(*job, "--keep-dtype", "mtp.*", "--dry-run").stderr
+    cli(*job, "--exclude", "mtp.*")
+    assert_same(out, wide)
+    assert "quantization_config" not in (out / "config.json").read_text()
+
+
+@pytest.mark.parametrize("scale", ["scale_weight", "weight_scale"])
+def test_dequantizing_leaves_no_scale_or_mark(cli, tmp_path, scale):
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    codes, factor = torch.randn(4, 4).to(torch.float8_e4m3fn), torch.rand(1)
+    weights = {"a.weight": codes, f"a.{scale}": factor, "a.scale_input": torch.rand(1)}
+    weights["a.output_scale"] = torch.rand(1)
+    weights |= {"scaled_fp8": codes[0].clone(), "a.comfy_quant": torch.ones(9, dtype=torch.uint8)}
+    save_file(weights, source, {"_quantization_metadata": '{"layers": {"a": {}}}'})
+    cli("merge", source, out, "--dequantize")
+    assert_same(out, {"a.weight": (codes.float() * factor).bfloat16()})
+    with safe_open(out, "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+
+
 def test_int8_takes_a_servers_names_and_any_fp8_is_cut_for_dcp(cli, tmp_path, source, out):
     quantized_model(source, "int8")
     cli("merge", source, out, "--names", "vllm")
@@ -426,8 +454,10 @@ def test_nothing_is_folded_into_codes(cli, source, out, method):
     base = {root + name.replace(UP, UP + "base_layer."): own for name, own in weights.items()}
     save_file(base | adapter, source / "model.safetensors")
     write(source / "adapter_config.json", '{"r": 2, "lora_alpha": 2}')
-    said = cli("merge", source, out, "--lora", "fold", status=1).stderr
-    assert "--lora adapter" in said and ("--dequantize" in said) == (method == "fp8")
+    for options in ([], ["--lora", "fold"]):
+        said = cli("merge", source, out, *options, status=1).stderr
+        assert "--lora adapter" in said and ("--dequantize" in said) == (method == "fp8")
+        assert "--lora fold" not in said or method == "fp8"
     if method == "fp8":
         cli("merge", source, folded := out.with_name("folded"), "--lora", "fold", "--dequantize")
         scales = weights[UP + "weight_scale_inv"].repeat_interleave(4, 0).repeat_interleave(4, 1)

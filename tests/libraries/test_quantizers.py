@@ -74,3 +74,12 @@ def test_a_cast_spares_the_quantized_modules_and_the_result_runs(cli, saved, tmp
         )
         assert_same(after, before)
     assert_same_logits("near", saved, tmp_path, names)
+
+
+def test_a_model_that_is_partly_dequantized_loads_once_its_config_says_so(cli, saved, tmp_path):
+    source, out = saved / "qwen2-fp8", tmp_path / "qwen2-fp8"
+    assert "`ignore`" in cli("merge", source, out, "--dequantize", "--keep-dtype", "*attn*").stderr
+    config = json.loads((out / "config.json").read_text())
+    config["quantization_config"]["ignore"] += ["re:.*mlp.*"]
+    (out / "config.json").write_text(json.dumps(config))
+    assert_same_logits("near", saved, tmp_path, ["qwen2-fp8"])

@@ -8,6 +8,7 @@ from typing import Any
 
 from reshard._containers.safetensors import is_unicode
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.dtypes import needs_scale
 from reshard._core.graph import Node
 
 REMARKS_KEY = "reshard"
@@ -20,6 +21,7 @@ _OF_THE_BYTES = re.compile(r"(?i)(.*[._-])?(hash|sha\d*|md5|checksum)([._-].*)?"
 _OF_THE_SIZE = re.compile(r"(?i)(.*[._-])?total_size")
 _OF_THE_COUNT = re.compile(r"(?i)(.*[._-])?(total|num)_param\w*")
 _OF_THE_DTYPE = re.compile(r"(?i)(.*[._-])?dtype|precision")
+_OF_FP8 = re.compile("_quantization_metadata")
 _OF_OTHER_THINGS = re.compile(
     r"(?i)ss_.*|(.*[._-])?(base|source|parent|original|teacher|commit|git|code|config|data(set)?"
     r"|train(ing)?|tokenizer|compute)[._-].*"
@@ -120,6 +122,8 @@ class _Changes:
         self._is_recounted = len({sum(t.box.volume for t in s.values()) for s in (old, new)}) > 1
         self._has_same_shapes = all(n in old and old[n].shape == t.shape for n, t in new.items())
         self._is_cast = {t.dtype for t in old.values()} != {t.dtype for t in new.values()}
+        had, has = (any(needs_scale(t.dtype) for t in side.values()) for side in (old, new))
+        self._is_dequantized = had and not has
 
     def keep_format(self, value: object, merging: bool) -> bool:
         """Whether the tensors are still as that framework lays them out."""
@@ -135,6 +139,7 @@ class _Changes:
             _OF_THE_SIZE: self._is_resized,
             _OF_THE_COUNT: self._is_recounted,
             _OF_THE_DTYPE: self._is_cast,
+            _OF_FP8: self._is_dequantized,
         }
         is_changed = any(has_changed and fact.fullmatch(key) for fact, has_changed in facts.items())
         return is_changed and not _OF_OTHER_THINGS.fullmatch(key)
