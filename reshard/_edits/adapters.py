@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod, sqrt
@@ -21,7 +21,7 @@ from reshard._core.graph import Node
 from reshard._core.ties import HEAD
 from reshard._edits.casting import Casting
 from reshard._edits.companions import or_dequantize
-from reshard._edits.quantization import quantized_weights
+from reshard._edits.quantization import QuantizedWeight, quantized_weights
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -100,16 +100,7 @@ def fold_adapters(
         is_transposed = _is_transposed(module, model, checkpoint, settings)
         for parameter in ("weight", "bias") if "lora_B.bias" in parts else ("weight",):
             name = f"{module}.{parameter}"
-            if held := quantized.get(name):
-                raise ConversionError(
-                    f"{held}, so nothing can be folded into it. Pass --lora adapter, and load "
-                    f"that onto the quantized model with peft{or_dequantize(held)}."
-                )
-            if name not in weights:
-                raise ConversionError(
-                    f"{checkpoint.folder} has an adapter for {name}, but not that weight, so there "
-                    "is nothing to fold it into. --lora adapter writes it for peft."
-                )
+            _require_foldable(name, weights, quantized.get(name), checkpoint.folder)
             total = _add_adapter(name, contents[name], parts, settings, is_transposed)
             dtype = None if spared.match(name) else casting.dtype
             contents[name] = ops.cast(total, dtype or weights[name].tensor.dtype)
@@ -120,6 +111,21 @@ def fold_adapters(
     result = result.derived(entries, made_of)
     changed = {*model.saved, *(f"{module}.weight" for module in model.adapters)}
     return _untie(result, model, changed, are_equal)
+
+
+def _require_foldable(
+    name: str, weights: Collection[str], quantized: QuantizedWeight | None, folder: str
+) -> None:
+    if quantized:
+        raise ConversionError(
+            f"{quantized}, so nothing can be folded into it. Pass --lora adapter, and load that "
+            f"onto the quantized model with peft{or_dequantize(quantized)}."
+        )
+    if name not in weights:
+        raise ConversionError(
+            f"{folder} has an adapter for {name}, but not that weight, so there is nothing to fold "
+            "it into. --lora adapter writes it for peft."
+        )
 
 
 def extract_adapter(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:

@@ -56,10 +56,9 @@ def audit(checkpoint: Checkpoint, source: Checkpoint, engine: Engine, advance: A
         if (problem := findings[tensor].problem) and problem not in known:
             problems.append(problem.about(name))
     texts = [*map(str, problems), *_differing(replicas, findings), *check_remaining_crcs(engine)]
-    gappy = unnamed_state(checkpoint, source) if source.source.why_unnamed else ()
-    codes = (weight.codes for weight in packed_weights(checkpoint).values())
-    any_bits = {*codes, *(entry.name for entry in gappy)}
-    digests, warnings = _digests_and_warnings(compared, findings, any_bits)
+    digests, warnings = _digests_and_warnings(
+        compared, findings, _with_any_bits(checkpoint, source)
+    )
     return Audit(digests, list(dict.fromkeys(texts)), warnings)
 
 
@@ -77,6 +76,13 @@ def _differing(replicas: list[_Replica], findings: dict[Node, Finding]) -> Itera
         digests = {findings[shard.data].digest for shard in (first, copy)}
         if len(digests) > 1 and None not in digests:
             yield f"{name}: the replicas of {first.box} in {first.file} and {copy.file} differ."
+
+
+def _with_any_bits(checkpoint: Checkpoint, source: Checkpoint) -> set[str]:
+    """Name the tensors in which a NaN means nothing: packed codes, and state with gaps."""
+    gappy = unnamed_state(checkpoint, source) if source.source.why_unnamed else ()
+    codes = (weight.codes for weight in packed_weights(checkpoint).values())
+    return {*codes, *(entry.name for entry in gappy)}
 
 
 def _digests_and_warnings(

@@ -13,6 +13,7 @@ from tests.support.corpus import REPORTS
 from tests.support.tensors import assert_same, stored
 
 E, M, V = torch.empty(0), torch.ones(4, 6), torch.ones(4)
+LONG = torch.ones(40)
 PARTLY = {"embed.weight": E, "up.weight": M, "up.bias": V}
 LORA = "base_model.model.layers.0.q_proj.lora_{}.weight"
 
@@ -65,12 +66,12 @@ def test_only_the_large_weights_are_placeholders(cli, tmp_path, name):
         ({"alpha": E, "beta": E, "rotary.inv_freq": V}, "empty placeholders"),
         ({"experts.w13": E, "router.weight": M}, "empty placeholders"),
         ({"linear_0.w_0": E, "linear_0.b_0": V}, "empty placeholders"),
-        ({"conv_in.weight": V, "conv_in.bias": V[:2], "mid.weight": M}, "flat pieces"),
+        ({"conv_in.weight": LONG, "conv_in.bias": V[:2], "mid.weight": M}, "flat pieces"),
         ({"fc.weight": E.to(torch.uint8), "norm.weight": V}, "empty placeholders"),
         ({"embed_tokens.weight": V, "lm_head.weight": E, "0.q_proj.weight": M}, "flat pieces"),
-        ({"0.q_proj.weight": V, "0.k_proj.weight": V}, "flat pieces"),
+        ({"0.q_proj.weight": LONG, "0.k_proj.weight": V}, "flat pieces"),
         ({"0.weight": V, "1.weight": V, "1.bias": E}, "flat pieces"),
-        ({"0.weight": V, "0.bias": V[:2], "1.weight": V, "1.bias": V[:3]}, "flat pieces"),
+        ({"0.weight": LONG, "0.bias": V[:2], "1.weight": V, "1.bias": V[:3]}, "flat pieces"),
         ({"flat_param": V}, "flat buffers"),
         ({"layers.0._fsdp_wrapped_module.flat_param_0": V, "head.weight": M}, "flat buffers"),
         ({"fc.weight.ds_tensor": V}, "flat buffers"),
@@ -92,6 +93,7 @@ def test_kinds_of_placeholders(cli, tmp_path, tensors, words):
         {"linear.weight": V, "linear.bias": V[:1], "ln_proj.weight": V, "bn_fc.weight": V},
         {"proj.weight": V, "proj.bias": V, "norm.query.weight": V, "norm.key.weight": V},
         {"unused": E},
+        {"a.fc.weight": V, "b.fc.weight": V, "b.fc.bias": V[:2]},
     ],
 )
 def test_really_empty_tensors_and_vectors_are_legal(cli, tmp_path, tensors):
@@ -99,6 +101,14 @@ def test_really_empty_tensors_and_vectors_are_legal(cli, tmp_path, tensors):
     assert cli("inspect", source, "--json").json["problems"] == []
     assert not cli("merge", source, tmp_path / "out.safetensors").stderr
     assert_same(tmp_path / "out.safetensors", tensors)
+
+
+@pytest.mark.parametrize("name", ["extra.weight", "pos_embed"])
+def test_one_empty_tensor_with_a_vague_name_is_only_warned_of(cli, tmp_path, name):
+    tensors = {name: E, "fc.weight": M}
+    source = save(tensors, tmp_path / "a.safetensors")
+    assert f"{name} has the shape [0]" in cli("merge", source, tmp_path / "out").stderr
+    assert_same(tmp_path / "out", tensors)
 
 
 @pytest.mark.parametrize(

@@ -14,23 +14,27 @@ from reshard._formats.common.tensor_groups import (
 )
 
 
+def _saved_modules(groups: list[TensorGroup]) -> list[TensorGroup]:
+    """Beside a module, loose tensors and statistics are no rivals, such as a GAN's `latent_avg`."""
+    modules = [group for group in groups if any(map(_is_in_module, group.members))]
+    return [] if any(group.is_among_weights for group in modules) else modules
+
+
 def with_only_group(checkpoint: Checkpoint) -> Checkpoint:
     """Take the one group of a checkpoint for its model, whatever its container is called."""
     if checkpoint.source.problems or _has_module_at_top(checkpoint):
         return checkpoint
     groups = groups_of(checkpoint)
     groups = [group for group in groups if not group.is_online] or groups
-    # Beside a module, loose tensors and statistics are no rivals, such as a GAN's `latent_avg`.
-    modules = [group for group in groups if any(map(_is_in_module, group.members))]
-    if modules and not any(group.is_among_weights for group in modules):
-        groups = modules
+    modules = _saved_modules(groups)
+    groups = modules or groups
     if not groups or not all(map(_is_saved_module, groups)):
         return checkpoint
     # An average may be a dict of modules. Several models among the weights keep their prefixes.
     is_one_average = any(map(AVERAGE.fullmatch, map(str, _common_start([g.steps for g in groups]))))
     if len(groups) == 1 or is_one_average:
         return as_model(checkpoint, members_of(groups))
-    return as_model(checkpoint, {}) if groups is modules else checkpoint
+    return as_model(checkpoint, {}) if modules else checkpoint
 
 
 def _has_module_at_top(checkpoint: Checkpoint) -> bool:

@@ -29,6 +29,10 @@ _MATRIX = re.compile(
 )
 NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
 
+_SAYS_LITTLE = re.compile(r"(.*\.)?((?!\w*(emb|head|lora))\w+\.weight|\w*embed(ding)?s?)")
+_LONGEST_TOY = 32
+"""Toy models have short vectors under any name. No rank's share of a real matrix is as short."""
+
 _Tensors = Mapping[str, Node]
 
 
@@ -39,13 +43,15 @@ class Placeholders(NamedTuple):
     """What they are, and the likely cause, to follow "PATH has"."""
     remedy: str
     """How the trainer saves the real ones."""
+    is_sure: bool = True
+    """Whether more than one name shows it. Otherwise the tensor may be really empty."""
 
 
 def placeholders_among(entries: Iterable[Entry], has_config: bool = False) -> Placeholders | None:
     tensors = {entry.name: entry.tensor for entry in entries if entry.is_tensor}
     vectors = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 1}
     buffers = list(filter(_FLAT_BUFFER.fullmatch, vectors))
-    empty, flat = _emptied(vectors, tensors), _flattened(vectors, has_config)
+    empty = _emptied(vectors, tensors)
     if buffers:
         return Placeholders(
             list(dict.fromkeys([*buffers, *empty])),
@@ -54,8 +60,7 @@ def placeholders_among(entries: Iterable[Entry], has_config: bool = False) -> Pl
             "Load it into the same wrapped model, and save a FULL_STATE_DICT or a "
             "SHARDED_STATE_DICT.",
         )
-    shown = flat or (_matrices_in(vectors) if empty else [])
-    if shown:
+    if shown := _pieces(vectors, has_config, has_placeholders=bool(empty)):
         # The rank's share may also begin or end within a norm or a bias.
         doubtful = [name for name, tensor in vectors.items() if tensor.dtype in CASTABLE]
         shapes = (f"{name} {list(vectors[name].shape)}" for name in dict.fromkeys(shown + empty))
@@ -74,7 +79,25 @@ def placeholders_among(entries: Iterable[Entry], has_config: bool = False) -> Pl
         "likely saved under DeepSpeed ZeRO-3, or FSDP, without gathering them",
         "The real weights may be in that run's global_stepN folder: pass that, or save again with "
         "stage3_gather_16bit_weights_on_model_save.",
+        is_sure=has_config or not _may_be_really_empty(empty, tensors),
     )
+
+
+def _pieces(vectors: _Tensors, has_config: bool, has_placeholders: bool) -> list[str]:
+    """List the vectors that show a rank's flat share."""
+    flat = _flattened(vectors, has_config)
+    if has_placeholders:
+        return flat or _matrices_in(vectors)
+    is_any_empty = any(tensor.shape == (0,) for tensor in vectors.values())
+    is_any_long = any(vectors[name].shape[0] > _LONGEST_TOY for name in flat)
+    return flat if has_config or is_any_empty or is_any_long else []
+
+
+def _may_be_really_empty(empty: list[str], tensors: _Tensors) -> bool:
+    """Whether it is one tensor among whole ones, and neither its name nor a bias shows a layer."""
+    name = empty[0]
+    is_layer = _MATRIX.fullmatch(name) or f"{name.removesuffix('.weight')}.bias" in tensors
+    return len(empty) == 1 < len(tensors) and not is_layer and bool(_SAYS_LITTLE.fullmatch(name))
 
 
 def _emptied(vectors: _Tensors, tensors: _Tensors) -> list[str]:

@@ -23,7 +23,13 @@ Read = Callable[[str, Reader], Checkpoint]
 
 def report_placeholders(checkpoint: Checkpoint, selection: Selection, read: Read) -> Checkpoint:
     """Record a problem if the job takes any placeholder. `read` opens another path unchecked."""
-    if found := _in_weights(checkpoint):
+    found = _in_weights(checkpoint)
+    if found and not found.is_sure:
+        checkpoint = checkpoint.warn(
+            f"{found.names[0]} has the shape [0]. Unless it is meant to be empty, "
+            f"{checkpoint.path} was saved under ZeRO-3 or FSDP without gathering it."
+        )
+    elif found:
         entries = map(checkpoint.entries.__getitem__, found.names)
         if selection.state != "optimizer" and any(_is_taken(e, selection) for e in entries):
             return _with_problem(checkpoint, found, read)
