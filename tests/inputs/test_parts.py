@@ -174,6 +174,13 @@ def test_an_unfinished_download_does_not_give_way_to_an_older_set(cli, tmp_path)
     assert "00003-of-00003.safetensors" in cli("verify", tmp_path, status=1).stdout
 
 
+@pytest.mark.parametrize("name", ["model.pt", "pytorch_model.bin"])
+def test_another_file_does_not_stand_in_for_lost_parts(cli, tmp_path, name):
+    save_index(tmp_path / INDEX, dict.fromkeys(WHOLE, "model-00001-of-00002.safetensors"))
+    torch.save(WHOLE, tmp_path / name)
+    assert "00001-of-00002.safetensors" in cli("verify", tmp_path, status=1).stdout
+
+
 def test_parts_that_repeat_a_tensor(cli, tmp_path):
     save_parts(tmp_path, "model-{:05d}-of-00002.safetensors", [PARTS[0], WHOLE])
     assert "no parts of one save" in cli("merge", tmp_path, tmp_path / "out", status=1).stderr

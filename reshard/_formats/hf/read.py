@@ -152,9 +152,10 @@ def _files_to_read(source: Source, index: str, weight_map: Mapping[str, str]) ->
 
 def _other_save(source: Source, index: str) -> list[str]:
     """Find the one complete set of parts, or the whole file, that has an index's name."""
-    names = [
-        n for n in lone_files(source) if model_name(n) == model_name(index) and not is_index(n)
-    ]
+    # A `model.pt` or a `.bin` beside an index of safetensors may be any older model.
+    suffixes = (".safetensors",) if ".safetensors" in index else (".safetensors", ".bin")
+    names = [name for name in lone_files(source) if name.endswith(suffixes)]
+    names = [name for name in names if model_name(name) == model_name(index)]
     sets = parts_among(names)
     if any(parts.first_missing is not None for parts in sets):
         return []
