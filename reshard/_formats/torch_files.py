@@ -90,9 +90,12 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
 def _name_in_folder(checkpoint: Checkpoint, target: Target) -> str:
     """Keep the name of a file that a library may load from a folder with its settings."""
     source, model = checkpoint.source, checkpoint.model
-    is_described = model.is_of_other_library or (source.owns_folder and model.config is not None)
-    is_kept = is_described and target.has_format_of(checkpoint) and model.given_naming is None
-    return (source.model_file if is_kept else "") or WHOLE_TORCH_FILE
+    if not (source.model_file and source.owns_folder and target.has_format_of(checkpoint)):
+        return WHOLE_TORCH_FILE
+    # litgpt, for one, keeps transformers' config.json beside its own settings.
+    has_yaml = Source(source.folder, target.reader).names(r".*config\.ya?ml")
+    is_kept = (model.is_of_other_library or has_yaml) and model.given_naming is None
+    return source.model_file if is_kept else WHOLE_TORCH_FILE
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:

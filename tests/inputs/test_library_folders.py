@@ -124,6 +124,16 @@ def test_an_unknown_librarys_torch_file(cli, tmp_path):
     assert_same(torch.load(tmp_path / "out/voice.pth"), MODEL)
 
 
+def test_a_torch_file_beside_transformers_config_keeps_its_name_only_for_a_library(cli, tmp_path):
+    source = folder_with(
+        tmp_path / "in", {"lit_model.pth": MODEL, "config.json": {"model_type": "a"}}
+    )
+    assert "model.pt" in cli("convert", source, tmp_path / "plain", "--json").json["files"]
+    folder_with(source, {"model_config.yaml": {}})
+    cli("convert", source, tmp_path / "out")
+    assert tree_of(tmp_path / "out").keys() == tree_of(source).keys()
+
+
 def test_a_file_brings_its_librarys_settings(cli, tmp_path):
     files = {"adapter_model.bin": MODEL, "adapter_config.json": {"r": 2}, "notes.txt": ""}
     source = folder_with(copy_of("hf-safetensors", tmp_path) / "lora", files)

@@ -124,9 +124,9 @@ def _add_belongings(
         return
     has_place = (is_same or target.format.is_merged) and not written.checkpoint.model.adapter_config
     has_its_tokenizer = has_tokenizer(copies.values())
-    for file in found:
-        if file.name in copies or (has_its_tokenizer and goes_with_config(file.name)):
-            reasons[file.name] = "the folder of the config has its own"
+    for file in [file for file in found if file.name not in copies]:
+        if has_its_tokenizer and goes_with_config(file.name):
+            reasons[file.name] = "the folder of the config has a tokenizer of its own"
         elif has_place:
             copies[file.name] = file
         else:
