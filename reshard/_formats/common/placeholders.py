@@ -30,7 +30,7 @@ _MATRIX = re.compile(
 NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
 
 _SAYS_LITTLE = re.compile(r"(.*\.)?((?!\w*(emb|head|lora))\w+\.weight|\w*embed(ding)?s?)")
-_LONGEST_TOY = 32
+_LONGEST_TOY = 16
 """Toy models have short vectors under any name. No rank's share of a real matrix is as short."""
 
 _Tensors = Mapping[str, Node]
