@@ -11,6 +11,7 @@ from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
 from reshard._core.sizes import parse_size
 from reshard._engine.settings import RunSettings
+from reshard._formats.contract import USUAL_SHARD_SIZE
 from reshard._formats.registry import format_named
 from reshard._layout.limits import MOST_RANKS
 from reshard._layout.mesh import Mesh
@@ -44,7 +45,7 @@ class Options:
     given_axes: tuple[str, ...] = ()
     vocab_multiple: int | None = None
     zero: int | None = None
-    max_shard_size: int = 5_000_000_000
+    max_shard_size: int = USUAL_SHARD_SIZE
 
 
 def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:

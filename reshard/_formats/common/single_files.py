@@ -8,7 +8,7 @@ from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file, load_torch
-from reshard._core.checkpoint import Checkpoint, Tree
+from reshard._core.checkpoint import Checkpoint, Entry, Tree
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window, start_of
 from reshard._formats.common.headers import WithHeader
@@ -43,6 +43,12 @@ def load_tree(window: Window) -> Any:
     if start.startswith(b"\x80") and not file.endswith((".pt", ".pth", ".bin")):
         return load_saved(window).root
     return load_torch(window)
+
+
+def entries_of(root: Any, file: str) -> list[Entry]:
+    """Classify a file's content for a look at it. What is no container has no entries."""
+    tree = dict(enumerate(root)) if isinstance(root, list | tuple) else root
+    return classify(flatten(tree, file)[0])[0] if isinstance(tree, dict) else []
 
 
 def read_tree_file(source_files: SourceFiles, file: str) -> Checkpoint:

@@ -23,7 +23,7 @@ from reshard._formats.common.model_files import (
     lone_files,
 )
 from reshard._formats.common.parts import bare_name, is_index, is_part
-from reshard._formats.common.single_files import load_tree
+from reshard._formats.common.single_files import entries_of, load_tree
 from reshard._formats.contract import Source
 from reshard._formats.folders.configs import CONFIG
 from reshard._formats.folders.copying import (
@@ -33,7 +33,7 @@ from reshard._formats.folders.copying import (
     is_other_checkpoint,
 )
 from reshard._formats.folders.discovery import detect_format, markers
-from reshard._formats.folders.rivals import entries_of, without_links
+from reshard._formats.folders.rivals import without_links
 from reshard._formats.folders.saves import named_like_any
 from reshard._formats.folders.state_names import is_state_name
 from reshard._formats.registry import merged_format

@@ -11,7 +11,7 @@ from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import detect_format, is_stream, markers
 from reshard._formats.folders.saves import named_like_any
 from reshard._formats.registry import all_formats
-from reshard._storage import files
+from reshard._storage import files, links
 
 NOT_PART_OF_IT = re.compile(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
@@ -56,7 +56,7 @@ def copy_folder(
 
 
 def folders_of(names: Collection[str]) -> set[str]:
-    return {name[: at.start()] for name in names for at in re.finditer("/", name)}
+    return {folder for name in names for folder in links.folders_of(name)}
 
 
 class _OtherCheckpoints:

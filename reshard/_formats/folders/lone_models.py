@@ -30,11 +30,12 @@ _SMALLEST_TORCH_FILE, _MOST_SNIFFED = 400, 32
 
 def in_folder(source: Source) -> list[Source]:
     """List the files that may each stand for a model."""
-    if has_default(source):
-        return _as_models(source, library_models(source))
+    named = library_models(source)
+    if _has_default(named):
+        return _as_models(source, named)
     names = one_for_each_model(without_rank_state(source, lone_files(source)))
-    if variants := library_models(source):  # The default may have left an index behind.
-        names = [n for n in names if n in variants or library_of(n) is not library_of(variants[0])]
+    if named:  # They are variants, and the default may have left an index behind.
+        names = [n for n in names if n in named or library_of(n) is not library_of(named[0])]
     likely = _as_models(source, list(filter(is_index, names)) or names)
     others = [name for name in source.matching(_LESS_LIKELY) if not is_model_name(name)]
     others = [name for name in others[:_MOST_SNIFFED] if _may_be_torch_file(source, name)]
@@ -54,7 +55,11 @@ def _as_models(source: Source, names: list[str]) -> list[Source]:
 
 def has_default(source: Source) -> bool:
     """Whether a library would find a model in the folder without being told a name."""
-    return any(not variant_of(name) for name in library_models(source))
+    return _has_default(library_models(source))
+
+
+def _has_default(named: list[str]) -> bool:
+    return not all(map(variant_of, named))
 
 
 def _may_be_torch_file(source: Source, name: str) -> bool:

@@ -11,11 +11,10 @@ from reshard._core.checkpoint import Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import Error
 from reshard._core.spans import start_of
-from reshard._formats.common.keys import PARAMETER, TRAINER_STATE, classify
+from reshard._formats.common.keys import PARAMETER, TRAINER_STATE
 from reshard._formats.common.libraries import library_of
 from reshard._formats.common.parts import is_index
-from reshard._formats.common.single_files import load_tree
-from reshard._formats.common.trees import flatten
+from reshard._formats.common.single_files import entries_of, load_tree
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders.diagnosis import foreign_file
 from reshard._formats.folders.state_names import is_optimizer_name, is_state_name
@@ -84,11 +83,6 @@ def file_may_be_model(source: Source) -> bool:
         return _has_learned(entries_of(root, name), name) or _is_module(root)
     except Error:
         return True
-
-
-def entries_of(root: Any, name: str) -> list[Entry]:
-    tree = dict(enumerate(root)) if isinstance(root, list | tuple) else root
-    return classify(flatten(tree, name)[0])[0] if isinstance(tree, dict) else []
 
 
 def _is_module(root: Any) -> bool:

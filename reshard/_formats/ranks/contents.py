@@ -15,10 +15,9 @@ from reshard._core.errors import Error
 from reshard._core.graph import Node, View
 from reshard._core.job_caches import job_cache
 from reshard._formats.common.headers import WithHeader
-from reshard._formats.common.keys import PARAMETER, classify
+from reshard._formats.common.keys import PARAMETER
 from reshard._formats.common.placeholders import Placeholders, placeholders_among
-from reshard._formats.common.single_files import load_tree
-from reshard._formats.common.trees import flatten
+from reshard._formats.common.single_files import entries_of, load_tree
 from reshard._formats.common.wrapped import kind_of, unwrap
 from reshard._formats.ranks.names import STEP
 from reshard._storage.reader import Reader
@@ -77,8 +76,7 @@ def glance_at(path: str) -> Glance | None:
 
 
 def _glance(root: dict[Any, Any], path: str) -> Glance:
-    items, _ = flatten(root, path)
-    entries, _ = classify(items)
+    entries = entries_of(root, path)
     weights = [entry for entry in entries if entry.kind is Kind.WEIGHT]
     if (metadata := shard_metadata_in(root)) is not None:
         place = metadata["rank"] if type(metadata.get("rank")) is int else path

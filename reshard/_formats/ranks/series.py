@@ -7,11 +7,9 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Kind
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
-from reshard._formats.common.keys import classify
 from reshard._formats.common.parts import is_part
 from reshard._formats.common.placeholders import NORM
-from reshard._formats.common.single_files import load_tree
-from reshard._formats.common.trees import flatten
+from reshard._formats.common.single_files import entries_of, load_tree
 from reshard._formats.ranks.contents import Glance, first_values, glance_at
 from reshard._formats.ranks.names import Number, RankName, without_numbers
 from reshard._storage import files
@@ -111,7 +109,7 @@ def _share_norms(first: str, second: str) -> bool:
 
 
 def _weights(path: str, reader: Reader) -> dict[str, Node]:
-    entries, _ = classify(flatten(load_tree(reader.open(path)), path)[0])
+    entries = entries_of(load_tree(reader.open(path)), path)
     return {entry.name: entry.tensor for entry in entries if entry.kind is Kind.WEIGHT}
 
 
