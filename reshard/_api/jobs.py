@@ -18,7 +18,9 @@ def merge(
     include: Globs = (),
     exclude: Globs = (),
     lora: str | None = None,
+    base: PathLike | None = None,
     dequantize: bool = False,
+    quantize: str | None = None,
     rules: Rules | None = None,
     reverse: bool = False,
     names: str = "auto",
@@ -47,12 +49,14 @@ def merge(
             One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
-        dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
+        base: The model that the adapter in `src` is folded into. It may be any source.
+        dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
+        quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
-        keep_dtype: Globs of the weights that are not cast.
+        keep_dtype: Globs of the weights that are neither cast nor quantized.
         max_shard_size: The largest safetensors file, in bytes or as text.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
@@ -94,6 +98,7 @@ def convert(
     dtype: object = None,
     keep_dtype: Globs = (),
     dequantize: bool = False,
+    quantize: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     max_shard_size: Size = "5GB",
@@ -132,8 +137,9 @@ def convert(
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
-        keep_dtype: Globs of the weights that are not cast.
-        dequantize: Multiply FP8 weights by their scales, to `dtype` or else to bf16.
+        keep_dtype: Globs of the weights that are neither cast nor quantized.
+        dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
+        quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
         include: Globs of the source names to take. A weight takes its optimizer state along.
             One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.

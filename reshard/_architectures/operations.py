@@ -6,7 +6,7 @@ from typing import NamedTuple
 from reshard._architectures.settings import Settings
 from reshard._architectures.table import Json
 from reshard._core import ops
-from reshard._core.arithmetic import Scaled, ScaledFp4
+from reshard._core.arithmetic.dequantizing import Scaled, ScaledFp4
 from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node

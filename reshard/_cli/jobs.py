@@ -7,7 +7,7 @@ import click
 from reshard._api import jobs
 from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
-from reshard._core.arguments import ENGINES, LORA_MODES
+from reshard._core.arguments import ENGINES, LORA_MODES, QUANTIZATIONS
 from reshard._core.reports import Report
 from reshard._formats.registry import FORMAT_NAMES
 from reshard._report.jobs import job_lines
@@ -17,7 +17,8 @@ _writing = options.together(
     click.argument("dst", type=options.PATH),
     options.reading,
     options.values,
-    options.flag("--dequantize", "Multiply FP8 weights by their scales, to --dtype or bf16."),
+    options.flag("--dequantize", "Turn quantized weights into plain ones, of --dtype or bf16."),
+    options.word("--quantize", QUANTIZATIONS, "Store linear layers as e4m3, in scaled blocks."),
     click.option(
         "--max-shard-size", metavar="SIZE", help="Largest safetensors file. Default: 5GB."
     ),
@@ -32,6 +33,7 @@ _writing = options.together(
 
 @click.command()
 @options.word("--lora", LORA_MODES, "Fold adapters in, or write them for peft.")
+@options.path("--base", "SRC", "The model that the adapter is folded into.")
 @_writing
 def merge(as_json: bool, **arguments: Any) -> None:
     """Write full parameters for one card.

@@ -13,6 +13,7 @@ Rules = PathLike | Sequence[str]
 STATES = ("model", "optimizer", "all")
 ENGINES = ("local", "ray", "ranks")
 LORA_MODES = ("fold", "adapter")
+QUANTIZATIONS = ("fp8",)
 
 
 def choice(value: str, flag: str, choices: Sequence[str]) -> str:

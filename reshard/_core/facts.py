@@ -55,6 +55,8 @@ class SourceInfo(NamedTuple):
     """Whether it was cut in a way that the writer of its format cannot record."""
     trainer_files: Collection[str] = ()
     """What lies in its folder for a trainer's sake. A writer that keeps them empties this."""
+    others: tuple["SourceInfo", ...] = ()
+    """The job's other sources, such as an adapter's base. Their files are guarded as its own."""
     native: object = None
     """What a format's reader keeps for its writer. Its type is that format's own."""
 

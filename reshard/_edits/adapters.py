@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._core import ops
-from reshard._core.arithmetic import LowRankSum
+from reshard._core.arithmetic.adapters import LowRankSum
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, some_of

@@ -7,7 +7,7 @@ from typing import Any
 
 from reshard._containers.json_files import nested_items
 from reshard._core import ops
-from reshard._core.arithmetic import Scaled
+from reshard._core.arithmetic.dequantizing import Scaled
 from reshard._core.box import is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, needs_scale

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, parse_consumers
-from reshard._core.arguments import ENGINES, LORA_MODES, STATES, Globs, Rules, choice
+from reshard._core.arguments import ENGINES, LORA_MODES, QUANTIZATIONS, STATES, Globs, Rules, choice
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
 from reshard._core.sizes import parse_size
@@ -30,8 +30,10 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     lora: str | None = None
+    base: str | None = None
     masters: bool = False
     dequantize: bool = False
+    quantize: str | None = None
     rules: Rules | None = None
     reverse: bool = False
     names: str = "auto"
@@ -128,8 +130,9 @@ def _zero_stage(value: Any, flag: str) -> int:
     return int(value)
 
 
+_PATHS = ("base", "config", "from_layout", "layout", "like")
 _PARSERS: dict[str, Any] = {
-    **dict.fromkeys(("config", "from_layout", "layout", "like"), lambda v, _: files.normalized(v)),
+    **dict.fromkeys(_PATHS, lambda value, flag: files.normalized(value)),
     **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
     **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
     **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),
@@ -140,4 +143,5 @@ _PARSERS: dict[str, Any] = {
     "names": lambda value, flag: choice(value, flag, NAMING_CHOICES),
     "engine": lambda value, flag: choice(value, flag, ENGINES),
     "lora": lambda value, flag: choice(value, flag, LORA_MODES),
+    "quantize": lambda value, flag: choice(value, flag, QUANTIZATIONS),
 }

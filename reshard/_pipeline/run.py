@@ -104,8 +104,9 @@ def _with_permissions(output: OutputFile, reader: Reader) -> OutputFile:
 
 def _inputs(source: Checkpoint, outputs: Sequence[OutputFile], reader: Reader) -> list[str]:
     """List the files that the same command would need again. The data of --like is not one."""
+    sources = source.source, *source.source.others
     return [
-        *(files.join(source.folder, name) for name in source.source.files),
+        *(files.join(own.folder, name) for own in sources for name in own.files),
         *(output.copy_of for output in outputs if output.copy_of is not None),
         *(path for path in reader.sources.seen if files.basename(path) == ADAPTER_CONFIG),
         *filter(None, [source.config.path if source.config else None]),

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from reshard._core import ops
-from reshard._core.arithmetic import Computed, LowRankSum, Scaled
+from reshard._core.arithmetic import Computed
+from reshard._core.arithmetic.adapters import LowRankSum
+from reshard._core.arithmetic.dequantizing import Scaled
 from reshard._core.box import Box
 from reshard._core.dtypes import DTYPES, FLOAT32
 from reshard._core.graph import View
@@ -13,14 +15,14 @@ from reshard._core.spans import Span
 from reshard._engine.assignments import Assignment, produce
 from reshard._engine.local import Engine
 from reshard._engine.settings import RunSettings
-from reshard._kernels.arithmetic import KERNELS
+from reshard._kernels import arithmetic
 from reshard._storage.reader import Reader
 
 
 class RowSums(Computed):
     """The int16 sums along the last axis of a uint8 tensor."""
 
-    kernel = "row_sums"
+    kernel = "arithmetic:row_sums"
 
     def __init__(self, rows, tile):
         self.dtype, self.shape, self.tile, self.rows = DTYPES["int16"], rows.shape[:-1], tile, rows
@@ -38,7 +40,7 @@ def computed_boxes(monkeypatch):
         boxes.add(box)
         return np.asarray(rows.sum(-1, dtype=np.int16))
 
-    monkeypatch.setitem(KERNELS, "row_sums", row_sums)
+    monkeypatch.setattr(arithmetic, "row_sums", row_sums, raising=False)
     return boxes
 
 
