@@ -87,9 +87,16 @@ class _Model:
 
 
 def fold_adapters(
-    checkpoint: Checkpoint, settings: Settings, casting: Casting, are_equal: _AreEqual
+    checkpoint: Checkpoint,
+    settings: Settings,
+    casting: Casting,
+    are_equal: _AreEqual,
+    base: Mapping[str, Entry] | None = None,
 ) -> Checkpoint:
+    """Fold the adapter into the checkpoint's own weights, or into `base`, under its live names."""
     model, spared = _sort_weights(checkpoint, settings), GlobSet(casting.keep)
+    if base is not None:
+        model.saved, model.base = model.base | model.saved, dict(base)
     weights = {**model.base, **model.saved}
     made_of = {name: [entry.name] for name, entry in weights.items()}
     contents = {name: entry.tensor for name, entry in weights.items()}
@@ -106,6 +113,7 @@ def fold_adapters(
             contents[name] = ops.cast(total, dtype or weights[name].tensor.dtype)
             made_of[name] += [entry.name for entry in parts.values()]
     replaced = [model.base[name].name for name in model.saved if name in model.base]
+    replaced = replaced if base is None else []
     result = checkpoint.without(dict.fromkeys(replaced, "replaced by modules_to_save"))
     entries = (e._replace(name=n, content=contents[n], place=None) for n, e in weights.items())
     result = result.derived(entries, made_of)
