@@ -1,7 +1,7 @@
 """--dequantize: FP8 weights times their scales."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +26,13 @@ _OF_ACTIVATIONS = re.compile(r".*[._]((input|activation|q|k|v|kv|prob)_scale(_ub
 _OF_OTHER_METHODS = re.compile(r".*\.weight_(packed|zero_point|global_scale|scale_2)")
 _USUAL_BLOCK = 128
 
+Read = Callable[[Sequence[tuple[str, Node]]], list[bytes]]
+"""Gives the bytes of small named tensors: `Job.contents`."""
 
-def dequantize(checkpoint: Checkpoint, source: Checkpoint, casting: Casting) -> Checkpoint:
+
+def dequantize(
+    checkpoint: Checkpoint, source: Checkpoint, casting: Casting, read: Read
+) -> Checkpoint:
     """Apply the scales of FP8 weights. `source` has them even if a glob took only the weights."""
     spared, dtype = casting.spared_in(checkpoint), casting.dtype or BFLOAT16
     _refuse_other_methods(checkpoint, spared)

@@ -72,6 +72,23 @@ def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:
         yield [Region(names[t], t, t.box, at) for t, at in zip(group, starts, strict=False)]
 
 
+def contents(engine: Engine, tensors: Sequence[tuple[str, Node]]) -> list[bytes]:
+    """Read small tensors whole. Neighbours share their reads, and a bucket's run side by side."""
+    names = {tensor: name for name, tensor in tensors}
+    found: dict[Node, bytes] = {}
+
+    def read(batch: list[Region]) -> None:
+        buffer = new_buffer(batch[-1].at + batch[-1].tensor.nbytes)
+        with engine.pool.workspace() as workspace:
+            engine.filler.fill(batch, buffer, workspace)
+        found.update({t: bytes(buffer[at : at + t.nbytes]) for _, t, _, at in batch})
+
+    workers = engine.pool.workers if engine.reader.is_remote else 1
+    share = sum(aligned(tensor.nbytes) for tensor in names) // workers + 1
+    run_all(_batches(names, min(share, engine.pool.band)), read, workers)
+    return [found[tensor] for _, tensor in tensors]
+
+
 def are_rounded(engine: Engine, pairs: Sequence[tuple[Node, Node]]) -> list[bool]:
     """Tell of each small float32 tensor whether it rounds to the weight that it is paired with."""
 

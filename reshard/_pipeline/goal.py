@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -91,6 +92,14 @@ class Job:
         """Give the same job with other fields in its `Selection`."""
         selection = replace(self.goal.selection, **changes)
         return replace(self, goal=replace(self.goal, selection=selection))
+
+    def contents(self, tensors: Sequence[tuple[str, Node]]) -> list[bytes]:
+        """Read small named tensors whole, all in one pass."""
+        if not tensors:
+            return []
+        from reshard._engine.scan import contents  # Brings in numpy.
+
+        return contents(self.settings.local_engine(self.reader), tensors)
 
     def are_equal(self, one: Node, other: Node) -> bool:
         """Compare the bytes of two tensors, by their first rows before the rest."""
