@@ -60,6 +60,20 @@ class ByteCopy:
             values, free, taken = converted, taken, free
         move(result, values, free)
 
+    def run_in_blocks(
+        self, source: memoryview, start: int, target: memoryview, at: int, workspace: Workspace
+    ) -> None:
+        """Do the same for a copy of any size."""
+        steps, stride, target_stride = self.shape[0], self.source_strides[0], self.target_strides[0]
+        most = len(workspace.spare) // self.inner.working_size
+        for step in range(0, steps, most or 1):
+            first, position = start + step * stride, at + step * target_stride
+            if most:
+                part = self.with_outer(min(most, steps - step), stride)
+                part.run(source, first, target, position, workspace)
+            else:
+                self.inner.run_in_blocks(source, first, target, position, workspace)
+
 
 @lru_cache(maxsize=4096)
 def plan_byte_copy(

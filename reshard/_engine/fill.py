@@ -20,8 +20,8 @@ from reshard._engine.byte_copies import ByteCopy, plan_byte_copy
 from reshard._engine.checksums import StoredChecksums, check_crc
 from reshard._engine.memory import Workspace, new_buffer
 from reshard._engine.threads import run_all
-from reshard._kernels.arithmetic import compute
-from reshard._kernels.arrays import bits_view
+from reshard._engine.tiles import TileMaker
+from reshard._kernels.arrays import Array, bits_view
 from reshard._storage.reader import MemoryWindow, Reader
 from reshard._storage.remote_reads import CONCURRENT_REQUESTS, NEAR
 
@@ -32,6 +32,7 @@ _GAP = 4 * KIB
 _TINY = 16 * KIB
 """The size below which threads that copy side by side would only pass the GIL to and fro."""
 _WIDEST_CAST = 4
+_BLOCKS_AHEAD = 2
 
 
 class Region(NamedTuple):
@@ -55,7 +56,7 @@ class Filler:
         self.reader, self.checksums = reader, checksums
         self.gap, self._small = (NEAR, NEAR) if reader.is_remote else (_GAP, _SMALL_SPAN)
         self._unpacked: dict[Leaf, View] = {}
-        self._last_tile, self._one_at_a_time = threading.local(), threading.Lock()
+        self._tiles, self._one_at_a_time = TileMaker(), threading.Lock()
 
     def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
         self.reader.scratch.next_round()
@@ -69,6 +70,7 @@ class Filler:
                     continue
                 strides = row_major_strides(box.shape, tensor.dtype.itemsize)
                 origin = at - sum(map(mul, box.offset, strides))
+                computed: list[tuple[Tile, _Copy, int]] = []
                 for copy in tensor.copies(box):
                     position = origin + sum(map(mul, copy.target, strides))
                     file, start, length, _ = copy.leaf.span
@@ -77,15 +79,16 @@ class Filler:
                         small.append((file, start, start + length, name, copy, position, strides))
                         continue
                     if isinstance(copy.leaf, Tile):
-                        view = self._compute(name, copy.leaf, workspace)
-                    else:
-                        view = self.view_of(copy.leaf)
+                        computed.append((copy.leaf, copy, position))
+                        continue
+                    view = self.view_of(copy.leaf)
                     source = _Source(self, name, view.span, target, workspace)
                     loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
                     if loops.is_plain and type(view.span.source) is str:
                         _add_stretch(stretches, _Stretch(source, start, position, loops.extent))
                     else:
                         source.stream(loops, start, position)
+                self._compute(name, computed, strides, target, workspace)
             for source, start, position, length in stretches:
                 name = source.name
                 source.read_plainly(start, position, length)
@@ -102,17 +105,30 @@ class Filler:
         except (CheckpointError, ConversionError) as error:
             raise type(error)(error.problem.about(name)) from error
 
-    def _compute(self, name: str, tile: Tile, workspace: Workspace) -> View:
-        """Compute a tile. A thread keeps its last one, which the next band often starts in."""
-        key = tile.whole, tile.region
-        if getattr(self._last_tile, "key", None) != key:
-            inputs = []
-            for node, box in tile.whole.inputs(tile.region):
-                buffer = new_buffer(box.volume * node.dtype.itemsize)
-                self.fill([Region(name, node, box)], buffer, workspace)
-                inputs.append(bits_view(buffer, node.dtype.itemsize, box.shape))
-            self._last_tile.key, self._last_tile.content = key, compute(tile, inputs)
-        return View(tile.dtype, tile.shape, Span.of(self._last_tile.content))
+    def _compute(
+        self,
+        name: str,
+        copies: list[tuple[Tile, _Copy, int]],
+        strides: Shape,
+        target: memoryview,
+        workspace: Workspace,
+    ) -> None:
+        """Carry out copies from tiles, each to its position in the target."""
+        if not copies:
+            return
+
+        def read(node: Node, box: Box) -> Array:
+            buffer = new_buffer(box.volume * node.dtype.itemsize)
+            self.fill([Region(name, node, box)], buffer, workspace)
+            return bits_view(buffer, node.dtype.itemsize, box.shape)
+
+        # A tile's inputs are too small for a request each.
+        ahead = _BLOCKS_AHEAD * len(workspace.read) if self.gap == NEAR else 0
+        contents = self._tiles.contents([tile for tile, _, _ in copies], read, ahead)
+        for (tile, copy, at), content in zip(copies, contents, strict=True):
+            view = View(tile.dtype, tile.shape, tile.span)
+            loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
+            loops.run_in_blocks(content, start, target, at, workspace)
 
     def view_of(self, leaf: Leaf) -> View:
         if isinstance(leaf, View):

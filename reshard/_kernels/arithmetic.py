@@ -1,6 +1,6 @@
 """Computing one tile of a computed node with its kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pkgutil import resolve_name
 
 import numpy as np
@@ -12,14 +12,16 @@ from reshard._kernels.arrays import Array
 from reshard._kernels.casts import rounds_to
 
 
-def compute(tile: Tile, inputs: Sequence[Array]) -> bytes:
+def compute(tile: Tile, inputs: Iterator[Array]) -> memoryview:
     """Return the tile's row-major bytes, given the bits of its node's `inputs`."""
-    kernel = resolve_name(f"{__package__}.{tile.whole.kernel}")
+    node = tile.whole
+    kernel = resolve_name(f"{__package__}.{node.kernel}")
+    arguments = [inputs] if node.streams_inputs else list(inputs)
     with np.errstate(all="ignore"):
-        result: Array = kernel(tile.whole, tile.region, *inputs)
+        result: Array = kernel(node, tile.region, *arguments)
         if result.dtype.kind == "f" and np.isnan(result.max()):
             result[np.isnan(result)] = np.nan
-    return result.tobytes()
+    return result.ravel().view(np.uint8).data
 
 
 def check_master(node: CheckedMaster, box: Box, master: Array, weight: Array) -> Array:

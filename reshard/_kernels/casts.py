@@ -29,6 +29,9 @@ def cast(
     with np.errstate(all="ignore"):
         rounds_twice = (source_dtype, dtype) == (FLOAT64, BFLOAT16)
         rounded = _to_odd_float32(values) if rounds_twice else values
+        if rounds_twice and _fits_bfloat16(bits := rounded.view(np.uint32)):
+            _round_to_bfloat16(target, bits, spare)
+            return
         np.copyto(target.view(numpy_dtype(dtype)), rounded, casting="unsafe")
         if has_special_values(target, dtype):
             _settle_special_values(target, dtype, values)

@@ -23,6 +23,8 @@ class Computed(Node):
 
     That takes the node, a tile's box and the bits of each input, and gives the tile's values.
     """
+    streams_inputs: ClassVar[bool] = False
+    """Whether the kernel takes one iterator of its inputs, which reads each when it is reached."""
     tile: Shape
     """The shape of a tile. Only the tensor may decide it, since rounding depends on it."""
 
@@ -55,7 +57,18 @@ class Tile(Leaf):
         self.whole, self.region = whole, region
 
 
-class CheckedMaster(Computed):
+class Elementwise(Computed):
+    """A node of which each element depends only on the same element of its inputs."""
+
+    __slots__ = ()
+
+    def copies(self, box: Box) -> list[Copy[Leaf]]:
+        """Cut the tiles from `box` itself, since the values cannot depend on their borders."""
+        tiles = (Tile(self, band) for band in box.bands(_TILE_ELEMENTS))
+        return [c.shifted(tile.region.offset) for tile in tiles for c in tile.copies(tile.box)]
+
+
+class CheckedMaster(Elementwise):
     """A float32 master as it is stored. Reading a value that does not round to `weight` fails."""
 
     __slots__ = ("master", "weight")
@@ -67,11 +80,6 @@ class CheckedMaster(Computed):
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.master, box), (self.weight, box)]
-
-    def copies(self, box: Box) -> list[Copy[Leaf]]:
-        """Cut the tiles from `box` itself. Nothing is rounded, so they need no fixed grid."""
-        tiles = (Tile(self, band) for band in box.bands(_TILE_ELEMENTS))
-        return [c.shifted(tile.region.offset) for tile in tiles for c in tile.copies(tile.box)]
 
 
 def matrix_tile(shape: Shape) -> Shape:
