@@ -1,7 +1,7 @@
 """Merge, convert and inspect sharded training checkpoints, offline and in constant memory."""
 
 from reshard._api.deltas import apply_delta, create_delta
-from reshard._api.jobs import convert, merge
+from reshard._api.jobs import average, convert, merge
 from reshard._api.loading import load
 from reshard._api.verification import verify
 from reshard._api.weights import LazyTensor, Weights, open
@@ -31,6 +31,7 @@ __all__ = [
     "VerifyReport",
     "Weights",
     "apply_delta",
+    "average",
     "convert",
     "create_delta",
     "load",

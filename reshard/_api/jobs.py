@@ -1,4 +1,4 @@
-"""`merge` and `convert`."""
+"""`merge`, `average` and `convert`."""
 
 from collections.abc import Sequence
 
@@ -70,6 +70,79 @@ def merge(
     from reshard._pipeline.writing import write_checkpoint
 
     return write_checkpoint(src, dst, Request(locals()), merging=True)
+
+
+def average(
+    sources: Sequence[PathLike],
+    dst: PathLike,
+    *,
+    weights: str | Sequence[float] | None = None,
+    from_: str | None = None,
+    from_layout: PathLike | None = None,
+    config: PathLike | None = None,
+    state: str | None = None,
+    masters: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    lora: str | None = None,
+    base: PathLike | None = None,
+    dequantize: bool = False,
+    quantize: str | None = None,
+    rules: Rules | None = None,
+    reverse: bool = False,
+    names: str = "auto",
+    dtype: object = None,
+    keep_dtype: Globs = (),
+    max_shard_size: Size = "5GB",
+    max_memory: Size = "256MiB",
+    workers: int | None = None,
+    engine: str = "local",
+    verify: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Report:
+    """Write the mean of several checkpoints' weights, as `merge` would write one of them.
+
+    Integer tensors come from the last source, and the config and the tokenizer from the last that
+    has a config.
+
+    Args:
+        sources: The checkpoints, each as `merge` takes it. Their formats and layouts may differ.
+        dst: A folder or a URL, or a file ending in .safetensors, .pt, .pth, .bin or .pdparams.
+        weights: How much each source counts: numbers from 0 up, as a list or as "1,1,2". They are
+            normalized. Default: all alike.
+        from_: Every source's format. Default: detected.
+        from_layout: A layout file that says how a folder of plain rank files was cut.
+        config: The model's `config.json`, or its folder. Default: each source's own, or else that
+            of the last which has one.
+        state: What to take: only "model", since a mean has no optimizer state.
+        masters: Take the weights from the optimizer's float32 masters.
+        include: Globs of the source names to take. A weight takes its optimizer state along.
+            One that names a group of tensors, such as "ema.*", makes that group the model.
+        exclude: Globs of the source names to leave out.
+        lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
+        base: The model that each adapter is folded into. It may be any source.
+        dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
+        quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
+        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        reverse: Run the rules backwards.
+        names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
+        dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
+        keep_dtype: Globs of the weights that are neither cast nor quantized.
+        max_shard_size: The largest safetensors file, in bytes or as text.
+        max_memory: The most tensor data that a process holds at once, in bytes or as text.
+        workers: How many threads move data. Default: from the cores that this process may use.
+        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        verify: Read the result back and compare it, before it is published.
+        dry_run: Make every check and report the plan, but write nothing.
+        overwrite: Replace the checkpoint in `dst`, once the new one is complete.
+        quiet: Show no progress.
+    """
+    from reshard._pipeline.averages import write_average
+    from reshard._pipeline.request import Request
+
+    return write_average(sources, dst, weights, Request(locals()))
 
 
 def convert(

@@ -13,7 +13,7 @@ import click
 
 from reshard._cli.delta import delta
 from reshard._cli.inspect import inspect
-from reshard._cli.jobs import convert, merge
+from reshard._cli.jobs import average, convert, merge
 from reshard._cli.memory import require_room_for_numpy, reserve_sparingly, why_out_of_memory
 from reshard._cli.output import red
 from reshard._cli.verify import verify
@@ -42,7 +42,7 @@ def cli() -> None:
     require_room_for_numpy()
 
 
-for command in (inspect, merge, convert, verify, delta):
+for command in (inspect, merge, average, convert, verify, delta):
     cli.add_command(command)
 
 

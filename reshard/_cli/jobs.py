@@ -1,4 +1,4 @@
-"""`reshard merge` and `reshard convert`."""
+"""`reshard merge`, `reshard average` and `reshard convert`."""
 
 from typing import Any
 
@@ -12,8 +12,12 @@ from reshard._core.reports import Report
 from reshard._formats.registry import FORMAT_NAMES
 from reshard._report.jobs import job_lines
 
+_one_source = click.argument("src", type=options.PATH)
+_adapters = options.together(
+    options.word("--lora", LORA_MODES, "Fold adapters in, or write them for peft."),
+    options.path("--base", "SRC", "The model that the adapter is folded into."),
+)
 _writing = options.together(
-    click.argument("src", type=options.PATH),
     click.argument("dst", type=options.PATH),
     options.reading,
     options.values,
@@ -32,8 +36,8 @@ _writing = options.together(
 
 
 @click.command()
-@options.word("--lora", LORA_MODES, "Fold adapters in, or write them for peft.")
-@options.path("--base", "SRC", "The model that the adapter is folded into.")
+@_one_source
+@_adapters
 @_writing
 def merge(as_json: bool, **arguments: Any) -> None:
     """Write full parameters for one card.
@@ -46,6 +50,24 @@ def merge(as_json: bool, **arguments: Any) -> None:
       reshard merge run/step-1000 model --dtype bf16
     """
     _show(jobs.merge(**arguments), as_json, arguments["quiet"])
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=options.PATH, metavar="SRC...")
+@click.option("--weights", metavar="W,W,...", help="How much each SRC counts. Default: all alike.")
+@_adapters
+@_writing
+def average(as_json: bool, **arguments: Any) -> None:
+    """Write the mean of several checkpoints' weights, as merge would write one.
+
+    Their formats and layouts may differ. Integer tensors come from the last SRC, and the config
+    and the tokenizer from the last that has a config.
+
+    \b
+    Example:
+      reshard average run/step-800 run/step-900 run/step-1000 model --weights 1,1,2
+    """
+    _show(jobs.average(**arguments), as_json, arguments["quiet"])
 
 
 @click.command()
@@ -66,6 +88,7 @@ def merge(as_json: bool, **arguments: Any) -> None:
 @click.option("--zero", type=int, metavar="STAGE", help="The ZeRO stage that will load DST.")
 @options.path("--like", "CKPT", "Take the format, names, dtypes and shards of this checkpoint.")
 @options.path("--layout", "FILE", "A TOML file that says how each tensor is cut.")
+@_one_source
 @_writing
 def convert(as_json: bool, **arguments: Any) -> None:
     """Write another parallel layout, another format, or both.

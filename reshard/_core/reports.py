@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Report:
-    """What `merge` or `convert` did or, in a dry run, would do.
+    """What `merge`, `average` or `convert` did or, in a dry run, would do.
 
     Attributes:
         format: The format of the result.

@@ -87,6 +87,8 @@ class Job:
     goal: Goal
     reader: Reader
     settings: RunSettings
+    opened: Checkpoint | None = None
+    """For a job that writes: the source with all its weights, before a group was chosen."""
 
     def selecting(self, **changes: Any) -> Job:
         """Give the same job with other fields in its `Selection`."""

@@ -58,7 +58,7 @@ def run_job(
     place.check_names([output.name for output in outputs])
     sizes = {output.name: output.size for output in everything}
     result = Result(target.format, written.inner, place.lacking(written.files), sizes)
-    folder = Survey(path, result, source.folder)
+    folder = Survey(path, result, [own.folder for own in (source.source, *source.source.others)])
     repeated = () if target.file is None else _repeated_files(source, written.checkpoint)
 
     def survey(destination: Destination) -> Destination:
@@ -89,7 +89,7 @@ def _repeated_files(source: Checkpoint, result: Checkpoint) -> set[str]:
     """List the source's files if the result has all its weights by name. Ties may go."""
     lost = [w for w in source.of_kind(Kind.WEIGHT) if w.name not in result.entries]
     kept = {w.content for w in source.of_kind(Kind.WEIGHT) if w.name in result.entries}
-    if not all(weight.content in kept for weight in lost):
+    if source.source.others or not all(weight.content in kept for weight in lost):
         return set()
     return {files.resolved(files.join(source.folder, name)) for name in source.source.files}
 

@@ -35,30 +35,45 @@ _LOG = logging.getLogger("reshard")
 
 def apply_edits(job: Job) -> Checkpoint:
     """Describe the goal's tensors as expressions over the source's bytes."""
+    return finish_edits(name_weights(job), job)
+
+
+@collector_paused()
+def name_weights(job: Job) -> Checkpoint:
+    """Take the steps after which sources of any format have the same names and packing."""
+    checkpoint = _select(job)
+    checkpoint = import_optimizer(checkpoint, job)
+    checkpoint = compute_weights(checkpoint, job)
+    checkpoint = apply_rules(checkpoint, job)
+    checkpoint = leave_server(checkpoint, job)
+    checkpoint = correct_quantization(checkpoint, job)
+    return rename(checkpoint, job)
+
+
+@collector_paused()
+def finish_edits(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Take the steps that fit named weights to the program that loads them."""
     goal = job.goal
-    with collector_paused():
-        checkpoint = _select(job)
-        checkpoint = import_optimizer(checkpoint, job)
-        checkpoint = compute_weights(checkpoint, job)
-        checkpoint = apply_rules(checkpoint, job)
-        checkpoint = leave_server(checkpoint, job)
-        checkpoint = correct_quantization(checkpoint, job)
-        checkpoint = rename(checkpoint, job)
-        checkpoint = fit_to_server(checkpoint, job)
-        checkpoint = export_optimizer(checkpoint, job)
-        if goal.target is not None and goal.target.is_for_hf_trainer:
-            checkpoint = with_trainers_groups(checkpoint, job.source, goal.target)
-        if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
-            checkpoint = fit(checkpoint, job.source, goal.target)
-        checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
-        checkpoint = cast_weights(checkpoint, goal.casting, job.source if goal.has_rules else None)
-        if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
-            fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
-            require_unchanged(checkpoint, fitted, target.like)
-            checkpoint = fitted
-        if goal.target is not None:
-            require_true_header(job.source, checkpoint, goal.target.format.has_header)
+    checkpoint = fit_to_server(checkpoint, job)
+    checkpoint = export_optimizer(checkpoint, job)
+    if goal.target is not None and goal.target.is_for_hf_trainer:
+        checkpoint = with_trainers_groups(checkpoint, job.source, goal.target)
+    if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
+        checkpoint = fit(checkpoint, job.source, goal.target)
+    checkpoint = cast_to_goal(checkpoint, job)
+    if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
+        fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
+        require_unchanged(checkpoint, fitted, target.like)
+        checkpoint = fitted
+    if goal.target is not None:
+        require_true_header(job.source, checkpoint, goal.target.format.has_header)
     return checkpoint
+
+
+def cast_to_goal(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    goal = job.goal
+    checkpoint = spare_fp32(checkpoint, goal.casting.dtype, goal.reference)
+    return cast_weights(checkpoint, goal.casting, job.source if goal.has_rules else None)
 
 
 def _select(job: Job) -> Checkpoint:

@@ -42,41 +42,57 @@ def write_checkpoint(src: PathLike, dst: PathLike, request: Request, merging: bo
     started, destination = time.perf_counter(), files.normalized(dst)
     refuse_foreign_suffix(destination)
     with Reader() as reader:
-        source = request.open(src, reader)
-        source = request.with_state_to_write(source, destination, reader, merging)
-        source.require_sound()
-        target = request.target(source, destination, reader, merging)
-        if request.takes_state(target.default_state) and not target.format.is_plain:
-            source = with_adapter_names(source, reader)
-        source = request.name_state(source, reader, target.default_state, target)
-        target = with_named_template(target, source)
-        job = request.decide(source, reader, target.default_state, target)
-        written, beside = _describe_files(apply_edits(job), job, target, destination)
-        loading = _how_to_load(written, beside, target, destination)
-        written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
-        log_warnings(written.checkpoint.log.warnings)
-        planning = time.perf_counter() - started
-        source = source.with_source(files=job.source.source.files)  # With any side state.
-        outcome = run_job(written, beside, source, destination, request, target, planning)
-        log_warnings(outcome.warnings)
-        leave_to_exit(source, written)
-        result = written.checkpoint.note(*outcome.notes).warn(*outcome.warnings)
-        return Report(
-            format=target.format.name,
-            destination=destination,
-            tensors=len(result.tensors()),
-            bytes_read=reader.bytes_read + outcome.read_elsewhere,
-            bytes_written=outcome.written,
-            seconds=time.perf_counter() - started,
-            files={file.name: file.size for file in (*beside, *written.files)},
-            dropped=dict(result.log.dropped),
-            renamed={new: old for new, old in result.log.origins.items() if new in result.entries},
-            notes=notes_of(result),
-            warnings=result.log.warnings,
-            dry_run=request.settings.dry_run,
-            replaced=tuple(outcome.replaced),
-            loading=tuple(loading.lines),
-        )
+        job = plan_job(request.open(src, reader), destination, request, reader, merging)
+        return write_result(apply_edits(job), job, destination, request, started)
+
+
+def plan_job(
+    source: Checkpoint, destination: str, request: Request, reader: Reader, merging: bool
+) -> Job:
+    """Decide what is to be made of an opened source."""
+    source = request.with_state_to_write(source, destination, reader, merging)
+    source.require_sound()
+    target = request.target(source, destination, reader, merging)
+    if request.takes_state(target.default_state) and not target.format.is_plain:
+        source = with_adapter_names(source, reader)
+    source = request.name_state(source, reader, target.default_state, target)
+    target = with_named_template(target, source)
+    return replace(request.decide(source, reader, target.default_state, target), opened=source)
+
+
+def write_result(
+    checkpoint: Checkpoint, job: Job, destination: str, request: Request, started: float
+) -> Report:
+    """Write the edited checkpoint of a job that began at `started`, by `time.perf_counter`."""
+    target, reader = job.goal.target, job.reader
+    assert target is not None and job.opened is not None
+    written, beside = _describe_files(checkpoint, job, target, destination)
+    loading = _how_to_load(written, beside, target, destination)
+    written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
+    log_warnings(written.checkpoint.log.warnings)
+    planning = time.perf_counter() - started
+    used = job.source.source  # With any side state, and the other sources.
+    source = job.opened.with_source(files=used.files, others=used.others)
+    outcome = run_job(written, beside, source, destination, request, target, planning)
+    log_warnings(outcome.warnings)
+    leave_to_exit(source, written)
+    result = written.checkpoint.note(*outcome.notes).warn(*outcome.warnings)
+    return Report(
+        format=target.format.name,
+        destination=destination,
+        tensors=len(result.tensors()),
+        bytes_read=reader.bytes_read + outcome.read_elsewhere,
+        bytes_written=outcome.written,
+        seconds=time.perf_counter() - started,
+        files={file.name: file.size for file in (*beside, *written.files)},
+        dropped=dict(result.log.dropped),
+        renamed={new: old for new, old in result.log.origins.items() if new in result.entries},
+        notes=notes_of(result),
+        warnings=result.log.warnings,
+        dry_run=request.settings.dry_run,
+        replaced=tuple(outcome.replaced),
+        loading=tuple(loading.lines),
+    )
 
 
 @collector_paused()

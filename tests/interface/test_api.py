@@ -79,6 +79,7 @@ def test_load_changes_nothing_if_anything_does_not_fit(wrong):
     ("command", "function"),
     [
         *((cli.commands[name], getattr(reshard, name)) for name in ("merge", "convert", "verify")),
+        (cli.commands["average"], reshard.average),
         *(
             (cli.commands["delta"].commands[n], getattr(reshard, f"{n}_delta"))
             for n in ("create", "apply")

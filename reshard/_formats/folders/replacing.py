@@ -48,9 +48,11 @@ class Replacement(NamedTuple):
 class Survey:
     """What lies in one destination folder. A job asks again before it publishes."""
 
-    def __init__(self, folder: str, result: Result, source_folder: str) -> None:
+    def __init__(self, folder: str, result: Result, source_folders: Sequence[str]) -> None:
         self._folder, self._result = folder, result
-        self._holds_source = files.is_within(files.parent(source_folder), folder)
+        self._holds_source = any(
+            files.is_within(files.parent(own), folder) for own in source_folders
+        )
         self._known: dict[str, tuple[object, list[Save]]] = {}
 
     def replacement(self, own: Collection[str], has_switched: bool) -> Replacement:

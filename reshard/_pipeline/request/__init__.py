@@ -1,7 +1,8 @@
 """What a command asks for: the source to open, the target to write and the goal to reach."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import fields
 from typing import Any
 
@@ -20,6 +21,7 @@ from reshard._pipeline import optimizer
 from reshard._pipeline.goal import Job
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
 from reshard._pipeline.request.goals import decide_goal
+from reshard._pipeline.request.sharing import share_options
 from reshard._pipeline.request.targets import decide_target, file_format
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -31,11 +33,26 @@ class Request:
     def __init__(self, arguments: Mapping[str, Any], outlives_call: bool = False) -> None:
         options, self.settings = parse_options(arguments)
         self._options: Options = with_absolute_paths(options) if outlives_call else options
+        self._further: list[tuple[str, object]] = []
 
     @property
     def identity(self) -> list[tuple[str, object]]:
         """The options by which an interrupted job is known again."""
-        return [(field.name, getattr(self._options, field.name)) for field in fields(Options)]
+        options = [(field.name, getattr(self._options, field.name)) for field in fields(Options)]
+        return options + self._further
+
+    def known_by(self, **facts: object) -> "Request":
+        """Give the same request, with more that tells its job from another."""
+        result = copy(self)
+        result._further = list(facts.items())
+        return result
+
+    def for_each(self, sources: Sequence[Checkpoint]) -> list["Request"]:
+        """Give each of several sources the options that apply to it."""
+        requests = [copy(self) for _ in sources]
+        for request, options in zip(requests, share_options(self._options, sources), strict=True):
+            request._options = options
+        return requests
 
     @property
     def files(self) -> list[str]:
@@ -61,11 +78,12 @@ class Request:
         """Whether the options leave the names as `merge` would give them."""
         return self._options.names in ("auto", USUAL_NAMING) and self._options.rules is None
 
-    def open(self, path: PathLike, reader: Reader) -> Checkpoint:
-        """Read the index of the source, and find its config."""
+    def open(self, path: PathLike, reader: Reader, config: str | None = None) -> Checkpoint:
+        """Read the index of the source, and find its config unless one is given."""
         options, source = self._options, files.normalized(path)
+        config = config or options.config
         return read_checkpoint(
-            source, reader, options.from_, options.config, options.from_layout, self.selection
+            source, reader, options.from_, config, options.from_layout, self.selection
         )
 
     def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
