@@ -2,17 +2,30 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
 from reshard._core.arithmetic import Tile
 from reshard._core.box import Box
 from reshard._core.graph import Node
+from reshard._core.sizes import MIB
 from reshard._kernels.arithmetic import compute
 from reshard._kernels.arrays import Array
 
 ReadBox = Callable[[Node, Box], Array]
 """Gives the bits of a box of a tensor, in a new array."""
+_LARGEST_REUSED = 8 * MIB
+
+
+@cache
+def _keep_freed_buffers() -> None:
+    """Have glibc reuse the memory of a tile's buffers for the next tile.
+
+    It gives freed memory back to the system, from twice the largest block that it has yet mapped
+    and freed. The page faults for new memory would take longer than the arithmetic.
+    """
+    np.empty(_LARGEST_REUSED, np.uint8)
 
 
 class TileMaker(threading.local):
@@ -23,6 +36,7 @@ class TileMaker(threading.local):
 
     def contents(self, tiles: Sequence[Tile], read: ReadBox, ahead: int) -> Iterator[memoryview]:
         """Yield each tile's bytes. Neighbours whose inputs fit in `ahead` bytes share the reads."""
+        _keep_freed_buffers()
         start = 0
         while start < len(tiles):
             count, shared = _neighbours(tiles, start, ahead) if ahead else (1, {})
