@@ -60,6 +60,9 @@ class Filler:
 
     def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
         self.reader.scratch.next_round()
+        self._fill(regions, target, workspace)
+
+    def _fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
         small_limit = min(self._small, len(workspace.read) // _WIDEST_CAST)
         small: list[_SmallCopy] = []
         stretches: list[_Stretch] = []
@@ -119,7 +122,7 @@ class Filler:
 
         def read(node: Node, box: Box) -> Array:
             buffer = new_buffer(box.volume * node.dtype.itemsize)
-            self.fill([Region(name, node, box)], buffer, workspace)
+            self._fill([Region(name, node, box)], buffer, workspace)
             return bits_view(buffer, node.dtype.itemsize, box.shape)
 
         # A tile's inputs are too small for a request each.

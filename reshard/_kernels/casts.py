@@ -37,6 +37,19 @@ def cast(
             _settle_special_values(target, dtype, values)
 
 
+def float_values(bits: Array, dtype: DType) -> Array:
+    """Give the values of a kernel's input, in at least float32. They may share its memory."""
+    if dtype != BFLOAT16:
+        values = bits.view(numpy_dtype(dtype))
+        return values.astype(np.float32) if dtype == FLOAT16 else values
+    # Two bytes further on, each element fills the high half of its own float32, and zeros the low
+    # half of the next. That takes one pass, and a shift takes two.
+    room = np.empty(bits.size + 1, np.uint32)
+    room[0] = 0
+    np.copyto(np.ndarray(bits.shape, np.uint32, room, 2), bits)
+    return room[:-1].view(np.float32).reshape(bits.shape)
+
+
 def rounds_to(master: Array, weight: Array, dtype: DType) -> bool:
     """Whether each float32 master has its weight as a nearest value. Both are plain bits."""
     master, weight = master.reshape(-1), weight.reshape(-1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from reshard._core import ops
 from reshard._core.arithmetic import Elementwise
 from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, FLOAT64
@@ -25,8 +24,7 @@ class Mean(Elementwise):
     def __init__(self, parts: Sequence[Node], shares: Sequence[int]) -> None:
         total, is_narrow = sum(shares), all(part.dtype.itemsize == 2 for part in parts)
         self.dtype = FLOAT32 if is_narrow and total <= _MOST_EXACT_SHARES else FLOAT64
-        self.shape = parts[0].shape
-        self.parts = [own if own.dtype == FLOAT64 else ops.cast(own, FLOAT32) for own in parts]
+        self.shape, self.parts = parts[0].shape, parts
         # Dividing by a power of two rounds nothing, and keeps the sum of large values finite.
         self.factors = [share / (1 << total.bit_length()) for share in shares]
 
