@@ -3,9 +3,10 @@
 from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._edits.adapters import ADAPTER_CONFIG, Settings, extract_adapter, fold_adapters
+from reshard._edits.adapters import ADAPTER_CONFIG, Settings
 from reshard._edits.dequantizing import dequantize
 from reshard._formats.folders.side_files import adapter_records
+from reshard._pipeline.adapted_models import fold, set_apart
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -27,8 +28,8 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
             f"with rsLoRA or an alpha_pattern, put its {ADAPTER_CONFIG} beside that"
         )
     if not lora.folds:
-        return extract_adapter(checkpoint, lora.settings)
-    return fold_adapters(checkpoint, lora.settings, casting, job.are_equal)
+        return set_apart(checkpoint, lora.settings, job)
+    return fold(checkpoint, lora.settings, casting, job)
 
 
 def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader) -> Settings:
