@@ -32,7 +32,6 @@ _GAP = 4 * KIB
 _TINY = 16 * KIB
 """The size below which threads that copy side by side would only pass the GIL to and fro."""
 _WIDEST_CAST = 4
-_BLOCKS_AHEAD = 2
 
 
 class Region(NamedTuple):
@@ -60,9 +59,12 @@ class Filler:
 
     def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
         self.reader.scratch.next_round()
-        self._fill(regions, target, workspace)
+        self._fill(regions, target, workspace, workspace.widest_band)
 
-    def _fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
+    def _fill(
+        self, regions: Iterable[Region], target: memoryview, workspace: Workspace, room: int
+    ) -> None:
+        """Fill the target. Tiles may hold inputs in a third of `room`, and theirs in a ninth."""
         small_limit = min(self._small, len(workspace.read) // _WIDEST_CAST)
         small: list[_SmallCopy] = []
         stretches: list[_Stretch] = []
@@ -91,7 +93,7 @@ class Filler:
                         _add_stretch(stretches, _Stretch(source, start, position, loops.extent))
                     else:
                         source.stream(loops, start, position)
-                self._compute(name, computed, strides, target, workspace)
+                self._compute(name, computed, strides, target, workspace, room // 3)
             for source, start, position, length in stretches:
                 name = source.name
                 source.read_plainly(start, position, length)
@@ -115,6 +117,7 @@ class Filler:
         strides: Shape,
         target: memoryview,
         workspace: Workspace,
+        room: int,
     ) -> None:
         """Carry out copies from tiles, each to its position in the target."""
         if not copies:
@@ -122,12 +125,14 @@ class Filler:
 
         def read(node: Node, box: Box) -> Array:
             buffer = new_buffer(box.volume * node.dtype.itemsize)
-            self._fill([Region(name, node, box)], buffer, workspace)
+            self._fill([Region(name, node, box)], buffer, workspace, room)
             return bits_view(buffer, node.dtype.itemsize, box.shape)
 
-        # A tile's inputs are too small for a request each.
-        ahead = _BLOCKS_AHEAD * len(workspace.read) if self.gap == NEAR else 0
-        contents = self._tiles.contents([tile for tile, _, _ in copies], read, ahead)
+        def is_costly(node: Node, box: Box) -> bool:
+            """Whether to read it tile by tile would take many requests, or unwanted bytes."""
+            return self.gap == NEAR or self.is_scattered(name, node, box)
+
+        contents = self._tiles.contents([tile for tile, _, _ in copies], read, is_costly, room)
         for (tile, copy, at), content in zip(copies, contents, strict=True):
             view = View(tile.dtype, tile.shape, tile.span)
             loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
@@ -165,19 +170,27 @@ class Filler:
 
     def is_scattered(self, name: str, tensor: Node, box: Box) -> bool:
         """Whether the bytes of `box` are a small part of the stretches in which they lie."""
-        strides = row_major_strides(box.shape, tensor.dtype.itemsize)
         extents: dict[Leaf, int] = {}
         wanted = 0
         try:
-            for copy in tensor.copies(box):
-                # Unpacking an encoded span would decode all of it, which is a worker's job.
-                if isinstance(copy.leaf, View) or isinstance(copy.leaf.span.source, str):
-                    loops = _byte_copy(copy, self.view_of(copy.leaf), strides)
-                    extents[copy.leaf] = max(loops.extent, extents.get(copy.leaf, 0))
-                    wanted += prod(loops.shape) * copy.leaf.dtype.itemsize
+            for leaf, loops in self._stored_copies(tensor, box):
+                extents[leaf] = max(loops.extent, extents.get(leaf, 0))
+                wanted += prod(loops.shape) * leaf.dtype.itemsize
         except CheckpointError as error:
             raise CheckpointError(error.problem.about(name)) from error
         return sum(extents.values()) > 1.5 * wanted
+
+    def _stored_copies(self, tensor: Node, box: Box) -> Iterator[tuple[Leaf, ByteCopy]]:
+        """Yield the copies that fill `box`, or the inputs of its tiles."""
+        strides = row_major_strides(box.shape, tensor.dtype.itemsize)
+        for copy in tensor.copies(box) if box.volume else ():
+            leaf = copy.leaf
+            if isinstance(leaf, Tile):
+                for node, part in leaf.whole.inputs(leaf.region):
+                    yield from self._stored_copies(node, part)
+            # Unpacking an encoded span would decode all of it, which is a worker's job.
+            elif isinstance(leaf, View) or isinstance(leaf.span.source, str):
+                yield leaf, _byte_copy(copy, self.view_of(leaf), strides)
 
 
 def lay_end_to_end(name: str, tensor: Node, boxes: Iterable[Box], at: int) -> Iterator[Region]:

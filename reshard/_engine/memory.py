@@ -26,13 +26,13 @@ class Workspace:
 
     def __init__(self, block: int, usual_band: int, widest_band: int) -> None:
         self.read, self.spare, self.second_spare, self.gather = map(new_buffer, [block] * _BLOCKS)
-        self._band, self._usual, self._widest = new_buffer(0), usual_band, widest_band
+        self._band, self._usual, self.widest_band = new_buffer(0), usual_band, widest_band
 
     def band(self, size: int) -> memoryview:
         """Give the buffer for a band, of at least `size` bytes. Its content is not kept."""
         if len(self._band) < size:
             self._band = new_buffer(0)  # The old one goes before the new one is reserved.
-            self._band = new_buffer(max(size, min(max(self._usual, 2 * size), self._widest)))
+            self._band = new_buffer(max(size, min(max(self._usual, 2 * size), self.widest_band)))
         return self._band
 
 

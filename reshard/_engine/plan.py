@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from reshard._core.arithmetic import Tile
 from reshard._core.box import Box
 from reshard._core.graph import Node, Slice
 from reshard._core.output import OutputFile, Payload
@@ -94,8 +95,10 @@ def band_boxes(
     """
     itemsize = tensor.dtype.itemsize
     narrow = pool.band // itemsize
-    if box.volume > narrow and is_scattered(name, tensor, next(box.bands(narrow))):
-        return box.bands(pool.wide_band // itemsize)
+    if box.volume > narrow and is_scattered(name, tensor, first := next(box.bands(narrow))):
+        is_computed = any(isinstance(copy.leaf, Tile) for copy in tensor.copies(first))
+        wide = pool.wide_band // 2 if is_computed else pool.wide_band  # The rest is for inputs.
+        return box.bands(max(wide // itemsize, narrow))
     return box.bands(narrow)
 
 

@@ -1,8 +1,10 @@
 """Computing tiles from the boxes of their inputs."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
@@ -34,16 +36,22 @@ class TileMaker(threading.local):
     def __init__(self) -> None:
         self._last: dict[str, tuple[Tile, memoryview]] = {}
 
-    def contents(self, tiles: Sequence[Tile], read: ReadBox, ahead: int) -> Iterator[memoryview]:
-        """Yield each tile's bytes. Neighbours whose inputs fit in `ahead` bytes share the reads."""
+    def contents(
+        self,
+        tiles: Sequence[Tile],
+        read: ReadBox,
+        is_costly: Callable[[Node, Box], bool],
+        room: int,
+    ) -> Iterator[memoryview]:
+        """Yield each tile's bytes. Neighbours share the costly reads, in up to `room` bytes."""
         _keep_freed_buffers()
-        start = 0
-        while start < len(tiles):
-            count, shared = _neighbours(tiles, start, ahead) if ahead else (1, {})
-            read_input = _from_held(shared, read) if count > 1 else read
-            for tile in tiles[start : start + count]:
-                yield self._content(tile, read_input)
-            start += count
+        for node, group in groupby(tiles, attrgetter("whole")):
+            first, *others = group
+            inputs = node.inputs(first.region) if others else ()
+            costly = {part for part, box in inputs if is_costly(part, box)}
+            for run, boxes in _runs([first, *others], costly, room):
+                read_input = _from_held(boxes, read) if len(run) > 1 else read
+                yield from (self._content(tile, read_input) for tile in run)
 
     def _content(self, tile: Tile, read: ReadBox) -> memoryview:
         node, last = tile.whole, self._last.get(tile.whole.kernel)
@@ -53,18 +61,28 @@ class TileMaker(threading.local):
         return last[1]
 
 
-def _neighbours(tiles: Sequence[Tile], start: int, most: int) -> tuple[int, dict[Node, Box]]:
-    """Count the tiles from `start` on that can share reads, and give the box of each input."""
-    shared: dict[Node, Box] = {}
-    for count, tile in enumerate(tiles[start:]):
-        wider = dict(shared)
-        for node, box in tile.whole.inputs(tile.region):
+def _runs(
+    tiles: Sequence[Tile], nodes: Collection[Node], most: int
+) -> Iterator[tuple[list[Tile], dict[Node, Box]]]:
+    """Group tiles, each group with the boxes of `nodes` that it needs. Those fit `most` bytes."""
+    run: list[Tile] = []
+    boxes: dict[Node, Box] = {}
+    for tile in tiles:
+        wider = _widened(boxes, tile, nodes)
+        if run and sum(box.volume * node.dtype.itemsize for node, box in wider.items()) > most:
+            yield run, boxes
+            run, wider = [], _widened({}, tile, nodes)
+        run.append(tile)
+        boxes = wider
+    yield run, boxes
+
+
+def _widened(boxes: dict[Node, Box], tile: Tile, nodes: Collection[Node]) -> dict[Node, Box]:
+    wider = dict(boxes)
+    for node, box in tile.whole.inputs(tile.region) if nodes else ():
+        if node in nodes:
             wider[node] = Box.around([wider.get(node, box), box])
-        size = sum(box.volume * node.dtype.itemsize for node, box in wider.items())
-        if count and (size > most or tile.whole is not tiles[start].whole):
-            return count, shared
-        shared = wider
-    return len(tiles) - start, shared
+    return wider
 
 
 def _from_held(boxes: dict[Node, Box], read: ReadBox) -> ReadBox:

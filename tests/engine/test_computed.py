@@ -7,6 +7,7 @@ from reshard._core import ops
 from reshard._core.arithmetic import Computed
 from reshard._core.arithmetic.adapters import LowRankSum
 from reshard._core.arithmetic.dequantizing import Scaled
+from reshard._core.arithmetic.means import Mean
 from reshard._core.box import Box
 from reshard._core.dtypes import DTYPES, FLOAT32
 from reshard._core.graph import View
@@ -84,3 +85,16 @@ def test_the_tiles_on_which_results_depend_stay_fixed(width, tile):
     base, left, right = (ops.zeros(FLOAT32, shape) for shape in [(8, width), (8, 2), (2, width)])
     assert LowRankSum(base, left, right, 1.0).tile == tile
     assert Scaled(base, ops.filled(1, (1, 1)), (8, width)).tile == tile
+
+
+@pytest.mark.parametrize("max_memory", [1 << 20, 1 << 26])
+def test_a_transposed_input_is_not_read_again_for_each_tile(tmp_path, max_memory):
+    values = np.random.default_rng(0).random((1024, 1024), np.float32)
+    values.tofile(tmp_path / "source")
+    view = View(FLOAT32, values.shape, Span(str(tmp_path / "source"), 0, values.nbytes))
+    node = ops.cast(Mean([ops.transpose(view), view], [1, 1]), FLOAT32)
+    result = bytearray(node.nbytes)
+    with Reader() as reader:
+        Engine(reader, max_memory, 1).read_into("t", node, memoryview(result))
+    assert result == ((values.T + values) / 2).tobytes()
+    assert (reader.bytes_read == 2 * values.nbytes) == (max_memory > 1 << 20)
