@@ -37,6 +37,8 @@ class Weight(NamedTuple):
     """False if the config does not settle whether the model has it."""
     shared: tuple[Any, ...] = ()
     """Equal for the names of one tensor that a model's code uses in several places."""
+    layer: str | None = None
+    """The kind of its module, "linear" or "experts", if a quantizer can replace that."""
 
 
 class Part(NamedTuple):
@@ -135,6 +137,8 @@ class Modules:
             other = ways[1].get(name) if name in ways[0] else None
             if other is not None and other.shape != weight.shape:
                 weight = weight._replace(shape=None)
+            if other is not None and other.layer != weight.layer:
+                weight = weight._replace(layer=None)
             self._add_weight(name, weight, is_certain and other is not None and other.is_certain)
 
     def _add_model(self, node: Json, prefix: str, scope: Scope, is_certain: bool) -> None:
@@ -165,7 +169,8 @@ class Modules:
         if "shared" in facts:
             shared = scope.config, facts["shared"][0], scope.rounds[: facts["shared"][1]]
         shape, is_buffer = _shape(node[1], scope), node[0] == "buffer"
-        weight = Weight(shape, is_buffer, "fp32" in facts, facts.get("values"), shared=shared)
+        values, layer = facts.get("values"), facts.get("layer")
+        weight = Weight(shape, is_buffer, "fp32" in facts, values, shared=shared, layer=layer)
         if not shared and not _reads_loop(node[1]):
             self._fixed[id(node), scope.config] = weight
         return weight

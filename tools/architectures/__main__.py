@@ -24,6 +24,8 @@ _ALWAYS_READ = {
     *("tie_word_embeddings", "head_dim", "hidden_size", "num_attention_heads", "vocab_size"),
     *("num_hidden_layers", "layer_types", "per_layer_config", "id2label"),
     *("base_model_tp_plan", "base_model_ep_plan", "base_model_pp_plan"),
+    *("num_local_experts", "num_experts", "moe_intermediate_size", "intermediate_size"),
+    *("hidden_activation", "hidden_act"),
 }
 """The settings that reshard's own code asks for."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from tools.architectures.layers import layer_of
 from tools.architectures.modules import CHOICE, DTYPE, Activation, AnyModel
 from tools.architectures.operators import IN_DOUBT, NAMED, NUMBERED
 from tools.architectures.values import (
@@ -146,6 +147,8 @@ class Modules:
             facts["values"] = "zeros"
         elif self._around[-1].cls.__name__ in _SINUSOIDS:
             facts["values"] = "sinusoids"
+        if len(weight.shape or ()) > 1 and (layer := layer_of(self._around)):
+            facts["layer"] = layer
         if weight in self._shared:
             facts["shared"] = [self._shared.index(weight), weight.depth]
         node += [facts] if facts else []
