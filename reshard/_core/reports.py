@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Report:
         dry_run: Whether nothing was written.
         replaced: The files in the destination that went or were written anew.
         loading: Which releases load the result, and the flags or lines that they need.
+        largest_error: The furthest that `quantize` has moved a value: the `tensor`, the `absolute`
+            error, and that `relative` to the largest magnitude in its block. None if nothing was
+            quantized, in a dry run, and on other ranks than 0.
     """
 
     format: str
@@ -39,6 +43,7 @@ class Report:
     dry_run: bool
     replaced: tuple[str, ...] = ()
     loading: tuple[str, ...] = ()
+    largest_error: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,16 @@ from reshard._core.errors import VerificationError
 from reshard._core.output import OutputFile
 from reshard._core.sizes import MIB
 from reshard._core.spans import Span
-from reshard._engine.journal import Journal, Partial, Record, records_by_path, records_in, withdraw
+from reshard._engine.computed import findings_of
+from reshard._engine.journal import (
+    Journal,
+    Partial,
+    Record,
+    largest_error_in,
+    records_by_path,
+    records_in,
+    withdraw,
+)
 from reshard._engine.local import Advance, Engine
 from reshard._engine.plan import Mark
 from reshard._engine.positioned import write_batch
@@ -101,6 +110,9 @@ class _Production:
         records = list(by_path.values())
         self._done = assignment.done(records)
         self._resumed = assignment.resume_point(records, self._done)
+        self._findings = findings_of(self._outputs.values())
+        if self._findings is not None:
+            self._findings.add_error(largest_error_in(records))
         stale = []
         for path, (done, partial, unchecked, *_) in by_path.items():
             is_begun = partial and self._outputs.keys() & partial.files
@@ -133,7 +145,7 @@ class _Production:
 
     def _write_batch(self, batch: Partial) -> None:
         def reached(partial: Partial) -> None:
-            self._marks.save(Record(partial=partial, unchecked=self._engine.checksums.snapshot()))
+            self._marks.save(self._with_findings(Record(partial=partial)))
 
         outputs = [(self._outputs[number], self._paths[number]) for number in batch.files]
         for _, path in outputs:
@@ -169,9 +181,14 @@ class _Production:
         return seal if self._assignment.is_staged else seal._replace(mtime="")
 
     def _record(self) -> None:
-        self._finished.save(Record(self._seals, unchecked=self._engine.checksums.snapshot()))
+        self._finished.save(self._with_findings(Record(self._seals)))
         if len(self._seals) >= _MOST_FILES_IN_A_RECORD:
             self._finished, self._seals = Journal(self._assignment.journal), {}
+
+    def _with_findings(self, record: Record) -> Record:
+        """Add what reading has shown so far, since a later run does not read that again."""
+        error = self._findings.largest_error if self._findings else None
+        return record._replace(unchecked=self._engine.checksums.snapshot(), largest_error=error)
 
     def _compare(self) -> None:
         """Make each file again from the source, and compare it with what the disk gives back."""

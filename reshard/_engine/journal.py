@@ -10,6 +10,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._engine.plan import Mark
 from reshard._storage import files, publications, writing
 from reshard._storage.seals import Seal, digest_of_ranges
@@ -52,6 +53,8 @@ class Record(NamedTuple):
     """The number and the size of each. Version 1 has those of the last alone."""
     is_publishing: bool = False
     """Whether a version 1 run had begun to publish. It does not say what."""
+    largest_error: RoundingError | None = None
+    """That of the FP8 codes so far. It is stored only if there are any."""
 
 
 class Journal:
@@ -63,6 +66,8 @@ class Journal:
 
     def save(self, record: Record) -> None:
         fields = {**record._asdict(), "version": VERSION}
+        if record.largest_error is None:
+            del fields["largest_error"]
         with self._lock:
             self._count += 1
             writing.put(self._path(self._count), json.dumps(fields).encode())
@@ -86,6 +91,10 @@ def records_by_path(folder: str) -> dict[str, Record]:
             if record := _parse(files.small_content(path, _LONGEST)):
                 records[path] = record
     return records
+
+
+def largest_error_in(records: Sequence[Record]) -> RoundingError | None:
+    return max(filter(None, (record.largest_error for record in records)), default=None)
 
 
 def withdraw(paths: Sequence[str]) -> None:
@@ -114,6 +123,8 @@ def _parse(content: bytes) -> Record | None:
         if fields["partial"]:
             numbers, mark, written, ranges = fields["partial"]
             partial = Partial(numbers, Mark(*mark), written, [SyncedRange(*r) for r in ranges])
+        if "largest_error" in fields:
+            fields["largest_error"] = RoundingError(*fields["largest_error"])
         return Record(**{**fields, "done": done, "partial": partial})
     except (AttributeError, LookupError, TypeError, ValueError):
         return None

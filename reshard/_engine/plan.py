@@ -9,6 +9,7 @@ from reshard._core.box import Box
 from reshard._core.graph import Node, Slice
 from reshard._core.output import OutputFile, Payload
 from reshard._core.tiling import BoxIndex
+from reshard._engine.computed import bands_of_tiles, scales_after_codes
 from reshard._engine.memory import Pool, aligned
 
 _MOST_SLOTS_IN_A_TASK = 2048
@@ -99,7 +100,7 @@ def band_boxes(
         is_computed = any(isinstance(copy.leaf, Tile) for copy in tensor.copies(first))
         wide = pool.wide_band // 2 if is_computed else pool.wide_band  # The rest is for inputs.
         return box.bands(max(wide // itemsize, narrow))
-    return box.bands(narrow)
+    return bands_of_tiles(tensor, box, narrow, pool.wide_band // 2 // itemsize) or box.bands(narrow)
 
 
 def _slots_of(number: int, file: OutputFile) -> Iterator[Slot]:
@@ -122,7 +123,7 @@ def _groups(files: Sequence[OutputFile]) -> Iterator[tuple[Node, Box, list[Slot]
             else:
                 whole = tensor.inner if isinstance(tensor, Slice) else tensor
                 groups.setdefault(whole, []).append(slot)
-    for tensor, slots in groups.items():
+    for tensor, slots in scales_after_codes(groups):
         wanted = sum(slot.region.volume for slot in slots)
         bounds = tensor.box if wanted >= tensor.box.volume else Box.around(s.region for s in slots)
         if wanted >= bounds.volume:

@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._core.errors import DestinationError, Error, StoreError
 from reshard._core.output import STAGING, OutputFile
 from reshard._engine.assignments import Assignment
+from reshard._engine.computed import findings_of
 from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import HOLDER, exclusive
-from reshard._engine.journal import Journal, Record, records_in, release_claims
+from reshard._engine.journal import Journal, Record, largest_error_in, records_in, release_claims
 from reshard._engine.runs import (
     SWITCHED_MARKER,
     Run,
@@ -140,6 +142,10 @@ class Stage:
             outputs, paths = {n: self._outputs[n] for n in phase}, {n: self._path(n) for n in phase}
             found.append(Assignment(outputs, paths, self.folder, settings, is_sequential, renames))
         return found
+
+    def largest_error(self) -> RoundingError | None:
+        """Give that of the FP8 codes, whichever processes and runs have written them."""
+        return largest_error_in(records_in(self.folder)) if findings_of(self._outputs) else None
 
     def require_written(self, assignment: Assignment) -> None:
         """Require that the files of a phase that has ended are all still there, and this job's."""

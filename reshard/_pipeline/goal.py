@@ -75,6 +75,7 @@ class Goal:
     """Whose form optimizer state is to take: the target's, or that of a compared checkpoint."""
     route: Route
     casting: Casting
+    quantize: bool
     target: Target | None
     """None if nothing is written."""
 

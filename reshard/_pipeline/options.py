@@ -93,12 +93,18 @@ def _check_combination(options: Options) -> None:
         del layouts["--like"]
     if len(chosen := [flag for flag, value in layouts.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(chosen)} each set the layout. Give one of them.")
-    if options.keep_dtype and options.dtype is None and not options.dequantize:
+    _check_dtypes(options)
+    if options.reverse and options.rules is None:
+        raise UsageError("--reverse runs --rules backwards, but there are no --rules.")
+
+
+def _check_dtypes(options: Options) -> None:
+    if options.keep_dtype and not (options.dtype or options.dequantize or options.quantize):
         raise UsageError("--keep-dtype spares tensors from --dtype, which is not given.")
     if options.like is not None and options.dtype is not None:
         raise UsageError("--like sets the dtypes, so --dtype cannot go with it.")
-    if options.reverse and options.rules is None:
-        raise UsageError("--reverse runs --rules backwards, but there are no --rules.")
+    if options.quantize and options.lora == "adapter":
+        raise UsageError("peft loads no FP8 adapter. Leave out --quantize, or pass --lora fold.")
 
 
 def _mesh(sizes: Mapping[str, int]) -> Mesh:

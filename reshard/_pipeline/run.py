@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
+from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, DestinationError, UsageError, some_of
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     replaced: Sequence[str] = ()
     """The files that were there, and that go or are written anew."""
     notes: Sequence[str] = ()
+    largest_error: RoundingError | None = None
 
 
 def run_job(
@@ -163,12 +165,13 @@ class Execution:
             with progress(action, left, self._settings.quiet or not self._leads) as show:
                 for number, part in enumerate(own):
                     self._run_phase(phases, number, part, show)
+            error = stage.largest_error() if self._leads else None
             if self._leads:
                 stage.publish()
             resumed = sum(sum(part.sizes.values()) for part in own) - left
             written, read = sum(self._counts), self._cluster.bytes_read if self._cluster else 0
             warnings = stage.destination.warnings
-            return Outcome(written, read, resumed, warnings, stage.replaced, stage.notes)
+            return Outcome(written, read, resumed, warnings, stage.replaced, stage.notes, error)
 
     def _run_phase(
         self, phases: Sequence[Assignment], number: int, own: Assignment, show: Advance

@@ -61,6 +61,10 @@ def finish_edits(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
         checkpoint = fit(checkpoint, job.source, goal.target)
     checkpoint = cast_to_goal(checkpoint, job)
+    if goal.quantize:
+        from reshard._pipeline.quantizing import quantize_weights  # Most jobs start sooner without.
+
+        checkpoint = quantize_weights(checkpoint, job)
     if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
         fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
         require_unchanged(checkpoint, fitted, target.like)

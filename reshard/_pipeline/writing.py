@@ -92,6 +92,7 @@ def write_result(
         dry_run=request.settings.dry_run,
         replaced=tuple(outcome.replaced),
         loading=tuple(loading.lines),
+        largest_error=outcome.largest_error._asdict() if outcome.largest_error else None,
     )
 
 

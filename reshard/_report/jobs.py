@@ -16,7 +16,8 @@ def job_lines(report: Report) -> list[str]:
     if report.dry_run:
         return [*report.notes, f"Would write {what}", *_plan(report), *report.loading]
     left_out = named_by_reason("Left out", report.dropped)
-    return [*report.notes, f"Wrote {what} in {report.seconds:.1f} s", *left_out, *report.loading]
+    wrote = f"Wrote {what} in {report.seconds:.1f} s"
+    return [*report.notes, wrote, *_rounding(report), *left_out, *report.loading]
 
 
 def verify_lines(report: VerifyReport, other: str | None) -> list[str]:
@@ -39,6 +40,15 @@ def delta_lines(report: DeltaReport, is_new: bool) -> list[str]:
     if not report.bytes_written:
         return [f"{report.folder} is at version {report.version}"]
     return [f"{report.folder} is now at version {report.version} ({work})"]
+
+
+def _rounding(report: Report) -> list[str]:
+    if (error := report.largest_error) is None:
+        return []
+    return [
+        f"Largest error of quantizing: {error['absolute']:.3g} in {error['tensor']} "
+        f"({error['relative']:.1%} of the largest magnitude in its block)"
+    ]
 
 
 def _plan(report: Report) -> list[str]:

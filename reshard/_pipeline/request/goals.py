@@ -60,6 +60,7 @@ def decide_goal(
         trainer=trainer,
         route=optimizer.route_of(source, trainer),
         casting=Casting(options.dtype, tuple(map(choice.renamed, options.keep_dtype))),
+        quantize=options.quantize is not None,
         target=target,
     )
 

@@ -1,0 +1,77 @@
+"""What the engine does for the sake of computed tensors: their order, bands and findings."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import TypeVar
+
+from reshard._core.arithmetic import Computed
+from reshard._core.arithmetic.quantizing import E4M3, Findings, Fp8Codes, Fp8Scales
+from reshard._core.box import Box, Shape
+from reshard._core.graph import Cast, Mosaic, Node, Permute, Reshape, Slice
+from reshard._core.output import OutputFile
+
+T = TypeVar("T")
+_SCALES_AT_ONCE = 1 << 14
+
+
+def first_source(tensor: Node) -> Node:
+    """Look through moves and casts, and into the first of any parts."""
+    while True:
+        if isinstance(tensor, Mosaic) and tensor.parts:
+            tensor = tensor.parts[0]
+        elif isinstance(tensor, (Slice, Permute, Reshape, Cast)):
+            tensor = tensor.inner
+        else:
+            return tensor
+
+
+def findings_of(outputs: Iterable[OutputFile]) -> Findings | None:
+    """Give those of the job, if these files have any of its FP8 codes."""
+    tensors = (p.tensor for file in outputs for p in file.payloads if p.tensor.dtype == E4M3)
+    sources = map(first_source, tensors)
+    return next((own.findings for own in sources if isinstance(own, Fp8Codes)), None)
+
+
+def scales_after_codes(groups: dict[Node, T]) -> Iterator[tuple[Node, T]]:
+    """Put off FP8 scales until their codes have found them, so that a weight is read once.
+
+    Many wait together, since the latest codes are still under way when their turn comes.
+    """
+    sources = {tensor: first_source(tensor) for tensor in groups if tensor.dtype.itemsize == 4}
+    scales = {own.codes: t for t, own in sources.items() if isinstance(own, Fp8Scales)}
+    later, due, count = dict.fromkeys(scales.values()), list[Node](), 0
+    for tensor, group in groups.items():
+        if tensor in later:
+            continue
+        yield tensor, group
+        source = first_source(tensor) if scales else None
+        if isinstance(source, Fp8Codes) and source in scales:
+            due.append(scales.pop(source))
+            count += due[-1].box.volume
+        if count >= _SCALES_AT_ONCE:
+            yield from ((own, groups[own]) for own in due)
+            due, count = [], 0
+    yield from ((own, groups[own]) for own in (*due, *scales.values()))
+
+
+def bands_of_tiles(tensor: Node, box: Box, usual: int, most: int) -> Iterator[Box] | None:
+    """Cut between the rows of a computed matrix's tiles, so that no two bands compute one.
+
+    A band has `usual` elements or, if one row of tiles has more, up to `most`.
+    """
+    source = first_source(tensor)
+    tile: Shape = getattr(source, "tile", ()) if isinstance(source, Computed) else ()
+    if len(tile) != 2 or len(box.shape) < 2 or not 0 < tile[0] * box.shape[-1] <= most:
+        return None
+    step, axis = max(usual // (tile[0] * box.shape[-1]), 1) * tile[0], len(box.shape) - 2
+
+    def cut(matrices: Box) -> Iterator[Box]:
+        if matrices.volume <= usual:
+            yield matrices
+            return
+        top, bottom = matrices.offset[axis], matrices.stop[axis]
+        for start in range(top - top % tile[0], bottom, step):
+            first = max(start, top)
+            yield matrices.narrowed(axis, first, min(start + step, bottom) - first)
+
+    return (band for own in box.bands(max(usual, prod(box.shape[-2:]))) for band in cut(own))

@@ -1,0 +1,149 @@
+"""The step of --quantize. It takes the weights that the job would have written without."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from reshard._architectures.linear_layers import layers_in
+from reshard._core.arithmetic.quantizing import BLOCK
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.dtypes import CASTABLE, needs_scale
+from reshard._core.errors import ConversionError
+from reshard._core.facts import Log
+from reshard._edits import quantizing
+from reshard._edits.quantization import quantized_weights, stated_method
+from reshard._edits.quantizing import Layer
+from reshard._formats.contract import Target
+from reshard._models.foreign_names import peft_names
+from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._pipeline.architectures import try_reading
+from reshard._pipeline.goal import Job, Names
+from reshard._pipeline.name_tables import fit_to_server, leave_server
+from reshard._pipeline.naming import rename
+
+
+def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    target = job.goal.target
+    assert target is not None
+    _require_place(checkpoint, target)
+    _require_plain_weights(checkpoint, job)
+    spared = job.goal.casting.spared_in(checkpoint)
+    if NAMINGS[checkpoint.model.likely_naming].has_name_tables:
+        return _quantize_served(checkpoint, spared, job)
+    return _quantize(checkpoint, spared, target)
+
+
+def _require_place(checkpoint: Checkpoint, target: Target) -> None:
+    kind, naming = target.format, NAMINGS[checkpoint.model.likely_naming]
+    if kind.has_zero_stages or not NAMINGS[kind.naming].takes_scales:
+        raise ConversionError(
+            f"The format {kind.name} has no place for FP8 scales. Leave out --quantize, or write "
+            "a Hugging Face folder with `reshard merge`."
+        )
+    if not naming.takes_scales:
+        raise ConversionError(
+            f"The {naming} naming has no place for FP8 scales. Leave out --quantize, or pass "
+            f"--names {USUAL_NAMING} with the model's --config."
+        )
+    if checkpoint.of_kind(Kind.OPTIMIZER):
+        raise ConversionError(
+            "--quantize writes weights, which the optimizer state does not fit. Pass --state model."
+        )
+    if checkpoint.config is not None and not checkpoint.config.is_of_transformers:
+        raise ConversionError(
+            f"{checkpoint.config.path} is no config of transformers, and its library would not "
+            "apply FP8 scales. Leave out --quantize."
+        )
+
+
+def _require_plain_weights(checkpoint: Checkpoint, job: Job) -> None:
+    if adapters := peft_names(checkpoint):
+        raise ConversionError(
+            f"{adapters[0]} is a weight of a peft model, which --quantize takes only once the "
+            "adapter is folded in. Run `reshard merge` with --lora fold."
+        )
+    narrow = (w for w in checkpoint.of_kind(Kind.WEIGHT) if needs_scale(w.tensor.dtype))
+    found = [*quantized_weights(checkpoint).values(), *(f"{w.name} is FP8" for w in narrow)]
+    if found:
+        way = "Leave it out of --keep-dtype" if job.goal.dequantize else "Add --dequantize"
+        raise ConversionError(f"{found[0]} already. {way}, to quantize its values anew.")
+    if (method := stated_method(checkpoint)) is not None:
+        raise ConversionError(
+            f"The config has a quantization of its own ({method}), and a model can have only one. "
+            "Leave out --quantize."
+        )
+
+
+def _quantize_served(checkpoint: Checkpoint, spared: Collection[str], job: Job) -> Checkpoint:
+    """Quantize a server's weights under transformers' names, which its config goes by too."""
+
+    def renamed(source: Checkpoint, naming: str, own: Job) -> Checkpoint:
+        source = replace(source, log=Log(traits=source.log.traits))
+        goal = replace(own.goal, names=Names(NAMINGS[naming], True), has_rules=False, witness=None)
+        own = replace(own, source=source, goal=goal)
+        return fit_to_server(rename(leave_server(source, own), own), own)
+
+    assert job.goal.target is not None
+    unbound = replace(job, goal=replace(job.goal, target=None, reference=None))
+    usual = renamed(checkpoint, USUAL_NAMING, unbound)
+    sources = {name: usual.log.origins.get(name, (name,)) for name in usual.entries}
+    parts = {name for name, own in sources.items() if any(old in spared for old in own)}
+    quantized = _quantize(replace(usual, log=Log()), parts, job.goal.target)
+    result = renamed(quantized, checkpoint.model.likely_naming, job)
+    made_of = {
+        name: [
+            served
+            for part in result.log.origins.get(name, (name,))
+            for plain in quantized.log.origins.get(part, (part,))
+            for served in sources.get(plain, ())
+        ]
+        for name in result.entries
+        if name not in checkpoint.entries or needs_scale(result.entries[name].tensor.dtype)
+    }
+    same = checkpoint.entries
+    entries = (own if name in made_of else same[name] for name, own in result.entries.items())
+    whole = checkpoint.derived(entries, made_of).with_model(config=result.config)
+    return whole.note(*quantized.log.notes).warn(*quantized.log.warnings)
+
+
+def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -> Checkpoint:
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    shapes = {own.name: own.tensor.shape for own in weights if own.tensor.dtype in CASTABLE}
+    if reading := try_reading(checkpoint):
+        found = layers_in(reading, shapes, target.format.holds_live_model)
+    else:
+        found = quantizing.layers_by_name(shapes)
+    layers = quantizing.decided(found, spared, quantizing.has_whole_blocks)
+    if not _has_any(layers) and not _is_for_server(target):
+        layers = quantizing.decided(found, spared, quantizing.has_even_blocks)
+        if _has_any(layers):
+            checkpoint = checkpoint.warn(
+                f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
+                "quantized too. transformers loads those, but vLLM does not."
+            )
+    notes = quantizing.notes_on_plain(layers)
+    if not _has_any(layers):
+        return checkpoint.note(*notes).warn(
+            f"Nothing is quantized, and the weights stay plain: {checkpoint.path} has no linear "
+            f"layer that loaders take in blocks of {BLOCK} x {BLOCK}."
+        )
+    result = quantizing.quantize(checkpoint, layers).note(*notes)
+    if checkpoint.config is None or target.file is not None:
+        result = result.warn(
+            "The result has no config.json, and without a quantization_config a loader takes FP8 "
+            "codes for plain weights. Write a folder, with the model's --config."
+        )
+    if reading is None:
+        result = result.warn(
+            "No known model tells which matrices are linear layers, so --quantize went by their "
+            "names. --dry-run lists them, and --keep-dtype spares any."
+        )
+    return result
+
+
+def _has_any(layers: Sequence[Layer]) -> bool:
+    return any(layer.why_plain is None for layer in layers)
+
+
+def _is_for_server(target: Target) -> bool:
+    has_table = target.consumers.choose("name_table", "")
+    return NAMINGS[target.format.naming].has_name_tables or bool(has_table)
