@@ -42,7 +42,7 @@ def _parts(model: PeftModel, settings: Settings) -> Iterator[tuple[str, Entry]]:
     for layer in model.layers.values():
         yield from ((f"{ROOT}{layer.path}.{part}", entry) for part, entry in layer.parts.items())
     for module, entry in model.tokens.items():
-        is_head = HEAD.search(f"{module}.weight") and len(model.tokens) > 1
+        is_head = model.is_whole and HEAD.search(f"{module}.weight") and len(model.tokens) > 1
         if not is_head or own_indices(module, settings) is not None:  # Else it is the embedding's.
             yield f"{ROOT}{module}.{TOKENS}", entry
 

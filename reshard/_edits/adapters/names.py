@@ -17,10 +17,11 @@ TOKENS = "token_adapter.trainable_tokens_delta"
 _PART = re.compile(
     r"(?P<layer>.+?)\.(?:"
     r"(?P<matrix>lora_[AB])(?:\.(?P<of_matrix>[^.]+))?(?P<parameter>\.weight|\.bias)"
-    r"|(?P<other>lora_\w+|token_adapter\.trainable_tokens_delta)"
-    r"(?:\.(?!weight$)(?P<of_other>[^.]+))?(?:\.weight|(?P<rest>\..+))?)"
+    r"|(?P<table>lora_embedding_[AB])(?:\.(?P<of_table>[^.]+))?"
+    r"|(?P<other>lora_\w+|token_adapter\.trainable_tokens_delta)(?P<rest>\..+)?)"
 )
 _COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?:(?P<adapter>[^.]+)\.)?(?P<rest>.+)")
+_COPIED = re.compile(r"(.+?)\.(modules_to_save|original_module)\.")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 _ADAPTER_NAME = re.compile(
     r"(\.lora_(?:[AB](?=\.[^.]+\.(?:weight|bias)$)|embedding_[AB](?=\.[^.]+$))"
@@ -86,7 +87,9 @@ class PeftModel:
 def sort_weights(checkpoint: Checkpoint, settings: Settings) -> PeftModel:
     weights = {weight.name: weight for weight in checkpoint.of_kind(Kind.WEIGHT)}
     paths = {name: name.rpartition(ROOT)[2] for name in weights}
-    model, adapters, plain = PeftModel(), set(), set(paths.values())
+    model, plain = PeftModel(), set(paths.values())
+    adapters = {p["of_matrix"] or p["of_table"] for p in map(_PART.fullmatch, plain) if p}
+    copied = {found[1] for found in map(_COPIED.match, plain) if found}
     for name, weight in weights.items():
         path, copy = paths[name], _COPY.fullmatch(paths[name])
         if copy and _is_second_name(copy, plain):
@@ -96,9 +99,8 @@ def sort_weights(checkpoint: Checkpoint, settings: Settings) -> PeftModel:
             path = f"{copy['module']}.{copy['rest']}"
             adapters.add(copy["adapter"])
         if part := _PART.fullmatch(path):
-            adapters.add(part["of_matrix"] or part["of_other"])
-            _add_part(model, part, weight)
-        elif copy or _is_unmarked_copy(path, settings):
+            _add_part(model, part, weight, adapters)
+        elif _is_copy(path, copied, settings):
             model.copies[unwrapped(path)] = weight
         else:
             model.own[unwrapped(path)] = weight
@@ -113,10 +115,15 @@ def _is_second_name(copy: re.Match[str], paths: set[str]) -> bool:
     return any(f"{copy['module']}.{rest}" in paths for rest in rests)
 
 
-def _add_part(model: PeftModel, part: re.Match[str], weight: Entry) -> None:
-    layer = part["layer"]
-    name = part["matrix"] + part["parameter"] if part["matrix"] else part["other"]
-    name += part["rest"] or ""
+def _add_part(model: PeftModel, part: re.Match[str], weight: Entry, adapters: set[str]) -> None:
+    layer, rest = part["layer"], (part["rest"] or "").split(".")[1:]
+    if part["other"] in (MAGNITUDES, TOKENS):
+        name = part["other"]
+        adapters.update(own for own in rest[:1] if own != "weight")
+    elif part["other"]:
+        name = ".".join([part["other"], *(rest[1:] if adapters.intersection(rest[:1]) else rest)])
+    else:
+        name = part["table"] or part["matrix"] + part["parameter"]
     if ".original_module" in layer:
         model.unused[f"{layer}.{name}"] = weight
     elif name == TOKENS:
@@ -125,10 +132,12 @@ def _add_part(model: PeftModel, part: re.Match[str], weight: Entry) -> None:
         model.layers.setdefault(layer, Layer(layer, {})).parts[name] = weight
 
 
-def _is_unmarked_copy(path: str, settings: Settings) -> bool:
-    if not (keys := settings.trained_whole) or ".original_module." in path:
+def _is_copy(path: str, copied: set[str], settings: Settings) -> bool:
+    """In a saved file, often only the settings tell a copy from the base's own weight."""
+    keys = settings.trained_whole
+    if not (keys or copied) or ".original_module." in path:
         return False
-    return any(ends_with_any(module, keys) for module in modules_around(path))
+    return any(module in copied or ends_with_any(module, keys) for module in modules_around(path))
 
 
 def _require_one_adapter(checkpoint: Checkpoint, model: PeftModel, adapters: list[str]) -> None:
