@@ -1,5 +1,6 @@
 """A model's matrices, as the layers that transformers' FP8 quantizer sees."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from reshard._architectures.architecture import Architecture
@@ -9,7 +10,11 @@ from reshard._architectures.reading import Packing, Reading
 from reshard._architectures.settings import Settings
 from reshard._core.box import Shape
 from reshard._core.grouping import group_by
-from reshard._edits.quantizing import Layer, Plain, layer_of, plain_by_name
+from reshard._edits.quantizing import Layer, Plain, known, layer_of, plain_by_name
+
+_OF_WEIGHTS = re.compile(r"\.weight(\(\?!\\w\))?$")
+"""The end of a conversion's pattern to which the quantizer adds the scales."""
+_LIKE_SCALES = re.compile(r"\.scale\b")
 
 
 def layers_in(reading: Reading, shapes: Mapping[str, Shape], is_live: bool) -> list[Layer]:
@@ -24,6 +29,19 @@ def layers_in(reading: Reading, shapes: Mapping[str, Shape], is_live: bool) -> l
     for layer, names in group_by((n for n in stored if n not in taken), layer_of).items():
         layers.append(Layer(layer, {name: stored[name] for name in names}, Plain.UNKNOWN))
     return [layer for layer in layers if layer.weights or layer.why_plain]
+
+
+def why_unloadable(reading: Reading) -> str | None:
+    """Say why transformers fails on an FP8 folder of this model, whichever layers stay."""
+    model = reading.architecture
+    has_own_scales = model.settings.model_type.startswith(tuple(known()["has_own_scales"]))
+    for packing in reading.packings:
+        name, patterns = packing.names[0], packing.rule.patterns if packing.rule else ()
+        if len(packing.live) > 1 and patterns and all(map(_OF_WEIGHTS.search, patterns)):
+            return f"it cannot take {name} apart in a quantized model"
+        if _LIKE_SCALES.search(name) and name not in packing.live and not has_own_scales:
+            return f"it would take {name} for FP8 scales"
+    return None
 
 
 def _live_matrices(reading: Reading, stored: Mapping[str, Shape]) -> dict[str, None]:

@@ -5,10 +5,12 @@ A loader takes each linear layer for a quantized one, unless the config lists it
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from reshard._core.grouping import group_by
 from reshard._edits.quantization import fp8_scales_of
 
 _EXPERTS = re.compile(r".*?\.experts(?=\.)")
+_DOT = re.compile(r"\.")
 _IN_A_STACK = re.compile(r"\.\d+\.")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -55,7 +58,7 @@ class Layer(NamedTuple):
 
 
 @cache
-def _known() -> dict[str, Any]:
+def known() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
@@ -75,7 +78,7 @@ def plain_by_name(layer: str) -> Plain | None:
 
 
 def _has_word(name: str, kind: str) -> bool:
-    return any(re.fullmatch(_known()[kind], word) for word in name.split("."))
+    return any(re.fullmatch(known()[kind], word) for word in name.split("."))
 
 
 def layers_by_name(shapes: Mapping[str, Shape]) -> list[Layer]:
@@ -147,7 +150,7 @@ def _fused(layers: Sequence[Layer]) -> Iterator[tuple[str, list[str]]]:
     """Yield the name of each layer that a server makes of several, with theirs."""
     names = {name for layer in layers for name in layer.names}
     for parent in sorted({name.rpartition(".")[0] for name in names}):
-        for group in _known()["fused"]:
+        for group in known()["fused"]:
             whole, *parts = (f"{parent}.{word}" for word in group)
             if len(present := [name for name in parts if name in names]) > 1:
                 yield whole, present
@@ -155,7 +158,15 @@ def _fused(layers: Sequence[Layer]) -> Iterator[tuple[str, list[str]]]:
 
 def plain_modules(layers: Sequence[Layer]) -> dict[str, None]:
     """List the layers that stay, under each name that a loader may have for them."""
-    plain = dict.fromkeys(name for own in layers if own.why_plain for name in own.names)
+    names = {name for layer in layers for name in layer.names}
+    around = {name[: dot.start()] for name in names for dot in _DOT.finditer(name)}
+    # No server has a linear layer around others, and transformers would take it for all of them.
+    plain = {
+        name: None
+        for layer in layers
+        for name in (layer.names if layer.why_plain else ())
+        if name == layer.name or name not in around
+    }
     return plain | {whole: None for whole, parts in _fused(layers) if plain.keys() & parts}
 
 
@@ -190,6 +201,15 @@ def with_fp8(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
         made_of |= dict.fromkeys((entry.name, beside.name), (entry.name,))
         entries += entry._replace(content=codes), beside
     return checkpoint.derived(entries, made_of)
+
+
+def stays_mostly_plain(layers: Iterable[Layer]) -> bool:
+    """Whether the loaders' limits keep more of the layers plain than is quantized."""
+    sizes = Counter[Plain | None]()
+    for layer in layers:
+        sizes[layer.why_plain] += sum(map(prod, layer.weights.values()))
+    meant = None, Plain.USUAL, Plain.TOWER, Plain.SPARED
+    return sum(size for why, size in sizes.items() if why not in meant) > sizes[None]
 
 
 def notes_on_plain(layers: Iterable[Layer]) -> Iterator[str]:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from reshard._architectures.linear_layers import layers_in
+from reshard._architectures.linear_layers import layers_in, why_unloadable
+from reshard._architectures.reading import Reading
 from reshard._core.arithmetic.quantizing import BLOCK
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, needs_scale
@@ -106,38 +107,46 @@ def _quantize_served(checkpoint: Checkpoint, spared: Collection[str], job: Job) 
 
 
 def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -> Checkpoint:
-    weights = checkpoint.of_kind(Kind.WEIGHT)
-    shapes = {own.name: own.tensor.shape for own in weights if own.tensor.dtype in CASTABLE}
-    if reading := try_reading(checkpoint):
-        found = layers_in(reading, shapes, target.format.holds_live_model)
-    else:
-        found = quantizing.layers_by_name(shapes)
+    reading = try_reading(checkpoint)
+    found = _layers(checkpoint, reading, target)
     layers = quantizing.decided(found, spared, quantizing.has_whole_blocks)
-    if not _has_any(layers) and not _is_for_server(target):
+    is_small = not _has_any(layers) and not _is_for_server(target)
+    if is_small:
         layers = quantizing.decided(found, spared, quantizing.has_even_blocks)
-        if _has_any(layers):
-            checkpoint = checkpoint.warn(
-                f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
-                "quantized too. transformers loads those, but vLLM does not."
-            )
     notes = quantizing.notes_on_plain(layers)
     if not _has_any(layers):
         return checkpoint.note(*notes).warn(
             f"Nothing is quantized, and the weights stay plain: {checkpoint.path} has no linear "
-            f"layer that loaders take in blocks of {BLOCK} x {BLOCK}."
+            f"layer left that loaders take in blocks of {BLOCK} x {BLOCK}."
         )
+    doubts = {
+        f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
+        "quantized. transformers loads those, but vLLM does not.": is_small,
+        "Most of the layers' weights stay plain, since loaders would not take them in FP8. The "
+        "summary names them.": quantizing.stays_mostly_plain(layers),
+        "The result has no config.json, and without a quantization_config a loader takes FP8 codes "
+        "for plain weights. Write a folder, with the model's --config.": (
+            checkpoint.config is None or target.file is not None
+        ),
+        "No known model tells which matrices are linear layers, so --quantize went by their names. "
+        "--dry-run lists them, and --keep-dtype spares any.": reading is None,
+    }
     result = quantizing.quantize(checkpoint, layers).note(*notes)
-    if checkpoint.config is None or target.file is not None:
-        result = result.warn(
-            "The result has no config.json, and without a quantization_config a loader takes FP8 "
-            "codes for plain weights. Write a folder, with the model's --config."
-        )
+    return result.warn(*(text for text, holds in doubts.items() if holds))
+
+
+def _layers(checkpoint: Checkpoint, reading: Reading | None, target: Target) -> list[Layer]:
+    weights = checkpoint.of_kind(Kind.WEIGHT)
+    shapes = {own.name: own.tensor.shape for own in weights if own.tensor.dtype in CASTABLE}
     if reading is None:
-        result = result.warn(
-            "No known model tells which matrices are linear layers, so --quantize went by their "
-            "names. --dry-run lists them, and --keep-dtype spares any."
+        return quantizing.layers_by_name(shapes)
+    is_live = target.format.holds_live_model
+    if not (is_live or _is_for_server(target)) and (why := why_unloadable(reading)):
+        raise ConversionError(
+            f"transformers would not load an FP8 {reading.architecture.class_name}: {why}. Leave "
+            "out --quantize or, for vLLM alone, run `reshard convert` with --to hf --for vllm."
         )
-    return result
+    return layers_in(reading, shapes, is_live)
 
 
 def _has_any(layers: Sequence[Layer]) -> bool:
