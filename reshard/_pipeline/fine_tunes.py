@@ -15,7 +15,7 @@ from reshard._storage.reader import Reader
 def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     lora, casting = job.goal.lora, job.goal.casting
     if job.goal.dequantize:
-        checkpoint = dequantize(checkpoint, job.source, casting, job.contents)
+        checkpoint = dequantize(checkpoint, job.source, job.goal.dequantizing, job.contents)
     if lora is None:
         return checkpoint
     if checkpoint.of_kind(Kind.OPTIMIZER):

@@ -79,6 +79,11 @@ class Goal:
     target: Target | None
     """None if nothing is written."""
 
+    @property
+    def dequantizing(self) -> Casting:
+        """What --dequantize goes by. With --quantize, --keep-dtype spares weights from that."""
+        return self.casting._replace(keep=()) if self.quantize else self.casting
+
 
 @dataclass(frozen=True)
 class Job:

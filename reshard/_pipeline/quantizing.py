@@ -26,7 +26,7 @@ def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     target = job.goal.target
     assert target is not None
     _require_place(checkpoint, target)
-    _require_plain_weights(checkpoint, job)
+    _require_plain_weights(checkpoint)
     spared = job.goal.casting.spared_in(checkpoint)
     if NAMINGS[checkpoint.model.likely_naming].has_name_tables:
         return _quantize_served(checkpoint, spared, job)
@@ -56,7 +56,7 @@ def _require_place(checkpoint: Checkpoint, target: Target) -> None:
         )
 
 
-def _require_plain_weights(checkpoint: Checkpoint, job: Job) -> None:
+def _require_plain_weights(checkpoint: Checkpoint) -> None:
     if adapters := peft_names(checkpoint):
         raise ConversionError(
             f"{adapters[0]} is a weight of a peft model, which --quantize takes only once the "
@@ -65,8 +65,7 @@ def _require_plain_weights(checkpoint: Checkpoint, job: Job) -> None:
     narrow = (w for w in checkpoint.of_kind(Kind.WEIGHT) if needs_scale(w.tensor.dtype))
     found = [*quantized_weights(checkpoint).values(), *(f"{w.name} is FP8" for w in narrow)]
     if found:
-        way = "Leave it out of --keep-dtype" if job.goal.dequantize else "Add --dequantize"
-        raise ConversionError(f"{found[0]} already. {way}, to quantize its values anew.")
+        raise ConversionError(f"{found[0]} already. Add --dequantize, to quantize its values anew.")
     if (method := stated_method(checkpoint)) is not None:
         raise ConversionError(
             f"The config has a quantization of its own ({method}), and a model can have only one. "

@@ -85,7 +85,7 @@ def _select(job: Job) -> Checkpoint:
     source, goal = job.source, job.goal
     if goal.target is None:
         return select(source, goal.selection)
-    spared = GlobSet(goal.casting.keep)
+    spared = GlobSet(goal.dequantizing.keep)
 
     def is_dequantized(weight: QuantizedWeight) -> bool:
         return goal.dequantize and weight.is_fp8 and not spared.match(weight.codes)

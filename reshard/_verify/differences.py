@@ -15,6 +15,7 @@ from reshard._models.matching import try_matching
 from reshard._optimizer.masters import widen
 from reshard._verify.audit import compared_entries
 from reshard._verify.digests import SavedDigests, lists_everything
+from reshard._verify.quantized import compare_quantized, quantized_pairs
 from reshard._verify.sides import LABELS
 
 
@@ -22,8 +23,9 @@ def find_differences(
     sides: Sequence[Checkpoint], digests: Sequence[Mapping[str, str]], engine: Engine
 ) -> dict[str, str]:
     """Say what differs for each name. Only tensors whose digests differ are read again."""
-    ours, theirs = map(compared_entries, sides)
-    found = {name: "only in SRC" for name in ours if name not in theirs}
+    ours, theirs = (dict(compared_entries(side)) for side in sides)
+    found = {} if sides[1].native(SavedDigests) else _take_quantized(ours, theirs, engine)
+    found |= {name: "only in SRC" for name in ours if name not in theirs}
     found |= {name: "only in OTHER" for name in theirs if name not in ours}
     found |= _lone_values(sides)
     weights = try_matching(sides[0])
@@ -42,6 +44,18 @@ def find_differences(
         if facts := [*_compare_forms(one, other), *_compare_values(name, one, other, engine)]:
             found[name] = "; ".join(facts)
     return found
+
+
+def _take_quantized(
+    ours: dict[str, Entry], theirs: dict[str, Entry], engine: Engine
+) -> dict[str, str]:
+    """Compare the weights that only OTHER has in FP8 blocks, and take them out of both sides."""
+    pairs = {
+        name: (ours.pop(name).tensor, theirs.pop(name).tensor, theirs.pop(scales).tensor)
+        for name, scales in list(quantized_pairs(ours, theirs))
+    }
+    verdicts = engine.map(lambda name: compare_quantized(name, *pairs[name], engine), list(pairs))
+    return {name: f"FP8 in OTHER, {own}" for name, own in zip(pairs, verdicts, strict=True)}
 
 
 def _as_held_by(side: Checkpoint, entry: Entry, tensor: Node) -> Node:
