@@ -164,10 +164,16 @@ def plain_modules(layers: Sequence[Layer]) -> dict[str, None]:
     plain = {
         name: None
         for layer in layers
-        for name in (layer.names if layer.why_plain else ())
+        for name in (_entries_for(layer) if layer.why_plain else ())
         if name == layer.name or name not in around
     }
     return plain | {whole: None for whole, parts in _fused(layers) if plain.keys() & parts}
+
+
+def _entries_for(layer: Layer) -> list[str]:
+    """transformers renames the entries. One that it would make a weight's name is a pattern too."""
+    is_renamed_parameter = layer.names[0] in layer.weights and len(layer.names) > 1
+    return [*layer.names, re.escape(layer.name)] if is_renamed_parameter else layer.names
 
 
 def quantize(checkpoint: Checkpoint, layers: Sequence[Layer]) -> Checkpoint:

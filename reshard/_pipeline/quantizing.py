@@ -25,7 +25,7 @@ from reshard._pipeline.naming import rename
 def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     target = job.goal.target
     assert target is not None
-    _require_place(checkpoint, target)
+    _require_place(checkpoint)
     _require_plain_weights(checkpoint)
     spared = job.goal.casting.spared_in(checkpoint)
     if NAMINGS[checkpoint.model.likely_naming].has_name_tables:
@@ -33,13 +33,8 @@ def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     return _quantize(checkpoint, spared, target)
 
 
-def _require_place(checkpoint: Checkpoint, target: Target) -> None:
-    kind, naming = target.format, NAMINGS[checkpoint.model.likely_naming]
-    if kind.has_zero_stages or not NAMINGS[kind.naming].takes_scales:
-        raise ConversionError(
-            f"The format {kind.name} has no place for FP8 scales. Leave out --quantize, or write "
-            "a Hugging Face folder with `reshard merge`."
-        )
+def _require_place(checkpoint: Checkpoint) -> None:
+    naming = NAMINGS[checkpoint.model.likely_naming]
     if not naming.takes_scales:
         raise ConversionError(
             f"The {naming} naming has no place for FP8 scales. Leave out --quantize, or pass "

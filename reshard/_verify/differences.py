@@ -23,8 +23,8 @@ def find_differences(
     sides: Sequence[Checkpoint], digests: Sequence[Mapping[str, str]], engine: Engine
 ) -> dict[str, str]:
     """Say what differs for each name. Only tensors whose digests differ are read again."""
-    ours, theirs = (dict(compared_entries(side)) for side in sides)
-    found = {} if sides[1].native(SavedDigests) else _take_quantized(ours, theirs, engine)
+    ours, theirs = map(compared_entries, sides)
+    found = _take_quantized(ours, theirs, sides[1], engine)
     found |= {name: "only in SRC" for name in ours if name not in theirs}
     found |= {name: "only in OTHER" for name in theirs if name not in ours}
     found |= _lone_values(sides)
@@ -47,9 +47,11 @@ def find_differences(
 
 
 def _take_quantized(
-    ours: dict[str, Entry], theirs: dict[str, Entry], engine: Engine
+    ours: dict[str, Entry], theirs: dict[str, Entry], other: Checkpoint, engine: Engine
 ) -> dict[str, str]:
     """Compare the weights that only OTHER has in FP8 blocks, and take them out of both sides."""
+    if other.native(SavedDigests) is not None:
+        return {}
     pairs = {
         name: (ours.pop(name).tensor, theirs.pop(name).tensor, theirs.pop(scales).tensor)
         for name, scales in list(quantized_pairs(ours, theirs))

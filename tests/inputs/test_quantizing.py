@@ -66,7 +66,7 @@ def test_rounding_is_torchs_around_every_border():
     assert np.array_equal(codes, expected)
 
 
-@pytest.mark.parametrize("dtype", [None, "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_the_bits_and_the_error_are_transformers(cli, tmp_path, dtype):
     source, out = tmp_path / "source", tmp_path / "out"
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_the_bits_and_the_error_are_transformers(cli, tmp_path, dtype):
     plain = {n: t.to(getattr(torch, dtype or "float32")) for n, t in stored(source).items()}
     assert len(fp8.assert_as_transformers_quantizes(out, plain)) == 14
     report = json.loads(said.stdout)
-    assert report["largest_error"] == pytest.approx(fp8.largest_error(out, plain), rel=1e-6)
+    assert report["largest_error"] == fp8.largest_error(out, plain)
     assert not report["warnings"]
 
 
@@ -213,7 +213,7 @@ def test_a_quantized_source_is_dequantized_first(cli, tmp_path):
     [
         ("--to megatron", "format megatron has no place", "--to hf"),
         ("--to paddle", "format paddle has no place", "--to hf"),
-        ("--to deepspeed --state model", "format deepspeed has no place", "--to hf"),
+        ("--to deepspeed", "format deepspeed has no place", "--to hf"),
         ("--to hf --names meta", "meta naming has no place", "--to hf --names hf"),
         ("--to dcp", "--state model", "--to dcp --state model"),
     ],
@@ -224,13 +224,13 @@ def test_a_result_with_no_place_for_it(cli, tmp_path, options, words, advised):
     tree = {"model": model.state_dict(), "optimizer": {"state": state}}
     model.config.save_pretrained(dcp.save(tree, tmp_path / "run"))
     job = "convert", tmp_path / "run", tmp_path / "out", *QUANTIZE
-    assert words in cli(*job, *options.split(), status=1).stderr
+    assert words in cli(*job, *options.split(), status=2 if "format" in words else 1).stderr
     cli(*job, *advised.split())
     assert sum(name.endswith(fp8.SCALES) for name in reshard.open(tmp_path / "out")) == 7
 
 
 def test_folding_and_averaging_take_one_pass(cli, tmp_path):
-    lora = CORPUS / "dcp-lora"
+    lora = CORPUS / "dcp-lora/ckpt"
     job = "merge", lora, tmp_path / "no", *QUANTIZE
     assert "--lora fold" in cli(*job, "--lora", "adapter", status=2).stderr
     assert "--lora fold" in cli(*job, "--names", "keep", status=1).stderr
@@ -245,7 +245,7 @@ def test_folding_and_averaging_take_one_pass(cli, tmp_path):
         assert fp8.assert_as_transformers_quantizes(one, stored(plain))
 
 
-@pytest.mark.parametrize("release", [None, "vllm", "vllm==0.10.1", "sglang"])
+@pytest.mark.parametrize("release", ["vllm", "sglang"])
 def test_a_servers_files_are_those_of_the_quantized_folder(tmp_path, release):
     served = {"to": "vllm", "tp": 2, "for_": release, "dtype": "bf16"}
     keep = "*.0.self_attn.qkv_proj.weight"

@@ -2,7 +2,7 @@
 
 Builds vLLM's own model from each of the two Hugging Face folders, and fills it with the default
 loader. Its FP8 weights times their scales must be near the plain ones, and all else must be equal.
-Prints `ok` or `FAIL` for each pair, or `unserved` if vLLM does not load even the plain folder here.
+Prints `ok` or `FAIL` for each pair, after `unserved` if vLLM does not load even the plain one here.
 """
 
 import sys

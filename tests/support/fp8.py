@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 import transformers
 from transformers.integrations import finegrained_fp8
@@ -29,8 +30,10 @@ def save_in_blocks(model_type, class_name, folder):
         for key in ("q_lora_rank", "kv_lora_rank"):
             if getattr(text, key, None):
                 setattr(text, key, 128)
+        if any("e_score_correction_bias" in name for name in on_meta.state_dict()):
+            text.topk_method = "noaux_tc"  # As in the published configs. vLLM goes by it.
         torch.manual_seed(0)
-        type(on_meta)(config).bfloat16().save_pretrained(folder)
+        type(on_meta)(config).save_pretrained(folder)
     return type(on_meta)
 
 
@@ -80,7 +83,8 @@ def largest_error(folder, plain):
         errors = (values_of(ours[name], ours[name + SCALES]) - plain[name].float()).abs()
         shares = errors.double() / by_element(ours[name + SCALES].double() * 448, errors.shape)
         found.append((errors.max().item(), shares[errors == errors.max()].max().item(), name))
-    return dict(zip(("absolute", "relative", "tensor"), max(found), strict=True))
+    absolute, relative, name = max(found)
+    return {"absolute": absolute, "relative": pytest.approx(relative, rel=1e-6), "tensor": name}
 
 
 def loaded(model_class, folder, **options):
@@ -154,4 +158,5 @@ def assert_same_logits(plain, wide, narrow):
     exact, near = logits_of(plain), logits_of(wide)
     with as_on_a_gpu():
         assert (logits_of(narrow) - near).norm() < 1e-3 * near.norm()
-    assert (near - exact).norm() < 0.25 * exact.norm()
+    # Of a few tokens, a router may choose other experts.
+    assert ((near - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 0.2

@@ -42,6 +42,8 @@ def decide_target(
     for release in options.for_.releases:
         _require_loadable(chosen, release.consumer, is_file=by_suffix is not None)
     _require_writable(chosen, options)
+    if options.quantize:
+        _require_place_for_scales(chosen)
     target = Target(
         chosen,
         reader,
@@ -142,6 +144,14 @@ def _why_not(kind: Format, axis: str, consumers: Consumers) -> str:
         f"The format {kind.name} {has}. Leave out --{axis}, or choose another --to, such as "
         f"{_format_with(axis, consumers, kind)}."
     )
+
+
+def _require_place_for_scales(kind: Format) -> None:
+    if kind.has_zero_stages or not NAMINGS[kind.naming].takes_scales:
+        raise UsageError(
+            f"The format {kind.name} has no place for FP8 scales. Leave out --quantize, or write "
+            "a Hugging Face folder with `reshard merge`."
+        )
 
 
 def _require_writable(kind: Format, options: Options) -> None:
