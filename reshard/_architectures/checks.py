@@ -101,13 +101,17 @@ def faults_of(reading: Reading, folder: str, must_be_whole: bool) -> Iterator[Pr
         )
 
 
+def is_often_absent(name: str) -> bool:
+    return _OFTEN_ABSENT.search(name) is not None
+
+
 def _may_be_meant(missing: list[str], reading: Reading) -> bool:
     """Whether all that is missing is unused, or a head that another one has replaced."""
     base = f"{reading.architecture.base_prefix}."
     has_other_head = any(map(_OTHER_HEAD.search, reading.foreign))
     is_headed = any(name.startswith(base) for name in reading.live)
     return all(
-        _OFTEN_ABSENT.search(name) or (has_other_head and is_headed and not name.startswith(base))
+        is_often_absent(name) or (has_other_head and is_headed and not name.startswith(base))
         for name in missing
     )
 

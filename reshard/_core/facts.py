@@ -92,6 +92,8 @@ class ModelInfo(NamedTuple):
     """Why none could be derived from the trainer's own settings."""
     tokenizer_folder: str | None = None
     """Where the trainer saved the tokenizer, which goes with a config that was derived."""
+    tuned_files: Mapping[str, str] | None = None
+    """If an adapter was folded into it: the paths of the side files that replace its own."""
     adapter_config: ModelConfig | None = None
     """peft's settings, if the tensors are an adapter alone."""
     is_of_other_library: bool = False

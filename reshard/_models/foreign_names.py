@@ -39,17 +39,20 @@ def peft_names(checkpoint: Checkpoint) -> list[str]:
     return [w.name for w in checkpoint.of_kind(Kind.WEIGHT) if is_peft_name(w.name)]
 
 
-def refuse_adapters(checkpoint: Checkpoint, is_merging: bool) -> None:
-    """`is_merging`: whether the command is the one that has --lora."""
+def refuse_adapters(checkpoint: Checkpoint, is_merging: bool, way_to_base: str | None) -> None:
+    """`is_merging`: whether the command has --lora. `way_to_base`: advice for an adapter alone."""
     if not (found := peft_names(checkpoint)):
         return
     advice = "Pass --lora fold, or --lora adapter for the adapter alone."
-    if not any(".base_layer." in name for name in found):
-        advice = "It has no base weights. `reshard merge` with --lora adapter writes it for peft."
+    if way_to_base:
+        advice = (
+            f"It has no base weights. {way_to_base} With --lora adapter, it is written for peft."
+        )
     elif quantized := quantized_weights(checkpoint).values():
         advice = "Its base weights are quantized. Run `reshard merge` with --lora adapter"
         is_fp8 = all(weight.is_fp8 for weight in quantized)
         advice += ", or with --lora fold --dequantize." if is_fp8 else ", and load that with peft."
+        advice += " With --base MODEL, the adapter is folded into the model before quantizing."
     elif not is_merging:
         advice = "Run `reshard merge` with --lora fold first, and pass its result."
     raise NamingError(

@@ -1,12 +1,12 @@
 """The model that an adapter was trained on, as the table of architectures knows it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
 from reshard._architectures.architecture import Architecture, architecture_of, classes_for
 from reshard._containers.json_files import read_object
-from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import DType
 from reshard._core.errors import Error
 from reshard._core.facts import ModelConfig
@@ -21,18 +21,13 @@ from reshard._storage import files
 from reshard._storage.stores import is_url
 
 
-def fold(
-    checkpoint: Checkpoint,
-    settings: Settings,
-    casting: Casting,
-    job: Job,
-    base: Mapping[str, Entry] | None = None,
-) -> Checkpoint:
-    """Fold the adapter into the checkpoint's own weights, or into `base`, under its live names."""
-    is_in_order = base is None and checkpoint.source.is_in_model_order
+def fold(checkpoint: Checkpoint, settings: Settings, casting: Casting, job: Job) -> Checkpoint:
+    """Fold the adapter into the checkpoint's own weights."""
+    is_in_order = checkpoint.source.is_in_model_order
     describe = partial(_describe, checkpoint.config, is_in_order=is_in_order)
-    means = Means(casting, job.are_equal, job.contents, describe)
-    return fold_adapters(checkpoint, settings, means, base)
+    return fold_adapters(
+        checkpoint, settings, Means(casting, job.are_equal, job.contents, describe)
+    )
 
 
 def set_apart(checkpoint: Checkpoint, settings: Settings, job: Job) -> Checkpoint:
@@ -77,11 +72,11 @@ def _describe(
     for class_name in classes_for(config):
         architecture = architecture_of(class_name, config)
         if modules <= {name.partition(".")[0] for name in architecture.weights}:
-            return _KnownModel(architecture, config, names)
+            return KnownModel(architecture, config, names)
     return BaseModel(config, names, is_in_order)
 
 
-class _KnownModel(BaseModel):
+class KnownModel(BaseModel):
     is_of_known_class = True
 
     def __init__(

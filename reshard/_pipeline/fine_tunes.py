@@ -1,12 +1,17 @@
 """The step that computes weights: --dequantize and --lora."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
 from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import CheckpointError, ConversionError, Error
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings
 from reshard._edits.dequantizing import dequantize
 from reshard._formats.folders.side_files import adapter_records
 from reshard._pipeline.adapted_models import fold, set_apart
+from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -17,19 +22,55 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if job.goal.dequantize:
         checkpoint = dequantize(checkpoint, job.source, job.goal.dequantizing, job.contents)
     if lora is None:
-        return checkpoint
+        return _warn_of_lone_adapter(checkpoint, job)
     if checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError(
             "--lora writes weights, which the optimizer state does not fit. Pass --state model."
         )
-    if lora.settings.is_derived:
-        checkpoint = checkpoint.note(
-            f"Using r and lora_alpha of {lora.settings.path}. If the run began from an adapter "
-            f"with rsLoRA or an alpha_pattern, put its {ADAPTER_CONFIG} beside that"
-        )
+    checkpoint = checkpoint.note(*adapter_notes(lora.settings))
     if not lora.folds:
         return set_apart(checkpoint, lora.settings, job)
+    if is_adapter_alone(job.source):
+        raise ConversionError(
+            f"{job.source.path} has only an adapter, so there is nothing to fold it into. "
+            + how_to_fold(lora.settings.values, job.source.path, _destination(job))
+        )
     return fold(checkpoint, lora.settings, casting, job)
+
+
+def adapter_notes(settings: Settings) -> list[str]:
+    note = (
+        f"Using r and lora_alpha of {settings.path}. If the run began from an adapter with rsLoRA "
+        f"or an alpha_pattern, put its {ADAPTER_CONFIG} beside that"
+    )
+    return [note] if settings.is_derived else []
+
+
+def _destination(job: Job) -> str:
+    return job.goal.target.destination if job.goal.target else "OUT"
+
+
+def _warn_of_lone_adapter(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Tell whoever merges an adapter that the result is no model yet."""
+    goal = job.goal
+    is_plain_merge = goal.target and goal.target.merging and not goal.names.is_asked
+    if not is_plain_merge or goal.has_rules or not is_adapter_alone(checkpoint):
+        return checkpoint
+    return checkpoint.warn(
+        f"The result is an adapter, and no whole model. {way_to_base(job.source, job.reader)}"
+    )
+
+
+def way_to_base(adapter: Checkpoint, reader: Reader) -> str:
+    """Name the base of an adapter, if its settings are at hand, and the command that takes it."""
+    return how_to_fold(recorded_settings(adapter, reader), adapter.path, "OUT")
+
+
+def recorded_settings(adapter: Checkpoint, reader: Reader) -> Mapping[str, Any]:
+    config = adapter.config.path if adapter.config else None
+    with suppress(Error):
+        return read_adapter_settings(adapter, config, reader).values
+    return {}
 
 
 def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader) -> Settings:
@@ -43,6 +84,6 @@ def read_adapter_settings(source: Checkpoint, config: str | None, reader: Reader
     for path, record in adapter_records(source).items():
         return record.read(source, path, reader)
     raise CheckpointError(
-        f"--lora needs peft's {ADAPTER_CONFIG}, since the weights do not record alpha. Put it in "
-        f"{source.folder}, or beside the --config."
+        f"An adapter needs peft's {ADAPTER_CONFIG}, since the weights do not record alpha. Put it "
+        f"in {source.folder}, or beside the --config."
     )

@@ -15,7 +15,9 @@ from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline import architectures
 from reshard._pipeline.architectures import Recognized, try_reading
+from reshard._pipeline.bases.advice import is_adapter_alone
 from reshard._pipeline.family_naming import name_by_family, reorder_fused
+from reshard._pipeline.fine_tunes import way_to_base
 from reshard._pipeline.goal import Job, Names
 
 
@@ -83,7 +85,8 @@ def require_model_folder(result: Checkpoint, target: Target) -> None:
     if result.of_kind(Kind.OPTIMIZER):
         why = "It takes only weights from such a folder. Pass --state model."
     elif adapters := foreign_names.peft_names(result):
-        why = f"It is a peft model ({adapters[0]}). Run `reshard merge` with --lora fold."
+        way = "--base MODEL" if is_adapter_alone(result) else "--lora fold"
+        why = f"It is a peft model ({adapters[0]}). Run `reshard merge` with {way}."
     elif _has_other_names(result, NAMINGS[kind.naming]):
         why = f"Its weights have another framework's names. Pass --names {kind.naming}."
     elif result.config is None:
@@ -189,7 +192,9 @@ def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
 
 def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
     """Rename by the model's family, if it has one, or else by transformers' own rules."""
-    foreign_names.refuse_adapters(checkpoint, bool(job.goal.target and job.goal.target.merging))
+    alone = way_to_base(job.source, job.reader) if is_adapter_alone(job.source) else None
+    is_merging = bool(job.goal.target and job.goal.target.merging)
+    foreign_names.refuse_adapters(checkpoint, is_merging, alone)
     found = architectures.recognize(checkpoint, job, job.source)
     checkpoint, reading = found.checkpoint, found.reading
     if as_stored := _as_quantized(found, naming, job):

@@ -63,6 +63,8 @@ def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:
         values |= {"mesh": _mesh(sizes), "given_axes": tuple(sizes)}
     options = Options(**values)
     _check_combination(options)
+    if options.base is not None:
+        _check_beside_base(options)
     return options, RunSettings(**settings)
 
 
@@ -105,6 +107,13 @@ def _check_dtypes(options: Options) -> None:
         raise UsageError("--like sets the dtypes, so --dtype cannot go with it.")
     if options.quantize and options.lora == "adapter":
         raise UsageError("peft loads no FP8 adapter. Leave out --quantize, or pass --lora fold.")
+
+
+def _check_beside_base(options: Options) -> None:
+    if options.lora == "adapter":
+        raise UsageError("--base folds the adapter in, and --lora adapter does not. Give only one.")
+    if options.state not in (None, "model"):
+        raise UsageError(f"--base writes only weights. Leave out --state {options.state}.")
 
 
 def _mesh(sizes: Mapping[str, int]) -> Mesh:

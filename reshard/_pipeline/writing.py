@@ -57,7 +57,8 @@ def plan_job(
         source = with_adapter_names(source, reader)
     source = request.name_state(source, reader, target.default_state, target)
     target = with_named_template(target, source)
-    return replace(request.decide(source, reader, target.default_state, target), opened=source)
+    job = request.decide(source, reader, target.default_state, target)
+    return replace(job, opened=job.opened or source)
 
 
 def write_result(

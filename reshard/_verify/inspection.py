@@ -22,6 +22,8 @@ from reshard._models.matching import match_weights
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline.architectures import try_reading
+from reshard._pipeline.bases.advice import base_option, is_adapter_alone
+from reshard._pipeline.fine_tunes import recorded_settings
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings
 from reshard._storage import files
@@ -65,7 +67,7 @@ def overview_of(src: PathLike, request: Request, reader: Reader) -> Overview:
         architecture,
         str(naming) if naming else None,
         opened.source.layout or infer_mesh(opened, any(own.transposes for own in namings)).sizes,
-        _next_command(opened, files.normalized(src)),
+        _next_command(opened, files.normalized(src), reader),
     )
 
 
@@ -122,13 +124,16 @@ def _steps(checkpoint: Checkpoint, reader: Reader) -> Iterator[int]:
             yield step
 
 
-def _next_command(checkpoint: Checkpoint, src: str) -> str | None:
+def _next_command(checkpoint: Checkpoint, src: str, reader: Reader) -> str | None:
     weights, quoted = checkpoint.of_kind(Kind.WEIGHT), shlex.quote(src)
     if checkpoint.source.problems or not weights:
         return None
     if any(".lora_" in weight.name for weight in weights):
-        has_base = any(".base_layer." in weight.name for weight in weights)
-        return f"reshard merge {quoted} OUT --lora {'fold' if has_base else 'adapter'}"
+        if is_adapter_alone(checkpoint):
+            return (
+                f"reshard merge {quoted} OUT {base_option(recorded_settings(checkpoint, reader))}"
+            )
+        return f"reshard merge {quoted} OUT --lora fold"
     if format_of(checkpoint).is_merged:
         if any(needs_scale(weight.tensor.dtype) for weight in weights):
             return f"reshard merge {quoted} OUT --dequantize"

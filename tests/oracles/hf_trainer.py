@@ -8,6 +8,7 @@ It prints `ok NAME` or `FAIL NAME: why` for each job in the list. Paths start fr
 | `mode` | `plain` (one process, or DDP), `full` or `sharded` (FSDP2), `fsdp1`, or `zero1` to `zero3` |
 | `ranks` | they share a global batch of 12 |
 | `model` | a key of `MODELS` |
+| `base`, `lora` | in its place, a model's folder and the settings of a LoRA for it |
 | `resume` | a checkpoint. The trained weights then start from another seed |
 | `deepspeed`, `arguments` | more for DeepSpeed's config, and for `TrainingArguments` |
 
@@ -117,6 +118,9 @@ def mode_arguments(job):
 
 def build(job):
     torch.manual_seed(1)
+    if "base" in job:
+        base = tf.AutoModelForCausalLM.from_pretrained(job["base"], use_cache=False)
+        return peft.get_peft_model(base, peft.LoraConfig(**job["lora"]))
     model = MODELS[job.get("model", "tied")]()
     generator = torch.Generator().manual_seed(2 + ("resume" in job))
     frozen = torch.Generator().manual_seed(4)

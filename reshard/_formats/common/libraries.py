@@ -47,6 +47,12 @@ def library_of(file: str) -> Library | None:
     return next((library for library in libraries() if stem in library.stems), None)
 
 
+def is_adapter_name(file: str) -> bool:
+    """Whether a library takes a file of this name for an adapter with settings beside it."""
+    library = library_of(file)
+    return library is not None and library.is_adapter and bool(library.settings)
+
+
 def variant_of(file: str) -> str:
     return bare_name(file).partition(".")[2] if library_of(file) else ""
 

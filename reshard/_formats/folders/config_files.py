@@ -13,14 +13,14 @@ from reshard._formats.folders.copying import copy_of
 from reshard._formats.folders.diagnosis import is_lfs_pointer
 from reshard._storage import files
 
-_VOCABULARY_FILES = (
+VOCABULARY_FILES = (
     r"tekken\.json",
     r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm)",
     r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
 )
 QUANTIZER_FILES = r".*quant.*_config\.json|quanto_qmap\.json|quantization_map\.json"
 WITH_CONFIG = (
-    *_VOCABULARY_FILES,
+    *VOCABULARY_FILES,
     QUANTIZER_FILES,
     r"generation_config\.json|(special_tokens_map|added_tokens|normalizer)\.json|(?!\._).*\.jinja",
     r"chat_template\.json|(?!\._).*processor_config\.json",
@@ -30,11 +30,11 @@ WITH_CONFIG = (
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
 _PLAIN_JSON = re.compile(rb"[\s{][^\0]")
 _LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
-_MODULE_SETTINGS = r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
+MODULE_SETTINGS = r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
 
 
 def has_tokenizer(beside: Iterable[OutputFile]) -> bool:
-    return any(re.fullmatch(own, file.name) for file in beside for own in _VOCABULARY_FILES)
+    return any(re.fullmatch(own, file.name) for file in beside for own in VOCABULARY_FILES)
 
 
 def config_files(
@@ -95,6 +95,4 @@ def module_files(
         why = "the modules of the config's own model, whose weights the training may have changed"
         left_out |= dict.fromkeys((folder.path(module) for module in modules), why)
     elif names:
-        yield from (
-            copy_of(n, folder.path(n)) for n in (*folder.matching(_MODULE_SETTINGS), *names)
-        )
+        yield from (copy_of(n, folder.path(n)) for n in (*folder.matching(MODULE_SETTINGS), *names))

@@ -50,6 +50,10 @@ def side_files(written: Written, source: Checkpoint, target: Target) -> SideFile
         _add_belongings(copies, written, source, target, left_out)
     elif target.file is None:
         _add_trainers_folder(copies, written, target, left_out)
+    if target.file is None and checkpoint.model.tuned_files is not None:
+        from reshard._formats.folders.tuned_files import put_tuned_files  # Few jobs need it.
+
+        put_tuned_files(copies, checkpoint.model.tuned_files, left_out)
     for name in _false_quantizer_files(copies, checkpoint, source):
         del copies[name]
         left_out[name] = "a quantizer's settings, but the weights are plain"

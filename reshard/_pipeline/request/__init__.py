@@ -143,5 +143,12 @@ class Request:
         reference: Checkpoint | None = None,
     ) -> Job:
         """Decide the goal of a job that writes `target`, or is compared with `reference`."""
-        source, goal = decide_goal(self._options, source, reader, default_state, target, reference)
-        return Job(source, goal, reader, self.settings)
+        options, folded = self._options, None
+        if options.base is not None:
+            from reshard._pipeline.request.bases import folded_source  # Few jobs need it.
+
+            folded, options = folded_source(options, source, reader, self.settings, target)
+        source, goal = decide_goal(
+            options, folded or source, reader, default_state, target, reference
+        )
+        return Job(source, goal, reader, self.settings, opened=folded)

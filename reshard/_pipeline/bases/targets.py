@@ -1,0 +1,38 @@
+"""What an adapter's weights ask of the base, and which of them are only the run's copy of it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from reshard._architectures.extras import is_computed
+from reshard._core.checkpoint import Checkpoint, Entry
+from reshard._edits.adapters import Settings, extract_adapter
+from reshard._edits.adapters.names import sort_weights
+from reshard._edits.quantization import quantized_parts
+
+
+class Targets(NamedTuple):
+    """Names are those of the model that peft wrapped."""
+
+    modules: dict[str, Entry]
+    """The adapted modules, each with one of its parts."""
+    weights: dict[str, Entry]
+    """Whole weights, which take the place of the base's."""
+    frozen: Collection[str]
+    """Those of `weights` that were not trained. They count only where the base lacks their like."""
+    unused: list[str]
+    """The stored names of frozen weights that never count, such as quantized ones."""
+
+
+def targets_of(adapter: Checkpoint, settings: Settings, trained: Collection[str]) -> Targets:
+    """`trained`: the stored names of the weights that have optimizer state."""
+    model, quantized = sort_weights(adapter, settings), quantized_parts(adapter)
+    modules = {own.module: next(iter(own.parts.values())) for own in model.layers.values()}
+    own = {
+        name: entry
+        for name, entry in model.own.items()
+        if entry.name not in quantized and name not in model.copies and not is_computed(name)
+    }
+    unused = [entry.name for name, entry in model.own.items() if name not in own]
+    left = extract_adapter(adapter, settings, trained).log.dropped
+    frozen = {name for name, entry in own.items() if entry.name in left}
+    return Targets(modules | model.tokens, own | model.copies, frozen, unused)

@@ -1,0 +1,127 @@
+"""--base: sharing the options among the adapter, the base and the model that they make."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.errors import ConversionError
+from reshard._core.globs import GlobSet
+from reshard._edits.adapters import Settings
+from reshard._edits.quantization import quantized_weights
+from reshard._edits.selection import select
+from reshard._engine.settings import RunSettings
+from reshard._formats.contract import Target
+from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.folders.tuned_files import with_tuned_files
+from reshard._models.foreign_names import peft_names
+from reshard._models.model import model_of
+from reshard._models.namings import USUAL_NAMING
+from reshard._pipeline.architectures import try_reading
+from reshard._pipeline.bases.configs import with_runs_settings
+from reshard._pipeline.bases.folding import fold_into
+from reshard._pipeline.bases.opening import adapter_beside, open_base
+from reshard._pipeline.fine_tunes import (
+    adapter_notes,
+    compute_weights,
+    read_adapter_settings,
+    recorded_settings,
+)
+from reshard._pipeline.goal import Job
+from reshard._pipeline.options import Options
+from reshard._pipeline.request.goals import decide_goal
+from reshard._pipeline.steps import apply_edits
+from reshard._storage.reader import Reader
+
+_KEEP = Options(names="keep")
+
+
+class _Jobs:
+    """Makes the jobs that come before the user's own. They write nothing."""
+
+    def __init__(self, reader: Reader, settings: RunSettings) -> None:
+        self._reader, self._settings = reader, settings
+
+    def of(self, source: Checkpoint, options: Options, like: Checkpoint | None = None) -> Job:
+        source, goal = decide_goal(options, source, self._reader, "model", None, like)
+        return Job(source, goal, self._reader, self._settings)
+
+    def selected(self, source: Checkpoint, options: Options) -> Checkpoint:
+        job = self.of(source, options)
+        return select(job.source, job.goal.selection)
+
+
+def folded_source(
+    options: Options,
+    adapter: Checkpoint,
+    reader: Reader,
+    settings: RunSettings,
+    target: Target | None,
+) -> tuple[Checkpoint, Options]:
+    """Give the base with the adapter folded in, and the options that are left for that."""
+    assert options.base is not None
+    adapter, peft = _adapter(adapter, options, reader)
+    jobs = _Jobs(reader, settings)
+    base = jobs.selected(open_base(options.base, adapter, options.config, reader), _KEEP)
+    base = _plain(base.note(f"Folding {adapter.path} into {base.path}"), options, jobs)
+    is_foreign = model_of(base.config) is not None and try_reading(base) is None
+    usual = apply_edits(jobs.of(base, Options(names=USUAL_NAMING))) if is_foreign else base
+    own, rest = _share(options, adapter, usual)
+    trained = {entry.parameter for entry in adapter.of_kind(Kind.OPTIMIZER) if entry.parameter}
+    adapter = jobs.selected(adapter, own).note(*adapter_notes(peft))
+    job = jobs.of(usual, replace(_KEEP, dtype=options.dtype, keep_dtype=options.keep_dtype))
+    result = with_runs_settings(fold_into(adapter, peft, trained, job), adapter.config)
+    if is_foreign and (options.names == "keep" or options.rules is not None):
+        result = apply_edits(jobs.of(result, Options(), like=base))
+    if target is None or target.file is None:
+        result = with_tuned_files(result, adapter, reader)
+    if rest.include or rest.exclude:  # What a glob leaves out is traced only by stored names.
+        result = replace(result, log=result.log._replace(origins={}))
+    return result, rest
+
+
+def _adapter(source: Checkpoint, options: Options, reader: Reader) -> tuple[Checkpoint, Settings]:
+    if path := adapter_beside(source, reader):
+        source = read_checkpoint(path, reader, config=options.config)
+    if not peft_names(source) and not recorded_settings(source, reader):
+        raise ConversionError(
+            f"{source.path} has no adapter of peft to fold into --base. The adapter goes first, as "
+            "in `reshard merge ADAPTER OUT --base MODEL`."
+        )
+    return source, read_adapter_settings(source, options.config, reader)
+
+
+def _share(options: Options, adapter: Checkpoint, base: Checkpoint) -> tuple[Options, Options]:
+    """Give the options that are the adapter's, and those that are left for the result."""
+    include = _adapters(options.include, adapter, base)
+    exclude = _adapters(options.exclude, adapter, base)
+    rest = replace(
+        options,
+        base=None,
+        lora=None,
+        masters=False,
+        dequantize=False,
+        include=tuple(own for own in options.include if own not in include),
+        exclude=tuple(own for own in options.exclude if own not in exclude),
+    )
+    return replace(_KEEP, include=include, exclude=exclude, masters=options.masters), rest
+
+
+def _plain(base: Checkpoint, options: Options, jobs: _Jobs) -> Checkpoint:
+    """Dequantize a base, since a sum has no place in its codes."""
+    if not quantized_weights(base):
+        return base
+    keep = _matching(options.keep_dtype, base.entries)
+    job = jobs.of(base, replace(_KEEP, dequantize=True, dtype=options.dtype, keep_dtype=keep))
+    note = f"{base.path} is quantized, so the adapter is folded into its dequantized weights"
+    return compute_weights(job.source, job).note(note)
+
+
+def _adapters(globs: Sequence[str], adapter: Checkpoint, base: Checkpoint) -> tuple[str, ...]:
+    """Pick the globs that match only the adapter's names. The others are for the result."""
+    keys = (entry.place.key for entry in adapter.entries.values() if entry.place)
+    of_base = _matching(globs, base.entries)
+    return tuple(g for g in _matching(globs, [*adapter.entries, *keys]) if g not in of_base)
+
+
+def _matching(globs: Sequence[str], names: Collection[str]) -> tuple[str, ...]:
+    return tuple(globs[at] for at in sorted(GlobSet(globs).match(*names))) if globs else ()
