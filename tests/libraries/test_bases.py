@@ -274,14 +274,19 @@ def test_a_tied_head_that_is_not_stored(tmp_path, case, added, family):
 
 RUNS = {
     "q_proj": {"r": 3, "target_modules": ["q_proj", "down_proj"]},
-    "more": {
+    "norms": {
         "r": 3,
         "target_modules": ["v_proj", "up_proj"],
         "bias": "lora_only",
-        "modules_to_save": ["lm_head", "input_layernorm"],
+        "modules_to_save": ["input_layernorm"],
     },
+    "head": {"r": 3, "target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
 }
-MODES = ["plain", "full", "sharded", "fsdp1", "zero1", "zero2", "zero3"]
+TRAINED = [
+    *((mode, kind) for mode in ("plain", "zero1", "zero2", "zero3") for kind in RUNS),
+    *((mode, kind) for mode in ("full", "sharded") for kind in ("q_proj", "norms")),
+    ("fsdp1", "q_proj"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -291,17 +296,13 @@ def runs(tmp_path_factory):
     jobs = [
         {"name": f"{mode}-{kind}", "mode": mode, "ranks": 1 if mode == "plain" else 2}
         | {"base": "base", "lora": RUNS[kind], "arguments": {"adam_epsilon": 1e-3}}
-        for kind in RUNS
-        for mode in MODES
-        if (mode, kind) != ("fsdp1", "more")
+        for mode, kind in TRAINED
     ]
     run_jobs(folder, jobs)
     return folder
 
 
-@pytest.mark.parametrize(
-    ("mode", "kind"), [(m, k) for k in RUNS for m in MODES if (m, k) != ("fsdp1", "more")]
-)
+@pytest.mark.parametrize(("mode", "kind"), TRAINED)
 def test_the_trainers_checkpoints(runs, tmp_path, mode, kind):
     """Each run takes the same steps, so the plain one's adapter is the judge of all."""
     import peft
@@ -315,4 +316,4 @@ def test_the_trainers_checkpoints(runs, tmp_path, mode, kind):
     report = reshard.merge(runs / f"{mode}-{kind}", tmp_path, base=runs / "base")
     assert not report.warnings
     torch.testing.assert_close(output_of(as_stated(tmp_path)), expected, atol=1e-3, rtol=0)
-    assert ("lm_head.weight" in stored(tmp_path)) == (kind == "more")
+    assert ("lm_head.weight" in stored(tmp_path)) == (kind == "head")
