@@ -49,7 +49,8 @@ def merge(
             One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         lora: "fold" adds adapters to the base weights, and "adapter" writes them alone for peft.
-        base: The model that the adapter in `src` is folded into. It may be any source.
+        base: The model that the adapter in `src` is folded into. It may be any source, and
+            implies `lora="fold"`. The adapter's tokenizer takes the place of the base's.
         dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
         quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.

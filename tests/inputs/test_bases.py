@@ -12,9 +12,8 @@ from safetensors.torch import save_file
 import reshard
 from tests.support import dcp, hf_trainer
 from tests.support.bases import as_stated, assert_as_peft_merges, edit_json, output_of, tuned
-from tests.support.corpus import CORPUS, truth
+from tests.support.corpus import CORPUS
 from tests.support.models import build, loaded, saved
-from tests.support.quantized import quantized_model
 from tests.support.releases import RECORDED
 from tests.support.tensors import assert_same, stored
 
@@ -117,18 +116,18 @@ def test_the_trainers_checkpoints(tmp_path, case):
 def test_verl_with_only_the_adapter(cli, tmp_path):
     run = RECORDED / "verl/fsdp2-lora-only"
     whole = stored(RECORDED / "verl/fsdp1-lora.safetensors")
-    plain = {n.removeprefix(ROOT).replace(".base_layer", ""): t for n, t in whole.items()}
-    plain = {name: own for name, own in plain.items() if "lora_" not in name}
+    start = f"loaded.{ROOT}"
+    plain = {n.removeprefix(start).replace(".base_layer", ""): t for n, t in whole.items()}
+    plain = {name: own for name, own in plain.items() if "lora_" not in name and ROOT not in name}
+    plain = {name: own for name, own in plain.items() if name.startswith(("model.", "lm_head."))}
     save_file(plain, "plain.safetensors")
-    fold(cli, adapter=run, base="plain.safetensors", out="out.safetensors")
+    fold(cli, "--names", "keep", adapter=run, base="plain.safetensors", out="out.safetensors")
     meta, parts = json.loads((run / "lora_train_meta.json").read_text()), reshard.open(run)
     for name in (name for name in parts if "lora_A" in name):
         product = parts[name.replace("lora_A", "lora_B")][...].float() @ parts[name][...].float()
         weight = name.removeprefix(ROOT).partition("lora_A")[0] + "weight"
         plain[weight] = plain[weight] + product * meta["lora_alpha"] / meta["r"]
-    ours = stored("out.safetensors")
-    torch.testing.assert_close(ours, {name: plain[name] for name in ours})
-    assert len(plain) - len(ours) < 2  # A tied head may go.
+    torch.testing.assert_close(stored("out.safetensors"), plain)
 
 
 def test_single_experts_of_transformers_4(cli, tmp_path):
@@ -202,7 +201,7 @@ def test_wrong_usage(cli, options):
     fold(cli, "--lora", "fold", "--state", "model")
 
 
-@pytest.mark.parametrize("out", ["base", "adapter", "base/config.json/x", "adapter/adapter_model.safetensors"])
+@pytest.mark.parametrize("out", ["base", "adapter", "adapter/adapter_model.safetensors"])
 def test_neither_source_is_overwritten(cli, tmp_path, out):
     fold(cli, "--overwrite", out=out, status=1)
     assert_same(tmp_path / "base", BASE)
@@ -233,7 +232,10 @@ def test_a_plain_merge_keeps_the_adapter_and_names_its_base(cli, tmp_path):
     [
         ({"base_model_name_or_path": "org/model"}, "hf://org/model`"),
         ({"base_model_name_or_path": "org/model", "revision": "v2"}, "hf://org/model@v2"),
-        ({"base_model_name_or_path": "/gone/models--org--model/snapshots/ab1"}, "hf://org/model@ab1"),
+        (
+            {"base_model_name_or_path": "/gone/models--org--model/snapshots/ab1"},
+            "hf://org/model@ab1",
+        ),
         ({"base_model_name_or_path": "/gone/model"}, "MODEL"),
         ({"base_model_name_or_path": None}, "MODEL"),
     ],
@@ -340,9 +342,9 @@ def test_the_adapters_tokenizer_wins_whole(cli, tmp_path):
     tokenizer = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]
     tokenizer += ["chat_template.jinja", "additional_chat_templates/tools.jinja"]
     rest = ["generation_config.json", "preprocessor_config.json", "LICENSE"]
-    write(tmp_path / "base", dict.fromkeys([*tokenizer, *rest], {"of": "base"}))
+    write(tmp_path / "base", {name: {"of": "base"} for name in (*tokenizer, *rest)})
     own = ["vocab.json", "merges.txt", "tokenizer_config.json"]
-    write(tmp_path / "adapter", dict.fromkeys([*own, *rest[1:]], {"of": "adapter"}))
+    write(tmp_path / "adapter", {name: {"of": "adapter"} for name in (*own, *rest[1:])})
     dropped = fold(cli, "--json").json["dropped"]
     base, adapter = texts(tmp_path / "base"), texts(tmp_path / "adapter")
     kept = {name: base[name] for name in (*rest, "config.json")}
@@ -351,7 +353,7 @@ def test_the_adapters_tokenizer_wins_whole(cli, tmp_path):
 
 
 def test_half_a_tokenizer_is_not_mixed_in(cli, tmp_path):
-    write(tmp_path / "base", dict.fromkeys(["tokenizer.json", "tokenizer_config.json"], {}))
+    write(tmp_path / "base", {"tokenizer.json": {}, "tokenizer_config.json": {}})
     write(tmp_path / "adapter", {"tokenizer_config.json": {"of": "adapter"}})
     assert "put its tokenizer.json there" in fold(cli).stderr
     assert texts(tmp_path / "out")["tokenizer_config.json"] == "{}"

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import reshard
 from reshard._cli import cli
 from reshard._formats.registry import FORMAT_NAMES
-from tests.support import corpus, dcp, models, trainers
+from tests.support import bases, corpus, dcp, models, trainers
 from tests.support.processes import ENVIRONMENT
 
 ROOT = corpus.TESTS.parent
@@ -54,6 +54,7 @@ def checkpoints(tmp_path_factory):
         )
     shutil.copy(corpus.CORPUS / "deepspeed-3d-pipeline-tied/config.json", folder / "pipeline.json")
     shutil.copytree(trainers.FOLDERS / "bridge", folder / "bridge-run")
+    bases.tuned(models.build("llama"), folder / "my-adapter")
     model = models.build("llama")
     optimizer = torch.optim.AdamW(model.parameters())
     for step in (1000, 1010, 1020):
