@@ -33,7 +33,7 @@ def load(
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
-        dequantize: Multiply FP8 weights by their scales, to bf16.
+        dequantize: Turn quantized weights into plain ones, of bf16.
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.

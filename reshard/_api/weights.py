@@ -40,7 +40,7 @@ def open(
         include: Globs of the source names to take. A weight takes its optimizer state along.
             One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
-        dequantize: Multiply FP8 weights by their scales, to bf16.
+        dequantize: Turn quantized weights into plain ones, of bf16.
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.

@@ -170,7 +170,7 @@ class _Reforming:
             raise NamingError(
                 f"{name} is quantized ({packed[0]}), so it cannot be stacked, fused or split as "
                 f"a {self._architecture.class_name} needs.",
-                hint=DEQUANTIZE if weight and weight.is_fp8 else "",
+                hint=DEQUANTIZE if weight and weight.decoder else "",
             )
         part = self._member(name)
         if others and others[0] in self._entries:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from reshard._architectures.settings import Settings
 from reshard._architectures.table import Json
 from reshard._core import ops
-from reshard._core.arithmetic.dequantizing import Scaled, ScaledFp4
-from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT32, UINT8
+from reshard._core.arithmetic.dequantizing import E2M1, Divided, Packed, Scaled, times
+from reshard._core.dtypes import BFLOAT16, CASTABLE, UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 
@@ -166,8 +166,8 @@ def _scaled_expert(tensors: Sequence[Node], expert: int) -> Node:
         if scales.dtype != UINT8:
             raise ConversionError(f"Its scales are {scales.dtype}, not the bytes of MXFP8.")
         return Scaled(values, scales, (1, _MX_BLOCK))
-    scales = ops.cast(scales, FLOAT32) if scales.dtype in CASTABLE else scales
-    return ScaledFp4(values, scales, _FP4_BLOCK, *(ops.reshape(own, (1,)) for own in factors))
+    blocks = Scaled(Packed(values, E2M1, 2 * values.shape[1]), scales, (1, _FP4_BLOCK))
+    return times(blocks, Divided(*(ops.reshape(own, (1,)) for own in factors)))
 
 
 def _unknown(_: Lanes, __: Context, name: str) -> Lanes:

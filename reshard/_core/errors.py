@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 WEIGHTS_ALONE = "Pass --state model for the weights alone."
 """The way out of any refusal of optimizer state."""
 DEQUANTIZE = "Pass --dequantize to merge or convert."
-"""The way out of any refusal of FP8 weights. The other commands lack that option."""
+"""The way out of any refusal of weights that it can make plain. Other commands lack that option."""
 
 
 @dataclass(frozen=True)

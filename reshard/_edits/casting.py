@@ -28,7 +28,11 @@ class Casting(NamedTuple):
     keep: Sequence[str] = ()
 
     def spared_in(self, checkpoint: Checkpoint) -> set[str]:
-        return match_globs(self.keep, checkpoint.entries, "--keep-dtype")
+        """Name what the globs match. A quantized weight's plain name stands for its codes."""
+        weights = quantized_weights(checkpoint) if self.keep else {}
+        found = match_globs(self.keep, {*checkpoint.entries, *weights}, "--keep-dtype")
+        named = (own for own in weights.values() if own.name in found or own.codes in found)
+        return {part for own in named for part in own.parts} | (found & checkpoint.entries.keys())
 
     def dtypes_of(self, checkpoint: Checkpoint) -> dict[str, DType]:
         """Give the dtype that each weight will have."""
@@ -88,8 +92,9 @@ def _renamed_parts(checkpoint: Checkpoint, source: Checkpoint) -> set[str]:
 def _uncastable(weights: Sequence[QuantizedWeight]) -> ConversionError:
     globs = dict.fromkeys(_glob_for(weight.name) for weight in weights)
     options = " ".join(f"--keep-dtype '{glob}'" for glob in globs)
+    plain = "pass --dequantize, " if all(weight.decoder for weight in weights) else ""
     return ConversionError(
-        f"{weights[0]}, so it cannot be cast. Leave out --dtype, or cast only the rest with "
+        f"{weights[0]}, so it cannot be cast. Leave out --dtype, {plain}or cast only the rest with "
         f"{options}."
     )
 

@@ -1,11 +1,12 @@
 """Keeping a quantized weight and its companions together through the edits of a job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import DEQUANTIZE, ConversionError, NamingError, some_of
+from reshard._core.globs import GlobSet
 from reshard._core.ops import uncast
 from reshard._edits.quantization import QuantizedWeight, known, quantized_weights
 from reshard._edits.selection import Selection
@@ -13,12 +14,12 @@ from reshard._edits.selection import Selection
 
 def or_dequantize(weight: QuantizedWeight) -> str:
     """Give the end of a refusal's advice, if that option would help."""
-    return ", or pass --dequantize" if weight.is_fp8 else ""
+    return ", or pass --dequantize" if weight.decoder else ""
 
 
 def no_place(weight: QuantizedWeight, why: str) -> NamingError:
     before = "Take the model as it was before it was quantized."
-    return NamingError(f"{weight}, {why}.", hint=DEQUANTIZE if weight.is_fp8 else before)
+    return NamingError(f"{weight}, {why}.", hint=DEQUANTIZE if weight.decoder else before)
 
 
 def uncuttable(weight: QuantizedWeight, option: str) -> ConversionError:
@@ -35,12 +36,12 @@ def with_companions(
         return selection
     taken, left = list[str](), list[str]()
     for weight in quantized_weights(source).values():
-        if is_dequantized(weight):
-            continue
         excluded = [name for name in weight.parts if selection.excludes(name)]
         included = [name for name in weight.parts if selection.includes(name)]
         if weight.codes in excluded:
             left += weight.companions
+        elif is_dequantized(weight):
+            continue
         elif weight.codes in included and not excluded:
             taken += weight.companions
         elif set(included) - set(excluded):
@@ -51,6 +52,25 @@ def with_companions(
             )
     include = [*selection.include, *taken] if selection.include else ()
     return replace(selection, include=include, exclude=[*selection.exclude, *left])
+
+
+def by_plain_names_too(selection: Selection, source: Checkpoint) -> Selection:
+    """Let a glob name a weight as it is called once it is dequantized."""
+    if not selection.has_globs:
+        return selection
+    include, exclude = (_on_stored_names(g, source) for g in (selection.include, selection.exclude))
+    return replace(selection, include=include, exclude=exclude)
+
+
+def _on_stored_names(globs: Sequence[str], source: Checkpoint) -> list[str]:
+    """Add the codes of the weights that globs name as plain ones. Drop globs that do no more."""
+    patterns, weights = GlobSet(globs), quantized_weights(source).values()
+    renamed = (own for own in weights if own.name != own.codes)
+    hits = {own.codes: found for own in renamed if (found := patterns.match(own.name))}
+    spent = set[int]().union(*hits.values())
+    for name in source.entries if spent else ():
+        spent -= patterns.match(name)
+    return [*(glob for at, glob in enumerate(globs) if at not in spent), *hits]
 
 
 def require_unchanged(before: Checkpoint, after: Checkpoint, template: Checkpoint) -> None:

@@ -21,6 +21,11 @@ SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
 """The companions that can follow a weight which is fused or split."""
 SETTINGS_KEYS = ("quantization_config", "compression_config")
 
+OF_ACTIVATIONS = re.compile(
+    r"(weight_)?(input|output|activation)_(scale(_ub)?|zero_point|global_scale)|scale_input"
+)
+"""The roles that quantize what goes through a module, and not its weight."""
+
 _WEIGHT, _FP8 = "weight", "FP8"
 _OF_CACHE = (".k_scale", ".v_scale", ".kv_scale")
 _SURE_SCALE = re.compile(r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\._amax)")
@@ -35,6 +40,7 @@ _OF_QUANTIZED = re.compile(
 )
 _DOTTED_LEAF = re.compile(
     r"(?:^|\.)((?:weight|(?:weight|input|output|bias)_quantizer)\..+"
+    r"|\w+_weight\.(?:blocks|scales)"
     r"|\w+\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+|_data(?:\._data)?|_scale|_shift))$"
 )
 """A name within a module that has dots, as if the weight or its quantizer were a module too."""
@@ -83,14 +89,29 @@ class QuantizedWeight(NamedTuple):
     companions: tuple[str, ...]
     is_packed: bool
     """False if the codes have the weight's name and shape, and only `SCALES` beside them."""
+    decoder: str = ""
+    """The module of `dequantizing` that makes it plain. Empty if --dequantize does not know it."""
 
     @property
     def parts(self) -> tuple[str, ...]:
         return self.codes, *self.companions
 
     @property
+    def roles(self) -> list[str]:
+        return [self.role_of(name) for name in self.parts]
+
+    def role_of(self, part: str) -> str:
+        """Give a part's name within its module, as if the weight were called `weight`."""
+        return renamed_part(part, self.name, _WEIGHT)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is stored as it was, with the scales by which it is yet to be quantized."""
+        return self.dtype in CASTABLE and self.codes == self.name and not self.method.fixes_dtype
+
+    @property
     def is_fp8(self) -> bool:
-        """Whether it is of the kind that --dequantize knows."""
+        """Whether its codes are FP8 values under its own name, with scales."""
         is_plain = self.codes == self.name and self.dtype.name.startswith("float8")
         return is_plain and any(name in self.companions for name in fp8_scales_of(self.name))
 
@@ -178,19 +199,23 @@ def renamed_part(part: str, old: str, new: str) -> str:
 
 def stated_method(checkpoint: Checkpoint) -> str | None:
     """Give the config's `quant_method`, which may be empty. None if it states no quantization."""
-    values = checkpoint.config.values if checkpoint.config else {}
-    for key, settings in nested_items(values):
-        if key in SETTINGS_KEYS and settings:
-            return str(settings.get("quant_method", ""))[:40] if isinstance(settings, dict) else ""
+    for settings in stated_settings(checkpoint):
+        return str(settings.get("quant_method", ""))[:40] if isinstance(settings, dict) else ""
     return None
+
+
+def stated_settings(checkpoint: Checkpoint) -> list[Any]:
+    """List the settings of a quantizer, in any part of the config."""
+    values = checkpoint.config.values if checkpoint.config else {}
+    return [own for key, own in nested_items(values) if key in SETTINGS_KEYS and own]
 
 
 def without_quantization(values: Mapping[str, Any]) -> dict[str, Any]:
     """Give a config's values without the settings of a quantizer, in any of its parts."""
     return {
-        key: without_quantization(own) if key.endswith("_config") and isinstance(own, dict) else own
+        key: without_quantization(own) if isinstance(own, dict) else own
         for key, own in values.items()
-        if key not in SETTINGS_KEYS
+        if key not in (*SETTINGS_KEYS, "_pre_quantization_dtype")
     }
 
 
@@ -314,4 +339,17 @@ def _described(
     method = next(fitting, Method(title, can_be_cut=codes == stem and has_own_shape))
     if stated and method.is_named_by_config:
         method = method._replace(title=stated.upper())
-    return QuantizedWeight(stem, method, codes, dtype, tuple(companions), is_packed)
+    weight = QuantizedWeight(stem, method, codes, dtype, tuple(companions), is_packed)
+    return weight._replace(decoder=_decoder_of(weight, roles, stated))
+
+
+def _decoder_of(weight: QuantizedWeight, roles: list[str], stated: str | None) -> str:
+    if weight.is_fp8:
+        return "" if set(roles) & set(known()["not_of_fp8"]) else "fp8"
+    companions = {role for role in roles[1:] if not OF_ACTIVATIONS.fullmatch(role)}
+    for own in known()["decoders"]:
+        is_stated = not stated or stated in own.get("quant_methods", [stated])
+        has_codes = roles[0] == own["codes"] and weight.dtype.name in own["dtypes"]
+        if is_stated and has_codes and companions <= set(own["companions"]):
+            return str(own["module"])
+    return ""

@@ -86,7 +86,7 @@ def _require_whole_weights(checkpoint: Checkpoint, targets: Mapping[str, Any]) -
             is_widened = dtype == FLOAT32 and stored in (BFLOAT16, FLOAT16) and name != weight.codes
             if dtype != stored and not is_widened:
                 fault = f"has {name} as {dtype}, not {stored}" if dtype else f"lacks {name}"
-                way = ", or pass dequantize=True" if weight.is_fp8 else ""
+                way = ", or pass dequantize=True" if weight.decoder else ""
                 raise ConversionError(
                     f"{weight}, but the target {fault}. Nothing was loaded. Load into a model "
                     f"that is quantized in the same way{way}."

@@ -4,41 +4,101 @@ from functools import cache
 
 import numpy as np
 
-from reshard._core.arithmetic.dequantizing import Scaled, ScaledFp4
+from reshard._core.arithmetic.dequantizing import Coding, Divided, Scaled
 from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, UINT8, DType
 from reshard._kernels.arrays import Array, numpy_dtype
 
-_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
-"""The value of each four-bit code."""
 
-
-def scale_blocks(node: Scaled, box: Box, values: Array, scales: Array) -> Array:
-    values, scales = _values(values, node.values.dtype), _values(scales, node.scales.dtype)
-    (top, left), (height, width) = box.offset, node.block
-    if scales.shape[1] > 1:
-        scales = scales[:, np.arange(left, box.stop[1]) // width - left // width]
-    if height == 1:
-        values *= scales
+def scale_blocks(node: Scaled, box: Box, codes: Array, scales: Array, *rest: Array) -> Array:
+    if node.coding:
+        values = _unpacked(codes, node.coding, box.offset[1], box.stop[1])
     else:
-        for number, row in enumerate(scales, top // height):
-            values[max(number * height - top, 0) : (number + 1) * height - top] *= row
+        values = _values(codes, node.values.dtype)
+    groups = rest[-1] if node.groups else None
+    if node.zeros:
+        _apply(np.subtract, values, _values(rest[0], node.zeros.dtype), box, node.block, groups)
+    _apply(np.multiply, values, _values(scales, node.scales.dtype), box, node.block, groups)
     return values
 
 
-def scale_fp4(
-    node: ScaledFp4, box: Box, codes: Array, scales: Array, numerator: Array, denominator: Array
-) -> Array:
-    codes = codes.view(np.uint8)
-    values: Array = _E2M1.take(np.stack([codes & 15, codes >> 4], axis=-1))
-    values = values.reshape(box.shape[0], -1, node.block)
-    values *= _values(scales, node.scales.dtype)[..., None]
-    values *= numerator.view(np.float32) / denominator.view(np.float32)
-    return values.reshape(box.shape)
+def divide(node: Divided, box: Box, values: Array, divisor: Array) -> Array:
+    quotients: Array = _values(values, node.values.dtype) / divisor.view(np.float32).reshape(())
+    return quotients
+
+
+def _apply(
+    operation: np.ufunc,
+    values: Array,
+    operands: Array,
+    box: Box,
+    block: tuple[int, int],
+    groups: Array | None,
+) -> None:
+    """Combine each of `values` with its block's operand, in place."""
+    (top, left), (rows, columns), (height, width) = box.offset, box.shape, block
+    if groups is not None:
+        operands = operands.take(groups, axis=1)
+    elif height == 1 and left % width == 0 and columns % width == 0:
+        values, operands = values.reshape(rows, -1, width), operands[..., None]
+    elif (count := operands.shape[1]) > 1:
+        borders = np.arange(count + 1) * width - left % width
+        operands = operands.repeat(np.diff(borders.clip(0, columns)), axis=1)
+    if height == 1:
+        operation(values, operands, out=values)
+        return
+    for number, row in enumerate(operands, top // height):
+        own = values[max(number * height - top, 0) : (number + 1) * height - top]
+        operation(own, row, out=own)
+
+
+def _unpacked(stored: Array, coding: Coding, start: int, stop: int) -> Array:
+    """Give the values of a run of columns, from the stored elements that hold them."""
+    first_bit = coding.units(start, stop, stored.itemsize).start * stored.itemsize * 8
+    codes = np.ascontiguousarray(stored).view(np.uint8)
+    if coding.bits not in (4, 8):
+        return _of_any_width(codes, coding, np.arange(start, stop), first_bit)
+    if coding.levels and coding.bits == 4:
+        values = _pairs(coding).take(codes, mode="wrap").view(np.float32)
+    elif coding.levels:
+        values = np.frombuffer(coding.levels, np.float32).take(codes, mode="wrap")
+    else:
+        if coding.bits == 4:  # Spreading each half to a byte of its own is faster than a table.
+            wide = codes.astype(np.uint16)
+            wide |= wide << 4
+            wide &= 0x0F0F
+            codes = wide.view(np.uint8)
+        values = (codes - np.uint8(1 << coding.bits - 1)).view(np.int8).astype(np.float32)
+    skipped = start - first_bit // coding.bits
+    return np.ascontiguousarray(values[:, skipped : skipped + stop - start])
+
+
+def _of_any_width(codes: Array, coding: Coding, positions: Array, first_bit: int) -> Array:
+    byte, shift = np.divmod(coding.start_of(positions) - first_bit, 8)  # type: ignore[arg-type]
+    wide = codes.take(byte + 1, axis=1, mode="clip").astype(np.uint16)
+    wide <<= 8
+    wide |= codes.take(byte, axis=1)
+    wide >>= shift.astype(np.uint16)
+    wide &= (1 << coding.bits) - 1
+    values: Array = wide.astype(np.float32) - np.float32(1 << coding.bits - 1)
+    return values
+
+
+@cache
+def _pairs(coding: Coding) -> Array:
+    """Tabulate the two float32 values of each byte, as one element."""
+    high, low = np.divmod(np.arange(256), 16)
+    halves = np.stack([high, low] if coding.is_high_first else [low, high], axis=1)
+    pairs: Array = np.frombuffer(coding.levels, np.float32)[halves].view(np.uint64)
+    return pairs.ravel()
 
 
 def _values(bits: Array, dtype: DType) -> Array:
-    return bits.view(np.float32) if dtype == FLOAT32 else _table(dtype).take(bits)
+    if dtype == FLOAT32:
+        return np.ascontiguousarray(bits).view(np.float32)
+    if dtype.name == "int8":
+        return bits.view(np.int8).astype(np.float32, order="C")
+    return _table(dtype).take(bits, mode="wrap")
 
 
 @cache

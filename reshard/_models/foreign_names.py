@@ -50,8 +50,8 @@ def refuse_adapters(checkpoint: Checkpoint, is_merging: bool, way_to_base: str |
         )
     elif quantized := quantized_weights(checkpoint).values():
         advice = "Its base weights are quantized. Run `reshard merge` with --lora adapter"
-        is_fp8 = all(weight.is_fp8 for weight in quantized)
-        advice += ", or with --lora fold --dequantize." if is_fp8 else ", and load that with peft."
+        known = all(weight.decoder for weight in quantized)
+        advice += ", or with --lora fold --dequantize." if known else ", and load that with peft."
         advice += " With --base MODEL, the adapter is folded into the model before quantizing."
     elif not is_merging:
         advice = "Run `reshard merge` with --lora fold first, and pass its result."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reshard._architectures.architecture import classes_for, stated_class
 from reshard._architectures.checks import doubts_of, faults_of, misfits
+from reshard._architectures.plain_modules import with_plain_modules
 from reshard._architectures.quantized_configs import with_true_quantization
 from reshard._architectures.reading import Reading, owners_in
 from reshard._architectures.table import common
@@ -13,7 +14,7 @@ from reshard._architectures.true_configs import fit_config, read_as_stated
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError, Problem
 from reshard._edits.attached import weights_with_state
-from reshard._edits.quantization import packed_weights
+from reshard._edits.quantization import packed_weights, quantized_weights
 from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.registry import format_of
@@ -228,5 +229,8 @@ def correct_quantization(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Have the config that is written say that the weights are quantized only if they are."""
     if job.goal.target is None or checkpoint.config is None:
         return checkpoint
+    is_partly_plain = job.goal.dequantize and job.goal.casting.keep
+    if is_partly_plain and len(quantized_weights(checkpoint)) != len(quantized_weights(job.source)):
+        checkpoint = with_plain_modules(checkpoint)
     whole = job.source if job.goal.selection.has_globs and not job.goal.dequantize else checkpoint
     return with_true_quantization(checkpoint, whole)

@@ -88,7 +88,9 @@ def _select(job: Job) -> Checkpoint:
     spared = GlobSet(goal.dequantizing.keep)
 
     def is_dequantized(weight: QuantizedWeight) -> bool:
-        return goal.dequantize and weight.is_fp8 and not spared.match(weight.codes)
+        return (
+            goal.dequantize and bool(weight.decoder) and not spared.match(weight.codes, weight.name)
+        )
 
     selected = select(source, with_companions(goal.selection, source, is_dequantized))
     if goal.target.format.has_zero_stages and not format_of(source).has_zero_stages:

@@ -10,9 +10,9 @@ from reshard._architectures.architecture import classes_for
 from reshard._containers.json_files import read_object
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.dtypes import needs_scale
 from reshard._core.errors import CheckpointError, Error
 from reshard._delta.stream import Stream, Version, folder_name
+from reshard._edits.quantization import quantized_weights
 from reshard._formats.common.scalars import count_in
 from reshard._formats.common.side_state import with_side_state
 from reshard._formats.contract import Source
@@ -135,7 +135,7 @@ def _next_command(checkpoint: Checkpoint, src: str, reader: Reader) -> str | Non
             )
         return f"reshard merge {quoted} OUT --lora fold"
     if format_of(checkpoint).is_merged:
-        if any(needs_scale(weight.tensor.dtype) for weight in weights):
+        if any(weight.decoder for weight in quantized_weights(checkpoint).values()):
             return f"reshard merge {quoted} OUT --dequantize"
         return f"reshard convert {quoted} OUT --to dcp --fsdp 8"
     if checkpoint.config is None and checkpoint.model.usual_naming != USUAL_NAMING:

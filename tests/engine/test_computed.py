@@ -6,7 +6,6 @@ import pytest
 from reshard._core import ops
 from reshard._core.arithmetic import Computed
 from reshard._core.arithmetic.adapters import LowRankSum
-from reshard._core.arithmetic.dequantizing import Scaled
 from reshard._core.arithmetic.means import Mean
 from reshard._core.box import Box
 from reshard._core.dtypes import DTYPES, FLOAT32
@@ -84,7 +83,6 @@ def test_a_computed_tensor_is_permuted_cut_and_written(tmp_path, is_sequential):
 def test_the_tiles_on_which_results_depend_stay_fixed(width, tile):
     base, left, right = (ops.zeros(FLOAT32, shape) for shape in [(8, width), (8, 2), (2, width)])
     assert LowRankSum(base, left, right, 1.0).tile == tile
-    assert Scaled(base, ops.filled(1, (1, 1)), (8, width)).tile == tile
 
 
 @pytest.mark.parametrize("max_memory", [1 << 20, 1 << 26])

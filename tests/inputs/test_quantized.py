@@ -199,8 +199,9 @@ def test_a_wrapper_comes_off_all_parts_and_the_caches_scales_stay(cli, tmp_path,
 def test_a_format_with_no_place_for_them_is_refused_by_name(cli, source, out, method, to):
     quantized_model(source, method)
     said = cli("convert", source, out, "--to", to, status=1).stderr
-    assert "_proj.weight" in said and "--dequantize" not in said
-    assert "as it was before it was quantized" in said
+    is_known = method in ("compressed-tensors", "bitsandbytes")
+    assert "_proj.weight" in said and ("--dequantize" in said) == is_known
+    assert ("as it was before it was quantized" in said) != is_known
 
 
 def test_fp8_with_scales_of_the_cache_is_dequantized_for_another_framework(cli, source, out):
@@ -322,7 +323,7 @@ def test_an_fp8_weight_with_no_scales_can_be_left_out_of_dequantizing(cli, sourc
     )
     job = "merge", source, out, "--dequantize"
     assert "with --exclude" in cli(*job, status=1).stderr
-    assert "`modules_to_not_convert`" in cli(*job, "--keep-dtype", "mtp.*", "--dry-run").stderr
+    assert "`modules_to_not_convert`" in cli(*job, "--keep-dtype", "mtp.*", "--dry-run").stdout
     cli(*job, "--exclude", "mtp.*")
     assert_same(out, wide)
     assert "quantization_config" not in (out / "config.json").read_text()
@@ -456,8 +457,8 @@ def test_nothing_is_folded_into_codes(cli, source, out, method):
     write(source / "adapter_config.json", '{"r": 2, "lora_alpha": 2}')
     for options in ([], ["--lora", "fold"]):
         said = cli("merge", source, out, *options, status=1).stderr
-        assert "--lora adapter" in said and ("--dequantize" in said) == (method == "fp8")
-        assert "--lora fold" not in said or method == "fp8"
+        assert "--lora adapter" in said and ("--dequantize" in said) == (method != "gptq")
+        assert "--lora fold" not in said or method != "gptq"
     if method == "fp8":
         cli("merge", source, folded := out.with_name("folded"), "--lora", "fold", "--dequantize")
         scales = weights[UP + "weight_scale_inv"].repeat_interleave(4, 0).repeat_interleave(4, 1)

@@ -62,6 +62,7 @@ def checkpoints(tmp_path_factory):
         optimizer.step()
         state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
         model.config.save_pretrained(dcp.save(state, folder / f"run/step-{step}"))
+    shutil.copytree(corpus.REPORTS / "int4-qwen3/ckpt", folder / "int4-model")
     (folder / "fp8-model").mkdir()
     scaled = {
         "a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn),

@@ -178,5 +178,5 @@ def test_fp8_groups_of_the_configs_size(tmp_path):
     assert_same(dict(reshard.open(tmp_path, dequantize=True).full()), expected)
     other = {"c.weight": torch.ones(2, 2, dtype=torch.int8), "c.weight_scale": torch.ones(1)}
     save_file(weights | other, tmp_path / "model.safetensors")
-    with pytest.raises(reshard.Error, match=r"c\.weight is quantized, as int8"):
+    with pytest.raises(reshard.Error, match=r"c\.weight is quantized.* does not fit group_0"):
         reshard.open(tmp_path, dequantize=True)

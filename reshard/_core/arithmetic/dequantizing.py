@@ -1,52 +1,125 @@
 """The nodes of quantized weights times their scales."""
 
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from reshard._core import ops
-from reshard._core.arithmetic import Computed, matrix_tile
+from reshard._core.arithmetic import Elementwise
 from reshard._core.box import Box
-from reshard._core.dtypes import FLOAT32
+from reshard._core.dtypes import CASTABLE, FLOAT32
 from reshard._core.graph import Node
 
+_WORD = 32
 
-class Scaled(Computed):
-    """Each block of `values` times its element of `scales`. The last blocks may be partial."""
 
-    __slots__ = ("block", "scales", "values")
+class Coding(NamedTuple):
+    """How the bytes of a row hold its values."""
+
+    bits: int
+    levels: bytes = b""
+    """The float32 value of each code. With none, a code is an integer plus half its range."""
+    is_high_first: bool = False
+    """Whether a byte's first code is in its high half."""
+    pads_words: bool = False
+    """Whether 32 bits hold only whole codes, if `bits` does not divide that."""
+
+    def start_of(self, position: int) -> int:
+        """Give the first bit of a code."""
+        if not self.pads_words:
+            return position * self.bits
+        word, within = divmod(position, _WORD // self.bits)
+        return word * _WORD + within * self.bits
+
+    def units(self, start: int, stop: int, itemsize: int) -> range:
+        """Give the stored elements that hold a run of codes."""
+        end = self.start_of(stop - 1) + self.bits
+        return range(self.start_of(start) // (8 * itemsize), -(-end // (8 * itemsize)))
+
+
+def levels_of(values: Iterable[float]) -> bytes:
+    return b"".join(struct.pack("<f", value) for value in values)
+
+
+E2M1 = Coding(4, levels_of(s * v for s in (1.0, -1.0) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)))
+"""The four-bit floats of MXFP4 and NVFP4."""
+
+
+class Packed(NamedTuple):
+    """A matrix whose rows are stored as runs of bits, in elements of any dtype."""
+
+    codes: Node
+    coding: Coding
+    columns: int
+
+
+class Scaled(Elementwise):
+    """Each block of a matrix, less its zero point, times its scale, in float32.
+
+    The last blocks may be partial. A scale in a plain byte is a power of two, as in float8_e8m0.
+    """
+
+    __slots__ = ("block", "coding", "groups", "scales", "values", "zeros")
     kernel = "dequantizing:scale_blocks"
 
-    def __init__(self, values: Node, scales: Node, block: tuple[int, int]) -> None:
-        self.dtype, self.shape, self.tile = FLOAT32, values.shape, matrix_tile(values.shape)
-        self.values, self.scales, self.block = values, scales, block
-
-    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
-        starts = (start // size for start, size in zip(box.offset, self.block, strict=True))
-        stops = (-(-stop // size) for stop, size in zip(box.stop, self.block, strict=True))
-        return [(self.values, box), (self.scales, Box.between(starts, stops))]
-
-
-class ScaledFp4(Computed):
-    """A matrix of e2m1 numbers, two in a byte, times their block's scale and one quotient."""
-
-    __slots__ = ("block", "codes", "denominator", "numerator", "scales")
-    kernel = "dequantizing:scale_fp4"
-
     def __init__(
-        self, codes: Node, scales: Node, block: int, numerator: Node, denominator: Node
+        self,
+        values: Node | Packed,
+        scales: Node,
+        block: tuple[int, int],
+        zeros: Node | None = None,
+        groups: Node | None = None,
     ) -> None:
-        self.dtype, self.shape = FLOAT32, (codes.shape[0], 2 * codes.shape[1])
-        self.tile, self.codes, self.scales, self.block = (
-            matrix_tile(self.shape),
-            codes,
-            scales,
-            block,
-        )
-        self.numerator, self.denominator = (
-            ops.cast(own, FLOAT32) for own in (numerator, denominator)
-        )
+        """`groups` gives each column's block, as int32, where a block's columns lie apart."""
+        self.coding: Coding | None
+        if isinstance(values, Packed):
+            self.shape = values.codes.shape[0], values.columns
+            self.values, self.coding = values.codes, values.coding
+        else:
+            self.shape, self.values, self.coding = values.shape, _widened(values), None
+        self.dtype, self.block, self.groups = FLOAT32, block, groups
+        self.scales, self.zeros = _widened(scales), zeros and _widened(zeros)
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
-        def narrower(factor: int) -> Box:  # A tile starts and ends with a block.
-            (top, left), (rows, columns) = box.offset, box.shape
-            return Box((top, left // factor), (rows, columns // factor))
+        (top, left), (bottom, right), (height, width) = box.offset, box.stop, self.block
+        stored = box
+        if self.coding:
+            units = self.coding.units(left, right, self.values.dtype.itemsize)
+            stored = Box.between((top, units.start), (bottom, units.stop))
+        blocks = Box.between(
+            (top // height, 0 if self.groups else left // width),
+            (-(-bottom // height), self.scales.shape[1] if self.groups else -(-right // width)),
+        )
+        found = [(self.values, stored), (self.scales, blocks)]
+        if self.zeros:
+            found.append((self.zeros, blocks))
+        if self.groups:
+            found.append((self.groups, Box((left,), (right - left,))))
+        return found
 
-        wholes = [(own, own.box) for own in (self.numerator, self.denominator)]
-        return [(self.codes, narrower(2)), (self.scales, narrower(self.block)), *wholes]
+
+class Divided(Elementwise):
+    """Each element of a tensor over one number, in float32."""
+
+    __slots__ = ("divisor", "values")
+    kernel = "dequantizing:divide"
+
+    def __init__(self, values: Node, divisor: Node) -> None:
+        self.dtype, self.shape = FLOAT32, values.shape
+        self.values, self.divisor = _widened(values), ops.cast(divisor, FLOAT32)
+
+    def inputs(self, box: Box) -> list[tuple[Node, Box]]:
+        return [(self.values, box), (self.divisor, self.divisor.box)]
+
+
+def times(matrix: Node | Packed, factor: Node, less: Node | None = None) -> Scaled:
+    """Multiply a whole matrix by one number, after taking another from it."""
+    rows, columns = (
+        (matrix.codes.shape[0], matrix.columns) if isinstance(matrix, Packed) else matrix.shape
+    )
+    zeros = less and ops.reshape(less, (1, 1))
+    return Scaled(matrix, ops.reshape(factor, (1, 1)), (rows, columns), zeros)
+
+
+def _widened(tensor: Node) -> Node:
+    return ops.cast(tensor, FLOAT32) if tensor.dtype in CASTABLE else tensor

@@ -18,7 +18,7 @@ VOCABULARY_FILES = (
     r"(?!\._).*tokenizer.*\.(json|model|txt|tiktoken)(\.v\d\w*)?|(?!\._).*\.(tiktoken|spm)",
     r"vocab.*\.(json|txt|bpe)|merges\.txt|bpe\.codes|(spiece|spm|sentencepiece.*|tiktoken)\.model",
 )
-QUANTIZER_FILES = r".*quant.*_config\.json|quanto_qmap\.json|quantization_map\.json"
+QUANTIZER_FILES = r".*quant.*_config\.json|quanto_qmap\.json|quantization_map\.json|recipe\.yaml"
 WITH_CONFIG = (
     *VOCABULARY_FILES,
     QUANTIZER_FILES,

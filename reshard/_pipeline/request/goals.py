@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._edits.casting import Casting
+from reshard._edits.companions import by_plain_names_too
 from reshard._edits.selection import Selection
 from reshard._formats.common.side_state import with_side_state
 from reshard._formats.contract import Purpose, Target
@@ -82,6 +83,8 @@ def _choose(
 ) -> groups.Choice:
     """Open the rest of the trainer's tree, and take the group that --include names."""
     selection = Selection(state, options.state is not None, options.include, options.exclude)
+    if options.dequantize:
+        selection = by_plain_names_too(selection, source)
     keeps_tree = target is not None and (
         target.keeps_containers(source) or takes_trainers_tree(source, target)
     )

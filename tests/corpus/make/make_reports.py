@@ -1,6 +1,7 @@
 """Write the inputs that come from users' reports: python make_reports.py OUT [CASE ...]
 
-Needs torch 2.13 (CPU), transformers 5, peft, deepspeed, paddlepaddle, diffusers, bitsandbytes and ai2-olmo-core.
+Needs torch 2.13 (CPU), transformers 5, peft, deepspeed, paddlepaddle, diffusers, bitsandbytes,
+compressed-tensors and ai2-olmo-core.
 Each case's command runs in its folder. Ranks are forked and talk over gloo on loopback.
 """
 
@@ -80,6 +81,42 @@ def quantized_by_bitsandbytes(model, **settings):
         hf.AutoModelForCausalLM.from_pretrained(
             plain, quantization_config=config, device_map="cpu"
         ).save_pretrained("ckpt")
+
+
+def truth_of_bitsandbytes(turned=()):
+    """`dequantize` leaves a Conv1D as the linear layer that took its place."""
+    model = hf.AutoModelForCausalLM.from_pretrained("ckpt", device_map="cpu")
+    weights = model.dequantize(dtype=torch.float32).bfloat16().state_dict()
+    names = weights.keys() & load_file("ckpt/model.safetensors").keys()
+    truth({name: weights[name].T if name.endswith(turned) else weights[name] for name in names})
+
+
+def compressed_with_truth(model, groups, **settings):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    names = list(model.state_dict())
+    config = QuantizationConfig(config_groups=groups, ignore=["lm_head"], **settings)
+    apply_quantization_config(model.bfloat16(), config)
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            scale, weights = module.weight_scale, module.quantization_scheme.weights
+            scale.data = ((torch.rand(scale.shape) / 20 + 0.05) * 16 / 2**weights.num_bits).to(
+                scale
+            )
+            if hasattr(module, "weight_global_scale"):
+                scale.data *= module.weight_global_scale.data.fill_(1234.5).item()
+            if not weights.symmetric:
+                module.weight_zero_point.data.random_(-8, 8)
+    for name, value in model.named_parameters():
+        if name.endswith(("input_scale", "k_scale", "v_scale")):
+            value.data.fill_(1)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained("ckpt")
+    compressor.update_config("ckpt")
+    compressor.decompress_model(model)
+    truth({name: model.state_dict()[name] for name in names})
 
 
 def under_zero3(model, threshold):
@@ -320,6 +357,145 @@ def _():
     truth(nn.Linear(8, 8).state_dict())
     os.mkdir("ckpt")
     shutil.copy("weights.safetensors", "ckpt/model.safetensors")
+
+
+def dequantized(name, written_by, about):
+    return case(
+        name,
+        written_by=written_by,
+        about=about,
+        command="reshard merge ckpt out --dequantize",
+        expected="weights.safetensors, and a config with no quantization_config",
+    )
+
+
+@dequantized(
+    "int4-qwen3",
+    "compressed-tensors 0.21, W4A16 in groups of 16",
+    "A Qwen3 as weight_packed, weight_scale and weight_shape. The truth is the library's own decompression.",
+)
+def _():
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    model, scheme = (
+        decoder(hf.Qwen3ForCausalLM, head_dim=8),
+        preset_name_to_scheme("W4A16", ["Linear"]),
+    )
+    scheme.weights.group_size = 16
+    compressed_with_truth(model, {"all": scheme})
+
+
+@dequantized(
+    "mixed-llama",
+    "compressed-tensors 0.21",
+    "A Llama with another scheme for each projection, and with scales of activations and the cache.",
+)
+def _():
+    fp4, uneven = {"num_bits": 4, "type": "float"}, {"symmetric": False}
+    weights = {
+        "q": {"num_bits": 4, "group_size": 16} | uneven,
+        "k": {"num_bits": 8, "group_size": 8} | uneven,
+        "v": {"num_bits": 3, "strategy": "tensor"} | uneven,
+        "o": fp4
+        | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn},
+        "gate": fp4 | {"group_size": 32, "scale_dtype": torch.uint8},
+        "up": {"num_bits": 8, "strategy": "block", "block_structure": [8, 16]},
+        "down": {"num_bits": 4, "strategy": "channel"} | uneven,
+    }
+    groups = {n: {"targets": [f"re:.*[.]{n}_proj"], "weights": own} for n, own in weights.items()}
+    groups["up"]["input_activations"] = {"num_bits": 8} | uneven
+    model = decoder(hf.LlamaForCausalLM, intermediate_size=44)
+    compressed_with_truth(model, groups, kv_cache_scheme={"num_bits": 8, "type": "float"})
+
+
+@dequantized(
+    "actorder-layer",
+    "compressed-tensors 0.12.2, since later releases have no weight_g_idx",
+    "One layer whose groups follow the order of the activations, with no config.",
+)
+def _():
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationArgs
+
+    packer, weights = PackedQuantizationCompressor(), QuantizationArgs(num_bits=4, group_size=16)
+    scale, order = (torch.rand(6, 4) / 4 + 0.2).bfloat16(), torch.randperm(64).int() // 16
+    parts = packer.compress_weight(torch.randn(6, 64).bfloat16(), scale, weights, g_idx=order)
+    parts |= {"weight_scale": scale, "weight_g_idx": order}
+    os.mkdir("ckpt")
+    save_file({f"proj.{role}": own for role, own in parts.items()}, "ckpt/model.safetensors")
+    truth({"proj.weight": packer.decompress_weight(parts, weights)})
+
+
+@dequantized(
+    "nf4-gpt2",
+    "bitsandbytes 0.51, transformers 5.27.1 save_pretrained",
+    "A GPT-2, whose Conv1D is stored transposed, with double quantization and its codes as bfloat16. Blocks run through its rows.",
+)
+def _():
+    model = hf.GPT2LMHeadModel(
+        hf.GPT2Config(
+            vocab_size=61,
+            n_positions=8,
+            n_embd=18,
+            n_layer=1,
+            n_head=2,
+            bos_token_id=1,
+            eos_token_id=2,
+        )
+    )
+    quantized_by_bitsandbytes(
+        model,
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_quant_storage=torch.bfloat16,
+    )
+    truth_of_bitsandbytes(("c_attn.weight", "c_proj.weight", "c_fc.weight"))
+
+
+@dequantized(
+    "fp4-llama", "bitsandbytes 0.51, transformers 5.27.1 save_pretrained", "A Llama in FP4."
+)
+def _():
+    quantized_by_bitsandbytes(decoder(hf.LlamaForCausalLM), load_in_4bit=True)
+    truth_of_bitsandbytes()
+
+
+@dequantized(
+    "int8-llama",
+    "bitsandbytes 0.51, transformers 5.27.1 save_pretrained",
+    "A Llama with SCB and weight_format.",
+)
+def _():
+    quantized_by_bitsandbytes(decoder(hf.LlamaForCausalLM), load_in_8bit=True)
+    truth_of_bitsandbytes()
+
+
+@dequantized(
+    "mxfp4-gpt-oss",
+    "random codes in the published layout, since transformers quantizes to it only on a GPU",
+    "A gpt-oss with *_blocks and *_scales. The truth is what transformers 5.27.1 dequantizes.",
+)
+def _():
+    model = decoder(
+        hf.GptOssForCausalLM,
+        head_dim=8,
+        intermediate_size=32,
+        num_local_experts=3,
+        num_experts_per_tok=2,
+    )
+    weights = model.bfloat16().state_dict()
+    for name in [own for own in weights if own.endswith(("gate_up_proj", "down_proj"))]:
+        experts, columns, rows = weights.pop(name).shape
+        shape = experts, rows, columns // 32
+        weights[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(115, 126, shape, dtype=torch.uint8)
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.dtype = torch.bfloat16
+    model.config.save_pretrained("ckpt")
+    save_file(weights, "ckpt/model.safetensors", {"format": "pt"})
+    plain = hf.Mxfp4Config(dequantize=True)
+    truth(type(model).from_pretrained("ckpt", quantization_config=plain).state_dict())
 
 
 def on_rank(rank, ranks, store, function):
