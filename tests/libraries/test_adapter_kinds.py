@@ -1,9 +1,14 @@
 """Each kind of LoRA, from each source, judged by peft's model and by its `merge_and_unload`."""
 
+import json
+
 import pytest
+import torch
 
 import reshard
-from tests.support.peft_runs import Kind, fine_tune, fold
+from tests.support.models import loaded
+from tests.support.peft_runs import Kind, edit_settings, fine_tune, fold, outputs_of, train
+from tests.support.releases import installed, judge
 from tests.support.tensors import assert_same
 
 ALL = {"target_modules": "all-linear"}
@@ -136,7 +141,6 @@ FOLDED = {
     "velora": Kind("llama", QV | {"velora_config": {"num_groups": 4}}),
     "monteclora": Kind("llama", QV | {"monteclora_config": {"num_samples": 2}}),
 }
-INITIALISED = {name: Kind("llama", QV | {"init_lora_weights": name}) for name in ("pissa", "olora")}
 BLOCKS = {"target_modules_bd_a": ["q_proj"], "target_modules_bd_b": ["v_proj"], "nblocks": 2}
 REFUSED = {
     "activated LoRA": {"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"},
@@ -179,3 +183,86 @@ def test_the_adapter_alone(run, tmp_path):
         assert_same(
             *(f / "adapter_model.safetensors" for f in (tmp_path / source, run.folder / "saved"))
         )
+
+
+@pytest.mark.parametrize("title", REFUSED)
+def test_what_is_not_folded_is_written_alone(cli, tmp_path, title):
+    run = fine_tune(tmp_path, Kind("llama", QV | REFUSED[title], merges_alike=False))
+    said = cli("merge", tmp_path / "saved", tmp_path / "out", "--base", tmp_path / "base", status=1)
+    assert title in said.stderr and "--lora adapter" in said.stderr
+    for source in ("whole", "saved", "trainer"):
+        cli("merge", tmp_path / source, tmp_path / "out" / source, "--lora", "adapter")
+        run.assert_adapter(tmp_path / "out" / source)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (Kind("wav2vec2", on("pos_conv_embed.conv"), merges_alike=False), "--lora adapter"),
+        (Kind("qwen2", on("o_proj") | {"lora_bias": True}, merges_alike=False), "has a bias"),
+    ],
+)
+def test_what_no_weight_can_hold_is_written_alone(cli, tmp_path, kind, words):
+    run = fine_tune(tmp_path, kind, ["whole"])
+    arguments = ("merge", tmp_path / "whole", tmp_path / "out", "--lora")
+    assert words in cli(*arguments, "fold", status=1).stderr
+    cli(*arguments, "adapter")
+    run.assert_adapter(tmp_path / "out")
+
+
+@pytest.mark.parametrize("method", ["pissa", "pissa_niter_4", "olora"])
+def test_an_initialisation_that_changes_the_base(cli, tmp_path, method):
+    run = fine_tune(tmp_path, Kind("llama", QV | {"init_lora_weights": method}), ["whole"])
+    fold(run, "whole", tmp_path / "from-whole")
+    run.assert_folded(tmp_path / "from-whole")
+    for source in ("saved", "whole"):
+        arguments = ("merge", tmp_path / source, tmp_path / "out", "--base", tmp_path / "base")
+        assert "changes the base's weights" in cli(*arguments, status=1).stderr
+
+    residual = run.base()
+    changed = dict(reshard.open(tmp_path / "whole").full())
+    changed = {n[len("base_model.model.") :].replace(".base_layer", ""): changed[n] for n in changed}
+    residual.load_state_dict({name: changed[name] for name in residual.state_dict()})
+    residual.save_pretrained(tmp_path / "residual")
+    edit_settings(tmp_path / "saved", init_lora_weights=True)
+    cli("merge", tmp_path / "saved", tmp_path / "out", "--base", tmp_path / "residual")
+    run.assert_folded(tmp_path / "out")
+
+
+def test_an_adapter_that_peft_has_converted(tmp_path):
+    import peft
+
+    run = fine_tune(tmp_path, Kind("llama", QV), [])
+    settings = peft.LoraConfig(r=4, init_lora_weights="pissa", **QV)
+    model = peft.get_peft_model(run.base(), settings)
+    settings.init_lora_weights = True
+    model.save_pretrained(tmp_path / "initial")
+    settings.init_lora_weights = "pissa"
+    outputs = outputs_of(train(model))
+    start = str(tmp_path / "initial")
+    model.save_pretrained(tmp_path / "plain", path_initial_model_for_weight_conversion=start)
+    reshard.merge(tmp_path / "plain", tmp_path / "out", base=tmp_path / "base")
+    torch.testing.assert_close(outputs_of(loaded(tmp_path / "out")), outputs, atol=2e-4, rtol=1e-4)
+
+
+SQUARE = ["experts", "experts-transposed", "experts-square", "experts-square-llama4", "attention"]
+OLDER = {
+    ("peft==0.18.1",): SQUARE,
+    ("peft==0.19.0",): SQUARE,
+    ("peft==0.19.1",): SQUARE,
+    ("transformers==4.57.6", "peft==0.17.1", "tokenizers==0.22.1", "huggingface_hub==0.36.0"): [
+        *("experts-transposed", "experts-square", "experts-llama4", "attention", "dora-conv1d"),
+        *("classifier", "saved-block", "added-tied-saved", "tokens-added", "bias-all-bert"),
+    ],
+}
+
+
+@pytest.mark.parametrize("packages", OLDER, ids=" ".join)
+def test_the_adapters_of_older_releases(tmp_path, packages):
+    kinds = {name: FOLDED[name] for name in OLDER[packages]}
+    judge("peft_fine_tunes.py", tmp_path, json.dumps(kinds), path=[installed(*packages)])
+    for name in kinds:
+        run = torch.load(tmp_path / name / "run.pt", weights_only=False)
+        for source in ("whole", "saved"):
+            fold(run, source, out := tmp_path / name / f"from-{source}")
+            run.assert_folded(out)

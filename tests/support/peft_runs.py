@@ -1,6 +1,7 @@
 """Tiny fine-tunes by the real peft, saved in each way in which a run leaves them."""
 
 import copy
+import json
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,6 +131,18 @@ def outputs_of(model):
     return outputs.get("logits", outputs.get("pooler_output", outputs.get("start_logits")))
 
 
+def train(model):
+    with torch.no_grad():
+        for parameter in (own for own in model.parameters() if own.requires_grad):
+            parameter.add_(torch.randn_like(parameter) / 20)
+    return model
+
+
+def edit_settings(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def fine_tune(folder, kind, sources=("whole", "trained", "trainer")):
     """Leave `base`, peft's own `saved` folder, and a DCP for each of `sources`."""
     import peft
@@ -140,10 +153,7 @@ def fine_tune(folder, kind, sources=("whole", "trained", "trainer")):
     settings = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, **copy.deepcopy(kind.settings)})
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(_base(folder, kind, kind.task or auto_class), settings)
-        with torch.no_grad():
-            for parameter in (own for own in model.parameters() if own.requires_grad):
-                parameter.add_(torch.randn_like(parameter) / 20)
-        outputs = outputs_of(model)
+        outputs = outputs_of(train(model))
         model.save_pretrained(folder / "saved")
         states = {
             "whole": model.state_dict(),
