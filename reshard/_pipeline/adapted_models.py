@@ -13,7 +13,7 @@ from reshard._core.facts import ModelConfig
 from reshard._edits.adapters import Settings, extract_adapter
 from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.folding import Means, fold_adapters
-from reshard._edits.adapters.names import sort_weights
+from reshard._edits.adapters.names import PeftModel, is_vocabulary, sort_weights
 from reshard._edits.adapters.tokens import with_vocabulary
 from reshard._edits.casting import Casting
 from reshard._pipeline.goal import Job
@@ -32,24 +32,31 @@ def fold(checkpoint: Checkpoint, settings: Settings, casting: Casting, job: Job)
 
 def set_apart(checkpoint: Checkpoint, settings: Settings, job: Job) -> Checkpoint:
     """Keep the adapter, with every weight that has optimizer state and any resized vocabulary."""
-    trained = {state.parameter for state in job.source.of_kind(Kind.OPTIMIZER) if state.parameter}
-    return extract_adapter(checkpoint, settings, trained | _resized(checkpoint, settings, job))
-
-
-def _resized(checkpoint: Checkpoint, settings: Settings, job: Job) -> set[str]:
-    """Name the vocabulary's weights, if a config of the base gives them another size."""
     settings.require_lora()
-    model = sort_weights(checkpoint, settings)
-    if not model.is_whole:
-        return set()
-    for config in filter(None, (_config_of_base(settings, job), checkpoint.config)):
-        base = _describe(config, model.own)
-        axes = {name: axis for name, axis in base.vocabulary_axes().items() if name in model.own}
-        for name, axis in axes.items():
-            length = base.stated_length(name, axis)
-            if length and model.own[name].tensor.shape[axis : axis + 1] != (length,):
-                return {model.own[name].name for name in axes}
-    return set()
+    trained = {state.parameter for state in job.source.of_kind(Kind.OPTIMIZER) if state.parameter}
+    model, original = sort_weights(checkpoint, settings), _config_of_base(settings, job)
+    configs = [config for config in (original, checkpoint.config) if config and model.is_whole]
+    resized = {name for config in configs for name in _resized(model, config)}
+    result = extract_adapter(checkpoint, settings, trained | resized)
+    frozen = (e.name for n, e in model.own.items() if is_vocabulary(n) and n not in model.copies)
+    recorded = settings.values.get("base_model_name_or_path")
+    if recorded and original is None and not result.log.dropped.keys().isdisjoint(frozen):
+        return result.note(
+            f"Taking the vocabulary for that of {recorded}. If the run added tokens, pass that "
+            "model's --config, which keeps their rows"
+        )
+    return result
+
+
+def _resized(model: PeftModel, config: ModelConfig) -> list[str]:
+    """Name the vocabulary's entries, if the config gives them another size."""
+    base = _describe(config, model.own)
+    axes = {name: axis for name, axis in base.vocabulary_axes().items() if name in model.own}
+    for name, axis in axes.items():
+        length = base.stated_length(name, axis)
+        if length and model.own[name].tensor.shape[axis : axis + 1] != (length,):
+            return [model.own[name].name for name in axes]
+    return []
 
 
 def _config_of_base(settings: Settings, job: Job) -> ModelConfig | None:

@@ -25,7 +25,9 @@ JUDGED = {
         {"target_modules": ["c_proj"], "use_dora": True, "trainable_token_indices": [102, 3]},
         tokens=103,
     ),
-    "experts": Kind("gpt_oss", {"target_parameters": ["down_proj"], "modules_to_save": ["lm_head"]}),
+    "experts": Kind(
+        "gpt_oss", {"target_parameters": ["down_proj"], "modules_to_save": ["lm_head"]}
+    ),
 }
 
 
@@ -50,8 +52,9 @@ def write(folder, tensors, file="model.safetensors", **jsons):
 
 
 def pair(module, rows, columns, rank=2):
+    """Sums of their products are exact in float32."""
     shapes = {"A": (rank, columns), "B": (rows, rank)}
-    return {f"{module}.lora_{side}.weight": torch.randn(shapes[side]) for side in shapes}
+    return {f"{module}.lora_{s}.weight": torch.randint(-99, 99, shapes[s]) / 64 for s in shapes}
 
 
 def delta(parts, module):
@@ -73,10 +76,26 @@ def job(tmp_path):
 
 
 def test_all_of_an_adapter_alone_is_kept(cli, job, tmp_path):
-    others = ("score.weight", "embed_tokens.weight", "norm.weight", "w.base_layer.bias")
-    job(pair("w", 4, 4) | {name: torch.randn(4, 4) for name in others}, {}, task_type="SEQ_CLS")
+    others = ("score.weight", "embed_tokens.weight", "unfrozen.weight")
+    parts = {name: torch.randn(4, 4) for name in others} | {"w.base_layer.bias": torch.rand(4)}
+    job(pair("w", 4, 4) | parts, {}, task_type="SEQ_CLS")
     assert not reshard.merge(tmp_path / "lora", tmp_path / "out", lora="adapter").dropped
     assert_same(*(tmp_path / side / "adapter_model.safetensors" for side in ("out", "lora")))
+
+
+def test_added_tokens_show_by_the_bases_config(cli, tmp_path):
+    model = pair("w", 4, 4) | {
+        "w.base_layer.weight": torch.rand(4, 4),
+        "wte.weight": torch.rand(9, 4),
+    }
+    settings = {"r": 2, "lora_alpha": 6, "base_model_name_or_path": "org/model"}
+    config = {"model_type": "own", "vocab_size": 9}
+    run = write(tmp_path / "run", model, adapter_config=settings, config=config)
+    base = write(tmp_path / "base", {}, config=config | {"vocab_size": 7})
+    command = ("merge", run, tmp_path / "out", "--lora", "adapter", "--overwrite")
+    assert "If the run added tokens, pass that model's --config" in cli(*command).stdout
+    assert "added tokens" not in cli(*command, "--config", base / "config.json").stdout
+    assert ROOT + "wte.weight" in stored(tmp_path / "out/adapter_model.safetensors")
 
 
 def test_a_weight_with_optimizer_state_was_trained(tmp_path):
@@ -94,6 +113,8 @@ def test_a_weight_with_optimizer_state_was_trained(tmp_path):
     ("wrong", "words", "right"),
     [
         ({"use_future": True}, "sets use_future", {"use_future": False}),
+        ({"target_modules": ["v"]}, "does not target", {"target_modules": "[vw]"}),
+        ({"exclude_modules": "w|v"}, "does not target", {"exclude_modules": ["v"]}),
         ({"use_dora": True}, "lacks DoRA's", {"use_dora": False}),
         ({"rank_pattern": {"w": 3}}, "the rank 3", {"rank_pattern": {"x.w": 3, "ww": 3}}),
         ({"alpha_pattern": {"(": 1}}, "bad pattern", {"alpha_pattern": None}),
@@ -114,6 +135,16 @@ def test_settings_that_do_not_fit(cli, job, tmp_path, wrong, words, right):
     torch.testing.assert_close(stored(tmp_path / "out"), base)
 
 
+def test_matrices_that_peft_would_pass_over(cli, job, tmp_path):
+    parts = pair("h.0.w", 4, 6) | pair("h.1.w", 4, 6)
+    base = {f"h.{layer}.w.weight": torch.randn(4, 6) for layer in range(2)}
+    command = job(parts, base, target_modules=["w"], layers_to_transform=0)
+    assert "--exclude '*h.1.w.lora_*'" in cli(*command, status=1).stderr
+    cli(*command, "--exclude", "*h.1.w.lora_*")
+    base["h.0.w.weight"] += delta(parts, "h.0.w")
+    assert_same(tmp_path / "out", base)
+
+
 def test_an_alpha_of_zero_is_doubted(cli, job, tmp_path):
     parts, base = pair("w", 4, 6), {"w.weight": torch.randn(4, 6)}
     command = job(parts, base, lora_alpha=0)
@@ -131,7 +162,7 @@ def test_an_alpha_of_zero_is_doubted(cli, job, tmp_path):
         ({"w.lora_magnitude_vector": torch.ones(4)}, "does not set use_dora"),
         ({"w.lora_B.bias": torch.ones(4)}, "has a bias"),
         ({"norm.weight": torch.ones(5)}, "[5]"),
-        ({"w.lora_B.weight": torch.ones(0)}, "lacks its matrix"),
+        ({"w.lora_B.weight": torch.ones(8)}, "lacks its matrix"),
         ({"w.token_adapter.trainable_tokens_delta": torch.ones(1, 6)}, "never guessed"),
         (pair("w", 5, 6), "makes [5, 6]"),
         (pair("v", 4, 6), "v."),
@@ -163,7 +194,9 @@ def test_square_experts_go_by_the_release(cli, job, tmp_path):
     cli(*command)
     a, b = parts.values()
     added = 3 * torch.einsum("ore,eri->eio", b.view(4, 2, 3), a.view(3, 2, 4))
-    torch.testing.assert_close(stored(tmp_path / "out")["experts.down"], base["experts.down"] + added)
+    torch.testing.assert_close(
+        stored(tmp_path / "out")["experts.down"], base["experts.down"] + added
+    )
 
 
 def test_the_order_of_parameters_is_never_guessed(cli, job):
@@ -178,16 +211,23 @@ def test_the_order_of_parameters_is_never_guessed(cli, job):
 )
 def test_dora_has_whole_rows_and_columns_across_tiles(cli, job, tmp_path, shape, is_transposed):
     outputs, inputs = shape[::-1] if is_transposed else shape
-    weight, parts, lengths = torch.randn(outputs, inputs), pair("w", outputs, inputs), torch.rand(outputs)
+    weight, parts, lengths = (
+        torch.randn(outputs, inputs),
+        pair("w", outputs, inputs),
+        torch.rand(outputs),
+    )
     parts["w.lora_magnitude_vector"] = lengths
     cli(*job(parts, {"w.weight": weight.T if is_transposed else weight}, use_dora=True))
     expected = torch.nn.functional.normalize(weight + delta(parts, "w")) * lengths[:, None]
     folded = stored(tmp_path / "out")["w.weight"]
-    torch.testing.assert_close(folded.T if is_transposed else folded, expected, atol=1e-7, rtol=1e-5)
+    torch.testing.assert_close(
+        folded.T if is_transposed else folded, expected, atol=1e-7, rtol=1e-5
+    )
 
 
 def test_the_bytes_do_not_depend_on_the_threads_of_openblas(job, tmp_path):
-    command = job(pair("w", 300, 1100, rank=64), {"w.weight": torch.randn(300, 1100)}, r=64)
+    parts = {name: own / 7 for name, own in pair("w", 300, 1100, rank=64).items()}
+    command = job(parts, {"w.weight": torch.randn(300, 1100)}, r=64)
     results = []
     for threads in ("1", "2"):
         arguments = [sys.executable, "-m", "reshard", *command, "--overwrite", "--workers", threads]

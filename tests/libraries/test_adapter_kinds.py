@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import reshard
+from tests.libraries.test_bases import OLD
 from tests.support.models import loaded
 from tests.support.peft_runs import Kind, edit_settings, fine_tune, fold, outputs_of, train
 from tests.support.releases import installed, judge
@@ -221,7 +222,9 @@ def test_an_initialisation_that_changes_the_base(cli, tmp_path, method):
 
     residual = run.base()
     changed = dict(reshard.open(tmp_path / "whole").full())
-    changed = {n[len("base_model.model.") :].replace(".base_layer", ""): changed[n] for n in changed}
+    changed = {
+        n[len("base_model.model.") :].replace(".base_layer", ""): changed[n] for n in changed
+    }
     residual.load_state_dict({name: changed[name] for name in residual.state_dict()})
     residual.save_pretrained(tmp_path / "residual")
     edit_settings(tmp_path / "saved", init_lora_weights=True)
@@ -250,9 +253,13 @@ OLDER = {
     ("peft==0.18.1",): SQUARE,
     ("peft==0.19.0",): SQUARE,
     ("peft==0.19.1",): SQUARE,
-    ("transformers==4.57.6", "peft==0.17.1", "tokenizers==0.22.1", "huggingface_hub==0.36.0"): [
-        *("experts-transposed", "experts-square", "experts-llama4", "attention", "dora-conv1d"),
+    (*OLD["4.57"], "huggingface-hub==0.36.0"): [
+        *("experts-transposed", "experts-square", "experts-llama4", "dora-conv1d"),
         *("classifier", "saved-block", "added-tied-saved", "tokens-added", "bias-all-bert"),
+    ],
+    ("transformers==4.40.2", "peft==0.10.0", "tokenizers==0.19.1", "huggingface-hub==0.23.5"): [
+        *("dora", "conv1d", "embedding", "saved", "classifier", "reward", "added-frozen"),
+        *("bias-all", "bias-own", "rslora"),
     ],
 }
 

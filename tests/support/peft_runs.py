@@ -117,7 +117,7 @@ def _base(folder, kind, auto_class):
 
 def outputs_of(model):
     config, random = model.config, torch.Generator().manual_seed(1)
-    size = getattr(config.get_text_config(), "vocab_size", 0)
+    size = getattr(getattr(config, "text_config", config), "vocab_size", 0)
     tokens = torch.tensor([[*range(3, 12), *range(size - 7, size)]])
     inputs = {"input_ids": tokens}
     if model.main_input_name == "pixel_values":

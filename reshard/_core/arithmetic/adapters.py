@@ -69,7 +69,8 @@ class RowSums(Computed):
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
         first = box.offset[0] * self.step
-        return [(self.matrix, box.narrowed(0, first, min(self.step, self.matrix.shape[0] - first)))]
+        rows = min(self.step, self.matrix.shape[0] - first)
+        return [(self.matrix, Box((first, box.offset[1]), (rows, box.shape[1])))]
 
 
 def column_squares(matrix: Computed) -> Node:

@@ -9,12 +9,13 @@ from reshard._core.dtypes import FLOAT32, DType
 from reshard._core.errors import ConversionError
 from reshard._core.globs import GlobSet
 from reshard._edits.adapters.base_models import BaseModel
-from reshard._edits.adapters.modules import fold_modules
+from reshard._edits.adapters.modules import fold_modules, require_targeted
 from reshard._edits.adapters.names import (
     BIAS,
     MAGNITUDES,
     MATRICES,
     TABLES,
+    Layer,
     PeftModel,
     sort_weights,
 )
@@ -72,9 +73,10 @@ def fold_adapters(
         settings.require_base_unchanged()
     unused |= replace_weights(model, weights, base, ties) if is_separate else _originals(model)
     set_trained_tokens(model.tokens, weights, settings, _without(ties, model.copies))
-    _fold_layers(model, weights, settings, base, means.read)
+    on_modules = _fold_layers(model, weights, settings, base, means.read)
     follow_embedding(model, weights, settings, ties)
     if is_separate:
+        require_targeted(on_modules, settings, ties)
         require_copies(weights, settings, checkpoint.log.dropped)
     result = _resized(checkpoint.without(unused).warn(*_doubts(settings)), weights, base)
     entries = list(weights.rounded(partial(_dtype, means.casting, base)))
@@ -156,12 +158,14 @@ def _without(ties: Ties, names: Collection[str]) -> Ties:
 
 def _fold_layers(
     model: PeftModel, weights: Weights, settings: Settings, base: BaseModel, read: Read
-) -> None:
+) -> list[Layer]:
+    """Return the layers that adapt a module, and not one of `target_parameters`."""
     targeted, layers = targeted_parameters(weights, settings), model.layers.values()
     on_modules = [layer for layer in layers if layer.module not in targeted]
     on_parameters = [layer for layer in layers if layer.module in targeted]
     fold_modules(on_modules, weights, settings, base, read)
     fold_parameters(on_parameters, targeted, weights, settings, base)
+    return on_modules
 
 
 def _dtype(casting: Casting, base: BaseModel, name: str, stored: DType) -> DType:

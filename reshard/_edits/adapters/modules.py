@@ -1,12 +1,12 @@
 """Adapters on `target_modules`: linear layers, embeddings, convolutions and torch's attention."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from reshard._core import ops
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.adapters.base_models import BaseModel
-from reshard._edits.adapters.names import BIAS, MAGNITUDES, TABLES, Layer
+from reshard._edits.adapters.names import BIAS, MAGNITUDES, TABLES, Layer, module_of
 from reshard._edits.adapters.products import (
     Product,
     Read,
@@ -16,6 +16,7 @@ from reshard._edits.adapters.products import (
     rescaled,
 )
 from reshard._edits.adapters.settings import Settings, known
+from reshard._edits.adapters.ties import Ties
 from reshard._edits.adapters.weights import Weights
 
 _WITHIN_ATTENTION = ".base_layer.out_proj"
@@ -47,6 +48,20 @@ def fold_modules(
                 layer,
                 product,
                 weights,
+            )
+
+
+def require_targeted(layers: Iterable[Layer], settings: Settings, ties: Ties) -> None:
+    """Refuse matrices that peft would pass over when it loads the adapter."""
+    is_tying = settings.values.get("ensure_weight_tying")
+    tied = {module_of(name) for tie in ties for name in tie if is_tying}
+    own = (layer for layer in layers if not layer.path.endswith(_WITHIN_ATTENTION))
+    for module in (layer.module for layer in own):
+        if module not in tied and not settings.targets(module):
+            raise ConversionError(
+                f"The adapter has matrices for {module}, which {settings.path} does not target, so "
+                "peft would not load them. Correct its target_modules, or leave them out with "
+                f"--exclude '*{module}.lora_*'."
             )
 
 

@@ -1,6 +1,7 @@
 """peft's names for the weights of a model with an adapter, in memory and in a saved file."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -151,12 +152,14 @@ def _require_one_adapter(checkpoint: Checkpoint, model: PeftModel, adapters: lis
 
 
 def _is_whole(model: PeftModel) -> bool:
-    """An adapter alone may have biases, an embedding and a head, but no other frozen matrix."""
-    frozen = {
-        module_of(name)
-        for name, weight in model.own.items()
-        if len(weight.tensor.shape) > 1 and not is_vocabulary(name)
-    }
+    """An adapter alone may have biases, the vocabulary and what the run unfroze, but not all."""
+    frozen, copied = _with_matrices(model.own), _with_matrices(model.copies)
     adapted = {layer.module for layer in model.layers.values()}
     inner = {module for module in adapted if not is_vocabulary(f"{module}.weight")}
-    return bool(frozen & inner if inner else frozen)
+    return bool(frozen) and inner <= frozen | copied
+
+
+def _with_matrices(weights: Mapping[str, Entry]) -> set[str]:
+    """Find the modules that hold a matrix, other than the vocabulary's."""
+    matrices = (name for name, weight in weights.items() if len(weight.tensor.shape) > 1)
+    return {own for name in matrices if not is_vocabulary(name) for own in modules_around(name)}

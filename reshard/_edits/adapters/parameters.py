@@ -23,7 +23,9 @@ def targeted_parameters(weights: Weights, settings: Settings) -> dict[str, list[
     """Group the weights that `target_parameters` names by their module."""
     found: dict[str, list[str]] = {}
     if keys := settings.names("target_parameters"):
-        for name in (name for name in weights if ends_with_any(name, keys)):
+        for name in (
+            name for name in {**weights, **weights.quantized} if ends_with_any(name, keys)
+        ):
             found.setdefault(module_of(name), []).append(name)
     return found
 

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from math import sqrt
 from pathlib import Path
@@ -66,6 +66,30 @@ class Settings(NamedTuple):
             raise ConversionError(f"{self.path}: {key} must be a list of names.")
         return listed
 
+    def targets(self, module: str) -> bool:
+        """Whether any release of peft would give this module an adapter."""
+        targets, layers = self.values.get("target_modules"), self.values.get("layers_to_transform")
+        if self._matches("exclude_modules", module, ends_with_any):
+            return False
+        if not targets or targets == "all-linear" or (type(targets) is list and module in targets):
+            return True
+        numbers = {int(part) for part in module.split(".") if part.isdecimal()}
+        wanted = [layers] if isinstance(layers, int) else layers
+        if numbers and wanted and type(wanted) is list and not any(n in wanted for n in numbers):
+            return False
+        return self._matches(
+            "target_modules", module, lambda name, keys: name.endswith(tuple(keys))
+        )
+
+    def _matches(self, key: str, module: str, is_listed: Callable[[str, list[str]], bool]) -> bool:
+        """A string is a pattern for the whole name."""
+        if not isinstance(pattern := self.values.get(key), str):
+            return is_listed(module, self.names(key))
+        try:
+            return re.fullmatch(pattern, module) is not None
+        except re.error as cause:
+            raise ConversionError(f"{self.path}: {key} is a bad pattern: {cause}.") from None
+
     @property
     def trained_whole(self) -> list[str]:
         """The modules of which the adapter has a copy. Older releases do not list a task's head."""
@@ -116,7 +140,8 @@ class Settings(NamedTuple):
         raise ConversionError(
             f"{self.path}: init_lora_weights {method!r} {effect} the base's weights before "
             "training. Pass the changed model as --base and set init_lora_weights to true, or "
-            "have peft save a plain adapter with path_initial_model_for_weight_conversion."
+            "have peft save a plain adapter with path_initial_model_for_weight_conversion. A "
+            "checkpoint with the frozen weights takes --lora fold, and no --base."
         )
 
 
