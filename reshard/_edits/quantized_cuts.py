@@ -8,7 +8,7 @@ from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError
 from reshard._core.graph import is_damaged
 from reshard._edits.companions import or_dequantize
-from reshard._edits.dequantizing.fp8 import block_length, stated_block
+from reshard._edits.fp8_blocks import block_length, stated_block
 from reshard._edits.quantization import QuantizedWeight, known, quantized_weights
 from reshard._layout.blocks import Block
 

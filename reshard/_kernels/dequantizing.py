@@ -9,6 +9,8 @@ from reshard._core.box import Box
 from reshard._core.dtypes import FLOAT32, UINT8, DType
 from reshard._kernels.arrays import Array, numpy_dtype
 
+_WORTH_PAIRS = 1 << 16
+
 
 def scale_blocks(node: Scaled, box: Box, codes: Array, scales: Array, *rest: Array) -> Array:
     if node.coding:
@@ -98,7 +100,16 @@ def _values(bits: Array, dtype: DType) -> Array:
         return np.ascontiguousarray(bits).view(np.float32)
     if dtype.name == "int8":
         return bits.view(np.int8).astype(np.float32, order="C")
+    if bits.size >= _WORTH_PAIRS and bits.shape[-1] % 2 == 0:
+        pairs = np.ascontiguousarray(bits).view(np.uint16)
+        return _table_of_pairs(dtype).take(pairs, mode="wrap").view(np.float32)
     return _table(dtype).take(bits, mode="wrap")
+
+
+@cache
+def _table_of_pairs(dtype: DType) -> Array:
+    """Tabulate the values of each two bytes, as one element. That halves the lookups."""
+    return _table(dtype).take(np.arange(1 << 16, dtype=np.uint16).view(np.uint8)).view(np.uint64)
 
 
 @cache
@@ -106,4 +117,9 @@ def _table(dtype: DType) -> Array:
     """Tabulate each byte's value. A scale in a plain byte is a power of two, as in float8_e8m0."""
     if dtype == UINT8:
         return np.ldexp(np.float32(1), np.arange(256) - 127).astype(np.float32)
+    if dtype.name == "float8_e4m3fn":  # Importing ml_dtypes takes over half a second.
+        exponent, fraction = np.divmod(np.arange(127), 8)
+        digits = np.where(exponent, fraction + 8.0, fraction)
+        sizes = [*np.ldexp(digits, exponent.clip(1) - 10), np.nan]
+        return np.outer([1, -1], sizes).astype(np.float32).ravel()
     return np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype)).astype(np.float32)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from reshard._architectures.architecture import classes_for, stated_class
 from reshard._architectures.checks import doubts_of, faults_of, misfits
-from reshard._architectures.plain_modules import with_plain_modules
 from reshard._architectures.quantized_configs import with_true_quantization
 from reshard._architectures.reading import Reading, owners_in
 from reshard._architectures.table import common
@@ -229,8 +228,10 @@ def correct_quantization(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Have the config that is written say that the weights are quantized only if they are."""
     if job.goal.target is None or checkpoint.config is None:
         return checkpoint
-    is_partly_plain = job.goal.dequantize and job.goal.casting.keep
+    is_partly_plain = job.goal.dequantize and job.goal.dequantizing.keep
     if is_partly_plain and len(quantized_weights(checkpoint)) != len(quantized_weights(job.source)):
+        from reshard._architectures.plain_modules import with_plain_modules
+
         checkpoint = with_plain_modules(checkpoint)
     whole = job.source if job.goal.selection.has_globs and not job.goal.dequantize else checkpoint
     return with_true_quantization(checkpoint, whole)

@@ -8,7 +8,6 @@ from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError, Error
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings
-from reshard._edits.dequantizing import dequantize
 from reshard._formats.folders.side_files import adapter_records
 from reshard._pipeline.adapted_models import fold, set_apart
 from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone
@@ -20,6 +19,8 @@ from reshard._storage.reader import Reader
 def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     lora, casting = job.goal.lora, job.goal.casting
     if job.goal.dequantize:
+        from reshard._edits.dequantizing import dequantize  # Most jobs start sooner without.
+
         checkpoint = dequantize(checkpoint, job.source, job.goal.dequantizing, job.contents)
     if lora is None:
         return _warn_of_lone_adapter(checkpoint, job)

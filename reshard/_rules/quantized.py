@@ -9,7 +9,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError, some_of
 from reshard._edits.attached import OWN, Attached
 from reshard._edits.companions import or_dequantize
-from reshard._edits.dequantizing.fp8 import block_length, stated_block
+from reshard._edits.fp8_blocks import block_length, stated_block
 from reshard._edits.quantization import QuantizedWeight, module_of, quantized_parts
 from reshard._rules.flow import Flow, Link, Value
 from reshard._rules.operations import Verb

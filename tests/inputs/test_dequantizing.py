@@ -177,7 +177,7 @@ def test_nested_settings_and_the_recipe_go(cli, tmp_path, out):
     [
         ("int4-qwen3", Q + "weight_scale", None, "weight_scale is missing"),
         ("int4-qwen3", Q + "weight_shape", None, "weight_shape is missing"),
-        ("int4-qwen3", Q + "weight_packed", None, "all that is left"),
+        ("int4-qwen3", Q + "weight_packed", None, "lacks its codes or scales"),
         ("int4-qwen3", Q + "weight_shape", lambda t: t + 1, "is [33, 33]"),
         ("int4-qwen3", Q + "weight_scale", lambda t: t[:, :1], "does not fit group_0"),
         ("int4-qwen3", Q + "weight_packed", lambda t: t[:, :3], "does not fit group_0"),
@@ -196,12 +196,12 @@ def test_nested_settings_and_the_recipe_go(cli, tmp_path, out):
         ("nf4-gpt2", STATE, with_state(quant_type="fp4"), "'fp4' as its quant_type"),
         ("nf4-gpt2", FC + "weight.quant_map", lambda t: -t, "not the table of NF4"),
         ("nf4-gpt2", FC + "weight.nested_absmax", None, "nested_absmax is missing"),
-        ("nf4-gpt2", FC + "weight.absmax", None, "all that is left"),
+        ("nf4-gpt2", FC + "weight.absmax", None, "lacks its codes or scales"),
         ("fp4-llama", Q + "weight.absmax", None, "weight.absmax is missing"),
         ("int8-llama", Q + "SCB", None, "SCB is missing"),
         ("int8-llama", Q + "SCB", lambda t: t[1:], "[31], not [32]"),
         ("int8-llama", Q + "weight_format", lambda t: t + 2, "col_turing"),
-        ("mxfp4-gpt-oss", EXPERTS + "down_proj_scales", None, "has no scales"),
+        ("mxfp4-gpt-oss", EXPERTS + "down_proj_scales", None, "with no scales"),
         ("mxfp4-gpt-oss", EXPERTS + "down_proj_scales", lambda t: t[1:], "not [3, 32, 1]"),
     ],
 )
@@ -281,3 +281,31 @@ def test_fp8_under_any_name_takes_its_scale(cli, tmp_path, out):
     save_file(weights, source := tmp_path / "in.safetensors")
     cli("merge", source, out, "--dequantize")
     assert_same(out, dict.fromkeys(names, (codes.float() * scale).bfloat16()))
+
+
+@pytest.mark.parametrize(("order", "status"), [("row", 0), ("col_ampere", 1)])
+def test_old_releases_name_the_order_of_int8_in_words(cli, tmp_path, out, order, status):
+    weights = stored(sample("int8-llama"))
+    weights |= {name: order for name in weights if name.endswith("weight_format")}
+    torch.save(weights, source := tmp_path / "pytorch_model.bin")
+    said = cli("merge", source, out, "--dequantize", status=status).stderr
+    if status:
+        assert order in said
+    else:
+        assert_same(out, truth("int8-llama"))
+
+
+def test_deepspeeds_masters_are_what_the_library_rounded(cli, tmp_path, out):
+    options = "--to", "deepspeed", "--dequantize", "--dtype", "bf16"
+    cli("convert", sample("int4-qwen3"), tmp_path / "zero", *options)
+    cli("merge", tmp_path / "zero", out, "--dtype", "fp32")
+    assert_same(out, {name: tensor.float() for name, tensor in truth("int4-qwen3").items()})
+
+
+def test_each_byte_of_e4m3_has_torchs_value(tmp_path):
+    codes = torch.arange(1 << 17).div(3).to(torch.int64).to(torch.uint8).view(torch.float8_e4m3fn)
+    weights = {"a.weight": codes.view(256, -1), "a.weight_scale": torch.ones(1)}
+    save_file(weights, tmp_path / "in.safetensors")
+    plain = reshard.open(tmp_path / "in.safetensors", dequantize=True)["a.weight"][...]
+    expected = weights["a.weight"].bfloat16()
+    assert_same(*({"a": own.nan_to_num(999)} for own in (plain, expected)))

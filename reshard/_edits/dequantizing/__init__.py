@@ -8,7 +8,7 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16, DType
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.graph import Node
+from reshard._core.graph import Cast, Node, Reshape
 from reshard._core.grouping import group_by, groups_within
 from reshard._core.sizes import MIB
 from reshard._edits.casting import Casting, with_config_dtype
@@ -103,5 +103,7 @@ def _with_plain(
                     f"{weight}, but {weight.name} is there too. Leave one out with --exclude."
                 )
             entry, made_of[weight.name] = entry._replace(name=weight.name, place=None), [entry.name]
-        entries[weight.codes] = entry._replace(content=ops.cast(tensor, dtype))
+        # The library's rounding is a part of the values, and no cast for a later step to undo.
+        rounded = Reshape(tensor, tensor.shape) if isinstance(tensor, Cast) else tensor
+        entries[weight.codes] = entry._replace(content=ops.cast(rounded, dtype))
     return checkpoint.derived(entries.values(), made_of)

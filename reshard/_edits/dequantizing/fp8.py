@@ -2,20 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
-from reshard._containers.json_files import nested_items
 from reshard._core import ops
 from reshard._core.arithmetic.dequantizing import Scaled
-from reshard._core.box import is_shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import CASTABLE, FLOAT32
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.dequantizing.stored import Decoder, Stored, of_each_matrix
+from reshard._edits.fp8_blocks import USUAL_BLOCK, block_length, stated_block
 from reshard._edits.quantization import Method, QuantizedWeight, fp8_scales_of
-
-_USUAL_BLOCK = 128
 
 
 def decoder(source: Checkpoint) -> Decoder:
@@ -44,7 +40,7 @@ def assumptions(weights: Sequence[QuantizedWeight], source: Checkpoint) -> list[
         for own in weights
         if own.is_fp8
     )
-    note = f"No config gives the size of the FP8 blocks. Taking {_USUAL_BLOCK}"
+    note = f"No config gives the size of the FP8 blocks. Taking {USUAL_BLOCK}"
     return [note] if is_assumed else []
 
 
@@ -67,25 +63,10 @@ def _has_assumed_block(weight: Node, scales: Node) -> bool:
     return any(
         1 < count < n
         and n % count == 0
-        and n % _USUAL_BLOCK
-        and block_length(n, count, None) == _USUAL_BLOCK
+        and n % USUAL_BLOCK
+        and block_length(n, count, None) == USUAL_BLOCK
         for n, count in zip(weight.shape[-2:], scales.shape[-2:], strict=False)
     )
-
-
-def stated_block(checkpoint: Checkpoint) -> Sequence[Any]:
-    values = checkpoint.config.values if checkpoint.config else {}
-    inner = values.get("text_config")
-    settings = values.get("quantization_config") or (
-        isinstance(inner, dict) and inner.get("quantization_config")
-    )
-    groups = set()
-    for key, value in nested_items(settings):
-        if key in ("weight_block_size", "block_structure") and is_shape(value) and len(value) == 2:
-            return tuple(value)
-        if key == "weights" and isinstance(value, dict) and is_shape([value.get("group_size")]):
-            groups.add(value["group_size"])
-    return (1, groups.pop()) if len(groups) == 1 else (None, None)
 
 
 def _decode(source: Checkpoint, stated: Sequence[int | None], stored: Stored) -> Node:
@@ -114,14 +95,3 @@ def _decode(source: Checkpoint, stated: Sequence[int | None], stored: Stored) ->
     if not codes.box.volume:
         return ops.zeros(FLOAT32, codes.shape)
     return of_each_matrix(matrix, codes, scales)
-
-
-def block_length(length: int, count: int, stated: int | None) -> int | None:
-    """Infer a block size, if it is sure: 200 rows with 2 scales may be blocks of 100 or of 128."""
-    if count in (1, length):
-        return length // count
-    guesses = [_USUAL_BLOCK, *(1 << n for n in range(1, 12)), length // max(count, 1)]
-    # The last block may be partial.
-    fitting = [n for n in ([stated] if stated else guesses) if n and -(-length // n) == count]
-    even = {size for size in fitting if size * count == length}
-    return fitting[0] if fitting and (fitting[0] == _USUAL_BLOCK or even <= {fitting[0]}) else None

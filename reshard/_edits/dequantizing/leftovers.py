@@ -34,28 +34,30 @@ def require_plain(
     spared: Collection[str],
 ) -> bool:
     """Refuse the parts of a weight whose others are lost. Return False if some are spared."""
-    parts, is_whole = {name for weight in weights for name in weight.parts}, True
+    parts = {name for weight in weights for name in weight.parts}
     is_quantized = bool(weights) or stated_method(source) is not None
-    for entry in result.of_kind(Kind.WEIGHT):
-        name, tensor = entry.name, entry.tensor
-        if name in parts:
-            continue
-        is_fp8 = needs_scale(tensor.dtype) and not _is_scale(entry) and not _is_mark(name)
-        is_integer = tensor.dtype.name in ("int8", "uint8", "int32") and len(tensor.shape) > 1
-        is_codes = is_quantized and is_integer and _IN_A_WEIGHTS_PLACE.fullmatch(name)
-        if not (is_fp8 or is_codes or _OF_CODES.fullmatch(name)):
-            continue
-        if name in spared:
-            is_whole = False
-        elif is_fp8:
+    others = (entry for entry in result.of_kind(Kind.WEIGHT) if entry.name not in parts)
+    lone = [entry for entry in others if _is_lone_part(entry, is_quantized)]
+    for entry in (own for own in lone if own.name not in spared):
+        name, dtype = entry.name, entry.tensor.dtype
+        if needs_scale(dtype):
             raise fp8.lacking_scales(name)
-        else:
-            lost = f"is {tensor.dtype}, but has no scales" if is_codes else "is all that is left"
-            raise CheckpointError(
-                f"{name}, a part of a quantized weight, {lost} in {source.folder}. Copy the "
-                "checkpoint again, or leave it out with --exclude."
-            )
-    return is_whole
+        is_named = _OF_CODES.fullmatch(name)
+        lost = "lacks its codes or scales" if is_named else f"is {dtype} with no scales"
+        raise CheckpointError(
+            f"{name}, a part of a quantized weight, {lost} in {source.folder}. Copy the "
+            "checkpoint again, or leave it out with --exclude."
+        )
+    return not lone
+
+
+def _is_lone_part(entry: Entry, is_quantized: bool) -> bool:
+    name, tensor = entry.name, entry.tensor
+    if needs_scale(tensor.dtype):
+        return not _is_scale(entry) and not _is_mark(name)
+    is_integer = tensor.dtype.name in ("int8", "uint8", "int32") and len(tensor.shape) > 1
+    is_codes = is_quantized and is_integer and _IN_A_WEIGHTS_PLACE.fullmatch(name)
+    return bool(is_codes or _OF_CODES.fullmatch(name))
 
 
 def without_leftovers(
