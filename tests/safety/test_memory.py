@@ -123,3 +123,13 @@ def test_deltas(model, within_cap, out, encoding):
     )
     within_cap("delta", "apply", model[0], out.parent / "stream", out)
     assert_same(out, new)
+
+
+@pytest.mark.parametrize("count", [2, 24])
+def test_an_average_of_any_number_of_sources(model, within_cap, out, count):
+    few_rows = {"w": model[1][LARGE][: VOCAB // count].bfloat16()}
+    sources = [out.parent / f"{n}.safetensors" for n in range(count)]
+    for source in sources:
+        save_file(few_rows, source)
+    within_cap("average", *sources, out)
+    assert_same(out, few_rows)

@@ -1,13 +1,10 @@
 """A real S3 server as SRC and DST."""
 
-import itertools
 import json
 import os
 import random
 import shutil
-import tempfile
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,59 +17,6 @@ from tests.support.processes import peak_mib, python, started
 from tests.support.tensors import assert_same, tree_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets")]
-_NUMBERS = itertools.count()
-
-
-class Bucket:
-    """A prefix of its own. The test's own requests go past the proxy, with boto3."""
-
-    def __init__(self, proxy):
-        self.proxy, self.s3 = proxy, buckets.client(proxy.upstream)
-        self.prefix, self.environment = f"test {next(_NUMBERS)}", buckets.environment(proxy.port)
-
-    def url(self, name):
-        return f"s3://bucket/{self.prefix}/{name}"
-
-    def put(self, name, content):
-        self.s3.put_object(Bucket="bucket", Key=f"{self.prefix}/{name}", Body=content)
-
-    def upload(self, folder, name="in"):
-        for path, content in tree_of(folder).items():
-            self.put(f"{name}/{path}", content)
-        return self.url(name)
-
-    def tree(self, name="out"):
-        start = f"{self.prefix}/{name}/"
-        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket="bucket", Prefix=start)
-        keys = [o["Key"] for page in pages for o in page.get("Contents", ()) if o["Key"][-1] != "/"]
-        return {
-            key.removeprefix(start): self.s3.get_object(Bucket="bucket", Key=key)["Body"].read()
-            for key in keys
-        }
-
-    def uploads(self):
-        found = self.s3.list_multipart_uploads(Bucket="bucket").get("Uploads", [])
-        return [upload for upload in found if upload["Key"].startswith(f"{self.prefix}/")]
-
-
-@pytest.fixture(scope="module")
-def proxy():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        buckets.server(Path(folder)) as port,
-        buckets.Proxy(port) as proxy,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in buckets.environment(proxy.port).items():
-            patch.setenv(name, value)
-        patch.setattr(stores, "_FIRST_PAUSE", 0.002)
-        yield proxy
-
-
-@pytest.fixture
-def bucket(proxy):
-    proxy.clear()
-    return Bucket(proxy)
 
 
 @pytest.mark.parametrize(
