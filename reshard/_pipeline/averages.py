@@ -55,8 +55,8 @@ def write_average(
             for source, own in zip(sources, requests, strict=True)
         ]
         job = _with_all_sources(jobs, chosen)
-        result = finish_edits(_average(jobs, shares, chosen), job)
-        request = request.known_by(sources=[own.source.path for own in jobs], shares=shares)
+        result = finish_edits(_average(sources, jobs, shares, chosen), job)
+        request = request.known_by(sources=[source.path for source in sources], shares=shares)
         return write_result(result, job, destination, request, started)
 
 
@@ -88,14 +88,18 @@ def _with_all_sources(jobs: Sequence[Job], chosen: int) -> Job:
 
 
 @collector_paused()
-def _average(jobs: Sequence[Job], shares: Sequence[int], chosen: int) -> Checkpoint:
-    models = list(map(name_weights, jobs))
-    job, result = jobs[chosen], models[chosen]
+def _average(
+    sources: Sequence[Checkpoint], jobs: Sequence[Job], shares: Sequence[int], chosen: int
+) -> Checkpoint:
+    named = list(map(name_weights, jobs))
+    job, result = jobs[chosen], named[chosen]
+    # A folded adapter has the files of its base, but messages must tell the adapters apart.
+    models = [replace(model, source=own.source) for model, own in zip(named, sources, strict=True)]
     for model in models:
         require_tensors(model, "model")
         require_plain(model)
     for model in models:
-        require_alike(result, model)
+        require_alike(models[chosen], model)
     result = _with_logs(average(models, shares, result, job.are_equal), models)
     result = result.note(*_notes(models, shares, job)).warn(*_doubts(models, result))
     return rounded_once(result, cast_to_goal(result, job))

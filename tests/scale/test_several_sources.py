@@ -49,7 +49,9 @@ def test_one_pass_gives_the_bytes_of_several(models):
     fold("folded-two", "two")
     reshard.average(["folded-one", "folded-two"], "mean", weights=[1, 2])
     reshard.merge("mean", "in-steps", quantize="fp8", **SMALL_FILES)
-    average("at-once", quantize="fp8", verify=True)
+    report = average("at-once", quantize="fp8", verify=True)
+    assert "Averaging 1/3 of one, 2/3 of two" in report.notes
+    assert not report.warnings
     assert_same("at-once", "in-steps")
     assert tree_of("at-once")["config.json"] == tree_of("in-steps")["config.json"]
     assert torch.float8_e4m3fn in {tensor.dtype for tensor in stored("at-once").values()}

@@ -11,6 +11,8 @@ from reshard._pipeline.options import Options
 
 def share_options(options: Options, sources: Sequence[Checkpoint]) -> list[Options]:
     """Keep from each source what suits only others. What suits none stays, and is reported."""
+    if options.base is not None:  # They apply to the folded models, which are alike.
+        return [options] * len(sources)
     includes, excludes = (_globs_for(own, sources) for own in (options.include, options.exclude))
     quantized = [options.dequantize and bool(quantized_weights(source)) for source in sources]
     return [
