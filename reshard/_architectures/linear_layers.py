@@ -59,7 +59,8 @@ def _layer(
     why = _why_plain(reading.architecture, name, live)
     if why is None and not is_live and not all(map(_takes_scales, packings)):
         why = Plain.PACKING
-    return Layer(name, weights, why)
+    unfused = known()["unfused"].get(reading.architecture.settings.model_type)
+    return Layer(name, weights, why, may_be_fused=name.rpartition(".")[2] != unfused)
 
 
 def _why_plain(model: Architecture, layer: str, live: Sequence[str]) -> Plain | None:

@@ -50,6 +50,7 @@ class Layer(NamedTuple):
     weights: Mapping[str, Shape]
     """Its stored matrices, or stacks of them."""
     why_plain: Plain | None = None
+    may_be_fused: bool = True
 
     @property
     def names(self) -> list[str]:
@@ -148,7 +149,7 @@ def _tied_to_plain(layers: Sequence[Layer]) -> dict[str, Plain]:
 
 def _fused(layers: Sequence[Layer]) -> Iterator[tuple[str, list[str]]]:
     """Yield the name of each layer that a server makes of several, with theirs."""
-    names = {name for layer in layers for name in layer.names}
+    names = {name for layer in layers if layer.may_be_fused for name in layer.names}
     for parent in sorted({name.rpartition(".")[0] for name in names}):
         for group in known()["fused"]:
             whole, *parts = (f"{parent}.{word}" for word in group)
@@ -171,9 +172,11 @@ def plain_modules(layers: Sequence[Layer]) -> dict[str, None]:
 
 
 def _entries_for(layer: Layer) -> list[str]:
-    """transformers renames the entries. One that it would make a weight's name is a pattern too."""
-    is_renamed_parameter = layer.names[0] in layer.weights and len(layer.names) > 1
-    return [*layer.names, re.escape(layer.name)] if is_renamed_parameter else layer.names
+    stored = layer.names[0]
+    aliases = (re.sub(pattern, new, stored) for pattern, new in known()["aliases"])
+    # transformers renames the entries, and might make a weight's name of these two.
+    is_renamed_parameter = stored in layer.weights and stored != layer.name
+    return [*layer.names, *aliases, *([re.escape(layer.name)] if is_renamed_parameter else [])]
 
 
 def quantize(checkpoint: Checkpoint, layers: Sequence[Layer]) -> Checkpoint:

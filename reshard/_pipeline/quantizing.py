@@ -21,6 +21,8 @@ from reshard._pipeline.goal import Job, Names
 from reshard._pipeline.name_tables import fit_to_server, leave_server
 from reshard._pipeline.naming import rename
 
+_UNLISTED = "vLLM would take this model's plain layers for FP8 ones, whatever the config lists."
+
 
 def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     target = job.goal.target
@@ -113,7 +115,12 @@ def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -
             f"Nothing is quantized, and the weights stay plain: {checkpoint.path} has no linear "
             f"layer left that loaders take in blocks of {BLOCK} x {BLOCK}."
         )
+    model_type = reading.architecture.settings.model_type if reading else None
+    is_unlisted = model_type in quantizing.known()["unlisted_in_vllm"]
+    if is_unlisted and _is_for_server(target):
+        raise ConversionError(f"{_UNLISTED} Leave out --quantize.")
     doubts = {
+        f"{_UNLISTED} transformers loads the result.": is_unlisted,
         f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
         "quantized. transformers loads those, but vLLM does not.": is_small,
         "Most of the layers' weights stay plain, since loaders would not take them in FP8. The "

@@ -11,7 +11,7 @@ import transformers
 import reshard
 from reshard._kernels.quantizing import round_to_e4m3
 from tests.models.test_real_model import answer, original  # noqa: F401
-from tests.oracles.architectures import architectures
+from tests.oracles.architectures import TASKS, architectures
 from tests.scale.test_engines import ended, launched
 from tests.support import fp8, models
 from tests.support.processes import started
@@ -28,8 +28,9 @@ UNLOADABLE = {
     "unlimited_ocr",
 }
 SERVED = [
-    *("llama", "qwen2", "qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "phi3", "gemma2"),
-    *("qwen3_next", "qwen2_moe", "olmoe", "gpt_neox", "granitemoe", "jamba"),
+    *("llama", "qwen2", "qwen3_moe", "mixtral", "deepseek_v3", "phi3", "gemma2"),
+    *("qwen3_next", "qwen2_moe", "olmoe", "gpt_neox", "granitemoe", "minicpm3"),
+    *("gemma3n_text", "qwen2_5_vl", "qwen3_5_moe", "glm_ocr", "blip-2"),
 ]
 
 
@@ -78,9 +79,17 @@ def test_transformers_loads_every_architecture(quarter, subtests, tmp_path):
 
 
 def saved(model_type, folder):
-    name = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    name = (TASKS["causal"] | TASKS["image-text"])[model_type]
     fp8.save_in_blocks(model_type, name, folder)
     return folder
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe", "qwen4_exp"])
+def test_the_language_model_alone_loads_from_a_multimodal_folder(tmp_path, model_type):
+    source = saved(model_type, tmp_path / "source")
+    reshard.merge(source, tmp_path / "out", quantize="fp8")
+    model_class = transformers.AutoModelForCausalLM
+    fp8.assert_same_logits(*fp8.assert_loads_both_ways(model_class, tmp_path / "out", source))
 
 
 def test_vllm_loads_the_folder(tmp_path):
@@ -90,6 +99,17 @@ def test_vllm_loads_the_folder(tmp_path):
         folders += saved(model_type, tmp_path / f"plain-{number}"), tmp_path / f"fp8-{number}"
         reshard.merge(*folders[-2:], quantize="fp8", keep_dtype=keep)
     assert "unserved" not in judge("vllm_fp8.py", *folders, path=[APART]).stdout
+
+
+def test_a_model_that_vllm_would_get_wrong(tmp_path):
+    source = saved("falcon_h1", tmp_path / "source")
+    with pytest.raises(reshard.ConversionError, match="Leave out --quantize"):
+        reshard.convert(source, tmp_path / "served", for_="vllm", quantize="fp8")
+    reshard.convert(source, tmp_path / "served", for_="vllm")
+    [warning] = reshard.merge(source, tmp_path / "out", quantize="fp8").warnings
+    assert "vLLM would take" in warning
+    said = judge("vllm_fp8.py", tmp_path / "served", tmp_path / "out", path=[APART], check=False)
+    assert said.stdout.startswith("FAIL")
 
 
 def test_vllm_loads_the_shards(tmp_path):

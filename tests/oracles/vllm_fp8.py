@@ -12,6 +12,8 @@ import torch
 import vllm_load as served
 from judging import holds
 
+torch.ops._C.gelu_quick = None  # Vision towers look it up as they are built.
+
 
 def weights_of(rank, ranks, store, folder):
     config = served.settings(folder, ranks, "auto")
