@@ -14,7 +14,7 @@ _FOR_TINY_BLOCKS = np.float32(2.0**126)
 _INFINITY = 0x7F80_0000
 _LEAST_NORMAL = 127 - 6
 """The exponent of e4m3's least normal number, as float32 stores it."""
-_PIECE = 4 * BLOCK
+_PIECE = 8 * BLOCK
 """The columns that are rounded at once, so that the work stays in a core's cache."""
 
 
