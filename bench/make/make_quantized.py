@@ -17,6 +17,7 @@ BITSANDBYTES = {
 
 def load(**settings):
     config = hf.LlamaConfig.from_json_file(config_file)
+    settings |= {"generation_config": hf.GenerationConfig()}  # The folder has none.
     return hf.AutoModelForCausalLM.from_pretrained(
         source, config=config, dtype=torch.bfloat16, device_map="cpu", **settings
     )

@@ -309,3 +309,25 @@ def test_each_byte_of_e4m3_has_torchs_value(tmp_path):
     plain = reshard.open(tmp_path / "in.safetensors", dequantize=True)["a.weight"][...]
     expected = weights["a.weight"].bfloat16()
     assert_same(*({"a": own.nan_to_num(999)} for own in (plain, expected)))
+
+
+@pytest.mark.parametrize("case", ["fp4-llama", "int4-qwen3"])
+def test_an_adapter_is_folded_into_the_plain_weights(cli, tmp_path, out, case):
+    root, folder = "base_model.model.", tmp_path / "adapter"
+    right, left = torch.randint(-4, 4, (2, 32)) / 8, torch.randint(-4, 4, (64, 2)) / 8
+    adapter = {f"{root}{UP}lora_A.weight": right, f"{root}{UP}lora_B.weight": left}
+    expected = truth(case)
+    expected[UP + "weight"] = (expected[UP + "weight"] + left @ right).bfloat16()
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
+    save_file(adapter, folder / "adapter_model.safetensors")
+    cli("merge", folder, out, "--base", sample(case))
+    assert_same(out, expected)
+    base = {root + n.replace(UP, UP + "base_layer."): t for n, t in stored(sample(case)).items()}
+    whole = shutil.copytree(sample(case), tmp_path / "whole")
+    shutil.copy(folder / "adapter_config.json", whole)
+    save_file(base | adapter, whole / "model.safetensors")
+    job = "merge", whole, tmp_path / "folded", "--lora", "fold"
+    assert "--dequantize" in cli(*job, status=1).stderr
+    cli(*job, "--dequantize")
+    assert_same(tmp_path / "folded", expected)

@@ -71,9 +71,7 @@ def _decoded(
 ) -> Iterator[tuple[QuantizedWeight, Node]]:
     for name, own in group_by(weights, lambda weight: weight.decoder).items():
         decoder: Decoder = import_module(f"{__name__}.{name}").decoder(source)
-        all_stored = (
-            Stored(w, {w.role_of(n): source.entries[n] for n in w.parts}, {}) for w in own
-        )
+        all_stored = (Stored.of(weight, source) for weight in own)
         wanted = ((stored, stored.small_parts(decoder.small_roles)) for stored in all_stored)
         for group in groups_within(_READ_AT_ONCE, wanted, _bytes_wanted):
             contents = iter(

@@ -39,6 +39,7 @@ def _decode(schemes: Schemes, stored: Stored) -> Node:
     scales = stored.part(_SCALE, (*FLOATS, "float8_e4m3fn", "uint8") if is_float else FLOATS)
     coding, block = _layout_of(stored, shape, schemes)
     grid = _grid(shape, block)
+    # For floats, the library passes over the zero points that some of its releases saved.
     zeros = None if is_float else _zero_points(stored, coding, grid)
     groups = _groups(stored, shape[-1], block[1])
 
@@ -162,8 +163,6 @@ def _with_global_scale(stored: Stored, scales: Node) -> Node:
         if _GLOBAL in stored.parts:
             raise stored.damage(_GLOBAL, "belongs to NVFP4, which its other parts are not")
         return scales
-    if _ZEROS in stored.parts:
-        raise stored.damage(_ZEROS, "has no place in NVFP4")
     divisor, numbers = stored.part(_GLOBAL, FLOATS), stored.numbers(_GLOBAL, FLOATS)
     if len(numbers) != 1 or not isfinite(numbers[0]) or not numbers[0]:
         raise stored.damage(_GLOBAL, f"is {list(numbers[:3])}, not one number to divide by")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Entry
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
@@ -20,14 +20,16 @@ _ADVICE = "Copy the checkpoint again, or leave the weight out with --exclude."
 
 class Stored(NamedTuple):
     weight: QuantizedWeight
+    codes: Node
     parts: Mapping[str, Entry]
     """By role: the name within the module, as if the weight were called `weight`."""
     contents: Mapping[str, bytes]
     """The bytes of the small parts that the method has asked for, by role."""
 
-    @property
-    def codes(self) -> Node:
-        return self.parts[self.weight.role_of(self.weight.codes)].tensor
+    @classmethod
+    def of(cls, weight: QuantizedWeight, source: Checkpoint) -> "Stored":
+        parts = {weight.role_of(name): source.entries[name] for name in weight.parts}
+        return cls(weight, source.entries[weight.codes].tensor, parts, {})
 
     def part(self, role: str, dtypes: Collection[str], shape: Shape | None = None) -> Node:
         """Give a part, which must be there with one of these dtypes, and with this shape."""
