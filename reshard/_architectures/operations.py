@@ -7,6 +7,7 @@ from reshard._architectures.settings import Settings
 from reshard._architectures.table import Json
 from reshard._core import ops
 from reshard._core.arithmetic.dequantizing import E2M1, Divided, Packed, Scaled, times
+from reshard._core.arithmetic.joining import in_one_dtype
 from reshard._core.dtypes import BFLOAT16, CASTABLE, UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
@@ -40,7 +41,7 @@ def _moved(tensor: Node, source: int, destination: int) -> Node:
 
 
 def _stack(lanes: Lanes, _: Context, axis: int) -> Lanes:
-    return [[_moved(ops.stack(lane), 0, axis)] for lane in lanes]
+    return [[_moved(ops.stack(in_one_dtype(lane)), 0, axis)] for lane in lanes]
 
 
 def _unstack(lanes: Lanes, _: Context, axis: int) -> Lanes:
@@ -49,7 +50,7 @@ def _unstack(lanes: Lanes, _: Context, axis: int) -> Lanes:
 
 
 def _join(lanes: Lanes, _: Context, axis: int) -> Lanes:
-    return [[ops.concat([tensor for lane in lanes for tensor in lane], axis)]]
+    return [[ops.concat(in_one_dtype([tensor for lane in lanes for tensor in lane]), axis)]]
 
 
 def _chunks(tensor: Node, axis: int, count: int) -> list[Node]:

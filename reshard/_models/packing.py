@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reshard._core import ops
+from reshard._core.arithmetic.joining import in_one_dtype
 from reshard._core.errors import DEQUANTIZE, ConversionError
 from reshard._core.graph import Node
 from reshard._edits.quantization import SCALES
@@ -85,6 +86,7 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
 
 def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     match, rule = packing.match, packing.match.rule
+    parts = in_one_dtype(parts)
     parts = _rotate(parts, packing, model, to_neighbours=not model.family.file.rotates_neighbours)
     if rule.order is Order.ON_AXIS:
         return ops.stack(parts)

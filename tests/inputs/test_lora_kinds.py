@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
+from tests.support.corpus import checkpoint
 from tests.support.peft_runs import Kind, edit_settings, fine_tune, fold
 from tests.support.tensors import assert_same, stored
 
@@ -244,6 +245,15 @@ def test_a_trained_copy_takes_the_bases_dtype_and_is_rounded_once(cli, job, tmp_
     for dtype, options in ((torch.bfloat16, ()), (torch.float16, ("--dtype", "fp16"))):
         cli(*command, "--overwrite", *options)
         assert_same(tmp_path / "out", {name: own.to(dtype) for name, own in exact.items()})
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_a_folded_weight_is_fused_with_a_stored_one(tmp_path, dtype):
+    source = checkpoint("dcp-lora")
+    reshard.merge(source, tmp_path / "apart", lora="fold", dtype=dtype)
+    reshard.merge(tmp_path / "apart", tmp_path / "two.safetensors", names="megatron")
+    reshard.merge(source, tmp_path / "one.safetensors", lora="fold", dtype=dtype, names="megatron")
+    assert_same(tmp_path / "one.safetensors", tmp_path / "two.safetensors")
 
 
 @pytest.mark.framework

@@ -111,7 +111,7 @@ def _base(folder, kind, auto_class):
 
     model = getattr(transformers, auto_class).from_pretrained(folder / "base")
     if kind.tokens:
-        model.resize_token_embeddings(kind.tokens, mean_resizing=False)
+        model.resize_token_embeddings(kind.tokens)
     return model
 
 
