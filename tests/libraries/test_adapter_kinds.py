@@ -267,6 +267,8 @@ OLDER = {
 @pytest.mark.parametrize("packages", OLDER, ids=" ".join)
 def test_the_adapters_of_older_releases(tmp_path, packages):
     kinds = {name: FOLDED[name] for name in OLDER[packages]}
+    if "peft==0.10.0" in packages:  # Its merge leaves the adapter within a trained copy as it is.
+        kinds["classifier"] = kinds["classifier"]._replace(merges_alike=False)
     judge("peft_fine_tunes.py", tmp_path, json.dumps(kinds), path=[installed(*packages)])
     for name in kinds:
         run = torch.load(tmp_path / name / "run.pt", weights_only=False)
