@@ -14,6 +14,7 @@ from tests.support import dcp, hf_trainer
 from tests.support.bases import as_stated, assert_as_peft_merges, edit_json, output_of, tuned
 from tests.support.corpus import CORPUS
 from tests.support.models import build, loaded, saved
+from tests.support.quantized import quantized_model
 from tests.support.releases import RECORDED
 from tests.support.tensors import assert_same, stored
 
@@ -172,6 +173,10 @@ def test_a_model_of_no_table(cli, tmp_path):
     edit_json(tmp_path / "base/config.json", model_type="own")
     fold(cli)
     assert_same(tmp_path / "out", expected())
+    head = {"score.weight": torch.ones(1, 4)}
+    write_adapter(tmp_path / "adapter", whole=head, task_type="SEQ_CLS")
+    assert "adds the head score.weight" in fold(cli, out="reward").stderr
+    assert torch.equal(stored("reward")["score.weight"].float(), head["score.weight"])
 
 
 def test_options_apply_to_the_result(cli, tmp_path):
@@ -236,6 +241,7 @@ def test_a_plain_merge_keeps_the_adapter_and_names_its_base(cli, tmp_path):
             {"base_model_name_or_path": "/gone/models--org--model/snapshots/ab1"},
             "hf://org/model@ab1",
         ),
+        ({"base_model_name_or_path": "old-name"}, "hf://OWNER/old-name"),
         ({"base_model_name_or_path": "/gone/model"}, "MODEL"),
         ({"base_model_name_or_path": None}, "MODEL"),
     ],
@@ -329,13 +335,14 @@ def test_a_quantized_base(cli, tmp_path, options):
     (tmp_path / "fp8").mkdir()
     save_file(weights | codes | scales, "fp8/model.safetensors")
     shutil.copy("base/config.json", "fp8")
+    write(tmp_path / "fp8", {"hf_quant_config.json": {}})
     edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8"})
     result = fold(cli, "--dtype", "fp32", *options, base="fp8")
     assert "dequantized" in result.stdout
     assert not result.stderr
     cli("merge", "fp8", "wide", "--dequantize", "--dtype", "fp32")
     assert_same(tmp_path / "out", expected(tmp_path / "wide"))
-    assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+    assert "quant" not in str(texts(tmp_path / "out"))
 
 
 def test_the_adapters_tokenizer_wins_whole(cli, tmp_path):
@@ -424,3 +431,62 @@ def test_the_modules_of_sentence_transformers(cli, tmp_path):
         fold(cli, out=f"{side}-out")
         modules = {n: t for n, t in texts(tmp_path / f"{side}-out").items() if "/" in n}
         assert modules == {f"{module}/config.json": f'"{side}"'}
+
+
+def test_a_base_that_cannot_be_dequantized(cli, tmp_path):
+    quantized_model(tmp_path / "gptq", "gptq")
+    assert "pass the model that it was made from" in fold(cli, base="gptq", status=1).stderr
+
+
+def test_a_base_with_more_layers(cli, tmp_path):
+    write_adapter(tmp_path / "adapter", target_modules=["q_proj"])
+    assert "also name model.layers.1.self_attn.q_proj.weight" in fold(cli).stderr
+    write_adapter(tmp_path / "adapter", target_modules=["q_proj"], layers_to_transform=0)
+    assert not fold(cli, out="one").stderr
+
+
+def test_a_frozen_head_that_a_run_saved_with_its_adapter(cli, tmp_path):
+    model = stored("adapter/adapter_model.safetensors")
+    state = {name: {"exp_avg": torch.zeros_like(own)} for name, own in model.items()}
+    model[f"{ROOT}lm_head.weight"] = torch.zeros_like(stored(BASE)["lm_head.weight"])
+    shutil.copy(
+        "adapter/adapter_config.json",
+        dcp.save({"model": model, "optim": {"state": state}}, tmp_path / "run"),
+    )
+    assert f"{ROOT}lm_head.weight" in fold(cli, "--json", adapter="run").json["dropped"]
+    assert_same(tmp_path / "out", expected())
+
+
+def test_an_adapter_within_the_bases_folder(cli, tmp_path):
+    write_adapter(tmp_path / "base/lora")
+    fold(cli, adapter="base/lora")
+    assert texts(tmp_path / "out").keys() == texts(BASE).keys()
+    assert not (tmp_path / "out/lora").exists()
+
+
+def test_the_adapters_config_takes_none_of_the_bases_files_away(cli, tmp_path):
+    write(tmp_path / "base", {"tokenizer.json": {}, "preprocessor_config.json": {}})
+    write(tmp_path / "adapter", {"vocab.json": {}})
+    shutil.copy("base/config.json", "adapter")
+    fold(cli, "--config", "adapter")
+    assert texts(tmp_path / "out").keys() == {*texts(tmp_path / "base"), "vocab.json"} - {
+        "tokenizer.json"
+    }
+
+
+def test_wrappers_of_a_compiled_and_sharded_run(cli, tmp_path):
+    inner = ".0._fsdp_wrapped_module._checkpoint_wrapped_module."
+    parts = stored("adapter/adapter_model.safetensors").items()
+    save_file(
+        {f"_orig_mod.{n.replace('.0.', inner)}": t for n, t in parts},
+        "adapter/adapter_model.safetensors",
+    )
+    fold(cli)
+    assert_same(tmp_path / "out", expected())
+
+
+def test_the_mean_of_folded_adapters(cli, tmp_path):
+    write_adapter(tmp_path / "weak", lora_alpha=2)
+    write_adapter(tmp_path / "strong", lora_alpha=6)
+    cli("average", "weak", "strong", "mean", "--base", "base", "--verify")
+    torch.testing.assert_close(stored("mean"), expected())

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import reshard
 from tests.oracles import old_adapters
 from tests.support.bases import as_stated, assert_as_peft_merges, edit_json, output_of, tuned
+from tests.support.corpus import REPORTS
 from tests.support.hf_trainer import run_jobs
 from tests.support.models import FAMILIES, build, loaded, saved
 from tests.support.releases import installed, judge
@@ -317,3 +318,66 @@ def test_the_trainers_checkpoints(runs, tmp_path, mode, kind):
     assert not report.warnings
     torch.testing.assert_close(output_of(as_stated(tmp_path)), expected, atol=1e-3, rtol=0)
     assert ("lm_head.weight" in stored(tmp_path)) == (kind == "head")
+
+
+def test_fewer_tokens_than_the_base_has_rows(tmp_path):
+    start = build("qwen2")
+    start.resize_token_embeddings(97)
+    model = tuned(start, tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    fold(tmp_path, saved("qwen2"))
+    assert_as_peft_merges(tmp_path / "out", model)
+
+
+PUBLISHED = {
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "google-bert/bert-base-uncased": (TASKS["SEQ_CLS"], "SEQ_CLS"),
+    "distilbert/distilbert-base-uncased": (TASKS["SEQ_CLS"], "SEQ_CLS"),
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", "FEATURE_EXTRACTION"),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "openai/whisper-tiny": ("AutoModelForSpeechSeq2Seq", None),
+    "facebook/dinov2-small": ("AutoModelForImageClassification", None),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_models(tmp_path, name):
+    from huggingface_hub import snapshot_download
+
+    kind, task = PUBLISHED[name]
+    base = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    heads = ["classifier"] if "Image" in kind else None
+    start = getattr(tf, kind).from_pretrained(base)
+    last = {n.rpartition(".")[2] for n, _ in start.named_modules()}
+    modules = list(last & {"q", "q_proj", "q_lin", "query", "c_attn"})
+    model = tuned(
+        start, tmp_path / "adapter", task_type=task, target_modules=modules, modules_to_save=heads
+    )
+    fold(tmp_path, base)
+    assert_as_peft_merges(tmp_path / "out", model)
+    shutil.rmtree(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        *((case, ALL) for case in ("nf4-gpt2", "int4-qwen3", "int8-llama", "fp4-llama")),
+        ("mxfp4-gpt-oss", {"target_modules": ["q_proj"], **FUSED}),
+    ],
+)
+def test_quantized_bases(tmp_path, case, settings):
+    """The libraries judge the dequantized weights in test_quantizers.py."""
+    base = REPORTS / case / "ckpt"
+    reshard.merge(base, tmp_path / "wide", dequantize=True, dtype="fp32")
+    model = tuned(loaded(tmp_path / "wide"), tmp_path / "adapter", **settings)
+    fold(tmp_path, base, dtype="fp32")
+    assert_as_peft_merges(tmp_path / "out", model)
+
+
+def test_folding_and_quantizing_in_one_pass(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 8}
+    tuned(build("llama", **sizes), tmp_path / "adapter", **ALL)
+    fold(tmp_path, saved("llama", **sizes), quantize="fp8", verify=True)
+    reshard.merge(tmp_path / "adapter", tmp_path / "wide", base=saved("llama", **sizes))
+    reshard.merge(tmp_path / "wide", tmp_path / "expected", quantize="fp8")
+    assert_same(tmp_path / "out", tmp_path / "expected")

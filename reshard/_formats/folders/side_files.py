@@ -80,7 +80,8 @@ def _false_quantizer_files(
     found = [name for name in names if "/" not in name and re.fullmatch(QUANTIZER_FILES, name)]
     if not found or quantized_weights(result) or stated_method(result) is not None:
         return []
-    return found if quantized_weights(source) or stated_method(source) is not None else []
+    was_quantized = quantized_weights(source) or stated_method(source) is not None
+    return found if was_quantized or source.model.tuned_files is not None else []
 
 
 def _model_copies(

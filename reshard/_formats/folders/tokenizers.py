@@ -17,6 +17,8 @@ PROCESSORS_TEMPLATE = "chat_template.json"
 TEMPLATES = r"(?!\._).*\.jinja", r"additional_chat_templates/.*\.jinja"
 TOKENIZER_FILES = (*VOCABULARY_FILES, *TEMPLATES, r"(special_tokens_map|added_tokens)\.json")
 _WHOLE, _ADDED = "tokenizer.json", "added_tokens.json"
+SIGNS = SETTINGS, _WHOLE
+"""A saved tokenizer has one of these, which can be asked for without listing a folder."""
 _ADDED_IN_WHOLE = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
 _LONGEST_HEAD = 4 * MIB
 

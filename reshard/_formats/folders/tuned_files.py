@@ -13,7 +13,7 @@ from reshard._formats.common.libraries import is_adapter_name, libraries
 from reshard._formats.common.model_files import MODULES, library_models
 from reshard._formats.contract import Source
 from reshard._formats.folders import tokenizers
-from reshard._formats.folders.config_files import MODULE_SETTINGS, module_files
+from reshard._formats.folders.config_files import MODULE_SETTINGS, goes_with_config, module_files
 from reshard._formats.folders.copying import NOT_PART_OF_IT, copy_of
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -25,12 +25,33 @@ _TOKENIZERS_CODE = r"tokenization_\w+\.py"
 
 def with_tuned_files(result: Checkpoint, adapter: Checkpoint, reader: Reader) -> Checkpoint:
     """Record which of the adapter's side files the result gets, and name the others."""
+    folders, base = list(_folders(adapter, reader)), Source(result.folder, reader)
     config = result.config.path if result.config else None
-    bases = [Source(own, reader) for own in (config and files.parent(config), result.folder) if own]
-    folders = [own for own in _folders(adapter, reader) if not _is_among(own, bases)]
-    taken = {n: path for own in folders[::-1] for n, path in _other_files(own, bases).items()}
+    beside = Source(files.parent(config), reader) if config else base
+    is_lent = _is_among(beside, folders) and not _is_among(beside, [base])
+    bases = _own_folders(result, reader) if is_lent else [beside, base]
+    folders = [own for own in folders if not _is_among(own, bases)]
+    taken = _with_config(bases) if is_lent else {}
+    for folder in folders[::-1]:
+        taken |= _other_files(folder, bases)
+    if _GENERATION in taken and not is_lent:
+        result = result.note(f"Using {taken[_GENERATION]}")
     result = _with_tokenizer(result.with_model(tuned_files=taken), folders, bases)
     return result.without(_unused(adapter, result.model.tuned_files or {}, bases, reader))
+
+
+def _own_folders(base: Checkpoint, reader: Reader) -> list[Source]:
+    inner = (own for own in base.source.config_folders if files.is_within(own, base.folder))
+    return [
+        Source(own, reader) for own in inner if base.source.owns_folder and files.is_folder(own)
+    ]
+
+
+def _with_config(bases: list[Source]) -> dict[str, str]:
+    """List what would go with the base's own config, in whose place the adapter's is."""
+    found = {n: own.path(n) for own in bases[::-1] for n in own.listing if goes_with_config(n)}
+    apart = "|".join([*tokenizers.TOKENIZER_FILES, re.escape(tokenizers.PROCESSORS_TEMPLATE)])
+    return {name: path for name, path in found.items() if not re.fullmatch(apart, name)}
 
 
 def _with_tokenizer(result: Checkpoint, folders: list[Source], bases: list[Source]) -> Checkpoint:
@@ -58,11 +79,13 @@ def _folders(adapter: Checkpoint, reader: Reader) -> Iterator[Source]:
     above = files.join(files.parent(adapter.folder), "huggingface")
     for path in dict.fromkeys([adapter.folder, *adapter.source.config_folders, above]):
         with suppress(Error):  # The user may have no right to a folder that they did not name.
-            if not files.is_folder(path):
-                continue
             folder = Source(path, reader)
-            has_model = not all(map(is_adapter_name, library_models(folder)))
-            if not has_model or files.is_within(path, adapter.folder):
+            if files.is_within(path, adapter.folder):
+                is_its = files.is_folder(path)
+            else:
+                has_tokenizer = any(files.exists(folder.path(name)) for name in tokenizers.SIGNS)
+                is_its = has_tokenizer and all(map(is_adapter_name, library_models(folder)))
+            if is_its:
                 yield folder
 
 
@@ -137,9 +160,12 @@ def put_tuned_files(
     copies: dict[str, OutputFile], tuned: Mapping[str, str], left_out: dict[str, str]
 ) -> None:
     """Replace the base's side files. transformers would load any adapter that stayed among them."""
-    reasons = {}
+    reasons, settings = {}, _adapter_settings()
+    adapters = tuple(
+        f"{files.parent(name)}/" for name in copies if files.basename(name) in settings
+    )
     for name in copies:
-        if name in _adapter_settings() or ("/" not in name and is_adapter_name(name)):
+        if name in settings or name.startswith(adapters) or is_adapter_name(files.basename(name)):
             reasons[name] = "an adapter beside the model, which the result is loaded without"
         elif name not in tuned and (what := _displaced_by(name, tuned)):
             reasons[name] = f"a file of the base, where the adapter has its own {what}"

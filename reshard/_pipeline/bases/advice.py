@@ -9,7 +9,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.libraries import is_adapter_name
 from reshard._storage import files
 
-HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?"
+_HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?"
 _ADAPTED = re.compile(r"(.+?)(\.base_layer)*\.lora_(embedding_)?A\b")
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)")
 
@@ -57,6 +57,13 @@ def _as_source(name: str, revision: object) -> str | None:
         return name
     if cached := _IN_HUB_CACHE.search(name):
         return "hf://{}/{}@{}".format(*cached.groups())
-    if not re.fullmatch(HUB_ID, name):
+    if (url := hub_url(name)) and isinstance(revision, str) and revision:
+        return f"{url}@{revision}"
+    return url
+
+
+def hub_url(name: str) -> str | None:
+    """Spell what may be a model's name on the Hub, which takes none without its owner any more."""
+    if not re.fullmatch(_HUB_ID, name):
         return None
-    return f"hf://{name}@{revision}" if isinstance(revision, str) and revision else f"hf://{name}"
+    return f"hf://{name}" if "/" in name else f"hf://OWNER/{name}"

@@ -50,7 +50,7 @@ def join(checkpoint: Checkpoint, targets: Targets, settings: Mapping[str, Any]) 
     base = Base(checkpoint, reading)
     own = Joined(base, match_names(targets, base, wrapped))
     if reading is None:
-        return own
+        return _warn_of_new_head(own, targets)
 
     def as_class(name: str) -> Joined:
         other = _as_class(checkpoint, reading, name)
@@ -68,6 +68,17 @@ def join(checkpoint: Checkpoint, targets: Targets, settings: Mapping[str, Any]) 
     if not own.match.unmatched or _has_unmatched_module(own.match, targets):
         return own
     return _only_class(own, {name: as_class(name) for name in classes})
+
+
+def _warn_of_new_head(own: Joined, targets: Targets) -> Joined:
+    added = (name for name in targets.heads if own.match.places[name].live[0] not in own.base.live)
+    if not (new := sorted(added)):
+        return own
+    warned = own.base.checkpoint.warn(
+        f"The adapter adds the head {some_of(new)}, and reshard does not know this model's "
+        "classes. Load the result with the class of that task, and with num_labels."
+    )
+    return own._replace(base=Base(warned, None))
 
 
 def _read(checkpoint: Checkpoint) -> Reading | None:

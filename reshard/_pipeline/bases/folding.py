@@ -1,6 +1,7 @@
 """Folding an adapter into a separate base."""
 
 import glob
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from reshard._core.globs import GlobSet
 from reshard._core.graph import Node
 from reshard._edits.adapters import Settings
 from reshard._edits.adapters.folding import Means, fold_adapters
+from reshard._edits.adapters.names import module_of
 from reshard._edits.casting import Casting
 from reshard._formats.common.headers import carry_header
 from reshard._pipeline.bases.advice import recorded_base
@@ -22,6 +24,7 @@ from reshard._pipeline.bases.targets import Targets, targets_of
 from reshard._pipeline.bases.wrapped import Wrapped
 from reshard._pipeline.goal import Job
 
+_LAYER, _NAMES_NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)"), re.compile(r"\b\d")
 _FROZEN = "a frozen weight of the run, for which --base has its own"
 
 
@@ -47,6 +50,7 @@ def fold_into(
         {name: Entry(name, Kind.WEIGHT, tensor) for name, tensor in tensors.items()},
     )
     result = _with_results(base, folded, wrapped, adapter.entries.keys())
+    result = result.warn(*_unadapted(joined, targets, settings))
     header, lost = carry_header(job.source, result, has_header=True, merging=True)
     sources = (*base.source.others, adapter.source)
     return result.without(lost).with_source(others=sources, header=header or None)
@@ -71,6 +75,22 @@ def _mismatch(
     return ConversionError(
         f"{adapter.path} has {some_of(names)}, for which {base.path} has no weight. {cause}"
     )
+
+
+def _unadapted(joined: Joined, targets: Targets, settings: Settings) -> Iterator[str]:
+    """Find the layers that peft would have adapted too, as in a deeper model of the same width."""
+    values, places = settings.values, joined.match.places
+    is_narrowed = values.get("layers_to_transform") is not None or values.get("exclude_modules")
+    named = f"{values.get('target_modules')} {values.get('target_parameters')}"
+    if is_narrowed or not values.get("target_modules") or _NAMES_NUMBERS.search(named):
+        return
+    adapted = {own.live[0] for name, own in places.items() if module_of(name) in targets.modules}
+    kinds = {_LAYER.sub("", name) for name in adapted}
+    if rest := [n for n in joined.base.live if n not in adapted and _LAYER.sub("", n) in kinds]:
+        yield (
+            f"The target_modules of {settings.path} also name {some_of(rest)}, for which the "
+            "adapter has nothing. It may be incomplete, or for a model with fewer layers."
+        )
 
 
 def _without_own_base(

@@ -110,6 +110,8 @@ def _match(targets: Targets, base: Base, old: str, new: str, converts: bool) -> 
     asked = [*targets.weights, *(f"{m}.{p}" for m in targets.modules for p in ("weight", "bias"))]
     found = _places({name: _rerooted(name, old, new, base) for name in asked}, base, converts)
     places = {name: found[name] for name in targets.weights if _is_there(found[name], base)}
+    if base.reading is None:  # No table says which heads such a model can have.
+        places |= {name: Place((name,)) for name in targets.heads if name not in places}
     unmatched = [entry.name for name, entry in targets.weights.items() if name not in places]
     for module, entry in targets.modules.items():
         own = _module_places(module, found, base)

@@ -1,7 +1,5 @@
 """Opening the base, and an adapter whose folder holds a model too."""
 
-import re
-
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._formats.common.libraries import is_adapter_name
@@ -9,17 +7,17 @@ from reshard._formats.common.model_files import lone_files, one_for_each_model
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._models.foreign_names import peft_names
-from reshard._pipeline.bases.advice import HUB_ID
+from reshard._pipeline.bases.advice import hub_url
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
 
 def open_base(path: str, adapter: Checkpoint, config: str | None, reader: Reader) -> Checkpoint:
     """Read the base's index. If it has no config, it gets the one beside the adapter."""
-    if re.fullmatch(HUB_ID, path) and not files.exists(path):
+    if (url := hub_url(path)) and not files.exists(path):
         raise CheckpointError(
             f"--base {path} does not exist. For the model of that name on the Hugging Face Hub, "
-            f"pass --base hf://{path}."
+            f"pass --base {url}."
         )
     base = read_checkpoint(path, reader, config=config)
     if base.config is None and adapter.config is not None and adapter.config.path:

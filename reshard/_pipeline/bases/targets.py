@@ -6,8 +6,10 @@ from typing import NamedTuple
 from reshard._architectures.extras import is_computed
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._edits.adapters import Settings, extract_adapter
-from reshard._edits.adapters.names import sort_weights
+from reshard._edits.adapters.names import PeftModel, is_vocabulary, module_of, sort_weights
+from reshard._edits.adapters.settings import known
 from reshard._edits.quantization import quantized_parts
+from reshard._pipeline.bases.advice import is_adapter_file
 
 
 class Targets(NamedTuple):
@@ -21,6 +23,8 @@ class Targets(NamedTuple):
     """Those of `weights` that were not trained. They count only where the base lacks their like."""
     unused: list[str]
     """The stored names of frozen weights that never count, such as quantized ones."""
+    heads: Collection[str]
+    """Those of `weights` that are the head of its `task_type`."""
 
 
 def targets_of(adapter: Checkpoint, settings: Settings, trained: Collection[str]) -> Targets:
@@ -35,4 +39,14 @@ def targets_of(adapter: Checkpoint, settings: Settings, trained: Collection[str]
     unused = [entry.name for name, entry in model.own.items() if name not in own]
     left = extract_adapter(adapter, settings, trained).log.dropped
     frozen = {name for name, entry in own.items() if entry.name in left}
-    return Targets(modules | model.tokens, own | model.copies, frozen, unused)
+    modules |= model.tokens
+    if trained and not is_adapter_file(adapter):
+        # Where DeepSpeed leaves out the frozen weights, it misses the second name of a tied one.
+        idle = (name for name, entry in own.items() if entry.name not in trained)
+        frozen |= {name for name in idle if is_vocabulary(name) and module_of(name) not in modules}
+    return Targets(modules, own | model.copies, frozen, unused, _heads(model, settings))
+
+
+def _heads(model: PeftModel, settings: Settings) -> set[str]:
+    heads = known("heads").get(str(settings.values.get("task_type")), [])
+    return {name for name in model.copies if name.partition(".")[0] in heads}

@@ -113,7 +113,13 @@ def _plain(base: Checkpoint, options: Options, jobs: _Jobs) -> Checkpoint:
     keep = _matching(options.keep_dtype, base.entries)
     job = jobs.of(base, replace(_KEEP, dequantize=True, dtype=options.dtype, keep_dtype=keep))
     note = f"{base.path} is quantized, so the adapter is folded into its dequantized weights"
-    return compute_weights(job.source, job).note(note)
+    try:
+        return compute_weights(job.source, job).note(note)
+    except ConversionError as error:
+        raise ConversionError(
+            f"--base {base.path} is quantized in a way that reshard cannot undo, so pass the model "
+            f"that it was made from. {error}"
+        ) from None
 
 
 def _adapters(globs: Sequence[str], adapter: Checkpoint, base: Checkpoint) -> tuple[str, ...]:
