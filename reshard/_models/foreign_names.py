@@ -52,7 +52,7 @@ def refuse_adapters(checkpoint: Checkpoint, is_merging: bool, way_to_base: str |
         advice = "Its base weights are quantized. Run `reshard merge` with --lora adapter"
         known = all(weight.decoder for weight in quantized)
         advice += ", or with --lora fold --dequantize." if known else ", and load that with peft."
-        advice += " With --base MODEL, the adapter is folded into the model before quantizing."
+        advice += " --base folds the adapter into the model that was quantized."
     elif not is_merging:
         advice = "Run `reshard merge` with --lora fold first, and pass its result."
     raise NamingError(

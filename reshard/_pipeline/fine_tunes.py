@@ -10,7 +10,7 @@ from reshard._core.errors import CheckpointError, ConversionError, Error
 from reshard._edits.adapters import ADAPTER_CONFIG, Settings
 from reshard._formats.folders.side_files import adapter_records
 from reshard._pipeline.adapted_models import fold, set_apart
-from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone
+from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone, is_adapter_file
 from reshard._pipeline.goal import Job
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -23,7 +23,7 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 
         checkpoint = dequantize(checkpoint, job.source, job.goal.dequantizing, job.contents)
     if lora is None:
-        return _warn_of_lone_adapter(checkpoint, job)
+        return _tell_of_lone_adapter(checkpoint, job)
     if checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError(
             "--lora writes weights, which the optimizer state does not fit. Pass --state model."
@@ -51,15 +51,17 @@ def _destination(job: Job) -> str:
     return job.goal.target.destination if job.goal.target else "OUT"
 
 
-def _warn_of_lone_adapter(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+def _tell_of_lone_adapter(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Tell whoever merges an adapter that the result is no model yet."""
     goal = job.goal
     is_plain_merge = goal.target and goal.target.merging and not goal.names.is_asked
     if not is_plain_merge or goal.has_rules or not is_adapter_alone(checkpoint):
         return checkpoint
-    return checkpoint.warn(
-        f"The result is an adapter, and no whole model. {way_to_base(job.source, job.reader)}"
-    )
+    said = f"The result is an adapter, and no whole model. {way_to_base(job.source, job.reader)}"
+    # peft loads the copy of its own folder, and what has no settings may be another library's.
+    if is_adapter_file(checkpoint) or not recorded_settings(checkpoint, job.reader):
+        return checkpoint.note(said.removesuffix("."))
+    return checkpoint.warn(f"{said} With --lora adapter, it is written for peft.")
 
 
 def way_to_base(adapter: Checkpoint, reader: Reader) -> str:

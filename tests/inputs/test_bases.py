@@ -222,13 +222,14 @@ def test_without_a_base_the_error_has_the_command(cli, tmp_path):
 
 
 def test_a_plain_merge_keeps_the_adapter_and_names_its_base(cli, tmp_path):
-    follow(cli, cli("merge", "adapter", "copy").stderr)
+    follow(cli, cli("merge", "adapter", "copy").stdout)
     assert_same(tmp_path / "OUT", expected())
     assert {own.name for own in (tmp_path / "copy").iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
     }
     assert "--base base" in cli("merge", "adapter", "no", "--config", "base", status=1).stderr
+    assert "--base MODEL" in cli("merge", hf_trainer.saved("zero3-lora"), "run").stderr
     assert "merge adapter OUT --base base" in cli("inspect", "adapter").stdout
 
 
@@ -273,7 +274,9 @@ def test_a_weight_that_matches_nothing(cli, tmp_path):
 
 def test_a_task_without_its_head(cli, tmp_path):
     write_adapter(tmp_path / "adapter", task_type="SEQ_CLS")
-    assert "has no score.weight" in fold(cli).stderr
+    assert "nor base has score.weight" in fold(cli, status=1).stderr
+    write_adapter(tmp_path / "adapter", task_type=None)
+    fold(cli)
     assert_same(tmp_path / "out", expected())
 
 
@@ -313,7 +316,8 @@ def test_qlora_goes_into_the_wide_base(cli, tmp_path):
         f"{codes}.quant_state.bitsandbytes__nf4": torch.ones(4, dtype=torch.uint8),
     }
     whole_run(tmp_path / "run", packed)
-    assert "--base" in cli("merge", "run", "out", "--config", "base", status=1).stderr
+    for options in (["--config", "base"], ["--lora", "fold"]):
+        assert "--base" in cli("merge", "run", "out", *options, status=1).stderr
     assert ROOT + codes in fold(cli, "--json", adapter="run").json["dropped"]
     assert_same(tmp_path / "out", expected())
 
@@ -375,9 +379,10 @@ def test_a_runs_tokenizer_but_no_other_models(cli, tmp_path):
     write_adapter(tmp_path / "run/checkpoint-7")
     fold(cli, adapter="run/checkpoint-7")
     assert "run" in texts(tmp_path / "out")["tokenizer.json"]
-    save_file(stored(BASE), "run/model.safetensors")
+    shutil.copytree(BASE, "run", dirs_exist_ok=True)
+    edit_json(tmp_path / "run/config.json", eos_token_id=77)
     fold(cli, adapter="run/checkpoint-7", out="other")
-    assert texts(tmp_path / "other")["tokenizer.json"] == "{}"
+    assert texts(tmp_path / "other") == texts(tmp_path / "base")
 
 
 def test_tokens_that_the_model_does_not_know(cli, tmp_path):
@@ -490,3 +495,11 @@ def test_the_mean_of_folded_adapters(cli, tmp_path):
     write_adapter(tmp_path / "strong", lora_alpha=6)
     cli("average", "weak", "strong", "mean", "--base", "base", "--verify")
     torch.testing.assert_close(stored("mean"), expected())
+
+
+def test_paddles_matrices_are_not_taken_for_torchs(cli, tmp_path):
+    cli("convert", "base", "turned", "--to", "paddle")
+    shutil.move("turned/config.json", "given.json")
+    assert "Pass --config" in fold(cli, base="turned", status=1).stderr
+    fold(cli, "--config", "given.json", base="turned")
+    assert_same(tmp_path / "out", expected())

@@ -48,7 +48,8 @@ class Weights(Mapping[str, Node]):
         if quantized := self.quantized.get(name):
             raise ConversionError(
                 f"{quantized}, so nothing can be folded into it. Pass --lora adapter, and load "
-                f"that onto the quantized model with peft{or_dequantize(quantized)}."
+                f"that onto the quantized model with peft{or_dequantize(quantized)}. "
+                "--base folds it into the model that was quantized."
             )
 
     def change(self, name: str, value: Node, parts: Iterable[Entry]) -> None:

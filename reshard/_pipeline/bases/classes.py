@@ -128,17 +128,14 @@ def _choose(own: Joined, stated: Joined, kinds: set[str], targets: Targets) -> J
     if stated.match.unmatched or not stated.lacking:
         return stated
     name, lacking = stated.base.reading.architecture.class_name, some_of(stated.lacking)
-    if own.match.unmatched:
-        raise ConversionError(
-            f"The adapter is for a {name}, but neither it nor {own.base.checkpoint.path} has "
-            f"{lacking}. Pass the model that the run started from as --base. If the run made "
-            "these at random, they were lost, since modules_to_save did not name them."
-        )
-    warned = own.base.checkpoint.warn(
-        f"The adapter's settings say {name}, but it has no {lacking}. So the result stays a "
-        f"{own.base.reading.architecture.class_name}."
+    way = "Pass the model that the run started from as --base."
+    if not own.match.unmatched:
+        was = own.base.reading.architecture.class_name
+        way = f"If it is for a {was}, set task_type and auto_mapping to null in its config."
+    raise ConversionError(
+        f"The adapter is for a {name}, but neither it nor {own.base.checkpoint.path} has "
+        f"{lacking}, which the run may have made at random and not saved. {way}"
     )
-    return own._replace(base=Base(warned, own.base.reading))
 
 
 def _has_unmatched_module(match: Match, targets: Targets) -> bool:

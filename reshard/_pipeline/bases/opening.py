@@ -3,7 +3,7 @@
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._formats.common.libraries import is_adapter_name
-from reshard._formats.common.model_files import lone_files, one_for_each_model
+from reshard._formats.common.model_files import library_models, lone_files, one_for_each_model
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._models.foreign_names import peft_names
@@ -39,3 +39,12 @@ def adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
     folder = Source(model.folder, reader)
     found = filter(is_adapter_name, one_for_each_model(lone_files(folder)))
     return next(map(folder.path, found), None)
+
+
+def with_own_config(adapter: Checkpoint, reader: Reader) -> Checkpoint:
+    """Forget the config that was found above an adapter, if it is another model's there."""
+    path = adapter.config.path if adapter.config else None
+    if path is None or files.is_within(path, adapter.folder):
+        return adapter
+    is_its = all(map(is_adapter_name, library_models(Source(files.parent(path), reader))))
+    return adapter if is_its else adapter.with_model(config=None)

@@ -1,6 +1,6 @@
 """What an adapter's weights ask of the base, and which of them are only the run's copy of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from reshard._architectures.extras import is_computed
@@ -41,10 +41,16 @@ def targets_of(adapter: Checkpoint, settings: Settings, trained: Collection[str]
     frozen = {name for name, entry in own.items() if entry.name in left}
     modules |= model.tokens
     if trained and not is_adapter_file(adapter):
-        # Where DeepSpeed leaves out the frozen weights, it misses the second name of a tied one.
-        idle = (name for name, entry in own.items() if entry.name not in trained)
-        frozen |= {name for name in idle if is_vocabulary(name) and module_of(name) not in modules}
+        frozen |= _idle_vocabulary(own, modules, trained)
     return Targets(modules, own | model.copies, frozen, unused, _heads(model, settings))
+
+
+def _idle_vocabulary(
+    weights: Mapping[str, Entry], adapted: Collection[str], trained: Collection[str]
+) -> set[str]:
+    """Find what a run saved only since it is tied, as where it left out its frozen parameters."""
+    idle = (name for name, entry in weights.items() if entry.name not in trained)
+    return {name for name in idle if is_vocabulary(name) and module_of(name) not in adapted}
 
 
 def _heads(model: PeftModel, settings: Settings) -> set[str]:

@@ -15,11 +15,11 @@ from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.folders.tuned_files import with_tuned_files
 from reshard._models.foreign_names import peft_names
 from reshard._models.model import model_of
-from reshard._models.namings import USUAL_NAMING
+from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.bases.configs import with_runs_settings
 from reshard._pipeline.bases.folding import fold_into
-from reshard._pipeline.bases.opening import adapter_beside, open_base
+from reshard._pipeline.bases.opening import adapter_beside, open_base, with_own_config
 from reshard._pipeline.fine_tunes import (
     adapter_notes,
     compute_weights,
@@ -63,7 +63,7 @@ def folded_source(
     jobs = _Jobs(reader, settings)
     base = jobs.selected(open_base(options.base, adapter, options.config, reader), _KEEP)
     base = _plain(base.note(f"Folding {adapter.path} into {base.path}"), options, jobs)
-    is_foreign = model_of(base.config) is not None and try_reading(base) is None
+    is_foreign = _is_foreign(base)
     usual = apply_edits(jobs.of(base, Options(names=USUAL_NAMING))) if is_foreign else base
     own, rest = _share(options, adapter, usual)
     trained = {entry.parameter for entry in adapter.of_kind(Kind.OPTIMIZER) if entry.parameter}
@@ -71,7 +71,7 @@ def folded_source(
     job = jobs.of(usual, replace(_KEEP, dtype=options.dtype, keep_dtype=options.keep_dtype))
     result = with_runs_settings(fold_into(adapter, peft, trained, job), adapter.config)
     if is_foreign and (options.names == "keep" or options.rules is not None):
-        result = apply_edits(jobs.of(result, Options(), like=base))
+        result = _named_like(base, result, jobs)
     if target is None or target.file is None:
         result = with_tuned_files(result, adapter, reader)
     if rest.include or rest.exclude:  # What a glob leaves out is traced only by stored names.
@@ -87,7 +87,23 @@ def _adapter(source: Checkpoint, options: Options, reader: Reader) -> tuple[Chec
             f"{source.path} has no adapter of peft to fold into --base. The adapter goes first, as "
             "in `reshard merge ADAPTER OUT --base MODEL`."
         )
-    return source, read_adapter_settings(source, options.config, reader)
+    return with_own_config(source, reader), read_adapter_settings(source, options.config, reader)
+
+
+def _is_foreign(base: Checkpoint) -> bool:
+    """Whether its names or its packing may be others than those of the model that peft wrapped."""
+    facts = base.model
+    if NAMINGS[facts.likely_naming].framework != USUAL_NAMING or facts.rank_orders:
+        return True
+    is_nameable = model_of(base.config) or (base.config and facts.has_numbered_layers)
+    return bool(is_nameable) and try_reading(base) is None
+
+
+def _named_like(base: Checkpoint, result: Checkpoint, jobs: _Jobs) -> Checkpoint:
+    """Go back to the base's naming. A tied name would stay out if it still counted as left out."""
+    dropped = {name: why for name, why in result.log.dropped.items() if name not in base.entries}
+    result = replace(result, log=result.log._replace(dropped=dropped))
+    return apply_edits(jobs.of(result, Options(), like=base))
 
 
 def _share(options: Options, adapter: Checkpoint, base: Checkpoint) -> tuple[Options, Options]:
