@@ -12,6 +12,7 @@ source, config, out = sys.argv[1:]
 hf.AutoModelForCausalLM.from_pretrained(
     source,
     config=hf.LlamaConfig.from_json_file(config),
+    generation_config=hf.GenerationConfig(),
     dtype=torch.bfloat16,
     quantization_config=hf.FineGrainedFP8Config(),
 ).save_pretrained(out)

@@ -1,12 +1,14 @@
 """What the engine does for the sake of computed tensors: their order, bands and findings."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import prod
 from typing import TypeVar
 
 from reshard._core.arithmetic import Computed
 from reshard._core.arithmetic.quantizing import E4M3, Findings, Fp8Codes, Fp8Scales
 from reshard._core.box import Box, Shape
+from reshard._core.dtypes import FLOAT32
 from reshard._core.graph import Cast, Mosaic, Node, Permute, Reshape, Slice
 from reshard._core.output import OutputFile
 
@@ -37,21 +39,22 @@ def scales_after_codes(groups: dict[Node, T]) -> Iterator[tuple[Node, T]]:
 
     Many wait together, since the latest codes are still under way when their turn comes.
     """
-    sources = {tensor: first_source(tensor) for tensor in groups if tensor.dtype.itemsize == 4}
-    scales = {own.codes: t for t, own in sources.items() if isinstance(own, Fp8Scales)}
-    later, due, count = dict.fromkeys(scales.values()), list[Node](), 0
+    waiting: dict[Node, list[Node]] = {}  # Each rank may have a part of the same codes.
+    for tensor in groups:
+        if tensor.dtype == FLOAT32 and isinstance(source := first_source(tensor), Fp8Scales):
+            waiting.setdefault(source.codes, []).append(tensor)
+    later, due, count = set(chain(*waiting.values())), list[Node](), 0
     for tensor, group in groups.items():
         if tensor in later:
             continue
         yield tensor, group
-        source = first_source(tensor) if scales else None
-        if isinstance(source, Fp8Codes) and source in scales:
-            due.append(scales.pop(source))
+        if later and (scales := waiting.get(first_source(tensor))):
+            due.append(scales.pop(0))
             count += due[-1].box.volume
         if count >= _SCALES_AT_ONCE:
             yield from ((own, groups[own]) for own in due)
             due, count = [], 0
-    yield from ((own, groups[own]) for own in (*due, *scales.values()))
+    yield from ((own, groups[own]) for own in chain(due, *waiting.values()))
 
 
 def bands_of_tiles(tensor: Node, box: Box, usual: int, most: int) -> Iterator[Box] | None:

@@ -159,4 +159,4 @@ def assert_same_logits(plain, wide, narrow):
     with as_on_a_gpu():
         assert (logits_of(narrow) - near).norm() < 1e-3 * near.norm()
     # Of a few tokens, a router may choose other experts.
-    assert ((near - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 0.2
+    assert (near - exact).norm(dim=-1).median() < 0.2 * exact.norm(dim=-1).median()
