@@ -146,6 +146,14 @@ def test_matrices_that_peft_would_pass_over(cli, job, tmp_path):
     assert_same(tmp_path / "out", base)
 
 
+def test_biases_that_an_old_peft_did_not_save(cli, job, tmp_path):
+    parts, base = pair("w", 4, 6), {"w.weight": torch.randn(4, 6), "w.bias": torch.rand(4)}
+    assert "lacks the trained w.bias" in cli(*job(parts, base, bias="lora_only")).stderr
+    parts["w.base_layer.bias"] = torch.rand(4)
+    assert not cli(*job(parts, base, bias="lora_only"), "--overwrite").stderr
+    assert torch.equal(stored(tmp_path / "out")["w.bias"], parts["w.base_layer.bias"])
+
+
 def test_an_alpha_of_zero_is_doubted(cli, job, tmp_path):
     parts, base = pair("w", 4, 6), {"w.weight": torch.randn(4, 6)}
     command = job(parts, base, lora_alpha=0)

@@ -258,8 +258,8 @@ OLDER = {
         *("classifier", "saved-block", "added-tied-saved", "tokens-added", "bias-all-bert"),
     ],
     ("transformers==4.40.2", "peft==0.10.0", "tokenizers==0.19.1", "huggingface-hub==0.23.5"): [
-        *("dora", "conv1d", "embedding", "saved", "classifier", "reward", "added-frozen"),
-        *("bias-all", "bias-own", "rslora"),
+        *("dora", "conv1d", "embedding", "saved", "classifier", "reward", "added"),
+        *("bias-all", "rslora"),
     ],
 }
 

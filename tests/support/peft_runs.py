@@ -10,19 +10,11 @@ import torch
 
 import reshard
 from tests.support import dcp
-from tests.support.models import build, loaded
+from tests.support.models import _COMMON, build, loaded
 
 _ENCODER = {"num_hidden_layers": 2}
 _SEQ2SEQ = {"d_model": 32, "decoder_start_token_id": 1}
-_TEXT = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "vocab_size": 101,
-}
+_TEXT = _COMMON | _ENCODER | {"head_dim": 8}
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 24,

@@ -21,7 +21,7 @@ from reshard._edits.adapters.names import (
 )
 from reshard._edits.adapters.parameters import fold_parameters, targeted_parameters
 from reshard._edits.adapters.products import Read
-from reshard._edits.adapters.replacing import replace_weights, require_copies
+from reshard._edits.adapters.replacing import lost_biases, replace_weights, require_copies
 from reshard._edits.adapters.settings import Settings, known
 from reshard._edits.adapters.ties import (
     AreEqual,
@@ -78,6 +78,7 @@ def fold_adapters(
     if is_separate:
         require_targeted(on_modules, settings, ties)
         require_copies(weights, settings, checkpoint.log.dropped)
+        checkpoint = checkpoint.warn(*lost_biases(model, weights, settings))
     result = _resized(checkpoint.without(unused).warn(*_doubts(settings)), weights, base)
     entries = list(weights.rounded(partial(_dtype, means.casting, base)))
     if is_any_broken(ties, entries, means.are_equal):

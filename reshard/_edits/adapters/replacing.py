@@ -6,7 +6,7 @@ from collections.abc import Collection
 from reshard._core import ops
 from reshard._core.checkpoint import Entry
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import ConversionError
+from reshard._core.errors import ConversionError, some_of
 from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.names import ROOT, PeftModel, modules_around, unwrapped
 from reshard._edits.adapters.settings import Settings, ends_with_any, known
@@ -77,3 +77,18 @@ def require_copies(weights: Weights, settings: Settings, left_out: Collection[st
                     "lacks those trained weights. Pass the checkpoint that the run itself saved, "
                     "or remove the module from that list to keep the base's."
                 )
+
+
+def lost_biases(model: PeftModel, weights: Weights, settings: Settings) -> list[str]:
+    """Warn of trained biases that the adapter lacks. peft up to 0.20 saves none for `lora_only`."""
+    if (trained := settings.values.get("bias")) not in ("all", "lora_only"):
+        return []
+    names = (f"{layer.module}.bias" for layer in model.layers.values())
+    held = model.own.keys() | model.copies.keys()
+    if not (lost := [name for name in names if name in weights and name not in held]):
+        return []
+    return [
+        f"{settings.path} sets bias to {trained}, but the adapter lacks the trained "
+        f"{some_of(lost)}. The result has the base's, as it would with peft. The run's own "
+        "checkpoint has the trained ones."
+    ]
