@@ -7,7 +7,10 @@ _PEFT = """
 import sys, peft, torch, transformers as hf
 adapter, base, config, out = sys.argv[1:]
 model = hf.AutoModelForCausalLM.from_pretrained(
-    base, config=hf.LlamaConfig.from_json_file(config), dtype=torch.bfloat16
+    base,
+    config=hf.LlamaConfig.from_json_file(config),
+    generation_config=hf.GenerationConfig(),
+    dtype=torch.bfloat16,
 )
 peft.PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(out)
 """

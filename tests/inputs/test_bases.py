@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
+from reshard._formats.folders.configs import folders_for_side_files
+from reshard._storage import files
 from tests.support import dcp, hf_trainer
 from tests.support.bases import as_stated, assert_as_peft_merges, edit_json, output_of, tuned
 from tests.support.corpus import CORPUS
@@ -65,8 +67,8 @@ def texts(folder):
     return {str(own.relative_to(folder)): own.read_text() for own in names}
 
 
-def write(folder, files):
-    for name, value in files.items():
+def write(folder, values):
+    for name, value in values.items():
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).write_text(json.dumps(value))
 
@@ -399,9 +401,9 @@ def test_tokens_that_the_model_does_not_know(cli, tmp_path):
     write_adapter(tmp_path / "adapter", whole={n: torch.cat([t, t[:1]]) for n, t in tables.items()})
     write(tmp_path / "adapter", {"generation_config.json": {"eos_token_id": [2, rows]}})
     assert not fold(cli, out="resized").stderr
-    files = {name: json.loads(text) for name, text in texts(tmp_path / "resized").items()}
-    assert files["config.json"]["vocab_size"] == rows + 1
-    assert files["generation_config.json"]["eos_token_id"] == [2, rows]
+    parsed = {name: json.loads(text) for name, text in texts(tmp_path / "resized").items()}
+    assert parsed["config.json"]["vocab_size"] == rows + 1
+    assert parsed["generation_config.json"]["eos_token_id"] == [2, rows]
 
 
 def test_a_config_beside_the_adapter(cli, tmp_path):
@@ -503,3 +505,9 @@ def test_paddles_matrices_are_not_taken_for_torchs(cli, tmp_path):
     assert "Pass --config" in fold(cli, base="turned", status=1).stderr
     fold(cli, "--config", "given.json", base="turned")
     assert_same(tmp_path / "out", expected())
+
+
+def test_no_side_file_is_looked_for_above_a_repository(monkeypatch):
+    monkeypatch.setattr(files, "is_folder", lambda path: False)
+    assert "hf://org" not in folders_for_side_files("hf://org/adapter", "")
+    assert "hf://org/run" in folders_for_side_files("hf://org/run/checkpoint-7", "")

@@ -1,5 +1,6 @@
 """Finding a model's `config.json`."""
 
+import re
 from collections.abc import Sequence
 
 from reshard._containers.json_files import read_object
@@ -11,6 +12,8 @@ from reshard._storage import files
 from reshard._storage.reader import absence
 
 CONFIG = "config.json"
+_HUB_REPOSITORY = re.compile(r"hf://[^/]+/[^/]+")
+"""What lies above it is an owner's other repositories."""
 
 
 def find_config(
@@ -48,4 +51,4 @@ def folders_for_side_files(folder: str, given_source: str, places: Sequence[str]
         while folder.startswith(given_source + "/"):
             folder = files.parent(folder)
             folders.append(folder)
-    return [*folders, files.parent(folder)]
+    return folders if _HUB_REPOSITORY.fullmatch(folder) else [*folders, files.parent(folder)]

@@ -76,8 +76,10 @@ def _with_tokenizer(result: Checkpoint, folders: list[Source], bases: list[Sourc
 
 def _folders(adapter: Checkpoint, reader: Reader) -> Iterator[Source]:
     """Yield where its run may have saved them, but no folder of another model."""
-    above = files.join(files.parent(adapter.folder), "huggingface")
-    for path in dict.fromkeys([adapter.folder, *adapter.source.config_folders, above]):
+    places = [adapter.folder, *adapter.source.config_folders]
+    if (above := files.parent(adapter.folder)) in places:  # verl has `lora_adapter` beside this.
+        places.append(files.join(above, "huggingface"))
+    for path in dict.fromkeys(places):
         with suppress(Error):  # The user may have no right to a folder that they did not name.
             folder = Source(path, reader)
             if files.is_within(path, adapter.folder):
