@@ -387,3 +387,30 @@ def test_folding_and_quantizing_in_one_pass(tmp_path):
     reshard.merge(tmp_path / "adapter", tmp_path / "wide", base=saved("llama", **sizes))
     reshard.merge(tmp_path / "wide", tmp_path / "expected", quantize="fp8")
     assert_same(tmp_path / "out", tmp_path / "expected")
+
+
+def test_a_head_that_several_classes_have(cli, tmp_path):
+    build("bert", "AutoModelForPreTraining").save_pretrained(tmp_path / "base")
+    start = tf.BertForTokenClassification.from_pretrained(tmp_path / "base")
+    model = tuned(start, tmp_path / "adapter", task_type="TOKEN_CLS", target_modules=["query"])
+    edit_json(tmp_path / "adapter/adapter_config.json", task_type=None)
+    with pytest.raises(reshard.Error, match="Set the task_type"):
+        fold(tmp_path)
+    edit_json(tmp_path / "adapter/adapter_config.json", task_type="TOKEN_CLS")
+    fold(tmp_path)
+    assert_as_peft_merges(tmp_path / "out", model)
+
+
+def test_names_that_two_parts_have(tmp_path):
+    sizes = {"decoder_layers": 4, "decoder_attention_heads": 2}
+    whole = build("bart", "AutoModelForSeq2SeqLM", **sizes)
+    whole.save_pretrained(tmp_path / "base")
+    model = tuned(whole.model.encoder, tmp_path / "adapter", target_modules=["q_proj"])
+    settings = tmp_path / "adapter/adapter_config.json"
+    edit_json(settings, auto_mapping=None)
+    with pytest.raises(reshard.Error, match='"base_model_class": "BartEncoder"'):
+        fold(tmp_path)
+    edit_json(settings, auto_mapping={"base_model_class": "BartEncoder"})
+    fold(tmp_path)
+    model.merge_and_unload()
+    torch.testing.assert_close(as_stated(tmp_path / "out").state_dict(), whole.state_dict())

@@ -1,5 +1,6 @@
 """Finding the base's weight for each name that an adapter has, however that is spelled."""
 
+import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
@@ -168,9 +169,18 @@ def _likeliest(matches: list[Match], base: Base, wrapped_class: str | None) -> M
         for roots in (named, text):
             matches = [match for match in matches if match.root in roots] or matches
     if len(matches) > 1:
-        one, other = sorted(match.root for match in matches)[:2]
-        raise ConversionError(
-            f"The adapter's names fit both {one} and {other} of {base.checkpoint.path}, and "
-            "nothing says which it was made on. Pass that part alone as --base."
-        )
+        raise _ambiguity(sorted(match.root for match in matches), base)
     return matches[0]
+
+
+def _ambiguity(roots: list[str], base: Base) -> ConversionError:
+    parts = base.reading.architecture.parts if base.reading else ()
+    classes = {part.declared["class"] for part in parts if part.prefix in roots}
+    way = "Pass that part alone as --base."
+    if len(classes) == len(roots):
+        named = " or ".join(json.dumps({"base_model_class": own}) for own in sorted(classes))
+        way = f"Set auto_mapping in its config to {named}."
+    return ConversionError(
+        f"The adapter's names fit both {roots[0]} and {roots[1]} of {base.checkpoint.path}, and "
+        f"nothing says which it was made on. {way}"
+    )
