@@ -266,3 +266,15 @@ def test_a_failed_job_has_no_claim_on_what_was_uploaded_since(cli, bucket, tmp_p
     ):
         cli(*command, status=1)
         assert tree_of(tmp_path).items() <= bucket.tree().items()
+
+
+def test_quantizing_in_a_bucket_gives_the_same_bytes_and_error(bucket, tmp_path):
+    torch.manual_seed(0)
+    weights = {f"model.layers.{n}.mlp.up_proj.weight": torch.randn(1280, 4096) for n in range(2)}
+    (tmp_path / "source").mkdir()
+    save_file(weights, tmp_path / "source/model.safetensors")
+    local = reshard.merge(tmp_path / "source", tmp_path / "out", quantize="fp8")
+    source = bucket.upload(tmp_path / "source")
+    remote = reshard.merge(source, bucket.url("out"), quantize="fp8", verify=True)
+    assert bucket.tree() == tree_of(tmp_path / "out")
+    assert remote.largest_error == local.largest_error is not None
