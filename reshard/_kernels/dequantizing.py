@@ -21,6 +21,8 @@ def scale_blocks(node: Scaled, box: Box, codes: Array, scales: Array, *rest: Arr
     if node.zeros:
         _apply(np.subtract, values, _values(rest[0], node.zeros.dtype), box, node.block, groups)
     _apply(np.multiply, values, _values(scales, node.scales.dtype), box, node.block, groups)
+    if node.offset is not None:
+        values += np.float32(node.offset)
     return values
 
 

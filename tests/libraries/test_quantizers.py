@@ -33,7 +33,7 @@ DEQUANTIZED = [
     *("odd-stored_fp32", "odd-rows", "odd-tensor", "odd-blocks", "odd-w8a8_blocks", "odd-w2"),
     *("wide-nested", "wide-blocks4096", "wide-asymmetric", "wide-nvfp4", "wide-int8", "wide-w3"),
     *("gpt2-nested", "gpt2-int8", "llava-nested", "llava-asymmetric", "moe-nested", "moe-experts"),
-    *("oss-mxfp4", "tied-nested", "phi3-asymmetric", "neox-int8"),
+    *("oss-mxfp4", "tied-nested", "phi3-asymmetric", "neox-int8", "qwen2-nested_fp16"),
     *(
         f"qwen2-{method}-{dtype}"
         for method in ("nested", "int8", "asymmetric", "nvfp4")

@@ -169,8 +169,8 @@ def by_old_release(weights):
     return save
 
 
-def in_blocks_of(size):
-    """transformers has no setting for it."""
+def in_blocks_of(size, nested_dtype=torch.float32):
+    """transformers has no setting for either."""
 
     def save(plain, folder):
         from bitsandbytes.functional import quantize_4bit
@@ -180,6 +180,7 @@ def in_blocks_of(size):
         for name in [own.removesuffix(".absmax") for own in weights if own.endswith(".absmax")]:
             settings = {"blocksize": size, "compress_statistics": True, "quant_type": "nf4"}
             weights[name], state = quantize_4bit(before[name], **settings)
+            state.state2.dtype = nested_dtype
             weights |= {f"{name}.{role}": own for role, own in state.as_dict(packed=True).items()}
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
@@ -241,6 +242,7 @@ METHODS = {
     "stored_fp32": bitsandbytes(**FOUR_BITS, bnb_4bit_quant_storage=torch.float32),
     "stored_int8": bitsandbytes(**FOUR_BITS, bnb_4bit_quant_storage=torch.int8),
     "blocks32": in_blocks_of(32),
+    "nested_fp16": in_blocks_of(128, torch.float16),
     "blocks4096": in_blocks_of(4096),
     "mxfp4": mxfp4,
     "w8a16": compressed(IN_GROUPS | {"num_bits": 8} | ASYMMETRIC),

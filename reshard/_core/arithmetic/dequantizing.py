@@ -59,7 +59,7 @@ class Scaled(Elementwise):
     The last blocks may be partial. A scale in a plain byte is a power of two, as in float8_e8m0.
     """
 
-    __slots__ = ("block", "coding", "groups", "scales", "values", "zeros")
+    __slots__ = ("block", "coding", "groups", "offset", "scales", "values", "zeros")
     kernel = "dequantizing:scale_blocks"
 
     def __init__(
@@ -69,15 +69,19 @@ class Scaled(Elementwise):
         block: tuple[int, int],
         zeros: Node | None = None,
         groups: Node | None = None,
+        offset: float | None = None,
     ) -> None:
-        """`groups` gives each column's block, as int32, where a block's columns lie apart."""
+        """`groups` gives each column's block, as int32, where a block's columns lie apart.
+
+        `offset` is added to each product.
+        """
         self.coding: Coding | None
         if isinstance(values, Packed):
             self.shape = values.codes.shape[0], values.columns
             self.values, self.coding = values.codes, values.coding
         else:
             self.shape, self.values, self.coding = values.shape, _widened(values), None
-        self.dtype, self.block, self.groups = FLOAT32, block, groups
+        self.dtype, self.block, self.groups, self.offset = FLOAT32, block, groups, offset
         self.scales, self.zeros = _widened(scales), zeros and _widened(zeros)
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:

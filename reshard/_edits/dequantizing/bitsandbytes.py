@@ -11,11 +11,11 @@ from reshard._core import ops
 from reshard._core.arithmetic.dequantizing import Coding, Packed, Scaled, levels_of, times
 from reshard._core.box import is_shape
 from reshard._core.checkpoint import Checkpoint, Tree
-from reshard._core.dtypes import DTYPES, FLOAT32, UINT8, DType
+from reshard._core.dtypes import DTYPES, FLOAT32, UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._edits.adapters.settings import known
-from reshard._edits.dequantizing.stored import FLOATS, Decoder, Stored
+from reshard._edits.dequantizing.stored import FLOATS, Decoder, Stored, viewed_as
 from reshard._edits.quantization import module_of
 
 _NF4 = (
@@ -66,7 +66,7 @@ def _of_int8(stored: Stored, source: Checkpoint) -> Node:
         raise stored.damage("weight", f"has the shape {list(codes.shape)}, and is no matrix")
     _require_rows(stored, source)
     largest = stored.part("SCB", FLOATS, codes.shape[:1])
-    products = Scaled(codes, ops.reshape(largest, (codes.shape[0], 1)), (1, codes.shape[1]))
+    products = Scaled(codes, viewed_as(largest, (codes.shape[0], 1)), (1, codes.shape[1]))
     # The library rounds each of its two products.
     return ops.cast(times(ops.cast(products, largest.dtype), ops.filled(1 / 127)), largest.dtype)
 
@@ -100,7 +100,7 @@ def _of_four_bits(stored: Stored) -> Node:
     # Blocks run on through the ends of rows.
     has_whole_rows = shape[-1] % block == 0 and shape[-1] % (2 * codes.dtype.itemsize) == 0
     rows = count // shape[-1] if has_whole_rows else 1
-    codes, scales = (ops.reshape(own, (rows, own.box.volume // rows)) for own in (codes, scales))
+    codes, scales = (viewed_as(own, (rows, own.box.volume // rows)) for own in (codes, scales))
     plain = Scaled(Packed(codes, coding, count // rows), scales, (1, block))
     return ops.cast(ops.reshape(plain, shape), DTYPES[state["dtype"]])
 
@@ -161,16 +161,14 @@ def _absmax(stored: Stored, state: Mapping[str, Any], count: int) -> Node:
     if "nested_offset" not in state:
         return stored.part(_ABSMAX, FLOATS, (count,))
     block, dtype = state["nested_blocksize"], DTYPES[state["nested_dtype"]]
-    codes = ops.reshape(stored.part(_ABSMAX, (UINT8.name,), (count,)), (1, count))
+    codes = viewed_as(stored.part(_ABSMAX, (UINT8.name,), (count,)), (1, count))
     scales = stored.part(_NESTED_ABSMAX, (FLOAT32.name,), (-(-count // block),))
     levels = stored.content(_NESTED_TABLE, (FLOAT32.name,), (256,))
     if not isfinite(sum(struct.unpack("<256f", levels))):
         raise stored.damage(_NESTED_TABLE, "has values that are not finite")
-    packed = Packed(codes, Coding(8, levels), count)
-    centered = ops.cast(Scaled(packed, ops.reshape(scales, (1, *scales.shape)), (1, block)), dtype)
-    return _plus(centered, state["nested_offset"], dtype)
-
-
-def _plus(matrix: Node, number: float, dtype: DType) -> Node:
-    less = ops.cast(ops.filled(-number), dtype)
-    return ops.cast(times(matrix, ops.filled(1), less), dtype)
+    packed, scales = Packed(codes, Coding(8, levels), count), viewed_as(scales, (1, *scales.shape))
+    offset = state["nested_offset"]
+    if dtype == FLOAT32:
+        return Scaled(packed, scales, (1, block), offset=offset)
+    centered = ops.cast(Scaled(packed, scales, (1, block)), dtype)
+    return ops.cast(times(centered, ops.filled(1), ops.cast(ops.filled(-offset), dtype)), dtype)

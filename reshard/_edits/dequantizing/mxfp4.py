@@ -6,7 +6,7 @@ from reshard._core import ops
 from reshard._core.arithmetic.dequantizing import E2M1, Packed, Scaled
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.graph import Node
-from reshard._edits.dequantizing.stored import Decoder, Stored
+from reshard._edits.dequantizing.stored import Decoder, Stored, viewed_as
 
 _BLOCK = 32
 
@@ -24,8 +24,8 @@ def _decode(stored: Stored) -> Node:
         role.replace("blocks", "scales"), ("uint8", "float8_e8m0fnu"), (*outer, count)
     )
     rows, columns = prod(outer), count * _BLOCK
-    codes = Packed(ops.reshape(blocks, (rows, columns // 2)), E2M1, columns)
-    matrix = Scaled(codes, ops.reshape(scales, (rows, count)), (1, _BLOCK))
+    codes = Packed(viewed_as(blocks, (rows, columns // 2)), E2M1, columns)
+    matrix = Scaled(codes, viewed_as(scales, (rows, count)), (1, _BLOCK))
     plain = ops.reshape(matrix, (*outer, columns))
     # transformers holds experts as [expert, in, out]. OpenAI's own code, whose names have a dot
     # before `blocks`, holds them as they are stored.

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.box import Shape
+from reshard._core.box import Shape, row_major_strides
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16
 from reshard._core.errors import CheckpointError
-from reshard._core.graph import Node
+from reshard._core.graph import Node, View
 from reshard._edits.quantization import QuantizedWeight, renamed_part
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -73,6 +73,14 @@ class Decoder(NamedTuple):
     """Describes the plain weight, in the dtype that the method's own library gives it."""
     small_roles: Sequence[str] = ()
     """The parts whose values decide, and so are read beforehand."""
+
+
+def viewed_as(tensor: Node, shape: Shape) -> Node:
+    """Reshape a stored part. One that lies in one piece then costs nothing for each tile."""
+    dense = row_major_strides(tensor.shape, tensor.dtype.itemsize)
+    if isinstance(tensor, View) and tensor.strides == dense:
+        return View(tensor.dtype, shape, tensor.span, tensor.offset)
+    return ops.reshape(tensor, shape)
 
 
 def of_each_matrix(make: Callable[..., Node], values: Node, *others: Node | None) -> Node:
