@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
+from reshard._edits.adapters.settings import known
 from tests.support.corpus import checkpoint
 from tests.support.peft_runs import Kind, edit_settings, fine_tune, fold
 from tests.support.tensors import assert_same, stored
@@ -42,6 +43,15 @@ def test_peft_judges(tmp_path, kind):
         run.assert_folded(folded)
         reshard.merge(tmp_path / source, alone := tmp_path / f"alone-{source}", lora="adapter")
         run.assert_adapter(alone)
+
+
+@pytest.mark.framework
+@pytest.mark.xdist_group("transformers")
+def test_each_setting_of_peft_is_sorted():
+    import peft
+
+    sorted_keys = {key for keys in known("settings").values() for key in keys}
+    assert peft.LoraConfig().to_dict().keys() <= sorted_keys
 
 
 def write(folder, tensors, file="model.safetensors", **jsons):

@@ -103,7 +103,8 @@ def _base(folder, kind, auto_class):
 
     model = getattr(transformers, auto_class).from_pretrained(folder / "base")
     if kind.tokens:
-        model.resize_token_embeddings(kind.tokens)
+        before = model.get_input_embeddings().num_embeddings
+        model.resize_token_embeddings(kind.tokens).weight.data[before:].normal_()  # Anew each time.
     return model
 
 
