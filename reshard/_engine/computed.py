@@ -75,6 +75,6 @@ def bands_of_tiles(tensor: Node, box: Box, usual: int, most: int) -> Iterator[Bo
         top, bottom = matrices.offset[axis], matrices.stop[axis]
         for start in range(top - top % tile[0], bottom, step):
             first = max(start, top)
-            yield matrices.narrowed(axis, first, min(start + step, bottom) - first)
+            yield matrices.narrowed(axis, first - top, min(start + step, bottom) - first)
 
     return (band for own in box.bands(max(usual, prod(box.shape[-2:]))) for band in cut(own))

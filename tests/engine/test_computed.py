@@ -13,6 +13,7 @@ from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Span
 from reshard._engine.assignments import Assignment, produce
+from reshard._engine.computed import bands_of_tiles
 from reshard._engine.local import Engine
 from reshard._engine.settings import RunSettings
 from reshard._kernels import arithmetic
@@ -96,3 +97,14 @@ def test_a_transposed_input_is_not_read_again_for_each_tile(tmp_path, max_memory
         Engine(reader, max_memory, 1).read_into("t", node, memoryview(result))
     assert result == ((values.T + values) / 2).tobytes()
     assert (reader.bytes_read == 2 * values.nbytes) == (max_memory > 1 << 20)
+
+
+@pytest.mark.parametrize("top", [0, 1, 700, 2621])
+def test_bands_of_tiles_cover_a_box_that_starts_anywhere(top):
+    """A resumed job and a rank's slice start within a tensor."""
+    node = LowRankSum(*(ops.zeros(FLOAT32, own) for own in [(9000, 100), (9000, 2), (2, 100)]), 1.0)
+    box = node.box.narrowed(0, top, 6000)
+    bands = list(bands_of_tiles(node, box, 1000, 1 << 20))
+    rows = [row for band in bands for row in range(band.offset[0], band.stop[0])]
+    assert rows == list(range(top, top + 6000))
+    assert all(band.stop[0] % node.tile[0] == 0 for band in bands[:-1])
