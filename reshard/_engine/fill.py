@@ -32,6 +32,8 @@ _GAP = 4 * KIB
 _TINY = 16 * KIB
 """The size below which threads that copy side by side would only pass the GIL to and fro."""
 _WIDEST_CAST = 4
+_MINOR_INPUT = 8
+"""An input this many times smaller than its tile, such as a LoRA's factor, widens no band."""
 
 
 class Region(NamedTuple):
@@ -187,7 +189,8 @@ class Filler:
             leaf = copy.leaf
             if isinstance(leaf, Tile):
                 for node, part in leaf.whole.inputs(leaf.region):
-                    yield from self._stored_copies(node, part)
+                    if part.volume * _MINOR_INPUT >= leaf.region.volume:
+                        yield from self._stored_copies(node, part)
             # Unpacking an encoded span would decode all of it, which is a worker's job.
             elif isinstance(leaf, View) or isinstance(leaf.span.source, str):
                 yield leaf, _byte_copy(copy, self.view_of(leaf), strides)

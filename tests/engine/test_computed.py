@@ -13,7 +13,9 @@ from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Span
 from reshard._engine.assignments import Assignment, produce
+from reshard._engine.checksums import StoredChecksums
 from reshard._engine.computed import bands_of_tiles
+from reshard._engine.fill import Filler
 from reshard._engine.local import Engine
 from reshard._engine.settings import RunSettings
 from reshard._kernels import arithmetic
@@ -108,3 +110,15 @@ def test_bands_of_tiles_cover_a_box_that_starts_anywhere(top):
     rows = [row for band in bands for row in range(band.offset[0], band.stop[0])]
     assert rows == list(range(top, top + 6000))
     assert all(band.stop[0] % node.tile[0] == 0 for band in bands[:-1])
+
+
+def test_the_transposed_factor_of_an_embedding_widens_no_band():
+    def stored(*shape):
+        return View(FLOAT32, shape, Span("never read", 0, 4 * shape[0] * shape[1]))
+
+    tokens, filler = 1 << 18, Filler(Reader(), StoredChecksums())
+    factors = ops.transpose(stored(16, tokens)), ops.transpose(stored(2048, 16))
+    band = Box((0, 0), (512, 2048))
+    plain, transposed = stored(tokens, 2048), ops.transpose(stored(2048, tokens))
+    assert not filler.is_scattered("e", LowRankSum(plain, *factors, 2.0), band)
+    assert filler.is_scattered("e", LowRankSum(transposed, *factors, 2.0), band)
