@@ -124,6 +124,7 @@ def test_a_weight_with_optimizer_state_was_trained(tmp_path):
     ("wrong", "words", "right"),
     [
         ({"use_future": True}, "sets use_future", {"use_future": False}),
+        ({"mode": "new", "peft_version": "0.23.0"}, "sets mode", {"mode": None}),
         ({"target_modules": ["v"]}, "does not target", {"target_modules": "[vw]"}),
         ({"exclude_modules": "w|v"}, "does not target", {"exclude_modules": ["v"]}),
         ({"use_dora": True}, "lacks DoRA's", {"use_dora": False}),
@@ -144,6 +145,22 @@ def test_settings_that_do_not_fit(cli, job, tmp_path, wrong, words, right):
     cli(*command)
     base["w.weight"] += delta(parts, "w")
     torch.testing.assert_close(stored(tmp_path / "out"), base)
+
+
+def test_a_remark_in_the_settings_is_passed_over(cli, job, tmp_path):
+    parts, base = pair("w", 4, 6), {"w.weight": torch.randn(4, 6)}
+    command = job(parts, base, dataset="alpaca", model_type="llama", peft_version="0.22.0")
+    assert "Passing over dataset in" in cli(*command).stderr
+    assert_same(tmp_path / "out", {"w.weight": base["w.weight"] + delta(parts, "w")})
+
+
+def test_a_lora_on_a_tied_head_leaves_the_embedding(cli, job, tmp_path):
+    parts, embedding = pair("lm_head", 6, 4), torch.randn(6, 4)
+    config = {"model_type": "own", "tie_word_embeddings": True}
+    base = {"embed_tokens.weight": embedding, "lm_head.weight": embedding.clone()}
+    said = cli(*job(parts, base, config)).stdout
+    assert "now untied" in said and "The LoRA of lm_head stays out" in said
+    assert_same(tmp_path / "out", base | {"lm_head.weight": embedding + delta(parts, "lm_head")})
 
 
 def test_matrices_that_peft_would_pass_over(cli, job, tmp_path):
@@ -216,6 +233,33 @@ def test_square_experts_go_by_the_release(cli, job, tmp_path):
     torch.testing.assert_close(
         stored(tmp_path / "out")["experts.down"], base["experts.down"] + added
     )
+
+
+def details(layout):
+    return {"unsloth_fused_expert_lora": {"parameters": {"down_proj": {"lora_B_layout": layout}}}}
+
+
+@pytest.mark.parametrize(
+    ("record", "shape_of_b", "is_grouped"),
+    [
+        ({"lora_B_layout": "grouped_by_expert"}, (4, 6), True),
+        ({"lora_B_layout": "rank_major"} | details("rank_major"), (4, 6), False),
+        (details("grouped_by_expert"), (4, 3, 2), True),
+        ({"auto_mapping": {"unsloth_fixed": True} | details("rank_major")}, (4, 6), False),
+    ],
+)
+def test_unsloths_experts_go_by_its_record(cli, job, tmp_path, record, shape_of_b, is_grouped):
+    parts, base = pair("experts", 4, 5, rank=6), {"experts.down_proj": torch.randn(3, 4, 5)}
+    a, b = parts.values()
+    parts["experts.lora_B.weight"] = b.view(shape_of_b)
+    mark = {"unsloth_fixed": True}
+    command = job(parts, base, target_parameters=["down_proj"], auto_mapping=mark)
+    assert 'Set "lora_B_layout"' in cli(*command, status=1).stderr
+    edit_settings(tmp_path / "lora", **record)
+    assert not cli(*command).stderr
+    columns = [b[:, 2 * at : 2 * at + 2] if is_grouped else b[:, at::3] for at in range(3)]
+    added = 3 * torch.stack(columns) @ a.view(3, 2, 5)
+    assert_same(tmp_path / "out", {"experts.down_proj": base["experts.down_proj"] + added})
 
 
 def test_the_order_of_parameters_is_never_guessed(cli, job):

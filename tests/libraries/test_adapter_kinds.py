@@ -91,6 +91,9 @@ FOLDED = {
     "tie-saved-both": Kind("gemma3", QV | whole(*ENDS)),
     "tie-kept-saved": Kind("qwen2", QV | whole("embed_tokens") | TIED),
     "tie-kept": Kind("qwen2", on("embed_tokens", "q_proj") | TIED, merges_alike=False),
+    "tie-kept-pattern": Kind(
+        "qwen2", on(*ENDS) | TIED | {"rank_pattern": {"embed_tokens": 3}}, merges_alike=False
+    ),
     "added": Kind("llama", QV | whole(*ENDS), 108),
     "added-frozen": Kind("llama", QV, 108),
     "added-adapted": Kind("llama", on(*ENDS), 108),
@@ -111,6 +114,7 @@ FOLDED = {
     "tokens-apart": Kind(
         "qwen2", QV | tokens({"embed_tokens": [4, 5], "lm_head": [9]}), merges_alike=False
     ),
+    "tokens-under-lora": Kind("qwen2", on("lm_head") | tokens([4, 98]), merges_alike=False),
     "tokens-added": Kind("qwen2", QV | tokens([101, 102, 103]), 104),
     "tokens-added-untied": Kind("llama", QV | tokens([102, 103]), 104),
     "experts": Kind("qwen3_moe", EXPERTS),

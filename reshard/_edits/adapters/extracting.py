@@ -12,8 +12,8 @@ from reshard._edits.adapters.names import (
     MATRICES,
     ROOT,
     TABLES,
-    TOKENS,
     PeftModel,
+    as_peft_saves,
     module_of,
     sort_weights,
 )
@@ -44,7 +44,7 @@ def _parts(model: PeftModel, settings: Settings) -> Iterator[tuple[str, Entry]]:
     for module, entry in model.tokens.items():
         is_head = model.is_whole and HEAD.search(f"{module}.weight") and len(model.tokens) > 1
         if not is_head or own_indices(module, settings) is not None:  # Else it is the embedding's.
-            yield f"{ROOT}{module}.{TOKENS}", entry
+            yield ROOT + as_peft_saves(entry.name.rpartition(ROOT)[2]), entry
 
 
 def _whole_weights(

@@ -1,12 +1,12 @@
-"""--lora fold: the model that peft's `merge_and_unload` would give."""
+"""--lora fold: a plain model that computes what the model with its adapter computed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import FLOAT32, DType
-from reshard._core.errors import ConversionError
+from reshard._core.errors import ConversionError, some_of
 from reshard._core.globs import GlobSet
 from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.modules import fold_modules, require_targeted
@@ -17,6 +17,7 @@ from reshard._edits.adapters.names import (
     TABLES,
     Layer,
     PeftModel,
+    module_of,
     sort_weights,
 )
 from reshard._edits.adapters.parameters import fold_parameters, targeted_parameters
@@ -82,7 +83,7 @@ def fold_adapters(
     result = _resized(checkpoint.without(unused).warn(*_doubts(settings)), weights, base)
     entries = list(weights.rounded(partial(_dtype, means.casting, base)))
     if is_any_broken(ties, entries, means.are_equal):
-        result = _untied(result, base)
+        result = _untied(result.note(*_unlike_peft(on_modules, _without(ties, model.copies))), base)
     else:
         entries = [entry for entry in entries if entry.name in given or entry.name in model.copies]
     return result.derived(entries, {entry.name: weights.sources(entry.name) for entry in entries})
@@ -93,6 +94,15 @@ def _resized(checkpoint: Checkpoint, weights: Weights, base: BaseModel) -> Check
         return checkpoint
     result = checkpoint.with_model(config=with_vocabulary(checkpoint.config, *sizes))
     return result.note(f"The adapter's vocabulary has {sizes[1]} tokens, the base's {sizes[0]}")
+
+
+def _unlike_peft(layers: list[Layer], ties: Ties) -> Iterator[str]:
+    tied = {module_of(name) for tie in ties for name in tie if len(tie) > 1}
+    if adapted := [layer.module for layer in layers if layer.module in tied]:
+        yield (
+            f"The LoRA of {some_of(adapted)} stays out of what is tied to it, as it did in "
+            "training. peft's merge_and_unload adds it there too, and so gives other outputs"
+        )
 
 
 def _untied(checkpoint: Checkpoint, base: BaseModel) -> Checkpoint:
@@ -176,10 +186,11 @@ def _dtype(casting: Casting, base: BaseModel, name: str, stored: DType) -> DType
     return FLOAT32 if dtype.itemsize < 4 and base.keeps_fp32(name, dtype) else dtype
 
 
-def _doubts(settings: Settings) -> list[str]:
-    if settings.values.get("lora_alpha") != 0:
-        return []
-    return [
-        f"{settings.path} gives lora_alpha as 0, so the adapter's matrices change nothing. If a "
-        "converter wrote that, put the run's value there."
-    ]
+def _doubts(settings: Settings) -> Iterator[str]:
+    if settings.values.get("lora_alpha") == 0:
+        yield (
+            f"{settings.path} gives lora_alpha as 0, so the adapter's matrices change nothing. If "
+            "a converter wrote that, put the run's value there."
+        )
+    if keys := settings.unknown_keys():
+        yield f"Passing over {some_of(keys)} in {settings.path}, as peft does."

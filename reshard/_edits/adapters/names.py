@@ -128,7 +128,7 @@ def _add_part(model: PeftModel, part: re.Match[str], weight: Entry, adapters: se
     if ".original_module" in layer:
         model.unused[f"{layer}.{name}"] = weight
     elif name == TOKENS:
-        model.tokens[layer] = weight
+        model.tokens[unwrapped(layer)] = weight
     else:
         model.layers.setdefault(layer, Layer(layer, {})).parts[name] = weight
 

@@ -14,6 +14,7 @@ from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.names import Layer, module_of
 from reshard._edits.adapters.products import Product, factors, matrices
 from reshard._edits.adapters.settings import Settings, ends_with_any, known
+from reshard._edits.adapters.unsloth import is_grouped_by_expert
 from reshard._edits.adapters.weights import Weights
 
 _MOST_TO_TRY = 6
@@ -51,7 +52,8 @@ def fold_parameters(
             else:
                 is_out_in = _is_out_in(name, pairs, tensors, settings, base)
                 product = factors(layer, name, settings, weight.shape[0])
-                folded = _added_to_experts(name, weight, product, is_out_in)
+                is_grouped = is_grouped_by_expert(name, settings, base)
+                folded = _added_to_experts(name, weight, product, is_out_in, is_grouped)
             weights.change(name, folded, layer.parts.values())
 
 
@@ -124,11 +126,16 @@ def _is_out_in(
     return is_transposed != settings.is_since("experts_out_in")
 
 
-def _added_to_experts(name: str, weight: Node, product: Product, is_out_in: bool) -> Node:
-    """The rows of A are one expert's after another's, and the columns of B take turns."""
+def _added_to_experts(
+    name: str, weight: Node, product: Product, is_out_in: bool, is_grouped: bool
+) -> Node:
+    """The rows of A are one expert's after another's. B's columns take turns, unless grouped."""
     count, (rows, columns) = weight.shape[0], product.shape
     rank = product.right.shape[0] // count
-    lefts = ops.permute(ops.reshape(product.left, (rows, rank, count)), (2, 0, 1))
+    if is_grouped:
+        lefts = ops.permute(ops.reshape(product.left, (rows, count, rank)), (1, 0, 2))
+    else:
+        lefts = ops.permute(ops.reshape(product.left, (rows, rank, count)), (2, 0, 1))
     rights = ops.reshape(product.right, (count, rank, columns))
     experts = []
     for expert in range(count):

@@ -15,7 +15,7 @@ from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node, View
 from reshard._core.spans import Span
-from reshard._edits.adapters.names import MATRICES, TABLES, Layer
+from reshard._edits.adapters.names import MATRICES, TABLES, Layer, is_vocabulary
 from reshard._edits.adapters.settings import Settings
 
 Read = Callable[[Sequence[tuple[str, Node]]], list[bytes]]
@@ -67,6 +67,8 @@ def factors(layer: Layer, key: str, settings: Settings, experts: int = 1) -> Pro
     stored = matrices(layer)
     left, right = map(as_matrix, stored)
     rank = settings.rank(key)
+    if rank > 0 and settings.values.get("ensure_weight_tying") and is_vocabulary(f"{key}.weight"):
+        rank = right.shape[0]  # A head takes the embedding's matrices, and keeps its own factor.
     if len(stored[0].shape) > 2 and right.shape[0] == rank != left.shape[1]:
         raise ConversionError(
             f"{key} is a convolution in groups, whose adapter no weight of that shape can hold. "

@@ -114,18 +114,22 @@ class Settings(NamedTuple):
 
     def require_foldable(self) -> None:
         self.require_lora()
-        keys = known("settings")
-        for key in (key for key, value in self.values.items() if value):
-            if key in keys["refused"]:
+        for key, title in known("settings")["refused"].items():
+            if self.values.get(key):
                 raise ConversionError(
-                    f"{self.path} describes {keys['refused'][key]} ({key}), which reshard does not "
-                    "fold. --lora adapter writes the adapter alone, for peft."
+                    f"{self.path} describes {title} ({key}), which reshard does not fold. "
+                    "--lora adapter writes the adapter alone, for peft."
                 )
-            if key not in keys["applied"] and key not in keys["without_effect"]:
+        for key in self.unknown_keys():
+            if not isinstance(self.values[key], str) or self.is_since("unknown_keys"):
                 raise ConversionError(
                     f"{self.path} sets {key}, which reshard does not know. If that has no effect "
                     "on the merged weights, remove it from the file. Otherwise merge with peft."
                 )
+
+    def unknown_keys(self) -> list[str]:
+        listed = {key for keys in known("settings").values() for key in keys}
+        return [key for key, value in self.values.items() if value and key not in listed]
 
     def require_base_unchanged(self) -> None:
         """Refuse an adapter that was trained on what its initialisation left of the base."""
