@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
+from itertools import groupby
 from math import prod
-from operator import itemgetter, mul
+from operator import attrgetter, itemgetter, mul
 from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
-from reshard._core.arithmetic import Tile
+from reshard._core.arithmetic import Elementwise, Tile
 from reshard._core.box import Box, Shape, row_major_strides
 from reshard._core.copies import Copy
 from reshard._core.errors import CheckpointError, ConversionError
@@ -185,15 +186,21 @@ class Filler:
     def _stored_copies(self, tensor: Node, box: Box) -> Iterator[tuple[Leaf, ByteCopy]]:
         """Yield the copies that fill `box`, or the inputs of its tiles."""
         strides = row_major_strides(box.shape, tensor.dtype.itemsize)
+        tiles: list[Tile] = []
         for copy in tensor.copies(box) if box.volume else ():
             leaf = copy.leaf
             if isinstance(leaf, Tile):
-                for node, part in leaf.whole.inputs(leaf.region):
-                    if part.volume * _MINOR_INPUT >= leaf.region.volume:
-                        yield from self._stored_copies(node, part)
+                tiles.append(leaf)
             # Unpacking an encoded span would decode all of it, which is a worker's job.
             elif isinstance(leaf, View) or isinstance(leaf.span.source, str):
                 yield leaf, _byte_copy(copy, self.view_of(leaf), strides)
+        for whole, group in groupby(tiles, attrgetter("whole")):
+            regions = [tile.region for tile in group]
+            # Each tile of a strip of columns is compact, though the strip is not.
+            for region in [Box.around(regions)] if isinstance(whole, Elementwise) else regions:
+                for node, part in whole.inputs(region):
+                    if part.volume * _MINOR_INPUT >= region.volume:
+                        yield from self._stored_copies(node, part)
 
 
 def lay_end_to_end(name: str, tensor: Node, boxes: Iterable[Box], at: int) -> Iterator[Region]:

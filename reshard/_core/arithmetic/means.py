@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from reshard._core import ops
 from reshard._core.arithmetic import Elementwise
-from reshard._core.box import Box
+from reshard._core.box import Box, row_major_strides
 from reshard._core.dtypes import FLOAT32, FLOAT64
-from reshard._core.graph import Node
+from reshard._core.graph import Node, View
 
 _MOST_EXACT_SHARES = 1 << 12
 """Up to here, a whole number times a value of 16 bits is exact in float32."""
+_CACHE_LINE = 64
 
 
 class Mean(Elementwise):
@@ -30,3 +32,25 @@ class Mean(Elementwise):
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(part, box) for part in self.parts]
+
+
+def mean_of(parts: Sequence[Node], shares: Sequence[int]) -> Node:
+    """Add the parts in the order in which most are stored, so that only the sum is transposed."""
+    if len(parts) == 1:
+        return parts[0]
+    if 2 * sum(map(_is_stored_by_columns, parts)) <= len(parts):
+        return Mean(parts, shares)
+    *outer, rows, columns = range(len(parts[0].shape))
+    axes = *outer, columns, rows
+    return ops.permute(Mean([ops.permute(part, axes) for part in parts], shares), axes)
+
+
+def _is_stored_by_columns(tensor: Node) -> bool:
+    """Whether the first two elements of a row lie far apart."""
+    rank = len(tensor.shape)
+    if rank < 2 or tensor.shape[-1] < 2 or 0 in tensor.shape:
+        return False
+    leaf, _, _, factors, _ = tensor.copies(Box((0,) * rank, (1,) * (rank - 1) + (2,)))[0]
+    itemsize = leaf.dtype.itemsize
+    strides = leaf.strides if isinstance(leaf, View) else row_major_strides(leaf.shape, itemsize)
+    return any(own.leaf_step * strides[own.leaf_axis] >= _CACHE_LINE for own in factors)
