@@ -1,12 +1,12 @@
 """The mean of several models that have the same names and shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
+from functools import cache
 from math import gcd, lcm
-from numbers import Real
 
 from reshard._core import ops
-from reshard._core.arithmetic.means import Mean
+from reshard._core.arithmetic.means import mean_of
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, FLOAT32, DType
 from reshard._core.errors import ConversionError, UsageError, some_of
@@ -20,7 +20,7 @@ def parse_shares(weights: str | Sequence[float] | None, count: int) -> list[int]
     if weights is None:
         return [1] * count
     listed = weights.split(",") if isinstance(weights, str) else weights
-    ratios = list(map(_parse_weight, [listed] if isinstance(listed, Real) else listed))
+    ratios = list(map(_parse_weight, listed if isinstance(listed, Iterable) else [listed]))
     if len(ratios) != count:
         raise UsageError(
             f"--weights needs one number for each source, but has {len(ratios)} for {count}. The "
@@ -35,7 +35,7 @@ def parse_shares(weights: str | Sequence[float] | None, count: int) -> list[int]
 
 def _parse_weight(weight: object) -> Fraction:
     try:
-        ratio = Fraction(str(weight))
+        ratio = Fraction(format(weight))  # Unlike str, this spells a tensor as its number.
     except (ValueError, ZeroDivisionError):
         ratio = None
     if ratio is None or ratio < 0:
@@ -51,24 +51,33 @@ def require_plain(model: Checkpoint) -> None:
         )
 
 
-def require_alike(model: Checkpoint, other: Checkpoint) -> None:
+def counted_tensors(model: Checkpoint) -> dict[str, Node]:
+    """Give the weights, and the floats beside them that --include took, such as a temperature."""
+    return {
+        entry.name: entry.tensor
+        for entry in model.tensors()
+        if entry.kind is Kind.WEIGHT or entry.tensor.dtype in CASTABLE
+    }
+
+
+def require_alike(model: Checkpoint, other: Checkpoint, way_to_same_names: str) -> None:
     """Refuse two models that differ in names, in shapes, or in which tensors are floats."""
-    ours, theirs = model.weight_shapes(), other.weight_shapes()
+    ours, theirs = counted_tensors(model), counted_tensors(other)
     sides = (model, ours, theirs), (other, theirs, ours)
     only = [(side, [name for name in own if name not in rest]) for side, own, rest in sides]
     if found := [f"only {side.path} has {some_of(names)}" for side, names in only if names]:
         raise ConversionError(
-            f"The sources differ in names: {', and '.join(found)}.",
-            hint=_how_to_match_names(model),
+            f"The sources differ in names: {', and '.join(found)}.", hint=way_to_same_names
         )
-    if misshapen := [name for name in ours if ours[name] != theirs[name]]:
+    if misshapen := [name for name in ours if ours[name].shape != theirs[name].shape]:
         name, *more = misshapen
         raise ConversionError(
-            f"The sources differ in shapes: {name} is {list(theirs[name])} in {other.path}, but "
-            f"{list(ours[name])} in {model.path}." + (f" So do {some_of(more)}." if more else "")
+            f"The sources differ in shapes: {name} is {list(theirs[name].shape)} in {other.path}, "
+            f"but {list(ours[name].shape)} in {model.path}."
+            + (f" So do {some_of(more)}." if more else "")
         )
     for name in ours:
-        one, another = model.entries[name].tensor.dtype, other.entries[name].tensor.dtype
+        one, another = ours[name].dtype, theirs[name].dtype
         if (one in CASTABLE) != (another in CASTABLE):
             raise ConversionError(
                 f"The sources differ in dtypes: {name} is {another} in {other.path}, but {one} in "
@@ -76,36 +85,34 @@ def require_alike(model: Checkpoint, other: Checkpoint) -> None:
             )
 
 
-def _how_to_match_names(model: Checkpoint) -> str:
-    if model.config is None:
-        return "If they are one model, its --config gives them the same names."
-    return "--exclude leaves tensors out."
-
-
 def average(
     models: Sequence[Checkpoint],
     shares: Sequence[int],
     result: Checkpoint,
     are_equal: Callable[[Node, Node], bool],
+    cast_to_goal: Callable[[Checkpoint], Checkpoint],
 ) -> Checkpoint:
-    """Put the means in `result`, one of the models, each in the widest dtype that it has."""
-    entries = dict(result.entries)
-    means: dict[tuple[Node, ...], Node] = {}  # Tied weights stay one node.
-    for weight in result.of_kind(Kind.WEIGHT):
-        parts = tuple(model.entries[weight.name].tensor for model in models)
-        if weight.tensor.dtype not in CASTABLE:
-            _require_no_mean(weight.name, parts, are_equal)
-            means[parts] = parts[-1]
-        elif parts not in means:
-            means[parts] = _mean(parts, shares)
-        entries[weight.name] = weight._replace(content=means[parts], shards=())
-    return result.with_entries(entries.values())
+    """Put the means in `result`, one of the models, each rounded once, to its final dtype."""
+    mean, cast = cache(mean_of), cache(ops.cast)  # Tied weights stay one node.
+    means, widest = dict[str, Node](), dict[str, Node]()
+    for name, tensor in counted_tensors(result).items():
+        parts = [model.entries[name].tensor for model in models]
+        if tensor.dtype in CASTABLE:
+            counted = tuple(own for own in zip(parts, shares, strict=True) if own[1])
+            means[name] = mean(*zip(*counted, strict=True))
+            widest[name] = cast(means[name], _widest({part.dtype for part, _ in counted}))
+        else:
+            _require_no_mean(name, parts, are_equal)
+            means[name] = widest[name] = parts[-1]
+    final = cast_to_goal(_with_contents(result, widest)).entries
+    return _with_contents(result, {n: cast(own, final[n].tensor.dtype) for n, own in means.items()})
 
 
-def _mean(parts: Sequence[Node], shares: Sequence[int]) -> Node:
-    counted = [(part, share) for part, share in zip(parts, shares, strict=True) if share]
-    mean = Mean(*zip(*counted, strict=True)) if len(counted) > 1 else counted[0][0]
-    return ops.cast(mean, _widest({part.dtype for part, _ in counted}))
+def _with_contents(model: Checkpoint, contents: Mapping[str, Node]) -> Checkpoint:
+    return model.with_entries(
+        entry._replace(content=contents[name], shards=()) if name in contents else entry
+        for name, entry in model.entries.items()
+    )
 
 
 def _widest(dtypes: set[DType]) -> DType:
@@ -125,15 +132,3 @@ def _require_no_mean(
             f"{name} differs between the sources, but is {dtype}, which reshard does not average. "
             "Leave it out with --exclude."
         )
-
-
-def rounded_once(model: Checkpoint, cast: Checkpoint) -> Checkpoint:
-    """Take each mean straight to the dtype that it has in `cast`."""
-    entries = dict(model.entries)
-    rounded: dict[tuple[Node, DType], Node] = {}
-    for weight in model.of_kind(Kind.WEIGHT):
-        if isinstance(mean := ops.uncast(weight.tensor), Mean):
-            dtype = cast.entries[weight.name].tensor.dtype
-            content = rounded.setdefault((mean, dtype), ops.cast(mean, dtype))
-            entries[weight.name] = weight._replace(content=content)
-    return model.with_entries(entries.values())

@@ -65,7 +65,7 @@ class Destination:
         if not overwrite and (old or replaced):
             held = "a checkpoint" if old else "files of the same names"
             what = "exists" if self.file else f"already holds {held} ({some_of(old or replaced)})"
-            raise DestinationError(f"{self} {what}. Pass --overwrite to replace it.")
+            raise DestinationError(f"{self} {what}.", hint="Pass --overwrite to replace it.")
         for folder in sorted({files.parent(self.path_of(name)) for name in (*old, *replaced)}):
             if not files.may_change(folder):
                 raise DestinationError(

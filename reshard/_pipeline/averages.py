@@ -1,27 +1,28 @@
 """`average`: each source is edited as `merge` would edit it, and their mean is written."""
 
-import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 from reshard._core.arguments import PathLike
-from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.dtypes import CASTABLE
-from reshard._core.errors import UsageError, some_of
+from reshard._core.errors import DestinationError, UsageError, some_of
 from reshard._core.facts import SourceInfo
 from reshard._core.reports import Report
 from reshard._edits.averaging import (
     average,
+    counted_tensors,
     parse_shares,
     require_alike,
     require_plain,
-    rounded_once,
 )
 from reshard._edits.selection import require_tensors
-from reshard._models.foreign_names import peft_names
+from reshard._models.foreign_names import peft_names, without_wrappers
 from reshard._pipeline.destinations import refuse_foreign_suffix
 from reshard._pipeline.goal import Job
 from reshard._pipeline.request import Request
@@ -32,6 +33,9 @@ from reshard._storage.reader import Reader
 
 _NO_PART_OF_THE_MODEL = ("_", "transformers_version", "dtype", "torch_dtype", "use_cache")
 """The starts of a config's keys that differ between saves of one model."""
+_IF_DST_WAS_FORGOTTEN = (
+    "The last path is DST, so if it is a source, add one. Otherwise pass --overwrite."
+)
 
 
 def write_average(
@@ -41,23 +45,44 @@ def write_average(
     request: Request,
 ) -> Report:
     started, destination = time.perf_counter(), files.normalized(dst)
-    if isinstance(paths, str | os.PathLike) or not (paths := list(paths)):
+    if isinstance(paths, str) or not isinstance(paths, Iterable) or not (paths := list(paths)):
         raise UsageError("average takes a list of one or more sources.")
     if request.takes_state("model"):
         raise UsageError("A mean of weights has no optimizer state. Leave out --state.")
     shares = parse_shares(weights, len(paths))
     refuse_foreign_suffix(destination)
+    if not request.settings.overwrite:
+        _refuse_forgotten_destination(paths, destination)
     with Reader() as reader:
         sources, chosen = _open_all(paths, request, reader)
-        requests = request.for_each(sources)
         jobs = [
             plan_job(source, destination, own, reader, merging=True)
-            for source, own in zip(sources, requests, strict=True)
+            for source, own in zip(sources, request.for_each(sources, reader), strict=True)
         ]
+        folded = (n for n, own in enumerate(jobs) if own.source.model.tuned_files is not None)
+        chosen = max([chosen, *folded])  # An adapter has gained the config of --base.
         job = _with_all_sources(jobs, chosen)
         result = finish_edits(_average(sources, jobs, shares, chosen), job)
         request = request.known_by(sources=[source.path for source in sources], shares=shares)
-        return write_result(result, job, destination, request, started)
+        try:
+            return write_result(result, job, destination, request, started)
+        except DestinationError as error:
+            if not error.problem.hint:  # Only what --overwrite would lift has one.
+                raise
+            raise DestinationError(error.problem.text, hint=_IF_DST_WAS_FORGOTTEN) from None
+
+
+def _refuse_forgotten_destination(paths: Sequence[PathLike], destination: str) -> None:
+    """Catch a step whose checkpoint is in a subfolder: the result would fit in beside that."""
+    if not (names := set(files.names_in(destination))):
+        return
+    for path in map(files.normalized, paths):
+        is_same = files.resolved(path) == files.resolved(destination)
+        if not is_same and set(files.names_in(path)) == names:
+            raise DestinationError(
+                f"{destination} already holds the same names as {path} ({some_of(sorted(names))}).",
+                hint=_IF_DST_WAS_FORGOTTEN,
+            )
 
 
 def _open_all(
@@ -84,25 +109,45 @@ def _with_all_sources(jobs: Sequence[Job], chosen: int) -> Job:
         others += source.source, *source.source.others
         if source.config and (path := source.config.path):
             others.append(SourceInfo(files.parent(path), {files.basename(path): 0}))
-    return replace(job, source=job.source.with_source(others=tuple(others)))
+    return replace(job, source=job.source.with_source(others=tuple(others)), is_mean=len(jobs) > 1)
 
 
 @collector_paused()
 def _average(
     sources: Sequence[Checkpoint], jobs: Sequence[Job], shares: Sequence[int], chosen: int
 ) -> Checkpoint:
-    named = list(map(name_weights, jobs))
-    job, result = jobs[chosen], named[chosen]
+    named, job = _equally_wrapped(list(map(name_weights, jobs))), jobs[chosen]
     # A folded adapter has the files of its base, but messages must tell the adapters apart.
     models = [replace(model, source=own.source) for model, own in zip(named, sources, strict=True)]
     for model in models:
         require_tensors(model, "model")
         require_plain(model)
     for model in models:
-        require_alike(models[chosen], model)
-    result = _with_logs(average(models, shares, result, job.are_equal), models)
-    result = result.note(*_notes(models, shares, job)).warn(*_doubts(models, result))
-    return rounded_once(result, cast_to_goal(result, job))
+        require_alike(models[chosen], model, _way_to_same_names(models[chosen], model))
+    result = average(models, shares, named[chosen], job.are_equal, partial(cast_to_goal, job=job))
+    result = _with_logs(result, models).note(*_notes(models, shares, job))
+    return result.warn(*_doubts(models, result))
+
+
+def _equally_wrapped(models: list[Checkpoint]) -> list[Checkpoint]:
+    """Take off a prefix such as DDP's if only some have it. With a config, it is gone already."""
+    if all(model.weight_shapes().keys() == models[0].weight_shapes().keys() for model in models):
+        return models
+    bare = list(map(without_wrappers, models))
+    return [
+        own if own is model else own.note(f"Removed a wrapper's prefix from {model.path}")
+        for own, model in zip(bare, models, strict=True)
+    ]
+
+
+def _way_to_same_names(model: Checkpoint, other: Checkpoint) -> str:
+    if settings := _other_settings(other, model):
+        return f"Unlike the other's, the config of {other.path} has {some_of(settings)}."
+    if peft_names(model) and peft_names(other) and not model.model.adapter_config:
+        return "Adapters get the same names from --base or --lora."
+    if model.config is None:
+        return "If they are one model, --config gives the same names. --exclude leaves some out."
+    return "--exclude leaves tensors out."
 
 
 def _with_logs(result: Checkpoint, models: Sequence[Checkpoint]) -> Checkpoint:
@@ -118,16 +163,17 @@ def _with_logs(result: Checkpoint, models: Sequence[Checkpoint]) -> Checkpoint:
 
 
 def _notes(models: Sequence[Checkpoint], shares: Sequence[int], job: Job) -> list[str]:
-    parts = (Fraction(share, sum(shares)) for share in shares)
-    listed = (f"{part} of {model.path}" for part, model in zip(parts, models, strict=True))
+    parts = [Fraction(share, sum(shares)) for share in shares]
+    spelled = parts if sum(shares) <= 100 else [f"{float(part):.3g}" for part in parts]
+    listed = (f"{part} of {model.path}" for part, model in zip(spelled, models, strict=True))
     notes, last = [f"Averaging {some_of(listed, 8)}"], models[-1]
-    weights = last.of_kind(Kind.WEIGHT)
-    if taken := [weight.name for weight in weights if weight.tensor.dtype not in CASTABLE]:
+    tensors = counted_tensors(last)
+    if taken := [name for name, tensor in tensors.items() if tensor.dtype not in CASTABLE]:
         notes.append(f"Not averaged, but taken from {last.path}: {some_of(taken)}")
     is_mixed = any(
-        model.entries[weight.name].tensor.dtype != weight.tensor.dtype
+        model.entries[name].tensor.dtype != tensor.dtype
         for model in models
-        for weight in weights
+        for name, tensor in tensors.items()
     )
     if is_mixed and job.goal.casting.dtype is None:
         notes.append("The sources differ in dtypes, so each mean has the widest. --dtype sets one")
@@ -158,9 +204,16 @@ def _other_settings(model: Checkpoint, result: Checkpoint) -> list[str]:
     one, other = (side.model.adapter_config or side.config for side in (model, result))
     if one is None or other is None or one.path is None:
         return []
-    return [
-        f"{key}={value}"
-        for key, value in one.values.items()
-        if not key.startswith(_NO_PART_OF_THE_MODEL) and not isinstance(value, dict | list)
-        if other.values.get(key, value) != value
-    ]
+    return list(_differences(one.values, other.values))
+
+
+def _differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[str]:
+    """Pass over lists, since peft saves its sets in any order."""
+    for key, value in one.items():
+        theirs = other.get(key, value)
+        if key.startswith(_NO_PART_OF_THE_MODEL) or isinstance(value, list) or theirs == value:
+            continue
+        if isinstance(value, dict) and isinstance(theirs, dict):
+            yield from (f"{key}.{inner}" for inner in _differences(value, theirs))
+        elif not isinstance(value, dict):
+            yield f"{key}={value}"

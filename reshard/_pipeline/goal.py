@@ -95,6 +95,8 @@ class Job:
     settings: RunSettings
     opened: Checkpoint | None = None
     """For a job that writes: the source with all its weights, before a group was chosen."""
+    is_mean: bool = False
+    """Whether what it writes is the mean of its source and others."""
 
     def selecting(self, **changes: Any) -> Job:
         """Give the same job with other fields in its `Selection`."""

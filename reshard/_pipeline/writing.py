@@ -13,7 +13,7 @@ from reshard._core.collector import collector_paused, leave_to_exit
 from reshard._core.errors import some_of
 from reshard._core.output import OutputFile
 from reshard._core.reports import Report
-from reshard._edits.selection import Selection, require_tensors
+from reshard._edits.selection import require_tensors
 from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_state import with_side_state_file
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
@@ -122,8 +122,8 @@ def _describe_files(
     result = note_other_groups(result, job.source, selection)
     beside += side_state
     learned = [*side_tensors(job.source), *side_tensors(checkpoint)]
-    result = _warn_of_side_tensors(result, learned, selection)
-    result = note_copied_weights(result, beside, target)
+    result = _warn_of_side_tensors(result, learned, job)
+    result = note_copied_weights(result, beside, target, job.is_mean)
     left_out |= {} if written.has_own_headers else lost_header
     return written._replace(checkpoint=result.without(left_out)), beside
 
@@ -167,10 +167,9 @@ def _remarks_text(checkpoint: Checkpoint, job: Job, target: Target) -> str:
     return remarks.text()
 
 
-def _warn_of_side_tensors(
-    result: Checkpoint, learned: list[Entry], selection: Selection
-) -> Checkpoint:
+def _warn_of_side_tensors(result: Checkpoint, learned: list[Entry], job: Job) -> Checkpoint:
     """Warn of those that the user did not leave out, since they may be a part of the model."""
+    selection = job.goal.selection
     lost = {
         entry.name: None
         for entry in learned
@@ -180,6 +179,8 @@ def _warn_of_side_tensors(
     if not lost or (selection.is_state_asked and selection.state != "all"):
         return result
     advice = " --state all takes them along." if selection.state != "all" else ""
+    if job.is_mean:
+        advice = " A job that names only them in --include gives their means."
     return result.warn(
         f"{result.path} has tensors beside the model, which the result lacks: "
         f"{some_of(lost, 8)}.{advice}"

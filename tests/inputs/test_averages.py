@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import reshard
 from tests.support import corpus, dcp
+from tests.support.bases import tuned
 from tests.support.models import build, loaded, logits_of
 from tests.support.tensors import assert_same, stored, tree_of
 
@@ -98,7 +99,11 @@ def test_the_mean_of_equal_values_is_that_value_even_at_the_ends_of_the_range(tm
 
 
 @pytest.mark.parametrize(
-    "weights", ["0.25,0.25,0.5", " 1, 1, 2", "1/4,1/4,1/2", (0.1, 0.1, 0.2), [Fraction(3), 3, 6]]
+    "weights",
+    [
+        *("0.25,0.25,0.5", " 1, 1, 2", "1/4,1/4,1/2", (0.1, 0.1, 0.2), [Fraction(3), 3, 6]),
+        torch.tensor([0.1, 0.1, 0.2]),
+    ],
 )
 def test_weights_are_normalized(tmp_path, weights):
     models = [random_tensors(seed) for seed in range(3)]
@@ -129,7 +134,7 @@ def test_wrong_usage(cli, tmp_path, options, message):
     assert message in cli("average", *sources, tmp_path / "out", *options.split(), status=2).stderr
 
 
-@pytest.mark.parametrize("sources", [[], "a-path"])
+@pytest.mark.parametrize("sources", [[], "a-path", None])
 def test_the_sources_are_a_list(tmp_path, sources):
     with pytest.raises(reshard.UsageError, match="list of one or more"):
         reshard.average(sources, tmp_path / "out")
@@ -244,3 +249,110 @@ def test_the_bytes_do_not_depend_on_memory_or_workers(tmp_path):
     for number, options in enumerate([{}, {"max_memory": "64KiB", "workers": 3}]):
         reshard.average(sources, tmp_path / f"out{number}", **options)
         assert_same(tmp_path / f"out{number}", mean_of(models, torch.bfloat16))
+
+
+def test_uneven_shares_are_told_as_decimals(tmp_path):
+    sources = written(tmp_path, random_tensors(0), random_tensors(1))
+    report = reshard.average(sources, tmp_path / "out", weights=[0.9**7, 1])
+    assert f"Averaging 0.324 of {sources[0]}, 0.676 of {sources[1]}" in report.notes
+
+
+@pytest.mark.parametrize("inner", ["", "actor"])
+@pytest.mark.parametrize("suffix", ["", ".safetensors"])
+def test_a_forgotten_destination_does_not_cost_the_last_source(cli, tmp_path, inner, suffix):
+    models, steps = [random_tensors(seed) for seed in range(3)], []
+    for number, model in enumerate(models):
+        folder = tmp_path / f"global_step_{number}"
+        (folder / inner).mkdir(parents=True)
+        save_file(model, folder / inner / "model.safetensors")
+        steps.append(folder / inner / "model.safetensors" if suffix else folder)
+    before = tree_of(tmp_path)
+    assert "if it is a source, add one" in cli("average", *steps, status=1).stderr
+    assert tree_of(tmp_path) == before
+    cli("average", *steps, tmp_path / "out")
+    assert_same(tmp_path / "out", mean_of(models, torch.bfloat16))
+    assert "pass --overwrite" in cli("average", *steps[1:], tmp_path / "out", status=1).stderr
+    cli("average", *steps[1:], tmp_path / "out", "--overwrite")
+    assert_same(tmp_path / "out", mean_of(models[1:], torch.bfloat16))
+
+
+def test_a_tensor_beside_the_model_is_averaged_on_request(cli, tmp_path):
+    sources = [tmp_path / f"{n}.pt" for n in range(2)]
+    for number, path in enumerate(sources):
+        torch.save({"model": random_tensors(0), "log_scale": torch.full((2,), 3.0 * number)}, path)
+    assert "names only them in --include" in cli("average", *sources, tmp_path / "out").stderr
+    cli("average", *sources, tmp_path / "beside.safetensors", "--include", "log_scale")
+    assert_same(tmp_path / "beside.safetensors", {"log_scale": torch.full((2,), 1.5)})
+
+
+def test_a_sub_model_that_is_only_copied_is_warned_of(cli, tmp_path):
+    steps, heads = [step(tmp_path, n) for n in range(2)], [random_tensors(n) for n in range(2)]
+    name = "2_Dense/model.safetensors"
+    for folder, head in zip(steps, heads, strict=True):
+        (folder / "2_Dense").mkdir()
+        (folder / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "2_Dense"}]))
+        save_file(head, folder / name)
+    assert f"not averaged: {name}" in cli("average", *steps, tmp_path / "out").stderr
+    paths = (folder / name for folder in (*steps, tmp_path / "out"))
+    cli("average", *paths, "--names", "keep", "--overwrite")
+    assert_same(tmp_path / "out" / name, mean_of(heads, torch.bfloat16))
+
+
+def test_only_one_source_may_have_been_wrapped(tmp_path):
+    models = [random_tensors(seed) for seed in range(2)]
+    wrapped = {f"module.{name}": tensor for name, tensor in models[1].items()}
+    report = reshard.average(written(tmp_path, models[0], wrapped), tmp_path / "out")
+    assert_same(tmp_path / "out", mean_of(models, torch.bfloat16))
+    assert any("wrapper's prefix" in note for note in report.notes)
+
+
+def test_nested_settings_are_compared_too(tmp_path):
+    thetas = [{"rope_type": "default", "rope_theta": theta} for theta in (1e4, 5e5)]
+    steps = [step(tmp_path, n, rope_parameters=own) for n, own in enumerate(thetas)]
+    [warning] = reshard.average(steps, tmp_path / "out").warnings
+    assert "step-0 has rope_parameters.rope_theta=10000.0," in warning
+
+
+def test_a_setting_that_explains_other_names_is_told(cli, tmp_path):
+    steps = [step(tmp_path, n, tie_word_embeddings=not n) for n in range(2)]
+    error = cli("average", *steps, tmp_path / "out", status=1).stderr
+    assert "has lm_head.weight" in error
+    assert "step-0 has tie_word_embeddings=True" in error
+
+
+def test_adapters_of_two_formats_are_averaged_with_lora(cli, tmp_path):
+    kinds = "full-lora", "plain-lora"
+    sources = [corpus.CORPUS / "trainer" / kind / "checkpoint-2" for kind in kinds]
+    assert "from --base or --lora" in cli("average", *sources, tmp_path / "out", status=1).stderr
+    cli("average", *sources, tmp_path / "out", "--lora", "adapter")
+    models = []
+    for kind, source in zip(kinds, sources, strict=True):
+        reshard.merge(source, tmp_path / kind, lora="adapter")
+        models.append(stored(tmp_path / kind / "adapter_model.safetensors"))
+    assert_same(tmp_path / "out/adapter_model.safetensors", mean_of(models, torch.float32))
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_plain_model_is_averaged_with_a_folded_one(tmp_path, is_whole):
+    base, source = step(tmp_path, 0), tmp_path / "adapter"
+    model = tuned(loaded(base), source)
+    (source / "chat_template.jinja").write_text("the adapter's")
+    options = {"base": base}
+    if is_whole:
+        torch.save(model.state_dict(), source := source / "whole.pt")
+        options = {"lora": "fold"}
+    reshard.average([base, source], tmp_path / "out", weights=[1, 3], **options)
+    expected = mean_of([stored(base), model.merge_and_unload().state_dict()], torch.float32, [1, 3])
+    torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), expected, atol=1e-6, rtol=0)
+    assert is_whole or (tmp_path / "out/chat_template.jinja").read_text() == "the adapter's"
+
+
+@pytest.mark.parametrize("plain", [0, 1])
+def test_many_transposed_sources_are_each_read_once(tmp_path, plain):
+    models = [random_tensors(seed, shapes=[(1600, 1400), (2, 40, 50)]) for seed in range(2)]
+    torch.save(models[0], tmp_path / "rows.pt")
+    torch.save({n: own.mT.contiguous().mT for n, own in models[1].items()}, tmp_path / "columns.pt")
+    sources = [tmp_path / "rows.pt"] * plain + [tmp_path / "columns.pt"] * (12 - plain)
+    report = reshard.average(sources, tmp_path / "out", max_memory="32MiB", workers=1)
+    assert_same(tmp_path / "out", mean_of(models, torch.bfloat16, [plain, 12 - plain]))
+    assert report.bytes_read < (12.1 + 4 * plain) * report.bytes_written

@@ -182,7 +182,7 @@ def _unused_weights(checkpoint: Checkpoint, target: Target) -> dict[str, str]:
 
 
 def note_copied_weights(
-    result: Checkpoint, beside: Iterable[OutputFile], target: Target
+    result: Checkpoint, beside: Iterable[OutputFile], target: Target, is_mean: bool
 ) -> Checkpoint:
     """Say that the options did not apply to the sub-models that come along."""
     # A trainer's own files may have any name, so in its folder only a library's names count.
@@ -190,6 +190,12 @@ def note_copied_weights(
     copied = [f.name for f in beside if is_weights(files.basename(f.name))]
     if not copied:
         return result
+    if is_mean:
+        return result.warn(
+            f"These weights are copied from {result.folder}, not averaged: {some_of(copied, 8)}. "
+            "If the run trained one, average that file of each source onto its copy, with "
+            "--names keep --overwrite."
+        )
     return result.note(f"Copying further weights as they are: {some_of(copied, 8)}")
 
 

@@ -21,7 +21,6 @@ from reshard._pipeline import optimizer
 from reshard._pipeline.goal import Job
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
 from reshard._pipeline.request.goals import decide_goal
-from reshard._pipeline.request.sharing import share_options
 from reshard._pipeline.request.targets import decide_target, file_format
 from reshard._storage import files
 from reshard._storage.reader import Reader
@@ -47,10 +46,13 @@ class Request:
         result._further = list(facts.items())
         return result
 
-    def for_each(self, sources: Sequence[Checkpoint]) -> list["Request"]:
+    def for_each(self, sources: Sequence[Checkpoint], reader: Reader) -> list["Request"]:
         """Give each of several sources the options that apply to it."""
+        from reshard._pipeline.request.sharing import share_options  # Few jobs need it.
+
         requests = [copy(self) for _ in sources]
-        for request, options in zip(requests, share_options(self._options, sources), strict=True):
+        shared = share_options(self._options, sources, reader)
+        for request, options in zip(requests, shared, strict=True):
             request._options = options
         return requests
 

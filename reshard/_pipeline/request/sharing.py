@@ -6,13 +6,27 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.globs import GlobSet
 from reshard._edits.quantization import quantized_weights
+from reshard._models.foreign_names import peft_names
+from reshard._pipeline.bases.opening import adapter_beside
 from reshard._pipeline.options import Options
+from reshard._storage.reader import Reader
 
 
-def share_options(options: Options, sources: Sequence[Checkpoint]) -> list[Options]:
+def share_options(options: Options, sources: Sequence[Checkpoint], reader: Reader) -> list[Options]:
     """Keep from each source what suits only others. What suits none stays, and is reported."""
-    if options.base is not None:  # They apply to the folded models, which are alike.
-        return [options] * len(sources)
+    shared = _share_selection(options, sources)
+    if options.base is None and options.lora != "fold":
+        return shared
+    adapted = [bool(peft_names(source) or adapter_beside(source, reader)) for source in sources]
+    # The options beside --base are for the folded model, whose names are not known yet.
+    folding = [options] * len(sources) if options.base else shared
+    return [
+        own if is_adapted or not any(adapted) else replace(plain, base=None, lora=None)
+        for own, plain, is_adapted in zip(folding, shared, adapted, strict=True)
+    ]
+
+
+def _share_selection(options: Options, sources: Sequence[Checkpoint]) -> list[Options]:
     includes, excludes = (_globs_for(own, sources) for own in (options.include, options.exclude))
     quantized = [options.dequantize and bool(quantized_weights(source)) for source in sources]
     return [
