@@ -31,11 +31,7 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     checkpoint = checkpoint.note(*adapter_notes(lora.settings))
     if not lora.folds:
         return set_apart(checkpoint, lora.settings, job)
-    if is_adapter_alone(job.source):
-        raise ConversionError(
-            f"{job.source.path} has only an adapter, so there is nothing to fold it into. "
-            + how_to_fold(lora.settings.values, job.source.path, _destination(job))
-        )
+    refuse_lone_adapter(job, "so there is nothing to fold it into")
     return fold(checkpoint, lora.settings, casting, job)
 
 
@@ -47,8 +43,12 @@ def adapter_notes(settings: Settings) -> list[str]:
     return [note] if settings.is_derived else []
 
 
-def _destination(job: Job) -> str:
-    return job.goal.target.destination if job.goal.target else "OUT"
+def refuse_lone_adapter(job: Job, consequence: str) -> None:
+    """Refuse a job that needs a whole model, and name the base that is missing."""
+    if is_adapter_alone(job.source):
+        raise ConversionError(
+            f"{job.source.path} has only an adapter, {consequence}. {way_to_base(job)}"
+        )
 
 
 def _tell_of_lone_adapter(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -57,16 +57,25 @@ def _tell_of_lone_adapter(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     is_plain_merge = goal.target and goal.target.merging and not goal.names.is_asked
     if not is_plain_merge or goal.has_rules or not is_adapter_alone(checkpoint):
         return checkpoint
-    said = f"The result is an adapter, and no whole model. {way_to_base(job.source, job.reader)}"
-    # peft loads the copy of its own folder, and what has no settings may be another library's.
-    if is_adapter_file(checkpoint) or not recorded_settings(checkpoint, job.reader):
+    said = f"The result is an adapter, and no whole model. {way_to_base(job)}"
+    if not _settings_of(job):  # It may be another library's.
         return checkpoint.note(said.removesuffix("."))
+    if is_adapter_file(checkpoint):  # peft loads the copy of its own folder.
+        return checkpoint.warn(said)
     return checkpoint.warn(f"{said} With --lora adapter, it is written for peft.")
 
 
-def way_to_base(adapter: Checkpoint, reader: Reader) -> str:
+def way_to_base(job: Job) -> str:
     """Name the base of an adapter, if its settings are at hand, and the command that takes it."""
-    return how_to_fold(recorded_settings(adapter, reader), adapter.path, "OUT")
+    target = job.goal.target
+    # Any other job would leave its own result there, or is to run on the folded model.
+    destination = target.destination if target and job.goal.lora else "OUT"
+    return how_to_fold(_settings_of(job), job.source.path, destination)
+
+
+def _settings_of(job: Job) -> Mapping[str, Any]:
+    lora = job.goal.lora
+    return lora.settings.values if lora else recorded_settings(job.source, job.reader)
 
 
 def recorded_settings(adapter: Checkpoint, reader: Reader) -> Mapping[str, Any]:

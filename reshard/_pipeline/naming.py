@@ -17,7 +17,7 @@ from reshard._pipeline import architectures
 from reshard._pipeline.architectures import Recognized, try_reading
 from reshard._pipeline.bases.advice import is_adapter_alone
 from reshard._pipeline.family_naming import name_by_family, reorder_fused
-from reshard._pipeline.fine_tunes import way_to_base
+from reshard._pipeline.fine_tunes import refuse_lone_adapter, way_to_base
 from reshard._pipeline.goal import Job, Names
 
 
@@ -77,7 +77,7 @@ def _has_other_names(source: Checkpoint, wanted: Naming) -> bool:
     return any(namings_that_write(names, framework) for framework in frameworks)
 
 
-def require_model_folder(result: Checkpoint, target: Target) -> None:
+def require_model_folder(result: Checkpoint, target: Target, job: Job) -> None:
     """Refuse a Hugging Face folder that the programs of --for would not take for a model."""
     kind, releases = target.format, target.consumers.releases
     if not kind.is_merged or not releases:
@@ -85,8 +85,8 @@ def require_model_folder(result: Checkpoint, target: Target) -> None:
     if result.of_kind(Kind.OPTIMIZER):
         why = "It takes only weights from such a folder. Pass --state model."
     elif adapters := foreign_names.peft_names(result):
-        way = "--base MODEL" if is_adapter_alone(result) else "--lora fold"
-        why = f"It is a peft model ({adapters[0]}). Run `reshard merge` with {way}."
+        refuse_lone_adapter(job, f"which {releases[0]} would not load as a model")
+        why = f"It is a peft model ({adapters[0]}). Run `reshard merge` with --lora fold."
     elif _has_other_names(result, NAMINGS[kind.naming]):
         why = f"Its weights have another framework's names. Pass --names {kind.naming}."
     elif result.config is None:
@@ -180,6 +180,7 @@ def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
     target, why = job.goal.target, checkpoint.model.why_no_config
     why = f"{why} " if why else ""
     if job.goal.names.is_asked or (target is not None and target.format.needs_own_names):
+        refuse_lone_adapter(job, f"and the {naming} naming is for whole models")
         raise ConversionError(
             f"The {naming} naming needs the model's config.json, and {checkpoint.folder} has "
             f"none. {why}Pass --config."
@@ -192,7 +193,7 @@ def _fall_back(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
 
 def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint:
     """Rename by the model's family, if it has one, or else by transformers' own rules."""
-    alone = way_to_base(job.source, job.reader) if is_adapter_alone(job.source) else None
+    alone = way_to_base(job) if is_adapter_alone(job.source) else None
     is_merging = bool(job.goal.target and job.goal.target.merging)
     foreign_names.refuse_adapters(checkpoint, is_merging, alone)
     found = architectures.recognize(checkpoint, job, job.source)

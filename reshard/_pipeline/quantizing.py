@@ -17,6 +17,7 @@ from reshard._formats.contract import Target
 from reshard._models.foreign_names import peft_names
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.architectures import try_reading
+from reshard._pipeline.fine_tunes import refuse_lone_adapter
 from reshard._pipeline.goal import Job, Names
 from reshard._pipeline.name_tables import fit_to_server, leave_server
 from reshard._pipeline.naming import rename
@@ -27,6 +28,7 @@ _UNLISTED = "vLLM would take this model's plain layers for FP8 ones, whatever th
 def quantize_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     target = job.goal.target
     assert target is not None
+    refuse_lone_adapter(job, "and --quantize takes a whole model")
     _require_place(checkpoint)
     _require_plain_weights(checkpoint)
     spared = job.goal.casting.spared_in(checkpoint)

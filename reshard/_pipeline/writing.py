@@ -104,7 +104,7 @@ def _describe_files(
     """Place the tensors, and lay out the checkpoint's files and the side files. No data moves."""
     selection = job.goal.selection
     require_tensors(checkpoint, selection.state, partial(ways_to_groups, job.source))
-    require_model_folder(checkpoint, target)
+    require_model_folder(checkpoint, target, job)
     checkpoint = _note_format_of_like(checkpoint, target)
     target = replace(target, layout=layout_for(checkpoint, target))
     header, lost_header = carry_header(
