@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from reshard._containers.json_files import read_object
+from reshard._containers.json_files import nested_items, read_object
 from reshard._core.errors import Error
 from reshard._core.sizes import MIB
 from reshard._formats.contract import Source
@@ -16,7 +17,7 @@ SETTINGS = "tokenizer_config.json"
 PROCESSORS_TEMPLATE = "chat_template.json"
 TEMPLATES = r"(?!\._).*\.jinja", r"additional_chat_templates/.*\.jinja"
 TOKENIZER_FILES = (*VOCABULARY_FILES, *TEMPLATES, r"(special_tokens_map|added_tokens)\.json")
-_WHOLE, _ADDED = "tokenizer.json", "added_tokens.json"
+_WHOLE, _ADDED, _SPECIAL = "tokenizer.json", "added_tokens.json", "special_tokens_map.json"
 SIGNS = SETTINGS, _WHOLE
 """A saved tokenizer has one of these, which can be asked for without listing a folder."""
 _ADDED_IN_WHOLE = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
@@ -24,12 +25,42 @@ _LONGEST_HEAD = 4 * MIB
 
 
 def tokenizer_files(folder: Source) -> list[str]:
-    return sorted({name for pattern in TOKENIZER_FILES for name in folder.matching(pattern)})
+    return sorted(_matching(folder, TOKENIZER_FILES))
 
 
 def has_vocabulary(folder: Source) -> bool:
-    names = {name for pattern in VOCABULARY_FILES for name in folder.matching(pattern)} - {SETTINGS}
+    names = _matching(folder, VOCABULARY_FILES) - {SETTINGS}
     return bool(names) and not any(is_lfs_pointer(folder.path(n), folder.reader) for n in names)
+
+
+def can_borrow(own: Source, other: Source) -> bool:
+    """Whether another tokenizer has each token that one without a vocabulary names."""
+    known = added_tokens(other)
+    is_known = _special_tokens(own) <= known.keys() | _special_tokens(other)
+    return _WHOLE in other.listing and is_known and added_tokens(own).items() <= known.items()
+
+
+def completed(own: Source, other: Source) -> dict[str, str]:
+    """Give the paths of one tokenizer's settings and templates, and of the rest in another's."""
+    ours = set(tokenizer_files(own)) - (_matching(own, VOCABULARY_FILES) - {SETTINGS})
+    theirs = set(tokenizer_files(other))
+    # transformers would take these files before what the settings say.
+    if SETTINGS in ours:
+        theirs.discard(_SPECIAL)
+    if _matching(own, TEMPLATES) or _settings(own, SETTINGS).get("chat_template"):
+        theirs -= _matching(other, TEMPLATES)
+    return {name: (own if name in ours else other).path(name) for name in sorted(ours | theirs)}
+
+
+def _matching(folder: Source, patterns: Iterable[str]) -> set[str]:
+    return {name for pattern in patterns for name in folder.matching(pattern)}
+
+
+def _special_tokens(folder: Source) -> set[str]:
+    stated = (*_settings(folder, SETTINGS).items(), *_settings(folder, _SPECIAL).items())
+    tokens = [own for key, own in stated if key.endswith(("_token", "special_tokens"))]
+    texts = (own for key, own in nested_items(tokens) if key != "__type")
+    return {text for text in texts if isinstance(text, str)}
 
 
 def added_tokens(folder: Source) -> dict[str, int]:

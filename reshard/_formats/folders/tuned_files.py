@@ -59,15 +59,18 @@ def _with_tokenizer(result: Checkpoint, folders: list[Source], bases: list[Sourc
     own = next(filter(tokenizers.has_vocabulary, folders), None)
     if (folder := own or next(filter(tokenizers.tokenizer_files, folders), None)) is None:
         return result
-    names = tokenizers.tokenizer_files(folder)
+    paths = {name: folder.path(name) for name in tokenizers.tokenizer_files(folder)}
     if own is None and theirs is not None:
-        return result.warn(
-            f"{folder.folder} has {some_of(names)} but no whole vocabulary, so the result has the "
-            "base's tokenizer and chat template. To keep the adapter's, put its tokenizer.json "
-            "there."
-        )
-    names += folder.matching(rf"{_TOKENIZERS_CODE}|{re.escape(tokenizers.PROCESSORS_TEMPLATE)}")
-    taken = {**(result.model.tuned_files or {}), **{name: folder.path(name) for name in names}}
+        said = f"{folder.folder} has {some_of(paths)} but no whole vocabulary, so the result has"
+        way = "put its tokenizer.json there."
+        if not tokenizers.can_borrow(folder, theirs):
+            return result.warn(
+                f"{said} the base's tokenizer and chat template. To keep the adapter's, {way}"
+            )
+        paths = tokenizers.completed(folder, theirs)
+        result = result.warn(f"{said} these with the base's. If the run changed that, {way}")
+    names = folder.matching(rf"{_TOKENIZERS_CODE}|{re.escape(tokenizers.PROCESSORS_TEMPLATE)}")
+    taken = {**(result.model.tuned_files or {}), **paths, **{n: folder.path(n) for n in names}}
     result = result.with_model(tuned_files=taken).note(f"Using the tokenizer in {folder.folder}")
     found = (base.path(_GENERATION) for base in bases if _GENERATION in base.listing)
     generation = taken.get(_GENERATION) or next(found, None)
