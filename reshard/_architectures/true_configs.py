@@ -127,7 +127,7 @@ def _resizings(fit: Fit, by: int) -> Iterator[Fit]:
             yield _with(fit, _set(values, part.path, {key: rows + by}), why)
     if (count := settings.size("num_labels")) and 0 < count + by <= 1 << 20:
         yield _with(
-            fit, _with_labels(values, count + by), f"the labels from {count} to {count + by}"
+            fit, with_labels(values, count + by), f"the labels from {count} to {count + by}"
         )
 
 
@@ -158,7 +158,7 @@ def _with_vocabulary(values: Values, parts: tuple[Settings, ...], old: int, new:
     return values
 
 
-def _with_labels(values: Values, count: int) -> Values:
+def with_labels(values: Values, count: int) -> Values:
     names = [f"LABEL_{at}" for at in range(count)]
     is_stale = count == 1 and values.get("problem_type") == "single_label_classification"
     return {

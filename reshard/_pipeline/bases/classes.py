@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reshard._architectures.architecture import architecture_of, classes_for
 from reshard._architectures.checks import faults_of, is_often_absent, missing_weights
 from reshard._architectures.reading import Reading
-from reshard._architectures.true_configs import fit_config
+from reshard._architectures.true_configs import fit_config, with_labels
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError, some_of
 from reshard._pipeline.architectures import has_own_code, try_reading
@@ -49,36 +49,44 @@ def join(checkpoint: Checkpoint, targets: Targets, settings: Mapping[str, Any]) 
     wrapped = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else None
     base = Base(checkpoint, reading)
     own = Joined(base, match_names(targets, base, wrapped))
+    task = _TASKS.get(str(settings.get("task_type")))
     if reading is None:
-        return _warn_of_new_head(own, targets)
+        return _with_new_head(own, targets, task)
 
     def as_class(name: str) -> Joined:
         other = _as_class(checkpoint, reading, name)
         return Joined(other, match_names(targets, other, wrapped))
 
-    classes, auto = (
-        classes_for(checkpoint.config),
-        reading.architecture.settings.declared.get("auto"),
-    )
-    task = _TASKS.get(str(settings.get("task_type")))
-    stated = wrapped if wrapped in classes else (auto or {}).get(task)
+    classes = classes_for(checkpoint.config)
+    auto = reading.architecture.settings.declared.get("auto") or {}
+    stated = wrapped if wrapped in classes else auto.get(task)
     if stated in classes and stated != reading.architecture.class_name:
-        kinds = {kind for kind, name in (auto or {}).items() if name == stated}
+        kinds = {kind for kind, name in auto.items() if name == stated}
         own = _choose(own, as_class(stated), kinds, targets)
     if not own.match.unmatched or _has_unmatched_module(own.match, targets):
         return own
     return _only_class(own, {name: as_class(name) for name in classes})
 
 
-def _warn_of_new_head(own: Joined, targets: Targets) -> Joined:
+def _with_new_head(own: Joined, targets: Targets, task: str | None) -> Joined:
+    """State the class of a model of no table, if its own code has one for the task."""
     added = (name for name in targets.heads if own.match.places[name].live[0] not in own.base.live)
     if not (new := sorted(added)):
         return own
-    warned = own.base.checkpoint.warn(
-        f"The adapter adds the head {some_of(new)}, and reshard does not know this model's "
-        "classes. Load the result with the class of that task, and with num_labels."
-    )
-    return own._replace(base=Base(warned, None))
+    base, shapes = own.base.checkpoint, (targets.weights[name].tensor.shape for name in new)
+    labels = [shape[0] for shape in shapes if len(shape) == 2]
+    code = base.config.values.get("auto_map") if base.config else None
+    if base.config and isinstance(code, dict) and task in code and len(labels) == 1:
+        name = str(code[task]).rpartition(".")[2]
+        values = {**with_labels(base.config.values, labels[0]), "architectures": [name]}
+        base = base.with_model(config=replace(base.config, values=values, edited=True))
+        base = base.note(f"Changed the config: architectures to {name}, the labels to {labels[0]}")
+    else:
+        base = base.warn(
+            f"The adapter adds the head {some_of(new)}, and reshard does not know this model's "
+            "classes. Load the result with the class of that task, and with num_labels."
+        )
+    return own._replace(base=Base(base, None))
 
 
 def _read(checkpoint: Checkpoint) -> Reading | None:

@@ -1,5 +1,6 @@
 """What a `config.json` beside the adapter adds to the base's."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ _LABELS = ("id2label", "label2id", "num_labels", "problem_type")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _POSITIONS = ("max_position_embeddings", "sliding_window", "rope_theta")
 _ROPE = ("rope_scaling", "rope_parameters")
+_TEXT = "text_config"
 
 
 def with_runs_settings(result: Checkpoint, own: ModelConfig | None) -> Checkpoint:
@@ -36,17 +38,27 @@ def _with_labels_and_tokens(
     values = dict(config.values)
     if own.values.keys() & {"id2label", "num_labels"}:
         values = {key: value for key, value in values.items() if key not in _LABELS}
-    stated = {key: own.values.get(key) for key in (*_LABELS, *_TOKENS)}
-    values |= {key: value for key, value in stated.items() if value is not None}
-    if not (changed := [key for key in stated if values.get(key) != config.values.get(key)]):
+    values |= _stated(own.values, (*_LABELS, *_TOKENS))
+    if text := _of_text(values):
+        values[_TEXT] = {**text, **_stated(_of_text(own.values), _TOKENS)}
+    changed = [key for key in (*_LABELS, *_TOKENS) if values.get(key) != config.values.get(key)]
+    changed += (f"{_TEXT}.{key}" for key in _TOKENS if _of_text(values).get(key) != text.get(key))
+    if not changed:
         return result
     result = result.with_model(config=replace(config, values=values, edited=True))
     return result.note(f"Changed the config: {some_of(changed, 7)} as in {own.path}")
 
 
+def _stated(values: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: values[key] for key in keys if values.get(key) is not None}
+
+
+def _of_text(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return own if isinstance(own := values.get(_TEXT), dict) else {}
+
+
 def _positions(config: ModelConfig) -> dict[str, Any]:
     """Give the settings that a run for longer contexts changes, in any release's spelling."""
-    rope = next((own for key in _ROPE if isinstance(own := config.values.get(key), dict)), {})
-    found = {key: {**config.values, **rope}.get(key) for key in _POSITIONS}
-    stated = {key: value for key, value in found.items() if value is not None}
-    return stated | {"rope_scaling": rope.get("factor")}
+    values = _of_text(config.values) or config.values
+    rope = next((own for key in _ROPE if isinstance(own := values.get(key), dict)), {})
+    return _stated({**values, **rope}, _POSITIONS) | {"rope_scaling": rope.get("factor")}
