@@ -18,10 +18,14 @@ def is_adapter_file(checkpoint: Checkpoint) -> bool:
     return is_adapter_name(checkpoint.source.model_file)
 
 
+def adapted_modules(checkpoint: Checkpoint) -> set[str]:
+    names = (name for name in checkpoint.entries if ".lora_" in name)
+    return {found[1] for found in map(_ADAPTED.match, names) if found}
+
+
 def is_adapter_alone(checkpoint: Checkpoint) -> bool:
     """Whether it has peft's LoRA, and lacks the weights that most of that adds to."""
-    names = [name for name in checkpoint.entries if ".lora_" in name]
-    adapted = {found[1] for found in map(_ADAPTED.match, names) if found}
+    adapted = adapted_modules(checkpoint)
     if not adapted or checkpoint.model.is_of_other_library:
         return bool(adapted) and is_adapter_file(checkpoint)
     weights = (name for name in checkpoint.weight_shapes() if ".lora_" not in name)

@@ -35,7 +35,6 @@ def fold_into(
 
     `trained`: the adapter's weights that have optimizer state.
     """
-    settings.require_foldable()
     targets = targets_of(adapter, settings, trained)
     joined = join(job.source, targets, settings.values)
     if joined.match.unmatched:

@@ -1,13 +1,19 @@
-"""Opening the base, and an adapter whose folder holds a model too."""
+"""Opening the base and the adapter, whose folder may hold other weights too."""
+
+from collections.abc import Iterator
+from contextlib import suppress
 
 from reshard._core.checkpoint import Checkpoint
-from reshard._core.errors import CheckpointError, ConversionError
-from reshard._formats.common.libraries import is_adapter_name
+from reshard._core.errors import CheckpointError, ConversionError, Error, some_of
+from reshard._edits.adapters import Settings
+from reshard._formats.common.libraries import is_adapter_name, library_of
 from reshard._formats.common.model_files import library_models, lone_files, one_for_each_model
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import read_checkpoint
+from reshard._formats.folders.side_files import files_of_other_weights
 from reshard._models.foreign_names import peft_names
-from reshard._pipeline.bases.advice import hub_url
+from reshard._pipeline.bases.advice import adapted_modules, hub_url, is_adapter_file
+from reshard._pipeline.fine_tunes import read_adapter_settings, recorded_settings
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -32,7 +38,28 @@ def open_base(path: str, adapter: Checkpoint, config: str | None, reader: Reader
     return base
 
 
-def adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
+def open_adapter(
+    source: Checkpoint, config: str | None, reader: Reader
+) -> tuple[Checkpoint, Settings]:
+    """Give the adapter that a source has, and its settings."""
+    if path := _adapter_beside(source, reader):
+        source = read_checkpoint(path, reader, config=config).with_source(owns_folder=True)
+    if not peft_names(source) and not recorded_settings(source, reader):
+        raise ConversionError(
+            f"{source.path} has no adapter of peft to fold into --base. The adapter goes first, as "
+            "in `reshard merge ADAPTER OUT --base MODEL`."
+        )
+    settings = read_adapter_settings(source, config, reader)
+    settings.require_foldable()
+    if not adapted_modules(source):
+        raise ConversionError(
+            f"{source.path} has none of the LoRA matrices that {settings.path} describes. If a "
+            "sharded run saved it without gathering them, pass that run's own checkpoint."
+        )
+    return _with_own_config(source, reader), settings
+
+
+def _adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
     """Find the adapter's file in a folder that opens as a model without one."""
     if peft_names(model) or not model.source.owns_folder:
         return None
@@ -41,10 +68,29 @@ def adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
     return next(map(folder.path, found), None)
 
 
-def with_own_config(adapter: Checkpoint, reader: Reader) -> Checkpoint:
+def _with_own_config(adapter: Checkpoint, reader: Reader) -> Checkpoint:
     """Forget the config that was found above an adapter, if it is another model's there."""
     path = adapter.config.path if adapter.config else None
     if path is None or files.is_within(path, adapter.folder):
         return adapter
     is_its = all(map(is_adapter_name, library_models(Source(files.parent(path), reader))))
     return adapter if is_its else adapter.with_model(config=None)
+
+
+def weights_beside(adapter: Checkpoint, base: Checkpoint, reader: Reader) -> Iterator[str]:
+    """Find what a run trained and saved apart from peft, such as a projector or a value head."""
+    is_with_base = files.resolved(adapter.folder) == files.resolved(base.folder)
+    if is_with_base or not is_adapter_file(adapter):
+        return
+    for name in files_of_other_weights(adapter, reader):
+        if library_of(name):  # It is a whole model, or the adapter again.
+            continue
+        with suppress(Error):  # Trainers give these suffixes to all kinds of state.
+            other = read_checkpoint(files.join(adapter.folder, name), reader)
+            lacking = [own for own in other.weight_shapes() if own not in adapter.entries]
+            if lacking and not adapted_modules(other):
+                yield (
+                    f"The result lacks the weights of {other.path}, which is beside the adapter: "
+                    f"{some_of(lacking)}. If they are the model's, add them to "
+                    f"{adapter.source.model_file}. If your program loads that file, copy it."
+                )

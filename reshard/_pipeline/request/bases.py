@@ -6,25 +6,20 @@ from dataclasses import replace
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
 from reshard._core.globs import GlobSet
-from reshard._edits.adapters import Settings
 from reshard._edits.quantization import quantized_weights
 from reshard._edits.selection import select
 from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Target
-from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.folders.tuned_files import with_tuned_files
-from reshard._models.foreign_names import peft_names
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.bases.configs import with_runs_settings
 from reshard._pipeline.bases.folding import fold_into
-from reshard._pipeline.bases.opening import adapter_beside, open_base, with_own_config
+from reshard._pipeline.bases.opening import open_adapter, open_base, weights_beside
 from reshard._pipeline.fine_tunes import (
     adapter_notes,
     compute_weights,
-    read_adapter_settings,
-    recorded_settings,
 )
 from reshard._pipeline.goal import Job
 from reshard._pipeline.options import Options
@@ -58,10 +53,15 @@ def folded_source(
     target: Target | None,
 ) -> tuple[Checkpoint, Options]:
     """Give the base with the adapter folded in, and the options that are left for that."""
-    assert options.base is not None
-    adapter, peft = _adapter(adapter, options, reader)
+    path = options.base
+    assert path is not None
+    names_settings = adapter.config is not None and "peft_type" in adapter.config.values
+    adapter, peft = open_adapter(adapter, options.config, reader)
+    if names_settings:  # They may lie anywhere, and are no config for the model.
+        adapter, options = adapter.with_model(config=None), replace(options, config=None)
     jobs = _Jobs(reader, settings)
-    base = jobs.selected(open_base(options.base, adapter, options.config, reader), _KEEP)
+    base = jobs.selected(open_base(path, adapter, options.config, reader), _KEEP)
+    adapter = adapter.warn(*weights_beside(adapter, base, reader))
     base = _plain(base.note(f"Folding {adapter.path} into {base.path}"), options, jobs)
     is_foreign = _is_foreign(base)
     usual = apply_edits(jobs.of(base, Options(names=USUAL_NAMING))) if is_foreign else base
@@ -77,17 +77,6 @@ def folded_source(
     if rest.include or rest.exclude:  # What a glob leaves out is traced only by stored names.
         result = replace(result, log=result.log._replace(origins={}))
     return result, rest
-
-
-def _adapter(source: Checkpoint, options: Options, reader: Reader) -> tuple[Checkpoint, Settings]:
-    if path := adapter_beside(source, reader):
-        source = read_checkpoint(path, reader, config=options.config)
-    if not peft_names(source) and not recorded_settings(source, reader):
-        raise ConversionError(
-            f"{source.path} has no adapter of peft to fold into --base. The adapter goes first, as "
-            "in `reshard merge ADAPTER OUT --base MODEL`."
-        )
-    return with_own_config(source, reader), read_adapter_settings(source, options.config, reader)
 
 
 def _is_foreign(base: Checkpoint) -> bool:
