@@ -111,9 +111,23 @@ def test_the_trainers_checkpoints(tmp_path, case):
 
     sizes = {"hidden_size": 8, "intermediate_size": 11, "num_hidden_layers": 2}
     base = saved("qwen2", **sizes, num_attention_heads=2, num_key_value_heads=1)
-    reshard.merge(hf_trainer.RUNS / case, "out", base=base)
+    assert not reshard.merge(hf_trainer.RUNS / case, "out", base=base).warnings
     model = peft.PeftModel.from_pretrained(loaded(base), hf_trainer.saved(case))
     assert_as_peft_merges(tmp_path / "out", model)
+
+
+@judged
+@pytest.mark.parametrize("case", ["fsdp2-lora-only", "fsdp1-lora"])
+def test_verls_checkpoints(tmp_path, case):
+    import peft
+    import transformers
+
+    run = RECORDED / "verl" / case
+    config = transformers.AutoConfig.from_pretrained(run / "huggingface")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
+    reshard.merge(run, "out", base="base")
+    reshard.merge(run, "pefts", lora="adapter")
+    assert_as_peft_merges(tmp_path / "out", peft.PeftModel.from_pretrained(loaded("base"), "pefts"))
 
 
 def test_verl_with_only_the_adapter(cli, tmp_path):
@@ -179,6 +193,11 @@ def test_a_model_of_no_table(cli, tmp_path):
     write_adapter(tmp_path / "adapter", whole=head, task_type="SEQ_CLS")
     assert "adds the head score.weight" in fold(cli, out="reward").stderr
     assert torch.equal(stored("reward")["score.weight"].float(), head["score.weight"])
+    code = {"AutoModelForSequenceClassification": "org/repo--modeling_own.OwnForScores"}
+    edit_json(tmp_path / "base/config.json", auto_map=code)
+    assert "adds the head" not in fold(cli, out="stated").stderr
+    config = json.loads(texts(tmp_path / "stated")["config.json"])
+    assert (config["architectures"], len(config["id2label"])) == (["OwnForScores"], 1)
 
 
 def test_options_apply_to_the_result(cli, tmp_path):
@@ -216,21 +235,32 @@ def test_neither_source_is_overwritten(cli, tmp_path, out):
     assert_same(tmp_path / "out", expected())
 
 
-def test_without_a_base_the_error_has_the_command(cli, tmp_path):
-    error = cli("merge", "adapter", "out", "--lora", "fold", status=1).stderr
+@pytest.mark.parametrize(
+    "job",
+    [
+        "merge --lora fold",
+        "merge --config base",
+        "merge --names hf",
+        "merge --quantize fp8",
+        "convert --to vllm",
+        "convert --to megatron --config base",
+        "convert --to hf --for vllm",
+    ],
+)
+def test_without_a_base_the_error_has_the_command(cli, tmp_path, job):
+    error = cli(*job.split(), "adapter", "OUT", status=1).stderr
     assert "trained on base" in error
     follow(cli, error)
-    assert_same(tmp_path / "out", expected())
+    assert_same(tmp_path / "OUT", expected())
 
 
 def test_a_plain_merge_keeps_the_adapter_and_names_its_base(cli, tmp_path):
-    follow(cli, cli("merge", "adapter", "copy").stdout)
+    follow(cli, cli("merge", "adapter", "copy").stderr)
     assert_same(tmp_path / "OUT", expected())
     assert {own.name for own in (tmp_path / "copy").iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
     }
-    assert "--base base" in cli("merge", "adapter", "no", "--config", "base", status=1).stderr
     assert "--base MODEL" in cli("merge", hf_trainer.saved("zero3-lora"), "run").stderr
     assert "merge adapter OUT --base base" in cli("inspect", "adapter").stdout
 
@@ -365,14 +395,40 @@ def test_the_adapters_tokenizer_wins_whole(cli, tmp_path):
     assert dropped.keys() == {*tokenizer, *(f"adapter/{n}" for n in rest[1:])} - set(own)
 
 
-def test_half_a_tokenizer_is_not_mixed_in(cli, tmp_path):
+@pytest.mark.parametrize(
+    "tokens", [{"eos_token": "<new>"}, {"added_tokens_decoder": {"7": {"content": "<new>"}}}]
+)
+def test_half_of_another_tokenizer_is_not_mixed_in(cli, tmp_path, tokens):
     write(tmp_path / "base", {"tokenizer.json": {}, "tokenizer_config.json": {}})
-    write(tmp_path / "adapter", {"tokenizer_config.json": {"of": "adapter"}})
+    write(tmp_path / "adapter", {"tokenizer_config.json": {"of": "adapter"} | tokens})
     assert "put its tokenizer.json there" in fold(cli).stderr
     assert texts(tmp_path / "out")["tokenizer_config.json"] == "{}"
     shutil.copy("base/tokenizer.json", "adapter")
     assert not fold(cli, out="whole").stderr
     assert "adapter" in texts(tmp_path / "whole")["tokenizer_config.json"]
+
+
+@judged
+@pytest.mark.parametrize("is_in_settings", [False, True])
+def test_a_tokenizer_without_its_vocabulary_borrows_the_bases(cli, tmp_path, is_in_settings):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<a>": 0, "<b>": 1, "hi": 2}, "<a>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<a>", bos_token="<b>", chat_template="base"
+    )
+    tokenizer.save_pretrained("base")
+    write(tmp_path / "base", {"special_tokens_map.json": {"pad_token": "<a>"}})
+    tokenizer.pad_token, tokenizer.chat_template = "<b>", "tuned"
+    tokenizer.save_pretrained("adapter")
+    (tmp_path / "adapter/tokenizer.json").unlink()
+    if is_in_settings:
+        (tmp_path / "adapter/chat_template.jinja").unlink()
+        edit_json(tmp_path / "adapter/tokenizer_config.json", chat_template="tuned")
+    assert "these with the base's" in fold(cli).stderr
+    ours = transformers.AutoTokenizer.from_pretrained("out")
+    assert (ours.chat_template, ours.pad_token_id, ours.encode("hi")) == ("tuned", 1, [2])
 
 
 def test_a_runs_tokenizer_but_no_other_models(cli, tmp_path):
@@ -419,6 +475,51 @@ def test_a_config_beside_the_adapter(cli, tmp_path):
     assert not fold(cli, "--config", "adapter/config.json", out="long").stderr
     longer = config | stated | {"max_position_embeddings": 99999}
     assert json.loads(texts(tmp_path / "long")["config.json"]) == longer
+
+
+def test_the_runs_settings_for_the_text_model(cli, tmp_path):
+    text = {"pad_token_id": None, "eos_token_id": 2, "max_position_embeddings": 64}
+    edit_json(tmp_path / "base/config.json", model_type="own", text_config=text)
+    shutil.copy("base/config.json", "adapter")
+    run = text | {"pad_token_id": 5, "max_position_embeddings": 128}
+    edit_json(tmp_path / "adapter/config.json", text_config=run)
+    assert "another max_position_embeddings" in fold(cli).stderr
+    config = json.loads(texts(tmp_path / "out")["config.json"])
+    assert config["text_config"] == text | {"pad_token_id": 5}
+
+
+def test_pefts_settings_as_the_config(cli, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    shutil.move("adapter/adapter_config.json", "elsewhere")
+    assert not fold(cli, "--config", "elsewhere/adapter_config.json").stderr
+    assert_same(tmp_path / "out", expected())
+    assert texts(tmp_path / "out") == texts(tmp_path / "base")
+
+
+def test_weights_that_a_run_saved_beside_its_adapter(cli, tmp_path):
+    parts, norm = stored("adapter/adapter_model.safetensors"), "model.norm.weight"
+    trained = stored(BASE)[norm] + 1
+    torch.save({ROOT + norm: trained}, "adapter/non_lora_trainables.bin")
+    torch.save(parts, "adapter/adapter_0.pt")
+    torch.save({"epoch": 3}, "adapter/sampler.bin")
+    torch.save({"v_head.summary.bias": torch.ones(1)}, "adapter/pytorch_model.bin")
+    report = fold(cli, "--json")
+    assert "adapter/pytorch_model.bin" in report.json["dropped"]
+    [warning] = report.stderr.splitlines()
+    assert "adapter/non_lora_trainables.bin" in warning
+    assert "add them to adapter_model.safetensors" in warning
+    save_file(parts | {ROOT + norm: trained}, "adapter/adapter_model.safetensors")
+    assert not fold(cli, out="whole").stderr
+    assert_same(tmp_path / "whole", expected() | {norm: trained})
+
+
+@pytest.mark.parametrize("rest", [{}, {f"{ROOT}model.norm.weight": torch.ones(4)}])
+def test_an_adapter_that_was_saved_empty(cli, tmp_path, rest):
+    whole_run(tmp_path / "run", {})
+    save_file(rest, "adapter/adapter_model.safetensors")
+    assert "pass that run's own checkpoint" in fold(cli, status=1).stderr
+    fold(cli, adapter="run")
+    assert_same(tmp_path / "out", expected())
 
 
 def test_a_base_without_a_config_gets_one(cli, tmp_path):

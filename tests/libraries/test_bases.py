@@ -380,6 +380,29 @@ def test_quantized_bases(tmp_path, case, settings):
     assert_as_peft_merges(tmp_path / "out", model)
 
 
+@pytest.fixture(scope="module")
+def qlora(tmp_path_factory):
+    folder, packages = tmp_path_factory.mktemp("qlora"), installed("bitsandbytes==0.51.0")
+    model = build("llama", hidden_size=64, intermediate_size=128)
+    model.bfloat16().save_pretrained(folder / "base")
+    judge("qlora.py", folder, path=[packages], TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1")
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.parametrize("source", ["adapter", "whole"])
+def test_qlora(qlora, tmp_path, kind, source):
+    import peft
+
+    run = qlora / kind
+    assert not reshard.merge(run / source, tmp_path / "wide", base=qlora / "base").warnings
+    model = peft.PeftModel.from_pretrained(loaded(qlora / "base"), run / "adapter")
+    assert_as_peft_merges(tmp_path / "wide", model)
+    assert not reshard.merge(run / source, tmp_path / "out", base=run / "quantized").warnings
+    ours = as_stated(tmp_path / "out").state_dict()
+    torch.testing.assert_close(ours, torch.load(run / "merged.pt"))
+
+
 def test_folding_and_quantizing_in_one_pass(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 8}
     tuned(build("llama", **sizes), tmp_path / "adapter", **ALL)
