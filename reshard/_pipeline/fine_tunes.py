@@ -19,9 +19,9 @@ from reshard._storage.reader import Reader
 def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     lora, casting = job.goal.lora, job.goal.casting
     if job.goal.dequantize:
-        from reshard._edits.dequantizing import dequantize  # Most jobs start sooner without.
+        from reshard._pipeline import dequantized_models  # Most jobs start sooner without.
 
-        checkpoint = dequantize(checkpoint, job.source, job.goal.dequantizing, job.contents)
+        checkpoint = dequantized_models.dequantize_model(checkpoint, job)
     if lora is None:
         return _tell_of_lone_adapter(checkpoint, job)
     if checkpoint.of_kind(Kind.OPTIMIZER):

@@ -45,6 +45,10 @@ def name_weights(job: Job) -> Checkpoint:
     checkpoint = import_optimizer(checkpoint, job)
     checkpoint = compute_weights(checkpoint, job)
     checkpoint = apply_rules(checkpoint, job)
+    if job.goal.dequantize or checkpoint.model.tuned_files is not None:
+        from reshard._pipeline.dequantized_models import stack_experts
+
+        checkpoint = stack_experts(checkpoint, job)
     checkpoint = leave_server(checkpoint, job)
     checkpoint = correct_quantization(checkpoint, job)
     return rename(checkpoint, job)

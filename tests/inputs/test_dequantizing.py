@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -331,3 +332,112 @@ def test_an_adapter_is_folded_into_the_plain_weights(cli, tmp_path, out, case):
     assert "--dequantize" in cli(*job, status=1).stderr
     cli(*job, "--dequantize")
     assert_same(tmp_path / "folded", expected)
+
+
+def as_linear_layers(folder, spelling):
+    """Store gpt-oss's experts as a quantizer does that knows only linear layers."""
+    weights = truth("mxfp4-gpt-oss")
+    for name in [own for own in weights if own.startswith(EXPERTS)]:
+        part = name.removeprefix(EXPERTS).partition("_proj")[0]
+        for at, own in enumerate(weights.pop(name)):
+            parts = {part: own.t()}
+            if part == "gate_up" and "projs" not in spelling:
+                parts = {"gate": own.t()[::2], "up": own.t()[1::2]}
+            for layer, tensor in parts.items():
+                module = EXPERTS + spelling.format(part=layer, at=at)
+                if name.endswith("bias"):
+                    weights[f"{module}.bias"] = tensor
+                    continue
+                # FP8 has each value of MXFP4, with a scale for each block of 32.
+                scales = tensor.float().unflatten(1, (-1, 32)).abs().amax(-1).log2().floor().exp2()
+                codes = tensor / scales.repeat_interleave(32, 1)
+                weights[f"{module}.weight"] = codes.to(torch.float8_e4m3fn)
+                weights[f"{module}.weight_scale"] = scales
+    if "projs" in spelling:
+        weights = {n.replace("router.", "router.linear."): own for n, own in weights.items()}
+    changed("mxfp4-gpt-oss", folder, quant_method="fp8", weight_block_size=[1, 32])
+    weights = {name: own.contiguous().clone() for name, own in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{at}.{part}_proj", "experts.{at}.{part}_proj", "{part}_projs.{at}"]
+)
+def test_experts_that_became_linear_layers_are_stacked_again(cli, tmp_path, out, spelling):
+    source = as_linear_layers(tmp_path / "in", spelling)
+    assert not cli("merge", source, out, "--dequantize", "--verify").stderr
+    assert_same(out, truth("mxfp4-gpt-oss"))
+    cli("merge", source, tmp_path / "kept", "--dequantize", "--names", "keep")
+    assert stored(tmp_path / "kept").keys() == {n for n in stored(source) if "_scale" not in n}
+    cli("convert", source, tmp_path / "like", "--dequantize", "--like", tmp_path / "kept")
+    assert_same(tmp_path / "like", tmp_path / "kept")
+
+
+def test_experts_of_which_one_is_missing_are_not_stacked(cli, tmp_path, out):
+    source = as_linear_layers(tmp_path / "in", "{at}.{part}_proj")
+    for lost in ("*.experts.2.*", "*.experts.1.up_proj.*"):
+        weights = stored(source)
+        folder = shutil.copytree(source, tmp_path / "part", dirs_exist_ok=True)
+        kept = {name: own for name, own in weights.items() if not fnmatch(name, lost)}
+        save_file(kept, folder / "model.safetensors")
+        assert ".experts." in cli("merge", folder, out, "--dequantize", status=1).stderr
+
+
+def test_a_head_that_was_quantized_apart_from_its_embedding_is_untied(cli, tmp_path, out):
+    codes, scales = torch.randint(-9, 9, (61, 32), dtype=torch.int8), torch.full((61,), 127.0)
+    head = {"lm_head.weight": lambda _: codes, "lm_head.SCB": lambda _: scales}
+    source = changed("int8-llama", tmp_path / "in", head)
+    config = config_of(source) | {"tie_word_embeddings": True}
+    (source / "config.json").write_text(json.dumps(config))
+    assert "is false" in cli("merge", source, out, "--dequantize").stdout
+    assert config_of(out)["tie_word_embeddings"] is False
+    assert_same(out, truth("int8-llama") | {"lm_head.weight": codes.bfloat16()})
+
+
+@pytest.mark.parametrize("model_type", ["jais", "qwen", "own"])
+def test_a_conv1d_of_an_unknown_model_gets_a_warning(cli, tmp_path, out, model_type):
+    source, expected = changed("nf4-gpt2", tmp_path / "in"), truth("nf4-gpt2")
+    config = config_of(source) | {"model_type": model_type, "architectures": ["Own"]}
+    (source / "config.json").write_text(json.dumps(config))
+    said = cli("merge", source, out, "--dequantize").stderr
+    assert ("Conv1D" in said) == (model_type == "own")
+    turned = [name for name in expected if ".c_" in name and name.endswith("weight")]
+    if model_type == "own":
+        assert f"`{turned[0]}^T -> {turned[0]}`" in said
+        (rules := tmp_path / "rules").write_text("".join(f"{n}^T -> {n}\n" for n in turned))
+        job = "merge", source, out, "--dequantize", "--overwrite", "--rules", rules
+        assert "Conv1D" not in cli(*job).stderr
+    elif model_type == "qwen":
+        expected |= {name: expected[name].T for name in turned}
+    assert_same(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "file", "title"),
+    [
+        ("int8", {}, "hf_quant_config.json", "ModelOpt"),
+        ("bitnet", {"quantization": {"mode": "mxfp4"}}, "README.md", "MLX"),
+    ],
+)
+def test_a_quantizer_that_states_no_method_is_named_too(
+    cli, tmp_path, out, method, settings, file, title
+):
+    quantized_model(source := tmp_path / "in", method, quantization_config=None, **settings)
+    (source / file).write_text("{}")
+    assert f"by {title}" in cli("merge", source, out, "--dequantize", status=1).stderr
+
+
+def test_fp8_whose_inputs_are_scaled_first_is_refused(cli, tmp_path, out):
+    weights = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}
+    weights |= {"a.weight_scale": torch.ones(()), "a.pre_quant_scale": torch.rand(4)}
+    save_file(weights, source := tmp_path / "in.safetensors")
+    assert "by ModelOpt" in cli("merge", source, out, "--dequantize", status=1).stderr
+
+
+def test_the_config_of_another_quantizer_is_named_as_the_cause(cli, tmp_path, out):
+    source = changed("int4-qwen3", tmp_path / "in", quant_method="bitsandbytes")
+    said = cli("merge", source, out, "--dequantize", status=1).stderr
+    assert "quant_method is bitsandbytes. Pass the --config" in said
+    cli("merge", source, out, "--dequantize", "--config", sample("int4-qwen3"))
+    assert_same(out, truth("int4-qwen3"))

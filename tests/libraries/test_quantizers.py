@@ -34,6 +34,8 @@ DEQUANTIZED = [
     *("wide-nested", "wide-blocks4096", "wide-asymmetric", "wide-nvfp4", "wide-int8", "wide-w3"),
     *("gpt2-nested", "gpt2-int8", "llava-nested", "llava-asymmetric", "moe-nested", "moe-experts"),
     *("oss-mxfp4", "tied-nested", "phi3-asymmetric", "neox-int8", "qwen2-nested_fp16"),
+    *("llama4-linear", "qwen3vl-linear", "gemma4-linear", "granite-linear", "oss-linear"),
+    *("moe-linear", "oss-unsloth", "tied-head"),
     *(
         f"qwen2-{method}-{dtype}"
         for method in ("nested", "int8", "asymmetric", "nvfp4")
@@ -47,7 +49,8 @@ OF_OLD_RELEASE = ["qwen2-actorder", "wide-actorder", "qwen2-old_w3"]
 def quantizers(*arguments):
     # bitsandbytes would compile its kernels anew for each shape.
     settings = {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-    return judge("quantizers.py", *arguments, path=[installed(*QUANTIZERS)], **settings)
+    libraries = [installed(*QUANTIZERS), installed("llmcompressor==0.15.0")]
+    return judge("quantizers.py", *arguments, path=libraries, **settings)
 
 
 def assert_same_logits(action, sources, results, names):
@@ -118,7 +121,7 @@ def test_dequantizing_depends_on_neither_memory_nor_shards(cli, known, tmp_path)
     for name in (own for own in DEQUANTIZED if own.startswith(("wide", "odd", "gpt2", "oss"))):
         whole, cut, out = (tmp_path / f"{name}-{own}" for own in ("whole", "cut", "out"))
         cli("merge", known / name, whole, "--dequantize")
-        cli("convert", known / name, cut, "--to", "dcp", "--fsdp", 3)
+        cli("convert", known / name, cut, "--to", "dcp", "--fsdp", 3, "--names", "keep")
         cli("merge", cut, out, "--dequantize", "--config", known / name, "--max-memory", "40kB")
         assert_same(out, whole)
 

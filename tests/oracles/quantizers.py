@@ -6,10 +6,12 @@ python quantizers.py near SOURCE RESULT ...      does so for a result in another
 python quantizers.py plain SOURCE RESULT ...     does so for the library's own dequantized weights
 """
 
+import importlib.machinery
 import json
 import sys
 import tempfile
 import traceback
+import types
 from pathlib import Path
 
 import torch
@@ -42,6 +44,21 @@ MODELS = {
     "oss": lambda: hf.GptOssConfig(
         **SIZES | {"intermediate_size": 64}, num_local_experts=3, num_experts_per_tok=2
     ),
+    "llama4": lambda: hf.Llama4TextConfig(
+        **SIZES | {"intermediate_size": 32}, intermediate_size_mlp=128, num_local_experts=3
+    ),
+    "qwen3vl": lambda: hf.Qwen3VLMoeConfig(
+        text_config=SIZES | EXPERTS | {"num_experts": 3},
+        vision_config={"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+        | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]},
+    ),
+    "gemma4": lambda: hf.Gemma4TextConfig(
+        **SIZES | {"moe_intermediate_size": 32, "vocab_size_per_layer_input": 64},
+        enable_moe_block=True,
+        num_experts=3,
+        top_k_experts=2,
+    ),
+    "granite": lambda: hf.GraniteMoeConfig(**SIZES, num_local_experts=3),
     "llava": lambda: hf.LlavaConfig(
         text_config=hf.LlamaConfig(**SIZES),
         vision_config=hf.CLIPVisionConfig(**VISION, image_size=8, patch_size=4),
@@ -74,13 +91,15 @@ def torchao(name, **settings):
     return hf.TorchAoConfig(getattr(quantization, name)(**settings))
 
 
-def compressed(weights, activations=None, more=(), stored_as=None, **settings):
-    """`more` has the targets and the weights of further groups."""
+def compressed(weights, activations=None, more=(), stored_as=None, linear=False, **settings):
+    """`more` has the targets and the weights of further groups. `linear` takes the experts too."""
 
     def save(plain, folder):
         from compressed_tensors import ModelCompressor, quantization
 
         model = load(plain)
+        if linear:
+            linearizing().linearize_moe(with_random_biases(model))
         groups = [{"targets": ["Linear"], "weights": weights, "input_activations": activations}]
         groups += [{"targets": [target], "weights": own} for target, own in dict(more).items()]
         config = quantization.QuantizationConfig(
@@ -97,9 +116,65 @@ def compressed(weights, activations=None, more=(), stored_as=None, **settings):
         model.save_pretrained(folder)
         compressor.update_config(folder)
         compressor.decompress_model(model)
-        write_truth(model.state_dict(), folder)
+        write_truth(restacked(model, plain) if linear else model.state_dict(), folder)
 
     return save
+
+
+def linearizing():
+    """Import this part of llm-compressor without the rest, which needs many more packages."""
+    root = Path(importlib.machinery.PathFinder.find_spec("llmcompressor").origin).parent
+    for name in ("llmcompressor", "llmcompressor.modeling", "llmcompressor.utils"):
+        sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [
+            str(root.parent.joinpath(*name.split(".")))
+        ]
+    datasets = sys.modules.setdefault("datasets", types.ModuleType("datasets"))
+    datasets.__spec__ = importlib.machinery.ModuleSpec("datasets", None)
+    datasets.Dataset = datasets.DatasetDict = datasets.IterableDataset = dict
+    return importlib.import_module("llmcompressor.modeling.moe.linearize")
+
+
+def with_random_biases(model):
+    for name, value in model.named_parameters():
+        if name.endswith("bias"):
+            value.data.normal_(std=0.02)
+    return model
+
+
+@torch.no_grad()
+def restacked(model, plain):
+    """Have llm-compressor put its linear layers back into the stacks."""
+    fused = load(plain)
+    for name, experts in linearizing().get_non_linearized_moes(fused):
+        layers = model.get_submodule(name)
+        experts.is_transposed, experts.has_bias = layers.is_transposed, layers.has_bias
+        for at in range(layers.num_experts):
+            layers[at].copy_to_experts_module(experts, at)
+    return fused.state_dict() | model.state_dict()
+
+
+def unsloth(plain, folder):
+    """unsloth's gpt-oss has a list of linear layers for each stack, and one in its router."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = with_random_biases(load(plain))
+    undone, weights = model.state_dict(), {}
+    for name, tensor in undone.items():
+        stack = name.removesuffix("_bias")
+        if ".experts." not in name:
+            weights[name.replace(".router.", ".router.linear.")] = tensor
+        for at, own in enumerate(tensor) if ".experts." in name else ():
+            if stack != name:
+                weights[f"{stack}s.{at}.bias"] = own.clone()
+                continue
+            codes, state = quantize_4bit(own.T.contiguous(), quant_type="nf4")
+            parts = {f".{role}": part.clone() for role, part in state.as_dict(packed=True).items()}
+            weights |= {f"{stack}s.{at}.weight{r}": t for r, t in (parts | {"": codes}).items()}
+            own.copy_(dequantize_4bit(codes, state).T)
+    model.config.quantization_config = hf.BitsAndBytesConfig(**FOUR_BITS)
+    model.config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    write_truth(undone, folder)
 
 
 def calibrate(module):
@@ -254,6 +329,9 @@ METHODS = {
     "naive": compressed(IN_GROUPS | ASYMMETRIC, stored_as="naive-quantized"),
     "w8a8_blocks": compressed(IN_BLOCKS | ASYMMETRIC, ASYMMETRIC, kv_cache_scheme=FP8),
     "experts": each_expert,
+    "linear": compressed(IN_GROUPS, linear=True, ignore=["lm_head", "re:.*(router|visual).*"]),
+    "unsloth": unsloth,
+    "head": compressed(IN_GROUPS, ignore=[]),
     "mixed": compressed(
         IN_GROUPS,
         more={

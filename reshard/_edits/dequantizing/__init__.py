@@ -7,13 +7,14 @@ from importlib import import_module
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16, DType
-from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.errors import CheckpointError
 from reshard._core.graph import Cast, Node, Reshape
 from reshard._core.grouping import group_by, groups_within
 from reshard._core.sizes import MIB
 from reshard._edits.casting import Casting, with_config_dtype
 from reshard._edits.dequantizing import fp8
 from reshard._edits.dequantizing.leftovers import require_plain, without_leftovers
+from reshard._edits.dequantizing.other_methods import refuse_other_methods
 from reshard._edits.dequantizing.schemes import require_only_quantized
 from reshard._edits.dequantizing.stored import Decoder, Stored
 from reshard._edits.quantization import (
@@ -38,7 +39,7 @@ def dequantize(
     weights = [own for own in taken if own.codes not in spared]
     if weights:
         require_only_quantized(source)
-    _refuse_other_methods(weights)
+    refuse_other_methods(weights, source)
     result = _with_plain(checkpoint, _decoded(weights, source, read), dtype)
     is_whole = require_plain(result, source, found, spared) and weights == taken
     if not weights:
@@ -52,18 +53,6 @@ def _without_settings(checkpoint: Checkpoint) -> Checkpoint:
     if (config := checkpoint.config) is not None:
         config = replace(config, values=without_quantization(config.values), edited=True)
     return checkpoint.with_model(config=config)
-
-
-def _refuse_other_methods(weights: Sequence[QuantizedWeight]) -> None:
-    for weight in (own for own in weights if not own.decoder):
-        if weight.dtype.name.startswith("float8") and not weight.is_packed:
-            raise fp8.lacking_scales(weight.codes)
-        parts = ", ".join(map(weight.role_of, weight.companions[:6]))
-        raise ConversionError(
-            f"{weight}, as {weight.dtype} with {parts or 'no scales'}. --dequantize knows only "
-            "FP8, MXFP4, bitsandbytes, and compressed-tensors' integers and FP4: leave it out, or "
-            "dequantize the model with its own library."
-        )
 
 
 def _decoded(

@@ -6,7 +6,7 @@ from functools import partial
 from math import isfinite, prod
 from typing import Any
 
-from reshard._containers.json_files import nested_items, parse_object
+from reshard._containers.json_files import parse_object
 from reshard._core import ops
 from reshard._core.arithmetic.dequantizing import Coding, Packed, Scaled, levels_of, times
 from reshard._core.box import is_shape
@@ -14,9 +14,10 @@ from reshard._core.checkpoint import Checkpoint, Tree
 from reshard._core.dtypes import DTYPES, FLOAT32, UINT8
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
+from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.settings import known
 from reshard._edits.dequantizing.stored import FLOATS, Decoder, Stored, viewed_as
-from reshard._edits.quantization import module_of
+from reshard._edits.quantization import module_of, quantized_weights
 
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -31,13 +32,26 @@ _FP4_WITH_SIGNED_ZERO = _CODINGS["fp4"]._replace(levels=levels_of((*_FP4[:8], -0
 _STATES = {f"weight.quant_state.bitsandbytes__{kind}": kind for kind in _LEVELS}
 _ABSMAX, _TABLE, _NESTED_TABLE = "weight.absmax", "weight.quant_map", "weight.nested_quant_map"
 _NESTED_ABSMAX, _FORMAT = "weight.nested_absmax", "weight_format"
+_DECODER = __name__.rpartition(".")[2]
 _GPU_ORDERS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
 
 
 def decoder(source: Checkpoint) -> Decoder:
-    values = source.config.values if source.config else {}
-    types = {str(own) for key, own in nested_items(values) if key == "model_type"}
-    return Decoder(partial(_decode, source, types), (*_STATES, _TABLE, _NESTED_TABLE, _FORMAT))
+    small_roles = *_STATES, _TABLE, _NESTED_TABLE, _FORMAT
+    return Decoder(partial(_decode, source, _model_types(source)), small_roles)
+
+
+def maybe_conv1d(source: Checkpoint) -> list[str]:
+    """Name the weights that are called like a Conv1D's, in a model that no list of types has."""
+    conv1d = known("conv1d")
+    if _model_types(source) & {*conv1d["model_types"], *conv1d["linear_types"]}:
+        return []
+    weights = (own for own in quantized_weights(source).values() if own.decoder == _DECODER)
+    return [own.name for own in weights if _is_named_like_conv1d(own.name)]
+
+
+def _model_types(source: Checkpoint) -> set[str]:
+    return BaseModel(source.config, ()).model_types
 
 
 def _decode(source: Checkpoint, model_types: set[str], stored: Stored) -> Node:
@@ -46,18 +60,21 @@ def _decode(source: Checkpoint, model_types: set[str], stored: Stored) -> Node:
     return ops.transpose(plain) if _was_conv1d(stored, model_types) else plain
 
 
+def _is_named_like_conv1d(weight: str) -> bool:
+    module = module_of(weight).removesuffix(".").removesuffix(".base_layer")
+    return module.rpartition(".")[2] in known("conv1d")["modules"]
+
+
 def _was_conv1d(stored: Stored, model_types: set[str]) -> bool:
     """Whether transformers has transposed the weight, to quantize it as a linear layer's."""
-    conv1d = known("conv1d")
-    module = module_of(stored.weight.name).removesuffix(".").removesuffix(".base_layer")
-    if module.rpartition(".")[2] not in conv1d["modules"]:
+    if not _is_named_like_conv1d(stored.weight.name):
         return False
     if not model_types:
         raise ConversionError(
             f"{stored.weight}, which stores a Conv1D transposed, and only the model's type tells "
             "whether this is one. Pass its --config."
         )
-    return not model_types.isdisjoint(conv1d["model_types"])
+    return not model_types.isdisjoint(known("conv1d")["model_types"])
 
 
 def _of_int8(stored: Stored, source: Checkpoint) -> Node:
