@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import MOST_JSON_BYTES, parse_object
+from reshard._core.arithmetic.quantizing import E4M3, codes_of
 from reshard._core.box import is_shape
-from reshard._core.dtypes import DTYPES, FLOAT4_PAIR
+from reshard._core.dtypes import DTYPES, FLOAT4_PAIR, FLOAT32
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node, View
 from reshard._core.output import OutputFile, Payload
@@ -94,13 +95,25 @@ def _check_packing(tensors: Mapping[str, View], data: Span) -> None:
         )
 
 
+def _in_order(tensors: Mapping[str, Node]) -> list[tuple[str, Node]]:
+    """Put the widest types first, so that every tensor is aligned to its element size.
+
+    New FP8 scales come last if they are aligned there too. A file that is made front to back
+    would else have to read each weight for its scales, and again for its codes.
+    """
+    items = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    has_codes = any(tensor.dtype == E4M3 for tensor in tensors.values())
+    if has_codes and sum(tensor.nbytes for tensor in tensors.values()) % FLOAT32.itemsize == 0:
+        items.sort(key=lambda item: codes_of(item[1]) is not None)
+    return items
+
+
 def safetensors_file(
     name: str, tensors: Mapping[str, Node], metadata: Mapping[str, str], commits: bool = False
 ) -> OutputFile:
     header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
     payloads, position = [], 0
-    # The widest types first, so that every tensor is aligned to its element size.
-    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+    for key, tensor in _in_order(tensors):
         code, shape, end = tensor.dtype.safetensors, tensor.shape, position + tensor.nbytes
         if code is None or key == _METADATA:
             raise ConversionError(

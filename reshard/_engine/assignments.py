@@ -31,6 +31,8 @@ _MOST_FILES_IN_A_BATCH = 128
 _MOST_FILES_IN_A_RECORD = 128
 _WORTH_A_RECORD = MIB
 _COMPARED_AT_ONCE = MIB
+_SHARE_TO_QUANTIZE = 32 * MIB
+"""The memory for a worker's buffers, and for a tile of FP8 codes with its input."""
 
 
 class Assignment(NamedTuple):
@@ -102,7 +104,11 @@ class _Production:
         parts = (sinks.least_part(url, self._outputs[number].size) for number, url in urls.items())
         self._upload_part = max(parts, default=None)
         memory, workers = assignment.settings.max_memory, assignment.settings.workers
-        self._engine = Engine(reader, memory, workers, self._upload_part, assignment.is_one_of_many)
+        self._findings = findings_of(self._outputs.values())
+        share = 0 if self._findings is None else _SHARE_TO_QUANTIZE
+        self._engine = Engine(
+            reader, memory, workers, self._upload_part, assignment.is_one_of_many, share
+        )
         self._lock, self._unrecorded = threading.Lock(), 0
         self._finished, self._seals = Journal(assignment.journal), dict[int, Seal]()
         self._marks = Journal(assignment.journal)
@@ -110,7 +116,6 @@ class _Production:
         records = list(by_path.values())
         self._done = assignment.done(records)
         self._resumed = assignment.resume_point(records, self._done)
-        self._findings = findings_of(self._outputs.values())
         if self._findings is not None:
             self._findings.add_error(largest_error_in(records))
         stale = []

@@ -5,26 +5,14 @@ from itertools import chain
 from math import prod
 from typing import TypeVar
 
-from reshard._core.arithmetic import Computed
-from reshard._core.arithmetic.quantizing import E4M3, Findings, Fp8Codes, Fp8Scales
+from reshard._core.arithmetic import Computed, first_source
+from reshard._core.arithmetic.quantizing import E4M3, Findings, Fp8Codes, codes_of
 from reshard._core.box import Box, Shape
-from reshard._core.dtypes import FLOAT32
-from reshard._core.graph import Cast, Mosaic, Node, Permute, Reshape, Slice
+from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 
 T = TypeVar("T")
 _SCALES_AT_ONCE = 1 << 14
-
-
-def first_source(tensor: Node) -> Node:
-    """Look through moves and casts, and into the first of any parts."""
-    while True:
-        if isinstance(tensor, Mosaic) and tensor.parts:
-            tensor = tensor.parts[0]
-        elif isinstance(tensor, (Slice, Permute, Reshape, Cast)):
-            tensor = tensor.inner
-        else:
-            return tensor
 
 
 def findings_of(outputs: Iterable[OutputFile]) -> Findings | None:
@@ -41,8 +29,8 @@ def scales_after_codes(groups: dict[Node, T]) -> Iterator[tuple[Node, T]]:
     """
     waiting: dict[Node, list[Node]] = {}  # Each rank may have a part of the same codes.
     for tensor in groups:
-        if tensor.dtype == FLOAT32 and isinstance(source := first_source(tensor), Fp8Scales):
-            waiting.setdefault(source.codes, []).append(tensor)
+        if (codes := codes_of(tensor)) is not None:
+            waiting.setdefault(codes, []).append(tensor)
     later, due, count = set(chain(*waiting.values())), list[Node](), 0
     for tensor, group in groups.items():
         if tensor in later:

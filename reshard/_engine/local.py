@@ -34,12 +34,16 @@ class Engine:
         workers: int | None = None,
         upload_part: int | None = None,
         checks_begun: bool = False,
+        least_share: int = 0,
     ) -> None:
-        """Split the memory. `upload_part` is the least part of an upload, if there is one."""
+        """Split the memory. `upload_part` is the least part of an upload, if there is one.
+
+        There are only as many workers as can each have `least_share` bytes.
+        """
         is_remote = reader.is_remote or upload_part is not None
         workers = workers or (_REMOTE_WORKERS if is_remote else default_workers())
         self.reader, self.checksums = reader, StoredChecksums(checks_begun)
-        self.pool = Pool(max_memory, workers, is_remote, upload_part or 0)
+        self.pool = Pool(max_memory, workers, is_remote, upload_part or 0, least_share)
         self.filler = Filler(reader, self.checksums)
 
     def read_into(self, name: str, tensor: Node, target: memoryview) -> None:

@@ -40,7 +40,12 @@ class Pool:
     """Splits `max_memory` between the workers. Buffers are reserved when they are first used."""
 
     def __init__(
-        self, max_memory: int, workers: int, is_remote: bool = False, least_band: int = 0
+        self,
+        max_memory: int,
+        workers: int,
+        is_remote: bool = False,
+        least_band: int = 0,
+        least_share: int = 0,
     ) -> None:
         """Size the buffers. For an object store, requests are larger, and each is copied once."""
         if max_memory < _LEAST_PER_WORKER:
@@ -49,7 +54,7 @@ class Pool:
             workers = min(workers, limit.room // _RESERVED_BY_A_THREAD)
             max_memory = min(max_memory, max(limit.room // 4, MIB, 3 * least_band))
         band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
-        affordable = max_memory // (3 * band if is_remote else _LEAST_PER_WORKER)
+        affordable = max_memory // max(3 * band if is_remote else _LEAST_PER_WORKER, least_share)
         self.workers = max(min(workers, _MOST_WORKERS, affordable), 1)
         each = min(max_memory // self.workers, max(_MOST_PER_WORKER, 3 * band))
         self.block = _aligned_down(min(block, each // (2 * _BLOCKS)))

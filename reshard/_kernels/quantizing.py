@@ -12,6 +12,7 @@ _MOST_ERROR = np.float32(16.01)
 """Half of the step between the largest codes, and room for the rounding of float32."""
 _FOR_TINY_BLOCKS = np.float32(2.0**126)
 _INFINITY = 0x7F80_0000
+_SIGN = 0x80
 _LEAST_NORMAL = 127 - 6
 """The exponent of e4m3's least normal number, as float32 stores it."""
 _PIECE = 8 * BLOCK
@@ -19,41 +20,37 @@ _PIECE = 8 * BLOCK
 
 
 def scales(node: Fp8Scales, box: Box, bits: Array) -> Array:
-    maxima = [_maxima(rows, np.empty_like(rows)) for rows in _rows_of_blocks(bits)]
-    return np.reciprocal(_factors(np.stack(maxima)))
+    return np.reciprocal(_factors(np.stack([_maxima(rows) for rows in _rows_of_blocks(bits)])))
 
 
 def codes(node: Fp8Codes, box: Box, bits: Array) -> Array:
-    result, inverses = np.empty(bits.shape, np.uint8), []
-    spare, work = np.empty_like(bits[:BLOCK]), np.empty((2, BLOCK * _PIECE), np.uint32)
+    result = np.less(bits.view(f"i{bits.itemsize}"), 0).view(np.uint8)
+    result *= _SIGN
+    inverses, work = [], np.empty((2, BLOCK * _PIECE), np.uint32)
     for rows, target in zip(_rows_of_blocks(bits), _rows_of_blocks(result), strict=True):
-        magnitudes = spare[: len(rows)]
-        maxima = _maxima(rows, magnitudes)
+        maxima = _maxima(rows)
         factors = _factors(maxima)
         inverses.append(np.reciprocal(factors))
         by_column = factors.repeat(BLOCK)[: rows.shape[1]]
         for start in range(0, rows.shape[1], _PIECE):
             columns = slice(start, start + _PIECE)
             blocks = slice(start // BLOCK, (start + _PIECE) // BLOCK)
-            piece = magnitudes[:, columns]
+            piece = rows[:, columns]
             one, other = (own[: piece.size].reshape(piece.shape) for own in work)
             values = _widened(piece, one)
             values *= by_column[columns]
-            round_to_e4m3(one, other, target[:, columns])
+            target[:, columns] |= round_to_e4m3(one, other)
             # Few blocks have a scale with which they could beat the largest error so far.
             largest = node.findings.largest_error
             if largest is None or _MOST_ERROR * inverses[-1][blocks].max() >= largest.absolute:
                 values -= other.view(np.float32)
                 _measure(node, values, _widened(piece, other), inverses[-1][blocks], maxima[blocks])
-        signs = np.less(rows.view(f"i{rows.itemsize}"), 0).view(np.uint8)
-        signs *= 0x80
-        target |= signs
     node.findings.add_scales(node, box, np.stack(inverses).tobytes())
     return result
 
 
-def round_to_e4m3(bits: Array, addends: Array, target: Array) -> None:
-    """Put the codes of float32 magnitudes up to 464 into `target`: to nearest, ties to even.
+def round_to_e4m3(bits: Array, addends: Array) -> Array:
+    """Give the codes of float32 magnitudes up to 464: to nearest, ties to even.
 
     Each gets an addend 2**20 times as large, so that the addition itself rounds to three bits.
     The addend's low byte has the code's exponent, and so the sum's has the whole code. `bits` is
@@ -65,7 +62,7 @@ def round_to_e4m3(bits: Array, addends: Array, target: Array) -> None:
     addends += (20 << 23) - 8 * _LEAST_NORMAL
     values = bits.view(np.float32)
     values += addends.view(np.float32)
-    np.copyto(target, bits, casting="unsafe")
+    return bits.astype(np.uint8)
 
 
 def _rows_of_blocks(matrix: Array) -> list[Array]:
@@ -77,10 +74,10 @@ def _by_block(magnitudes: Array) -> Array:
     return np.maximum.reduceat(magnitudes.max(axis=0), np.arange(0, magnitudes.shape[1], BLOCK))
 
 
-def _maxima(rows: Array, magnitudes: Array) -> Array:
-    """Fill `magnitudes`, and give each block's largest. Such bits sort as their values do."""
-    np.bitwise_and(rows, (1 << 8 * rows.itemsize - 1) - 1, out=magnitudes)
-    largest = _by_block(magnitudes)
+def _maxima(rows: Array) -> Array:
+    """Clear the signs, and give each block's largest value. Such bits sort as their values do."""
+    rows &= (1 << 8 * rows.itemsize - 1) - 1
+    largest = _by_block(rows)
     maxima = _widened(largest, np.empty(largest.shape, np.uint32))
     if (bits := maxima.view(np.uint32).max()) >= _INFINITY:
         raise ConversionError(

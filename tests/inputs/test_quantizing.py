@@ -61,9 +61,7 @@ def test_rounding_is_torchs_around_every_border():
     upper = np.arange(0x43E0 + 1, dtype=np.uint32)[:, None] << 16
     bits = upper | np.array([0, 1, 0x8000, 0xFFFF], np.uint32)
     expected = torch.from_numpy(bits.view(np.float32)).to(fp8.FP8).view(torch.uint8).numpy()
-    codes = np.empty(bits.shape, np.uint8)
-    round_to_e4m3(bits.copy(), np.empty_like(bits), codes)
-    assert np.array_equal(codes, expected)
+    assert np.array_equal(round_to_e4m3(bits, np.empty_like(bits)), expected)
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])

@@ -39,9 +39,7 @@ def test_rounding_is_torchs_for_every_float32_up_to_the_largest_code():
     for start in range(0, last, step):
         bits = np.arange(start, min(start + step, last), dtype=np.uint32)
         expected = torch.from_numpy(bits.view(np.float32)).to(fp8.FP8).view(torch.uint8).numpy()
-        codes = np.empty(bits.shape, np.uint8)
-        round_to_e4m3(bits, np.empty_like(bits), codes)
-        assert np.array_equal(codes, expected)
+        assert np.array_equal(round_to_e4m3(bits, np.empty_like(bits)), expected)
 
 
 def judge_architecture(model_type, model_class, source, out):

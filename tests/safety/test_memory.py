@@ -51,8 +51,9 @@ def within_cap(tmp_path_factory):
     save_file({"w": torch.ones(1).double()}, folder / "in.safetensors")
     idle = peak_mib("merge", folder / "in.safetensors", folder / "out", "--dtype", "bf16")
 
-    def run(*command):
-        assert peak_mib(*command, "--max-memory", f"{CAP}MiB", "--workers", 2) < idle + CAP + SLACK
+    def run(*command, workers=2):
+        peak = peak_mib(*command, "--max-memory", f"{CAP}MiB", "--workers", workers)
+        assert peak < idle + CAP + SLACK
 
     return run
 
@@ -105,6 +106,13 @@ def test_dequantize(model, within_cap, out):
     assert torch.equal(
         reshard.open(out)["w.weight"][:, -HIDDEN:], (weight[:, -HIDDEN:].float() * scale).bfloat16()
     )
+
+
+def test_quantize_with_many_workers(model, within_cap, out):
+    name = "layers.0.up_proj.weight"
+    save_file({name: model[1][LARGE].reshape(-1, 16384)}, out.parent / "in.safetensors")
+    within_cap("merge", out.parent / "in.safetensors", out, "--quantize", "fp8", workers=16)
+    assert reshard.open(out)[f"{name}_scale_inv"].shape == (16, 128)
 
 
 @pytest.mark.parametrize("encoding", ["xor", "overwrite"])

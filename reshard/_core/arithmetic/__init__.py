@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from reshard._core.box import Box, Shape
 from reshard._core.copies import Copy
-from reshard._core.graph import Leaf, Node
+from reshard._core.graph import Cast, Leaf, Mosaic, Node, Permute, Reshape, Slice
 from reshard._core.spans import Span
 
 _TILE_ELEMENTS = 1 << 18
@@ -80,6 +80,17 @@ class CheckedMaster(Elementwise):
 
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
         return [(self.master, box), (self.weight, box)]
+
+
+def first_source(tensor: Node) -> Node:
+    """Look through moves and casts, and into the first of any parts."""
+    while True:
+        if isinstance(tensor, Mosaic) and tensor.parts:
+            tensor = tensor.parts[0]
+        elif isinstance(tensor, (Slice, Permute, Reshape, Cast)):
+            tensor = tensor.inner
+        else:
+            return tensor
 
 
 def matrix_tile(shape: Shape) -> Shape:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.arithmetic import Computed, Tile
+from reshard._core.arithmetic import Computed, Tile, first_source
 from reshard._core.box import Box, Shape
 from reshard._core.copies import Copy
 from reshard._core.dtypes import BFLOAT16, DTYPES, FLOAT32
@@ -97,6 +97,12 @@ def in_fp8(name: str, weight: Node, findings: Findings) -> tuple[Node, Node]:
         return codes, Fp8Scales(codes)
     pairs = [in_fp8(name, ops.select(weight, at), findings) for at in range(weight.shape[0])]
     return ops.stack([pair[0] for pair in pairs]), ops.stack([pair[1] for pair in pairs])
+
+
+def codes_of(tensor: Node) -> Fp8Codes | None:
+    """Give the codes that find a tensor on their way, if it is made of their scales."""
+    source = first_source(tensor) if tensor.dtype == FLOAT32 else None
+    return source.codes if isinstance(source, Fp8Scales) else None
 
 
 def _in_blocks(shape: Shape) -> Shape:
