@@ -70,6 +70,8 @@ class Consumer(NamedTuple):
     """Another consumer. What loads there and not here is spoken of here only with --for."""
     loads_merged: bool = False
     """Whether it also loads a Hugging Face folder."""
+    loads_fp8: bool = False
+    """Whether it takes FP8 codes with their scales, and not for plain weights."""
     mismatches: Mapping[str, str] = {}
     """For a trait, the sentence that tells a user why it keeps a release from loading a result."""
     advice: tuple[Advice, ...] = ()

@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 class Plain(StrEnum):
     """Why a layer is not quantized."""
 
-    USUAL = "embeddings, heads and routers stay"
+    USUAL = "they are embeddings or routers, or lie outside the numbered layers"
     TOWER = "they lie beside the language model"
     SPARED = "--keep-dtype names them"
     SIZE = f"loaders get blocks wrong that are not {BLOCK} x {BLOCK}"
@@ -82,13 +82,18 @@ def _has_word(name: str, kind: str) -> bool:
     return any(re.fullmatch(known()[kind], word) for word in name.split("."))
 
 
-def layers_by_name(shapes: Mapping[str, Shape]) -> list[Layer]:
-    """Take the matrices with the usual names for linear layers, and no others."""
+def layers_by_name(shapes: Mapping[str, Shape], has_config: bool) -> list[Layer]:
+    """Take the matrices with the usual names for linear layers.
+
+    With no config to list the others in, take those too, unless they are named as embeddings are.
+    """
 
     def is_usual(name: str) -> bool:
         module, _, leaf = name.rpartition(".")
-        is_matrix = leaf == "weight" and len(shapes[name]) == 2
-        return is_matrix and _has_word(module.rpartition(".")[2], "usual_layers")
+        if leaf != "weight" or len(shapes[name]) != 2:
+            return False
+        word = module.rpartition(".")[2]
+        return _has_word(word, "usual_layers") if has_config else not _has_word(word, "tables")
 
     layers = []
     for layer, names in group_by((n for n in shapes if len(shapes[n]) > 1), layer_of).items():
@@ -107,6 +112,10 @@ def has_whole_blocks(layer: Layer) -> bool:
     return all(n and n % BLOCK == 0 for shape in _matrices(layer) for n in shape)
 
 
+def has_values(layer: Layer) -> bool:
+    return all(map(all, layer.weights.values()))
+
+
 def has_even_blocks(layer: Layer) -> bool:
     """Whether transformers gets them right. It fuses experts, which so need whole blocks."""
     is_small = all(n and (n < BLOCK or n % BLOCK == 0) for own in _matrices(layer) for n in own)
@@ -115,6 +124,16 @@ def has_even_blocks(layer: Layer) -> bool:
 
 def _matrices(layer: Layer) -> Iterator[Shape]:
     return (shape[-2:] for shape in layer.weights.values())
+
+
+def with_experts(layers: Iterable[Layer]) -> list[Layer]:
+    """Let the experts be quantized that would stay only for transformers' sake."""
+    return [
+        layer._replace(why_plain=None)
+        if layer.name.endswith(".experts") and layer.why_plain in (Plain.NO_LAYER, Plain.PACKING)
+        else layer
+        for layer in layers
+    ]
 
 
 def decided(

@@ -24,7 +24,7 @@ def scales(node: Fp8Scales, box: Box, bits: Array) -> Array:
 
 
 def codes(node: Fp8Codes, box: Box, bits: Array) -> Array:
-    result = np.less(bits.view(f"i{bits.itemsize}"), 0).view(np.uint8)
+    result: Array = np.less(bits.view(f"i{bits.itemsize}"), 0).view(np.uint8)
     result *= _SIGN
     inverses, work = [], np.empty((2, BLOCK * _PIECE), np.uint32)
     for rows, target in zip(_rows_of_blocks(bits), _rows_of_blocks(result), strict=True):

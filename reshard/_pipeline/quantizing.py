@@ -106,25 +106,24 @@ def _quantize_served(checkpoint: Checkpoint, spared: Collection[str], job: Job) 
 
 def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -> Checkpoint:
     reading = try_reading(checkpoint)
+    model_type = reading.architecture.settings.model_type if reading else ""
     found = _layers(checkpoint, reading, target)
-    layers = quantizing.decided(found, spared, quantizing.has_whole_blocks)
-    is_small = not _has_any(layers) and not _is_for_server(target)
-    if is_small:
-        layers = quantizing.decided(found, spared, quantizing.has_even_blocks)
+    if checkpoint.config is None:  # No loader's limits hold, since none takes the result as it is.
+        layers, warnings = quantizing.decided(found, spared, quantizing.has_values), list[str]()
+    else:
+        layers, warnings = _for_loaders(found, spared, model_type, target)
+    checkpoint = checkpoint.warn(*warnings)
     notes = quantizing.notes_on_plain(layers)
-    if not _has_any(layers):
+    if not _chosen(layers):
         return checkpoint.note(*notes).warn(
             f"Nothing is quantized, and the weights stay plain: {checkpoint.path} has no linear "
             f"layer left that loaders take in blocks of {BLOCK} x {BLOCK}."
         )
-    model_type = reading.architecture.settings.model_type if reading else None
     is_unlisted = model_type in quantizing.known()["unlisted_in_vllm"]
     if is_unlisted and _is_for_server(target):
         raise ConversionError(f"{_UNLISTED} Leave out --quantize.")
     doubts = {
         f"{_UNLISTED} transformers loads the result.": is_unlisted,
-        f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
-        "quantized. transformers loads those, but vLLM does not.": is_small,
         "Most of the layers' weights stay plain, since loaders would not take them in FP8. The "
         "summary names them.": quantizing.stays_mostly_plain(layers),
         "The result has no config.json, and without a quantization_config a loader takes FP8 codes "
@@ -138,11 +137,40 @@ def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -
     return result.warn(*(text for text, holds in doubts.items() if holds))
 
 
+def _for_loaders(
+    found: Sequence[Layer], spared: Collection[str], model_type: str, target: Target
+) -> tuple[list[Layer], list[str]]:
+    """Choose what all loaders take, or else what one does. Give the warnings too."""
+    layers = quantizing.decided(found, spared, quantizing.has_whole_blocks)
+    for server, types in quantizing.known()["experts_in"].items():
+        if model_type not in types or not target.format.is_merged:
+            continue
+        more = quantizing.decided(
+            quantizing.with_experts(found), spared, quantizing.has_whole_blocks
+        )
+        if _chosen(more) == _chosen(layers):
+            continue
+        if _is_for_newest(server, target):
+            return more, [f"The FP8 experts are for {server} alone: transformers gets them wrong."]
+        return layers, [
+            f"The experts stay plain, which the newest {server} alone would load in FP8. For it, "
+            f"run `reshard convert` with --to hf --for {server}."
+        ]
+    if _chosen(layers) or _is_for_server(target):
+        return layers, []
+    layers = quantizing.decided(found, spared, quantizing.has_even_blocks)
+    warning = (
+        f"No layer is made of whole blocks of {BLOCK} x {BLOCK}, so the smaller ones are "
+        "quantized. transformers loads those, but vLLM does not."
+    )
+    return layers, [warning] if _chosen(layers) else []
+
+
 def _layers(checkpoint: Checkpoint, reading: Reading | None, target: Target) -> list[Layer]:
     weights = checkpoint.of_kind(Kind.WEIGHT)
     shapes = {own.name: own.tensor.shape for own in weights if own.tensor.dtype in CASTABLE}
     if reading is None:
-        return quantizing.layers_by_name(shapes)
+        return quantizing.layers_by_name(shapes, checkpoint.config is not None)
     is_live = target.format.holds_live_model
     if not (is_live or _is_for_server(target)) and (why := why_unloadable(reading)):
         raise ConversionError(
@@ -152,8 +180,15 @@ def _layers(checkpoint: Checkpoint, reading: Reading | None, target: Target) -> 
     return layers_in(reading, shapes, is_live)
 
 
-def _has_any(layers: Sequence[Layer]) -> bool:
-    return any(layer.why_plain is None for layer in layers)
+def _chosen(layers: Sequence[Layer]) -> set[str]:
+    return {layer.name for layer in layers if layer.why_plain is None}
+
+
+def _is_for_newest(server: str, target: Target) -> bool:
+    return {
+        (release.consumer.name, release.profile == release.consumer.profiles[-1])
+        for release in target.consumers.releases
+    } == {(server, True)}
 
 
 def _is_for_server(target: Target) -> bool:

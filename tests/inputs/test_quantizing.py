@@ -1,5 +1,6 @@
 """--quantize fp8, with transformers as the judge."""
 
+import itertools
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import reshard
@@ -145,6 +147,22 @@ def test_only_the_loaders_linear_layers_are_quantized(tmp_path, model_type, clas
     assert_loads(tmp_path / "out", tmp_path / "source", model_class)
 
 
+def test_experts_that_only_vllm_takes(cli, tmp_path):
+    source, out, served = (tmp_path / name for name in ("source", "out", "served"))
+    model_class = fp8.save_in_blocks("llama4_text", "Llama4ForCausalLM", source)
+    assert "--to hf --for vllm" in cli("merge", source, out, *QUANTIZE).stderr
+    assert_loads(out, source, model_class)
+    said = cli("convert", source, served, *QUANTIZE, "--to", "hf", "--for", "vllm").stderr
+    assert "for vllm alone" in said
+    more = fp8.assert_as_transformers_quantizes(served, stored(source)) - fp8.quantized_in(out)
+    assert more == {name for name in stored(source) if ".experts." in name} != set()
+    reshard.merge(served, tmp_path / "back", dequantize=True, dtype="float32")
+    codes, values = stored(served), stored(tmp_path / "back")
+    assert all(torch.equal(values[n], fp8.values_of(codes[n], codes[n + fp8.SCALES])) for n in more)
+    reshard.convert(source, tmp_path / "older", quantize="fp8", for_="vllm==0.11.0")
+    assert_same(tmp_path / "older", out)
+
+
 def test_a_model_that_transformers_would_fail_on(cli, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     fp8.save_in_blocks("hrm_text", "HrmTextForCausalLM", source)
@@ -172,6 +190,21 @@ def test_no_config_is_a_warning(tmp_path):
     assert not reshard.merge(source, tmp_path / "out", quantize="fp8", config=llama()).warnings
     assert_same(tmp_path / "bare", tmp_path / "out")
     assert fp8.settings_of(tmp_path / "out")["weight_block_size"] == [128, 128]
+
+
+def test_with_no_config_any_matrix_of_a_layer_is_quantized(tmp_path):
+    """Scales that would not be aligned after the codes stay before them."""
+    shapes = {"h.0.mine.weight": (301, 201), "h.0.up_proj.weight": (130, 8200)}
+    plain = ("h.0.pos_embed.weight", "h.0.moe.gate.weight", "tokens.weight")
+    weights = {
+        n: torch.randn(own) for n, own in (shapes | dict.fromkeys(plain, (128, 128))).items()
+    }
+    save_file(weights, tmp_path / "in.safetensors")
+    report = reshard.merge(tmp_path / "in.safetensors", tmp_path / "out", quantize="fp8")
+    assert fp8.assert_as_transformers_quantizes(tmp_path / "out", weights) == shapes.keys()
+    assert report.largest_error == fp8.largest_error(tmp_path / "out", weights)
+    with safe_open(tmp_path / "out/model.safetensors", "pt") as file:
+        assert set(file.offset_keys()[-2:]) == shapes.keys()
 
 
 def test_a_block_too_small_for_a_scale_keeps_its_values(tmp_path):
@@ -212,6 +245,7 @@ def test_a_quantized_source_is_dequantized_first(cli, tmp_path):
         ("--to megatron", "format megatron has no place", "--to hf"),
         ("--to paddle", "format paddle has no place", "--to hf"),
         ("--to deepspeed", "format deepspeed has no place", "--to hf"),
+        ("--to verl", "format verl has no place", "--to hf"),
         ("--to hf --names meta", "meta naming has no place", "--to hf --names hf"),
         ("--to dcp", "--state model", "--to dcp --state model"),
     ],
@@ -225,6 +259,14 @@ def test_a_result_with_no_place_for_it(cli, tmp_path, options, words, advised):
     assert words in cli(*job, *options.split(), status=2 if "format" in words else 1).stderr
     cli(*job, *advised.split())
     assert sum(name.endswith(fp8.SCALES) for name in reshard.open(tmp_path / "out")) == 7
+
+
+@pytest.mark.parametrize("trainer", ["torchtitan", "paddleformers"])
+def test_a_trainer_would_take_codes_for_weights(cli, tmp_path, trainer):
+    job = "convert", llama(), tmp_path / "out", "--to", "hf", "--for", trainer
+    assert "Leave out --quantize" in cli(*job, *QUANTIZE, status=2).stderr
+    cli(*job)
+    assert_same(tmp_path / "out", llama())
 
 
 def test_folding_and_averaging_take_one_pass(cli, tmp_path):
@@ -286,6 +328,28 @@ def test_a_weight_is_read_once_and_any_memory_gives_the_same(tmp_path):
     small = reshard.merge(source, tmp_path / "small", quantize="fp8", workers=3, max_memory="1MiB")
     assert tree_of(tmp_path / "small") == tree_of(tmp_path / "once")
     assert small.largest_error == once.largest_error
+
+
+@pytest.mark.parametrize("layout", [{"to": "hf"}, {"to": "dcp", "fsdp": 3}])
+def test_a_job_goes_on_within_a_matrix_of_several_bands(tmp_path, monkeypatch, layout):
+    weights = {UP: torch.randn(2560, 1024).bfloat16()}  # Five tiles.
+    save_file(weights, tmp_path / "in.safetensors")
+    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 1)
+
+    def job(out, **options):
+        source = tmp_path / "in.safetensors"
+        return reshard.convert(source, tmp_path / out, quantize="fp8", **layout, **options)
+
+    whole, writes = job("whole"), itertools.count()
+    assert killed(
+        monkeypatch,
+        lambda: job("out", max_memory="200KiB"),
+        lambda _, call, given: call == "pwritev" and next(writes) == 7,
+    )
+    resumed = job("out", max_memory="3MiB", verify=True)
+    assert resumed.bytes_written < 0.9 * whole.bytes_written
+    assert resumed.largest_error == whole.largest_error
+    assert tree_of(tmp_path / "out") == tree_of(tmp_path / "whole")
 
 
 def test_the_error_outlives_an_interruption(tmp_path, monkeypatch):

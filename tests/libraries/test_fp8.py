@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import reshard
+from reshard._edits.quantizing import known
 from reshard._kernels.quantizing import round_to_e4m3
 from tests.models.test_real_model import answer, original  # noqa: F401
 from tests.oracles.architectures import TASKS, architectures
@@ -99,6 +101,27 @@ def test_vllm_loads_the_folder(tmp_path):
     assert "unserved" not in judge("vllm_fp8.py", *folders, path=[APART]).stdout
 
 
+def test_vllm_loads_the_experts_that_transformers_would_not(tmp_path):
+    folders = []
+    for model_type in known()["experts_in"]["vllm"]:
+        source, out = saved(model_type, tmp_path / model_type), tmp_path / f"{model_type}-fp8"
+        if model_type == "qwen3_vl_moe":
+            as_published(source)
+        reshard.convert(source, out, to="hf", for_="vllm", quantize="fp8")
+        assert any(".experts." in name for name in fp8.quantized_in(out))
+        folders += source, out
+    assert "unserved" not in judge("vllm_fp8.py", *folders, path=[APART]).stdout
+
+
+def as_published(folder):
+    """vLLM wants Qwen3-VL's experts transposed, and a setting that transformers has dropped."""
+    weights = {n: t.mT.contiguous() if ".experts." in n else t for n, t in stored(folder).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["norm_topk_prob"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def test_a_model_that_vllm_would_get_wrong(tmp_path):
     source = saved("falcon_h1", tmp_path / "source")
     with pytest.raises(reshard.ConversionError, match="Leave out --quantize"):
@@ -133,6 +156,18 @@ def test_ranks_and_ray_give_the_same_bytes_and_error(tmp_path):
     assert first["largest_error"] == on_ray["largest_error"] == expected.largest_error
     assert expected.largest_error == fp8.largest_error(tmp_path / "local", stored(source))
     assert tree_of(tmp_path / "ranks") == tree_of(tmp_path / "ray") == tree_of(tmp_path / "local")
+
+
+@pytest.mark.parametrize("layout", [{"to": "dcp", "fsdp": 3}, {"to": "vllm", "tp": 2}])
+def test_ranks_cut_matrices_of_several_bands(tmp_path, layout):
+    sizes = {"hidden_size": 512, "intermediate_size": 8448, "num_hidden_layers": 1}
+    source = models.saved("llama", **sizes, head_dim=128, num_attention_heads=4)
+    expected = reshard.convert(source, tmp_path / "local", quantize="fp8", **layout)
+    options = [word for key, value in layout.items() for word in (f"--{key}", value)]
+    job = "convert", source, tmp_path / "ranks", *options, "--quantize", "fp8", "--verify"
+    first, *_ = ended(launched((*job, "--max-memory", "3MiB"), 3), 0)
+    assert first["largest_error"] == expected.largest_error
+    assert tree_of(tmp_path / "ranks") == tree_of(tmp_path / "local")
 
 
 def test_a_real_model_says_the_same(original, tmp_path):  # noqa: F811

@@ -43,7 +43,7 @@ def decide_target(
         _require_loadable(chosen, release.consumer, is_file=by_suffix is not None)
     _require_writable(chosen, options)
     if options.quantize:
-        _require_place_for_scales(chosen)
+        _require_place_for_scales(chosen, options.for_)
     target = Target(
         chosen,
         reader,
@@ -146,8 +146,10 @@ def _why_not(kind: Format, axis: str, consumers: Consumers) -> str:
     )
 
 
-def _require_place_for_scales(kind: Format) -> None:
-    if kind.has_zero_stages or not NAMINGS[kind.naming].takes_scales:
+def _require_place_for_scales(kind: Format, consumers: Consumers) -> None:
+    for release in (own for own in consumers.releases if not own.consumer.loads_fp8):
+        raise UsageError(f"{release} trains plain weights. Leave out --quantize.")
+    if kind.has_zero_stages or kind.has_one_trainer or not NAMINGS[kind.naming].takes_scales:
         raise UsageError(
             f"The format {kind.name} has no place for FP8 scales. Leave out --quantize, or write "
             "a Hugging Face folder with `reshard merge`."
