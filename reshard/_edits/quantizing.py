@@ -117,9 +117,12 @@ def has_values(layer: Layer) -> bool:
 
 
 def has_even_blocks(layer: Layer) -> bool:
-    """Whether transformers gets them right. It fuses experts, which so need whole blocks."""
+    """Whether transformers gets them right. It fuses experts along their inner side."""
     is_small = all(n and (n < BLOCK or n % BLOCK == 0) for own in _matrices(layer) for n in own)
-    return has_whole_blocks(layer) if layer.name.endswith(".experts") else is_small
+    if not layer.name.endswith(".experts"):
+        return is_small
+    inner = (own[-1] for name, own in layer.weights.items() if _has_word(name, "last_of_experts"))
+    return is_small and any(length % BLOCK == 0 for length in inner)
 
 
 def _matrices(layer: Layer) -> Iterator[Shape]:

@@ -117,6 +117,15 @@ def test_layers_with_partial_blocks_stay(tmp_path):
     assert_loads(tmp_path / "out", source)
 
 
+@pytest.mark.parametrize(("inner", "quantized"), [(128, ATTENTION | MLP), (64, ATTENTION)])
+def test_small_experts_need_whole_blocks_where_they_are_fused(tmp_path, inner, quantized):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": inner, "num_hidden_layers": 1}
+    source = models.saved("qwen3_moe", **BLOCKS | EXPERTS | sizes)
+    reshard.merge(source, tmp_path / "out", quantize="fp8")
+    assert layers_in(tmp_path / "out") == quantized
+    assert_loads(tmp_path / "out", source)
+
+
 def test_a_model_smaller_than_a_block_is_only_for_transformers(tmp_path):
     source = models.saved("llama")
     [warning] = reshard.merge(source, tmp_path / "out", quantize="fp8").warnings

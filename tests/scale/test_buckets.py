@@ -278,5 +278,5 @@ def test_quantizing_in_a_bucket_gives_the_same_bytes_and_error(bucket, tmp_path)
     remote = reshard.merge(source, bucket.url("out"), quantize="fp8", verify=True)
     assert bucket.tree() == tree_of(tmp_path / "out")
     assert remote.largest_error == local.largest_error is not None
-    once = reshard.merge(source, bucket.url("once"), quantize="fp8", workers=1)
+    once = reshard.merge(tmp_path / "source", bucket.url("once"), quantize="fp8", workers=1)
     assert once.bytes_read < 1.2 * sum(weight.nbytes for weight in weights.values())

@@ -147,8 +147,8 @@ def _why_not(kind: Format, axis: str, consumers: Consumers) -> str:
 
 
 def _require_place_for_scales(kind: Format, consumers: Consumers) -> None:
-    for release in (own for own in consumers.releases if not own.consumer.loads_fp8):
-        raise UsageError(f"{release} trains plain weights. Leave out --quantize.")
+    if trainers := [own for own in consumers.releases if not own.consumer.loads_fp8]:
+        raise UsageError(f"{trainers[0]} trains plain weights. Leave out --quantize.")
     if kind.has_zero_stages or kind.has_one_trainer or not NAMINGS[kind.naming].takes_scales:
         raise UsageError(
             f"The format {kind.name} has no place for FP8 scales. Leave out --quantize, or write "
