@@ -64,7 +64,7 @@ def require_alike(model: Checkpoint, other: Checkpoint, way_to_same_names: str) 
     """Refuse two models that differ in names, in shapes, or in which tensors are floats."""
     ours, theirs = counted_tensors(model), counted_tensors(other)
     sides = (model, ours, theirs), (other, theirs, ours)
-    only = [(side, [name for name in own if name not in rest]) for side, own, rest in sides]
+    only = [(one, [_as_stored(n, one) for n in own if n not in rest]) for one, own, rest in sides]
     if found := [f"only {side.path} has {some_of(names)}" for side, names in only if names]:
         raise ConversionError(
             f"The sources differ in names: {', and '.join(found)}.", hint=way_to_same_names
@@ -83,6 +83,12 @@ def require_alike(model: Checkpoint, other: Checkpoint, way_to_same_names: str) 
                 f"The sources differ in dtypes: {name} is {another} in {other.path}, but {one} in "
                 f"{model.path}. Leave it out with --exclude."
             )
+
+
+def _as_stored(name: str, model: Checkpoint) -> str:
+    """Add the source's own name, which is the one that a glob must match."""
+    stored = model.log.origins.get(name, (name,))
+    return name if name in stored or not stored else f"{name} (from {some_of(stored, 1)})"
 
 
 def average(

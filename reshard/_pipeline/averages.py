@@ -1,28 +1,25 @@
 """`average`: each source is edited as `merge` would edit it, and their mean is written."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
-from typing import Any
 
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
-from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import DestinationError, UsageError, some_of
 from reshard._core.facts import SourceInfo
 from reshard._core.reports import Report
 from reshard._edits.averaging import (
     average,
-    counted_tensors,
     parse_shares,
     require_alike,
     require_plain,
 )
 from reshard._edits.selection import require_tensors
-from reshard._models.foreign_names import peft_names, without_wrappers
+from reshard._models.foreign_names import without_wrappers
+from reshard._pipeline.average_advice import doubts_of, notes_on, way_to_same_names
 from reshard._pipeline.destinations import refuse_foreign_suffix
 from reshard._pipeline.goal import Job
 from reshard._pipeline.request import Request
@@ -31,8 +28,6 @@ from reshard._pipeline.writing import plan_job, write_result
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_NO_PART_OF_THE_MODEL = ("_", "transformers_version", "dtype", "torch_dtype", "use_cache")
-"""The starts of a config's keys that differ between saves of one model."""
 _IF_DST_WAS_FORGOTTEN = (
     "The last path is DST, so if it is a source, add one. Otherwise pass --overwrite."
 )
@@ -123,10 +118,10 @@ def _average(
         require_tensors(model, "model")
         require_plain(model)
     for model in models:
-        require_alike(models[chosen], model, _way_to_same_names(models[chosen], model))
+        require_alike(models[chosen], model, way_to_same_names(models[chosen], model))
     result = average(models, shares, named[chosen], job.are_equal, partial(cast_to_goal, job=job))
-    result = _with_logs(result, models).note(*_notes(models, shares, job))
-    return result.warn(*_doubts(models, result))
+    result = _with_logs(result, models).note(*notes_on(models, shares, job))
+    return result.warn(*doubts_of(models, result))
 
 
 def _equally_wrapped(models: list[Checkpoint]) -> list[Checkpoint]:
@@ -140,16 +135,6 @@ def _equally_wrapped(models: list[Checkpoint]) -> list[Checkpoint]:
     ]
 
 
-def _way_to_same_names(model: Checkpoint, other: Checkpoint) -> str:
-    if settings := _other_settings(other, model):
-        return f"Unlike the other's, the config of {other.path} has {some_of(settings)}."
-    if peft_names(model) and peft_names(other) and not model.model.adapter_config:
-        return "Adapters get the same names from --base or --lora."
-    if model.config is None:
-        return "If they are one model, --config gives the same names. --exclude leaves some out."
-    return "--exclude leaves tensors out."
-
-
 def _with_logs(result: Checkpoint, models: Sequence[Checkpoint]) -> Checkpoint:
     """Say once what there is to say of any source."""
     logs = [model.log for model in models]
@@ -160,60 +145,3 @@ def _with_logs(result: Checkpoint, models: Sequence[Checkpoint]) -> Checkpoint:
         dropped={name: why for name, why in dropped.items() if name not in result.entries},
     )
     return replace(result, log=log)
-
-
-def _notes(models: Sequence[Checkpoint], shares: Sequence[int], job: Job) -> list[str]:
-    parts = [Fraction(share, sum(shares)) for share in shares]
-    spelled = parts if sum(shares) <= 100 else [f"{float(part):.3g}" for part in parts]
-    listed = (f"{part} of {model.path}" for part, model in zip(spelled, models, strict=True))
-    notes, last = [f"Averaging {some_of(listed, 8)}"], models[-1]
-    tensors = counted_tensors(last)
-    if taken := [name for name, tensor in tensors.items() if tensor.dtype not in CASTABLE]:
-        notes.append(f"Not averaged, but taken from {last.path}: {some_of(taken)}")
-    is_mixed = any(
-        model.entries[name].tensor.dtype != tensor.dtype
-        for model in models
-        for name, tensor in tensors.items()
-    )
-    if is_mixed and job.goal.casting.dtype is None:
-        notes.append("The sources differ in dtypes, so each mean has the widest. --dtype sets one")
-    return notes
-
-
-def _doubts(models: Sequence[Checkpoint], result: Checkpoint) -> list[str]:
-    """Warn of sources whose mean is unlikely to be what the user meant."""
-    doubts, places = [], [files.resolved(model.path) for model in models]
-    if repeated := [m.path for n, m in enumerate(models) if places[n] in places[:n]]:
-        doubts.append(f"{some_of(dict.fromkeys(repeated))} is among the sources more than once.")
-    if peft_names(result) or result.model.adapter_config:
-        doubts.append(
-            "The mean of adapters' matrices is not the mean of their models. For that, fold each "
-            "with --base or --lora fold."
-        )
-    for model in models:
-        if settings := _other_settings(model, result):
-            doubts.append(
-                f"The config of {model.path} has {some_of(settings)}, unlike the one that the "
-                "result gets."
-            )
-    return doubts
-
-
-def _other_settings(model: Checkpoint, result: Checkpoint) -> list[str]:
-    """List the settings that both configs state, and in which they differ."""
-    one, other = (side.model.adapter_config or side.config for side in (model, result))
-    if one is None or other is None or one.path is None:
-        return []
-    return list(_differences(one.values, other.values))
-
-
-def _differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[str]:
-    """Pass over lists, since peft saves its sets in any order."""
-    for key, value in one.items():
-        theirs = other.get(key, value)
-        if key.startswith(_NO_PART_OF_THE_MODEL) or isinstance(value, list) or theirs == value:
-            continue
-        if isinstance(value, dict) and isinstance(theirs, dict):
-            yield from (f"{key}.{inner}" for inner in _differences(value, theirs))
-        elif not isinstance(value, dict):
-            yield f"{key}={value}"

@@ -349,10 +349,29 @@ def test_a_plain_model_is_averaged_with_a_folded_one(tmp_path, is_whole):
 
 @pytest.mark.parametrize("plain", [0, 1])
 def test_many_transposed_sources_are_each_read_once(tmp_path, plain):
-    models = [random_tensors(seed, shapes=[(1600, 1400), (2, 40, 50)]) for seed in range(2)]
+    models = [random_tensors(seed, shapes=[(1600, 1400), (2, 600, 500)]) for seed in range(2)]
     torch.save(models[0], tmp_path / "rows.pt")
     torch.save({n: own.mT.contiguous().mT for n, own in models[1].items()}, tmp_path / "columns.pt")
     sources = [tmp_path / "rows.pt"] * plain + [tmp_path / "columns.pt"] * (12 - plain)
     report = reshard.average(sources, tmp_path / "out", max_memory="32MiB", workers=1)
     assert_same(tmp_path / "out", mean_of(models, torch.bfloat16, [plain, 12 - plain]))
     assert report.bytes_read < (12.1 + 4 * plain) * report.bytes_written
+
+
+def test_a_difference_is_told_by_the_name_that_a_glob_must_match(cli, tmp_path):
+    source = step(tmp_path, 0, tie_word_embeddings=False)
+    reshard.convert(source, tmp_path / "megatron", to="megatron-legacy")
+    job = "average", source, tmp_path / "megatron", tmp_path / "out", "--exclude", "lm_head.*"
+    assert "lm_head.weight (from output_layer.weight)" in cli(*job, status=1).stderr
+    cli(*job, "--exclude", "output_layer.weight")
+    assert stored(tmp_path / "out").keys() == stored(source).keys() - {"lm_head.weight"}
+
+
+def test_sources_that_stay_in_two_frameworks_packings_are_warned_of(cli, tmp_path):
+    source, name = step(tmp_path, 0, "qwen3_moe"), "model.layers.0.self_attn.o_proj.weight"
+    reshard.convert(source, tmp_path / "paddle", to="paddle")
+    job = "average", source, tmp_path / "paddle", tmp_path / "out.safetensors", "--overwrite"
+    assert "--names hf gives the same" in cli(*job, "--names", "keep", status=1).stderr
+    assert "transposed" in cli(*job, "--names", "keep", "--include", "model.norm.*").stderr
+    assert "transposed" not in cli(*job, "--names", "hf").stderr
+    assert torch.equal(stored(tmp_path / "out.safetensors")[name], stored(source)[name])

@@ -7,6 +7,7 @@ from reshard._core.arithmetic import Elementwise
 from reshard._core.box import Box, row_major_strides
 from reshard._core.dtypes import FLOAT32, FLOAT64
 from reshard._core.graph import Node, View
+from reshard._core.sizes import MIB
 
 _MOST_EXACT_SHARES = 1 << 12
 """Up to here, a whole number times a value of 16 bits is exact in float32."""
@@ -46,9 +47,9 @@ def mean_of(parts: Sequence[Node], shares: Sequence[int]) -> Node:
 
 
 def _is_stored_by_columns(tensor: Node) -> bool:
-    """Whether the first two elements of a row lie far apart."""
+    """Whether the first two elements of a row lie far apart, in a tensor too large for the cache."""
     rank = len(tensor.shape)
-    if rank < 2 or tensor.shape[-1] < 2 or 0 in tensor.shape:
+    if rank < 2 or tensor.shape[-1] < 2 or tensor.nbytes < MIB:
         return False
     leaf, _, _, factors, _ = tensor.copies(Box((0,) * rank, (1,) * (rank - 1) + (2,)))[0]
     itemsize = leaf.dtype.itemsize
