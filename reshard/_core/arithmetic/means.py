@@ -47,7 +47,7 @@ def mean_of(parts: Sequence[Node], shares: Sequence[int]) -> Node:
 
 
 def _is_stored_by_columns(tensor: Node) -> bool:
-    """Whether the first two elements of a row lie far apart, in a tensor too large for the cache."""
+    """Whether the first two elements of a row lie far apart, in a tensor beyond the cache."""
     rank = len(tensor.shape)
     if rank < 2 or tensor.shape[-1] < 2 or tensor.nbytes < MIB:
         return False

@@ -42,7 +42,7 @@ def open_adapter(
     source: Checkpoint, config: str | None, reader: Reader
 ) -> tuple[Checkpoint, Settings]:
     """Give the adapter that a source has, and its settings."""
-    if path := _adapter_beside(source, reader):
+    if path := adapter_beside(source, reader):
         source = read_checkpoint(path, reader, config=config).with_source(owns_folder=True)
     if not peft_names(source) and not recorded_settings(source, reader):
         raise ConversionError(
@@ -59,7 +59,7 @@ def open_adapter(
     return _with_own_config(source, reader), settings
 
 
-def _adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
+def adapter_beside(model: Checkpoint, reader: Reader) -> str | None:
     """Find the adapter's file in a folder that opens as a model without one."""
     if peft_names(model) or not model.source.owns_folder:
         return None
