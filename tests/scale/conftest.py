@@ -106,8 +106,9 @@ class Bucket:
         return [upload for upload in found if upload["Key"].startswith(f"{self.prefix}/")]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def proxy():
+    """One for all modules, since s3fs keeps its first client for the rest of the process."""
     with (
         tempfile.TemporaryDirectory() as folder,
         buckets.server(Path(folder)) as port,
