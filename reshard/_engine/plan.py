@@ -98,7 +98,8 @@ def band_boxes(
     narrow = pool.band // itemsize
     if box.volume > narrow and is_scattered(name, tensor, first := next(box.bands(narrow))):
         is_computed = any(isinstance(copy.leaf, Tile) for copy in tensor.copies(first))
-        wide = pool.wide_band // 2 if is_computed else pool.wide_band  # The rest is for inputs.
+        # Tiles hold their inputs beside the band, and their arithmetic hides a few more passes.
+        wide = pool.wide_band // 4 if is_computed else pool.wide_band
         return box.bands(max(wide // itemsize, narrow))
     return bands_of_tiles(tensor, box, narrow, pool.wide_band // 2 // itemsize) or box.bands(narrow)
 
