@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
+from itertools import compress
 from math import gcd, lcm
 
-from reshard._core import ops
 from reshard._core.arithmetic.means import mean_of
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, FLOAT32, DType
@@ -99,19 +99,21 @@ def average(
     cast_to_goal: Callable[[Checkpoint], Checkpoint],
 ) -> Checkpoint:
     """Put the means in `result`, one of the models, each rounded once, to its final dtype."""
-    mean, cast = cache(mean_of), cache(ops.cast)  # Tied weights stay one node.
-    means, widest = dict[str, Node](), dict[str, Node]()
+    mean = cache(mean_of)  # Tied weights stay one node.
+    terms: dict[str, tuple[tuple[Node, ...], tuple[int, ...]]] = {}
+    contents: dict[str, Node] = {}
     for name, tensor in counted_tensors(result).items():
         parts = [model.entries[name].tensor for model in models]
         if tensor.dtype in CASTABLE:
-            counted = tuple(own for own in zip(parts, shares, strict=True) if own[1])
-            means[name] = mean(*zip(*counted, strict=True))
-            widest[name] = cast(means[name], _widest({part.dtype for part, _ in counted}))
+            counted = tuple(compress(parts, shares))
+            terms[name] = counted, tuple(filter(None, shares))
+            contents[name] = mean(*terms[name], _widest({part.dtype for part in counted}))
         else:
             _require_no_mean(name, parts, are_equal)
-            means[name] = widest[name] = parts[-1]
-    final = cast_to_goal(_with_contents(result, widest)).entries
-    return _with_contents(result, {n: cast(own, final[n].tensor.dtype) for n, own in means.items()})
+            contents[name] = parts[-1]
+    final = cast_to_goal(_with_contents(result, contents)).entries
+    contents |= {name: mean(*own, final[name].tensor.dtype) for name, own in terms.items()}
+    return _with_contents(result, contents)
 
 
 def _with_contents(model: Checkpoint, contents: Mapping[str, Node]) -> Checkpoint:

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
-from itertools import groupby
+from functools import cache, partial
+from itertools import groupby, starmap
 from operator import attrgetter
 
 import numpy as np
@@ -56,7 +56,7 @@ class TileMaker(threading.local):
     def _content(self, tile: Tile, read: ReadBox) -> memoryview:
         node, last = tile.whole, self._last.get(tile.whole.kernel)
         if last is None or (last[0].whole, last[0].region) != (node, tile.region):
-            inputs = (read(*wanted) for wanted in node.inputs(tile.region))
+            inputs = partial(starmap, read, node.inputs(tile.region))
             last = self._last[node.kernel] = tile, compute(tile, inputs)
         return last[1]
 

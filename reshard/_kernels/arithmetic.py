@@ -1,6 +1,6 @@
 """Computing one tile of a computed node with its kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pkgutil import resolve_name
 
 import numpy as np
@@ -11,12 +11,15 @@ from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._kernels.arrays import Array
 from reshard._kernels.casts import rounds_to
 
+Inputs = Callable[[], Iterator[Array]]
+"""Reads the bits of each input of a tile."""
 
-def compute(tile: Tile, inputs: Iterator[Array]) -> memoryview:
-    """Return the tile's row-major bytes, given the bits of its node's `inputs`."""
+
+def compute(tile: Tile, inputs: Inputs) -> memoryview:
+    """Return the tile's row-major bytes."""
     node = tile.whole
     kernel = resolve_name(f"{__package__}.{node.kernel}")
-    arguments = [inputs] if node.streams_inputs else list(inputs)
+    arguments = [inputs] if node.streams_inputs else list(inputs())
     with np.errstate(all="ignore"):
         result: Array = kernel(node, tile.region, *arguments)
         if result.dtype.kind == "f" and np.isnan(result.max()):

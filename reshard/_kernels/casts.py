@@ -50,6 +50,13 @@ def float_values(bits: Array, dtype: DType) -> Array:
     return room[:-1].view(np.float32).reshape(bits.shape)
 
 
+def rounded_to_bfloat16(values: Array) -> Array:
+    """Give the flat bits of float32 values. A NaN stays one only if its low half is zero."""
+    result = np.empty(values.size, np.uint16)
+    _round_to_bfloat16(result, values.view(np.uint32).ravel(), None)
+    return result
+
+
 def rounds_to(master: Array, weight: Array, dtype: DType) -> bool:
     """Whether each float32 master has its weight as a nearest value. Both are plain bits."""
     master, weight = master.reshape(-1), weight.reshape(-1)

@@ -24,7 +24,7 @@ class Computed(Node):
     That takes the node, a tile's box and the bits of each input, and gives the tile's values.
     """
     streams_inputs: ClassVar[bool] = False
-    """Whether the kernel takes one iterator of its inputs, which reads each when it is reached."""
+    """Whether the kernel takes its inputs as one function, whose iterator reads them in turn."""
     tile: Shape
     """The shape of a tile. Only the tensor may decide it, since rounding depends on it."""
 
@@ -61,10 +61,11 @@ class Elementwise(Computed):
     """A node of which each element depends only on the same element of its inputs."""
 
     __slots__ = ()
+    tile_elements: ClassVar[int] = _TILE_ELEMENTS
 
     def copies(self, box: Box) -> list[Copy[Leaf]]:
         """Cut the tiles from `box` itself, since the values cannot depend on their borders."""
-        tiles = (Tile(self, band) for band in box.bands(_TILE_ELEMENTS))
+        tiles = (Tile(self, band) for band in box.bands(self.tile_elements))
         return [c.shifted(tile.region.offset) for tile in tiles for c in tile.copies(tile.box)]
 
 
