@@ -441,3 +441,13 @@ def test_the_config_of_another_quantizer_is_named_as_the_cause(cli, tmp_path, ou
     assert "quant_method is bitsandbytes. Pass the --config" in said
     cli("merge", source, out, "--dequantize", "--config", sample("int4-qwen3"))
     assert_same(out, truth("int4-qwen3"))
+
+
+@pytest.mark.parametrize("spelled", [float, str])
+def test_sizes_that_are_spelled_otherwise(tmp_path, out, spelled):
+    groups = config_of(sample("int4-qwen3"))["quantization_config"]["config_groups"]
+    weights = groups["group_0"]["weights"]
+    weights |= {key: spelled(weights[key]) for key in ("num_bits", "group_size")}
+    source = changed("int4-qwen3", tmp_path / "in", config_groups=groups)
+    reshard.merge(source, out, dequantize=True)
+    assert_same(out, truth("int4-qwen3"))

@@ -58,8 +58,8 @@ class Schemes:
             raise CheckpointError(f"{self.path} has the target {target!r}: {error}.") from None
 
     def _parse(self, name: str, weights: Mapping[str, Any]) -> Scheme:
-        bits, kind = weights.get("num_bits", 8), str(weights.get("type", "int")).lower()
-        size, structure = weights.get("group_size"), weights.get("block_structure")
+        bits, kind = _whole(weights.get("num_bits", 8)), str(weights.get("type", "int")).lower()
+        size, structure = _whole(weights.get("group_size")), weights.get("block_structure")
         if isinstance(structure, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", structure):
             structure = list(map(int, structure.split("x")))
         implied = {"None": "tensor", "-1": "channel"}.get(str(size), "group")
@@ -76,6 +76,11 @@ class Schemes:
                 "does not know. Dequantize the model with compressed-tensors."
             )
         return Scheme(name, kind == "float", int(bits), block, bool(weights.get("symmetric", True)))
+
+
+def _whole(value: Any) -> Any:
+    """Take 16.0 and "16" for 16, as the library does."""
+    return int(float(value)) if re.fullmatch(r"-?\d{1,9}(\.0)?", str(value)) else value
 
 
 def require_only_quantized(checkpoint: Checkpoint) -> None:
