@@ -10,6 +10,7 @@ from itertools import permutations
 from reshard._core import ops
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
+from reshard._core.grouping import group_by
 from reshard._edits.adapters.base_models import BaseModel
 from reshard._edits.adapters.names import Layer, module_of
 from reshard._edits.adapters.products import Product, factors, matrices
@@ -22,13 +23,10 @@ _MOST_TO_TRY = 6
 
 def targeted_parameters(weights: Weights, settings: Settings) -> dict[str, list[str]]:
     """Group the weights that `target_parameters` names by their module."""
-    found: dict[str, list[str]] = {}
-    if keys := settings.names("target_parameters"):
-        for name in (
-            name for name in {**weights, **weights.quantized} if ends_with_any(name, keys)
-        ):
-            found.setdefault(module_of(name), []).append(name)
-    return found
+    if not (keys := settings.names("target_parameters")):
+        return {}
+    names = {**weights, **weights.quantized}
+    return group_by((name for name in names if ends_with_any(name, keys)), module_of)
 
 
 def fold_parameters(
@@ -38,9 +36,7 @@ def fold_parameters(
     settings: Settings,
     base: BaseModel,
 ) -> None:
-    nests: dict[str, list[Layer]] = {}
-    for layer in sorted(layers, key=lambda own: -len(own.path)):
-        nests.setdefault(layer.module, []).append(layer)
+    nests = group_by(sorted(layers, key=lambda own: -len(own.path)), lambda own: own.module)
     places = {name: at for at, name in enumerate(base.order())}
     for module, nest in nests.items():
         tensors = {name: weights.to_fold(name) for name in targeted[module]}
