@@ -1,0 +1,60 @@
+"""A tiny model for each file in `tiny/`, as the real transformers builds and saves it.
+
+A file has transformers' `auto_class`, the `model_type` if that is not the file's name, and the
+`config`. The language model's settings go in `config.text_config` if that is there.
+"""
+
+import functools
+import tempfile
+import tomllib
+from pathlib import Path
+
+import torch
+
+TINY = {
+    path.stem: tomllib.loads(path.read_text())
+    for path in sorted(Path(__file__).with_name("tiny").glob("*.toml"))
+}
+_COMMON = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 101,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_SCRATCH = tempfile.TemporaryDirectory(prefix="tiny-families-")
+
+
+def auto_class(name):
+    return TINY[name].get("auto_class", "AutoModelForCausalLM")
+
+
+def build(name, **changes):
+    """The values are bfloat16's, and the same on every machine. `changes` are to the text model."""
+    import transformers
+
+    own = TINY[name].get("config", {})
+    settings = {**_COMMON, **own.get("text_config", own), **changes}
+    if "text_config" in own:
+        settings = {**own, "text_config": settings}
+    config = transformers.AutoConfig.for_model(TINY[name].get("model_type", name), **settings)
+    model = getattr(transformers, auto_class(name)).from_config(config)
+    random = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for key, tensor in model.state_dict().items():
+            values = torch.randint(-128, 128, tensor.shape, generator=random) / 256
+            tensor.copy_((values + ("norm" in key)).bfloat16())
+    return model.eval()
+
+
+@functools.cache
+def saved(name, **changes):
+    """A folder that no test may change."""
+    folder = Path(tempfile.mkdtemp(dir=_SCRATCH.name)) / name
+    build(name, **changes).save_pretrained(folder)
+    return folder
