@@ -33,13 +33,21 @@ def read_shipped(name: str, kind: Any) -> Any:
 
 def parse_file(path: Path, text: str, kind: type[T]) -> T:
     """Parse and check a file. Every error names the file, and the key if there is one."""
+    return from_table(path, parse_table(path, text), kind)
+
+
+def parse_table(path: Path, text: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
     if table.pop("version", None) != _VERSION:
         raise UsageError(f"{path}: version must be {_VERSION}, the one that this reshard reads.")
-    result: T = _convert(table, kind, f"{path}: ")
+    return table
+
+
+def from_table(path: Path, table: Mapping[str, Any], kind: type[T]) -> T:
+    result: T = _convert(dict(table), kind, f"{path}: ")
     return result
 
 

@@ -2,17 +2,17 @@
 
 import graphlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
 from reshard._core.text import decode
-from reshard._models.data_files import SHIPPED, look_up, parse_file, read_shipped
+from reshard._models.data_files import SHIPPED, from_table, look_up, parse_table, read_shipped
 from reshard._models.expressions import ALWAYS, Expression
 from reshard._models.name_rules import NameRule, Order
-from reshard._models.namings import NAMINGS, Naming
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import Block, Module
 
 _SHIPPED_FAMILIES = SHIPPED / "families"
@@ -54,8 +54,10 @@ class Description(NamedTuple):
     title: str
     model_types: tuple[str, ...]
     architecture: str
+    like: str = ""
+    only_for: tuple[str, ...] = ()
     layer: tuple[str, ...] = ()
-    kinds_from: str = ""
+    kind: Expression | None = None
     kinds: Mapping[str, tuple[str, ...]] = {}
     outside: tuple[str, ...] = ("ends",)
     optional: tuple[str, ...] = ()
@@ -87,7 +89,8 @@ class _Shared(NamedTuple):
 class Family:
     """A family's file, with all that it refers to looked up."""
 
-    def __init__(self, path: Path, file: Description) -> None:
+    def __init__(self, path: Path, file: Description, parent: "Family | None" = None) -> None:
+        """`file` has what it inherits from `parent`, but for groups and names."""
         shared = read_shipped("blocks.toml", _Shared)
         self.path, self.file, self.title = path, file, file.title
         self.nouns = {**shared.nouns, **file.nouns}
@@ -97,17 +100,28 @@ class Family:
         self.sizes = self._join_sizes(shared.sizes)
         self.registered = self._order_modules(shared.registered)
         known = _modules_in(shared.blocks.values()) | self.own_modules
-        groups, usual = _usual_names()
-        own = _expand_names(path, file, dict(groups), known)
-        self.rules: Rules = {}
-        for naming in NAMINGS:
-            rules = own[naming] + usual[naming]
-            self.rules[naming] = [r for r in rules if self.modules.keys() >= set(r.modules)]
+        groups = dict(parent._groups if parent else _usual_names()[0])
+        own = _expand_names(path, file, groups, known)
+        self._groups: Rules = groups
+        self._own_rules: Rules = {n: own[n] + (parent._own_rules[n] if parent else []) for n in own}
+        self.rules: Rules = {naming: self._rules_of(naming) for naming in NAMINGS}
+        frameworks = {naming.framework: None for naming in NAMINGS.values()}
+        for framework in file.only_for:
+            look_up(frameworks, framework, "framework", f"{path}: only_for")
+
+    def _rules_of(self, naming: str) -> list[NameRule]:
+        rules = self._own_rules[naming] + usual_rules(naming) if self.is_for(naming) else []
+        return [rule for rule in rules if self.modules.keys() >= set(rule.modules)]
+
+    def is_for(self, naming: str) -> bool:
+        """Whether the file gives the model's names in a naming."""
+        frameworks = self.file.only_for
+        return not frameworks or NAMINGS[naming].framework in (USUAL_NAMING, *frameworks)
 
     def _find_blocks(self, known: Mapping[str, Block]) -> dict[str, Block]:
         file, blocks = self.file, {}
-        if bool(file.kinds) != bool(file.kinds_from):
-            raise UsageError(f"{self.path}: kinds and kinds_from go together.")
+        if bool(file.kinds) != bool(file.kind):
+            raise UsageError(f"{self.path}: kind and kinds go together.")
         lists = {"outside": file.outside, "layer": file.layer, "optional": file.optional}
         lists |= {f"kinds.{kind}": names for kind, names in file.kinds.items()}
         for key, names in lists.items():
@@ -159,9 +173,51 @@ def _read_folder(folder: Path) -> list[tuple[Path, str]]:
 _read_shipped_folder = cache(_read_folder)
 
 
+def family_of(model_type: str) -> Family | None:
+    for folder in _FOLDERS:
+        read = _read_shipped_folder if folder == _SHIPPED_FAMILIES else _read_folder
+        for path, text in read(folder):
+            if model_type in text and model_type in _described(path, text).model_types:
+                return _load(path, text)
+    return None
+
+
+@lru_cache
+def _described(path: Path, text: str) -> Description:
+    return from_table(path, parse_table(path, text), Description)
+
+
 @lru_cache  # By the text, so that a file which has changed is parsed again.
 def _load(path: Path, text: str) -> Family:
-    return Family(path, parse_file(path, text, Description))
+    file = _described(path, text)
+    if not file.like:
+        return Family(path, file)
+    if (parent := family_of(file.like)) is None:
+        raise UsageError(f"{path}: like: no family has the model_type {file.like}.")
+    return Family(path, _inheriting(file, parse_table(path, text), parent.file), parent)
+
+
+def _inheriting(file: Description, stated: Collection[str], parent: Description) -> Description:
+    """Fill in the keys that a file does not state, and the entries that its tables lack."""
+    fields = {}
+    for key, inherited in parent._asdict().items():
+        if key in ("groups", "names", "args"):
+            continue
+        if key not in stated:
+            fields[key] = inherited
+        elif isinstance(inherited, dict) and key != "kinds":
+            fields[key] = inherited | getattr(file, key)
+    # A family is recognized in a trainer's settings only by a condition of its own.
+    recipes = {
+        trainer: own._replace(
+            refuse={**usual.refuse, **own.refuse},
+            config=own.config or usual.config,
+            keys={**usual.keys, **own.keys},
+        )
+        for trainer, own in file.args.items()
+        for usual in [parent.args.get(trainer, Recipe())]
+    }
+    return file._replace(**fields, args=recipes)
 
 
 def usual_rules(naming: str) -> list[NameRule]:

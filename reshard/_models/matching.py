@@ -1,6 +1,7 @@
 """A checkpoint's weights, seen as the roles of a model."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from reshard._models.model import Model, model_of
 from reshard._models.moved_names import moved_maps
 from reshard._models.name_maps import Match, NameMap, detect_naming
 from reshard._models.name_rules import Order
+from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._models.roles import ENDS, Role
 
 
@@ -172,10 +174,29 @@ def match_weights(
     return whole and matched_by(checkpoint, whole.name_map)
 
 
+def model_for(checkpoint: Checkpoint, wanted: str = USUAL_NAMING) -> Model | None:
+    """Return the model, if its family has a say in giving a checkpoint the `wanted` naming.
+
+    A family that is `only_for` some frameworks leaves all other jobs to transformers' table.
+    """
+    model, likely = model_of(checkpoint.config), checkpoint.model.likely_naming
+    if model is None or not model.family.file.only_for:
+        return model
+    if not (model.family.is_for(likely) and model.family.is_for(wanted)):
+        return None
+    if {NAMINGS[likely].framework, NAMINGS[wanted].framework} != {USUAL_NAMING}:
+        return model
+    with suppress(ConversionError):
+        weights = match_weights(checkpoint, model)
+        if weights and weights.name_map.naming.framework != USUAL_NAMING:
+            return model
+    return None
+
+
 def try_matching(checkpoint: Checkpoint) -> MatchedWeights | None:
     """Match the weights for a job that can do without, and so needs no sound config."""
     try:
-        model = model_of(checkpoint.config)
+        model = model_for(checkpoint)
         return match_weights(checkpoint, model) if model else None
     except ConversionError:
         return None

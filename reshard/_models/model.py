@@ -8,7 +8,7 @@ from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import ModelConfig
 from reshard._layout.limits import Shared
 from reshard._models.expressions import Expression, Scope
-from reshard._models.families import Family, families_mentioning
+from reshard._models.families import Family, family_of
 
 Expected = tuple[int | None, ...]
 """A shape, with None for a length that the config does not give."""
@@ -24,13 +24,17 @@ class Model:
         self.settings = {**config.values, **inner} if isinstance(inner, dict) else config.values
         self._with_defaults = {**family.file.defaults, **self.settings}
         self._sizes: dict[str, Any] = {}
+        self._kinds: dict[int, tuple[str, ...]] = {}
 
     def __str__(self) -> str:
         return f"{self.family.title} of {self.config.path or 'the derived config'}"
 
     def evaluate(self, expression: Expression, **functions: Any) -> Any:
+        return expression.evaluate(self._scope(**functions))
+
+    def _scope(self, **functions: Any) -> Scope:
         own = {"setting": self.setting, "required": self.required, "flag": self.flag}
-        return expression.evaluate(Scope(self.size, own | functions))
+        return Scope(self.size, own | functions)
 
     def size(self, name: str) -> Any:
         """Return one of the family's sizes, or else the config's setting of that name."""
@@ -120,16 +124,28 @@ class Model:
         file = self.family.file
         if layer is None:
             return file.outside
-        if not file.kinds or layer >= self.layers:
+        if file.kind is None or layer >= self.layers:
             return file.layer
-        kinds = self._with_defaults.get(file.kinds_from)
-        kind = str(kinds[layer]) if isinstance(kinds, str | list) and layer < len(kinds) else ""
-        if kind not in file.kinds:
-            raise ConversionError(
-                f"{self.config.path}: {file.kinds_from} is {kinds!r:.60}, but each of the "
-                f"{self.layers} layers must be one of {', '.join(file.kinds)}."
-            )
-        return file.layer + file.kinds[kind]
+        if layer not in self._kinds:
+            self._kinds[layer] = self._blocks_of_kind(file.kind, layer)
+        return file.layer + self._kinds[layer]
+
+    def _blocks_of_kind(self, expression: Expression, layer: int) -> tuple[str, ...]:
+        def item(*keys: str) -> Any:
+            lists = (self._with_defaults.get(key) for key in keys)
+            items = next((items for items in lists if isinstance(items, str | list)), None)
+            return None if items is None else items[layer] if layer < len(items) else "missing"
+
+        scope = self._scope(item=item)
+        scope = scope._replace(value_of=lambda name: layer if name == "layer" else self.size(name))
+        kind, kinds = str(expression.evaluate(scope)), self.family.file.kinds
+        for spellings, blocks in kinds.items():
+            if kind in spellings.split():
+                return blocks
+        raise ConversionError(
+            f"{self.config.path}: by {expression.text}, the kind of layer {layer} is {kind:.60}, "
+            f"but each of the {self.layers} layers must be one of {', '.join(kinds)}."
+        )
 
     def needed_in(self, layer: int | None, held: Collection[str]) -> list[str]:
         """Return the modules that a layer must have, which may depend on those that it has."""
@@ -149,11 +165,8 @@ class Model:
 def model_of(config: ModelConfig | None) -> Model | None:
     """Return the model that a config describes, or None if no family's file has its type."""
     kind = config and config.values.get("model_type")
-    if config and isinstance(kind, str) and kind:
-        for family in families_mentioning(kind):
-            if kind in family.file.model_types:
-                return Model(family, config)
-    return None
+    family = family_of(kind) if isinstance(kind, str) and kind else None
+    return Model(family, config) if config and family else None
 
 
 def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:
@@ -166,6 +179,8 @@ def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:
 def why_unknown(config: ModelConfig | None) -> str:
     if config is None:
         return "there is no config.json to say what model this is"
+    if (model := model_of(config)) and (frameworks := model.family.file.only_for):
+        return f"reshard's family for {model.family.title} is only for {' and '.join(frameworks)}"
     return (
         f"reshard has no family for the model_type {config.values.get('model_type')!r:.60} "
         f"in {config.path}"

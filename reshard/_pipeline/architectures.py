@@ -18,7 +18,7 @@ from reshard._edits.renaming import rename_weights
 from reshard._formats.common.scalars import scalar_of
 from reshard._formats.registry import format_of
 from reshard._models.foreign_names import is_peft_name
-from reshard._models.matching import try_matching
+from reshard._models.matching import model_for, try_matching
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline.goal import Job
@@ -65,7 +65,7 @@ def _may_have_usual_names(checkpoint: Checkpoint) -> bool:
     if checkpoint.source.problems or any(map(is_peft_name, checkpoint.entries)):
         return False
     is_usual = NAMINGS[checkpoint.model.likely_naming].framework == USUAL_NAMING
-    return is_usual or model_of(checkpoint.config) is not None
+    return is_usual or model_for(checkpoint) is not None
 
 
 def _is_best_reading(reading: Reading, checkpoint: Checkpoint) -> bool:
@@ -150,7 +150,7 @@ def has_own_code(checkpoint: Checkpoint) -> bool:
     stated = config.values.get("auto_map") if config else None
     if config is None or not isinstance(stated, dict):
         return False
-    is_known = model_of(config) is not None and stated_class(config, classes_for(config))
+    is_known = model_for(checkpoint) is not None and stated_class(config, classes_for(config))
     return not is_known and any(str(key).startswith("AutoModel") for key in stated)
 
 
@@ -186,7 +186,7 @@ def _note_prefix(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
 def without_stale(reference: Checkpoint, source: Checkpoint) -> Checkpoint:
     """Take the old buffers that the source lacks out of a checkpoint that it is to match."""
     described = reference.with_model(config=source.config)
-    reading = None if model_of(source.config) else try_reading(described)
+    reading = None if model_for(source) else try_reading(described)
     if reading is None or not reading.stale:
         return reference
     own = try_reading(source)
@@ -195,8 +195,13 @@ def without_stale(reference: Checkpoint, source: Checkpoint) -> Checkpoint:
     return reference.without(dict.fromkeys(lacking, "a buffer that the model computes for itself"))
 
 
-def give_form(checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job) -> Checkpoint:
-    """Give the weights the form of the reference if there is one, or else that of `naming`."""
+def give_form(
+    checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job, keeps_rest: bool = False
+) -> Checkpoint:
+    """Give the weights the form of the reference if there is one, or else that of `naming`.
+
+    `keeps_rest` spares what transformers passes over, such as multi-token layers.
+    """
     from reshard._architectures import forms  # Most jobs do without, and start sooner.
     from reshard._architectures.unsaved import with_unsaved
 
@@ -208,6 +213,8 @@ def give_form(checkpoint: Checkpoint, reading: Reading, naming: Naming, job: Job
         form, title = forms.live_form(reading), "the live model's names"
     else:
         form, title = forms.saved_form(reading), "the names that transformers saves"
+    if keeps_rest:
+        form = form._replace(keeps=reading.passed_over.__contains__)
     result = forms.give_form(
         checkpoint, reading, form, partial(scalar_of, job.reader), job.are_equal
     )

@@ -1,7 +1,7 @@
 """Choosing the names of the result, and the step that gives them."""
 
 from reshard._architectures.checks import misfits
-from reshard._architectures.reading import FP8_SCALES
+from reshard._architectures.reading import FP8_SCALES, Reading
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError
 from reshard._edits.quantization import quantized_weights
@@ -9,7 +9,7 @@ from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models import foreign_names, variants
-from reshard._models.matching import match_weights
+from reshard._models.matching import match_weights, model_for
 from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -201,7 +201,7 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     if as_stored := _as_quantized(found, naming, job):
         result = as_stored.with_model(given_naming=naming.name)
         return result.note("The model is quantized, so its names stay as they are")
-    if model := model_of(checkpoint.config):
+    if model := model_for(checkpoint, naming.name):
         return _give_family_naming(found, model, naming, job)
     if reading is None or naming.framework != USUAL_NAMING:
         checkpoint = foreign_names.without_wrappers(checkpoint)
@@ -239,7 +239,7 @@ def _can_be_repacked(checkpoint: Checkpoint) -> bool:
     """A family can repack any weight that is not packed, and the table only one with FP8 blocks."""
     weights = quantized_weights(checkpoint).values()
     return not any(weight.is_packed for weight in weights) and (
-        model_of(checkpoint.config) is not None
+        model_for(checkpoint) is not None
         or all(own.companions == (own.name + FP8_SCALES,) for own in weights)
     )
 
@@ -250,14 +250,30 @@ def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Jo
     if reading is None:
         architectures.report(checkpoint, found, job)
     else:
-        checkpoint = architectures.without_prefix(checkpoint, reading)
+        checkpoint = _in_familys_form(checkpoint, reading, model, job)
     result = name_by_family(foreign_names.without_wrappers(checkpoint), model, naming, job)
     if naming.framework != USUAL_NAMING:
         return result
     if reading is None:
         found = architectures.recognize(result, job, None)
         result = found.checkpoint
+    if model.family.file.only_for and found.reading and not found.faults:
+        result = architectures.give_form(result, found.reading, naming, job)
     return architectures.report(result, found, job) if job.goal.target else result
+
+
+def _in_familys_form(
+    checkpoint: Checkpoint, reading: Reading, model: Model, job: Job
+) -> Checkpoint:
+    """A family that leaves transformers' forms to the table may know only the live one."""
+    bare = architectures.without_prefix(checkpoint, reading)
+    if not model.family.file.only_for:
+        return bare
+    weights = match_weights(bare, model)
+    if weights and not weights.unknown:
+        return bare
+    live = NAMINGS[NAMINGS[USUAL_NAMING].in_memory or USUAL_NAMING]
+    return architectures.give_form(checkpoint, reading, live, job, keeps_rest=True)
 
 
 def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None) -> None:

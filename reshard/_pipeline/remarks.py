@@ -7,10 +7,9 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._edits.rank_order import orders_to_record
 from reshard._formats.common.remarks import Remarks
 from reshard._models.foreign_names import apparent_framework, without_wrappers
-from reshard._models.matching import try_matching
-from reshard._models.model import model_of
+from reshard._models.matching import model_for, try_matching
 from reshard._models.name_maps import NameMap, rival_of
-from reshard._models.namings import NAMINGS
+from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.goal import Job
 from reshard._pipeline.rules import has_stored_matrices
 
@@ -66,7 +65,7 @@ def _are_all_square(shapes: dict[str, Shape]) -> bool:
 
 
 def _name_map_of(result: Checkpoint, source: Checkpoint) -> NameMap | None:
-    model = model_of(result.config)
+    model = model_for(result, result.model.given_naming or USUAL_NAMING)
     if model is None:
         return None
     if result.model.given_naming:

@@ -2,8 +2,7 @@
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
-from reshard._models.matching import match_weights
-from reshard._models.model import model_of
+from reshard._models.matching import match_weights, model_for
 from reshard._pipeline.architectures import recognize
 from reshard._pipeline.goal import Job
 
@@ -16,7 +15,7 @@ def check_config(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if checkpoint.source.problems or may_be_other or not is_base_model:
         return checkpoint
     try:
-        model = model_of(checkpoint.config)
+        model = model_for(checkpoint)
         if weights := model and match_weights(checkpoint, model):
             weights.require_fitting_config()
             if not goal.selection.has_globs:

@@ -18,8 +18,7 @@ from reshard._formats.common.side_state import with_side_state
 from reshard._formats.contract import Source
 from reshard._formats.registry import format_of, merged_format
 from reshard._layout.inference import infer_mesh
-from reshard._models.matching import match_weights
-from reshard._models.model import model_of
+from reshard._models.matching import match_weights, model_for
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.bases.advice import base_option, is_adapter_alone
@@ -93,7 +92,7 @@ def stream_overview(src: PathLike, reader: Reader) -> StreamOverview | None:
 def _architecture(checkpoint: Checkpoint) -> tuple[str | None, Naming | None]:
     """Describe the model in a few words, and find the naming of its weights."""
     with suppress(Error):
-        if model := model_of(checkpoint.config):
+        if model := model_for(checkpoint):
             weights = match_weights(checkpoint, model)
             experts = f", {model.experts} experts" if model.experts else ""
             title = f"{model.family.title}, {model.layers} layers{experts}"

@@ -227,16 +227,17 @@ def test_the_kinds_of_layer_may_be_a_list(cli, weights, tmp_path):
 def test_a_layer_of_no_known_kind_is_refused(cli, weights, tmp_path, pattern):
     model = save(tmp_path / "model", weights, layer_pattern=pattern)
     said = cli("convert", model, tmp_path / "ranks", *TO_RANKS, status=1).stderr
-    assert f"layer_pattern is {pattern!r}, but each of the 4 layers must be one of M, *" in said
+    assert "by item('layer_pattern'), the kind of layer" in said
+    assert "but each of the 4 layers must be one of M, *" in said
 
 
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
         (
-            "kinds_from",
-            "kind_from",
-            "kind_from: there is no key kind_from. Did you mean kinds_from?",
+            "settings_in",
+            "setting_in",
+            "setting_in: there is no key setting_in. Did you mean settings_in?",
         ),
         ("tp = 1", "cut = 1", "blocks.mamba.mixer_out.cut: there is no key cut."),
         ('title = "Toy hybrid"', "", "title is missing."),
@@ -270,7 +271,7 @@ def test_a_layer_of_no_known_kind_is_refused(cli, weights, tmp_path, pattern):
             "{ shape = [] }",
             "blocks.mamba.gated_norm lacks a shape",
         ),
-        ('kinds_from = "layer_pattern"', "", "kinds and kinds_from go together."),
+        ("kind = ", "# ", "kind and kinds go together."),
         (
             "[kinds]",
             "[registered_before]\nq = 'q'\n[kinds]",

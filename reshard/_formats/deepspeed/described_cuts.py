@@ -42,7 +42,8 @@ class ConfigCuts:
         self._path, self._is_pipeline = config.path or "the config", is_pipeline(local)
         self._names = model_names(local, config, folder, ()) if self._is_pipeline else {}
         model = model_of(config)
-        self._family = model and NameMap(model, NAMINGS[USUAL_NAMING])
+        is_general = model is not None and not model.family.file.only_for
+        self._family = NameMap(model, NAMINGS[USUAL_NAMING]) if model and is_general else None
         rows = settings_of(config).get("vocab_size")
         self._vocabulary = rows if type(rows) is int else 0
         self.may_sum_biases = self._is_pipeline and bool(config.values.get(_PARALLEL_RESIDUAL))

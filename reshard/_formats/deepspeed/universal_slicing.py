@@ -15,7 +15,7 @@ from reshard._core.errors import ConversionError
 from reshard._formats.deepspeed.model_states import Origin, Slicing
 from reshard._formats.deepspeed.pipeline_names import is_pipeline, model_names
 from reshard._formats.deepspeed.values import as_dict
-from reshard._models.model import model_of
+from reshard._models.matching import model_for
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._models.parallel import tensor_split
@@ -37,7 +37,7 @@ def slicings_of(checkpoint: Checkpoint) -> dict[str, Slicing]:
 
 
 def _by_family(checkpoint: Checkpoint) -> Iterator[tuple[str, Slicing]]:
-    model, shapes = model_of(checkpoint.config), checkpoint.weight_shapes()
+    model, shapes = model_for(checkpoint), checkpoint.weight_shapes()
     naming = NAMINGS[checkpoint.model.likely_naming]
     if model is None or naming.framework != USUAL_NAMING:
         return

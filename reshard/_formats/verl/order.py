@@ -4,8 +4,7 @@ import re
 
 from reshard._architectures.live_models import as_live_model, in_live_order
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._models.matching import in_registered_order, match_weights
-from reshard._models.model import model_of
+from reshard._models.matching import in_registered_order, match_weights, model_for
 
 _IN_PEFT = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)")
 _MATRIX = re.compile(r"\.lora_[AB]\.\w+\.weight$")
@@ -31,7 +30,7 @@ def parameter_order(checkpoint: Checkpoint) -> tuple[list[str], bool]:
 
 def _registered(checkpoint: Checkpoint, takes_unknown: bool) -> list[str] | None:
     """Order the weights by their family, or else by transformers' table."""
-    if model := model_of(checkpoint.config):
+    if model := model_for(checkpoint):
         matched = match_weights(checkpoint, model)
         is_sound = matched and (takes_unknown or not matched.unknown)
         return in_registered_order(matched) if matched and is_sound else None

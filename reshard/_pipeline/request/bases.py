@@ -11,7 +11,7 @@ from reshard._edits.selection import select
 from reshard._engine.settings import RunSettings
 from reshard._formats.contract import Target
 from reshard._formats.folders.tuned_files import with_tuned_files
-from reshard._models.model import model_of
+from reshard._models.matching import model_for
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.bases.configs import with_runs_settings
@@ -84,7 +84,7 @@ def _is_foreign(base: Checkpoint) -> bool:
     facts = base.model
     if NAMINGS[facts.likely_naming].framework != USUAL_NAMING or facts.rank_orders:
         return True
-    is_nameable = model_of(base.config) or (base.config and facts.has_numbered_layers)
+    is_nameable = model_for(base) or (base.config and facts.has_numbered_layers)
     return bool(is_nameable) and try_reading(base) is None
 
 
