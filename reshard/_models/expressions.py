@@ -59,7 +59,7 @@ class Expression:
             raise UsageError(f"{self.where} cannot be worked out: {error}.") from None
 
 
-ALWAYS = Expression(True)
+ALWAYS, NEVER = Expression(True), Expression(False)
 
 
 def _evaluate(node: ast.expr, scope: Scope) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from reshard._core.errors import UsageError
 from reshard._core.text import decode
 from reshard._models.data_files import SHIPPED, from_table, look_up, parse_table, read_shipped
-from reshard._models.expressions import ALWAYS, Expression
+from reshard._models.expressions import ALWAYS, NEVER, Expression
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import Block, Module
@@ -66,6 +66,7 @@ class Description(NamedTuple):
     stated: Mapping[str, Any] = {}
     older_keys: Mapping[str, str] = {}
     rotates_neighbours: bool = False
+    numbered_layers: Expression = NEVER
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}
     nouns: Mapping[str, str] = {}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from reshard._core.box import Box, Shape
 from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key
+from reshard._formats.megatron.mixers import OUT_PROJ, Mixer, find_mixers
 from reshard._layout.limits import Shared
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap
@@ -53,7 +54,8 @@ class Cuts:
     """The cuts of one checkpoint's weights, whose `shapes` are whole or as one rank has them.
 
     `splits_latent` says whether latent attention's down projections are cut, which Transformer
-    Engine replicates. `is_gated` decides for an MLP whose shapes do not tell.
+    Engine replicates. `is_gated` decides for an MLP whose shapes do not tell. `left_out` has the
+    shapes of weights that a glob may have left out.
     """
 
     def __init__(
@@ -62,9 +64,19 @@ class Cuts:
         splits_latent: bool,
         is_gated: bool,
         config: ModelConfig | None,
+        left_out: Mapping[str, Shape] = {},
     ) -> None:
         self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
-        self._own = dict(_cuts_by_family(shapes, config))
+        model = model_of(config)
+        name_map = NameMap(model, _NAMING) if model and model.family.own_modules else None
+        self.mixers = find_mixers(
+            shapes, lambda name: shapes.get(name) or left_out.get(name) or _stated(name, name_map)
+        )
+        self._own: dict[str, Cut | None] = {}
+        for mixer in self.mixers:
+            self._own |= _cuts_in_mixer(mixer)
+        if name_map:
+            self._own |= _cuts_by_family(shapes, name_map)
 
     def of(self, key: Key) -> Cut | None:
         """Return a weight's cut, or None for a module that neither Megatron nor the family has."""
@@ -103,14 +115,25 @@ class Cuts:
         return self._shapes[name][0] == 2 * down[1] if len(down) == 2 else self._is_gated
 
 
+def _stated(name: str, name_map: NameMap | None) -> Shape | None:
+    """Return the shape that the config gives a weight."""
+    match = name_map and name_map.match(name)
+    shape = name_map.expected(match.rule, match.parameter) if name_map and match else None
+    return tuple(length or 0 for length in shape) if shape else None
+
+
+def _cuts_in_mixer(mixer: Mixer) -> dict[str, Cut]:
+    cuts = {mixer.prefix + name: Cut(0) for name in mixer.design.rows}
+    for name, parts in mixer.fused():
+        cuts |= {name: Cut(0, tuple(parts.values())), **dict.fromkeys(parts, Cut(0))}
+    return cuts | {mixer.prefix + OUT_PROJ: Cut(1)}
+
+
 def _cuts_by_family(
-    shapes: Mapping[str, Shape], config: ModelConfig | None
+    shapes: Mapping[str, Shape], name_map: NameMap
 ) -> Iterator[tuple[str, Cut | None]]:
     """Yield the cuts of a family's own roles: None where the config's parts do not fit."""
-    model = model_of(config)
-    if model is None or not model.family.own_modules:
-        return
-    name_map = NameMap(model, _NAMING)
+    model = name_map.model
     for name, shape in shapes.items():
         match = name_map.match(name)
         if match and not model.family.own_modules.keys().isdisjoint(match.rule.modules):

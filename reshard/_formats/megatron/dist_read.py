@@ -37,6 +37,7 @@ from reshard._formats.megatron.origin import (
     make_checkpoint,
     refuse_old_order,
 )
+from reshard._formats.megatron.split_keys import fused_in
 from reshard._formats.megatron.trainers import (
     TrainerLayout,
     has_parts,
@@ -161,6 +162,7 @@ class _DistReader:
                 others.append(Entry(key, Kind.OTHER, item.content, place=item.place))
         split = [name[:-2] for name, _ in tensors if name.endswith("_w")]
         self._join_halves(tensors)
+        self._join_parts(tensors)
         entries = [*self._entries(tensors), *others]
         args = Args.within(common)
         style = self._style._replace(empty_states=empty_states)
@@ -274,12 +276,22 @@ class _DistReader:
             if up is None or gate[:2] != up[:2] or not gate.shape:
                 self._source_files.damage(name, f"{name} has no {other} of its shape beside it.")
                 continue
-            down = replaced((0,) * len(gate.shape), 0, gate.shape[0])
-            moved = [shard._replace(box=shard.box.shifted(down)) for shard in up.shards]
             del tensors[name, slot], tensors[other, slot]
-            shape = replaced(gate.shape, 0, 2 * gate.shape[0])
-            tensors[name[:-2], slot] = _Stored(gate.dtype, shape, [*gate.shards, *moved])
+            tensors[name[:-2], slot] = _end_to_end([gate, up])
             self._style = self._style._replace(stacks_experts=False)
+
+    def _join_parts(self, tensors: _Tensors) -> None:
+        """Join the parts of each mixer's fused tensors."""
+        shapes = {name: stored.shape for (name, _), stored in tensors.items() if stored.shape}
+        slots = {slot for _, slot in tensors}
+        for (name, keys), slot in itertools.product(list(fused_in(shapes)), slots):
+            parts = [tensors[key, slot] for key in keys if (key, slot) in tensors]
+            is_alike = len({(part.dtype, part.shape[1:]) for part in parts}) == 1
+            if is_alike and [part.shape for part in parts] == [shapes[key] for key in keys]:
+                tensors[name, slot] = _end_to_end([tensors.pop((key, slot)) for key in keys])
+            elif parts:
+                whole = name if slot is None else f"{name}.{slot}"
+                self._source_files.damage(whole, f"The parts of {whole} are incomplete or unlike.")
 
     def _entries(self, tensors: _Tensors) -> Iterator[Entry]:
         for parameter, slot in sorted(tensors, key=lambda pair: _order(*pair)):
@@ -303,6 +315,16 @@ class _DistReader:
 
 def only_item(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _end_to_end(parts: Sequence[_Stored]) -> _Stored:
+    """Join tensors by rows."""
+    first, rows, shards = parts[0], 0, list[Shard]()
+    for part in parts:
+        down = replaced((0,) * len(first.shape), 0, rows)
+        shards += (shard._replace(box=shard.box.shifted(down)) for shard in part.shards)
+        rows += part.shape[0]
+    return _Stored(first.dtype, replaced(first.shape, 0, rows), shards)
 
 
 def _is_flattened_form(stored: _Stored, shape: Any) -> bool:

@@ -29,6 +29,7 @@ from reshard._formats.megatron.optimizer_settings import add_optimizer_settings
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_common, is_named, make_plan
 from reshard._formats.megatron.ranks import Rank
+from reshard._formats.megatron.split_keys import with_split_keys
 from reshard._formats.megatron.stacks import Stack, extra_state_keys, make_stacks
 from reshard._formats.megatron.tables import profile_table
 from reshard._formats.megatron.trainer_write import (
@@ -50,7 +51,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     style = choose_key_style(plan)
     plan = fit_to_trainer(_without_rekeyed_states(plan, style), checkpoint, kept)
     plan = plan._replace(checkpoint=_warn_of_lacking_slots(plan))
-    writer = _DistWriter(plan, style)
+    writer = _DistWriter(with_split_keys(plan), style)
     entries = list(writer.entries())
     layout = Layout(writer.ranks, lambda entry: writer.blocks[entry.name])
     common, plan = _common(plan, style)

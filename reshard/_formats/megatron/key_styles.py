@@ -5,11 +5,12 @@ from typing import Any
 
 from reshard._core.checkpoint import Kind
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
-from reshard._formats.megatron.keys import parse
+from reshard._formats.megatron.keys import HYBRID_NORM, parse
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_named
 from reshard._formats.megatron.tables import profile_table
 from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE, optimizers_in
+from reshard._models.model import model_of
 
 FLATTENED, UNDISTRIBUTED = "fully_sharded_model_space", "plain"
 _METADATA = "content_metadata"
@@ -34,7 +35,10 @@ def choose_key_style(plan: Plan) -> KeyStyle:
 
 
 def _stacked_style(plan: Plan) -> KeyStyle:
-    """Stack the layers, unless a list says which of them have experts."""
+    """Stack the layers, unless they are a hybrid stack's, or a list says which have experts."""
+    model = model_of(plan.checkpoint.config)
+    if HYBRID_NORM in plan.shapes or (model and model.evaluate(model.family.file.numbered_layers)):
+        return KeyStyle()
     layers: dict[int | None, set[str]] = {}
     for key in map(parse, plan.shapes):
         if key.block == "decoder":

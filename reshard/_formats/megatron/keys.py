@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+HYBRID_NORM = "decoder.final_norm.weight"
+"""What a hybrid stack has in the place of `final_layernorm`."""
 
 _LAYER = re.compile(r"((?:.*?\.)??(?:decoder|encoder|mtp))\.layers\.(?:([0-9]{1,9})\.)?(.+)")
 _EXPERT = re.compile(r"((?:.*\.)?mlp\.experts)\.(?:local_)?experts\.(?:([0-9]{1,9})\.)?(.+)")
@@ -57,7 +59,8 @@ def parse(name: str) -> Key:
 
 
 def is_megatron_name(name: str) -> bool:
-    return name.endswith((EMBEDDING, OUTPUT, "final_layernorm.weight")) or bool(parse(name).block)
+    ends = EMBEDDING, OUTPUT, HYBRID_NORM, "final_layernorm.weight"
+    return name.endswith(ends) or bool(parse(name).block)
 
 
 def _number(digits: str | None) -> int | None:

@@ -18,7 +18,7 @@ from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.config import find_config
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
+from reshard._formats.megatron.keys import EMBEDDING, HYBRID_NORM, OUTPUT, Key, parse
 from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
 from reshard._formats.megatron.origin import (
     Origin,
@@ -221,7 +221,8 @@ class _LegacyReader:
         """Look for a lost stage, which leaves no gap in any tensor."""
         stated, found = self._args.size("num_layers"), sum(self._stages)
         folder = self._source.folder
-        has_end = any(key.rest.startswith("decoder.final_layernorm") for key in self._pieces)
+        ends = "decoder.final_layernorm", HYBRID_NORM
+        has_end = any(key.rest.startswith(ends) for key in self._pieces)
         if found and stated not in (None, found):
             reason = f"The rank files in {folder} hold {found} layers, but their args say {stated}."
         elif found and not self._args.fields and not has_end:

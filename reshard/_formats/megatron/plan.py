@@ -90,6 +90,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     if target.like is None and (is_recut or _vocabulary_rows(checkpoint) % mesh.tp):
         checkpoint = _pad_vocabulary(checkpoint, target, args, mesh.tp)
     shapes = _weight_shapes(checkpoint)
+    saved_shapes = origin.weight_shapes if origin else {}
     least_layers = None if is_dist else args.size("num_layers")
     plan = Plan(
         checkpoint,
@@ -99,7 +100,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         mesh,
         expert_tp,
         shapes,
-        Cuts(shapes, splits_latent, args.is_gated, checkpoint.config),
+        Cuts(shapes, splits_latent, args.is_gated, checkpoint.config, saved_shapes),
         _stages(keys, mesh, template if keeps_layout else recorded, least_layers),
         1 + max((key.expert for key in keys if key.expert is not None), default=-1),
         keeps_layout,
@@ -251,6 +252,9 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
         yield Shared(heads, "attention heads")
     if groups := model.size("kv_heads") if model else args.kv_heads:
         yield Shared(groups, "key/value heads", may_repeat=True)
+    for mixer in plan.cuts.mixers:
+        counts = ((args.size(field), noun) for field, noun in mixer.design.groups.items())
+        yield from (Shared(count, noun) for count, noun in counts if count)
     for key in {key._replace(layer=None, expert=None): key for key in keys}.values():
         cut, ranks = plan.cut_of(key)
         if cut.axis is not None and ranks == plan.mesh.tp:

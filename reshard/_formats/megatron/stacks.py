@@ -1,6 +1,7 @@
 """torch_dist's keys: layers and experts as axes of one tensor, each with its extra state."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -12,7 +13,10 @@ from reshard._core.errors import ConversionError
 from reshard._core.graph import Mosaic, Node
 from reshard._formats.megatron.cuts import LINEAR_MODULES
 from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.mixers import designs
 from reshard._formats.megatron.origin import KeyStyle
+
+_IN_MIXER = re.compile(r"(.*\.(\w+)\.(in_proj|out_proj|norm))\.weight(?:\.\w+)?")
 
 
 class Stack(NamedTuple):
@@ -81,7 +85,10 @@ def modules_with_state(name: str) -> Iterator[str]:
     """Yield those among a weight's module and its neighbours that can have an extra state."""
     key, module = parse(name), name.rpartition(".")[0]
     is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
-    if (is_linear and "layer_norm_" not in key.parameter) or key.module.endswith("norm"):
+    if (found := _IN_MIXER.fullmatch(name)) and found[2] in designs():
+        if found[3] != "norm":  # Mamba's gated norm is mamba_ssm's own.
+            yield found[1]
+    elif (is_linear and "layer_norm_" not in key.parameter) or key.module.endswith("norm"):
         yield module
     if key.module == "linear_proj":
         yield module.removesuffix("linear_proj") + "core_attention"
