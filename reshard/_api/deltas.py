@@ -1,6 +1,6 @@
 """`create_delta` and `apply_delta`."""
 
-from reshard._core.arguments import Globs, PathLike, Rules, Size
+from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
 from reshard._core.reports import DeltaReport
 
 
@@ -12,6 +12,7 @@ def create_delta(
     encoding: str = "xor",
     names: str = "auto",
     config: PathLike | None = None,
+    family: Paths = (),
     dtype: object = None,
     keep_dtype: Globs = (),
     from_: str | None = None,
@@ -30,6 +31,7 @@ def create_delta(
         encoding: "xor", or "overwrite", which stores the changed bytes and their positions.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
         keep_dtype: Globs of the weights that are not cast.
         from_: The format of `new`. Default: detected.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from reshard._core.arguments import Globs, PathLike, Rules, Size
+from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
 from reshard._core.reports import Report
 
 
@@ -13,6 +13,7 @@ def merge(
     from_: str | None = None,
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
+    family: Paths = (),
     state: str | None = None,
     masters: bool = False,
     include: Globs = (),
@@ -43,6 +44,7 @@ def merge(
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         state: What to take: "model" (the default), "optimizer" or "all".
         masters: Take the weights from the optimizer's float32 masters.
         include: Globs of the source names to take. A weight takes its optimizer state along.
@@ -81,6 +83,7 @@ def average(
     from_: str | None = None,
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
+    family: Paths = (),
     state: str | None = None,
     masters: bool = False,
     include: Globs = (),
@@ -117,6 +120,7 @@ def average(
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: each source's own, or else that
             of the last which has one.
+        family: A TOML file that describes a model of your own, or a list of such files.
         state: What to take: only "model", since a mean has no optimizer state.
         masters: Take the weights from the optimizer's float32 masters.
         include: Globs of the source names to take. A weight takes its optimizer state along.
@@ -169,6 +173,7 @@ def convert(
     from_: str | None = None,
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
+    family: Paths = (),
     dtype: object = None,
     keep_dtype: Globs = (),
     dequantize: bool = False,
@@ -210,6 +215,7 @@ def convert(
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
         keep_dtype: Globs of the weights that are neither cast nor quantized.
         dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.

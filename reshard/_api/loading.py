@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reshard._core.arguments import PathLike, Rules, Size
+from reshard._core.arguments import PathLike, Paths, Rules, Size
 from reshard._core.reports import LoadReport
 
 
@@ -17,6 +17,7 @@ def load(
     from_: str | None = None,
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
+    family: Paths = (),
     max_memory: Size = "256MiB",
     workers: int | None = None,
 ) -> LoadReport:
@@ -37,6 +38,7 @@ def load(
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
     """

@@ -1,6 +1,6 @@
 """`verify`."""
 
-from reshard._core.arguments import Globs, PathLike, Rules, Size
+from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
 from reshard._core.reports import VerifyReport
 
 
@@ -19,6 +19,7 @@ def verify(
     include: Globs = (),
     exclude: Globs = (),
     config: PathLike | None = None,
+    family: Paths = (),
     rules: Rules | None = None,
     reverse: bool = False,
     workers: int | None = None,
@@ -43,6 +44,7 @@ def verify(
             One that names a group of tensors, such as "ema.*", makes that group the model.
         exclude: Globs of the source names to leave out.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         workers: How many threads move data. Default: from the cores that this process may use.

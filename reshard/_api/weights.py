@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from reshard._core.arguments import Globs, PathLike, Rules, Size
+from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
 
 if TYPE_CHECKING:
     from reshard._interop.opened import OpenCheckpoint
@@ -25,6 +25,7 @@ def open(
     from_: str | None = None,
     from_layout: PathLike | None = None,
     config: PathLike | None = None,
+    family: Paths = (),
     max_memory: Size = "256MiB",
     workers: int | None = None,
 ) -> Weights:
@@ -44,6 +45,7 @@ def open(
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.
         config: The model's `config.json`, or its folder. Default: found near the source.
+        family: A TOML file that describes a model of your own, or a list of such files.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
     """

@@ -55,8 +55,16 @@ def word(
 
 
 from_format = word("--from", FORMAT_NAMES, f"Skip detection: {', '.join(FORMAT_NAMES)}.", "FORMAT")
+family = click.option(
+    "--family",
+    multiple=True,
+    type=PATH,
+    metavar="FILE",
+    help="A TOML file that describes a model of your own. Repeatable.",
+)
 naming = together(
     path("--config", "PATH", "The model's config.json, or its folder. Default: found near SRC."),
+    family,
     word("--names", NAMING_CHOICES, f"Names and packing: {', '.join(NAMING_CHOICES)}.", "NAMING"),
     path("--rules", "FILE", "AOA statements that rename, split, fuse, transpose and cast."),
     flag("--reverse", "Run the rules backwards."),

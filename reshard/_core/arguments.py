@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from reshard._core.errors import UsageError, suggestion
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
 Globs = str | Sequence[str]
 Size = int | str
 Rules = PathLike | Sequence[str]

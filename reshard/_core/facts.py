@@ -61,6 +61,16 @@ class SourceInfo(NamedTuple):
     """What a format's reader keeps for its writer. Its type is that format's own."""
 
 
+class FamilyFile(NamedTuple):
+    """The description of a family, as it was when the job read it."""
+
+    path: str
+    text: str
+
+
+FamilyFiles = tuple[FamilyFile, ...]
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """A Hugging Face `config.json`."""
@@ -69,6 +79,8 @@ class ModelConfig:
     path: str | None = None
     edited: bool = False
     """Whether `values` differ from the file at `path`."""
+    families: FamilyFiles = ()
+    """The files of --family, which say what it describes before the shipped ones do."""
 
     @property
     def is_of_transformers(self) -> bool:

@@ -41,7 +41,7 @@ def add_version(
     started, folder = time.perf_counter(), files.normalized(stream)
     encoding = choice(encoding or "xor", "--encoding", ENCODINGS)
     with Reader() as reader:
-        before, source = read_checkpoint(files.normalized(old), reader), request.open(new, reader)
+        before, source = request.open_other(old, reader), request.open(new, reader)
         before.require_sound()
         source.require_sound()
         _require_stream_of_its_own(Source(folder, reader), (before, source))

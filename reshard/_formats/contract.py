@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, Release
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.dtypes import DType
-from reshard._core.facts import ModelConfig
+from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
@@ -38,6 +38,8 @@ class Source:
     """The file in `folder` that the user named, if SRC is a file."""
     config: ModelConfig | None = None
     """The model's config, which is known when a format reads but not yet when it detects."""
+    families: FamilyFiles = ()
+    """The files of --family, for its config to carry, whether that is found or derived."""
     layout_file: str | None = None
     """The path of --from-layout."""
     saved_by: Release | None = None

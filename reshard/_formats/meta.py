@@ -10,7 +10,7 @@ from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
-from reshard._core.facts import ModelConfig
+from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Window
 from reshard._formats.common.rank_files import Local, shards_of
@@ -63,7 +63,7 @@ def read(source: Source) -> Checkpoint:
     if source.config:
         refusal = _contradiction(source.config, params, source.folder)
         return checkpoint.with_model(config=source.config, naming_refusal=refusal)
-    if (model := _derive_model(params, entries)) is None:
+    if (model := _derive_model(params, entries, source.families)) is None:
         return checkpoint
     return checkpoint.with_model(config=model.config).warn(
         f"The config is derived from {_PARAMS}, which gives neither the context length nor the "
@@ -135,13 +135,17 @@ def _join(
     return Entry(name, Kind.WEIGHT, source_files.tensor(name, first.dtype, shape, shards), shards)
 
 
-def _derive_model(params: Mapping[str, Any], entries: Mapping[str, Entry]) -> Model | None:
+def _derive_model(
+    params: Mapping[str, Any], entries: Mapping[str, Entry], families: FamilyFiles
+) -> Model | None:
     embedding, gate = entries.get(_EMBEDDING), entries.get("layers.0.feed_forward.w1.weight")
     if not (embedding and gate and embedding.tensor.shape and gate.tensor.shape):
         return None
     rows, dtype = embedding.tensor.shape[0], embedding.tensor.dtype.name
     seen = {"embedding_rows": rows, "embedding_dtype": dtype, "gate_rows": gate.tensor.shape[0]}
-    return model_of(ModelConfig(derive_config("meta", {**params, **seen})))
+    return model_of(
+        ModelConfig(derive_config("meta", {**params, **seen}, families), families=families)
+    )
 
 
 FORMAT = Format(

@@ -36,17 +36,17 @@ def parse_file(path: Path, text: str, kind: type[T]) -> T:
     return from_table(path, parse_table(path, text), kind)
 
 
-def parse_table(path: Path, text: str) -> dict[str, Any]:
+def parse_table(path: Path | str, text: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
-    if table.pop("version", None) != _VERSION:
+    if type(version := table.pop("version", None)) is not int or version != _VERSION:
         raise UsageError(f"{path}: version must be {_VERSION}, the one that this reshard reads.")
     return table
 
 
-def from_table(path: Path, table: Mapping[str, Any], kind: type[T]) -> T:
+def from_table(path: Path | str, table: Mapping[str, Any], kind: type[T]) -> T:
     result: T = _convert(dict(table), kind, f"{path}: ")
     return result
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from reshard._core.facts import FamilyFiles
+from reshard._models.catalog import catalog_of
 from reshard._models.data_files import look_up, read_shipped
 from reshard._models.expressions import ALWAYS, Expression, Scope
-from reshard._models.families import Recipe, families_mentioning
+from reshard._models.families import Family, Recipe
 
 
 class Undetermined(Exception):
@@ -19,7 +21,9 @@ def known(value: Any, name: str) -> Any:
     return value
 
 
-def derive_config(trainer: str, settings: Mapping[str, Any], **functions: Any) -> dict[str, Any]:
+def derive_config(
+    trainer: str, settings: Mapping[str, Any], families: FamilyFiles, **functions: Any
+) -> dict[str, Any]:
     """Recognize the family, and work out its config. The recipes may call `functions`."""
 
     def refuse(what: str) -> NoReturn:
@@ -29,9 +33,7 @@ def derive_config(trainer: str, settings: Mapping[str, Any], **functions: Any) -
         return any(settings.get(name) is True for name in names)
 
     scope = Scope(settings.get, {"flag": flag, "known": known, **functions})
-    families = [family for family in families_mentioning(trainer) if trainer in family.file.args]
-    fitting = [family for family in families if family.file.args[trainer].when.evaluate(scope)]
-    family = max(fitting, key=lambda family: family.file.args[trainer].priority)
+    family = _recognize(trainer, scope, families)
     file, own = family.file, family.file.args[trainer]
     shared = read_shipped("args.toml", Mapping[str, Recipe])[trainer]
     scope = scope._replace(functions={**scope.functions, "refuse": refuse})
@@ -44,6 +46,13 @@ def derive_config(trainer: str, settings: Mapping[str, Any], **functions: Any) -
         values |= _evaluate_table(table, scope)
     identity = {"architectures": [file.architecture], "model_type": file.model_types[0]}
     return identity | ({file.settings_in: values} if file.settings_in else values)
+
+
+def _recognize(trainer: str, scope: Scope, families: FamilyFiles) -> Family:
+    """Find the family whose condition holds. A user's comes before any shipped one."""
+    recipes = (catalog_of(own).recipes(trainer) for own in (families, ()))
+    fitting = ([pair for pair in own if pair[1].when.evaluate(scope)] for own in recipes)
+    return max(next(filter(None, fitting)), key=lambda pair: pair[1].priority)[0].family
 
 
 def _evaluate_table(table: Mapping[str, Any], scope: Scope) -> dict[str, Any]:

@@ -1,23 +1,18 @@
-"""Finding a family's file, and joining it with the shipped blocks and names."""
+"""A family's file, joined with the shipped blocks and names."""
 
 import graphlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
 from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
-from reshard._core.text import decode
-from reshard._models.data_files import SHIPPED, from_table, look_up, parse_table, read_shipped
+from reshard._models.data_files import SHIPPED, look_up, read_shipped
 from reshard._models.expressions import ALWAYS, NEVER, Expression
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import Block, Module
 
-_SHIPPED_FAMILIES = SHIPPED / "families"
-_FOLDERS = (_SHIPPED_FAMILIES,)
-"""Where to look for families. The first that describes a model wins, so the shipped one is last."""
 _PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert)\}(?=\.))+")
 
 Rules = dict[str, list[NameRule]]
@@ -51,9 +46,9 @@ class Recipe(NamedTuple):
 class Description(NamedTuple):
     """A family's file. docs/families.md explains each key."""
 
-    title: str
     model_types: tuple[str, ...]
-    architecture: str
+    title: str = ""
+    architecture: str = ""
     like: str = ""
     only_for: tuple[str, ...] = ()
     layer: tuple[str, ...] = ()
@@ -90,10 +85,13 @@ class _Shared(NamedTuple):
 class Family:
     """A family's file, with all that it refers to looked up."""
 
-    def __init__(self, path: Path, file: Description, parent: "Family | None" = None) -> None:
+    def __init__(
+        self, path: str, file: Description, parent: "Family | None", is_users: bool
+    ) -> None:
         """`file` has what it inherits from `parent`, but for groups and names."""
         shared = read_shipped("blocks.toml", _Shared)
         self.path, self.file, self.title = path, file, file.title
+        self.parent, self.is_users = parent, is_users
         self.nouns = {**shared.nouns, **file.nouns}
         self.blocks = self._find_blocks({**shared.blocks, **file.blocks})
         self.modules = _modules_in(self.blocks.values())
@@ -159,46 +157,7 @@ class Family:
         return modules
 
 
-def families_mentioning(word: str) -> Iterator[Family]:
-    """Load the families whose files have `word` in them. TOML is too slow to parse them all."""
-    pattern = re.compile(rf"\b{re.escape(word)}\b")
-    for folder in _FOLDERS:
-        read = _read_shipped_folder if folder == _SHIPPED_FAMILIES else _read_folder
-        yield from (_load(path, text) for path, text in read(folder) if pattern.search(text))
-
-
-def _read_folder(folder: Path) -> list[tuple[Path, str]]:
-    return [(path, decode(path.read_bytes())) for path in sorted(folder.glob("*.toml"))]
-
-
-_read_shipped_folder = cache(_read_folder)
-
-
-def family_of(model_type: str) -> Family | None:
-    for folder in _FOLDERS:
-        read = _read_shipped_folder if folder == _SHIPPED_FAMILIES else _read_folder
-        for path, text in read(folder):
-            if model_type in text and model_type in _described(path, text).model_types:
-                return _load(path, text)
-    return None
-
-
-@lru_cache
-def _described(path: Path, text: str) -> Description:
-    return from_table(path, parse_table(path, text), Description)
-
-
-@lru_cache  # By the text, so that a file which has changed is parsed again.
-def _load(path: Path, text: str) -> Family:
-    file = _described(path, text)
-    if not file.like:
-        return Family(path, file)
-    if (parent := family_of(file.like)) is None:
-        raise UsageError(f"{path}: like: no family has the model_type {file.like}.")
-    return Family(path, _inheriting(file, parse_table(path, text), parent.file), parent)
-
-
-def _inheriting(file: Description, stated: Collection[str], parent: Description) -> Description:
+def inheriting(file: Description, stated: Collection[str], parent: Description) -> Description:
     """Fill in the keys that a file does not state, and the entries that its tables lack."""
     fields = {}
     for key, inherited in parent._asdict().items():
@@ -232,7 +191,7 @@ def _usual_names() -> tuple[Rules, Rules]:
     groups: Rules = {}
     known = _modules_in(read_shipped("blocks.toml", _Shared).blocks.values())
     file = read_shipped("names.toml", _Shared)
-    return groups, _expand_names(SHIPPED / "names.toml", file, groups, known)
+    return groups, _expand_names(str(SHIPPED / "names.toml"), file, groups, known)
 
 
 def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
@@ -241,7 +200,7 @@ def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
 
 
 def _expand_names(
-    path: Path, file: Description | _Shared, groups: Rules, roles: Mapping[str, Module]
+    path: str, file: Description | _Shared, groups: Rules, roles: Mapping[str, Module]
 ) -> Rules:
     """Return a file's rules for each naming, and add its own groups to `groups`."""
     for name, listed in file.groups.items():

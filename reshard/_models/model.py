@@ -7,8 +7,9 @@ from typing import Any
 from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import ModelConfig
 from reshard._layout.limits import Shared
+from reshard._models.catalog import family_of
 from reshard._models.expressions import Expression, Scope
-from reshard._models.families import Family, family_of
+from reshard._models.families import Family
 
 Expected = tuple[int | None, ...]
 """A shape, with None for a length that the config does not give."""
@@ -165,8 +166,9 @@ class Model:
 def model_of(config: ModelConfig | None) -> Model | None:
     """Return the model that a config describes, or None if no family's file has its type."""
     kind = config and config.values.get("model_type")
-    family = family_of(kind) if isinstance(kind, str) and kind else None
-    return Model(family, config) if config and family else None
+    if config and isinstance(kind, str) and (family := family_of(kind, config.families)):
+        return Model(family, config)
+    return None
 
 
 def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:

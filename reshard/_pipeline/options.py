@@ -6,9 +6,19 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, parse_consumers
-from reshard._core.arguments import ENGINES, LORA_MODES, QUANTIZATIONS, STATES, Globs, Rules, choice
+from reshard._core.arguments import (
+    ENGINES,
+    LORA_MODES,
+    QUANTIZATIONS,
+    STATES,
+    Globs,
+    Paths,
+    Rules,
+    choice,
+)
 from reshard._core.dtypes import DType, parse_cast_target
 from reshard._core.errors import UsageError
+from reshard._core.facts import FamilyFiles
 from reshard._core.sizes import parse_size
 from reshard._engine.settings import RunSettings
 from reshard._formats.contract import USUAL_SHARD_SIZE
@@ -26,6 +36,7 @@ class Options:
     from_: str | None = None
     from_layout: str | None = None
     config: str | None = None
+    family: FamilyFiles = ()
     state: str | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -145,12 +156,21 @@ def _zero_stage(value: Any, flag: str) -> int:
     return int(value)
 
 
+def _families(value: Paths, flag: str) -> FamilyFiles:
+    if value == ():
+        return ()
+    from reshard._models.own_families import read_own_families  # Most jobs start sooner without.
+
+    return read_own_families(value)
+
+
 _PATHS = ("base", "config", "from_layout", "layout", "like")
 _PARSERS: dict[str, Any] = {
     **dict.fromkeys(_PATHS, lambda value, flag: files.normalized(value)),
     **dict.fromkeys(("include", "exclude", "keep_dtype"), _globs),
     **dict.fromkeys(("max_memory", "max_shard_size"), parse_size),
     **dict.fromkeys(("workers", "vocab_multiple", *Mesh._fields), _count),
+    "family": _families,
     "for_": parse_consumers,
     "zero": _zero_stage,
     "dtype": lambda value, flag: parse_cast_target(value),

@@ -11,7 +11,6 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, DestinationError, Error
 from reshard._core.reports import VerifyReport
 from reshard._formats.contract import StateUse
-from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.runs import unread_optimizers
 from reshard._pipeline.architectures import without_stale
@@ -145,7 +144,7 @@ def _open_other(other: PathLike, request: Request, reader: Reader) -> Checkpoint
     path = files.normalized(other)
     if is_digest_file(path, reader):
         return read_digests(path, reader)
-    return read_checkpoint(path, reader, selection=request.selection)
+    return request.open_other(path, reader)
 
 
 def _require_savable(path: str, overwrite: bool, reader: Reader) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from argparse import Namespace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reshard._models import families
+from reshard._models.data_files import SHIPPED
 from tests.support.processes import python
 from tests.support.tensors import assert_same
 
@@ -61,14 +62,15 @@ SHAPES = {
 TO_RANKS = "--to", "megatron-legacy", "--tp", 2, "--pp", 2
 
 
-@pytest.fixture(autouse=True)
-def file(tmp_path, monkeypatch):
-    """A copy of the family's file, in a folder that is searched before the shipped one."""
-    copy = tmp_path / "families" / FILE.name
-    copy.parent.mkdir()
-    copy.write_bytes(FILE.read_bytes())
-    monkeypatch.setattr(families, "_FOLDERS", (copy.parent, *families._FOLDERS))
-    return copy
+@pytest.fixture
+def file(tmp_path):
+    return Path(shutil.copy(FILE, tmp_path))
+
+
+@pytest.fixture
+def cli(cli, file):
+    """Gives every command the family's file."""
+    return lambda *arguments, **options: cli(*arguments, "--family", file, **options)
 
 
 @pytest.fixture
@@ -305,12 +307,10 @@ def test_a_file_from_windows_reads_the_same(cli, model, weights, file, tmp_path,
     assert_ranks(tmp_path / "ranks", weights)
 
 
-def test_no_job_sees_the_files_of_an_earlier_one(cli, model, file, monkeypatch):
+def test_a_changed_file_is_read_again(cli, model, file):
     assert "Toy hybrid, 4 layers" in cli("inspect", model).stdout
     file.write_text(FILE.read_text().replace("Toy hybrid", "Renamed"))
     assert "Renamed, 4 layers" in cli("inspect", model).stdout
-    monkeypatch.undo()
-    assert "toy_hybrid (no description)" in cli("inspect", model).stdout
 
 
 def test_a_job_parses_only_its_own_family():
@@ -331,7 +331,7 @@ assert list(filter(None, titles)) == ["Qwen3"], titles
 def test_the_manuals_examples_come_from_working_files():
     manual = (Path(__file__).parents[2] / "docs/families.md").read_text()
     examples = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    shipped = families._FOLDERS[-1] / "qwen3.toml"
+    shipped = SHIPPED / "families/qwen3.toml"
     assert len(examples) > 1
     for example in examples:
         assert example in FILE.read_text() or example in shipped.read_text()

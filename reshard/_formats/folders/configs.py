@@ -23,7 +23,7 @@ def find_config(
         path = files.join(given, CONFIG) if files.is_folder(given) else given
         if files.file_size(path) is None:
             raise CheckpointError(f"--config: {path} does not exist.")
-        return ModelConfig(read_object(path, source.reader), path)
+        return ModelConfig(read_object(path, source.reader), path, families=source.families)
     for folder in folders_for_side_files(source.folder, given_source, places):
         path = files.join(folder, CONFIG)
         try:
@@ -38,7 +38,7 @@ def find_config(
             values = read_object(path, source.reader)
         except CheckpointError as error:
             raise CheckpointError(foreign_file(path, source.reader) or error.problem) from error
-        config = ModelConfig(values, path)
+        config = ModelConfig(values, path, families=source.families)
         if folder == source.folder or config.is_of_transformers:
             return config
     return None

@@ -11,6 +11,7 @@ from reshard._consumers.releases import Release, parse_consumers
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.errors import CheckpointError, Error, UsageError, some_of
+from reshard._core.facts import FamilyFiles
 from reshard._core.output import STAGING
 from reshard._core.spans import start_of
 from reshard._core.text import decode
@@ -45,12 +46,13 @@ def read_checkpoint(
     config: str | None = None,
     layout_file: str | None = None,
     selection: Selection = _EVERYTHING,
+    families: FamilyFiles = (),
 ) -> Checkpoint:
     """Find the checkpoint that `path` means, and read its index, its config and its remarks.
 
     Placeholders are a problem unless `selection` leaves them all out.
     """
-    checkpoint = _read_as_stored(path, reader, format_name, config, layout_file)
+    checkpoint = _read_as_stored(path, reader, format_name, config, layout_file, families)
     return report_placeholders(checkpoint, selection, _read_as_stored)
 
 
@@ -60,6 +62,7 @@ def _read_as_stored(
     format_name: str | None = None,
     config: str | None = None,
     layout_file: str | None = None,
+    families: FamilyFiles = (),
 ) -> Checkpoint:
     named, saved_by = _parse_from(format_name) if format_name else (None, None)
     formats = [named] if named else None
@@ -68,6 +71,7 @@ def _read_as_stored(
         described, given = _described(given)
         formats = [described]
     found, source = _locate_whole(given, formats)
+    source = replace(source, families=families)
     places = found.config_places(source) if found.config_places else ()
     source = replace(source, config=find_config(source, path, config, places), saved_by=saved_by)
     checkpoint = with_state_passed_over(_read(found, source), source)

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from reshard._containers.json_files import json_bytes, read_object
+from reshard._containers.json_files import json_bytes
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import CheckpointError, ConversionError, some_of
-from reshard._core.facts import Log, ModelConfig, ModelInfo, SourceInfo
+from reshard._core.facts import Log, ModelInfo, SourceInfo
 from reshard._core.output import OutputFile, copied_file
 from reshard._edits.casting import with_config_dtype
 from reshard._formats.common.headers import carry_header, join_headers
 from reshard._formats.common.libraries import library_of
 from reshard._formats.common.model_files import MANIFESTS, MODULES, library_models, listed_folders
 from reshard._formats.contract import Source, Target, Written
-from reshard._formats.folders.configs import CONFIG
+from reshard._formats.folders.configs import CONFIG, find_config
 from reshard._formats.hf.read import read_model
 from reshard._formats.hf.write import write_model
 from reshard._storage import files
@@ -101,7 +101,7 @@ def _read_folder(source: Source) -> Checkpoint:
     model = read_model(replace(source, file=names[0], is_whole_model=True))
     config = None
     if CONFIG in source.listing:
-        config = ModelConfig(read_object(source.path(CONFIG), source.reader), source.path(CONFIG))
+        config = find_config(source, source.folder, source.path(CONFIG))
     return model.with_source(model_file=names[0]).with_model(config=config)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint
-from reshard._core.facts import ModelConfig
+from reshard._core.facts import FamilyFiles, ModelConfig
+from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.tokens import NO_TOKENS, NULL_END, ROLES, Tokens
 from reshard._models.derived_configs import Undetermined, derive_config, known
@@ -47,14 +48,15 @@ def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
 
 
 def find_config(
-    args: Args, given: ModelConfig | None, tokens: Tokens = NO_TOKENS, called: str = ARGS
+    args: Args, source: Source, tokens: Tokens = NO_TOKENS, called: str = ARGS
 ) -> tuple[ModelConfig | None, str]:
-    """Return the given config or a derived one, or else the reason that there is none."""
-    if given is not None:
-        return given, ""
+    """Return the source's config or a derived one, or else the reason that there is none."""
+    if source.config is not None:
+        return source.config, ""
     try:
         vocab = args.vocab or _vocabulary_of(tokens, args)
-        return ModelConfig(_derive_config(args, vocab) | _special_ids(tokens, vocab)), ""
+        values = _derive_config(args, vocab, source.families) | _special_ids(tokens, vocab)
+        return ModelConfig(values, families=source.families), ""
     except Undetermined as lack:
         return None, f"{called[0].upper()}{called[1:]} {lack}."
 
@@ -97,7 +99,7 @@ def _special_ids(tokens: Tokens, vocab: int | None) -> dict[str, int | None]:
     return {key: n if type(n) is int and 0 <= n < (vocab or 0) else None for key, n in ids.items()}
 
 
-def _derive_config(args: Args, vocab: int | None) -> dict[str, Any]:
+def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict[str, Any]:
     if args.saved is None:
         raise Undetermined("are not in this checkpoint")
     if setting := foreign_setting(args):
@@ -114,6 +116,7 @@ def _derive_config(args: Args, vocab: int | None) -> dict[str, Any]:
     return derive_config(
         "megatron",
         settings,
+        families,
         size=args.size,
         number=args.number,
         text=args.text,

@@ -73,7 +73,7 @@ class _LegacyReader:
         self._drop_copies()
         shapes = {key.to_name(): pieces[0].data.shape for key, pieces in self._pieces.items()}
         splits_latent = self._splits_latent(shapes)
-        config, _ = find_config(self._args, self._source.config)
+        config, _ = find_config(self._args, self._source)
         cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated, config)
         weights = [self._join(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
         self._check_layers()

@@ -150,7 +150,7 @@ def _find_config(
         args = trainer_read.described(trainer, rows)
         called = f"the settings in {trainer.settings_path}"
     tokens = find_tokens(args, source)
-    config, why_none = find_config(args, source.config, tokens, called)
+    config, why_none = find_config(args, source, tokens, called)
     if trainer and trainer.model and (lack := trainer_read.why_not_plain(trainer, config)):
         config, why_none = None, f"The settings in {trainer.settings_path} {lack}."
     if source.config is not None or config is None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError, Error, some_of
+from reshard._core.facts import FamilyFiles
 from reshard._edits.adapters import Settings
 from reshard._formats.common.libraries import is_adapter_name, library_of
 from reshard._formats.common.model_files import library_models, lone_files, one_for_each_model
@@ -18,16 +19,18 @@ from reshard._storage import files
 from reshard._storage.reader import Reader
 
 
-def open_base(path: str, adapter: Checkpoint, config: str | None, reader: Reader) -> Checkpoint:
+def open_base(
+    path: str, adapter: Checkpoint, config: str | None, families: FamilyFiles, reader: Reader
+) -> Checkpoint:
     """Read the base's index. If it has no config, it gets the one beside the adapter."""
     if (url := hub_url(path)) and not files.exists(path):
         raise CheckpointError(
             f"--base {path} does not exist. For the model of that name on the Hugging Face Hub, "
             f"pass --base {url}."
         )
-    base = read_checkpoint(path, reader, config=config)
+    base = read_checkpoint(path, reader, config=config, families=families)
     if base.config is None and adapter.config is not None and adapter.config.path:
-        base = read_checkpoint(path, reader, config=adapter.config.path)
+        base = read_checkpoint(path, reader, config=adapter.config.path, families=families)
     base.require_sound()
     if found := peft_names(base):
         raise ConversionError(
@@ -39,11 +42,13 @@ def open_base(path: str, adapter: Checkpoint, config: str | None, reader: Reader
 
 
 def open_adapter(
-    source: Checkpoint, config: str | None, reader: Reader
+    source: Checkpoint, config: str | None, families: FamilyFiles, reader: Reader
 ) -> tuple[Checkpoint, Settings]:
     """Give the adapter that a source has, and its settings."""
     if path := adapter_beside(source, reader):
-        source = read_checkpoint(path, reader, config=config).with_source(owns_folder=True)
+        source = read_checkpoint(path, reader, config=config, families=families).with_source(
+            owns_folder=True
+        )
     if not peft_names(source) and not recorded_settings(source, reader):
         raise ConversionError(
             f"{source.path} has no adapter of peft to fold into --base. The adapter goes first, as "

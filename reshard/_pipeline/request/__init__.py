@@ -58,9 +58,9 @@ class Request:
 
     @property
     def files(self) -> list[str]:
-        """The layout and rule files that the options name."""
+        """The layout, family and rule files that the options name."""
         options = self._options
-        named = [options.layout, options.from_layout]
+        named = [options.layout, options.from_layout, *(own.path for own in options.family)]
         if isinstance(options.rules, str | os.PathLike):
             named.append(files.normalized(options.rules))
         return list(filter(None, named))
@@ -85,8 +85,19 @@ class Request:
         options, source = self._options, files.normalized(path)
         config = config or options.config
         return read_checkpoint(
-            source, reader, options.from_, config, options.from_layout, self.selection
+            source,
+            reader,
+            options.from_,
+            config,
+            options.from_layout,
+            self.selection,
+            options.family,
         )
+
+    def open_other(self, path: PathLike, reader: Reader) -> Checkpoint:
+        """Read the index of a checkpoint that the source is compared with."""
+        source, families = files.normalized(path), self._options.family
+        return read_checkpoint(source, reader, selection=self.selection, families=families)
 
     def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
         """Open what the Hugging Face Trainer saved beside a model, unless --state spares that."""
@@ -153,4 +164,8 @@ class Request:
         source, goal = decide_goal(
             options, folded or source, reader, default_state, target, reference
         )
+        if options.family:
+            from reshard._pipeline.own_families import with_own_families  # Few jobs need it.
+
+            source = with_own_families(source, goal, options.family)
         return Job(source, goal, reader, self.settings, opened=folded)

@@ -56,11 +56,11 @@ def folded_source(
     path = options.base
     assert path is not None
     names_settings = adapter.config is not None and "peft_type" in adapter.config.values
-    adapter, peft = open_adapter(adapter, options.config, reader)
+    adapter, peft = open_adapter(adapter, options.config, options.family, reader)
     if names_settings:  # They may lie anywhere, and are no config for the model.
         adapter, options = adapter.with_model(config=None), replace(options, config=None)
     jobs = _Jobs(reader, settings)
-    base = jobs.selected(open_base(path, adapter, options.config, reader), _KEEP)
+    base = jobs.selected(open_base(path, adapter, options.config, options.family, reader), _KEEP)
     adapter = adapter.warn(*weights_beside(adapter, base, reader))
     base = _plain(base.note(f"Folding {adapter.path} into {base.path}"), options, jobs)
     is_foreign = _is_foreign(base)

@@ -6,6 +6,7 @@ from reshard._consumers.profiles import Consumer
 from reshard._consumers.releases import Consumers
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import UsageError
+from reshard._core.facts import FamilyFiles
 from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Target
 from reshard._formats.folders.discovery import read_checkpoint
@@ -28,7 +29,9 @@ def decide_target(
     options: Options, source: Checkpoint, destination: str, reader: Reader, merging: bool
 ) -> Target:
     """Decide what is to be written at `destination`."""
-    like = None if options.like is None else _read_like(options.like, source, reader)
+    like = (
+        None if options.like is None else _read_like(options.like, source, reader, options.family)
+    )
     like = like and without_stale(_as_template(options, like, source, reader), source)
     by_suffix = file_format(options, destination, like)
     chosen = _agreed_format(
@@ -94,12 +97,13 @@ def _written_form(checkpoint: Checkpoint, asked: str | None = None) -> Format:
     return format_named(own.default_target) if own.default_target else own
 
 
-def _read_like(path: str, source: Checkpoint, reader: Reader) -> Checkpoint:
+def _read_like(path: str, source: Checkpoint, reader: Reader, families: FamilyFiles) -> Checkpoint:
     """Lend it the source's config, if its slices cannot be joined without one."""
-    like = read_checkpoint(path, reader)
+    like = read_checkpoint(path, reader, families=families)
     needs_config = format_of(like).reads_layout_file and like.source.problems and not like.config
     if needs_config and source.config and source.config.path:
-        return read_checkpoint(path, reader, config=source.config.path).with_model(config=None)
+        like = read_checkpoint(path, reader, config=source.config.path, families=families)
+        return like.with_model(config=None)
     return like
 
 
