@@ -6,7 +6,6 @@ from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import some_of
 from reshard._formats.common.trees import rebuild
 from reshard._formats.megatron.args import MADE_FLAG, Args, own_entry
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT
 from reshard._formats.megatron.late_classes import late_fields, with_plain_signals
 from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
@@ -58,7 +57,7 @@ def _new_args(plan: Plan) -> dict[str, Any]:
     args |= {f"no_save_{state}": state in missing for state in ("optim", "rng")}
     args["make_vocab_size_divisible_by"] = vocabulary_multiple(plan)
     is_untied = settings_of(plan.checkpoint.config).get("tie_word_embeddings") is False
-    args["untie_embeddings_and_output_weights"] = is_untied or OUTPUT in plan.shapes
+    args["untie_embeddings_and_output_weights"] = is_untied or plan.language.output in plan.shapes
     return args | {"rotary_interleaved": bool(own.get("rotary_interleaved")), MADE_FLAG: True}
 
 
@@ -80,7 +79,7 @@ def _own_args(plan: Plan) -> dict[str, Any]:
     checkpoint, template = plan.checkpoint, plan.template
     own = {**plan.args.fields, **_parallel_args(plan), **_vocabulary_args(plan)}
     own["make_vocab_size_divisible_by"] = checkpoint.model.vocab_multiple
-    own["untie_embeddings_and_output_weights"] = OUTPUT in plan.shapes
+    own["untie_embeddings_and_output_weights"] = plan.language.output in plan.shapes
     if plan.origin is None:  # What decides the order of the rows, for whoever reads them back.
         own["rotary_interleaved"] = bool(template and template.args.flag("rotary_interleaved"))
         if (model := model_of(checkpoint.config)) and "k" in model.modules:
@@ -105,7 +104,7 @@ def _parallel_args(plan: Plan) -> dict[str, Any]:
 
 
 def _vocabulary_args(plan: Plan) -> dict[str, Any]:
-    return {"padded_vocab_size": plan.shapes[EMBEDDING][0]} if EMBEDDING in plan.shapes else {}
+    return {"padded_vocab_size": rows} if (rows := plan.vocabulary_rows) else {}
 
 
 def stage_args(plan: Plan) -> dict[str, Any]:

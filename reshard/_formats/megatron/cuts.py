@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
 from reshard._core.facts import ModelConfig
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key
+from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.mixers import OUT_PROJ, Mixer, find_mixers
+from reshard._formats.megatron.towers import LanguageModel, borrowed_towers
 from reshard._layout.limits import Shared
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap
@@ -22,6 +23,8 @@ from reshard._models.namings import NAMINGS
 _NAMING = NAMINGS["megatron"]
 _MODULES = _NAMING.cuts
 LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"]}
+_WHOLE_MODULES = tuple(f".{module}" for module in _MODULES["whole"])
+_OWN_IN_BORROWED = (*_MODULES["rows_in_borrowed"], *_MODULES["norms_in_borrowed"])
 
 
 class Cut(NamedTuple):
@@ -77,12 +80,24 @@ class Cuts:
             self._own |= _cuts_in_mixer(mixer)
         if name_map:
             self._own |= _cuts_by_family(shapes, name_map)
+        self._language, self._borrowed = LanguageModel.among(shapes), borrowed_towers(shapes)
+
+    def is_borrowed(self, name: str) -> bool:
+        """Whether a weight is in one of transformers' modules, which Megatron takes as they are."""
+        is_own = name.rpartition(".")[0] in _OWN_IN_BORROWED
+        return name.startswith(self._borrowed) and not is_own
 
     def of(self, key: Key) -> Cut | None:
         """Return a weight's cut, or None for a module that neither Megatron nor the family has."""
-        module, name = key.module, key.to_name()
+        name = key.to_name()
         if name in self._own:
             return self._own[name]
+        if name.startswith(self._borrowed):
+            return Cut(0) if name.rpartition(".")[0] in _MODULES["rows_in_borrowed"] else WHOLE
+        return self._by_module(key, name)
+
+    def _by_module(self, key: Key, name: str) -> Cut | None:
+        module = key.module
         if self._is_replicated(key, name):
             return WHOLE
         if key.parameter == "softmax_offset":
@@ -99,15 +114,16 @@ class Cuts:
 
     def _is_replicated(self, key: Key, name: str) -> bool:
         # Reward models and critics put a small replicated layer in the output layer's place.
-        shape, head = self._shapes[name], self._shapes.get(OUTPUT, self._shapes.get(EMBEDDING))
+        language, embedding = self._language, self._shapes.get(self._language.embedding)
+        is_other_head = self._shapes.get(language.output, embedding) != embedding is not None
         return (
             key.module.endswith("norm")
-            or key.module in _MODULES["whole"]
+            or f".{key.rest.rpartition('.')[0]}".endswith(_WHOLE_MODULES)
             or key.parameter.startswith("layer_norm_")
             or key.rest.endswith("shared_experts.gate_weight")
-            or name.startswith(_MODULES["whole_heads"])
-            or (name.startswith("output_layer.") and head != self._shapes.get(EMBEDDING, head))
-            or not shape
+            or name.removeprefix(language.root).startswith(_MODULES["whole_heads"])
+            or (name.startswith(f"{language.root}output_layer.") and is_other_head)
+            or not self._shapes[name]
         )
 
     def _has_gate(self, name: str) -> bool:

@@ -55,7 +55,9 @@ REMAINDER = "master_remainder"
 _COMMON_INSIDE = "common_state/shard_0_1"
 OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
 _NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")
-_WRAPPERS = re.compile(r"((?:module\.|model\.)*)(embedding|decoder|output_layer)\.")
+_WRAPPERS = re.compile(
+    r"((?:module\.|model\.)*)(?:language_model\.)?(embedding|decoder|output_layer)\."
+)
 _MOST_STACKED = 1_000_000
 _LONGEST_BACKENDS = 100_000
 

@@ -78,7 +78,8 @@ def _common(plan: Plan, style: KeyStyle) -> tuple[dict[Any, Any], Plan]:
     args = profile_table("dist_args")
     if style.is_flattened and has_named_state(plan):
         args |= profile_table("flattened_args")
-    common, plan = common_state(plan, args, numbers_layers="decoder" not in style.stacked_blocks)
+    numbers_layers = plan.language.decoder not in style.stacked_blocks
+    common, plan = common_state(plan, args, numbers_layers)
     common, checkpoint = add_optimizer_settings(common, style, plan)
     return with_content_metadata(common, style, plan), plan._replace(checkpoint=checkpoint)
 
@@ -129,7 +130,9 @@ class _DistWriter:
             for stack in stacks:
                 yield from self._tensors(slot, stack)
             if slot is None:
-                for key in dict.fromkeys((*self._style.empty_states, *extra_state_keys(stacks))):
+                is_borrowed = self._plan.cuts.is_borrowed
+                own = [stack for stack in stacks if not is_borrowed(stack.first_key.to_name())]
+                for key in dict.fromkeys((*self._style.empty_states, *extra_state_keys(own))):
                     if key not in checkpoint.entries:
                         yield Entry(key, Kind.OTHER, _NO_STATE, place=Place(key))
 

@@ -11,7 +11,7 @@ from reshard._core.optimizer import MASTER
 from reshard._formats.common.keys import Item
 from reshard._formats.contract import Purpose, Target
 from reshard._formats.megatron.cuts import GATE_AND_UP, Cuts
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, parse
+from reshard._formats.megatron.keys import is_at_an_end, parse
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE
 from reshard._optimizer.masters import promote_masters, with_masters
@@ -81,7 +81,7 @@ def _groups(
         weight = items.get(name) or items.get(f"{name}_w")
         if weight and isinstance(weight.content, Node) and not parse(name).experts:
             is_vector = len(weight.content.shape) < 2
-            kinds.setdefault((name in (EMBEDDING, OUTPUT), is_vector, parse(name).module), own)
+            kinds.setdefault((is_at_an_end(name), is_vector, parse(name).module), own)
     groups = ({key: load(item) for key, item in kinds[kind].items()} for kind in sorted(kinds))
     return list({repr(sorted(group.items())): group for group in groups}.values())
 

@@ -1,10 +1,12 @@
 """Choosing among the ways in which releases key and shape what they store in torch_dist."""
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any
 
 from reshard._core.checkpoint import Kind
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
+from reshard._formats.megatron.cuts import LINEAR_MODULES
 from reshard._formats.megatron.keys import HYBRID_NORM, parse
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_named
@@ -37,18 +39,35 @@ def choose_key_style(plan: Plan) -> KeyStyle:
 def _stacked_style(plan: Plan) -> KeyStyle:
     """Stack the layers, unless they are a hybrid stack's, or a list says which have experts."""
     model = model_of(plan.checkpoint.config)
-    if HYBRID_NORM in plan.shapes or (model and model.evaluate(model.family.file.numbered_layers)):
-        return KeyStyle()
+    blocks, is_hybrid = _stacked_in_towers(plan), plan.language.root + HYBRID_NORM in plan.shapes
+    if is_hybrid or (model and model.evaluate(model.family.file.numbered_layers)):
+        return KeyStyle(stacked_blocks=frozenset(blocks))
     layers: dict[int | None, set[str]] = {}
     for key in map(parse, plan.shapes):
-        if key.block == "decoder":
+        if key.block == plan.language.decoder:
             layers.setdefault(key.layer, set()).add(key.rest)
     kinds = set(map(frozenset, layers.values()))
     pattern = plan.args.fields.get("moe_layer_freq")
     config = plan.checkpoint.config.values if plan.checkpoint.config else {}
     is_listed = pattern != 1 if pattern is not None else "first_k_dense_replace" in config
     is_stacked = len(kinds) == 1 and not is_listed and set(layers) == set(range(len(layers)))
-    return KeyStyle(stacked_blocks=frozenset(["decoder"] if is_stacked else []))
+    if is_stacked:
+        blocks.append(plan.language.decoder)
+    return KeyStyle(stacked_blocks=frozenset(blocks))
+
+
+def _stacked_in_towers(plan: Plan) -> list[str]:
+    """List the blocks of towers that are Megatron's own modules, and have all layers alike."""
+    blocks: dict[str, dict[int | None, set[str]]] = {}
+    for name in filterfalse(plan.cuts.is_borrowed, plan.shapes):
+        if (key := parse(name)).block and plan.language.is_in_tower(key):
+            blocks.setdefault(key.block, {}).setdefault(key.layer, set()).add(key.rest)
+    return [
+        block
+        for block, layers in blocks.items()
+        if all(layers.get(layer) == layers.get(0) for layer in range(len(layers)))
+        if any(parse(rest).module in LINEAR_MODULES for rest in layers.get(0, ()))
+    ]
 
 
 def _with_state_layout(style: KeyStyle, plan: Plan) -> KeyStyle:

@@ -3,12 +3,18 @@
 import re
 from typing import NamedTuple
 
+from reshard._models.namings import NAMINGS
+
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 HYBRID_NORM = "decoder.final_norm.weight"
 """What a hybrid stack has in the place of `final_layernorm`."""
 
-_LAYER = re.compile(r"((?:.*?\.)??(?:decoder|encoder|mtp))\.layers\.(?:([0-9]{1,9})\.)?(.+)")
+_LISTS = NAMINGS["megatron"].cuts["stacked_lists"]
+_LAYER = re.compile(
+    rf"((?:.*?\.)??(?:(?:decoder|encoder|mtp)(?=\.layers\.)|{'|'.join(map(re.escape, _LISTS))}))"
+    r"(?:\.layers)?+\.(?:([0-9]{1,9})\.)?(.+)"
+)
 _EXPERT = re.compile(r"((?:.*\.)?mlp\.experts)\.(?:local_)?experts\.(?:([0-9]{1,9})\.)?(.+)")
 _GROUPED_EXPERT = re.compile(
     r"((?:.*\.)?mlp\.experts)\.(linear_fc[12]\.(?:weight|bias))([0-9]{1,9})"
@@ -28,7 +34,8 @@ class Key(NamedTuple):
     rest: str
 
     def to_name(self, expert_word: str = "local_experts") -> str:
-        layer = (self.block, "layers", self.layer) if self.block else ()
+        word = None if self.block.endswith(_LISTS) else "layers"
+        layer = (self.block, word, self.layer) if self.block else ()
         expert = (self.experts, expert_word, self.expert) if self.experts else ()
         return ".".join(str(part) for part in (*layer, *expert, self.rest) if part is not None)
 
@@ -56,6 +63,11 @@ def parse(name: str) -> Key:
         elif found := _GROUPED_EXPERT.fullmatch(rest):
             experts, rest, expert = found.groups()
     return Key(block, _number(layer), experts, _number(expert), rest)
+
+
+def is_at_an_end(name: str) -> bool:
+    """Whether it is the embedding or the output layer, under any root."""
+    return name.endswith((EMBEDDING, OUTPUT))
 
 
 def is_megatron_name(name: str) -> bool:

@@ -18,7 +18,7 @@ from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.config import find_config
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
-from reshard._formats.megatron.keys import EMBEDDING, HYBRID_NORM, OUTPUT, Key, parse
+from reshard._formats.megatron.keys import HYBRID_NORM, Key, parse
 from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
 from reshard._formats.megatron.origin import (
     Origin,
@@ -27,6 +27,7 @@ from reshard._formats.megatron.origin import (
     make_checkpoint,
 )
 from reshard._formats.megatron.ranks import MODEL_FILE, OPTIMIZER_FILES, Rank
+from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.ranks.sets import model_sets
 from reshard._models.model import settings_of
 
@@ -62,6 +63,8 @@ class _LegacyReader:
         self._files_by_stage: dict[int, list[tuple[Rank, RankFile]]] = {}
         for rank, file in self._files.items():
             self._files_by_stage.setdefault(rank.stage, []).append((rank, file))
+        chunks = (chunk for file in self._files.values() for chunk in file.chunks.values())
+        self._language = LanguageModel.among(set[str]().union(*chunks))
         self._pieces: dict[Key, list[_Piece]] = {}
         self._others: list[Entry] = []
         self._stages: list[int] = []
@@ -104,7 +107,7 @@ class _LegacyReader:
     def _collect(self) -> None:
         """Gather each weight's pieces, under the model's own numbers for layers and experts."""
         before: Counter[str] = Counter()  # The layers of each block in earlier chunks.
-        chunks = self._mesh.vpp * self._mesh.pp
+        chunks, decoder = self._mesh.vpp * self._mesh.pp, self._language.decoder
         recorded = Numbering.within(self._first.values, chunks, self._source.path(self._first.name))
         for chunk in range(chunks):
             held = list(self._chunk_pieces(chunk))
@@ -112,8 +115,7 @@ class _LegacyReader:
             experts = 1 + max((key.expert or 0 for key, _ in held), default=0)
             if recorded is not None:
                 experts = recorded.experts
-                for block in {key.block for key, _ in held if key.block.endswith("decoder")}:
-                    before[block] = sum(recorded.layers[:chunk])
+                before[decoder] = sum(recorded.layers[:chunk])
             for key, piece in held:
                 if key.layer is not None:
                     layers[key.block] = max(layers[key.block], key.layer + 1)
@@ -122,9 +124,9 @@ class _LegacyReader:
                     key = key._replace(expert=piece.rank.expert * experts + key.expert)
                 self._pieces.setdefault(key, []).append(piece)
             if not held:  # A lost stage must not give its numbers to the next.
-                before["decoder"] += (self._args.size("num_layers") or 0) // chunks
+                before[decoder] += (self._args.size("num_layers") or 0) // chunks
             before += layers
-            self._stages.append(recorded.layers[chunk] if recorded else layers["decoder"])
+            self._stages.append(recorded.layers[chunk] if recorded else layers[decoder])
 
     def _chunk_pieces(self, chunk: int) -> Iterator[tuple[Key, _Piece]]:
         # Chunk 0 of every stage comes first in the model, then chunk 1 of every stage.
@@ -172,16 +174,16 @@ class _LegacyReader:
 
     def _drop_copies(self) -> None:
         """Drop the last stage's copies of the embedding: a tied output layer, and the MTP's."""
-        embedding = self._pieces.get(parse(EMBEDDING), [])
+        embedding = self._pieces.get(parse(self._language.embedding), [])
         embedding[:] = [piece for piece in embedding if piece.chunk == embedding[0].chunk]
         is_tied = self._args.is_tied
         if is_tied is None and self._source.config is not None:
             is_tied = settings_of(self._source.config).get("tie_word_embeddings") is True
-        output = self._pieces.get(parse(OUTPUT), [])
+        output = self._pieces.get(parse(self._language.output), [])
         if is_tied and len(output) == len(embedding) > 0:
             pairs = zip(output, embedding, strict=True)
             if all(look_alike(one.data, other.data, self._source.reader) for one, other in pairs):
-                del self._pieces[parse(OUTPUT)]
+                del self._pieces[parse(self._language.output)]
 
     def _splits_latent(self, shapes: Mapping[str, tuple[int, ...]]) -> bool | None:
         """Whether ranks share the down projections of latent attention, or None if unknown."""
@@ -221,12 +223,12 @@ class _LegacyReader:
         """Look for a lost stage, which leaves no gap in any tensor."""
         stated, found = self._args.size("num_layers"), sum(self._stages)
         folder = self._source.folder
-        ends = "decoder.final_layernorm", HYBRID_NORM
-        has_end = any(key.rest.startswith(ends) for key in self._pieces)
+        end, root = f"{self._language.decoder}.final_layernorm", self._language.root
+        has_end = any(key.rest.startswith((end, root + HYBRID_NORM)) for key in self._pieces)
         if found and stated not in (None, found):
             reason = f"The rank files in {folder} hold {found} layers, but their args say {stated}."
         elif found and not self._args.fields and not has_end:
-            reason = f"The rank files in {folder} lack decoder.final_layernorm."
+            reason = f"The rank files in {folder} lack {end}."
         else:
             return
         self._source_files.damage("layers", f"{reason} A pipeline stage may be missing.")

@@ -1,7 +1,7 @@
 """Writing the legacy format: a folder for each rank, with local layer and expert numbers."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import Any
 
 from reshard._containers.pickles.inert import Ordered, Tensor
@@ -12,7 +12,7 @@ from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.common_state import common_state
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, parse
+from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.local_norms import layer_spec_of
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan, is_named, make_plan
@@ -52,7 +52,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         chunks[-1] += _copies_for_last_stage(plan)
     # No release needs args here. A job checks its layout by them, but torch.load refuses them.
     makes_args, args = bool(target.consumers.releases), profile_table("legacy_args")
-    common, plan = common_state(plan, args, _has_dense_layers(weights), makes_args)
+    common, plan = common_state(plan, args, _has_dense_layers(weights, plan), makes_args)
     if _has_gaps(weights, plan):
         common = Numbering(plan.stages, plan.experts // plan.mesh.ep).add_to(common)
     ranks = dict.fromkeys(saving_ranks(plan.mesh, plan.expert_tp))
@@ -64,8 +64,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     return with_step_files(written, plan, target)
 
 
-def _has_dense_layers(weights: _Weights) -> bool:
-    return any(key.rest == "mlp.linear_fc2.weight" and not key.experts for key, _ in weights)
+def _has_dense_layers(weights: _Weights, plan: Plan) -> bool:
+    own = (key for key, _ in weights if not plan.language.is_in_tower(key))
+    return any(key.rest == "mlp.linear_fc2.weight" and not key.experts for key in own)
 
 
 def _extra_states(plan: Plan) -> str | None:
@@ -89,7 +90,7 @@ def _has_gaps(weights: _Weights, plan: Plan) -> bool:
     layers: dict[str, set[int]] = {}
     experts: dict[tuple[str, int | None], set[int]] = {}
     for key, _ in weights:
-        if key.block.endswith("decoder") and key.layer is not None:
+        if key.block == plan.language.decoder and key.layer is not None:
             layers.setdefault(key.block, set()).add(key.layer)
         if key.expert is not None:
             experts.setdefault((key.block, key.layer), set()).add(key.expert)
@@ -99,15 +100,17 @@ def _has_gaps(weights: _Weights, plan: Plan) -> bool:
 
 def _copies_for_last_stage(plan: Plan) -> Iterator[tuple[Key, Entry]]:
     """Yield the embedding for a tied output layer, and again for multi-token layers."""
-    entries = plan.checkpoint.entries
-    if EMBEDDING in entries:
-        has_head = any(name.startswith((OUTPUT, "score.")) for name in entries)
+    entries, language = plan.checkpoint.entries, plan.language
+    embedding, output = language.embedding, language.output
+    if embedding in entries:
+        heads = output, "score.", f"{language.root}score."
+        has_head = any(name.startswith(heads) for name in entries)
         config = settings_of(plan.checkpoint.config)
         is_tied = config.get("tie_word_embeddings") or plan.args.is_tied
-        if not has_head and (is_tied or not (config or OUTPUT in plan.checkpoint.log.dropped)):
-            yield parse(OUTPUT), entries[EMBEDDING]
+        if not has_head and (is_tied or not (config or output in plan.checkpoint.log.dropped)):
+            yield parse(output), entries[embedding]
         if any(parse(name).block.endswith("mtp") for name in entries):
-            yield parse(EMBEDDING), entries[EMBEDDING]
+            yield parse(embedding), entries[embedding]
 
 
 def _rank_files(
@@ -120,7 +123,8 @@ def _rank_files(
         chunk = local * mesh.pp + rank.stage
         state = Ordered(_local_tensors(rank, chunks[chunk], first_layers[chunk], plan))
         if has_all_states:
-            modules = [module for name in state for module in modules_with_state(name)]
+            names = filterfalse(plan.cuts.is_borrowed, state)
+            modules = [module for name in names for module in modules_with_state(name)]
             state.update({f"{module}._extra_state": None for module in modules})
         root["model" if mesh.vpp == 1 else f"model{local}"] = state
     for _, _, content, _, place, *_ in plan.checkpoint.entries.values():
@@ -143,7 +147,7 @@ def _local_tensors(
             continue
         cut, ranks = plan.cut_of(parse(weight.name))
         boxes = cut.boxes(weight.tensor.shape, ranks, rank.tensor % ranks)
-        if key.block.endswith("decoder") and key.layer is not None:
+        if key.block == plan.language.decoder and key.layer is not None:
             key = key._replace(layer=key.layer - first_layer)
         if key.expert is not None:
             key = key._replace(expert=key.expert % (plan.experts // plan.mesh.ep))

@@ -6,6 +6,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.renaming import rename_weights
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import Origin
+from reshard._formats.megatron.towers import LanguageModel
 
 _DIST_KEYS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
@@ -26,21 +27,26 @@ def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.model.given_naming or origin is None or origin.dist is None:
         return checkpoint
     names = _parameter_names(checkpoint)
-    # Transformer Engine has no such norm in a layer with experts.
-    is_local = origin.args.text("transformer_impl") == "local" or any(
+    own_names = {key: module for module, key in _DIST_KEYS.items()}
+    if origin.args.text("transformer_impl") == "local":
+        return _rename_norms(checkpoint, names, own_names)
+    # Transformer Engine has no such norm in a layer with experts. That says nothing of a tower.
+    root = LanguageModel.among(names).root
+    names = {name for name in names if name.startswith(root)}
+    is_local = any(
         name.replace("router.weight", "linear_fc1.layer_norm_weight") in names
         for name in names
         if name.endswith("mlp.router.weight")
     )
-    own_names = {key: module for module, key in _DIST_KEYS.items()}
     return _rename_norms(checkpoint, names, own_names) if is_local else checkpoint
 
 
 def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
     """Name the --transformer-impl whose norms have these keys, or None if both do."""
     layers: dict[int | None, set[str]] = {}
+    decoder = LanguageModel.among(names).decoder
     for key in map(parse, names):
-        if key.block.endswith("decoder"):
+        if key.block == decoder:
             layers.setdefault(key.layer, set()).add(key.rest)
     held = set[str]().union(*layers.values())
     if is_dist and "self_attention.linear_kv_down_proj.weight" not in held:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard._formats.megatron.args import Args
-from reshard._formats.megatron.keys import EMBEDDING, Key, parse
+from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.tables import profile_table
 from reshard._models.model import model_of, settings_of
@@ -27,8 +27,9 @@ def model_args(plan: Plan, numbers_layers: bool) -> dict[str, Any] | None:
 
 
 def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
+    decoder = plan.language.decoder
     shapes = {parse(name): shape for name, shape in plan.shapes.items()}
-    shapes = {key: shape for key, shape in shapes.items() if key.block == "decoder" and shape}
+    shapes = {key: shape for key, shape in shapes.items() if key.block == decoder and shape}
     dense = {key.rest: shape for key, shape in shapes.items() if not key.experts}
     routed = {key.rest: shape for key, shape in shapes.items() if key.experts}
     width = _columns(dense.get("mlp.linear_fc2.weight"))
@@ -36,7 +37,7 @@ def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
     has_biases = "self_attention.linear_proj.bias" in dense
     fields = {
         "num_layers": sum(plan.stages) or None,
-        "hidden_size": _columns(plan.shapes.get(EMBEDDING)),
+        "hidden_size": _columns(plan.shapes.get(plan.language.embedding)),
         "ffn_hidden_size": width or config.size("intermediate_size"),
     }
     if "self_attention.linear_proj.weight" in dense:

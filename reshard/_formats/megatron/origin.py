@@ -25,8 +25,8 @@ from reshard._formats.megatron.config import (
     foreign_setting,
     remark_on_derived,
 )
-from reshard._formats.megatron.keys import EMBEDDING
 from reshard._formats.megatron.tokens import find_tokens
+from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.megatron.trainer_read import Trainer
 from reshard._layout.mesh import Mesh
 from reshard._models.model import settings_of
@@ -175,7 +175,8 @@ def _with_trainer(origin: Origin, source_files: SourceFiles, entries: Sequence[E
 
 def _rows(entries: Sequence[Entry]) -> int | None:
     """Return the embedding's stored rows, which its optimizer state has too."""
-    shapes = (e.tensor.shape for e in entries if e.is_tensor and EMBEDDING in (e.name, e.parameter))
+    embedding = LanguageModel.among({e.parameter or e.name for e in entries}).embedding
+    shapes = (e.tensor.shape for e in entries if e.is_tensor and embedding in (e.name, e.parameter))
     return max((shape[0] for shape in shapes if shape), default=None)
 
 

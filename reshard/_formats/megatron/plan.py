@@ -11,11 +11,13 @@ from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
 from reshard._core.output import OutputFile
+from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key, is_megatron_name, parse
+from reshard._formats.megatron.keys import Key, is_megatron_name, parse
 from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin
+from reshard._formats.megatron.towers import LanguageModel
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
@@ -40,6 +42,7 @@ class Plan(NamedTuple):
     expert_tp: int
     shapes: Mapping[str, Shape]
     """The whole shape of each weight."""
+    language: LanguageModel
     cuts: Cuts
     stages: Sequence[int]
     """The layers in each model chunk."""
@@ -59,14 +62,20 @@ class Plan(NamedTuple):
         return RELEASE if self.iteration is None else f"iter_{self.iteration:07d}"
 
     @property
+    def vocabulary_rows(self) -> int | None:
+        """The embedding's stored rows, if it is there."""
+        shape = self.shapes.get(self.language.embedding)
+        return shape[0] if shape else None
+
+    @property
     def tracker(self) -> OutputFile:
         text = RELEASE if self.iteration is None else str(self.iteration)
         return OutputFile(TRACKER, text.encode(), commits=True)
 
     def chunk_of(self, key: Key) -> int:
-        if key.block.endswith("decoder") and key.layer is not None:
+        if key.block == self.language.decoder and key.layer is not None:
             return bisect_right(list(accumulate(self.stages)), key.layer)
-        return 0 if key.rest.startswith("embedding.") else len(self.stages) - 1
+        return 0 if self.language.comes_first(key) else len(self.stages) - 1
 
     def expert_rank(self, key: Key) -> int | None:
         return None if key.expert is None else key.expert * self.mesh.ep // self.experts
@@ -91,6 +100,8 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         checkpoint = _pad_vocabulary(checkpoint, target, args, mesh.tp)
     shapes = _weight_shapes(checkpoint)
     saved_shapes = origin.weight_shapes if origin else {}
+    language = LanguageModel.among(shapes)
+    in_layers = [key for key in keys if key.block == language.decoder]
     least_layers = None if is_dist else args.size("num_layers")
     plan = Plan(
         checkpoint,
@@ -100,8 +111,9 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         mesh,
         expert_tp,
         shapes,
+        language,
         Cuts(shapes, splits_latent, args.is_gated, checkpoint.config, saved_shapes),
-        _stages(keys, mesh, template if keeps_layout else recorded, least_layers),
+        _stages(in_layers, mesh, template if keeps_layout else recorded, least_layers),
         1 + max((key.expert for key in keys if key.expert is not None), default=-1),
         keeps_layout,
         _iteration(checkpoint, origin),
@@ -157,7 +169,7 @@ def _parallel_sizes(mesh: Mesh, recorded: Origin | None, origin: Origin | None) 
 
 def _stages(keys: list[Key], mesh: Mesh, kept: Origin | None, least: int | None) -> Sequence[int]:
     """Return the layers in each model chunk: as in `kept`, if it has room for them all."""
-    layers = 1 + max((k.layer or 0 for k in keys if k.block.endswith("decoder")), default=-1)
+    layers = 1 + max((key.layer or 0 for key in keys), default=-1)
     if least and layers < least:
         raise ConversionError(
             f"Megatron's args say {least} layers, but only {layers} are left, so nothing could "
@@ -175,10 +187,16 @@ def _iteration(checkpoint: Checkpoint, origin: Origin | None) -> int | None:
     return checkpoint.optimizer.step if checkpoint.optimizer else None
 
 
+def _ends(checkpoint: Checkpoint) -> tuple[str, str]:
+    """Return the names of the embedding and the output layer."""
+    language = LanguageModel.among({e.parameter or e.name for e in checkpoint.tensors()})
+    return language.embedding, language.output
+
+
 def _vocabulary_rows(checkpoint: Checkpoint) -> int:
     """Return the vocabulary's stored rows, with any padding."""
     tensors = [entry for entry in checkpoint.tensors() if len(entry.tensor.shape) == 2]
-    for name in (EMBEDDING, OUTPUT):  # A critic's output layer has other rows than the embedding.
+    for name in _ends(checkpoint):  # A critic's output layer has other rows than the embedding.
         rows = (e.tensor.shape[0] for e in tensors if (e.parameter or e.name) == name)
         if (most := max(rows, default=0)) > 1:
             return most
@@ -188,7 +206,8 @@ def _vocabulary_rows(checkpoint: Checkpoint) -> int:
 def _vocabulary_size(checkpoint: Checkpoint, args: Args) -> int | None:
     if model := model_of(checkpoint.config):
         return model.vocab
-    stated = checkpoint.config and checkpoint.config.values.get("vocab_size")
+    values = dict(checkpoint.config.values) if checkpoint.config else {}
+    stated = (values | dict_or_empty(values.get("text_config"))).get("vocab_size")
     return stated if type(stated) is int else args.vocab
 
 
@@ -207,14 +226,15 @@ def _pad_vocabulary(checkpoint: Checkpoint, target: Target, args: Args, tp: int)
     multiple = checkpoint.model.vocab_multiple or NAMINGS[target.format.naming].vocab_multiple
     vocab, stored = _vocabulary_size(checkpoint, args), _vocabulary_rows(checkpoint)
     rows = (vocab or stored) + -(vocab or stored) % (multiple * tp)
+    ends = _ends(checkpoint)
     padded = [
         e._replace(content=ops.with_rows(e.tensor, rows), shards=())
         for e in checkpoint.tensors()
-        if (e.parameter or e.name) in (EMBEDDING, OUTPUT) and e.tensor.shape[:1] == (stored,)
+        if (e.parameter or e.name) in ends and e.tensor.shape[:1] == (stored,)
     ]
     if (vocab or 0) > stored > 0:
         raise ConversionError(
-            f"The config has {vocab:,} tokens, but {EMBEDDING} only {stored:,} rows."
+            f"The config has {vocab:,} tokens, but {ends[0]} only {stored:,} rows."
         )
     result = swap_entries(checkpoint, new=padded)
     if vocab is None and stored:

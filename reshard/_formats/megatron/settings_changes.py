@@ -8,7 +8,6 @@ from reshard._core.dtypes import BFLOAT16, FLOAT16
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
 from reshard._formats.megatron.key_styles import FLATTENED
-from reshard._formats.megatron.keys import EMBEDDING
 from reshard._formats.megatron.plan import Plan, vocabulary_multiple
 from reshard._formats.megatron.settings_files import Changes, SettingsFile, is_same
 from reshard._formats.megatron.trainer_read import (
@@ -127,9 +126,9 @@ def _consequences(plan: Plan, model: Mapping[str, Any]) -> dict[str, Any]:
 
 def _vocabulary_settings(plan: Plan, model: Mapping[str, Any], old: int | None) -> dict[str, Any]:
     """Have the trainer build an embedding of the rows that are written."""
-    if EMBEDDING not in plan.shapes:
+    if (rows := plan.vocabulary_rows) is None:
         return {}
-    rows, multiple = plan.shapes[EMBEDDING][0], vocabulary_multiple(plan)
+    multiple = vocabulary_multiple(plan)
     if is_unpadded(model, old):
         if rows == old:
             return {}

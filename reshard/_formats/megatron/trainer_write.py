@@ -12,7 +12,7 @@ from reshard._formats.contract import Source, Target, Written
 from reshard._formats.megatron import counters
 from reshard._formats.megatron.dist_read import OPTIMIZER_KEY
 from reshard._formats.megatron.exported import exported_files
-from reshard._formats.megatron.keys import EMBEDDING, is_megatron_name
+from reshard._formats.megatron.keys import is_megatron_name
 from reshard._formats.megatron.manifest import manifest_files
 from reshard._formats.megatron.optimizer_settings import SCHEDULE
 from reshard._formats.megatron.origin import Origin
@@ -174,7 +174,7 @@ def _export(plan: Plan, form: Trainer, target: Target) -> tuple[list[OutputFile]
 def _settings_files(plan: Plan, kept: Origin) -> tuple[list[OutputFile], Checkpoint]:
     trainer, checkpoint, outputs = kept.trainer, plan.checkpoint, []
     assert trainer is not None
-    new = new_settings(plan, trainer, kept.weight_shapes.get(EMBEDDING, (None,))[0])
+    new = new_settings(plan, trainer, kept.weight_shapes.get(plan.language.embedding, (None,))[0])
     for name, file in trainer.settings.items():
         path = files.join(trainer.folder, name)
         if isinstance(file, str):

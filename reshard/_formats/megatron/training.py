@@ -8,7 +8,7 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.optimizer import Group, OptimizerInfo
 from reshard._formats.common.scalars import is_step, plain
 from reshard._formats.megatron.args import Args
-from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, parse
+from reshard._formats.megatron.keys import is_at_an_end, parse
 from reshard._formats.megatron.origin import Origin
 from reshard._storage.reader import Reader
 
@@ -56,7 +56,7 @@ def _assign_members(saved: list[dict[str, Any]], checkpoint: Checkpoint) -> tupl
 
 def group_of(name: str, is_decayed: bool, groups: Sequence[Mapping[str, Any]]) -> int:
     """Find a weight's group: by weight decay, then by --decoupled-lr, then by being an expert."""
-    is_at_an_end, is_expert = name in (EMBEDDING, OUTPUT), bool(parse(name).experts)
+    is_end, is_expert = is_at_an_end(name), bool(parse(name).experts)
 
     def fit(number: int) -> tuple[bool, bool, bool]:
         group = groups[number]
@@ -64,7 +64,7 @@ def group_of(name: str, is_decayed: bool, groups: Sequence[Mapping[str, Any]]) -
         is_for_experts = bool(group.get("is_expert_parallel"))
         return (
             has_decay(group) == is_decayed,
-            is_decoupled == is_at_an_end,
+            is_decoupled == is_end,
             is_for_experts == is_expert,
         )
 

@@ -17,7 +17,6 @@ from reshard._formats.megatron.key_styles import (
     has_named_state,
     layout_of,
 )
-from reshard._formats.megatron.keys import EMBEDDING
 from reshard._formats.megatron.late_classes import late_fields
 from reshard._formats.megatron.local_norms import layer_spec_of
 from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
@@ -117,9 +116,9 @@ def _named_state_traits(plan: Plan, style: KeyStyle) -> _Traits:
         traits |= _layout_traits(plan) | {"expert_optimizer": "own" if has_two else "shared"}
     if any(entry.slot == REMAINDER for entry in plan.checkpoint.of_kind(Kind.OPTIMIZER)):
         traits["masters"] = "remainders"
-    if layout == FLATTENED and EMBEDDING in plan.shapes:
+    if layout == FLATTENED and plan.vocabulary_rows:
         traits["vocab_multiple"] = vocabulary_multiple(plan)
-        traits["most_rows"] = plan.shapes[EMBEDDING][0]
+        traits["most_rows"] = plan.vocabulary_rows
     return traits
 
 
