@@ -41,9 +41,9 @@ def derive_config(
         if is_unfitting.evaluate(scope):
             refuse(f"another {name}")
     tables, values = {**shared.keys, **own.keys}, dict[str, Any]()
-    for name in own.config:
+    for name in (*own.config, *shared.config):
         table = look_up(tables, name, "table of keys", f"{family.path}: args.{trainer}.config")
-        values |= _evaluate_table(table, scope)
+        values |= _evaluate_table({name: table}, scope).get(name, {})
     identity = {"architectures": [file.architecture], "model_type": file.model_types[0]}
     return identity | ({file.settings_in: values} if file.settings_in else values)
 

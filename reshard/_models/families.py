@@ -11,7 +11,7 @@ from reshard._models.data_files import SHIPPED, look_up, read_shipped
 from reshard._models.expressions import ALWAYS, NEVER, Expression
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
-from reshard._models.roles import Block, Module
+from reshard._models.roles import MULTI_TOKEN, Block, Module
 
 _PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert)\}(?=\.))+")
 
@@ -29,6 +29,7 @@ class NameGroup(NamedTuple):
     stacked: bool = False
     as_row: bool = False
     widened: bool = False
+    rotates_neighbours: bool = False
     beside: str | None = None
     for_state: bool = False
 
@@ -60,7 +61,7 @@ class Description(NamedTuple):
     defaults: Mapping[str, Any] = {}
     stated: Mapping[str, Any] = {}
     older_keys: Mapping[str, str] = {}
-    rotates_neighbours: bool = False
+    rotates_neighbours: Expression = NEVER
     numbered_layers: Expression = NEVER
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}
@@ -108,9 +109,21 @@ class Family:
         for framework in file.only_for:
             look_up(frameworks, framework, "framework", f"{path}: only_for")
 
-    def _rules_of(self, naming: str) -> list[NameRule]:
-        rules = self._own_rules[naming] + usual_rules(naming) if self.is_for(naming) else []
-        return [rule for rule in rules if self.modules.keys() >= set(rule.modules)]
+    def _rules_of(self, name: str) -> list[NameRule]:
+        if not self.is_for(name):
+            return []
+        naming, own, modules = NAMINGS[name], self._own_rules[name], set(self.modules)
+        copies = [
+            rule._replace(pattern=rule.pattern.replace(start, other))
+            for start, others in naming.multi_token_copies.items()
+            for other in others
+            for rule in own
+            if start in rule.pattern
+        ]
+        if not naming.takes_multi_token and MULTI_TOKEN not in self.file.optional:
+            modules -= self.blocks[MULTI_TOKEN].roles.keys()
+        rules = (*sorted((*own, *copies), key=_is_for_any_layer), *usual_rules(name))
+        return [rule for rule in rules if modules >= set(rule.modules)]
 
     def is_for(self, naming: str) -> bool:
         """Whether the file gives the model's names in a naming."""
@@ -121,7 +134,8 @@ class Family:
         file, blocks = self.file, {}
         if bool(file.kinds) != bool(file.kind):
             raise UsageError(f"{self.path}: kind and kinds go together.")
-        lists = {"outside": file.outside, "layer": file.layer, "optional": file.optional}
+        optional = (*file.optional, MULTI_TOKEN)
+        lists = {"outside": file.outside, "layer": file.layer, "optional": optional}
         lists |= {f"kinds.{kind}": names for kind, names in file.kinds.items()}
         for key, names in lists.items():
             for name in names:
@@ -155,6 +169,11 @@ class Family:
             look_up(dict.fromkeys(modules), later, "other role", where)
             modules.insert(modules.index(later), module)
         return modules
+
+
+def _is_for_any_layer(rule: NameRule) -> bool:
+    """A multi-token layer takes such a name only if it has none of its own."""
+    return "{layer}" in rule.pattern
 
 
 def inheriting(file: Description, stated: Collection[str], parent: Description) -> Description:

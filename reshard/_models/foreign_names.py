@@ -9,7 +9,7 @@ from reshard._edits.quantization import quantized_weights
 from reshard._edits.renaming import rename_weights
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
-from reshard._models.namings import NAMINGS, Naming
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 
 _WRAPPER = re.compile(r"(module|_forward_module|pretrained_model|model(?=\.(model|lm_head)\.))\.")
 _HEAD_WITHIN_ROOT = "model.embedding.embed_tokens.weight"
@@ -87,13 +87,16 @@ def require_known(weights: MatchedWeights, target: Naming) -> None:
         )
 
 
-def require_naming(model: Model, naming: Naming) -> None:
+def require_naming(model: Model, source: Naming, naming: Naming) -> None:
     """Refuse to bring a model from another framework to a naming that cannot express it."""
-    if model.settings.get("rope_interleave") is False:
-        raise NamingError(
-            f"{model.config.path} has rope_interleave off, and reshard does not know that order "
-            f"of the rotary rows in the {naming.name} naming."
-        )
+    if "kv_down" in model.modules and not model.rotates_neighbours:
+        for side in (source, naming):
+            rules = model.family.rules[side.name]
+            if side.framework != USUAL_NAMING and not any(r.rotates_neighbours for r in rules):
+                raise NamingError(
+                    f"{model.config.path} has rope_interleave off, and reshard does not know that "
+                    f"order of the rotary rows in the {side.name} naming."
+                )
     if naming.only_for and model.family.title not in naming.only_for:
         titles = " and ".join(naming.only_for)
         raise ConversionError(f"The {naming} naming is for {titles}, not {model.family.title}.")

@@ -10,6 +10,7 @@ from reshard._layout.limits import Shared
 from reshard._models.catalog import family_of
 from reshard._models.expressions import Expression, Scope
 from reshard._models.families import Family
+from reshard._models.roles import RotaryRows
 
 Expected = tuple[int | None, ...]
 """A shape, with None for a length that the config does not give."""
@@ -89,6 +90,24 @@ class Model:
     @cached_property
     def vocab(self) -> int:
         return self.known_size("vocab")
+
+    @cached_property
+    def rotates_neighbours(self) -> bool:
+        """Whether transformers' rotary pairs are neighbouring rows, and not half a head apart."""
+        return bool(self.evaluate(self.family.file.rotates_neighbours))
+
+    def rotary_rows(self, module: str) -> tuple[int, int, int]:
+        """Return the rows of one head, the first that the rotary embedding turns, and how many."""
+        own = self.modules[module].rotary
+        if not isinstance(own, RotaryRows):
+            return self.known_size("head"), 0, self.known_size("head")
+        every, rows, start = (self._length(expression) or 0 for expression in own)
+        if not 0 < rows <= every - start or rows % 2:
+            raise ConversionError(
+                f"{own.rows.where} is {rows} from row {start} for the {self}, which are no pairs "
+                f"within a head of {every}."
+            )
+        return every, start, rows
 
     @property
     def predicts_tokens(self) -> bool | None:

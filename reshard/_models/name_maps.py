@@ -13,7 +13,7 @@ from reshard._models.families import usual_rules
 from reshard._models.model import Expected, Model
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, Naming
-from reshard._models.roles import PARAMETERS, Role
+from reshard._models.roles import MULTI_TOKEN, PARAMETERS, Role
 
 _NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -81,14 +81,25 @@ class NameMap:
         rule, parameter, placeholders = candidate
         numbers = dict(zip(placeholders, map(int, pieces[1::2]), strict=True))
         layer = numbers.get("layer", numbers.get("mtp_as_layer"))
-        if "mtp" in numbers:
-            layer = self.model.layers + numbers["mtp"]
+        if "mtp" in numbers or self._is_for_first_multi_token(rule):
+            layer = self.model.layers + numbers.get("mtp", 0)
         return Match(rule, parameter, layer, numbers.get("expert"))
+
+    def _is_for_first_multi_token(self, rule: NameRule) -> bool:
+        """A name without a number serves the usual model, which has one such layer."""
+        roles = self.model.family.blocks[MULTI_TOKEN].roles
+        return rule.modules[0] in roles and "{" not in rule.pattern
 
     def rule_for(self, role: Role, neighbours: Collection[str]) -> Match | None:
         """Find the rule that writes a role. `neighbours` are the modules in its layer."""
         is_extra = role.layer is not None and role.layer >= self.model.layers
         for rule in self._by_module.get(role.module, ()):
+            if (
+                is_extra
+                and role.layer != self.model.layers
+                and self._is_for_first_multi_token(rule)
+            ):
+                continue
             has_neighbour = rule.beside is None or rule.beside in neighbours
             if has_neighbour and (is_extra or "{mtp" not in rule.pattern):
                 expert = None if rule.stacked else role.expert

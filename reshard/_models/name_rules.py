@@ -30,6 +30,8 @@ class NameRule(NamedTuple):
     """Whether a vector is stored as [1, n]."""
     widened: bool = False
     """Whether it is float32 in a 16-bit model."""
+    rotates_neighbours: bool = False
+    """Whether its rotary pairs are neighbouring rows, whatever the naming's usual order is."""
     beside: str | None = None
     """A module that a layer must have for this name to be written."""
     for_state: bool = False

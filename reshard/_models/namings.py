@@ -65,6 +65,10 @@ class Naming(NamedTuple):
     """Whether the framework fails on a tensor that its model does not have."""
     has_name_tables: bool = False
     """Whether its names move between releases, as data/name_tables records."""
+    takes_multi_token: bool = False
+    """Whether any family may have multi-token layers in it, and not only those that list them."""
+    multi_token_copies: Mapping[str, tuple[str, ...]] = {}
+    """The start of a layer's names, and what stands in its place within a multi-token layer."""
     drops_multi_token: str = ""
     """The reason to leave out multi-token layers, if the framework has none."""
     keeps_trained_rows: bool = False

@@ -1,6 +1,7 @@
 """Between a stored tensor and the roles that it holds."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from reshard._core import ops
@@ -81,13 +82,13 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
         _require_rows(tensor, match)
         lengths = part_lengths(match, tensor.shape[0], model)
         parts = ops.unweave(tensor, lengths, 0, _rounds(packing, model))
-    return _rotate(parts, packing, model, to_neighbours=model.family.file.rotates_neighbours)
+    return _rotate(parts, packing, model, to_neighbours=model.rotates_neighbours)
 
 
 def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     match, rule = packing.match, packing.match.rule
     parts = in_one_dtype(parts)
-    parts = _rotate(parts, packing, model, to_neighbours=not model.family.file.rotates_neighbours)
+    parts = _rotate(parts, packing, model, to_neighbours=not model.rotates_neighbours)
     if rule.order is Order.ON_AXIS:
         return ops.stack(parts)
     tensor = parts[0]
@@ -115,16 +116,27 @@ def _rotate(
 ) -> list[Node]:
     if not packing.reorders_rotary:
         return list(parts)
-    half = model.known_size("head") // 2
-    pairs = (2, half) if to_neighbours else (half, 2)
+    return [
+        _with_pairs(part, *model.rotary_rows(name), to_neighbours)
+        if model.modules[name].rotary
+        else part
+        for part, name in zip(parts, packing.match.rule.modules, strict=True)
+    ]
 
-    def reorder(tensor: Node) -> Node:
-        rows, *rest = tensor.shape
-        heads = ops.reshape(tensor, (rows // max(2 * half, 1), *pairs, *rest))
-        return ops.reshape(ops.permute(heads, (0, 2, 1, *range(3, 3 + len(rest)))), tensor.shape)
 
-    modules = (model.modules[module] for module in packing.match.rule.modules)
-    return [reorder(p) if m.rotary else p for p, m in zip(parts, modules, strict=True)]
+def _with_pairs(tensor: Node, head: int, start: int, count: int, as_neighbours: bool) -> Node:
+    """Reorder `count` rows from `start` in each head."""
+    rows, *rest = tensor.shape
+    heads = ops.reshape(tensor, (rows // head, head, *rest))
+    before, turned, after = (
+        ops.narrow(heads, 1, first, stop - first)
+        for first, stop in pairwise((0, start, start + count, head))
+    )
+    pairs = (2, count // 2) if as_neighbours else (count // 2, 2)
+    grid = ops.reshape(turned, (rows // head, *pairs, *rest))
+    turned = ops.reshape(ops.permute(grid, (0, 2, 1, *range(3, 3 + len(rest)))), turned.shape)
+    runs = [run for run in (before, turned, after) if run.shape[1]]
+    return ops.reshape(ops.concat(runs, 1), tensor.shape)
 
 
 def _require_rows(tensor: Node, match: Match) -> None:

@@ -8,7 +8,18 @@ from reshard._models.expressions import ALWAYS, Expression
 
 ENDS = ("embedding", "head")
 """The two modules that may be tied."""
+MULTI_TOKEN = "multi_token"
+"""The block that makes a layer after the last a multi-token one. Every family may have it."""
 PARAMETERS = ("weight", "bias", *SCALES, *PACKED_SUFFIXES)
+
+
+class RotaryRows(NamedTuple):
+    """The rows that the rotary embedding turns, where those are not whole heads."""
+
+    every: Expression
+    """The rows of one head."""
+    rows: Expression
+    start: Expression = Expression(0)
 
 
 class Module(NamedTuple):
@@ -21,7 +32,7 @@ class Module(NamedTuple):
     """The size that counts the heads or groups along that axis. A unit is never cut."""
     repeats: bool = False
     """Whether more ranks than units may hold copies of them."""
-    rotary: bool = False
+    rotary: bool | RotaryRows = False
     """Whether its rows are in the order of the rotary embedding."""
     per_expert: bool = False
     trainers_own: bool = False

@@ -179,11 +179,12 @@ class _Translation:
         self, match: Match, ranks: Callable[[Match], int], rotates: bool | None, rows: int | None
     ) -> Packing:
         module = self._model.modules[match.module]
-        usual = self._model.family.file.rotates_neighbours
+        rotates = match.rule.rotates_neighbours or rotates
+        reorders = bool(module.rotary) and rotates not in (None, self._model.rotates_neighbours)
         is_padded = module.is_vocabulary and match.parameter in ("weight", "bias")
         rows = rows if is_padded and self._wanted.vocab_rows else None
         count = ranks(match) if match.rule.order is Order.BY_RANK else 1
-        return Packing(match, count, module.rotary and rotates not in (None, usual), rows)
+        return Packing(match, count, reorders, rows)
 
     def _new_packing(self, match: Match) -> Packing:
         _, _, rows, ranks, rotates = self._wanted

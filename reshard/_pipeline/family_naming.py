@@ -91,7 +91,7 @@ def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -
         for side in (checkpoint, goal.reference):
             if side is not None and side.model.naming_refusal:
                 raise ConversionError(side.model.naming_refusal)
-        foreign_names.require_naming(weights.name_map.model, naming)
+        foreign_names.require_naming(weights.name_map.model, weights.name_map.naming, naming)
         _require_place_for_scales(weights, naming, goal)
     weights.require_fitting_config()
     if goal.target and checkpoint.of_kind(Kind.WEIGHT) and not goal.selection.has_globs:

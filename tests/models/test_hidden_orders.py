@@ -85,7 +85,6 @@ def test_a_tag_on_the_axis_that_is_not_cut_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
         ("llama", {"model_type": "qwen3", "head_dim": 4}, "q_norm"),
         ("llama", {"model_type": "qwen2"}, "lacks the attention biases"),
         ("qwen2", {"model_type": "llama"}, "q_proj.bias"),

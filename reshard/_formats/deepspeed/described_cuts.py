@@ -41,9 +41,7 @@ class ConfigCuts:
         """Raise `ConversionError` if the names in `local` are not the model's."""
         self._path, self._is_pipeline = config.path or "the config", is_pipeline(local)
         self._names = model_names(local, config, folder, ()) if self._is_pipeline else {}
-        model = model_of(config)
-        is_general = model is not None and not model.family.file.only_for
-        self._family = NameMap(model, NAMINGS[USUAL_NAMING]) if model and is_general else None
+        self._family = _family_names(config)
         rows = settings_of(config).get("vocab_size")
         self._vocabulary = rows if type(rows) is int else 0
         self.may_sum_biases = self._is_pipeline and bool(config.values.get(_PARALLEL_RESIDUAL))
@@ -154,3 +152,9 @@ class LayoutCuts:
         whole = Box.whole(replaced(shapes[0], split.axis, sum(split.parts)))
         held = ([box.shape[split.axis] for box in split.boxes(whole, len(ranks), r)] for r in ranks)
         return in_widths(shapes, split.axis, list(zip(*held, strict=True)))
+
+
+def _family_names(config: ModelConfig) -> NameMap | None:
+    model = model_of(config)
+    is_general = model is not None and not model.family.file.only_for
+    return NameMap(model, NAMINGS[USUAL_NAMING]) if model and is_general else None

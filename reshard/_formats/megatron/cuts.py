@@ -22,8 +22,8 @@ from reshard._models.namings import NAMINGS
 
 _NAMING = NAMINGS["megatron"]
 _MODULES = _NAMING.cuts
-LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"]}
-_WHOLE_MODULES = tuple(f".{module}" for module in _MODULES["whole"])
+LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"], *_MODULES["copied"]}
+_WHOLE_MODULES = tuple(f".{module}" for module in _MODULES["whole"] + _MODULES["copied"])
 _OWN_IN_BORROWED = (*_MODULES["rows_in_borrowed"], *_MODULES["norms_in_borrowed"])
 
 

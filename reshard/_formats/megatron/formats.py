@@ -12,6 +12,7 @@ from reshard._formats.megatron import (
     fsdp,
     legacy_read,
     legacy_write,
+    multi_token,
     trainers,
 )
 from reshard._formats.megatron.local_norms import name_norms_for_dist, name_norms_for_legacy
@@ -25,6 +26,10 @@ def _name_state(checkpoint: Checkpoint, use: StateUse) -> Checkpoint:
     from reshard._formats.megatron.unnamed.choice import name_state  # Few jobs need all of that.
 
     return name_state(checkpoint, use)
+
+
+def _name_for_dist(checkpoint: Checkpoint) -> Checkpoint:
+    return multi_token.with_module(name_norms_for_dist(checkpoint), multi_token.OLD_NAME)
 
 
 MEGATRON = Framework(
@@ -68,6 +73,6 @@ DIST = replace(
     has_index=True,
     whole=trainers.whole_folder,
     config_places=trainers.config_folders,
-    adjust_names=name_norms_for_dist,
+    adjust_names=_name_for_dist,
     fit_to_trainer=fsdp.refuse_as_template,
 )

@@ -14,6 +14,7 @@ from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.multi_token import named_for_rank_files
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan, is_named, make_plan
 from reshard._formats.megatron.ranks import MODEL_FILE, Rank, saving_ranks
@@ -33,6 +34,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             "reshard writes optimizer state into rank files only as it found it there. Pass --to "
             f"megatron, which a job loads at any layout. {WEIGHTS_ALONE}"
         )
+    checkpoint = named_for_rank_files(checkpoint, target)
     plan = make_plan(checkpoint, target, _splits_latent(checkpoint, target), is_dist=False)
     if plan.template and plan.template.expert_style == "old-grouped":
         raise ConversionError(

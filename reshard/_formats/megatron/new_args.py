@@ -7,6 +7,7 @@ them over its command line. So each is either known for certain or left out.
 from collections.abc import Mapping
 from typing import Any
 
+from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.plan import Plan
@@ -38,6 +39,7 @@ def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
     fields = {
         "num_layers": sum(plan.stages) or None,
         "hidden_size": _columns(plan.shapes.get(plan.language.embedding)),
+        "mtp_num_layers": multi_token.count_in(plan.shapes),
         "ffn_hidden_size": width or config.size("intermediate_size"),
     }
     if "self_attention.linear_proj.weight" in dense:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
 from reshard._formats.megatron.dist_read import REMAINDER
@@ -57,6 +58,7 @@ def with_legacy_traits(
         "ckpt_format": "torch",
         "layer_spec": layer_spec_of(plan.shapes, is_dist=False),
         "extra_state": extra_state,
+        multi_token.TRAIT: multi_token.module_in(plan.shapes),
         "expert_layer": "grouped" if is_grouped else None,
         "stage_form": "layout" if stage_args(plan)["pipeline_model_parallel_layout"] else None,
     }

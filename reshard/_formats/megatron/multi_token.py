@@ -1,0 +1,40 @@
+"""The layer within a multi-token layer, which releases from 0.17 on call `mtp_model_layer`.
+
+torch_dist keeps its old name in the keys. A hybrid's stack of layers only ever had the new one.
+"""
+
+import re
+from collections.abc import Iterable
+
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._edits.renaming import rename_weights
+from reshard._formats.contract import Target
+
+TRAIT = "multi_token_module"
+OLD_NAME = "transformer_layer"
+_MODULE = re.compile(
+    r"((?:.*\.)?mtp\.layers\.\d+\.)(transformer_layer|mtp_model_layer)(\.(?!layers\.).+)"
+)
+
+
+def count_in(names: Iterable[str]) -> int | None:
+    return sum(name.endswith(".eh_proj.weight") for name in names) or None
+
+
+def module_in(names: Iterable[str]) -> str | None:
+    return next((found[2] for found in map(_MODULE.fullmatch, names) if found), None)
+
+
+def with_module(checkpoint: Checkpoint, module: str) -> Checkpoint:
+    names = {e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER}
+    matches = filter(None, map(_MODULE.fullmatch, names))
+    renamed = {found[0]: found[1] + module + found[3] for found in matches if found[2] != module}
+    return rename_weights(checkpoint, renamed) if renamed else checkpoint
+
+
+def named_for_rank_files(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Take the name that --like has, or else one that the releases of --for load."""
+    if (own := module_in(checkpoint.entries)) is None:
+        return checkpoint
+    like = module_in(target.like.entries) if target.like else None
+    return with_module(checkpoint, like or target.consumers.choose(TRAIT, own))
