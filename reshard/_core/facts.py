@@ -121,7 +121,9 @@ class ModelInfo(NamedTuple):
     has_numbered_layers: bool = False
     """Whether its modules are named by their places in a pipeline, and so are no known model's."""
     keeps_names: bool = False
-    """Whether that refusal is for the model's own settings, and so passes on to a result."""
+    """Whether that refusal is for settings that are not known, and so passes on to a result."""
+    trained_with: Mapping[str, Any] = {}
+    """Megatron's settings, which forbid other names too, unless they are the family's."""
     rotary_interleaved: bool = False
     """Whether rotary pairs are neighbouring rows, in a naming where that is unusual."""
     vocab_multiple: int | None = None

@@ -69,6 +69,7 @@ class Description(NamedTuple):
     blocks: Mapping[str, Block] = {}
     groups: Mapping[str, tuple[NameGroup, ...]] = {}
     names: Mapping[str, tuple[NameGroup, ...]] = {}
+    megatron_settings: Mapping[str, Any] = {}
     args: Mapping[str, Recipe] = {}
 
 

@@ -73,9 +73,6 @@ class Naming(NamedTuple):
     """The reason to leave out multi-token layers, if the framework has none."""
     keeps_trained_rows: bool = False
     """Whether what its rows mean depends on the trainer's settings, as `ModelInfo` records."""
-    foreign_flags: Mapping[str, str] = {}
-    """Flags among those settings that no other naming can express, each with what it does."""
-    foreign_sizes: Mapping[str, str] = {}
     cuts_unevenly: bool = False
     """Whether tensor ranks may hold unequal shares of an MLP."""
     keeps_experts_whole: bool = False

@@ -11,6 +11,7 @@ from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._models import foreign_names, variants
 from reshard._models.matching import MatchedWeights, match_weights
+from reshard._models.megatron_settings import naming_refusal
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap, rival_of
 from reshard._models.namings import NAMINGS, Naming
@@ -89,8 +90,8 @@ def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -
     checkpoint = weights.checkpoint
     if weights.name_map.naming.framework != naming.framework:
         for side in (checkpoint, goal.reference):
-            if side is not None and side.model.naming_refusal:
-                raise ConversionError(side.model.naming_refusal)
+            if side is not None and (refusal := naming_refusal(side, weights.name_map.model)):
+                raise ConversionError(refusal)
         foreign_names.require_naming(weights.name_map.model, weights.name_map.naming, naming)
         _require_place_for_scales(weights, naming, goal)
     weights.require_fitting_config()

@@ -8,6 +8,7 @@ from reshard._edits.rank_order import orders_to_record
 from reshard._formats.common.remarks import Remarks
 from reshard._models.foreign_names import apparent_framework, without_wrappers
 from reshard._models.matching import model_for, try_matching
+from reshard._models.megatron_settings import settings_to_record
 from reshard._models.name_maps import NameMap, rival_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.goal import Job
@@ -20,11 +21,13 @@ def remarks_on(
     """Collect what a format with this usual naming, and shards with these boxes, would not show."""
     model = result.model
     keeps_rows = model.given_naming is None or NAMINGS[model.given_naming].keeps_trained_rows
+    settings = settings_to_record(result) if keeps_rows and not model.naming_refusal else {}
     return Remarks(
         _hidden_naming(result, job, usual_naming),
         orders_to_record(result, boxes),
         rotary_interleaved=keeps_rows and model.rotary_interleaved,
-        keeps_names=keeps_rows and model.naming_refusal is not None,
+        keeps_names=keeps_rows and bool(model.naming_refusal or settings),
+        trained_with=settings,
     )
 
 

@@ -34,6 +34,8 @@ class Remarks(NamedTuple):
     keeps_names: bool = False
     side_tensors: Sequence[str] = ()
     """The containers of tensors beside the model, from `side_containers`."""
+    trained_with: Mapping[str, Any] = {}
+    """The settings that `keeps_names` stands for, if they are known: some families have them."""
 
     def fields(self) -> dict[str, Any]:
         """Return what is to be stored, which is empty if there is nothing to say."""
@@ -54,7 +56,7 @@ def parse_remarks(fields: Mapping[str, Any], where: str) -> Remarks:
     orders = remarks.rank_orders
     if (
         remarks.naming not in (None, *NAMINGS)
-        or not isinstance(orders, dict)
+        or {type(orders), type(remarks.trained_with)} != {dict}
         or not all(map(_is_order, orders.values()))
         or not isinstance(remarks.side_tensors, list | tuple)
         or not all(type(name) is str for name in remarks.side_tensors)
@@ -86,7 +88,9 @@ def with_remarks(checkpoint: Checkpoint, remarks: Remarks) -> Checkpoint:
     checkpoint = checkpoint.with_model(recorded_naming=remarks.naming)
     if remarks.rotary_interleaved:
         checkpoint = checkpoint.with_model(rotary_interleaved=True)
-    if remarks.keeps_names:
+    if remarks.trained_with:
+        checkpoint = checkpoint.with_model(trained_with=remarks.trained_with)
+    elif remarks.keeps_names:
         refusal = inherited_refusal(checkpoint.path)
         checkpoint = checkpoint.with_model(keeps_names=True, naming_refusal=refusal)
     checkpoint = with_side_tensors(checkpoint, remarks.side_tensors)

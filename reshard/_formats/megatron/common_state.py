@@ -11,6 +11,7 @@ from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
 from reshard._formats.megatron.plan import Plan, is_common, vocabulary_multiple
 from reshard._formats.megatron.tables import profile_table
+from reshard._models.megatron_settings import settings_to_record, settings_to_write
 from reshard._models.model import model_of, settings_of
 
 _FIRST_VERSION = 3.0
@@ -82,10 +83,12 @@ def _own_args(plan: Plan) -> dict[str, Any]:
     own["untie_embeddings_and_output_weights"] = plan.language.output in plan.shapes
     if plan.origin is None:  # What decides the order of the rows, for whoever reads them back.
         own["rotary_interleaved"] = bool(template and template.args.flag("rotary_interleaved"))
-        if (model := model_of(checkpoint.config)) and "k" in model.modules:
+        own |= settings_to_write(model := model_of(checkpoint.config))
+        if model and "k" in model.modules:
             own["num_attention_heads"] = model.size("heads")
             own["num_query_groups"] = model.size("kv_heads")
             own["group_query_attention"] = True
+    own |= settings_to_record(checkpoint)
     if checkpoint.model.rotary_interleaved:
         own["rotary_interleaved"] = True
     if checkpoint.model.keeps_names:

@@ -9,26 +9,11 @@ from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.tokens import NO_TOKENS, NULL_END, ROLES, Tokens
 from reshard._models.derived_configs import Undetermined, derive_config, known
-from reshard._models.namings import NAMINGS
+from reshard._models.megatron_settings import foreign_setting
+from reshard._models.model import model_of
 
-FOREIGN_FLAGS, _FOREIGN_SIZES = NAMINGS["megatron"].foreign_flags, NAMINGS["megatron"].foreign_sizes
 ARGS = "Megatron's args"
 _MOST_LAYERS = 100_000
-
-
-def foreign_setting(args: Args) -> str | None:
-    """Say why the rows would mean something else to another framework, if they would."""
-    found = [f"{name}, which {what}" for name, what in FOREIGN_FLAGS.items() if args.flag(name)]
-    found += [f"{name}, which {what}" for name, what in _FOREIGN_SIZES.items() if args.size(name)]
-    if args.fields.get("swiglu") is False:
-        found.append("an activation other than swiglu")
-    if args.text("normalization") not in (None, "RMSNorm"):
-        found.append(f"normalization {args.text('normalization')}")
-    if args.text("position_embedding_type") not in (None, "rope", "yarn", "mrope"):
-        found.append(f"position_embedding_type {args.text('position_embedding_type')}")
-    if args.flag("rotary_interleaved") and args.number("rotary_percent") not in (None, 1):
-        found.append("rotary_interleaved on a part of each head")
-    return found[0] if found else None
 
 
 def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
@@ -102,8 +87,6 @@ def _special_ids(tokens: Tokens, vocab: int | None) -> dict[str, int | None]:
 def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict[str, Any]:
     if args.saved is None:
         raise Undetermined("are not in this checkpoint")
-    if setting := foreign_setting(args):
-        raise Undetermined(f"have {setting}, and no known family does")
     window = args.fields.get("window_size")
     before = window[0] if isinstance(window, tuple | list) and window else None
     settings = {
@@ -113,7 +96,7 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         "expert_width": args.size("moe_ffn_hidden_size") or args.size("ffn_hidden_size"),
         "tokens_before": before if type(before) is int else None,
     }
-    return derive_config(
+    values = derive_config(
         "megatron",
         settings,
         families,
@@ -123,6 +106,9 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         count=lambda name: known(args.size(name), name),
         dense_layers=lambda: _dense_layers(args),
     )
+    if setting := foreign_setting(args.fields, model_of(ModelConfig(values))):
+        raise Undetermined(f"have {setting}, and determine no known family")
+    return values
 
 
 def _dense_layers(args: Args) -> list[int]:

@@ -15,6 +15,7 @@ from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Source, Target
 from reshard._formats.megatron.origin import Origin
 from reshard._models.matching import MatchedWeights, match_weights
+from reshard._models.megatron_settings import naming_refusal
 from reshard._models.model import model_of, why_unknown
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS, USUAL_NAMING
@@ -82,7 +83,7 @@ def _matched(checkpoint: Checkpoint) -> MatchedWeights:
         raise ConversionError("There is no config.json.")
     if model is None:
         raise ConversionError(f"The config is of no use, since {why_unknown(checkpoint.config)}.")
-    if checkpoint.model.naming_refusal:
+    if naming_refusal(checkpoint, model):
         raise ConversionError("The trainer's settings give the rows another meaning in Megatron.")
     weights = match_weights(checkpoint, model)
     if weights is None or weights.unknown:
@@ -102,7 +103,11 @@ def _as_exported(checkpoint: Checkpoint, folder: str, cause: str) -> Checkpoint:
         why_unnamed=checkpoint.source.why_unnamed or f"{why} {WEIGHTS_ALONE}"
     )
     return checkpoint.with_model(
-        usual_naming=USUAL_NAMING, naming_refusal=None, keeps_names=False, rotary_interleaved=False
+        usual_naming=USUAL_NAMING,
+        naming_refusal=None,
+        keeps_names=False,
+        trained_with={},
+        rotary_interleaved=False,
     )
 
 

@@ -12,6 +12,7 @@ from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.tables import profile_table
+from reshard._models.megatron_settings import foreign_setting, settings_to_write
 from reshard._models.model import model_of, settings_of
 
 _COMPARED = ("num_layers", "hidden_size", "num_attention_heads")
@@ -81,13 +82,16 @@ def _by_config(plan: Plan) -> dict[str, Any]:
         fields["group_query_attention"] = True
         fields["num_query_groups"] = model.size("kv_heads")
         fields["kv_channels"] = model.size("head")
-    return fields if checkpoint.model.keeps_names else fields | _layer_kinds(config)
+    if checkpoint.model.keeps_names or foreign_setting(checkpoint.model.trained_with, model):
+        return fields
+    return fields | _layer_kinds(config) | settings_to_write(model)
 
 
 def _layer_kinds(config: Args) -> dict[str, Any]:
     rope = config.fields.get("rope_parameters")
     rope = Args({**config.fields, **rope}) if isinstance(rope, dict) else config
-    base, epsilon = rope.number("rope_theta"), config.number("rms_norm_eps")
+    base = rope.number("rope_theta")
+    epsilon = config.number("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
     return {
         "swiglu": config.text("hidden_act") == "silu" or None,
         "normalization": "RMSNorm" if epsilon else None,

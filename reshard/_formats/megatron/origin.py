@@ -19,16 +19,15 @@ from reshard._formats.megatron import trainer_read
 from reshard._formats.megatron.args import OWN_KEY, Args
 from reshard._formats.megatron.config import (
     ARGS,
-    FOREIGN_FLAGS,
     contradiction,
     find_config,
-    foreign_setting,
     remark_on_derived,
 )
 from reshard._formats.megatron.tokens import find_tokens
 from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.megatron.trainer_read import Trainer
 from reshard._layout.mesh import Mesh
+from reshard._models.megatron_settings import FLAGS
 from reshard._models.model import settings_of
 from reshard._storage import files
 
@@ -133,7 +132,8 @@ def make_checkpoint(
         tokenizer_folder=trainer and trainer_read.tokenizer_folder(trainer),
         vocab_multiple=args.size("make_vocab_size_divisible_by"),
         rotary_interleaved=settings.flag("rotary_interleaved"),
-        keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(foreign_setting(settings) or doubt),
+        keeps_names=settings.flag(KEEPS_NAMES_FLAG) or bool(doubt),
+        trained_with=settings.fields,
         naming_refusal=_naming_refusal(settings, source) or doubt,
     )
     checkpoint = remark(checkpoint)
@@ -181,11 +181,6 @@ def _rows(entries: Sequence[Entry]) -> int | None:
 
 
 def _naming_refusal(args: Args, source: Source) -> str | None:
-    if setting := foreign_setting(args):
-        return (
-            f"{source.folder} was trained with {setting}, so its weights would mean something "
-            "else under other names. Pass --names keep."
-        )
     if args.flag(KEEPS_NAMES_FLAG):
         return inherited_refusal(source.folder)
     if source.config and (difference := contradiction(args, settings_of(source.config))):
@@ -214,7 +209,7 @@ def _with_flags(origin: Origin, source: Source) -> tuple[Args, str | None]:
     from reshard._containers.yaml_files import true_keys
 
     text = decode(source.reader.open(path).read(0, size))
-    flags = [flag for flag in (*FOREIGN_FLAGS, "rotary_interleaved") if flag in text]
+    flags = [flag for flag in FLAGS if flag in text]
     try:
         found = {key: True for key in true_keys(text) if key in flags} if flags else {}
     except ValueError as cause:

@@ -21,6 +21,7 @@ from reshard._formats.megatron.towers import LanguageModel
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
+from reshard._models.megatron_settings import USUAL
 from reshard._models.model import model_of
 from reshard._models.namings import NAMINGS
 from reshard._optimizer.slots import swap_entries
@@ -257,7 +258,7 @@ def _require_possible(plan: Plan, keys: Sequence[Key]) -> None:
 def _require_same_gate_order(plan: Plan) -> None:
     """Refuse a new TP for state in which each rank has mixed its own gate and up rows."""
     origin, checkpoint = plan.origin, plan.checkpoint
-    mixing = [name for name in NAMINGS[_NAMING].foreign_sizes if plan.args.size(name)]
+    mixing = [name for name in USUAL.sizes if plan.args.size(name)]
     is_recut = origin and (origin.mesh.tp, origin.expert_tp) != (plan.mesh.tp, plan.expert_tp)
     if mixing and is_recut and checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError(

@@ -1,0 +1,84 @@
+"""The settings of a Megatron job that decide what its weights mean, and a family's say on them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from reshard._core.checkpoint import Checkpoint
+from reshard._models.data_files import read_shipped
+from reshard._models.model import Model, model_of
+
+
+class _Usual(NamedTuple):
+    flags: Mapping[str, str]
+    sizes: Mapping[str, str]
+    choices: Mapping[str, tuple[Any, ...]]
+    older_names: Mapping[str, str]
+
+
+USUAL: _Usual = read_shipped("megatron_settings.toml", _Usual)
+ROTARY_ORDER = "rotary_interleaved"
+FLAGS = (*USUAL.flags, *USUAL.older_names.values(), ROTARY_ORDER)
+_DECISIVE = (*FLAGS, *USUAL.sizes, *USUAL.choices, "rotary_percent")
+
+
+def settings_to_write(model: Model | None) -> dict[str, Any]:
+    """Return what the family's file states, under every release's names."""
+    stated = {name: values[0] for name, values in _stated(model).items()}
+    return stated | {old: stated[new] for new, old in USUAL.older_names.items() if new in stated}
+
+
+def settings_to_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what a later job must know to judge the weights. For most, that is nothing."""
+    fields = checkpoint.model.trained_with
+    judges = (None, model_of(checkpoint.config)) if fields else ()
+    if not any(foreign_setting(fields, model) for model in judges):
+        return {}
+    return {n: fields[n] for n in _DECISIVE if type(fields.get(n)) in (bool, int, float, str)}
+
+
+def foreign_setting(fields: Mapping[str, Any], model: Model | None) -> str | None:
+    """Say why the weights are not this model's, or most models'. It follows `trained with`."""
+    return next(_differences(fields, _stated(model)), None)
+
+
+def naming_refusal(checkpoint: Checkpoint, model: Model) -> str | None:
+    """Say why a checkpoint, taken for this model, cannot have another framework's names."""
+    if setting := foreign_setting(checkpoint.model.trained_with, model):
+        return (
+            f"{checkpoint.folder} was trained with {setting}, so other names would change the "
+            f"meaning of its weights. Pass --names keep, or the right --config if it is no "
+            f"{model.family.title}."
+        )
+    return checkpoint.model.naming_refusal
+
+
+def _stated(model: Model | None) -> dict[str, list[Any]]:
+    own = model.family.file.megatron_settings if model else {}
+    return {name: value if isinstance(value, list) else [value] for name, value in own.items()}
+
+
+def _differences(fields: Mapping[str, Any], own: Mapping[str, list[Any]]) -> Iterator[str]:
+    allowed = {**dict.fromkeys(USUAL.flags, (False,)), **USUAL.choices, **own}
+    for name, values in allowed.items():
+        spellings = (USUAL.older_names.get(name, name), name)
+        found = {n: fields[n] for n in spellings if type(fields.get(n)) is type(values[0])}
+        # Of two spellings of a flag, a job that knows both may have set only one.
+        spelling = max(found, key=lambda n: found[n] is True, default=None)
+        if spelling and found[spelling] not in values:
+            yield _describe(spelling, found[spelling], USUAL.flags.get(name))
+    for name, what in USUAL.sizes.items():
+        if type(fields.get(name)) is int and fields[name] > 0 and name not in own:
+            yield f"{name}, which {what}"
+    is_partial = type(percent := fields.get("rotary_percent")) in (int, float) and percent != 1
+    if is_partial and fields.get(ROTARY_ORDER) is True and ROTARY_ORDER not in own:
+        yield f"{ROTARY_ORDER} on a part of each head"
+
+
+def _describe(name: str, value: Any, effect: str | None) -> str:
+    if value is True:
+        return f"{name}, which {effect}" if effect else name
+    if value is not False:
+        return f"{name} {value}"
+    if name == "swiglu":
+        return "an activation other than swiglu"
+    return f"{name} off, where this model {effect or 'needs it'}"
