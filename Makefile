@@ -13,7 +13,7 @@ SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-quick test-releases test-resuming test-libraries test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
+.PHONY: demo test test-long test-quick test-releases test-resuming test-bridge test-libraries test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -36,6 +36,9 @@ test-releases: setup
 
 test-resuming: setup
 	$(BIN)/pytest -n 2 --dist loadgroup tests/resuming $(ARGS)
+
+test-bridge: setup
+	$(BIN)/pytest tests/bridge $(ARGS)
 
 test-libraries: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests/libraries $(ARGS)

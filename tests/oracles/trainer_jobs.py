@@ -32,7 +32,7 @@ from tests.oracles import judging
 from tests.oracles.megatron_resume import mend_torchs_adam
 
 RATE, DECAY, BATCH = 0.01, 0.1, 4
-_MOST_RANKS = 4
+_MOST_RANKS = 8
 
 
 def prepare(*stand_ins):
@@ -172,18 +172,24 @@ def report(job, model, optimizer=None, **facts):
             save_file(tensors, out / f"{name}.safetensors")
 
 
+def forked_queues():
+    """A function that gives a rank's saver a queue. Its own spawns, and imports torch once more."""
+    saver = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
+    if not saver:
+        return lambda rank: None
+    manager = judging.FORK.Manager()
+    queues = [manager.Queue() for _ in range(_MOST_RANKS)]
+    return lambda rank: setattr(saver, "_results_queue", queues[rank])
+
+
 def run_jobs(run):
     def on_rank(rank, ranks, store, job):
-        if saver:
-            saver._results_queue = queues[rank]
+        with_queue(rank)
         join_ranks(job, rank, ranks, store)
         run(job)
         torch.distributed.barrier()
 
-    saver = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
-    if saver:  # Its own queue spawns, which imports torch once more.
-        manager = judging.FORK.Manager()
-        queues = [manager.Queue() for _ in range(_MOST_RANKS)]
+    with_queue = forked_queues()
     jobs = json.loads(Path(sys.argv[1]).read_text())
     os.chdir(Path(sys.argv[1]).parent)
     ranks = [job.get("tp", 1) * job.get("pp", 1) * job.get("ep", 1) for job in jobs]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from hashlib import sha256
+from importlib import metadata
 from pathlib import Path
 
 from tests.support.corpus import TESTS
@@ -14,6 +15,7 @@ from tests.support.processes import ENVIRONMENT
 
 HOME = Path(sys.prefix).resolve() / "releases"
 RECORDED = TESTS / "releases/recorded"
+CORES = {"0.8.0": "0.21.0", "0.6.2": "0.19.2", "0.3.1": "0.16.1"}  # By the release of Bridge.
 _PIP = ("-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile")
 
 
@@ -23,6 +25,16 @@ def installed(*arguments):
         if is_new:
             _run(sys.executable, *_PIP, "--no-deps", "--target", folder, *arguments)
     return folder
+
+
+def bridge_path(version):
+    """The folders of a release of Megatron-Bridge, and of the megatron-core that it goes with."""
+    newer = ("--python-version", "3.12", "--ignore-requires-python")
+    names = [f"megatron-bridge=={version}"]
+    if CORES[version] != metadata.version("megatron-core"):
+        names.append(f"megatron-core=={CORES[version]}")
+    others = ("omegaconf==2.3.0", "antlr4-python3-runtime==4.9.3", "hydra-core==1.3.2")
+    return [*(installed(*newer, name) for name in names), installed(*others)]
 
 
 def conda_python(*packages, pip=()):

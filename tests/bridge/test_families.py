@@ -1,0 +1,111 @@
+"""The real Megatron-Bridge and megatron-core judge each family of `tests/support/tiny`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.support import tiny_states as states
+from tests.support.tiny_families import TINY, build
+
+pytestmark = pytest.mark.framework
+
+RUNS = [
+    (release, case)
+    for family in TINY
+    for release in states.table_of(family)["bridge"]
+    for case in states.cases_of(family, release)
+]
+
+
+class Judge:
+    def __init__(self, bridges, release, case, folder):
+        self.bridge = bridges(release, *case.judge["stand_ins"])
+        self.release, self.case, self.folder = release, case, folder
+        self.sources = {"hf": states.published(case.family), "zeros": states.zeros(case.family)}
+        for name, source in list(self.sources.items()):
+            if not case.judge["mappings"]:
+                converted = case.convert(source, folder / f"converted-{name}", to="megatron")
+                self.sources[f"converted_{name}"] = converted
+            if "pose" in case.judge:
+                self.sources[name] = posed = shutil.copytree(source, folder / f"posed-{name}")
+                config = json.loads((posed / "config.json").read_text()) | case.judge["pose"]
+                (posed / "config.json").write_text(json.dumps(config))
+
+    def run(self, do, **job):
+        self.bridge.run(do=do, **self.case._asdict() | self.sources | job)
+
+
+def _title(run):
+    return f"{run[1].family}:{run[0]}-{run[1].title}"
+
+
+@pytest.fixture(scope="module", params=RUNS, ids=_title)
+def judge(request, bridges, tmp_path_factory):
+    release, case = request.param
+    return Judge(bridges, release, case, tmp_path_factory.mktemp(case.family))
+
+
+@pytest.fixture(scope="module")
+def saves(judge):
+    judge.run("save", folder=judge.folder / "dist", legacy=judge.folder / "legacy")
+    print(f"Bridge's saves are in {judge.folder}")
+    return judge.folder
+
+
+def test_bridges_save_merges(judge, saves, tmp_path):
+    states.assert_merges(judge.case.family, saves / "dist", tmp_path, with_state=True)
+
+
+def test_bridges_ranks_merge(judge, saves, tmp_path):
+    states.assert_merges(judge.case.family, saves / "legacy", tmp_path, with_state=False)
+
+
+def test_ranks_equal_bridges(judge, saves, tmp_path):
+    source = states.published(judge.case.family)
+    ours = judge.case.convert(source, tmp_path / "ours", to="megatron-legacy")
+    states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
+
+
+def test_bridges_save_becomes_its_ranks(judge, saves, tmp_path):
+    config = states.published(judge.case.family)
+    options = {"to": "megatron-legacy", "state": "model", "config": config}
+    ours = judge.case.convert(saves / "dist", tmp_path / "ours", **options)
+    states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
+
+
+def test_megatron_resumes(judge, tmp_path):
+    source = states.trained(judge.case.family)
+    judge.run("load", folder=judge.case.convert(source, tmp_path / "ours", to="megatron"))
+
+
+def _inputs(table):
+    """A list is a tensor's values, and `{random = SHAPE}` its shape."""
+    random = torch.Generator().manual_seed(0)
+    return {
+        name: torch.randn(value["random"], generator=random)
+        if isinstance(value, dict)
+        else torch.tensor(value)
+        for name, value in ({"input_ids": [list(range(3, 19))]} | table.get("inputs", {})).items()
+    }
+
+
+@pytest.mark.parametrize(
+    "run",
+    [run for run in RUNS if run[1].judge["logits"] and run[1].layout == run[1].judge["layouts"][0]],
+    ids=_title,
+)
+def test_logits_equal_transformers(run, bridges, tmp_path):
+    """In the first layout, without its pipeline."""
+    release, case = run
+    case = case._replace(layout={k: n for k, n in case.layout.items() if k in ("tp", "ep")})
+    judge, inputs = Judge(bridges, release, case, tmp_path), _inputs(case.judge)
+    torch.save(inputs, tmp_path / "inputs")
+    ours = case.convert(states.published(case.family), tmp_path / "ours", to="megatron")
+    files = {"folder": ours, "inputs": tmp_path / "inputs", "out": tmp_path / "logits"}
+    judge.run("logits", **files)
+    with torch.no_grad():
+        expected = build(case.family)(**inputs).logits
+    found = torch.load(tmp_path / "logits")[..., : expected.shape[-1]]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)

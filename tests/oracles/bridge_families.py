@@ -1,0 +1,40 @@
+"""python bridge_families.py STAND_IN...
+
+Imports Megatron-Bridge once, with those modules of `bridge/`. Then each line of stdin is a job in
+JSON, for a function of `bridge/jobs.py` on forked ranks. Each is answered by `ok` or `FAIL`.
+"""
+
+import contextlib
+import json
+import math
+import sys
+import warnings
+
+warnings.simplefilter("ignore")
+
+from tests.oracles import judging, trainer_jobs
+from tests.oracles.bridge import imports
+
+
+def serve():
+    imports.start(sys.argv[1:])
+    from tests.oracles.bridge import jobs
+
+    def on_rank(rank, ranks, store, job):
+        sys.stdout = sys.stderr
+        with_queue(rank)
+        trainer_jobs.join_ranks(job["layout"], rank, ranks, store)
+        getattr(jobs, job["do"])(job)
+        jobs.torch.distributed.barrier()
+
+    with_queue = trainer_jobs.forked_queues()
+    print("ready", file=answers, flush=True)
+    for job in map(json.loads, sys.stdin):
+        ranks = math.prod(job["layout"].get(axis, 1) for axis in ("tp", "pp", "ep"))
+        with contextlib.redirect_stdout(answers):
+            judging.holds(job["do"], ranks, on_rank, job)
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = sys.stdout, sys.stderr
+    serve()
