@@ -5,6 +5,7 @@ JSON, for a function of `bridge/jobs.py` on forked ranks. Each is answered by `o
 """
 
 import contextlib
+import gc
 import json
 import math
 import sys
@@ -28,6 +29,7 @@ def serve():
         jobs.torch.distributed.barrier()
 
     with_queue = trainer_jobs.forked_queues()
+    gc.freeze()  # Megatron collects garbage in each save, which would copy all that is imported.
     print("ready", file=answers, flush=True)
     for job in map(json.loads, sys.stdin):
         ranks = math.prod(job["layout"].get(axis, 1) for axis in ("tp", "pp", "ep"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import sys
 import types
 import warnings
@@ -21,6 +22,7 @@ def start(stand_ins):
     plain = {"__init__": lambda self, *a, **k: MagicMock.__init__(self)}
     torch.cuda.Stream = torch.cuda.Event = type("Stream", (MagicMock,), plain)
     torch.cuda.is_current_stream_capturing = lambda: False
+    logging.disable(logging.INFO)
     warnings.warn = lambda *a, **k: None
     for module in modules:
         module.install()

@@ -8,6 +8,7 @@ import re
 import torch
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
+from megatron.bridge.models.conversion.param_mapping import ColumnParallelMapping
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.utils import unwrap_model
@@ -97,4 +98,14 @@ def _lookup(self, name, real=MegatronMappingRegistry.megatron_to_hf_lookup):
     return real(self, name) or real(self, grouped)
 
 
+def _padded(self, weights, module, real=ColumnParallelMapping.hf_to_megatron):
+    """Bridge pads the vocabulary with zeros too, but not on one rank, and not before 0.6."""
+    if self.megatron_param.endswith(("word_embeddings.weight", "output_layer.weight")):
+        weights = torch.nn.functional.pad(
+            weights, (0, 0, 0, len(module.weight) * self.tp_size - len(weights))
+        )
+    return real(self, weights, module)
+
+
 MegatronMappingRegistry.megatron_to_hf_lookup = _lookup
+ColumnParallelMapping.hf_to_megatron = _padded
