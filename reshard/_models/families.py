@@ -4,6 +4,7 @@ import graphlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
@@ -12,8 +13,9 @@ from reshard._models.expressions import ALWAYS, NEVER, Expression
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import MULTI_TOKEN, Block, Module
+from reshard._models.towers import check_towers, moved, roots_in
 
-_PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert)\}(?=\.))+")
+_PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert|number)\}(?=\.))+")
 
 Rules = dict[str, list[NameRule]]
 
@@ -57,7 +59,10 @@ class Description(NamedTuple):
     kinds: Mapping[str, tuple[str, ...]] = {}
     outside: tuple[str, ...] = ("ends",)
     optional: tuple[str, ...] = ()
+    towers: tuple[str, ...] = ()
+    roots: Mapping[str, Mapping[str, str]] = {}
     settings_in: str = ""
+    tied: Expression | None = None
     defaults: Mapping[str, Any] = {}
     stated: Mapping[str, Any] = {}
     older_keys: Mapping[str, str] = {}
@@ -98,6 +103,7 @@ class Family:
         self.blocks = self._find_blocks({**shared.blocks, **file.blocks})
         self.modules = _modules_in(self.blocks.values())
         self.own_modules = _modules_in(file.blocks.values())
+        self.tower_modules = _modules_in(self.blocks[name] for name in file.towers)
         self.sizes = self._join_sizes(shared.sizes)
         self.registered = self._order_modules(shared.registered)
         known = _modules_in(shared.blocks.values()) | self.own_modules
@@ -106,6 +112,7 @@ class Family:
         self._groups: Rules = groups
         self._own_rules: Rules = {n: own[n] + (parent._own_rules[n] if parent else []) for n in own}
         self.rules: Rules = {naming: self._rules_of(naming) for naming in NAMINGS}
+        check_towers(path, file.towers, self.blocks, chain(*self.rules.values()))
         frameworks = {naming.framework: None for naming in NAMINGS.values()}
         for framework in file.only_for:
             look_up(frameworks, framework, "framework", f"{path}: only_for")
@@ -124,7 +131,12 @@ class Family:
         if not naming.takes_multi_token and MULTI_TOKEN not in self.file.optional:
             modules -= self.blocks[MULTI_TOKEN].roles.keys()
         rules = (*sorted((*own, *copies), key=_is_for_any_layer), *usual_rules(name))
-        return [rule for rule in rules if modules >= set(rule.modules)]
+        roots = roots_in(name, self.file.roots, f"{self.path}: roots")
+        return [
+            rule if rule.modules[0] in self.tower_modules else moved(rule, roots)
+            for rule in rules
+            if modules >= set(rule.modules)
+        ]
 
     def is_for(self, naming: str) -> bool:
         """Whether the file gives the model's names in a naming."""
@@ -137,13 +149,14 @@ class Family:
             raise UsageError(f"{self.path}: kind and kinds go together.")
         optional = (*file.optional, MULTI_TOKEN)
         lists = {"outside": file.outside, "layer": file.layer, "optional": optional}
+        lists["towers"] = file.towers
         lists |= {f"kinds.{kind}": names for kind, names in file.kinds.items()}
         for key, names in lists.items():
             for name in names:
                 block = look_up(known, name, "block", f"{self.path}: {key}")
                 blocks[name] = block._replace(roles=_modules_in([block]))
                 for role, module in block.roles.items():
-                    if not 0 <= (module.tp or 0) < len(module.shape):
+                    if not module.as_is and not 0 <= (module.tp or 0) < len(module.shape):
                         lack = "the axis to cut" if module.shape else "a shape"
                         raise UsageError(f"{self.path}: blocks.{name}.{role} lacks {lack}.")
         return blocks

@@ -87,25 +87,28 @@ class MatchedWeights:
         return 1
 
     def require_fitting_config(self) -> None:
-        model = self.name_map.model
-        multi_token = {layer for layer, held in self.modules.items() if "mtp_projection" in held}
-        for name, (rule, parameter, layer, expert) in self.matches.items():
-            shape = self.shapes[name]
-            if not self.name_map.fits(rule, parameter, shape):
-                expected = self.name_map.expected(rule, parameter) or ()
-                wanted = ", ".join(str(size or "any") for size in expected)
-                fault = f"{name} has the shape {list(shape or ())}, not [{wanted}]"
-            elif expert is not None and expert >= model.experts:
-                fault = f"it has {model.experts} experts, but there is {name}"
-            elif (layer or 0) >= model.layers and layer not in multi_token:
-                fault = f"it has {model.layers} layers, but there is {name}"
-            else:
-                continue
-            raise NamingError(
-                f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
-                f"{model}, {fault}.",
-                hint="Pass the right one with --config.",
-            )
+        for name, match in self.matches.items():
+            if fault := self._misfit(name, match):
+                raise NamingError(
+                    f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
+                    f"{self.name_map.model}, {fault}.",
+                    hint="Pass the right one with --config.",
+                )
+
+    def _misfit(self, name: str, match: Match) -> str | None:
+        model, shape = self.name_map.model, self.shapes[name]
+        rule, parameter, layer, expert, number = match
+        if not self.name_map.fits(rule, parameter, shape):
+            expected = self.name_map.expected(rule, parameter) or ()
+            wanted = ", ".join(str(size or "any") for size in expected)
+            return f"{name} has the shape {list(shape or ())}, not [{wanted}]"
+        if expert is not None and expert >= model.experts:
+            return f"it has {model.experts} experts, but there is {name}"
+        if number is not None and number >= model.counts[match.module]:
+            return f"its tower has {model.counts[match.module]} of these, but there is {name}"
+        if (layer or 0) >= model.layers and "mtp_projection" not in self.modules.get(layer, ()):
+            return f"it has {model.layers} layers, but there is {name}"
+        return None
 
     def require_whole_model(self) -> None:
         """Refuse missing weights, which a framework would leave random with at most a warning."""
@@ -132,13 +135,14 @@ class MatchedWeights:
 
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:
-        """Each layer's modules, with the experts that have them. Left-out weights count."""
+        """Each layer's modules, with their experts or numbers. Left-out weights count."""
         left_out = filter(None, map(self.name_map.match, self.checkpoint.log.dropped))
         found: dict[int | None, dict[str, set[int | None]]] = {}
-        for rule, parameter, layer, expert in (*self.matches.values(), *left_out):
+        for rule, parameter, layer, expert, number in (*self.matches.values(), *left_out):
             if parameter.endswith("weight"):
+                which = expert if number is None else number
                 for module in rule.modules:
-                    found.setdefault(layer, {}).setdefault(module, set()).add(expert)
+                    found.setdefault(layer, {}).setdefault(module, set()).add(which)
         return found
 
     def _lacking(self, layer: int | None) -> Iterator[str]:
@@ -146,8 +150,12 @@ class MatchedWeights:
         model, held = self.name_map.model, self.modules.get(layer, {})
         needed = model.needed_in(layer, held)
         for module in needed:
-            if module not in held and not model.modules[module].per_expert:
-                yield self.name_of(Role(module, "weight", layer))
+            if module in model.counts:
+                absent = (n for n in range(model.counts[module]) if n not in held.get(module, ()))
+                yield from (self.name_of(Role(module, number=n)) for n in absent)
+            elif module not in held and not model.modules[module].per_expert:
+                parameter = "*" if model.modules[module].as_is else "weight"
+                yield self.name_of(Role(module, parameter, layer))
         for module in needed:
             experts = held.get(module, set())  # None stands for all of them, stacked.
             if model.modules[module].per_expert and None not in experts:

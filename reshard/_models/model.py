@@ -27,6 +27,9 @@ class Model:
         self._with_defaults = {**family.file.defaults, **self.settings}
         self._sizes: dict[str, Any] = {}
         self._kinds: dict[int, tuple[str, ...]] = {}
+        if family.file.tied is not None:
+            tie = {"tie_word_embeddings": bool(self.evaluate(family.file.tied))}
+            self.settings, self._with_defaults = {**self.settings, **tie}, self._with_defaults | tie
 
     def __str__(self) -> str:
         return f"{self.family.title} of {self.config.path or 'the derived config'}"
@@ -36,6 +39,7 @@ class Model:
 
     def _scope(self, **functions: Any) -> Scope:
         own = {"setting": self.setting, "required": self.required, "flag": self.flag}
+        own["value"] = self.value
         return Scope(self.size, own | functions)
 
     def size(self, name: str) -> Any:
@@ -60,7 +64,7 @@ class Model:
         """Return a size from the config, by the first of its names that is there."""
         for values in (self.settings, self.family.file.defaults):
             for name in names:
-                if (value := values.get(name)) is None:
+                if (value := self.value(name) if "." in name else values.get(name)) is None:
                     continue
                 if type(value) is not int or not 0 <= value < _MOST:
                     raise ConversionError(
@@ -77,7 +81,18 @@ class Model:
         return value
 
     def flag(self, *names: str) -> bool:
-        return any(self._with_defaults.get(name) is True for name in names)
+        return any(self.value(name) is True for name in names)
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """Return any setting. A name with a dot is a path from the top of the config."""
+        if "." not in name:
+            return self._with_defaults.get(name, default)
+        found: Any = self.config.values
+        for key in filter(None, name.split(".")):
+            if not isinstance(found, Mapping) or key not in found:
+                return default
+            found = found[key]
+        return found
 
     @cached_property
     def layers(self) -> int:
@@ -139,11 +154,21 @@ class Model:
         """Return the sizes that count the heads or groups in these modules."""
         return list(filter(None, (self.modules[module].units for module in modules)))
 
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """How many the towers have of each module that is numbered."""
+        return {
+            module: min(self._length(block.times) or 0, _MOST_LAYERS)
+            for block in self.family.blocks.values()
+            if block.times
+            for module in block.roles
+        }
+
     def blocks_in(self, layer: int | None) -> tuple[str, ...]:
         """Return the names of a layer's blocks, or of those outside the layers."""
         file = self.family.file
         if layer is None:
-            return file.outside
+            return file.outside + file.towers
         if file.kind is None or layer >= self.layers:
             return file.layer
         if layer not in self._kinds:

@@ -30,14 +30,15 @@ class Match(NamedTuple):
     parameter: str
     layer: int | None = None
     expert: int | None = None
+    number: int | None = None
 
     @property
     def module(self) -> str:
         return self.rule.modules[0]
 
     def roles(self, expert: int | None = None) -> list[Role]:
-        number = self.expert if expert is None else expert
-        return [Role(m, self.parameter, self.layer, number) for m in self.rule.modules]
+        place = self.layer, self.expert if expert is None else expert, self.number
+        return [Role(module, self.parameter, *place) for module in self.rule.modules]
 
 
 class NameMap:
@@ -64,7 +65,8 @@ class NameMap:
         pieces = _NUMBER.split(name)
         candidates = self._by_text.get(tuple(pieces[::2]))
         if candidates is None:
-            return None
+            rules = (rule for rule in self.as_is if name.startswith(rule.pattern))
+            return next((Match(rule, name[len(rule.pattern) :]) for rule in rules), None)
         if len(candidates) > 1:
             candidates = [c for c in candidates if self.fits(*c[:2], shape)] or candidates
         matches = [self._number(candidate, pieces) for candidate in candidates]
@@ -83,7 +85,7 @@ class NameMap:
         layer = numbers.get("layer", numbers.get("mtp_as_layer"))
         if "mtp" in numbers or self._is_for_first_multi_token(rule):
             layer = self.model.layers + numbers.get("mtp", 0)
-        return Match(rule, parameter, layer, numbers.get("expert"))
+        return Match(rule, parameter, layer, numbers.get("expert"), numbers.get("number"))
 
     def _is_for_first_multi_token(self, rule: NameRule) -> bool:
         """A name without a number serves the usual model, which has one such layer."""
@@ -103,14 +105,15 @@ class NameMap:
             has_neighbour = rule.beside is None or rule.beside in neighbours
             if has_neighbour and (is_extra or "{mtp" not in rule.pattern):
                 expert = None if rule.stacked else role.expert
-                return Match(rule, role.parameter, role.layer, expert)
+                return Match(rule, role.parameter, role.layer, expert, role.number)
         return None
 
     def name(self, match: Match) -> str:
-        layer = match.layer or 0
-        return match.rule.name(match.parameter).format(
-            layer=layer, mtp_as_layer=layer, mtp=layer - self.model.layers, expert=match.expert
-        )
+        layer, name = match.layer or 0, match.rule.name(match.parameter)
+        if "{" not in match.rule.pattern:
+            return name
+        layers = {"layer": layer, "mtp_as_layer": layer, "mtp": layer - self.model.layers}
+        return name.format(**layers, expert=match.expert, number=match.number)
 
     def expected(self, rule: NameRule, parameter: str) -> Expected | None:
         """Return the stored shape of a weight or a bias, without padding."""
@@ -139,7 +142,7 @@ class NameMap:
         return NameMap(self.model, self.naming, self.root, own + self._rules) if own else self
 
     def _shape(self, rule: NameRule, parameter: str) -> Expected | None:
-        if parameter not in ("weight", "bias"):
+        if parameter not in ("weight", "bias") or self.model.modules[rule.modules[0]].as_is:
             return None
         lengths = [self.model.shapes[module][0] for module in rule.modules]
         shape: Expected = (None if None in lengths else sum(filter(None, lengths)),)
@@ -152,6 +155,12 @@ class NameMap:
         if rule.as_row:
             shape = (1, *shape)
         return (self.model.experts or None, *shape) if rule.stacked else shape
+
+    @cached_property
+    def as_is(self) -> list[NameRule]:
+        """The rules for whatever has a prefix, the longest first."""
+        rules = (rule for rule in self._rules if self.model.modules[rule.modules[0]].as_is)
+        return sorted(rules, key=lambda rule: -len(rule.pattern))
 
     @cached_property
     def _by_text(self) -> dict[tuple[str, ...], list[_Candidate]]:
@@ -197,6 +206,8 @@ class _Score(NamedTuple):
     fitting: int
     is_likely: bool
     as_written: int
+    as_is: int
+    """The names in towers that are kept as they are. Namings share those, so they have no say."""
 
 
 def detect_naming(
@@ -213,7 +224,7 @@ def detect_naming(
     scores = {m: _score(m, kinds, likely) for m in (*_name_maps(model, roots, older), *others)}
     name_map, score = max(scores.items(), key=lambda pair: pair[1])
     is_guess = name_map.root in older and not score.is_likely and score.fitting < score.named
-    return name_map if 2 * score.named > len(shapes) and not is_guess else None
+    return name_map if 2 * score.named > len(shapes) - score.as_is and not is_guess else None
 
 
 def _name_maps(model: Model, roots: set[str], older: list[str]) -> Iterator[NameMap]:
@@ -227,6 +238,8 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
     found = [
         (m, shape, n) for (name, shape), n in kinds.items() if (m := name_map.match(name, shape))
     ]
+    as_is = sum(n for match, _, n in found if name_map.model.modules[match.module].as_is)
+    found = [one for one in found if not name_map.model.modules[one[0].module].as_is]
     modules = {module for match, _, _ in found for module in match.rule.modules}
     named = fitting = as_written = 0
     for match, shape, count in found:
@@ -237,7 +250,7 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
         if written and written.rule == match.rule:
             as_written += 1
     is_likely = name_map.naming.framework == NAMINGS[likely].framework
-    return _Score(named, fitting, is_likely, as_written)
+    return _Score(named, fitting, is_likely, as_written, as_is)
 
 
 class Rival(NamedTuple):

@@ -19,7 +19,7 @@ class Order(Enum):
 
 class NameRule(NamedTuple):
     pattern: str = ""
-    """The name, with {layer}, {mtp} and {expert} for numbers. If it ends in `.` or `_`, the
+    """The name, with {layer}, {expert} and others for numbers. If it ends in `.` or `_`, the
     parameter's own name follows; if not, it is the name of the weight."""
     modules: tuple[str, ...] = ()
     order: Order = Order.WHOLE

@@ -69,7 +69,7 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
         name = owners.get(name, name)
         splits, at, match = [], [], weights.matches.get(name)
         if match:
-            at.append(("pp", _stage_of(match, chunks, mesh.pp)))
+            at.append(("pp", _stage_of(match, model, chunks, mesh.pp)))
             if match.expert is not None:
                 at.append(("ep", match.expert * mesh.ep // model.experts))
         if match and shape == weights.shapes[name]:
@@ -85,10 +85,10 @@ def model_layout(weights: MatchedWeights, mesh: Mesh, is_local: bool) -> Layout:
     return grid_layout(grid, placement)
 
 
-def _stage_of(match: Match, chunks: Sequence[int], stages: int) -> int:
+def _stage_of(match: Match, model: Model, chunks: Sequence[int], stages: int) -> int:
     if match.layer is not None and match.layer < len(chunks):
         return chunks[match.layer] % stages
-    return 0 if match.module == "embedding" else stages - 1
+    return 0 if match.module in ("embedding", *model.family.tower_modules) else stages - 1
 
 
 def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:

@@ -25,7 +25,7 @@ class RotaryRows(NamedTuple):
 class Module(NamedTuple):
     """A role as its block defines it: [out, in], unfused, unpadded, and one for each expert."""
 
-    shape: tuple[Expression, ...]
+    shape: tuple[Expression, ...] = ()
     tp: int | None = None
     """The axis that tensor parallelism cuts."""
     units: str | None = None
@@ -37,6 +37,8 @@ class Module(NamedTuple):
     per_expert: bool = False
     trainers_own: bool = False
     """Whether it is a buffer that only some trainers add, and that does nothing while it is 0."""
+    as_is: bool = False
+    """Whether it stands for all tensors under a prefix, which only that prefix changes in."""
     needed: Expression = ALWAYS
 
     @property
@@ -45,7 +47,7 @@ class Module(NamedTuple):
 
     @property
     def is_vocabulary(self) -> bool:
-        return self.shape[0].text == "vocab"
+        return bool(self.shape) and self.shape[0].text == "vocab"
 
 
 class Block(NamedTuple):
@@ -54,6 +56,8 @@ class Block(NamedTuple):
     roles: Mapping[str, Module]
     sizes: Mapping[str, Expression] = {}
     needed: Expression = ALWAYS
+    times: Expression | None = None
+    """How often a tower has it, if it is numbered."""
 
 
 class Role(NamedTuple):
@@ -62,3 +66,5 @@ class Role(NamedTuple):
     layer: int | None = None
     """The layer's number. Multi-token layers continue the numbers of the others."""
     expert: int | None = None
+    number: int | None = None
+    """Which of a tower's numbered blocks has it."""

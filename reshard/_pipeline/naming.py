@@ -253,6 +253,8 @@ def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Jo
         checkpoint = _in_familys_form(checkpoint, reading, model, job)
     result = name_by_family(foreign_names.without_wrappers(checkpoint), model, naming, job)
     if naming.framework != USUAL_NAMING:
+        if model.family.tower_modules:  # Only the table knows all that a tower must have.
+            return architectures.report(result, found._replace(doubts=()), job)
         return result
     if reading is None:
         found = architectures.recognize(result, job, None)

@@ -331,7 +331,7 @@ assert list(filter(None, titles)) == ["Qwen3"], titles
 def test_the_manuals_examples_come_from_working_files():
     manual = (Path(__file__).parents[2] / "docs/families.md").read_text()
     examples = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    shipped = SHIPPED / "families/qwen3.toml"
+    files = [path.read_text() for path in (FILE, *SHIPPED.glob("families/*.toml"))]
     assert len(examples) > 1
     for example in examples:
-        assert example in FILE.read_text() or example in shipped.read_text()
+        assert any(example in text for text in files)

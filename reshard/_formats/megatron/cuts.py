@@ -78,9 +78,10 @@ class Cuts:
         self._own: dict[str, Cut | None] = {}
         for mixer in self.mixers:
             self._own |= _cuts_in_mixer(mixer)
+        self._language, self._borrowed = LanguageModel.among(shapes), borrowed_towers(shapes)
         if name_map:
             self._own |= _cuts_by_family(shapes, name_map)
-        self._language, self._borrowed = LanguageModel.among(shapes), borrowed_towers(shapes)
+            self._borrowed += tuple(rule.pattern for rule in name_map.as_is)
 
     def is_borrowed(self, name: str) -> bool:
         """Whether a weight is in one of transformers' modules, which Megatron takes as they are."""

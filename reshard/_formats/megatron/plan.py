@@ -1,7 +1,7 @@
 """What both writers decide first: the layout, the vocabulary's padding and what to leave out."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, filterfalse
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 from reshard._models.megatron_settings import USUAL
-from reshard._models.model import model_of
+from reshard._models.model import Model, model_of
 from reshard._models.namings import NAMINGS
 from reshard._optimizer.slots import swap_entries
 
@@ -276,12 +276,19 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
     for mixer in plan.cuts.mixers:
         counts = ((args.size(field), noun) for field, noun in mixer.design.groups.items())
         yield from (Shared(count, noun) for count, noun in counts if count)
+    yield from _tower_heads(model, filter(plan.language.is_in_tower, keys))
     for key in {key._replace(layer=None, expert=None): key for key in keys}.values():
         cut, ranks = plan.cut_of(key)
         if cut.axis is not None and ranks == plan.mesh.tp:
             yield from cut.units
             for length in cut.lengths(plan.shapes[key.to_name()][cut.axis]):
                 yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.to_name()}")
+
+
+def _tower_heads(model: Model | None, keys: Iterable[Key]) -> Iterator[Shared]:
+    """Yield the heads of a tower that has Megatron's attention. Each rank has all of any other."""
+    if model and any(key.module == "linear_qkv" for key in keys):
+        yield from map(model.shared, dict.fromkeys(model.units_of(model.family.tower_modules)))
 
 
 def _drop_unloadable(checkpoint: Checkpoint, origin: Origin | None, is_same: bool) -> Checkpoint:

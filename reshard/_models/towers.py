@@ -1,0 +1,48 @@
+"""What a family's file says of towers beside the language model, such as a vision encoder."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from reshard._core.errors import UsageError
+from reshard._models.data_files import look_up
+from reshard._models.name_rules import NameRule
+from reshard._models.namings import NAMINGS
+from reshard._models.roles import Block
+
+
+def roots_in(naming: str, roots: Mapping[str, Mapping[str, str]], where: str) -> dict[str, str]:
+    """Return the new root for each old one in a naming."""
+    moves: dict[str, str] = {}
+    for namings, own in roots.items():
+        if NAMINGS[naming] in [look_up(NAMINGS, name, "naming", where) for name in namings.split()]:
+            moves |= own
+    return moves
+
+
+def moved(rule: NameRule, roots: Mapping[str, str]) -> NameRule:
+    """Give a name the new root for the longest old one that it starts with."""
+    old = max(filter(rule.pattern.startswith, roots), key=len, default=None)
+    return rule if old is None else rule._replace(pattern=roots[old] + rule.pattern[len(old) :])
+
+
+def check_towers(
+    path: str, towers: Collection[str], blocks: Mapping[str, Block], rules: Iterable[NameRule]
+) -> None:
+    """Refuse `times` and `as_is` outside the towers, and names that do not suit them."""
+    numbered = {role for block in blocks.values() if block.times for role in block.roles}
+    as_is = {role for block in blocks.values() for role, own in block.roles.items() if own.as_is}
+    for name in blocks.keys() - towers:
+        if not (numbered | as_is).isdisjoint(blocks[name].roles):
+            raise UsageError(f"{path}: blocks.{name} has times or as_is, so list it in towers.")
+    for rule in rules:
+        if fault := _fault_of(rule, numbered, as_is):
+            raise UsageError(f"{path}: names: {rule.pattern!r} {fault}.")
+
+
+def _fault_of(rule: NameRule, numbered: set[str], as_is: set[str]) -> str | None:
+    if any((role in numbered) != ("{number}" in rule.pattern) for role in rule.modules):
+        return "must have {number} if, and only if, its block has times"
+    is_prefix = rule.pattern.endswith(".") and "{" not in rule.pattern
+    is_plain = rule.packing == NameRule(modules=rule.modules[:1]).packing
+    if not as_is.isdisjoint(rule.modules) and not (is_prefix and is_plain):
+        return "is for a role that is as_is, so it must end in a dot, and have no number or packing"
+    return None
