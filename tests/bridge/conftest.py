@@ -11,6 +11,10 @@ from tests.support.processes import ENVIRONMENT
 from tests.support.releases import bridge_path
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="record anew what Bridge saves")
+
+
 class Bridge:
     """A process that has imported one release, and runs jobs."""
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from tests.support import tiny_records
 from tests.support import tiny_states as states
 from tests.support.tiny_families import TINY, build
 
@@ -62,10 +63,16 @@ def test_bridges_ranks_merge(judge, saves, tmp_path):
     states.assert_merges(judge.case.family, saves / "legacy", tmp_path, with_state=False)
 
 
-def test_ranks_equal_bridges(judge, saves, tmp_path):
+def test_ranks_equal_bridges(judge, saves, tmp_path, request):
+    """So does the record, by which `make test` judges the same."""
     source = states.published(judge.case.family)
     ours = judge.case.convert(source, tmp_path / "ours", to="megatron-legacy")
     states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
+    if judge.case.judge["record"] and judge.release == judge.case.judge["bridge"][0]:
+        facts = tiny_records.facts(saves / "dist", saves / "legacy")
+        if request.config.getoption("--record"):
+            tiny_records.write(judge.case, facts)
+        assert facts == tiny_records.read(judge.case)
 
 
 def test_bridges_save_becomes_its_ranks(judge, saves, tmp_path):

@@ -2,6 +2,8 @@
 
 A file has transformers' `auto_class`, the `model_type` if that is not the file's name, and the
 `config`. The language model's settings go in `config.text_config` if that is there.
+`extra` has the tensors that published folders have and transformers does not build, such as
+multi-token layers: a name has a shape, and a prefix has another prefix, whose shapes it repeats.
 """
 
 import functools
@@ -10,6 +12,7 @@ import tomllib
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 TINY = {
     path.stem: tomllib.loads(path.read_text())
@@ -47,9 +50,25 @@ def build(name, **changes):
     random = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
-            values = torch.randint(-128, 128, tensor.shape, generator=random) / 256
-            tensor.copy_((values + ("norm" in key)).bfloat16())
+            tensor.copy_(_values(key, tensor.shape, random))
     return model.eval()
+
+
+def _values(key, shape, random):
+    values = torch.randint(-128, 128, shape, generator=random) / 256
+    return (values + ("norm" in key)).bfloat16().float()
+
+
+def _extra(name, tensors):
+    shapes = {}
+    for new, like in TINY[name]["extra"].items():
+        if isinstance(like, str):
+            keys = sorted(key for key in tensors if key.startswith(like))
+            shapes |= {new + key.removeprefix(like): tensors[key].shape for key in keys}
+        else:
+            shapes[new] = like
+    random = torch.Generator().manual_seed(1)
+    return {key: _values(key, shape, random) for key, shape in shapes.items()}
 
 
 @functools.cache
@@ -57,4 +76,7 @@ def saved(name, **changes):
     """A folder that no test may change."""
     folder = Path(tempfile.mkdtemp(dir=_SCRATCH.name)) / name
     build(name, **changes).save_pretrained(folder)
+    if "extra" in TINY[name]:
+        tensors = load_file(folder / "model.safetensors")
+        save_file(tensors | _extra(name, tensors), folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,10 +1,9 @@
-"""The tiny families' cases, their training state, and the records of what the real Bridge had."""
+"""The tiny families' cases and training state, and comparisons of what is made of them."""
 
 import functools
 import re
 import shutil
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,6 @@ from tests.support.tiny_families import TINY, saved
 from tests.support.torch_files import load_leniently
 
 MOMENTS = {"exp_avg": lambda weight: weight / -4, "exp_avg_sq": lambda weight: weight * weight}
-RECORDS = Path(__file__).with_name("tiny") / "recorded"
 _USUAL = {
     "bridge": ["0.8.0"],
     "specs": ["megatron", "megatron-local"],
@@ -52,7 +50,7 @@ class Case(NamedTuple):
 def table_of(family, release=None):
     """A family's `[judge]`, with what it says of a release: by default the first that it lists."""
     table = _USUAL | TINY[family].get("judge", {})
-    table = {"mappings": True, **table, **table.get(release or next(iter(table["bridge"]), ""), {})}
+    table |= table.get(release or next(iter(table["bridge"]), ""), {})
     return table | {"mappings": table["mappings"] and "provider" not in table}
 
 

@@ -1,0 +1,44 @@
+"""Each tiny family goes to Megatron and back, and is held against what the real Bridge saved.
+
+`make test-bridge` has Bridge itself judge them, and checks the records.
+"""
+
+import pytest
+import torch
+
+from tests.support import tiny_records as records
+from tests.support import tiny_states as states
+from tests.support.tiny_families import TINY, build
+
+
+def _assert_recorded(case, facts, of_ranks):
+    """Surplus `_extra_state` is meant: which modules ask for one depends on the release."""
+    if case.judge["record"] and case.judge["bridge"]:
+        recorded = {fact for fact in records.read(case) if fact.startswith("mp_rank") == of_ranks}
+        assert {
+            fact for fact in facts if fact in recorded or "_extra_state" not in fact
+        } == recorded
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_a_run_goes_to_torch_dist_and_back(family, tmp_path):
+    first, *others = states.cases_of(family)
+    dist = first.convert(states.trained(family), tmp_path / "dist", to="megatron")
+    _assert_recorded(first, records.key_facts(dist), of_ranks=False)
+    if others:
+        # The last case has another spec or another layout.
+        dist = others[-1].convert(dist, tmp_path / "other", config=states.published(family))
+        _assert_recorded(others[-1], records.key_facts(dist), of_ranks=False)
+    states.assert_merges(family, dist, tmp_path, with_state=True)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_weights_go_through_each_case_of_ranks_and_back(family, tmp_path):
+    config, live = states.published(family), build(family).bfloat16().state_dict()
+    source = config
+    if "extra" not in TINY[family]:
+        torch.save(live, source := tmp_path / "live.pt")
+    for case in states.cases_of(family):
+        source = case.convert(source, tmp_path / case.title, to="megatron-legacy", config=config)
+        _assert_recorded(case, records.rank_facts(source), of_ranks=True)
+    states.assert_merges(family, source, tmp_path, with_state=False)
