@@ -12,6 +12,7 @@ from typing import NoReturn
 import click
 
 from reshard._cli.delta import delta
+from reshard._cli.families import families
 from reshard._cli.inspect import inspect
 from reshard._cli.jobs import average, convert, merge
 from reshard._cli.memory import require_room_for_numpy, reserve_sparingly, why_out_of_memory
@@ -42,7 +43,7 @@ def cli() -> None:
     require_room_for_numpy()
 
 
-for command in (inspect, merge, average, convert, verify, delta):
+for command in (inspect, merge, average, convert, verify, delta, families):
     cli.add_command(command)
 
 

@@ -95,7 +95,5 @@ moving = together(
     count("--workers", "Threads. Default: from the cores that this process may use."),
 )
 
-printing = together(
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
-    flag("--quiet", "Print only warnings and errors."),
-)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+printing = together(as_json, flag("--quiet", "Print only warnings and errors."))

@@ -110,6 +110,8 @@ class Family:
         groups = dict(parent._groups if parent else _usual_names()[0])
         own = _expand_names(path, file, groups, known)
         self._groups: Rules = groups
+        self.stated_rules = own
+        """The rules that this file itself has, whether or not its blocks have their roles."""
         self._own_rules: Rules = {n: own[n] + (parent._own_rules[n] if parent else []) for n in own}
         self.rules: Rules = {naming: self._rules_of(naming) for naming in NAMINGS}
         check_towers(path, file.towers, self.blocks, chain(*self.rules.values()))
@@ -137,6 +139,13 @@ class Family:
             for rule in rules
             if modules >= set(rule.modules)
         ]
+
+    def users_rules(self, naming: str) -> list[NameRule]:
+        """Return the rules that come from the files of --family."""
+        if not self.is_users:
+            return []
+        own = [rule for rule in self.stated_rules[naming] if rule in self.rules[naming]]
+        return own + (self.parent.users_rules(naming) if self.parent else [])
 
     def is_for(self, naming: str) -> bool:
         """Whether the file gives the model's names in a naming."""

@@ -72,17 +72,20 @@ def require_known(weights: MatchedWeights, target: Naming) -> None:
     if source.framework == target.framework:
         return
     turns = source.transposes or target.transposes
+    family = weights.name_map.model.family
+    in_layer = re.compile(r"\.\d+\." if family.is_users else r"\blayers\.\d")
     unsafe = [
         name
         for name in weights.unknown
         if target.refuses_unknown
-        or re.search(r"\blayers\.\d", name)
+        or in_layer.search(name)
         or (turns and len(weights.shapes[name] or ()) > 1)
     ]
     if unsafe:
+        way = "Give it a role and a name in that file, leave" if family.is_users else "Leave"
         raise ConversionError(
             f"{checkpoint.folder} has {some_of(unsafe)}, which the {weights.name_map.model} does "
-            f"not, so its form in the {target.name} naming is unknown. Leave it out with "
+            f"not, so its form in the {target.name} naming is unknown. {way} it out with "
             "--exclude, or convert with --rules."
         )
 

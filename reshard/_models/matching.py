@@ -185,14 +185,15 @@ def match_weights(
 def model_for(checkpoint: Checkpoint, wanted: str = USUAL_NAMING) -> Model | None:
     """Return the model, if its family has a say in giving a checkpoint the `wanted` naming.
 
-    A family that is `only_for` some frameworks leaves all other jobs to transformers' table.
+    A shipped family that is `only_for` some frameworks leaves other jobs to transformers' table.
     """
     model, likely = model_of(checkpoint.config), checkpoint.model.likely_naming
     if model is None or not model.family.file.only_for:
         return model
     if not (model.family.is_for(likely) and model.family.is_for(wanted)):
         return None
-    if {NAMINGS[likely].framework, NAMINGS[wanted].framework} != {USUAL_NAMING}:
+    frameworks = {NAMINGS[likely].framework, NAMINGS[wanted].framework}
+    if model.family.is_users or frameworks != {USUAL_NAMING}:
         return model
     with suppress(ConversionError):
         weights = match_weights(checkpoint, model)

@@ -4,16 +4,19 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from reshard._core.errors import ConversionError, UsageError
+from reshard._core.errors import ConversionError, UsageError, some_of
 from reshard._core.facts import ModelConfig
 from reshard._layout.limits import Shared
-from reshard._models.catalog import family_of
+from reshard._models.catalog import catalog_of, family_of
 from reshard._models.expressions import Expression, Scope
 from reshard._models.families import Family
 from reshard._models.roles import RotaryRows
 
 Expected = tuple[int | None, ...]
 """A shape, with None for a length that the config does not give."""
+
+DESCRIBE_IT = "Describe the model in a file for --family"
+"""Advice for a model that has no family."""
 
 _MOST = 1 << 31
 _MOST_LAYERS = 100_000
@@ -32,7 +35,8 @@ class Model:
             self.settings, self._with_defaults = {**self.settings, **tie}, self._with_defaults | tie
 
     def __str__(self) -> str:
-        return f"{self.family.title} of {self.config.path or 'the derived config'}"
+        file = f" ({self.family.path})" if self.family.is_users else ""
+        return f"{self.family.title}{file} of {self.config.path or 'the derived config'}"
 
     def evaluate(self, expression: Expression, **functions: Any) -> Any:
         return expression.evaluate(self._scope(**functions))
@@ -96,7 +100,7 @@ class Model:
 
     @cached_property
     def layers(self) -> int:
-        return min(self.required("num_hidden_layers"), _MOST_LAYERS)
+        return min(self.known_size("layers"), _MOST_LAYERS)
 
     @cached_property
     def experts(self) -> int:
@@ -227,7 +231,9 @@ def why_unknown(config: ModelConfig | None) -> str:
         return "there is no config.json to say what model this is"
     if (model := model_of(config)) and (frameworks := model.family.file.only_for):
         return f"reshard's family for {model.family.title} is only for {' and '.join(frameworks)}"
+    own = catalog_of(config.families).listed if config.families else []
+    given = some_of(model_type for listed in own for model_type in listed.model_types)
     return (
         f"reshard has no family for the model_type {config.values.get('model_type')!r:.60} "
-        f"in {config.path}"
+        f"in {config.path}{given and f' (--family gives {given})'}"
     )

@@ -14,7 +14,7 @@ from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 from reshard._models.foreign_names import without_wrappers
 from reshard._models.matching import MatchedWeights, match_weights
-from reshard._models.model import Model, model_of, why_unknown
+from reshard._models.model import DESCRIBE_IT, Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
 from reshard._models.packing import part_lengths
@@ -30,10 +30,11 @@ def match_for_layout(
     if model is None:
         advice = f"Pass --config{other_way}."
         if checkpoint.config is not None:
-            way = (
-                f"Use --fsdp{other_way}" if takes_any_naming else "`reshard merge` takes any model"
+            way = f"use --fsdp{other_way}" if takes_any_naming else "run `reshard merge`"
+            advice = (
+                f"{DESCRIBE_IT}, or {way}. If that config is another model's, pass the right "
+                "--config."
             )
-            advice = f"{way}, unless that config is another model's: then pass the right --config."
         raise ConversionError(
             f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. {advice}"
         )

@@ -37,6 +37,22 @@ class Recognized(NamedTuple):
 
 def read_weights(checkpoint: Checkpoint, source: Checkpoint | None = None) -> Reading | None:
     """Read the names as those of the config's model. What a glob left of `source` counts too."""
+    reading = _read_by_table(checkpoint, source)
+    return None if reading is None or _yields_to_family(reading, checkpoint) else reading
+
+
+def _yields_to_family(reading: Reading, checkpoint: Checkpoint) -> bool:
+    """Whether a user's family describes the model, and the weights are not those of the class."""
+    config = checkpoint.config
+    model = model_of(config) if config and config.families else None
+    if model is None or not model.family.is_users:
+        return False
+    with suppress(ConversionError):
+        reading = fit_config(reading, model.config).reading
+    return bool(reading.foreign or any(faults_of(reading, checkpoint.path, True)))
+
+
+def _read_by_table(checkpoint: Checkpoint, source: Checkpoint | None) -> Reading | None:
     if checkpoint.config is None or not _may_have_usual_names(checkpoint):
         return None
     # Optimizer state that is keyed by position says nothing of the model.
@@ -99,7 +115,9 @@ def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Re
         return Recognized(checkpoint)
     is_whole, has_globs = _shows_whole_model(checkpoint, job, source), goal.selection.has_globs
     try:
-        reading = read_weights(checkpoint, source)
+        reading = _read_by_table(checkpoint, source)
+        if reading is not None and _yields_to_family(reading, checkpoint):
+            return Recognized(checkpoint, doubts=_unlike_class(reading, checkpoint, job, is_whole))
         if reading is not None and corrects:
             reading, config, changes = fit_config(reading, checkpoint.config)
             notes = (f"Changed the config: {change}" for change in changes)
@@ -112,6 +130,20 @@ def recognize(checkpoint: Checkpoint, job: Job, source: Checkpoint | None) -> Re
     if reading is None:
         return Recognized(said.checkpoint, None, (), said.doubts)
     return _with_findings(checkpoint, reading, said, is_whole, has_globs)
+
+
+def _unlike_class(
+    reading: Reading, checkpoint: Checkpoint, job: Job, is_whole: bool
+) -> tuple[str, ...]:
+    """Warn of a result that transformers would take for its own class, having no other code."""
+    naming = job.goal.names.naming
+    is_for_transformers = naming is None or naming.framework == USUAL_NAMING
+    if job.goal.target is None or not is_for_transformers or _has_auto_map(checkpoint):
+        return ()
+    faults = (fault.text for fault in faults_of(reading, checkpoint.path, is_whole))
+    found = next(faults, None) or next(doubts_of(reading, checkpoint.path, False, ()), None)
+    advice = "The weights are as --family describes them, so load them with your own class."
+    return (f"{found} {advice}",) if found else ()
 
 
 def _with_findings(
@@ -147,11 +179,14 @@ def report(result: Checkpoint, found: Recognized, job: Job) -> Checkpoint:
 def has_own_code(checkpoint: Checkpoint) -> bool:
     """Whether the config names code of its own, whose weights need not be transformers'."""
     config = checkpoint.config
-    stated = config.values.get("auto_map") if config else None
-    if config is None or not isinstance(stated, dict):
+    if config is None or not _has_auto_map(checkpoint):
         return False
-    is_known = model_for(checkpoint) is not None and stated_class(config, classes_for(config))
-    return not is_known and any(str(key).startswith("AutoModel") for key in stated)
+    return not (model_for(checkpoint) is not None and stated_class(config, classes_for(config)))
+
+
+def _has_auto_map(checkpoint: Checkpoint) -> bool:
+    stated = checkpoint.config.values.get("auto_map") if checkpoint.config else None
+    return isinstance(stated, dict) and any(str(key).startswith("AutoModel") for key in stated)
 
 
 def warn_unless_live(found: Recognized, job: Job) -> tuple[str, ...]:

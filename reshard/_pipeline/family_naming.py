@@ -19,6 +19,7 @@ from reshard._models.parallel import require_fusable
 from reshard._models.parameters import translate_to_state_dict
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline.goal import Goal, Job
+from reshard._pipeline.own_families import check_names
 
 
 def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Job) -> Checkpoint:
@@ -35,8 +36,9 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
     like = _like(name_map, job.goal)
     wanted = _wanted(weights, name_map, job.goal, like)
     naming = wanted.name_map.naming
+    doubts = check_names(weights, wanted.name_map) if model.family.is_users else []
     _require_translatable(weights, naming, job.goal)
-    result = _translate(weights, wanted, like, job)
+    result = _translate(weights, wanted, like, job).warn(*doubts)
     result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
     return _report_translation(result, weights, wanted)
 

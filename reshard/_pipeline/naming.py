@@ -10,7 +10,7 @@ from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models import foreign_names, variants
 from reshard._models.matching import match_weights, model_for
-from reshard._models.model import Model, model_of, why_unknown
+from reshard._models.model import DESCRIBE_IT, Model, model_of, why_unknown
 from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline import architectures
@@ -285,5 +285,5 @@ def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None)
     if NAMINGS[own].framework != naming.framework:
         raise NamingError(
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
-            f"it cannot give it the {naming} naming. Use --rules."
+            f"it cannot give it the {naming} naming. {DESCRIBE_IT}, or use --rules."
         )

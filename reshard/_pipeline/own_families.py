@@ -1,26 +1,99 @@
-"""What a job says of the files of --family."""
+"""Whether the files of --family suit a job: its config, and the namings that it goes between."""
+
+from collections.abc import Iterator
+from contextlib import suppress
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import FamilyFiles
 from reshard._models.catalog import catalog_of
-from reshard._pipeline.goal import Goal
+from reshard._models.matching import MatchedWeights
+from reshard._models.model import Model
+from reshard._models.name_maps import NameMap
+from reshard._models.namings import NAMINGS
+from reshard._models.roles import Role
 
 
-def with_own_families(source: Checkpoint, goal: Goal, own: FamilyFiles) -> Checkpoint:
+def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
     """Say which file describes the model, and warn of those that have no effect."""
     catalog, config = catalog_of(own), source.config
     model_type = config.values.get("model_type") if config else None
     found = catalog.find(model_type) if isinstance(model_type, str) else None
-    if found in catalog.listed:
+    if config and found and found.family.is_users:
+        _work_out(Model(found.family, config))
         source = source.note(f"Using the family {found.path}")
     why = f"{source.path} has no config.json. Pass --config"
     if config is not None:
         why = f"{config.path or 'the derived config'} has the model_type {model_type!r:.60}"
-    idle = (listed for listed in catalog.listed if not found or listed not in found.lineage)
-    return source.warn(
-        *(
-            f"--family {listed.path} has no effect: it is for {', '.join(listed.model_types)}, "
-            f"and {why}."
-            for listed in idle
+    for listed in catalog.listed:
+        if not found or listed not in found.lineage:
+            types = ", ".join(listed.model_types)
+            source = source.warn(
+                f"--family {listed.path} has no effect: it is for {types}, and {why}."
+            )
+    return source
+
+
+def _work_out(model: Model) -> None:
+    """Find the expressions that fail with this config, whether or not the job needs them."""
+    with suppress(ConversionError):  # That is the config's fault, and only some jobs mind it.
+        for module, shape in model.shapes.items():
+            if (units := model.modules[module].units) and None not in shape:
+                _require_whole_units(model, module, model.known_size(units))
+        for layer in (None, *range(model.layers)):
+            model.needed_in(layer, ())
+
+
+def _require_whole_units(model: Model, name: str, units: int) -> None:
+    module = model.modules[name]
+    length = model.shapes[name][module.tp or 0] or 0
+    if length % units:
+        raise UsageError(
+            f"{module.shape[module.tp or 0].where} is {length} with {model.config.path}, which its "
+            f"units do not divide: {module.units} is {units}."
         )
-    )
+
+
+def check_names(weights: MatchedWeights, target: NameMap) -> list[str]:
+    """Refuse a role that has no name in the source's naming or the target's. Returns warnings."""
+    model, source = target.model, weights.name_map
+    if source.naming.framework != target.naming.framework:
+        for layer in (None, *range(model.layers)):
+            for module in model.needed_in(layer, weights.modules.get(layer, ())):
+                _require_name(Role(module, layer=layer), source, weights)
+    for role in _roles_in(weights):
+        _require_name(role, target, weights)
+    return list(_unshared_names(target))[:1]
+
+
+def _roles_in(weights: MatchedWeights) -> Iterator[Role]:
+    """Yield what the result must have. Other steps see to multi-token layers and spare buffers."""
+    model = weights.name_map.model
+    for rule, layer in dict.fromkeys((m.rule, m.layer) for m in weights.matches.values()):
+        if (layer or 0) < model.layers:
+            own = (name for name in rule.modules if not model.modules[name].trainers_own)
+            yield from (Role(name, layer=layer) for name in own)
+
+
+def _require_name(role: Role, name_map: NameMap, weights: MatchedWeights) -> None:
+    if name_map.rule_for(role, weights.modules.get(role.layer, ())) is None:
+        raise UsageError(
+            f"{name_map.model.family.path}: names.{name_map.naming.name} has no name for the role "
+            f"{role.module}, and this job needs that naming. Add one."
+        )
+
+
+def _unshared_names(target: NameMap) -> Iterator[str]:
+    """Warn where a user renamed a role for one naming of a framework, and not for the other."""
+    family, naming = target.model.family, target.naming
+    if family.users_rules(naming.name):
+        return
+    for other in NAMINGS.values():
+        for rule in family.users_rules(other.name) if other.framework == naming.framework else ():
+            usual = (r for r in family.rules[naming.name] if rule.modules[0] in r.modules)
+            if (written := next(usual, rule)) != rule:
+                yield (
+                    f"{family.path} has {rule.pattern!r} in names.{other.name}, but this job "
+                    f"writes {naming.name}, where that is {written.pattern!r}. If both have your "
+                    f'names, write [[names."{other.name} {naming.name}"]].'
+                )

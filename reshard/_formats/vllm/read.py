@@ -116,7 +116,8 @@ def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> 
             return None
         raise CheckpointError(
             f"The rank files in {source.folder} do not record how they were cut, and "
-            f"{why_unknown(source.config)}. Pass --config, or describe them with --from-layout."
+            f"{why_unknown(source.config)}. Pass --config or --family, or describe them with "
+            "--from-layout."
         )
     usual = NameMap(model, NAMINGS["vllm"])
 

@@ -20,6 +20,7 @@ from reshard._models.namings import USUAL_NAMING
 from reshard._pipeline import optimizer
 from reshard._pipeline.goal import Job
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
+from reshard._pipeline.own_families import with_own_families
 from reshard._pipeline.request.goals import decide_goal
 from reshard._pipeline.request.targets import decide_target, file_format
 from reshard._storage import files
@@ -165,7 +166,5 @@ class Request:
             options, folded or source, reader, default_state, target, reference
         )
         if options.family:
-            from reshard._pipeline.own_families import with_own_families  # Few jobs need it.
-
-            source = with_own_families(source, goal, options.family)
+            source = with_own_families(source, options.family)
         return Job(source, goal, reader, self.settings, opened=folded)
