@@ -5,7 +5,7 @@ from typing import NamedTuple
 from reshard._core.facts import FamilyFiles
 from reshard._models.catalog import Listed, catalog_of
 from reshard._models.families import Family
-from reshard._models.namings import NAMING_CHOICES, NAMINGS, Naming
+from reshard._models.namings import NAMING_CHOICES, NAMINGS, Naming, related_namings
 
 
 class Abilities(NamedTuple):
@@ -41,8 +41,7 @@ def _abilities(listed: Listed, model_types: list[str]) -> Abilities:
 
 def _roles_of(family: Family) -> list[str]:
     """List the roles that a model of the family may need."""
-    file = family.file
-    listed = (*file.outside, *file.layer, *(name for own in file.kinds.values() for name in own))
+    listed = family.file.outside + family.file.in_layers
     roles = (pair for name in listed for pair in family.blocks[name].roles.items())
     return [role for role, module in roles if not module.is_optional]
 
@@ -52,6 +51,6 @@ def _can_express(naming: Naming, family: Family) -> bool:
         naming.only_for or [family.title]
     ):
         return False
-    related = (own.name for own in NAMINGS.values() if own.framework == naming.framework)
-    named = {role for name in related for rule in family.rules[name] for role in rule.modules}
+    rules = (rule for name in related_namings(naming) for rule in family.rules[name])
+    named = {role for rule in rules for role in rule.modules}
     return named.issuperset(_roles_of(family))

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 SHIPPED = Path(__file__).with_name("data")
 _VERSION = 1
-_TYPES = {
+TYPE_NAMES = {
     bool: "true or false",
     int: "an integer",
     float: "a number with a point",
@@ -97,7 +97,7 @@ def _convert_record(table: dict[str, Any], kind: Any, where: str) -> Any:
 
 def _require(value: Any, kind: type, where: str) -> Any:
     if type(value) is not kind:
-        raise UsageError(f"{where} must be {_TYPES[kind]}, not {value!r:.60}.")
+        raise UsageError(f"{where} must be {TYPE_NAMES[kind]}, not {value!r:.60}.")
     return value
 
 

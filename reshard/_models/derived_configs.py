@@ -1,17 +1,32 @@
 """A `config.json` from a trainer's own settings, by the recipes in the families' files."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from reshard._core.facts import FamilyFiles
 from reshard._models.catalog import catalog_of
 from reshard._models.data_files import look_up, read_shipped
 from reshard._models.expressions import ALWAYS, Expression, Scope
-from reshard._models.families import Family, Recipe
+from reshard._models.families import Family
 
 
 class Undetermined(Exception):
     """The settings give no config. The message completes a sentence that starts with them."""
+
+
+class SharedRecipe(NamedTuple):
+    """What args.toml has for all families, of one trainer."""
+
+    functions: tuple[str, ...]
+    """Those that a recipe may call."""
+    refuse: Mapping[str, Expression] = {}
+    config: tuple[str, ...] = ()
+    keys: Mapping[str, Mapping[str, Expression | Mapping[str, Expression]]] = {}
+
+
+def shared_recipes() -> Mapping[str, SharedRecipe]:
+    recipes: Mapping[str, SharedRecipe] = read_shipped("args.toml", Mapping[str, SharedRecipe])
+    return recipes
 
 
 def known(value: Any, name: str) -> Any:
@@ -35,7 +50,7 @@ def derive_config(
     scope = Scope(settings.get, {"flag": flag, "known": known, **functions})
     family = _recognize(trainer, scope, families)
     file, own = family.file, family.file.args[trainer]
-    shared = read_shipped("args.toml", Mapping[str, Recipe])[trainer]
+    shared = shared_recipes()[trainer]
     scope = scope._replace(functions={**scope.functions, "refuse": refuse})
     for name, is_unfitting in {**shared.refuse, **own.refuse}.items():
         if is_unfitting.evaluate(scope):

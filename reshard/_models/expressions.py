@@ -27,7 +27,8 @@ _ON_NUMBERS: dict[type, Callable[[Any, Any], Any]] = {
 _TERMS = (ast.Constant, ast.Name, ast.Load, ast.List, ast.Call, ast.IfExp, ast.BinOp, ast.Compare)
 _LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not)
 _SYNTAX = frozenset((*_TERMS, *_LOGIC, *_COMPARISONS, *_ON_NUMBERS))
-_FUNCTIONS = {"float": float, "len": len, "max": max, "min": min}
+EVERYWHERE = {"float": float, "len": len, "max": max, "min": min}
+"""The functions that any expression may call."""
 
 
 class Scope(NamedTuple):
@@ -52,6 +53,17 @@ class Expression:
             raise UsageError(f"{where} uses syntax that data files do not have: {self.text!r}.")
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
 
+    @property
+    def calls(self) -> list[tuple[str, list[str]]]:
+        """The functions that it calls, each with those of its arguments that are plain text."""
+        calls = (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
+        return [(ast.unparse(call.func), _texts(call.args)) for call in calls]
+
+    @property
+    def words(self) -> set[str]:
+        """Its names, and the keys that it passes to functions."""
+        return self.names.union(*(texts for _, texts in self.calls))
+
     def evaluate(self, scope: Scope) -> Any:
         try:
             return _evaluate(self._tree, scope)
@@ -60,6 +72,10 @@ class Expression:
 
 
 ALWAYS, NEVER = Expression(True), Expression(False)
+
+
+def _texts(nodes: list[ast.expr]) -> list[str]:
+    return [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
 
 
 def _evaluate(node: ast.expr, scope: Scope) -> Any:
@@ -85,7 +101,7 @@ def _evaluate(node: ast.expr, scope: Scope) -> Any:
 
 
 def _call(name: str, arguments: list[ast.expr], scope: Scope) -> Any:
-    if (function := scope.functions.get(name, _FUNCTIONS.get(name))) is None:
+    if (function := scope.functions.get(name, EVERYWHERE.get(name))) is None:
         raise NameError(f"there is no function {name} here")
     return function(*(_evaluate(argument, scope) for argument in arguments))
 

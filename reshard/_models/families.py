@@ -77,6 +77,11 @@ class Description(NamedTuple):
     megatron_settings: Mapping[str, Any] = {}
     args: Mapping[str, Recipe] = {}
 
+    @property
+    def in_layers(self) -> tuple[str, ...]:
+        """The blocks that some kind of layer has."""
+        return self.layer + tuple(name for blocks in self.kinds.values() for name in blocks)
+
 
 class _Shared(NamedTuple):
     """What blocks.toml and names.toml have for all families."""
@@ -96,7 +101,7 @@ class Family:
         self, path: str, file: Description, parent: "Family | None", is_users: bool
     ) -> None:
         """`file` has what it inherits from `parent`, but for groups and names."""
-        shared = read_shipped("blocks.toml", _Shared)
+        shared = shared_blocks()
         self.path, self.file, self.title = path, file, file.title
         self.parent, self.is_users = parent, is_users
         self.nouns = {**shared.nouns, **file.nouns}
@@ -222,6 +227,11 @@ def inheriting(file: Description, stated: Collection[str], parent: Description) 
     return file._replace(**fields, args=recipes)
 
 
+def shared_blocks() -> _Shared:
+    shared: _Shared = read_shipped("blocks.toml", _Shared)
+    return shared
+
+
 def usual_rules(naming: str) -> list[NameRule]:
     """Return the rules of a naming that all families share."""
     return _usual_names()[1][naming]
@@ -231,7 +241,7 @@ def usual_rules(naming: str) -> list[NameRule]:
 def _usual_names() -> tuple[Rules, Rules]:
     """Return the rules of the shipped groups, and those of each naming."""
     groups: Rules = {}
-    known = _modules_in(read_shipped("blocks.toml", _Shared).blocks.values())
+    known = _modules_in(shared_blocks().blocks.values())
     file = read_shipped("names.toml", _Shared)
     return groups, _expand_names(str(SHIPPED / "names.toml"), file, groups, known)
 

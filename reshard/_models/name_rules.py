@@ -53,7 +53,14 @@ class NameRule(NamedTuple):
         """The stored axis that has a matrix's rows, along which its parts are fused."""
         return 1 if self.transposed else 0
 
+    @property
+    def takes_suffix(self) -> bool:
+        """Whether `weight` or `bias` follows the pattern."""
+        return self.pattern.endswith((".", "_"))
+
     def name(self, parameter: str) -> str:
-        if self.pattern.endswith((".", "_")):
+        if self.takes_suffix:
             return self.pattern + parameter
+        if self.pattern.endswith(".weight"):
+            return self.pattern.removesuffix("weight") + parameter
         return self.pattern + parameter.removeprefix("weight")

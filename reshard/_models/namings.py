@@ -99,3 +99,9 @@ _FILE: Mapping[str, Naming] = read_shipped("namings.toml", Mapping[str, Naming])
 NAMINGS = {name: naming._replace(name=name) for name, naming in _FILE.items()}
 NAMING_CHOICES = ("auto", "keep", *(name for name, naming in NAMINGS.items() if not naming.title))
 """The values of --names."""
+
+
+def related_namings(naming: Naming) -> list[str]:
+    """List a naming, and then the others of its framework, whose names it reads too."""
+    others = (own.name for own in NAMINGS.values() if own.framework == naming.framework)
+    return list(dict.fromkeys((naming.name, *others)))

@@ -26,7 +26,7 @@ def read_own_families(given: Paths) -> FamilyFiles:
         listed = catalog_of(own).listed
         _require_distinct_types(listed)
         for one in listed:
-            check_family(one)
+            check_family(one, [heir for heir in listed if one in heir.lineage])
     return own
 
 

@@ -59,6 +59,11 @@ class Block(NamedTuple):
     times: Expression | None = None
     """How often a tower has it, if it is numbered."""
 
+    @property
+    def names(self) -> list[str]:
+        """The names of its roles, of which a key may have several."""
+        return [name for key in self.roles for name in key.split()]
+
 
 class Role(NamedTuple):
     module: str

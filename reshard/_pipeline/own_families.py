@@ -10,7 +10,7 @@ from reshard._models.catalog import catalog_of
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
 from reshard._models.name_maps import NameMap
-from reshard._models.namings import NAMINGS
+from reshard._models.namings import related_namings
 from reshard._models.roles import Role
 
 
@@ -88,12 +88,12 @@ def _unshared_names(target: NameMap) -> Iterator[str]:
     family, naming = target.model.family, target.naming
     if family.users_rules(naming.name):
         return
-    for other in NAMINGS.values():
-        for rule in family.users_rules(other.name) if other.framework == naming.framework else ():
+    for other in related_namings(naming):
+        for rule in family.users_rules(other):
             usual = (r for r in family.rules[naming.name] if rule.modules[0] in r.modules)
             if (written := next(usual, rule)) != rule:
                 yield (
-                    f"{family.path} has {rule.pattern!r} in names.{other.name}, but this job "
+                    f"{family.path} has {rule.pattern!r} in names.{other}, but this job "
                     f"writes {naming.name}, where that is {written.pattern!r}. If both have your "
-                    f'names, write [[names."{other.name} {naming.name}"]].'
+                    f'names, write [[names."{other} {naming.name}"]].'
                 )

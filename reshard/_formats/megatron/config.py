@@ -106,7 +106,7 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         count=lambda name: known(args.size(name), name),
         dense_layers=lambda: _dense_layers(args),
     )
-    if setting := foreign_setting(args.fields, model_of(ModelConfig(values))):
+    if setting := foreign_setting(args.fields, model_of(ModelConfig(values, families=families))):
         raise Undetermined(f"have {setting}, and determine no known family")
     return values
 

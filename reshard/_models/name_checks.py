@@ -1,0 +1,145 @@
+"""Names in a family's file that parse, but would give wrong weights or none."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from reshard._models.families import Description, Family, usual_rules
+from reshard._models.name_rules import NameRule, Order
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming, related_namings
+
+_LAYER = "{layer}"
+
+
+def name_faults(file: Description, family: Family) -> Iterator[str]:
+    """Yield each fault, as the rest of a sentence that starts with the file's path."""
+    yield from _table_faults(file, family)
+    for naming in NAMINGS.values():
+        stated = family.stated_rules[naming.name]
+        if stated and not family.is_for(naming.name):
+            yield f"names.{naming.name} has no effect. Add {naming.framework} to only_for."
+        for rule in (rule for rule in stated if family.modules.keys() >= set(rule.modules)):
+            faults = (
+                *_number_faults(rule, family),
+                *_fusing_faults(rule, family),
+                *_ending_faults(rule, naming, family),
+                *_own_module_faults(rule, naming, family),
+            )
+            yield from (f"names.{naming.name}: {rule.pattern!r} {fault}" for fault in faults)
+        for blocks in _each_kind(family.file):
+            roles = {role: None for name in blocks for role in family.blocks[name].roles}
+            yield from (f"names.{naming.name}: {own}" for own in _clashes(roles, naming, family))
+
+
+def _table_faults(file: Description, family: Family) -> Iterator[str]:
+    for key, tables in (("groups", file.groups), ("names", file.names)):
+        for name, group in ((name, group) for name, own in tables.items() for group in own):
+            if group.under[-1:] not in ("", ".", "_"):
+                yield f"{key}.{name}.under must end in a dot, as {group.under + '.'!r} does."
+            if not name.split() or not all(group.roles.values()):
+                yield f"{key}.{name} has an empty name."
+    for name, group in ((name, group) for name, own in file.names.items() for group in own):
+        for role in (role for roles in group.roles for role in roles.replace("+", " ").split()):
+            if role not in family.modules:
+                yield f"names.{name}.{role} has no effect, since no listed block has that role."
+
+
+def _each_kind(file: Description) -> list[tuple[str, ...]]:
+    """List the blocks outside the layers, and those of each kind of layer."""
+    return [file.outside, *(file.layer + own for own in file.kinds.values() or [()])]
+
+
+def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
+    numbers = sum(map(rule.pattern.count, (_LAYER, "{mtp}", "{mtp_as_layer}")))
+    if numbers > 1 or rule.pattern.count("{expert}") > 1:
+        yield "has a number twice."
+    for role in rule.modules:
+        blocks = {name for name, block in family.blocks.items() if role in block.roles}
+        if not numbers and not blocks.isdisjoint(family.file.in_layers):
+            yield f"lacks {_LAYER}, but each layer has its own {role}."
+        if numbers and not blocks.isdisjoint(family.file.outside):
+            yield f"has a layer's number, but {role} is outside the layers."
+
+
+def _fusing_faults(rule: NameRule, family: Family) -> Iterator[str]:
+    modules, listed = [family.modules[role] for role in rule.modules], ", ".join(rule.modules)
+    if len(set(rule.modules)) < len(rule.modules):
+        yield "has a role twice."
+    if len({(len(module.shape), module.tp) for module in modules}) > 1:
+        yield f"fuses {listed}, which must then have the same tp and as many axes."
+    if rule.order is Order.BY_UNIT and len(modules) > 1 and not any(m.units for m in modules):
+        yield f"is fused by_unit, but none of {listed} has units."
+    if rule.as_row and len(modules[0].shape) != 1:
+        yield f"is stored as_row, but {listed} is no vector."
+    if rule.transposed and len(modules[0].shape) > 2:
+        yield f"is transposed, but {listed} is no matrix."
+
+
+def _ending_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
+    """Find a module's name without its dot, which would be written as the name of the weight."""
+    if rule.takes_suffix or rule.stacked:
+        return
+    if any(own.pattern == f"{rule.pattern}." for own in usual_rules(naming.name)):
+        yield "is a module, so it must end in a dot."
+    usual = next((own for own in family.rules[USUAL_NAMING] if own.modules == rule.modules), rule)
+    is_module = naming.framework != USUAL_NAMING and usual.pattern.endswith(".")
+    if is_module and not rule.pattern.endswith("weight"):
+        yield (
+            "would be the tensor's whole name. End it in a dot or, if that is meant, spell its "
+            f"{USUAL_NAMING} name {usual.pattern + 'weight'!r}."
+        )
+
+
+def _own_module_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
+    """Compare a name with what the framework's own module of that name does."""
+    if not (cuts := NAMINGS[naming.framework].cuts):
+        return
+    usual = usual_rules(naming.name)
+    start = next(own.pattern.partition(_LAYER)[0] for own in usual if _LAYER in own.pattern)
+    if _LAYER in rule.pattern and start + _LAYER not in rule.pattern:
+        yield f"must be under {start}{_LAYER}., which is where {naming} has its layers."
+    name = _module_of(rule)
+    axis = 0 if name in cuts["rows"] else 1 if name in cuts["columns"] else None
+    if axis is not None and (rule.transposed or family.modules[rule.modules[0]].tp != axis):
+        yield f"is cut along axis {axis} by {naming}. It needs tp = {axis}, and is not transposed."
+    for own in usual:
+        yield from _order_faults(rule, own)
+
+
+def _order_faults(rule: NameRule, usual: NameRule) -> Iterator[str]:
+    name = _module_of(rule)
+    if name != _module_of(usual) or min(len(rule.modules), len(usual.modules)) < 2:
+        return
+    if rule.order is not usual.order:
+        yield f'needs order = "{usual.order.name.lower()}", as every {name} has.'
+    common = [role for role in rule.modules if role in usual.modules]
+    if common != sorted(common, key=usual.modules.index):
+        yield f"must have its roles in the order {' '.join(usual.modules)}, as every {name} has."
+
+
+def _module_of(rule: NameRule) -> str:
+    return rule.name("weight").removesuffix(".weight").rpartition(".")[2]
+
+
+def _clashes(roles: Collection[str], naming: Naming, family: Family) -> Iterator[str]:
+    """Find roles of one layer that share a name, and those that would be written twice."""
+    stated = {rule for own in related_namings(naming) for rule in family.stated_rules[own]}
+    rules = _rules_within(roles, naming, family) if stated else []
+    usable = [rule for rule in rules if rule.beside in (None, *roles)]
+    written = {role: rule for rule in reversed(usable) for role in rule.modules}
+    read = {rule.name("weight"): rule for rule in reversed(rules)}
+    for role, rule in written.items():
+        if (other := read[rule.name("weight")]).modules != rule.modules and stated & {other, rule}:
+            yield (
+                f"{other.modules[0]} and {role} are both called {rule.pattern!r}. Give one of them "
+                "another name."
+            )
+        for other in map(written.__getitem__, rule.modules):
+            if other != rule and stated & {other, rule}:
+                yield (
+                    f"{rule.pattern!r} would repeat what is in {other.pattern!r}. Name all of "
+                    f"{', '.join(rule.modules)}."
+                )
+
+
+def _rules_within(roles: Collection[str], naming: Naming, family: Family) -> list[NameRule]:
+    rules = (rule for own in related_namings(naming) for rule in family.rules[own])
+    return [r for r in rules if "{mtp" not in r.pattern and all(m in roles for m in r.modules)]
