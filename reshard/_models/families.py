@@ -3,7 +3,7 @@
 import graphlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -144,6 +144,13 @@ class Family:
             for rule in rules
             if modules >= set(rule.modules)
         ]
+
+    @cached_property
+    def has_fixed_numbers(self) -> bool:
+        """Whether any name has a number that counts nothing, as those of a Sequential do."""
+        return any(
+            re.search(r"\.\d+\.", r.pattern) for own in self._own_rules.values() for r in own
+        )
 
     def users_rules(self, naming: str) -> list[NameRule]:
         """Return the rules that come from the files of --family."""

@@ -1,6 +1,7 @@
 """A family with the sizes that a config gives it."""
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +19,14 @@ Expected = tuple[int | None, ...]
 DESCRIBE_IT = "Describe the model in a file for --family"
 """Advice for a model that has no family."""
 
+_USUAL_KEYS = {
+    "num_hidden_layers": "layers",
+    "hidden_size": "hidden",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head",
+    "vocab_size": "vocab",
+}
 _MOST = 1 << 31
 _MOST_LAYERS = 100_000
 
@@ -221,9 +230,13 @@ def model_of(config: ModelConfig | None) -> Model | None:
 
 def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:
     """Return a config's values, with those of the language model on top if they are nested."""
-    if model := model_of(config):
-        return model.settings
-    return config.values if config else {}
+    model = model_of(config)
+    if model is None:
+        return config.values if config else {}
+    if model.family.is_users:  # Its config may have other keys for the sizes that formats compare.
+        with suppress(ConversionError):
+            return {**model.settings, **{key: model.size(own) for key, own in _USUAL_KEYS.items()}}
+    return model.settings
 
 
 def why_unknown(config: ModelConfig | None) -> str:

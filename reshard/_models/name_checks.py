@@ -1,6 +1,6 @@
 """Names in a family's file that parse, but would give wrong weights or none."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from reshard._models.families import Description, Family, usual_rules
 from reshard._models.name_rules import NameRule, Order

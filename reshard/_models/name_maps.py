@@ -12,7 +12,7 @@ from reshard._core.box import Shape
 from reshard._models.families import usual_rules
 from reshard._models.model import Expected, Model
 from reshard._models.name_rules import NameRule, Order
-from reshard._models.namings import NAMINGS, Naming
+from reshard._models.namings import NAMINGS, Naming, related_namings
 from reshard._models.roles import MULTI_TOKEN, PARAMETERS, Role
 
 _NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")
@@ -48,8 +48,7 @@ class NameMap:
         self, model: Model, naming: Naming, root: str = _ROOT, first: Sequence[NameRule] = ()
     ) -> None:
         self.model, self.naming, self.root = model, naming, root
-        related = [n for n in NAMINGS.values() if n.framework == naming.framework]
-        listed = [rule for source in (naming, *related) for rule in model.family.rules[source.name]]
+        listed = [rule for name in related_namings(naming) for rule in model.family.rules[name]]
         if root != _ROOT:
             listed = [s._replace(pattern=re.sub(r"^model\.", root, s.pattern)) for s in listed]
         self._rules = list(dict.fromkeys((*first, *listed)))
@@ -64,6 +63,8 @@ class NameMap:
         """Find what a name stands for. Of several rules, the first that fits `shape` wins."""
         pieces = _NUMBER.split(name)
         candidates = self._by_text.get(tuple(pieces[::2]))
+        if candidates and self.model.family.has_fixed_numbers:
+            candidates = [c for c in candidates if _has_its_numbers(c, pieces)] or None
         if candidates is None:
             rules = (rule for rule in self.as_is if name.startswith(rule.pattern))
             return next((Match(rule, name[len(rule.pattern) :]) for rule in rules), None)
@@ -182,8 +183,15 @@ class NameMap:
 @lru_cache(maxsize=4096)  # Namings share most rules, and a job makes a map of each several times.
 def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
     """Return each parameter's name as the text between its numbers, and what it stands for."""
-    names = {parameter: _PLACEHOLDER.split(rule.name(parameter)) for parameter in PARAMETERS}
+    spelled = rule._replace(pattern=_NUMBER.sub(r"{\1}", rule.pattern))
+    names = {parameter: _PLACEHOLDER.split(spelled.name(parameter)) for parameter in PARAMETERS}
     return [(tuple(name[::2]), (rule, parameter, name[1::2])) for parameter, name in names.items()]
+
+
+def _has_its_numbers(candidate: _Candidate, pieces: Sequence[str]) -> bool:
+    """Whether a name has the numbers that the pattern spells out, as in `mlp.0.weight`."""
+    pairs = zip(candidate[2], pieces[1::2], strict=True)
+    return all(wanted == number for wanted, number in pairs if wanted.isdecimal())
 
 
 def namings_that_write(names: Iterable[str], framework: str) -> list[str]:
@@ -218,7 +226,8 @@ def detect_naming(
     Paddle may have transformers' names, so only shapes tell them apart, or else `likely`.
     `others` are maps to consider beside those of the namings as they are.
     """
-    kinds = Counter((_NUMBER.sub("0", name), shape) for name, shape in shapes.items())
+    most = 1 if model.family.has_fixed_numbers else 0  # Only the layer's, or all.
+    kinds = Counter((_NUMBER.sub("0", name, most), shape) for name, shape in shapes.items())
     roots = {name.partition("layers.")[0] for name, _ in kinds if "layers.0." in name}
     older = [root for root in sorted(roots) if root != _ROOT and root.count(".") == 1][:1]
     scores = {m: _score(m, kinds, likely) for m in (*_name_maps(model, roots, older), *others)}

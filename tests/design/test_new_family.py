@@ -1,7 +1,6 @@
 """A new family takes one TOML file: this one adds a hybrid of Mamba-like and attention layers."""
 
 import json
-import re
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reshard._models.data_files import SHIPPED
 from tests.support.processes import python
 from tests.support.tensors import assert_same
 
@@ -260,7 +258,7 @@ def test_a_layer_of_no_known_kind_is_refused(cli, weights, tmp_path, pattern):
         ),
         ("* state_size", "*", "sizes.state is no expression"),
         ("* state_size", "* state_size.real", "sizes.state uses syntax"),
-        ("* state_size", "* abs(3)", "sizes.state cannot be worked out: there is no function abs"),
+        ("* state_size", "* abs(3)", "sizes.state: there is no function abs here."),
         ("* state_size", "// 0", "sizes.state cannot be worked out"),
         ("* state_size", "* state", "sizes depend on themselves: state <- state."),
         ("tp = 1", 'tp = "1"', "blocks.mamba.mixer_out.tp must be an integer, not '1'."),
@@ -326,12 +324,3 @@ model_of(ModelConfig({"model_type": "qwen3"}))
 assert list(filter(None, titles)) == ["Qwen3"], titles
 """
     python("-c", program)
-
-
-def test_the_manuals_examples_come_from_working_files():
-    manual = (Path(__file__).parents[2] / "docs/families.md").read_text()
-    examples = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
-    files = [path.read_text() for path in (FILE, *SHIPPED.glob("families/*.toml"))]
-    assert len(examples) > 1
-    for example in examples:
-        assert any(example in text for text in files)

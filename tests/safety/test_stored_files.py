@@ -39,6 +39,17 @@ def test_a_layout_file_of_version_1_with_its_rank_files():
     assert_same(found, part_of_model(lambda name: ".0.self_attn." in name))
 
 
+def test_a_family_file_of_version_1():
+    found = weights(STORED / "megatron-entry-v1", family=STORED / "family-v1.toml")
+    expected = {name.replace("model.", "net."): own for name, own in stored(MODEL).items()}
+    for at in (f"net.layers.{n}." for n in range(4)):
+        gate, up = (expected.pop(f"{at}mlp.{part}_proj.weight") for part in ("gate", "up"))
+        expected[f"{at}ffn.0.weight"] = torch.cat([up, gate])
+        expected[f"{at}ffn.2.weight"] = expected.pop(f"{at}mlp.down_proj.weight").T
+        expected[f"{at}ffn.scale"] = expected.pop(f"{at}post_attention_layernorm.weight")
+    assert_same(found, expected)
+
+
 def test_megatrons_entry_of_version_1():
     assert_same(weights(STORED / "megatron-entry-v1"), MODEL)
 
