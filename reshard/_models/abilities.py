@@ -41,7 +41,7 @@ def _abilities(listed: Listed, model_types: list[str]) -> Abilities:
 
 def _roles_of(family: Family) -> list[str]:
     """List the roles that a model of the family may need."""
-    listed = family.file.outside + family.file.in_layers
+    listed = family.file.beside_layers + family.file.in_layers
     roles = (pair for name in listed for pair in family.blocks[name].roles.items())
     return [role for role, module in roles if not module.is_optional]
 

@@ -78,6 +78,10 @@ class Description(NamedTuple):
     args: Mapping[str, Recipe] = {}
 
     @property
+    def beside_layers(self) -> tuple[str, ...]:
+        return self.outside + self.towers
+
+    @property
     def in_layers(self) -> tuple[str, ...]:
         """The blocks that some kind of layer has."""
         return self.layer + tuple(name for blocks in self.kinds.values() for name in blocks)
@@ -138,12 +142,12 @@ class Family:
         if not naming.takes_multi_token and MULTI_TOKEN not in self.file.optional:
             modules -= self.blocks[MULTI_TOKEN].roles.keys()
         rules = (*sorted((*own, *copies), key=_is_for_any_layer), *usual_rules(name))
-        roots = roots_in(name, self.file.roots, f"{self.path}: roots")
-        return [
-            rule if rule.modules[0] in self.tower_modules else moved(rule, roots)
-            for rule in rules
-            if modules >= set(rule.modules)
-        ]
+        return self.under_roots((rule for rule in rules if modules >= set(rule.modules)), name)
+
+    def under_roots(self, rules: Iterable[NameRule], naming: str) -> list[NameRule]:
+        """Move the names as the file's `roots` say, but for those of the towers."""
+        roots = roots_in(naming, self.file.roots, f"{self.path}: roots")
+        return [r if r.modules[0] in self.tower_modules else moved(r, roots) for r in rules]
 
     @cached_property
     def has_fixed_numbers(self) -> bool:
@@ -153,11 +157,9 @@ class Family:
         )
 
     def users_rules(self, naming: str) -> list[NameRule]:
-        """Return the rules that come from the files of --family."""
-        if not self.is_users:
-            return []
-        own = [rule for rule in self.stated_rules[naming] if rule in self.rules[naming]]
-        return own + (self.parent.users_rules(naming) if self.parent else [])
+        """Return the rules that the files of --family state, before `roots` move them."""
+        inherited = self.parent.users_rules(naming) if self.parent else []
+        return self.stated_rules[naming] + inherited if self.is_users else []
 
     def is_for(self, naming: str) -> bool:
         """Whether the file gives the model's names in a naming."""

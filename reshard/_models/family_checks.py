@@ -15,13 +15,13 @@ from reshard._models.derived_configs import shared_recipes
 from reshard._models.expressions import EVERYWHERE, Expression
 from reshard._models.families import Description, Family, shared_blocks
 from reshard._models.megatron_settings import FLAGS, USUAL
+from reshard._models.model import CONFIG_FUNCTIONS
 from reshard._models.name_checks import name_faults
 from reshard._models.roles import Module
 
-_OF_CONFIG = ("setting", "required", "flag")
 _FUNCTIONS = {
-    "kind": (*_OF_CONFIG, "item"),
-    "needed": (*_OF_CONFIG, "has", "lists", "predicts_tokens"),
+    "kind": (*CONFIG_FUNCTIONS, "item"),
+    "needed": (*CONFIG_FUNCTIONS, "has", "lists", "predicts_tokens"),
 }
 _LOOKS_TRUE_OR_FALSE = ("true", "false", "yes", "no", "on", "off")
 _NEAR = 0.9
@@ -63,7 +63,7 @@ def _check_expression(keys: _Keys, expression: Expression, family: Family) -> No
     where, text = expression.where, expression.text.strip()
     if text in expression.names - {"true", "false"} and text.lower() in _LOOKS_TRUE_OR_FALSE:
         raise UsageError(f"{where} must be true, false or an expression, not {text!r}.")
-    functions = _FUNCTIONS.get(keys[-1], _OF_CONFIG)
+    functions = _FUNCTIONS.get(keys[-1], CONFIG_FUNCTIONS)
     if keys[0] == "args":
         functions = shared_recipes()[keys[1]].functions
     known = [*functions, *EVERYWHERE]
@@ -135,8 +135,8 @@ def _layer_faults(file: Description, family: Family) -> Iterator[str]:
         yield "layer is missing. It lists the blocks of each layer."
     if "embedding" not in family.modules:
         yield 'outside has no block with the role embedding. Add "ends".'
-    for name in {*whole.outside}.intersection(whole.in_layers):
-        yield f"outside lists {name}, and so does a layer."
+    for name in {*whole.beside_layers}.intersection(whole.in_layers):
+        yield f"outside or towers lists {name}, and so does a layer."
     spellings = [spelling for key in file.kinds for spelling in key.split()]
     for spelling in (own for own in spellings if spellings.count(own) > 1):
         yield f"kinds has {spelling} twice."
@@ -171,7 +171,7 @@ def _role_faults(file: Description, family: Family) -> Iterator[str]:
 def _unused_parts(file: Description, heirs: Sequence[Family]) -> Iterator[str]:
     """Find what nothing refers to, which is most likely misspelled or forgotten."""
     for name in file.blocks.keys() - {name for heir in heirs for name in heir.blocks}:
-        yield f"blocks.{name} has no effect. List it in layer, kinds, outside or optional."
+        yield f"blocks.{name} has no effect. List it in layer, kinds, outside, towers or optional."
     for name in file.groups.keys() - {name for heir in heirs for name in _groups_used_by(heir)}:
         yield f'groups.{name} has no effect. Add use = ["{name}"] to a table of names.'
     sizes = {name for heir in heirs for name in _sizes_used_by(heir)}

@@ -16,6 +16,8 @@ from reshard._models.roles import RotaryRows
 Expected = tuple[int | None, ...]
 """A shape, with None for a length that the config does not give."""
 
+CONFIG_FUNCTIONS = ("setting", "required", "flag", "value")
+"""The methods of `Model` that a family's expressions may call."""
 DESCRIBE_IT = "Describe the model in a file for --family"
 """Advice for a model that has no family."""
 
@@ -36,12 +38,12 @@ class Model:
         self.family, self.config, self.modules = family, config, family.modules
         inner = config.values.get(family.file.settings_in)
         self.settings = {**config.values, **inner} if isinstance(inner, dict) else config.values
-        self._with_defaults = {**family.file.defaults, **self.settings}
+        self.with_defaults = {**family.file.defaults, **self.settings}
         self._sizes: dict[str, Any] = {}
         self._kinds: dict[int, tuple[str, ...]] = {}
         if family.file.tied is not None:
             tie = {"tie_word_embeddings": bool(self.evaluate(family.file.tied))}
-            self.settings, self._with_defaults = {**self.settings, **tie}, self._with_defaults | tie
+            self.settings, self.with_defaults = {**self.settings, **tie}, self.with_defaults | tie
 
     def __str__(self) -> str:
         file = f" ({self.family.path})" if self.family.is_users else ""
@@ -51,8 +53,7 @@ class Model:
         return expression.evaluate(self._scope(**functions))
 
     def _scope(self, **functions: Any) -> Scope:
-        own = {"setting": self.setting, "required": self.required, "flag": self.flag}
-        own["value"] = self.value
+        own = {name: getattr(self, name) for name in CONFIG_FUNCTIONS}
         return Scope(self.size, own | functions)
 
     def size(self, name: str) -> Any:
@@ -99,7 +100,7 @@ class Model:
     def value(self, name: str, default: Any = None) -> Any:
         """Return any setting. A name with a dot is a path from the top of the config."""
         if "." not in name:
-            return self._with_defaults.get(name, default)
+            return self.with_defaults.get(name, default)
         found: Any = self.config.values
         for key in filter(None, name.split(".")):
             if not isinstance(found, Mapping) or key not in found:
@@ -181,7 +182,7 @@ class Model:
         """Return the names of a layer's blocks, or of those outside the layers."""
         file = self.family.file
         if layer is None:
-            return file.outside + file.towers
+            return file.beside_layers
         if file.kind is None or layer >= self.layers:
             return file.layer
         if layer not in self._kinds:
@@ -190,7 +191,7 @@ class Model:
 
     def _blocks_of_kind(self, expression: Expression, layer: int) -> tuple[str, ...]:
         def item(*keys: str) -> Any:
-            lists = (self._with_defaults.get(key) for key in keys)
+            lists = (self.with_defaults.get(key) for key in keys)
             items = next((items for items in lists if isinstance(items, str | list)), None)
             return None if items is None else items[layer] if layer < len(items) else "missing"
 
@@ -229,14 +230,14 @@ def model_of(config: ModelConfig | None) -> Model | None:
 
 
 def settings_of(config: ModelConfig | None) -> Mapping[str, Any]:
-    """Return a config's values, with those of the language model on top if they are nested."""
+    """Return a config's values over its family's defaults. A nested language model's come first."""
     model = model_of(config)
     if model is None:
         return config.values if config else {}
     if model.family.is_users:  # Its config may have other keys for the sizes that formats compare.
         with suppress(ConversionError):
-            return {**model.settings, **{key: model.size(own) for key, own in _USUAL_KEYS.items()}}
-    return model.settings
+            return model.with_defaults | {key: model.size(own) for key, own in _USUAL_KEYS.items()}
+    return model.with_defaults
 
 
 def why_unknown(config: ModelConfig | None) -> str:

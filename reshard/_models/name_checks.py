@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from reshard._models.families import Description, Family, usual_rules
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming, related_namings
+from reshard._models.towers import roots_in
 
 _LAYER = "{layer}"
 
@@ -12,6 +13,7 @@ _LAYER = "{layer}"
 def name_faults(file: Description, family: Family) -> Iterator[str]:
     """Yield each fault, as the rest of a sentence that starts with the file's path."""
     yield from _table_faults(file, family)
+    yield from _idle_roots(file, family)
     for naming in NAMINGS.values():
         stated = family.stated_rules[naming.name]
         if stated and not family.is_for(naming.name):
@@ -19,6 +21,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
         for rule in (rule for rule in stated if family.modules.keys() >= set(rule.modules)):
             faults = (
                 *_number_faults(rule, family),
+                *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
                 *_ending_faults(rule, naming, family),
                 *_own_module_faults(rule, naming, family),
@@ -42,9 +45,19 @@ def _table_faults(file: Description, family: Family) -> Iterator[str]:
                 yield f"names.{name}.{role} has no effect, since no listed block has that role."
 
 
+def _idle_roots(file: Description, family: Family) -> Iterator[str]:
+    for namings, roots in file.roots.items():
+        patterns = [rule.pattern for name in namings.split() for rule in family.rules[name]]
+        for old, new in roots.items():
+            if patterns and not any(pattern.startswith(new) for pattern in patterns):
+                yield f"roots.{namings} has no effect, since no name starts with {old!r}."
+            if {old[-1:], new[-1:]} - {"", "."}:
+                yield f"roots.{namings} has {old!r} = {new!r}, but a root ends in a dot."
+
+
 def _each_kind(file: Description) -> list[tuple[str, ...]]:
     """List the blocks outside the layers, and those of each kind of layer."""
-    return [file.outside, *(file.layer + own for own in file.kinds.values() or [()])]
+    return [file.beside_layers, *(file.layer + own for own in file.kinds.values() or [()])]
 
 
 def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
@@ -55,8 +68,16 @@ def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
         blocks = {name for name, block in family.blocks.items() if role in block.roles}
         if not numbers and not blocks.isdisjoint(family.file.in_layers):
             yield f"lacks {_LAYER}, but each layer has its own {role}."
-        if numbers and not blocks.isdisjoint(family.file.outside):
+        if numbers and not blocks.isdisjoint(family.file.beside_layers):
             yield f"has a layer's number, but {role} is outside the layers."
+
+
+def _root_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
+    """Find a name that is spelled with its new root, and so would get that twice."""
+    [moved] = family.under_roots([rule], naming.name)
+    for old, new in roots_in(naming.name, family.file.roots, family.path).items():
+        if moved != rule and len(new) > len(old) and rule.pattern.startswith(new):
+            yield f"would become {moved.pattern!r} by roots. Start it with {old!r}, not {new!r}."
 
 
 def _fusing_faults(rule: NameRule, family: Family) -> Iterator[str]:
@@ -121,7 +142,8 @@ def _module_of(rule: NameRule) -> str:
 
 def _clashes(roles: Collection[str], naming: Naming, family: Family) -> Iterator[str]:
     """Find roles of one layer that share a name, and those that would be written twice."""
-    stated = {rule for own in related_namings(naming) for rule in family.stated_rules[own]}
+    related = related_namings(naming)
+    stated = {rule for own in related for rule in family.under_roots(family.stated_rules[own], own)}
     rules = _rules_within(roles, naming, family) if stated else []
     usable = [rule for rule in rules if rule.beside in (None, *roles)]
     written = {role: rule for rule in reversed(usable) for role in rule.modules}

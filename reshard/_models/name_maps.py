@@ -64,7 +64,7 @@ class NameMap:
         pieces = _NUMBER.split(name)
         candidates = self._by_text.get(tuple(pieces[::2]))
         if candidates and self.model.family.has_fixed_numbers:
-            candidates = [c for c in candidates if _has_its_numbers(c, pieces)] or None
+            candidates = _with_numbers(candidates, pieces[1::2])
         if candidates is None:
             rules = (rule for rule in self.as_is if name.startswith(rule.pattern))
             return next((Match(rule, name[len(rule.pattern) :]) for rule in rules), None)
@@ -188,10 +188,14 @@ def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
     return [(tuple(name[::2]), (rule, parameter, name[1::2])) for parameter, name in names.items()]
 
 
-def _has_its_numbers(candidate: _Candidate, pieces: Sequence[str]) -> bool:
-    """Whether a name has the numbers that the pattern spells out, as in `mlp.0.weight`."""
-    pairs = zip(candidate[2], pieces[1::2], strict=True)
-    return all(wanted == number for wanted, number in pairs if wanted.isdecimal())
+def _with_numbers(candidates: list[_Candidate], numbers: list[str]) -> list[_Candidate] | None:
+    """Keep those whose patterns spell out no other numbers, as `mlp.0.weight` does."""
+
+    def agrees(candidate: _Candidate) -> bool:
+        pairs = zip(candidate[2], numbers, strict=True)
+        return all(wanted == number for wanted, number in pairs if wanted.isdecimal())
+
+    return list(filter(agrees, candidates)) or None
 
 
 def namings_that_write(names: Iterable[str], framework: str) -> list[str]:

@@ -89,7 +89,7 @@ def _unshared_names(target: NameMap) -> Iterator[str]:
     if family.users_rules(naming.name):
         return
     for other in related_namings(naming):
-        for rule in family.users_rules(other):
+        for rule in family.under_roots(family.users_rules(other), other):
             usual = (r for r in family.rules[naming.name] if rule.modules[0] in r.modules)
             if (written := next(usual, rule)) != rule:
                 yield (

@@ -295,7 +295,7 @@ def test_a_bad_file_is_named_with_its_key(cli, model, file, tmp_path, old, new, 
 def test_a_size_that_decides_the_order_must_have_a_value(cli, model, file, tmp_path, size):
     file.write_text(FILE.read_text().replace("[sizes]", f'[sizes]\n{size} = "misspelled"'))
     said = cli("convert", model, tmp_path / "ranks", "--to", "megatron", status=1).stderr
-    assert f"{file} needs {size}, which the Toy hybrid of {model}/config.json lacks." in said
+    assert f"{file} needs {size}, which the Toy hybrid ({file}) of {model}/config.json" in said
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

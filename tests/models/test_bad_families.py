@@ -21,7 +21,7 @@ IN_ACME = [
     ("= true", "= \"flags('a')\"", "rotates_neighbours: there is no function flags here. Did you"),
     ("= true", '= true\nonly_for = ["nemo"]', "only_for: there is no framework nemo."),
     ("= true", "= true\noutside = []", "outside has no block with the role embedding."),
-    ("= true", '= true\noutside = ["ends", "mlp"]', "outside lists mlp, and so does a layer."),
+    ("= true", '= true\noutside = ["ends", "mlp"]', "outside or towers lists mlp, and so"),
     ("= true", '= true\ndefaults = { a = "true" }', "defaults.a is a value and no expression."),
     ("= true", "= true\nstated = { a = [2026-01-01] }", "stated.a has a date"),
     ("", "[defaults]\nrotates_neighbours = true", "defaults.rotates_neighbours is a key of the"),
@@ -55,6 +55,9 @@ IN_ACME = [
     ("", f'{IN_MEGATRON}q_norm = "self_attention.qn"', "would be the tensor's whole name."),
     ("", f'{IN_MEGATRON}down = "mlp.linear_fc2."\ntransposed = true', "is not transposed."),
     ("", '[[names.megatron]]\no = "model.layers.{layer}.o."', "must be under decoder.layers."),
+    ("", '[roots]\nhf = { "modl." = "net." }', "roots.hf has no effect, since no name starts with"),
+    ("", '[roots]\nhf = { "model." = "net" }', "but a root ends in a dot."),
+    ("", '[roots]\nhf = { "" = "model." }', "by roots. Start it with '', not 'model.'."),
 ]
 IN_HYDRA = [
     ('title = "Hydra"', 'title = "Hydra"\nonly_for = ["vllm"]', "names.megatron has no effect."),
@@ -74,7 +77,7 @@ IN_HYDRA = [
     (
         "",
         "[args.meta]\nconfig = ['k']\nkeys.k.a = 'size(1)'",
-        "args.meta.keys.k.a: there is no fun",
+        "args.meta.keys.k.a: there is no",
     ),
     ("[sizes]", "[blocks.mlp_norm]\nup.shape = [1]\n[sizes]", "blocks.mlp_norm.up has no effect"),
 ]

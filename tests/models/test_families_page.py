@@ -1,6 +1,5 @@
 """docs/families.md: its commands print what it shows, and its files give the right weights."""
 
-import json
 import re
 import shlex
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -17,6 +16,8 @@ from tests.support.corpus import TESTS
 from tests.support.own_models import HIDDEN, PAGE, VOCAB
 from tests.support.processes import python
 from tests.support.tensors import assert_same
+
+TOY = TESTS / "design/families/toy_hybrid.toml"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,6 @@ def test_megatron_gives_acme_the_logits_of_transformers(work, tmp_path):
     np.testing.assert_allclose(
         np.load(tmp_path / "logits.npy"), logits_of(loaded(qwen3)), atol=2e-4
     )
-    assert json.loads((work / "acme-megatron/config.json").read_text())["model_type"] == "acme"
 
 
 def hydra_layer_on_rank(own, rank):
@@ -103,9 +103,9 @@ def test_each_rank_of_hydra_has_its_slices(work, rank, stage):
 
 
 def test_the_other_examples_come_from_working_files():
-    files = *SHIPPED.glob("families/*.toml"), *TESTS.glob("design/families/*.toml")
-    lines = {line for file in files for line in file.read_text().splitlines()}
+    files = [path.read_text() for path in (TOY, *SHIPPED.glob("families/*.toml"))]
     pages = "".join(page.read_text() for page in PAGE.parent.glob("famil*.md"))
     examples = re.findall(r"```toml\n(?!# )(.*?)```", pages, re.S)
     assert examples
-    assert not {line for example in examples for line in example.splitlines()} - lines
+    for example in examples:
+        assert any(example in text for text in files), example

@@ -14,7 +14,7 @@ import reshard
 from reshard._models.catalog import catalog_of
 from reshard._models.family_checks import check_family
 from tests.support import own_models
-from tests.support.crashes import killed
+from tests.support.crashes import at_move_to, killed
 from tests.support.own_models import ACME_CONFIG, QWEN3_CONFIG, acme_weights, page_file, save
 from tests.support.processes import python, started
 from tests.support.tensors import assert_same, stored, tree_of
@@ -53,7 +53,7 @@ def test_every_command_takes_it(cli, work, expected):
     cli("verify", "ranks", "acme", *own)
     cli("average", "ranks", "acme", "mean", *own)
     assert_same(work / "mean", acme_weights())
-    assert cli("delta", "create", "acme", "ranks", "stream", "--json", *own).json["changed"] == 0
+    assert cli("delta", "create", "acme", "ranks", "stream", "--json", *own).json["tensors"] == 0
     state = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
     reshard.load(state, "acme", names="megatron", family=work / "acme.toml")
     assert_same(state, expected)
@@ -106,9 +106,9 @@ def test_a_changed_file_is_another_job(monkeypatch, expected, is_changed):
         return reshard.convert("acme", "out", family="acme.toml", **options)
 
     file("acme.toml", ACME.replace("= true", f"= {str(not is_changed).lower()}"))
-    assert killed(monkeypatch, job, lambda count, call, arguments: call == "replace" and count > 20)
+    assert killed(monkeypatch, job, at_move_to("model_optim_rng.pt"))
     file("acme.toml", ACME)
-    assert any("Resumed" in note for note in job().notes) != is_changed
+    assert bool(job().bytes_written) == is_changed
     assert_same(dict(reshard.open("out").full()), expected)
 
 
