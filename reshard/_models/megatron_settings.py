@@ -1,6 +1,7 @@
 """The settings of a Megatron job that decide what its weights mean, and a family's say on them."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from reshard._core.checkpoint import Checkpoint
@@ -12,13 +13,20 @@ class _Usual(NamedTuple):
     flags: Mapping[str, str]
     sizes: Mapping[str, str]
     choices: Mapping[str, tuple[Any, ...]]
+    came_with: Mapping[str, str]
     older_names: Mapping[str, str]
 
 
 USUAL: _Usual = read_shipped("megatron_settings.toml", _Usual)
 ROTARY_ORDER = "rotary_interleaved"
 FLAGS = (*USUAL.flags, *USUAL.older_names.values(), ROTARY_ORDER)
-_DECISIVE = (*FLAGS, *USUAL.sizes, *USUAL.choices, "rotary_percent")
+_DECISIVE = (
+    *FLAGS,
+    *USUAL.sizes,
+    *USUAL.choices,
+    *chain(*USUAL.came_with.items()),
+    "rotary_percent",
+)
 
 
 def settings_to_write(model: Model | None) -> dict[str, Any]:
@@ -38,7 +46,14 @@ def settings_to_record(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def foreign_setting(fields: Mapping[str, Any], model: Model | None) -> str | None:
     """Say why the weights are not this model's, or most models'. It follows `trained with`."""
-    return next(_differences(fields, _stated(model)), None)
+    return older_order(fields) or next(_differences(fields, _stated(model)), None)
+
+
+def older_order(fields: Mapping[str, Any]) -> str | None:
+    for name, later in USUAL.came_with.items():
+        if fields.get(name) and later not in fields:
+            return f"{name} in a release that lacks {later} and orders those rows otherwise"
+    return None
 
 
 def naming_refusal(checkpoint: Checkpoint, model: Model) -> str | None:

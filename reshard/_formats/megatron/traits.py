@@ -24,6 +24,7 @@ from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_i
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import OTHER_HEADS, Plan, vocabulary_multiple
 from reshard._formats.megatron.training import SHARDING_TYPE, optimizers_in
+from reshard._models.megatron_settings import older_order
 
 _RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
 _NEW_BUFFER_KEYS = 3.1
@@ -85,6 +86,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
+        "indexer": _indexer_order(plan),
         "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.
@@ -99,6 +101,12 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
     if is_stand_in(schedule):
         return traits | {"schedule": "stand_in", "weight_decay": rates.number("start_wd")}
     return traits | {"schedule": "own" if schedule else None}
+
+
+def _indexer_order(plan: Plan) -> str | None:
+    if not any(name.endswith(".indexer.linear_wk.weight") for name in plan.shapes):
+        return None
+    return "rotary_last" if older_order(plan.checkpoint.model.trained_with) else "rotary_first"
 
 
 def _rng_form(plan: Plan) -> str | None:
