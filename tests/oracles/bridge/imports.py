@@ -27,7 +27,7 @@ def start(stand_ins):
     for module in modules:
         module.install()
     importlib.import_module("megatron.core.models.gpt")
-    judging.StandIns("modelopt", "datasets", "diffusers")
+    judging.StandIns("modelopt", "datasets", "diffusers", "megatron.energon")
     importlib.import_module("modelopt.torch.opt.dynamic").DynamicModule = type("Unused", (), {})
     sys.modules["torch.utils.tensorboard.writer"] = MagicMock()
     importlib.import_module("megatron.bridge.training.checkpointing")
