@@ -22,6 +22,10 @@ def start(stand_ins):
     plain = {"__init__": lambda self, *a, **k: MagicMock.__init__(self)}
     torch.cuda.Stream = torch.cuda.Event = type("Stream", (MagicMock,), plain)
     torch.cuda.is_current_stream_capturing = lambda: False
+    scatter = torch.distributed.scatter  # gloo misreads pieces that are not contiguous.
+    torch.distributed.scatter = lambda own, pieces=None, *a, **k: scatter(
+        own, pieces and [piece.contiguous() for piece in pieces], *a, **k
+    )
     logging.disable(logging.INFO)
     warnings.warn = lambda *a, **k: None
     for module in modules:

@@ -95,7 +95,10 @@ def import_weights(model, folder):
 def _lookup(self, name, real=MegatronMappingRegistry.megatron_to_hf_lookup):
     """Most of Bridge's mappings know experts only by the names that grouped GEMMs give them."""
     grouped = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
-    return real(self, name) or real(self, grouped)
+    found = real(self, name)
+    if not found and (found := real(self, grouped)):
+        found.megatron_param = name
+    return found
 
 
 def _padded(self, weights, module, real=ColumnParallelMapping.hf_to_megatron):
