@@ -33,7 +33,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, *_):
         return (
             importlib.machinery.ModuleSpec(name, self, is_package=True)
-            if name.split(".")[0] in self.names
+            if any(f"{name}.".startswith(f"{own}.") for own in self.names)
             else None
         )
 
