@@ -42,7 +42,10 @@ def parse_table(path: Path | str, text: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
     if type(version := table.pop("version", None)) is not int or version != _VERSION:
-        raise UsageError(f"{path}: version must be {_VERSION}, the one that this reshard reads.")
+        found = "missing" if version is None else f"{version!r:.20}"
+        raise UsageError(
+            f"{path}: version must be {_VERSION}, the one that this reshard reads, and is {found}."
+        )
     return table
 
 

@@ -89,9 +89,10 @@ class Model:
 
     def required(self, name: str) -> int:
         if not (value := self.setting(name)):
-            raise ConversionError(
-                f"{self.config.path} lacks {name}. Pass the model's whole config with --config."
-            )
+            way = "Pass the model's whole config with --config"
+            if self.family.is_users:
+                way += f", or give its own key in the [sizes] of {self.family.path}"
+            raise ConversionError(f"{self.config.path} lacks {name}. {way}.")
         return value
 
     def flag(self, *names: str) -> bool:

@@ -1,6 +1,6 @@
 """Names in a family's file that parse, but would give wrong weights or none."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from reshard._models.families import Description, Family, usual_rules
 from reshard._models.name_rules import NameRule, Order
@@ -21,6 +21,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
         for rule in (rule for rule in stated if family.modules.keys() >= set(rule.modules)):
             faults = (
                 *_number_faults(rule, family),
+                *_neighbour_faults(rule, family),
                 *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
                 *_ending_faults(rule, naming, family),
@@ -28,7 +29,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
             )
             yield from (f"names.{naming.name}: {rule.pattern!r} {fault}" for fault in faults)
         for blocks in _each_kind(family.file):
-            roles = {role: None for name in blocks for role in family.blocks[name].roles}
+            roles = _roles_in(blocks, family)
             yield from (f"names.{naming.name}: {own}" for own in _clashes(roles, naming, family))
 
 
@@ -60,6 +61,10 @@ def _each_kind(file: Description) -> list[tuple[str, ...]]:
     return [file.beside_layers, *(file.layer + own for own in file.kinds.values() or [()])]
 
 
+def _roles_in(blocks: Iterable[str], family: Family) -> dict[str, None]:
+    return {role: None for name in blocks for role in family.blocks[name].roles}
+
+
 def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
     numbers = sum(map(rule.pattern.count, (_LAYER, "{mtp}", "{mtp_as_layer}")))
     if numbers > 1 or rule.pattern.count("{expert}") > 1:
@@ -70,6 +75,13 @@ def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
             yield f"lacks {_LAYER}, but each layer has its own {role}."
         if numbers and not blocks.isdisjoint(family.file.beside_layers):
             yield f"has a layer's number, but {role} is outside the layers."
+
+
+def _neighbour_faults(rule: NameRule, family: Family) -> Iterator[str]:
+    layers = (_roles_in(own + family.file.optional, family) for own in _each_kind(family.file))
+    together = {rule.beside, *rule.modules}
+    if rule.beside in family.modules and not any(together <= own.keys() for own in layers):
+        yield f"is written only beside {rule.beside}, which its layer never has."
 
 
 def _root_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:

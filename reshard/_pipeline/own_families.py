@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import get_close_matches
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError, UsageError
@@ -12,6 +13,8 @@ from reshard._models.model import Model
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import related_namings
 from reshard._models.roles import Role
+
+_NEAR = 0.9
 
 
 def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
@@ -41,7 +44,20 @@ def _work_out(model: Model) -> None:
             if (units := model.modules[module].units) and None not in shape:
                 _require_whole_units(model, module, model.known_size(units))
         for layer in (None, *range(model.layers)):
-            model.needed_in(layer, ())
+            for module in model.needed_in(layer, ()):
+                _refuse_misspelled_sizes(model, module)
+
+
+def _refuse_misspelled_sizes(model: Model, name: str) -> None:
+    """An axis may have no length, but not for want of a letter."""
+    known = {*model.family.sizes, *model.with_defaults}
+    for axis, length in zip(model.modules[name].shape, model.shapes[name], strict=True):
+        for word in axis.names - known if length is None else ():
+            for meant in get_close_matches(word, known, 1, _NEAR):
+                raise UsageError(
+                    f"{axis.where}: {word} is no size, and no key of {model.config.path}. Did you "
+                    f"mean {meant}?"
+                )
 
 
 def _require_whole_units(model: Model, name: str, units: int) -> None:

@@ -12,7 +12,7 @@ QKV = "self_attention.linear_qkv."
 
 # What to replace, or "" to add at the end; with what; and a part of the error.
 IN_ACME = [
-    ("version = 1", "version = true", "version must be 1"),
+    ("version = 1", "version = true", "version must be 1, the one that this reshard reads, and is"),
     ('["acme"]', "[]", "model_types must list"),
     ('like = "llama"', 'like = "lama"', "like: no family has the model_type 'lama'. Did you mean"),
     ('like = "llama"', 'like = "acme"', "like: no family has the model_type 'acme'."),
@@ -79,6 +79,7 @@ IN_HYDRA = [
         "[args.meta]\nconfig = ['k']\nkeys.k.a = 'size(1)'",
         "args.meta.keys.k.a: there is no",
     ),
+    ("embedding = ", 'beside = "q"\nembedding = ', "beside q, which its layer never has."),
     ("[sizes]", "[blocks.mlp_norm]\nup.shape = [1]\n[sizes]", "blocks.mlp_norm.up has no effect"),
 ]
 
@@ -136,6 +137,7 @@ def test_a_circle_of_like(cli, work):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
+        ('["hidden", 1,', '["hiden", 1,', "conv_kernel.shape[0]: hiden is no size, and no key of"),
         ('"d_ff"', '"d_ff // 0"', "sizes.width cannot be worked out"),
         ('"conv_width"], tp = 0', '"conv_width"], tp = 0, units = "conv_width"', "do not divide"),
     ],

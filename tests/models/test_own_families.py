@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.distributed.checkpoint import FileSystemReader
 
 import reshard
 from reshard._models.catalog import catalog_of
@@ -209,6 +210,27 @@ def test_a_tensor_without_a_role_is_refused(cli, work):
     file("hydra.toml", text + "[blocks.gain]\ngain = { shape = [4] }")
     cli(*job)
     assert "decoder.layers.1.gain" in reshard.open("out")
+
+
+def test_a_config_key_is_given_in_sizes(cli):
+    own = file("own.toml", page_file("hydra.toml").replace("layers = \"required('n_layer')\"", ""))
+    said = cli("convert", "hydra", "out", "--to", "megatron", "--family", own, status=1).stderr
+    assert "lacks num_hidden_layers" in said
+    assert "give its own key in the [sizes] of own.toml" in said
+
+
+def test_a_shipped_role_in_a_module_of_the_users(cli, work):
+    at = "decoder.layers.0.self_attention.wo."
+    names = '[[names.megatron]]\no = "decoder.layers.{layer}.self_attention.wo."'
+    own = "--family", file("own.toml", ACME + names)
+    cli("convert", "acme", "ranks", "--to", "megatron-legacy", "--tp", 2, *own)
+    held = torch.load("ranks/release/mp_rank_01/model_optim_rng.pt")["model"][f"{at}weight"]
+    assert torch.equal(held, acme_weights()["model.layers.0.self_attn.o_proj.weight"][:, 32:])
+    assert "with --family" in cli("convert", "ranks", "dist", "--to", "megatron", status=1).stderr
+    cli("convert", "ranks", "dist", "--to", "megatron", *own)
+    keys = FileSystemReader("dist/release").read_metadata().state_dict_metadata
+    assert "decoder.layers.self_attention.wo._extra_state/shard_1_2" in keys
+    cli("verify", "dist", "acme", *own)
 
 
 def test_names_for_only_one_naming_of_a_framework_get_a_warning(cli):

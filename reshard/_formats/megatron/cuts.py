@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from reshard._core.box import Box, Shape
 from reshard._core.facts import ModelConfig
-from reshard._formats.megatron.keys import Key
+from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.mixers import OUT_PROJ, Mixer, find_mixers
 from reshard._formats.megatron.towers import LanguageModel, borrowed_towers
 from reshard._layout.limits import Shared
@@ -25,6 +25,7 @@ _MODULES = _NAMING.cuts
 LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"], *_MODULES["copied"]}
 _WHOLE_MODULES = tuple(f".{module}" for module in _MODULES["whole"] + _MODULES["copied"])
 _OWN_IN_BORROWED = (*_MODULES["rows_in_borrowed"], *_MODULES["norms_in_borrowed"])
+_KNOWN_MODULES = {name.rpartition(".")[2] for names in _MODULES.values() for name in names}
 
 
 class Cut(NamedTuple):
@@ -71,7 +72,15 @@ class Cuts:
     ) -> None:
         self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
         model = model_of(config)
-        name_map = NameMap(model, _NAMING) if model and model.family.own_modules else None
+        has_a_say = model is not None and (model.family.own_modules or model.family.is_users)
+        name_map = NameMap(model, _NAMING) if model and has_a_say else None
+        self._in_users_modules = dict(_in_users_modules(shapes, name_map))
+        self.users_linears = {
+            parse(name).module
+            for name in self._in_users_modules
+            if name.endswith(".weight") and len(shapes[name]) == 2
+        }
+        """The linear layers that only the file of --family has."""
         self.mixers = find_mixers(
             shapes, lambda name: shapes.get(name) or left_out.get(name) or _stated(name, name_map)
         )
@@ -95,7 +104,7 @@ class Cuts:
             return self._own[name]
         if name.startswith(self._borrowed):
             return Cut(0) if name.rpartition(".")[0] in _MODULES["rows_in_borrowed"] else WHOLE
-        return self._by_module(key, name)
+        return self._by_module(key, name) or self._in_users_modules.get(name)
 
     def _by_module(self, key: Key, name: str) -> Cut | None:
         module = key.module
@@ -155,6 +164,17 @@ def _cuts_by_family(
         match = name_map.match(name)
         if match and not model.family.own_modules.keys().isdisjoint(match.rule.modules):
             yield name, _cut_of_role(match, shape, model)
+
+
+def _in_users_modules(
+    shapes: Mapping[str, Shape], name_map: NameMap | None
+) -> Iterator[tuple[str, Cut | None]]:
+    """Yield the cuts of the roles, shipped ones too, that are in a user's own modules."""
+    if name_map is None or not name_map.model.family.is_users:
+        return
+    for name, shape in shapes.items():
+        if parse(name).module not in _KNOWN_MODULES and (match := name_map.match(name)):
+            yield name, _cut_of_role(match, shape, name_map.model)
 
 
 def _cut_of_role(match: Match, shape: Shape, model: Model) -> Cut | None:

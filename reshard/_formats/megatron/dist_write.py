@@ -132,7 +132,8 @@ class _DistWriter:
             if slot is None:
                 is_borrowed = self._plan.cuts.is_borrowed
                 own = [stack for stack in stacks if not is_borrowed(stack.first_key.to_name())]
-                for key in dict.fromkeys((*self._style.empty_states, *extra_state_keys(own))):
+                extra = extra_state_keys(own, self._plan.cuts.users_linears)
+                for key in dict.fromkeys((*self._style.empty_states, *extra)):
                     if key not in checkpoint.entries:
                         yield Entry(key, Kind.OTHER, _NO_STATE, place=Place(key))
 

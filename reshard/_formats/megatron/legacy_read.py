@@ -203,8 +203,8 @@ class _LegacyReader:
             self._unknown.append(name)
             reason = (
                 f"{name} is no parameter of Megatron's own modules, so it is not known how "
-                f"{ranks} ranks divide it. Leave it out with --exclude, or describe the files "
-                "with --from-layout."
+                f"{ranks} ranks divide it. Leave it out with --exclude, or describe the model "
+                "with --family or the files with --from-layout."
             )
             return Entry(name, Kind.WEIGHT, Damaged(first.dtype, first.shape, reason))
         cut = cut if cut and ranks > 1 else WHOLE

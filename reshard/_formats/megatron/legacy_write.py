@@ -44,8 +44,8 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     weights = [(parse(w.name), w) for w in plan.checkpoint.of_kind(Kind.WEIGHT)]
     if plan.mesh.tp > 1 and (unknown := [w.name for key, w in weights if not plan.cuts.of(key)]):
         raise ConversionError(
-            f"It is not known how Megatron's ranks share {some_of(unknown)}. Leave that out with "
-            "--exclude, or write --to torch with a --layout."
+            f"It is not known how Megatron's ranks share {some_of(unknown)}. Describe that in a "
+            "file for --family, leave it out with --exclude, or write --to torch with a --layout."
         )
     chunks: list[_Weights] = [[] for _ in plan.stages]
     for key, weight in weights:
@@ -125,8 +125,8 @@ def _rank_files(
         chunk = local * mesh.pp + rank.stage
         state = Ordered(_local_tensors(rank, chunks[chunk], first_layers[chunk], plan))
         if has_all_states:
-            names = filterfalse(plan.cuts.is_borrowed, state)
-            modules = [module for name in names for module in modules_with_state(name)]
+            names, linears = filterfalse(plan.cuts.is_borrowed, state), plan.cuts.users_linears
+            modules = [module for name in names for module in modules_with_state(name, linears)]
             state.update({f"{module}._extra_state": None for module in modules})
         root["model" if mesh.vpp == 1 else f"model{local}"] = state
     for _, _, content, _, place, *_ in plan.checkpoint.entries.values():

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -70,21 +70,25 @@ def make_stacks(entries: Iterable[Entry], style: KeyStyle) -> list[Stack]:
     return [Stack(key, members) for key, members in stacks.items()]
 
 
-def extra_state_keys(stacks: Sequence[Stack]) -> Iterator[str]:
+def extra_state_keys(stacks: Sequence[Stack], linears: Collection[str]) -> Iterator[str]:
     """Yield a key for each linear layer, and for the others that Transformer Engine asks for."""
     modules: dict[str, Shape] = {}
     for stack in stacks:
-        modules |= dict.fromkeys(modules_with_state(stack.key), stack.counts)
+        modules |= dict.fromkeys(modules_with_state(stack.key, linears), stack.counts)
     for module, counts in modules.items():
         sizes = ".".join(map(str, counts or (1,)))
         for at in itertools.product(*map(range, counts or (1,))):
             yield f"{module}._extra_state/shard_{'.'.join(map(str, at))}_{sizes}"
 
 
-def modules_with_state(name: str) -> Iterator[str]:
-    """Yield those among a weight's module and its neighbours that can have an extra state."""
+def modules_with_state(name: str, linears: Collection[str]) -> Iterator[str]:
+    """Yield those among a weight's module and its neighbours that can have an extra state.
+
+    `linears` are the linear layers beyond Megatron's own.
+    """
     key, module = parse(name), name.rpartition(".")[0]
     is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
+    is_linear |= key.module in linears
     if (found := _IN_MIXER.fullmatch(name)) and found[2] in designs():
         if found[3] != "norm":  # Mamba's gated norm is mamba_ssm's own.
             yield found[1]
