@@ -6,6 +6,7 @@ from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import some_of
 from reshard._formats.common.trees import rebuild
 from reshard._formats.megatron.args import MADE_FLAG, Args, own_entry
+from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN
 from reshard._formats.megatron.late_classes import late_fields, with_plain_signals
 from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
@@ -67,6 +68,8 @@ def _changed_args(plan: Plan) -> dict[str, Any]:
     changes = _vocabulary_args(plan)
     if not plan.keeps_layout:
         stages = {"transformer_pipeline_model_parallel_size": plan.mesh.pp, **stage_args(plan)}
+        if PATTERN in stages and "|" in (plan.args.text(OLD_PATTERN) or ""):
+            stages[OLD_PATTERN] = stages[PATTERN]
         changes = _parallel_args(plan) | changes | stages
     if plan.origin and plan.origin.is_fsdp:
         changes["use_megatron_fsdp"] = False
@@ -114,9 +117,12 @@ def stage_args(plan: Plan) -> dict[str, Any]:
     """Return the args that give each model chunk its layers."""
     args, stages = profile_table("stage_args"), plan.stages
     is_even, is_virtual = len(set(stages)) == 1, plan.mesh.vpp > 1
-    if is_even and is_virtual:
+    is_irregular, pattern = is_virtual or len(set(stages[1:-1])) > 1, plan.pattern
+    if pattern and (is_irregular or len(pattern.stages) > 1):
+        args[PATTERN] = str(pattern.divided(stages))
+    elif is_even and is_virtual:
         args["num_layers_per_virtual_pipeline_stage"] = stages[0]
-    elif is_virtual or len(set(stages[1:-1])) > 1:
+    elif is_irregular:
         args["pipeline_model_parallel_layout"] = "E" + "|".join(f"t*{n}" for n in stages) + ",L"
     elif not is_even:
         args["decoder_first_pipeline_num_layers"] = stages[0]

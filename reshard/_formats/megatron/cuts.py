@@ -12,7 +12,7 @@ from typing import NamedTuple
 from reshard._core.box import Box, Shape
 from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.keys import Key, parse
-from reshard._formats.megatron.mixers import OUT_PROJ, Mixer, find_mixers
+from reshard._formats.megatron.mixers import IN_PROJ, OUT_PROJ, Mixer, find_mixers
 from reshard._formats.megatron.towers import LanguageModel, borrowed_towers
 from reshard._layout.limits import Shared
 from reshard._models.model import Model, model_of
@@ -72,8 +72,7 @@ class Cuts:
     ) -> None:
         self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
         model = model_of(config)
-        has_a_say = model is not None and (model.family.own_modules or model.family.is_users)
-        name_map = NameMap(model, _NAMING) if model and has_a_say else None
+        name_map = NameMap(model, _NAMING) if model else None
         self._in_users_modules = dict(_in_users_modules(shapes, name_map))
         self.users_linears = {
             parse(name).module
@@ -82,14 +81,15 @@ class Cuts:
         }
         """The linear layers that only the file of --family has."""
         self.mixers = find_mixers(
-            shapes, lambda name: shapes.get(name) or left_out.get(name) or _stated(name, name_map)
+            shapes, lambda name: left_out.get(name) or _stated(name, name_map)
         )
         self._own: dict[str, Cut | None] = {}
         for mixer in self.mixers:
-            self._own |= _cuts_in_mixer(mixer)
+            self._own |= _cuts_in_mixer(mixer, name_map)
         self._language, self._borrowed = LanguageModel.among(shapes), borrowed_towers(shapes)
-        if name_map:
+        if name_map and name_map.model.family.own_modules:
             self._own |= _cuts_by_family(shapes, name_map)
+        if name_map:
             self._borrowed += tuple(rule.pattern for rule in name_map.as_is)
 
     def is_borrowed(self, name: str) -> bool:
@@ -148,10 +148,13 @@ def _stated(name: str, name_map: NameMap | None) -> Shape | None:
     return tuple(length or 0 for length in shape) if shape else None
 
 
-def _cuts_in_mixer(mixer: Mixer) -> dict[str, Cut]:
+def _cuts_in_mixer(mixer: Mixer, name_map: NameMap | None) -> dict[str, Cut]:
+    units: tuple[Shared, ...] = ()
+    if name_map and (match := name_map.match(mixer.prefix + IN_PROJ)):
+        units = tuple(map(name_map.model.shared, name_map.model.units_of(match.rule.modules)))
     cuts = {mixer.prefix + name: Cut(0) for name in mixer.design.rows}
     for name, parts in mixer.fused():
-        cuts |= {name: Cut(0, tuple(parts.values())), **dict.fromkeys(parts, Cut(0))}
+        cuts |= {name: Cut(0, tuple(parts.values()), units), **dict.fromkeys(parts, Cut(0))}
     return cuts | {mixer.prefix + OUT_PROJ: Cut(1)}
 
 

@@ -25,6 +25,7 @@ from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ran
 from reshard._formats.megatron import fsdp
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.exported import with_exported_weights
+from reshard._formats.megatron.hybrids import stages_in
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.local_norms import name_norms_for_dist
 from reshard._formats.megatron.origin import (
@@ -169,8 +170,8 @@ class _DistReader:
         args = Args.within(common)
         style = self._style._replace(empty_states=empty_states)
         unnamed = self._why_unnamed(others)
-        sizes = args.mesh, args.expert_tp
-        origin = Origin(common, args, *sizes, style, why_unnamed=unnamed, is_fsdp=self._is_fsdp)
+        layout = args.mesh, args.expert_tp, style, stages_in(args)
+        origin = Origin(common, args, *layout, why_unnamed=unnamed, is_fsdp=self._is_fsdp)
         names = {entry.name for entry in entries}
         entries += [entry for entry in common_entries(common) if entry.name not in names]
         ranks = count_ranks(self._source_files)

@@ -7,7 +7,8 @@ from typing import Any
 from reshard._core.checkpoint import Kind
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._formats.megatron.cuts import LINEAR_MODULES
-from reshard._formats.megatron.keys import HYBRID_NORM, parse
+from reshard._formats.megatron.hybrids import is_hybrid
+from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import Plan, is_named
 from reshard._formats.megatron.tables import profile_table
@@ -39,8 +40,8 @@ def choose_key_style(plan: Plan) -> KeyStyle:
 def _stacked_style(plan: Plan) -> KeyStyle:
     """Stack the layers, unless they are a hybrid stack's, or a list says which have experts."""
     model = model_of(plan.checkpoint.config)
-    blocks, is_hybrid = _stacked_in_towers(plan), plan.language.root + HYBRID_NORM in plan.shapes
-    if is_hybrid or (model and model.evaluate(model.family.file.numbered_layers)):
+    blocks = _stacked_in_towers(plan)
+    if is_hybrid(plan.shapes) or (model and model.evaluate(model.family.file.numbered_layers)):
         return KeyStyle(stacked_blocks=frozenset(blocks))
     layers: dict[int | None, set[str]] = {}
     for key in map(parse, plan.shapes):

@@ -129,7 +129,7 @@ def _layout_by_contents(folders: list[str], opened: Mapping[str, RankFile]) -> t
     numbers = [numbers_in(folder) for folder in folders]
     sizes = [1 + max(column) for column in zip(*numbers, strict=False)]
     # A lone second number counts expert ranks if all have the embedding and the last norm.
-    marks = (".experts.", "word_embeddings", "decoder.final_layernorm")
+    marks = (".experts.", "word_embeddings", "decoder.final_")
     if len(sizes) == 2 and all(file.has(mark) for file in opened.values() for mark in marks):
         sizes.insert(1, 1)
     tp, pp, ep = (*sizes, 1, 1)[:3]

@@ -14,6 +14,7 @@ from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.mixers import respelled, spelling_of
 from reshard._formats.megatron.multi_token import named_for_rank_files
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.plan import Plan, is_named, make_plan
@@ -35,6 +36,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             f"megatron, which a job loads at any layout. {WEIGHTS_ALONE}"
         )
     checkpoint = named_for_rank_files(checkpoint, target)
+    checkpoint = _with_convolutions_named(checkpoint, target)
     plan = make_plan(checkpoint, target, _splits_latent(checkpoint, target), is_dist=False)
     if plan.template and plan.template.expert_style == "old-grouped":
         raise ConversionError(
@@ -64,6 +66,14 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     ]
     written = Written([*files, plan.tracker], with_legacy_traits(plan, common, states), plan.folder)
     return with_step_files(written, plan, target)
+
+
+def _with_convolutions_named(checkpoint: Checkpoint, target: Target) -> Checkpoint:
+    """Take the names that --like has, or else those that the releases of --for load."""
+    if (own := spelling_of(checkpoint.entries)) is None:
+        return checkpoint
+    like = spelling_of(target.like.entries) if target.like else None
+    return respelled(checkpoint, like or target.consumers.choose("convolution", own))
 
 
 def _has_dense_layers(weights: _Weights, plan: Plan) -> bool:

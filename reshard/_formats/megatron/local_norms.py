@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.renaming import rename_weights
+from reshard._formats.megatron.hybrids import is_hybrid
 from reshard._formats.megatron.keys import parse
+from reshard._formats.megatron.mixers import SPELLINGS, respelled
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.towers import LanguageModel
 
@@ -12,10 +14,21 @@ _DIST_KEYS = {
     ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
     ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
 }
+_HYBRID_KEYS = (
+    (".norm.", ".mixer.in_proj."),
+    (".input_layernorm.", ".self_attention.in_proj."),
+    (".input_layernorm.", ".self_attention.linear_qkv."),
+    (".pre_mlp_layernorm.", ".mlp.linear_fc1."),
+)
 
 
 def name_norms_for_dist(checkpoint: Checkpoint) -> Checkpoint:
     names = _parameter_names(checkpoint)
+    if is_hybrid(names):
+        origin = checkpoint.native(Origin)
+        if origin and origin.dist and not origin.is_fsdp and not checkpoint.model.given_naming:
+            return checkpoint  # Its spec may or may not have mapped the keys.
+        return respelled(rename_weights(checkpoint, _hybrid_keys(names)), SPELLINGS[0])
     if any(parse(name).rest.endswith("input_layernorm.weight") for name in names):
         return _rename_norms(checkpoint, names, _DIST_KEYS)
     return checkpoint
@@ -27,6 +40,8 @@ def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.model.given_naming or origin is None or origin.dist is None:
         return checkpoint
     names = _parameter_names(checkpoint)
+    if is_hybrid(names):  # Its --spec builds the layers, whatever --transformer-impl says.
+        return checkpoint
     own_names = {key: module for module, key in _DIST_KEYS.items()}
     if origin.args.text("transformer_impl") == "local":
         return _rename_norms(checkpoint, names, own_names)
@@ -49,6 +64,9 @@ def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
         if key.block == decoder:
             layers.setdefault(key.layer, set()).add(key.rest)
     held = set[str]().union(*layers.values())
+    has_own_spec = is_hybrid(names)
+    if is_dist and has_own_spec:
+        return None
     if is_dist and "self_attention.linear_kv_down_proj.weight" not in held:
         sparse = [own for own in layers.values() if "mlp.router.weight" in own]
         if not sparse:
@@ -56,7 +74,18 @@ def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
         return "transformer_engine" if "pre_mlp_layernorm.weight" in sparse[0] else "local"
     if any(rest.endswith(".layer_norm_weight") for rest in held):
         return "transformer_engine"
-    return "local" if "input_layernorm.weight" in held else None
+    return "local" if "input_layernorm.weight" in held and not has_own_spec else None
+
+
+def _hybrid_keys(names: set[str]) -> dict[str, str]:
+    """Give each norm the key of the linear layer that follows it, if there is just one."""
+    keys = {}
+    for name in names:
+        for norm, linear in _HYBRID_KEYS:
+            layer, found, parameter = name.rpartition(norm)
+            if found and f"{layer}{linear}weight" in names:
+                keys[name] = f"{layer}{linear}layer_norm_{parameter}"
+    return keys
 
 
 def _rename_norms(checkpoint: Checkpoint, names: set[str], parts: dict[str, str]) -> Checkpoint:

@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reshard._core.box import Shape
+from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._edits.renaming import rename_weights
 from reshard._models.data_files import parse_file
 
 IN_PROJ, CONV, OUT_PROJ, DECAY = "in_proj.weight", "conv1d.weight", "out_proj.weight", "A_log"
+SPELLINGS = "module", "parameters"
+"""The values of the trait `convolution`: what Mamba has it as before 0.19, and from then on."""
 
 
 class Design(NamedTuple):
@@ -70,6 +74,33 @@ def measure(prefix: str, design: Design, shape_of: Callable[[str], Shape | None]
     return None
 
 
-def find_mixers(names: Iterable[str], shape_of: Callable[[str], Shape | None]) -> list[Mixer]:
-    found = (measure(prefix, design, shape_of) for prefix, design in places(names).items())
+def spellings(names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """Give each name that releases spell in two ways, with the earlier way and the later."""
+    names = set(names)
+    pairs = (
+        (prefix + earlier, prefix + later)
+        for prefix, design in places(names).items()
+        for earlier, later in design.later_names.items()
+    )
+    return {name: pair for pair in pairs for name in pair if name in names}
+
+
+def spelling_of(names: Iterable[str]) -> str | None:
+    found = spellings(names).items()
+    return next((SPELLINGS[pair.index(name)] for name, pair in found), None)
+
+
+def respelled(checkpoint: Checkpoint, spelling: str) -> Checkpoint:
+    names = (e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER)
+    wanted = {name: pair[SPELLINGS.index(spelling)] for name, pair in spellings(names).items()}
+    return rename_weights(checkpoint, {old: new for old, new in wanted.items() if old != new})
+
+
+def find_mixers(shapes: Mapping[str, Shape], usual: Callable[[str], Shape | None]) -> list[Mixer]:
+    """`usual` gives the whole shapes of weights that were left out."""
+    found = (
+        measure(prefix, design, shapes.get)
+        or measure(prefix, design, lambda name: shapes.get(name) or usual(name))
+        for prefix, design in places(shapes).items()
+    )
     return list(filter(None, found))

@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.tables import profile_table
@@ -20,7 +21,7 @@ _COMPARED = ("num_layers", "hidden_size", "num_attention_heads")
 
 def model_args(plan: Plan, numbers_layers: bool) -> dict[str, Any] | None:
     """Describe the model, or return None if a size that every job compares is unknown."""
-    fields = {**_by_shapes(plan, numbers_layers), **_by_config(plan)}
+    fields = {**_by_shapes(plan, numbers_layers), **_by_config(plan), **_of_hybrid(plan)}
     known = {name: value for name, value in fields.items() if value is not None}
     # An earlier job may have had a config that this one lacks.
     earlier = Args.saved_in(plan.origin.common).fields if plan.origin else {}
@@ -54,8 +55,24 @@ def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
         "moe_shared_expert_intermediate_size": _columns(
             dense.get("mlp.shared_experts.linear_fc2.weight")
         ),
+        "moe_latent_size": _columns(dense.get("mlp.fc2_latent_proj.weight")),
         "moe_layer_freq": _sparse_layers(shapes, plan) if numbers_layers else 1,
     }
+
+
+def _of_hybrid(plan: Plan) -> dict[str, Any]:
+    """From 0.21 on, a job takes args without a pattern for those of a GPT model."""
+    fields: dict[str, Any] = {}
+    model = model_of(plan.checkpoint.config)
+    if model and "mamba_B" in model.modules:
+        fields["mamba_num_heads"] = heads = model.known_size("mamba_heads")
+        fields["mamba_head_dim"] = model.known_size("mamba_width") // heads
+        fields["mamba_num_groups"] = groups = model.known_size("mamba_groups")
+        fields["mamba_state_dim"] = model.known_size("mamba_states") // groups
+    if pattern := plan.pattern:
+        fields |= {PATTERN: str(pattern), OLD_PATTERN: pattern.layers, "is_hybrid_model": True}
+        fields["moe_layer_freq"] = 1
+    return fields
 
 
 def _columns(shape: tuple[int, ...] | None) -> Any:

@@ -65,7 +65,7 @@ class Origin:
     expert_tp: int
     dist: KeyStyle | None = None
     stages: Sequence[int] | None = None
-    """Legacy: the number of layers in each model chunk, in the model's order."""
+    """The number of layers in each model chunk, in the model's order, if the files tell."""
     expert_style: str | None = None
     """Legacy: `sequential`, `grouped` or `old-grouped`."""
     splits_latent: bool | None = None

@@ -15,6 +15,7 @@ from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
+from reshard._formats.megatron.hybrids import Pattern, pattern_in, pattern_of
 from reshard._formats.megatron.keys import Key, is_megatron_name, parse
 from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin
 from reshard._formats.megatron.towers import LanguageModel
@@ -72,6 +73,13 @@ class Plan(NamedTuple):
     def tracker(self) -> OutputFile:
         text = RELEASE if self.iteration is None else str(self.iteration)
         return OutputFile(TRACKER, text.encode(), commits=True)
+
+    @property
+    def pattern(self) -> Pattern | None:
+        """A hybrid stack's pattern, which divides the layers if the source's did."""
+        stated = pattern_in(self.args)
+        is_whole = stated is not None and len(stated.layers) == sum(self.stages)
+        return stated if is_whole else pattern_of(self.shapes)
 
     def chunk_of(self, key: Key) -> int:
         if key.block == self.language.decoder and key.layer is not None:

@@ -7,6 +7,7 @@ from reshard._core.checkpoint import Kind
 from reshard._core.dtypes import BFLOAT16, FLOAT16
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
+from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN, Pattern
 from reshard._formats.megatron.key_styles import FLATTENED
 from reshard._formats.megatron.plan import Plan, vocabulary_multiple
 from reshard._formats.megatron.settings_files import Changes, SettingsFile, is_same
@@ -29,7 +30,6 @@ _STAGE_SETTINGS = (
 )
 _GROUP = "microbatch_group_size_per_vp_stage"
 _MULTIPLE = "make_vocab_size_divisible_by"
-_PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
 _WEIGHT_SHARDS = {
     "tensor_parallel_num_weight_shards": None,
     "expert_tensor_parallel_num_weight_shards": None,
@@ -106,7 +106,11 @@ def _layout_settings(plan: Plan, model: Mapping[str, Any]) -> tuple[dict[str, An
     if (old.mesh.pp, old.mesh.vpp) != (mesh.pp, mesh.vpp):
         stages, names = stage_args(plan), trainers_table().arg_names
         layout |= {name: stages[names.get(name, name)] for name in _STAGE_SETTINGS}
-        others |= {name: own.replace("|", "") for name in _PATTERNS if (own := old.text(name))}
+        for name in filter(old.text, (PATTERN, OLD_PATTERN)):
+            pattern = Pattern.spelled(model[name])
+            others[name] = str(
+                pattern.divided(plan.stages if PATTERN in stages else [sum(plan.stages)])
+            )
         if group := old.size(_GROUP):
             is_usual = group == old.mesh.pp
             others[_GROUP] = mesh.pp if is_usual else max(group, mesh.pp)

@@ -12,7 +12,8 @@ from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Mosaic, Node
 from reshard._formats.megatron.cuts import LINEAR_MODULES
-from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.hybrids import is_hybrid
+from reshard._formats.megatron.keys import EMBEDDING, Key, parse
 from reshard._formats.megatron.mixers import designs
 from reshard._formats.megatron.origin import KeyStyle
 
@@ -75,6 +76,9 @@ def extra_state_keys(stacks: Sequence[Stack], linears: Collection[str]) -> Itera
     modules: dict[str, Shape] = {}
     for stack in stacks:
         modules |= dict.fromkeys(modules_with_state(stack.key, linears), stack.counts)
+    if is_hybrid(stack.key for stack in stacks):  # Unlike the GPT model, it asks for this one too.
+        roots = (s.key.removesuffix(EMBEDDING) for s in stacks if s.key.endswith(EMBEDDING))
+        modules |= {f"{root}output_layer": () for root in roots}
     for module, counts in modules.items():
         sizes = ".".join(map(str, counts or (1,)))
         for at in itertools.product(*map(range, counts or (1,))):

@@ -10,6 +10,7 @@ from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
 from reshard._formats.megatron.dist_read import REMAINDER
+from reshard._formats.megatron.hybrids import PATTERN, takes_only_even_stages
 from reshard._formats.megatron.key_styles import (
     FLATTENED,
     UNDISTRIBUTED,
@@ -20,6 +21,7 @@ from reshard._formats.megatron.key_styles import (
 )
 from reshard._formats.megatron.late_classes import late_fields
 from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.mixers import spelling_of
 from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import OTHER_HEADS, Plan, vocabulary_multiple
@@ -60,6 +62,9 @@ def with_legacy_traits(
         "layer_spec": layer_spec_of(plan.shapes, is_dist=False),
         "extra_state": extra_state,
         multi_token.TRAIT: multi_token.module_in(plan.shapes),
+        "convolution": spelling_of(plan.shapes),
+        "hybrid_stages": _hybrid_stages(plan),
+        "hybrid_norms": "apart" if _has_hybrid_norms_apart(plan) else None,
         "expert_layer": "grouped" if is_grouped else None,
         "stage_form": "layout" if stage_args(plan)["pipeline_model_parallel_layout"] else None,
     }
@@ -68,6 +73,20 @@ def with_legacy_traits(
         if "distrib_optim.pt" in slots:
             traits |= buffer_traits(common, "distrib_optim")
     return _recorded(plan, traits)
+
+
+def _hybrid_stages(plan: Plan) -> str | None:
+    if len(set(plan.stages)) == plan.mesh.vpp == 1:
+        return None
+    if takes_only_even_stages(plan.shapes):
+        return "impossible"
+    if plan.pattern is None:
+        return None
+    return "pattern" if PATTERN in stage_args(plan) else "counts"
+
+
+def _has_hybrid_norms_apart(plan: Plan) -> bool:
+    return bool(plan.pattern) and layer_spec_of(plan.shapes, is_dist=False) is None
 
 
 def _recorded(plan: Plan, traits: _Traits) -> Checkpoint:
@@ -87,6 +106,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
         "indexer": _indexer_order(plan),
+        "layer_pattern": plan.pattern and plan.pattern.layers,
         "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.

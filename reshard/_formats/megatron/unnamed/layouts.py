@@ -60,7 +60,7 @@ class Proposer:
                 ordered = [sorted(keys, key=position) for keys in chunks]
                 if ranks := self._ranks(ordered, mesh, sharing._replace(expert_tp=expert_tp)):
                     are_stated = (mesh, expert_tp) == (origin.mesh, origin.expert_tp)
-                    is_stated = order in (None, self._stated_order())
+                    is_stated = order is None or self._is_stated(order)
                     stages = count_layers(chunks)
                     yield Proposal(mesh, expert_tp, stages, ranks, are_stated, is_stated)
 
@@ -87,16 +87,16 @@ class Proposer:
         if unknown:
             raise UnnamableError(f"{what} {some_of(key.to_name() for key in unknown)}")
 
-    def _stated_order(self) -> Order:
+    def _is_stated(self, order: Order) -> bool:
         args = self._origin.args
         groups_experts = args.flag("moe_grouped_gemm") and bool(self._weights.experts)
-        return Order(args.text("transformer_impl") or "", groups_experts)
+        return (order.spec, order.groups_experts) == (args.text("transformer_impl"), groups_experts)
 
     def _orders(self) -> list[Order | None]:
         """List the orders to try. None stands for that of the keys in the rank files."""
-        keys, stated = self._weights.tensors, self._stated_order()
+        keys = self._weights.tensors
         known = orders_for(keys) if all(map(is_in_table, keys)) else []
-        known.sort(key=lambda order: order != stated)
+        known.sort(key=lambda order: not self._is_stated(order))
         return [*known] if self._origin.dist else [None, *known]
 
     def _position_in_files(self, ep: int) -> Callable[[Key], Any]:

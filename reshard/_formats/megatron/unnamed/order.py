@@ -1,13 +1,17 @@
 """The order of a model's parameters, and the parts of it that no pipeline stage divides."""
 
+import sys
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import IntEnum
 from functools import cache
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reshard._formats.megatron.hybrids import INNER_LAYER
 from reshard._formats.megatron.keys import Key
+from reshard._formats.megatron.mixers import SPELLINGS
 
 _FUSED_NORM = "layer_norm_"
 
@@ -27,15 +31,24 @@ class Order(NamedTuple):
     """The --transformer-impl."""
     groups_experts: bool
     """Whether every expert's first projection comes before any second one."""
+    convolution: str = SPELLINGS[0]
+    """How its release has Mamba's convolution, which torch_dist's keys do not show."""
 
     def position(self, key: Key) -> tuple[int, ...]:
         """Give a weight's place in the model, which is empty for a module that the table lacks."""
         section, rest = section_of(key), key.rest
         if key.experts:
             rest = f"{key.experts}.{rest}"
+        layer = key.layer or 0, 0
+        if found := INNER_LAYER.fullmatch(rest):
+            layer, rest = (key.layer or 0, int(found[1])), found[2]
+        elif rest.startswith("final_layernorm."):
+            layer = key.layer or 0, sys.maxsize
         for inner in _table()["inner_layers"]:
             rest = rest.removeprefix(inner)
-        places = _places(self.spec, section)
+        places = _places(self.spec, self.convolution, section)
+        if rest in places:
+            return section, *layer, places[rest], 0, 0, 0
         module = rest.removesuffix(key.parameter)
         if key.parameter.startswith(_FUSED_NORM) and module + _FUSED_NORM in places:
             module += _FUSED_NORM
@@ -43,15 +56,17 @@ class Order(NamedTuple):
             return ()
         place, within = places[module], _table()["parameters"].index(key.parameter)
         if key.expert is None:
-            return section, key.layer or 0, place, 0, 0, within
+            return section, *layer, place, 0, 0, within
         first = places["mlp.experts.linear_fc1."]
         among_experts = (place, key.expert) if self.groups_experts else (key.expert, place)
-        return section, key.layer or 0, first, *among_experts, within
+        return section, *layer, first, *among_experts, within
 
 
-def orders_for(keys: Iterable[Key]) -> list[Order]:
+def orders_for(keys: Collection[Key]) -> list[Order]:
     groupings = (True, False) if any(key.experts for key in keys) else (False,)
-    return [Order(spec, groups) for spec in _table()["attention"] for groups in groupings]
+    has_mamba = any("mixer." in key.rest for key in keys)
+    choices = _table()["attention"], groupings, SPELLINGS if has_mamba else SPELLINGS[:1]
+    return list(starmap(Order, product(*choices)))
 
 
 def is_in_table(key: Key) -> bool:
@@ -85,10 +100,13 @@ def indivisible_parts(keys: Iterable[Key]) -> list[list[Key]]:
 
 
 @cache
-def _places(spec: str, section: Section) -> dict[str, int]:
+def _places(spec: str, convolution: str, section: Section) -> dict[str, int]:
     table = _table()
     attention = (f"self_attention.{module}" for module in table["attention"][spec])
-    layer = [*table["before_attention"], *attention, *table["after_attention"]]
+    mamba = table["mamba"][convolution]
+    mixers = [f"mixer.{name}" for name in mamba] + table["after_mamba"][spec]
+    mixers += (f"mamba_mixer.{name}" for name in mamba)
+    layer = [*table["before_attention"], *mixers, *attention, *table["after_attention"]]
     outside = {
         Section.EMBEDDING: table["embedding"],
         Section.FINAL_NORM: table["final_norm"],
