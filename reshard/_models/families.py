@@ -15,7 +15,8 @@ from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import MULTI_TOKEN, Block, Module
 from reshard._models.towers import check_towers, moved, roots_in
 
-_PATTERN = re.compile(r"([^{}]|\.\{(layer|mtp|mtp_as_layer|expert|number)\}(?=\.))+")
+_NUMBERS = "layer|mtp|mtp_as_layer|mtp_stack|mtp_in_stack|expert|number"
+_PATTERN = re.compile(rf"([^{{}}]|\.\{{({_NUMBERS})\}}(?=\.))+")
 
 Rules = dict[str, list[NameRule]]
 
@@ -68,6 +69,7 @@ class Description(NamedTuple):
     older_keys: Mapping[str, str] = {}
     rotates_neighbours: Expression = NEVER
     numbered_layers: Expression = NEVER
+    lacks: Mapping[str, Mapping[str, Expression]] = {}
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}
     nouns: Mapping[str, str] = {}
@@ -127,6 +129,8 @@ class Family:
         frameworks = {naming.framework: None for naming in NAMINGS.values()}
         for framework in file.only_for:
             look_up(frameworks, framework, "framework", f"{path}: only_for")
+        for framework in file.lacks:
+            look_up(frameworks, framework, "framework", f"{path}: lacks")
 
     def _rules_of(self, name: str) -> list[NameRule]:
         if not self.is_for(name):

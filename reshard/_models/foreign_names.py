@@ -100,6 +100,12 @@ def require_naming(model: Model, source: Naming, naming: Naming) -> None:
                     f"{model.config.path} has rope_interleave off, and reshard does not know that "
                     f"order of the rotary rows in the {side.name} naming."
                 )
+    for feature, is_there in model.family.file.lacks.get(naming.framework, {}).items():
+        if model.evaluate(is_there):
+            raise ConversionError(
+                f"The {model} has {feature}, which {naming.framework} cannot build, so no job "
+                "there would compute this model."
+            )
     if naming.only_for and model.family.title not in naming.only_for:
         titles = " and ".join(naming.only_for)
         raise ConversionError(f"The {naming} naming is for {titles}, not {model.family.title}.")

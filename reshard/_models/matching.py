@@ -106,9 +106,21 @@ class MatchedWeights:
             return f"it has {model.experts} experts, but there is {name}"
         if number is not None and number >= model.counts[match.module]:
             return f"its tower has {model.counts[match.module]} of these, but there is {name}"
-        if (layer or 0) >= model.layers and "mtp_projection" not in self.modules.get(layer, ()):
+        if (layer or 0) >= model.layers and layer not in self._multi_token_layers:
             return f"it has {model.layers} layers, but there is {name}"
         return None
+
+    @cached_property
+    def _multi_token_layers(self) -> set[int]:
+        """Find the stacks that start with a projection, and that end where the config says."""
+        model, found = self.name_map.model, set[int]()
+        each = model.mtp_stack_layers
+        for layer, held in self.modules.items():
+            if layer is not None and "mtp_projection" in held:
+                last = self.modules.get(layer + each - 1, {})
+                if each == 1 or ("mtp_norm" in last and len(last) > 1):
+                    found.update(range(layer, layer + each))
+        return found
 
     def require_whole_model(self) -> None:
         """Refuse missing weights, which a framework would leave random with at most a warning."""

@@ -114,6 +114,11 @@ class Model:
         return min(self.known_size("layers"), _MOST_LAYERS)
 
     @cached_property
+    def mtp_stack_layers(self) -> int:
+        """The layers that predict one further token together."""
+        return self.size("mtp_stack_layers") or 1
+
+    @cached_property
     def experts(self) -> int:
         return self.size("experts") or 0
 

@@ -84,6 +84,10 @@ class NameMap:
         rule, parameter, placeholders = candidate
         numbers = dict(zip(placeholders, map(int, pieces[1::2]), strict=True))
         layer = numbers.get("layer", numbers.get("mtp_as_layer"))
+        if "mtp_stack" in numbers:
+            each = self.model.mtp_stack_layers
+            inner = numbers.get("mtp_in_stack", each - 1 if "mtp_norm" in rule.modules else 0)
+            numbers["mtp"] = numbers["mtp_stack"] * each + inner
         if "mtp" in numbers or self._is_for_first_multi_token(rule):
             layer = self.model.layers + numbers.get("mtp", 0)
         return Match(rule, parameter, layer, numbers.get("expert"), numbers.get("number"))
@@ -114,6 +118,8 @@ class NameMap:
         if "{" not in match.rule.pattern:
             return name
         layers = {"layer": layer, "mtp_as_layer": layer, "mtp": layer - self.model.layers}
+        stack, inner = divmod(layers["mtp"], self.model.mtp_stack_layers)
+        layers |= {"mtp_stack": stack, "mtp_in_stack": inner}
         return name.format(**layers, expert=match.expert, number=match.number)
 
     def expected(self, rule: NameRule, parameter: str) -> Expected | None:

@@ -116,3 +116,14 @@ def test_logits_equal_transformers(run, bridges, tmp_path):
         expected = build(case.family)(**inputs).logits
     found = torch.load(tmp_path / "logits")[..., : expected.shape[-1]]
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [run for run in RUNS if {"mamba_ssm", "fla"} & set(run[1].judge["stand_ins"])],
+    ids=_title,
+)
+def test_a_mixers_flat_buffers_get_their_names(run, bridges, tmp_path):
+    judge = Judge(bridges, *run, tmp_path)
+    judge.run("save", folder=tmp_path / "dist", legacy=tmp_path / "legacy", flat_buffers=True)
+    states.assert_merges(judge.case.family, tmp_path / "dist", tmp_path, with_state=True)

@@ -112,7 +112,7 @@ def test_a_recut_has_the_same_keys_and_a_chunk_for_each_rank(cli, run, tmp_path)
         assert [chunk.sizes[0] for chunk in index[key].chunks] == [STATE // 2] * 2
     states = {key.partition("._extra")[0] for key in index if "._extra_state/shard_0_1" in key}
     linear = {mixer + name for mixer in (MAMBA, DELTA) for name in ("in_proj", "out_proj")}
-    assert states == linear | {DELTA + "out_norm", "decoder.final_norm"}
+    assert states == linear | {DELTA + "out_norm", "decoder.final_norm", "output_layer"}
 
 
 def test_flattened_state_has_a_grid_for_each_part(cli, run, tmp_path):

@@ -7,7 +7,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
-from reshard._formats.megatron.hybrids import pattern_in
+from reshard._formats.megatron.hybrids import Pattern, pattern_in
 from reshard._formats.megatron.tokens import NO_TOKENS, NULL_END, ROLES, Tokens
 from reshard._models.derived_configs import Undetermined, derive_config, known
 from reshard._models.megatron_settings import foreign_setting
@@ -90,13 +90,13 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         raise Undetermined("are not in this checkpoint")
     window = args.fields.get("window_size")
     before = window[0] if isinstance(window, tuple | list) and window else None
-    pattern = pattern_in(args)
+    pattern = pattern_in(args) or Pattern([])
     settings = {
         **args.fields,
         **{name: getattr(args, name) for name in ("kv_heads", "head_dim", "is_tied")},
         "vocab": vocab,
-        "layer_pattern": pattern and pattern.layers,
-        "multi_token_patterns": list(pattern.multi_token) if pattern else [],
+        "layer_pattern": pattern.layers,
+        "multi_token_pattern": next(iter(pattern.multi_token), ""),
         "expert_width": args.size("moe_ffn_hidden_size") or args.size("ffn_hidden_size"),
         "tokens_before": before if type(before) is int else None,
     }
@@ -108,6 +108,7 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         number=args.number,
         text=args.text,
         count=lambda name: known(args.size(name), name),
+        made_of=lambda text, characters: set(text) <= set(characters),
         dense_layers=lambda: _dense_layers(args),
     )
     if setting := foreign_setting(args.fields, model_of(ModelConfig(values, families=families))):

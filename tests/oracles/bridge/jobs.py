@@ -86,7 +86,9 @@ def _whole_config(job, provider):
         logger=config.LoggerConfig(),
         tokenizer=config.TokenizerConfig(),
         checkpoint=config.CheckpointConfig(
-            save=job["folder"], async_save=False, dist_ckpt_optim_fully_reshardable=True
+            save=job["folder"],
+            async_save=False,
+            dist_ckpt_optim_fully_reshardable=not job.get("flat_buffers"),
         ),
     )
 
