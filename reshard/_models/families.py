@@ -64,6 +64,7 @@ class Description(NamedTuple):
     roots: Mapping[str, Mapping[str, str]] = {}
     settings_in: str = ""
     tied: Expression | None = None
+    saves_tied_head: bool = False
     defaults: Mapping[str, Any] = {}
     stated: Mapping[str, Any] = {}
     older_keys: Mapping[str, str] = {}

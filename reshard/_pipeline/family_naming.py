@@ -14,9 +14,10 @@ from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.megatron_settings import naming_refusal
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap, rival_of
-from reshard._models.namings import NAMINGS, Naming
+from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.parallel import require_fusable
 from reshard._models.parameters import translate_to_state_dict
+from reshard._models.roles import ENDS
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline.goal import Goal, Job
 from reshard._pipeline.own_families import check_names
@@ -142,7 +143,9 @@ def _wanted(
         multiple *= checkpoint.source.tp if keeps_cuts else tp
     ranks = weights.cuts if keeps_cuts else partial(_count_new_ranks, name_map, target, tp)
     rows = model.vocab + -model.vocab % multiple
-    return Wanted(name_map, naming.tied_names, rows, ranks, name_map.rotates_neighbours)
+    saves_both = naming.framework == USUAL_NAMING and model.family.file.saves_tied_head
+    tied = ENDS if saves_both else naming.tied_names
+    return Wanted(name_map, tied, rows, ranks, name_map.rotates_neighbours)
 
 
 def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match: Match) -> int:

@@ -1,25 +1,27 @@
 """A Hugging Face config from Megatron's `args`, and the settings that none can express."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
-from reshard._formats.megatron.hybrids import Pattern, pattern_in
+from reshard._formats.megatron.hybrids import Pattern, mamba_sizes, pattern_in
 from reshard._formats.megatron.tokens import NO_TOKENS, NULL_END, ROLES, Tokens
 from reshard._models.derived_configs import Undetermined, derive_config, known
 from reshard._models.megatron_settings import foreign_setting
-from reshard._models.model import model_of
+from reshard._models.model import model_of, settings_of
 
 ARGS = "Megatron's args"
 _MOST_LAYERS = 100_000
 
 
-def contradiction(args: Args, config: Mapping[str, Any]) -> str | None:
+def contradiction(args: Args, given: ModelConfig) -> str | None:
     """Find a size on which they differ. Other head counts give the same shapes, in other order."""
+    mamba = mamba_sizes(given)
+    config = {**settings_of(given), **mamba}
     sizes = {
+        **{name: args.size(name) for name in mamba},
         "num_hidden_layers": args.size("num_layers"),
         "hidden_size": args.size("hidden_size"),
         "num_attention_heads": args.size("num_attention_heads"),

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from reshard._core.errors import ConversionError
+from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.keys import HYBRID_NORM, parse
+from reshard._models.model import model_of
 
 PATTERN, OLD_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
 """The field of the args from 0.17 on, and the one before, which has no stages."""
@@ -62,6 +66,20 @@ def stages_in(args: Args) -> list[int] | None:
     pattern, mesh = pattern_in(args), args.mesh
     is_divided = pattern is not None and 1 < len(pattern.stages) == mesh.pp * mesh.vpp
     return list(map(len, pattern.stages)) if pattern and is_divided else None
+
+
+def mamba_sizes(config: ModelConfig | None) -> dict[str, int]:
+    """Spell a config's sizes as args. Other heads or groups can give the same shapes."""
+    with suppress(ConversionError):  # A job that needs the config says what is wrong with it.
+        if (model := model_of(config)) and "mamba_B" in model.modules:
+            heads, groups = map(model.known_size, ("mamba_heads", "mamba_groups"))
+            return {
+                "mamba_num_heads": heads,
+                "mamba_head_dim": model.known_size("mamba_width") // heads,
+                "mamba_num_groups": groups,
+                "mamba_state_dim": model.known_size("mamba_states") // groups,
+            }
+    return {}
 
 
 def is_hybrid(names: Iterable[str]) -> bool:

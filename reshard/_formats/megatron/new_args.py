@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
-from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN
+from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN, mamba_sizes
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.plan import Plan
 from reshard._formats.megatron.tables import profile_table
@@ -62,13 +62,7 @@ def _by_shapes(plan: Plan, numbers_layers: bool) -> dict[str, Any]:
 
 def _of_hybrid(plan: Plan) -> dict[str, Any]:
     """From 0.21 on, a job takes args without a pattern for those of a GPT model."""
-    fields: dict[str, Any] = {}
-    model = model_of(plan.checkpoint.config)
-    if model and "mamba_B" in model.modules:
-        fields["mamba_num_heads"] = heads = model.known_size("mamba_heads")
-        fields["mamba_head_dim"] = model.known_size("mamba_width") // heads
-        fields["mamba_num_groups"] = groups = model.known_size("mamba_groups")
-        fields["mamba_state_dim"] = model.known_size("mamba_states") // groups
+    fields: dict[str, Any] = {**mamba_sizes(plan.checkpoint.config)}
     if pattern := plan.pattern:
         fields |= {PATTERN: str(pattern), OLD_PATTERN: pattern.layers, "is_hybrid_model": True}
         fields["moe_layer_freq"] = 1

@@ -28,7 +28,6 @@ from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.megatron.trainer_read import Trainer
 from reshard._layout.mesh import Mesh
 from reshard._models.megatron_settings import FLAGS
-from reshard._models.model import settings_of
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -183,7 +182,7 @@ def _rows(entries: Sequence[Entry]) -> int | None:
 def _naming_refusal(args: Args, source: Source) -> str | None:
     if args.flag(KEEPS_NAMES_FLAG):
         return inherited_refusal(source.folder)
-    if source.config and (difference := contradiction(args, settings_of(source.config))):
+    if source.config and (difference := contradiction(args, source.config)):
         return (
             f"{source.config.path} is not the config of {source.folder}: {difference}. "
             "Pass the right one with --config."

@@ -32,11 +32,12 @@ _DIST_FORMAT = "megatron_dist_checkpoint"
 
 _LONGEST_SETTINGS = 10_000_000
 _SILU = ("silu", "swish")
+_SPEC_SETTINGS = ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec")
 _FOR_WRITERS = re.compile(
     r"\w+_(model|tensor)_parallel_size|num_(layers|attention_heads|query_groups)|(hidden|vocab)_size"
     r"|group_query_attention|kv_channels|multi_latent_attention|swiglu|moe_layer_freq"
     r"|make_vocab_size_divisible_by|untie_embeddings_and_output_weights|rotary_interleaved"
-    r"|moe_\w+_glu_interleave_size"
+    r"|moe_\w+_glu_interleave_size|mamba_num_groups|linear_num_key_heads"
 )
 
 
@@ -160,6 +161,8 @@ def as_args(trainer: Trainer) -> dict[str, Any]:
     # Another activation leaves the rows as they are, so it only keeps a config from being derived.
     if model.get("gated_linear_unit") is False:
         fields["swiglu"] = False
+        if "activation_func" in model:
+            fields["squared_relu"] = _last_name(model["activation_func"]) == "squared_relu"
     return fields
 
 
@@ -206,13 +209,14 @@ def why_not_plain(trainer: Trainer, derived: ModelConfig | None) -> str | None:
     model, plain = trainer.model, trainers_table().plain
     if CLASS in model and not re.fullmatch(plain.classes, _last_name(model[CLASS])):
         return f"are those of a {_last_name(model[CLASS]):.80}, which reshard does not know"
-    spec = model.get("transformer_layer_spec")
-    if spec is not None and _last_name(spec) not in plain.layer_specs:
+    specs = filter(None, map(model.get, _SPEC_SETTINGS))
+    if any(_last_name(spec) not in plain.layer_specs for spec in specs):
         return "have a layer spec that reshard does not know"
     for name, usual in plain.values.items():
         if model.get(name) not in (None, usual):
             return f"have {name}, and no known family does"
-    if "activation_func" in model and _last_name(model["activation_func"]) not in _SILU:
+    is_silu = _last_name(model.get("activation_func", _SILU[0])) in _SILU
+    if not is_silu and not as_args(trainer).get("squared_relu"):
         return "have an activation other than swiglu, and no known family does"
     if CLASS not in model and "arch" not in trainer.manifest:
         return "do not record the model's class"
