@@ -81,7 +81,8 @@ def family_names(modules: Sequence[Module]) -> Iterator[str]:
         for path in PACKAGE.rglob("*.toml")
         for model_type in tomllib.loads(path.read_text("utf-8")).get("model_types", [])
     }
-    names |= {"llama", "mistral", "mixtral", "qwen", "deepseek", "gemma"}
+    names |= {"llama", "mistral", "mixtral", "qwen", "deepseek", "gemma", "gpt_oss"}
+    names -= {"gpt"}  # Megatron calls every decoder so.
     pattern = re.compile("|".join(f"(?<![a-z]){name}(?![a-z])" for name in sorted(names)))
     for module in modules:
         for node in ast.walk(module.tree):

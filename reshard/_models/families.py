@@ -287,10 +287,11 @@ def _check_rule(rule: NameRule, naming: Naming, roles: Mapping[str, Module], whe
         raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
     if rule.order is Order.BY_RANK and not naming.rank_order_sign:
         raise UsageError(f"{where}: this naming has no order by_rank.")
-    if rule.order is Order.ON_AXIS:
-        rows = {roles[module].shape[0].text for module in rule.modules}
-        if rule.transposed or len(rule.modules) < 2 or len(rows) > 1:
-            raise UsageError(f"{where}: on_axis is for several like roles, not transposed.")
+    is_even = len(rule.modules) > 1 == len({roles[role].shape[0].text for role in rule.modules})
+    if rule.order is Order.ON_AXIS and (rule.transposed or not is_even):
+        raise UsageError(f"{where}: on_axis is for several like roles, not transposed.")
+    if rule.order is Order.BY_ROW and not is_even:
+        raise UsageError(f"{where}: by_row is for several like roles.")
     if rule.beside is not None:
         look_up(roles, rule.beside, "role", where)
     has_experts = rule.stacked or "{expert}" in rule.pattern

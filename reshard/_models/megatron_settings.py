@@ -38,14 +38,19 @@ def settings_to_write(model: Model | None) -> dict[str, Any]:
 def settings_to_record(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return what a later job must know to judge the weights. For most, that is nothing."""
     fields = checkpoint.model.trained_with
-    judges = (None, model_of(checkpoint.config)) if fields else ()
-    if not any(foreign_setting(fields, model) for model in judges):
+    model = model_of(checkpoint.config) if fields else None
+    # A family that turns a part of each head may be one whose jobs usually interleave.
+    may_interleave = interleaves_rotary({}, model) if model else bool(_rotary_part(fields))
+    is_unexpected = may_interleave and fields.get(ROTARY_ORDER) is False
+    if not (is_unexpected or foreign_setting(fields, None) or foreign_setting(fields, model)):
         return {}
     return {n: fields[n] for n in _DECISIVE if type(fields.get(n)) in (bool, int, float, str)}
 
 
 def foreign_setting(fields: Mapping[str, Any], model: Model | None) -> str | None:
     """Say why the weights are not this model's, or most models'. It follows `trained with`."""
+    if fields.get(ROTARY_ORDER) is True and not _has_rotary_rows(fields, model):
+        return f"{ROTARY_ORDER} on a part of each head"
     return older_order(fields) or next(_differences(fields, _stated(model)), None)
 
 
@@ -54,6 +59,26 @@ def older_order(fields: Mapping[str, Any]) -> str | None:
         if fields.get(name) and later not in fields:
             return f"{name} in a release that lacks {later} and orders those rows otherwise"
     return None
+
+
+def interleaves_rotary(fields: Mapping[str, Any], model: Model | None) -> bool:
+    """Whether rotary pairs are neighbouring rows, as recorded or else as the family's jobs do."""
+    recorded = fields.get(ROTARY_ORDER)
+    return (
+        recorded if type(recorded) is bool else settings_to_write(model).get(ROTARY_ORDER)
+    ) is True
+
+
+def _rotary_part(fields: Mapping[str, Any]) -> float | None:
+    part = fields.get("rotary_percent")
+    return part if isinstance(part, float) and 0 < part < 1 else None
+
+
+def _has_rotary_rows(fields: Mapping[str, Any], model: Model | None) -> bool:
+    """Whether the model turns the part of each head that the job did, if that was only a part."""
+    if (part := _rotary_part(fields)) is None:
+        return True
+    return model is not None and model.size("rotary_rows") == int(model.size("head") * part)
 
 
 def naming_refusal(checkpoint: Checkpoint, model: Model) -> str | None:
@@ -84,9 +109,6 @@ def _differences(fields: Mapping[str, Any], own: Mapping[str, list[Any]]) -> Ite
     for name, what in USUAL.sizes.items():
         if type(fields.get(name)) is int and fields[name] > 0 and name not in own:
             yield f"{name}, which {what}"
-    is_partial = type(percent := fields.get("rotary_percent")) in (int, float) and percent != 1
-    if is_partial and fields.get(ROTARY_ORDER) is True and ROTARY_ORDER not in own:
-        yield f"{ROTARY_ORDER} on a part of each head"
 
 
 def _describe(name: str, value: Any, effect: str | None) -> str:

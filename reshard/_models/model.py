@@ -100,6 +100,8 @@ class Model:
 
     def value(self, name: str, default: Any = None) -> Any:
         """Return any setting. A name with a dot is a path from the top of the config."""
+        if isinstance(rope := self.settings.get("rope_parameters"), Mapping) and name in rope:
+            return rope[name]  # transformers 5 has moved it there.
         if "." not in name:
             return self.with_defaults.get(name, default)
         found: Any = self.config.values
@@ -135,7 +137,7 @@ class Model:
         """Return the rows of one head, the first that the rotary embedding turns, and how many."""
         own = self.modules[module].rotary
         if not isinstance(own, RotaryRows):
-            return self.known_size("head"), 0, self.known_size("head")
+            own = RotaryRows(self.family.sizes["head"], self.family.sizes["rotary_rows"])
         every, rows, start = (self._length(expression) or 0 for expression in own)
         if not 0 < rows <= every - start or rows % 2:
             raise ConversionError(

@@ -13,6 +13,8 @@ class Order(Enum):
     """Each key/value head's share of every part, or that of whichever units are fewest."""
     BY_RANK = auto()
     """Each tensor-parallel rank's share of every part."""
+    BY_ROW = auto()
+    """One row of every part in turn, of parts that are equally long."""
     ON_AXIS = auto()
     """As `WHOLE`, for equal parts, which an axis before the rows counts."""
 
@@ -63,4 +65,4 @@ class NameRule(NamedTuple):
             return self.pattern + parameter
         if self.pattern.endswith(".weight"):
             return self.pattern.removesuffix("weight") + parameter
-        return self.pattern + parameter.removeprefix("weight")
+        return self.pattern + ("_bias" if parameter == "bias" else parameter.removeprefix("weight"))

@@ -81,7 +81,7 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
     if len(rule.modules) > 1:
         _require_rows(tensor, match)
         lengths = part_lengths(match, tensor.shape[0], model)
-        parts = ops.unweave(tensor, lengths, 0, _rounds(packing, model))
+        parts = ops.unweave(tensor, lengths, 0, _rounds(packing, lengths[0], model))
     return _rotate(parts, packing, model, to_neighbours=model.rotates_neighbours)
 
 
@@ -95,7 +95,7 @@ def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     if len(parts) > 1:
         _require_rows(tensor, match)
         _require_whole_blocks(parts, match, model)
-        tensor = ops.weave(parts, 0, _rounds(packing, model))
+        tensor = ops.weave(parts, 0, _rounds(packing, tensor.shape[0], model))
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, packing.rows)
     if rule.transposed:
@@ -103,9 +103,11 @@ def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     return ops.stack([tensor]) if rule.as_row else tensor
 
 
-def _rounds(packing: Packing, model: Model) -> int:
-    """Count the turns that the parts of a fused tensor take."""
+def _rounds(packing: Packing, rows: int, model: Model) -> int:
+    """Count the turns that the parts of a fused tensor take. The first has `rows`."""
     rule = packing.match.rule
+    if rule.order is Order.BY_ROW:
+        return rows
     if rule.order is not Order.BY_UNIT:
         return packing.ranks
     return min(map(model.known_size, model.units_of(rule.modules)), default=1)

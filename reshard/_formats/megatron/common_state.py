@@ -12,7 +12,11 @@ from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
 from reshard._formats.megatron.plan import Plan, is_common, vocabulary_multiple
 from reshard._formats.megatron.tables import profile_table
-from reshard._models.megatron_settings import settings_to_record, settings_to_write
+from reshard._models.megatron_settings import (
+    interleaves_rotary,
+    settings_to_record,
+    settings_to_write,
+)
 from reshard._models.model import model_of, settings_of
 
 _FIRST_VERSION = 3.0
@@ -60,7 +64,8 @@ def _new_args(plan: Plan) -> dict[str, Any]:
     args["make_vocab_size_divisible_by"] = vocabulary_multiple(plan)
     is_untied = settings_of(plan.checkpoint.config).get("tie_word_embeddings") is False
     args["untie_embeddings_and_output_weights"] = is_untied or plan.language.output in plan.shapes
-    return args | {"rotary_interleaved": bool(own.get("rotary_interleaved")), MADE_FLAG: True}
+    is_interleaved = interleaves_rotary(own, model_of(plan.checkpoint.config))
+    return args | {"rotary_interleaved": is_interleaved, MADE_FLAG: True}
 
 
 def _changed_args(plan: Plan) -> dict[str, Any]:
@@ -85,8 +90,10 @@ def _own_args(plan: Plan) -> dict[str, Any]:
     own["make_vocab_size_divisible_by"] = checkpoint.model.vocab_multiple
     own["untie_embeddings_and_output_weights"] = plan.language.output in plan.shapes
     if plan.origin is None:  # What decides the order of the rows, for whoever reads them back.
-        own["rotary_interleaved"] = bool(template and template.args.flag("rotary_interleaved"))
         own |= settings_to_write(model := model_of(checkpoint.config))
+        own["rotary_interleaved"] = interleaves_rotary(
+            template.args.fields if template else {}, model
+        )
         if model and "k" in model.modules:
             own["num_attention_heads"] = model.size("heads")
             own["num_query_groups"] = model.size("kv_heads")

@@ -1,7 +1,9 @@
 """A Hugging Face config from Megatron's `args`, and the settings that none can express."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._formats.contract import Source
@@ -36,14 +38,18 @@ def contradiction(args: Args, given: ModelConfig) -> str | None:
 
 
 def find_config(
-    args: Args, source: Source, tokens: Tokens = NO_TOKENS, called: str = ARGS
+    args: Args,
+    source: Source,
+    shapes: Mapping[str, Shape],
+    tokens: Tokens = NO_TOKENS,
+    called: str = ARGS,
 ) -> tuple[ModelConfig | None, str]:
     """Return the source's config or a derived one, or else the reason that there is none."""
     if source.config is not None:
         return source.config, ""
     try:
         vocab = args.vocab or _vocabulary_of(tokens, args)
-        values = _derive_config(args, vocab, source.families) | _special_ids(tokens, vocab)
+        values = _derive_config(args, vocab, shapes, source.families) | _special_ids(tokens, vocab)
         return ModelConfig(values, families=source.families), ""
     except Undetermined as lack:
         return None, f"{called[0].upper()}{called[1:]} {lack}."
@@ -87,7 +93,9 @@ def _special_ids(tokens: Tokens, vocab: int | None) -> dict[str, int | None]:
     return {key: n if type(n) is int and 0 <= n < (vocab or 0) else None for key, n in ids.items()}
 
 
-def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict[str, Any]:
+def _derive_config(
+    args: Args, vocab: int | None, shapes: Mapping[str, Shape], families: FamilyFiles
+) -> dict[str, Any]:
     if args.saved is None:
         raise Undetermined("are not in this checkpoint")
     window = args.fields.get("window_size")
@@ -111,6 +119,9 @@ def _derive_config(args: Args, vocab: int | None, families: FamilyFiles) -> dict
         text=args.text,
         count=lambda name: known(args.size(name), name),
         made_of=lambda text, characters: set(text) <= set(characters),
+        rows=lambda end: next(
+            (s[0] for name, s in shapes.items() if s and name.endswith(end)), None
+        ),
         dense_layers=lambda: _dense_layers(args),
     )
     if setting := foreign_setting(args.fields, model_of(ModelConfig(values, families=families))):

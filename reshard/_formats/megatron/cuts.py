@@ -35,6 +35,11 @@ class Cut(NamedTuple):
     """The proportions of a fused tensor's parts, of each of which a rank has its share."""
     units: tuple[Shared, ...] = ()
     """The heads or groups in a family's own weight, which no cut may go through."""
+    most: int | None = None
+    """The most shares that it has. Among more ranks than that, neighbours hold copies."""
+
+    def shares(self, ranks: int) -> int:
+        return 1 if self.axis is None else min(ranks, self.most or ranks)
 
     def lengths(self, length: int) -> list[int]:
         """Return the parts' lengths in a tensor of this length along the axis."""
@@ -45,6 +50,7 @@ class Cut(NamedTuple):
         whole = Box.whole(shape)
         if self.axis is None:
             return [whole]
+        rank, ranks = rank * self.shares(ranks) // ranks, self.shares(ranks)
         sizes = self.lengths(shape[self.axis] // ranks)
         runs = zip(accumulate(sizes, initial=0), sizes, strict=False)
         return [whole.narrowed(self.axis, at * ranks + rank * size, size) for at, size in runs]
@@ -59,7 +65,8 @@ class Cuts:
 
     `splits_latent` says whether latent attention's down projections are cut, which Transformer
     Engine replicates. `is_gated` decides for an MLP whose shapes do not tell. `left_out` has the
-    shapes of weights that a glob may have left out.
+    shapes of weights that a glob may have left out. `wide_norms` are the cuts of norms over all
+    heads, for a model whose family does not give them.
     """
 
     def __init__(
@@ -69,6 +76,7 @@ class Cuts:
         is_gated: bool,
         config: ModelConfig | None,
         left_out: Mapping[str, Shape] = {},
+        wide_norms: Mapping[str, Cut | None] = {},
     ) -> None:
         self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
         model = model_of(config)
@@ -83,7 +91,7 @@ class Cuts:
         self.mixers = find_mixers(
             shapes, lambda name: left_out.get(name) or _stated(name, name_map)
         )
-        self._own: dict[str, Cut | None] = {}
+        self._own = dict(wide_norms)
         for mixer in self.mixers:
             self._own |= _cuts_in_mixer(mixer, name_map)
         self._language, self._borrowed = LanguageModel.among(shapes), borrowed_towers(shapes)
@@ -185,6 +193,8 @@ def _cut_of_role(match: Match, shape: Shape, model: Model) -> Cut | None:
     if axis is None or axis >= len(shape):  # Such as the bias of a layer that is cut by columns.
         return WHOLE
     units = tuple(map(model.shared, model.units_of(rule.modules)))
+    if len(units) == len(rule.modules) == 1 and model.modules[match.module].repeats:
+        return Cut(axis, units=(units[0]._replace(may_repeat=True),), most=units[0].amount)
     if axis or len(rule.modules) == 1 or rule.order is not Order.WHOLE:
         return Cut(len(shape) - 1 - axis if rule.transposed else axis, units=units)
     rows = [model.shapes[module][0] or 0 for module in rule.modules]

@@ -156,8 +156,8 @@ class _DistWriter:
         """Yield each tensor-parallel rank's part of each member."""
         for at, (key, entry) in stack.members.items():
             cut, ranks = self._plan.cut_of(key)
-            if cut.axis is None or entry.tensor.shape != self._plan.shapes[key.to_name()]:
-                ranks = 1
+            is_like_weight = entry.tensor.shape == self._plan.shapes[key.to_name()]
+            ranks = cut.shares(ranks) if is_like_weight else 1
             for rank in range(ranks):
                 holders, whole = self._holders(key, rank, ranks), entry.tensor.box
                 for offset, shape in cut.boxes(whole.shape, ranks, rank) if ranks > 1 else [whole]:

@@ -15,7 +15,7 @@ from reshard._formats.common.scalars import scalar_of
 from reshard._formats.contract import Source, Target
 from reshard._formats.megatron.origin import Origin
 from reshard._models.matching import MatchedWeights, match_weights
-from reshard._models.megatron_settings import naming_refusal
+from reshard._models.megatron_settings import ROTARY_ORDER, naming_refusal
 from reshard._models.model import model_of, why_unknown
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS, USUAL_NAMING
@@ -116,8 +116,10 @@ def exported_files(
 ) -> Iterator[OutputFile]:
     """Lay out the weights as a Hugging Face folder. Raise ConversionError if that cannot be."""
     weights = checkpoint.with_entries(checkpoint.of_kind(Kind.WEIGHT))
-    if template.args.flag("rotary_interleaved"):
-        weights = weights.with_model(rotary_interleaved=True)
+    if type(order := template.args.fields.get(ROTARY_ORDER)) is bool:
+        weights = weights.with_model(
+            trained_with={**weights.model.trained_with, ROTARY_ORDER: order}
+        )
     own = _matched(weights)
     usual = NameMap(own.name_map.model, NAMINGS[USUAL_NAMING])
     wanted = Wanted(usual, (), usual.model.vocab, lambda _: 1, usual.rotates_neighbours)

@@ -25,8 +25,7 @@ def flatten(stack: Stack, plan: Plan) -> tuple[Node, list[Cell]]:
     """Return the stack in the shape (pieces on each axis..., elements of a piece)."""
     shape = next(iter(stack.members.values()))[1].tensor.shape
     cut, ranks = plan.cut_of(stack.first_key)
-    if cut.axis is None:
-        ranks = 1
+    ranks = cut.shares(ranks)
     if _is_one_block(stack.first_key, shape, cut, ranks, plan):
         # The last rank's file is read last, so a master still follows each part of its weight.
         pieces = [(ranks - 1, Box.whole(shape))]

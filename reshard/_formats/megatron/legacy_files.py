@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
+from reshard._formats.common.rank_files import look_alike
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import refuse_old_order
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, Rank, numbers_in, saving_ranks
 from reshard._layout.mesh import Mesh
@@ -55,6 +58,7 @@ def open_rank_files(source_files: SourceFiles) -> tuple[dict[Rank, RankFile], Ar
         mesh, expert_tp = args.mesh, args.expert_tp
     else:
         mesh, expert_tp = _layout_by_contents(folders, opened)
+        expert_tp = 1 if _copies_experts(opened, source) else expert_tp
     mesh = mesh._replace(vpp=1 + max(max(file.chunks, default=0) for file in opened.values()))
     if not any(file.has(".experts.") for file in opened.values()):
         expert_tp = mesh.tp
@@ -135,6 +139,17 @@ def _layout_by_contents(folders: list[str], opened: Mapping[str, RankFile]) -> t
     tp, pp, ep = (*sizes, 1, 1)[:3]
     with_first_experts = {found[0] for found in numbers if ep == 1 or found[-1] == 0}
     return Mesh(tp=tp, pp=pp, ep=ep), len(with_first_experts) or tp
+
+
+def _copies_experts(opened: Mapping[str, RankFile], source: Source) -> bool:
+    """Whether two ranks have the same experts with biases, which Megatron does not cut."""
+    first, *others = (file.chunks.get(0, {}) for file in opened.values())
+    keys = {name: parse(name) for name, value in first.items() if isinstance(value, Tensor)}
+    biases = (name for name, key in keys.items() if key.experts and key.rest == "linear_fc1.bias")
+    if (bias := next(biases, None)) is None or (name := bias.replace("bias", "weight")) not in keys:
+        return False
+    copies = (other[name] for other in others if isinstance(other.get(name), Tensor))
+    return any(look_alike(first[name].node, copy.node, source.reader) for copy in copies)
 
 
 def _rank_named(folder: str, mesh: Mesh) -> Rank | None:

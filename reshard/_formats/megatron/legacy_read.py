@@ -15,9 +15,10 @@ from reshard._core.spans import Span
 from reshard._formats.common.rank_files import Local, look_alike, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.megatron.args import Numbering
+from reshard._formats.megatron.args import Args, Numbering
 from reshard._formats.megatron.config import find_config
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
+from reshard._formats.megatron.head_norms import shared_norms
 from reshard._formats.megatron.keys import HYBRID_NORM, Key, parse
 from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
 from reshard._formats.megatron.origin import (
@@ -29,7 +30,7 @@ from reshard._formats.megatron.origin import (
 from reshard._formats.megatron.ranks import MODEL_FILE, OPTIMIZER_FILES, Rank
 from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.ranks.sets import model_sets
-from reshard._models.model import settings_of
+from reshard._models.model import model_of, settings_of
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
 _OLD_GROUPED = re.compile(r"(?:.*\.)?mlp\.experts\.weight[12]")
@@ -76,8 +77,9 @@ class _LegacyReader:
         self._drop_copies()
         shapes = {key.to_name(): pieces[0].data.shape for key, pieces in self._pieces.items()}
         splits_latent = self._splits_latent(shapes)
-        config, _ = find_config(self._args, self._source)
-        cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated, config)
+        config, _ = find_config(self._args, self._source, shapes)
+        norms = shared_norms(shapes, self._mesh.tp, self._has_copies)
+        cuts = Cuts(shapes, bool(splits_latent), self._args.is_gated, config, wide_norms=norms)
         weights = [self._join(key, pieces, cuts.of(key)) for key, pieces in self._pieces.items()]
         self._check_layers()
         own = [entry for file in self._files.values() for entry in self._own_values(file)]
@@ -95,6 +97,7 @@ class _LegacyReader:
             stages=self._stages,
             expert_style=self._expert_style,
             splits_latent=splits_latent,
+            copies_norms=self._mesh.tp > 1 and not norms and not model_of(config),
             why_unnamed=unnamed if any(e.kind is Kind.OPTIMIZER for e in own) else None,
         )
         entries = [*weights, *common_entries(common), *own, *self._others]
@@ -196,6 +199,17 @@ class _LegacyReader:
         # A whole down projection has a row for each latent, and more for the rotary key.
         return down[0] < up[1] + (rotary if type(rotary) is int else 1)
 
+    def _has_copies(self, norm: str) -> bool:
+        """Whether ranks have copies of a norm that is as long as their share of the queries."""
+        config = Args(settings_of(self._source.config))
+        heads = config.size("num_attention_heads") or self._args.size("num_attention_heads")
+        if heads not in (None, self._mesh.tp):
+            return False
+        # With one head on each rank, only the family or the values tell.
+        first, *others = (piece.data for piece in self._pieces[parse(norm)])
+        is_known = model_of(self._source.config) is not None
+        return is_known or all(look_alike(first, other, self._source.reader) for other in others)
+
     def _join(self, key: Key, pieces: list[_Piece], cut: Cut | None) -> Entry:
         name, first = key.to_name(), pieces[0].data
         ranks = self._expert_tp if key.experts else self._mesh.tp
@@ -210,7 +224,7 @@ class _LegacyReader:
         cut = cut if cut and ranks > 1 else WHOLE
         shape = first.shape
         if cut.axis is not None:
-            shape = replaced(shape, cut.axis, shape[cut.axis] * ranks)
+            shape = replaced(shape, cut.axis, shape[cut.axis] * cut.shares(ranks))
         parts = []
         for rank, file, _, data in pieces:
             boxes = cut.boxes(shape, ranks, rank.tensor % ranks)

@@ -45,8 +45,9 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
         )
     weights = [(parse(w.name), w) for w in plan.checkpoint.of_kind(Kind.WEIGHT)]
     if plan.mesh.tp > 1 and (unknown := [w.name for key, w in weights if not plan.cuts.of(key)]):
+        advice = "Describe" if checkpoint.config else "Pass --config, describe"
         raise ConversionError(
-            f"It is not known how Megatron's ranks share {some_of(unknown)}. Describe that in a "
+            f"It is not known how Megatron's ranks share {some_of(unknown)}. {advice} that in a "
             "file for --family, leave it out with --exclude, or write --to torch with a --layout."
         )
     chunks: list[_Weights] = [[] for _ in plan.stages]

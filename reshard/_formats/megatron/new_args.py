@@ -95,7 +95,12 @@ def _by_config(plan: Plan) -> dict[str, Any]:
         fields["kv_channels"] = model.size("head")
     if checkpoint.model.keeps_names or foreign_setting(checkpoint.model.trained_with, model):
         return fields
-    return fields | _layer_kinds(config) | settings_to_write(model)
+    fields |= _layer_kinds(config)
+    if "k" in model.modules and model.size("rotary_rows") != model.size("head"):
+        fields["rotary_percent"] = fields["rotary_percent"] or model.size(
+            "rotary_rows"
+        ) / model.size("head")
+    return fields | settings_to_write(model)
 
 
 def _layer_kinds(config: Args) -> dict[str, Any]:

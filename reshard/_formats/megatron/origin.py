@@ -68,6 +68,8 @@ class Origin:
     expert_style: str | None = None
     """Legacy: `sequential`, `grouped` or `old-grouped`."""
     splits_latent: bool | None = None
+    copies_norms: bool = False
+    """Legacy: whether several tensor ranks each had the whole norms of queries and keys."""
     why_unnamed: str | None = None
     """Why the optimizer state serves only this format and layout."""
     is_fsdp: bool = False
@@ -149,7 +151,7 @@ def _find_config(
         args = trainer_read.described(trainer, rows)
         called = f"the settings in {trainer.settings_path}"
     tokens = find_tokens(args, source)
-    config, why_none = find_config(args, source, tokens, called)
+    config, why_none = find_config(args, source, origin.weight_shapes, tokens, called)
     if trainer and trainer.model and (lack := trainer_read.why_not_plain(trainer, config)):
         config, why_none = None, f"The settings in {trainer.settings_path} {lack}."
     if source.config is not None or config is None:

@@ -15,6 +15,7 @@ from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
+from reshard._formats.megatron.head_norms import wide_norms
 from reshard._formats.megatron.hybrids import Pattern, pattern_in, pattern_of
 from reshard._formats.megatron.keys import Key, is_megatron_name, parse
 from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin
@@ -100,7 +101,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     template, args = (target.like or checkpoint).native(Origin), origin.args if origin else Args()
     keys = _weight_keys(checkpoint)
     recorded = template if target.keeps_cuts(checkpoint) else None
-    mesh, expert_tp = _parallel_sizes(target.mesh or Mesh(), recorded, origin)
+    mesh, expert_tp = _parallel_sizes(target.mesh or Mesh(), recorded, origin, keys)
     keeps_layout = origin is not None and (origin.mesh, origin.expert_tp) == (mesh, expert_tp)
     if target.vocab_multiple:
         checkpoint = checkpoint.with_model(vocab_multiple=target.vocab_multiple)
@@ -121,7 +122,14 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         expert_tp,
         shapes,
         language,
-        Cuts(shapes, splits_latent, args.is_gated, checkpoint.config, saved_shapes),
+        Cuts(
+            shapes,
+            splits_latent,
+            args.is_gated,
+            checkpoint.config,
+            saved_shapes,
+            _doubtful_norms(checkpoint, {**saved_shapes, **shapes}),
+        ),
         _stages(in_layers, mesh, template if keeps_layout else recorded, least_layers),
         1 + max((key.expert for key in keys if key.expert is not None), default=-1),
         keeps_layout,
@@ -132,6 +140,14 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     _require_same_gate_order(plan)
     is_same = keeps_layout and target.has_format_of(checkpoint) and not (origin and origin.is_fsdp)
     return plan._replace(checkpoint=_drop_unloadable(checkpoint, origin, is_same))
+
+
+def _doubtful_norms(checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> dict[str, None]:
+    """Find the norms that only a family could cut, unless the source's rank files had copies."""
+    origin = checkpoint.native(Origin)
+    if origin and origin.copies_norms:
+        return {}
+    return dict.fromkeys(wide_norms(shapes))
 
 
 def is_named(entry: Entry) -> bool:
@@ -167,13 +183,16 @@ def _weight_shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
     }
 
 
-def _parallel_sizes(mesh: Mesh, recorded: Origin | None, origin: Origin | None) -> tuple[Mesh, int]:
+def _parallel_sizes(
+    mesh: Mesh, recorded: Origin | None, origin: Origin | None, keys: Sequence[Key]
+) -> tuple[Mesh, int]:
     """Return the mesh, and the number of tensor-parallel ranks that share an expert."""
     if recorded:
         return recorded.mesh, recorded.expert_tp
     if origin and (origin.mesh.tp, origin.mesh.ep) == (mesh.tp, mesh.ep):
         return mesh, origin.expert_tp
-    return mesh, mesh.tp
+    # Megatron refuses to cut experts that have biases.
+    return mesh, 1 if any(key.experts and key.parameter == "bias" for key in keys) else mesh.tp
 
 
 def _stages(keys: list[Key], mesh: Mesh, kept: Origin | None, least: int | None) -> Sequence[int]:
@@ -287,8 +306,8 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
     yield from _tower_heads(model, filter(plan.language.is_in_tower, keys))
     for key in {key._replace(layer=None, expert=None): key for key in keys}.values():
         cut, ranks = plan.cut_of(key)
-        if cut.axis is not None and ranks == plan.mesh.tp:
-            yield from cut.units
+        yield from cut.units if ranks == plan.mesh.tp else ()
+        if cut.axis is not None and cut.shares(ranks) == plan.mesh.tp:
             for length in cut.lengths(plan.shapes[key.to_name()][cut.axis]):
                 yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.to_name()}")
 

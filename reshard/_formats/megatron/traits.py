@@ -26,7 +26,14 @@ from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_i
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import OTHER_HEADS, Plan, vocabulary_multiple
 from reshard._formats.megatron.training import SHARDING_TYPE, optimizers_in
-from reshard._models.megatron_settings import older_order
+from reshard._models.megatron_settings import (
+    ROTARY_ORDER,
+    USUAL,
+    interleaves_rotary,
+    older_order,
+    settings_to_write,
+)
+from reshard._models.model import model_of
 
 _RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
 _NEW_BUFFER_KEYS = 3.1
@@ -107,6 +114,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "stages": plan.mesh.pp,
         "indexer": _indexer_order(plan),
         "layer_pattern": plan.pattern and plan.pattern.layers,
+        "model_settings": None if plan.origin else _model_settings(plan),
         "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.
@@ -127,6 +135,16 @@ def _indexer_order(plan: Plan) -> str | None:
     if not any(name.endswith(".indexer.linear_wk.weight") for name in plan.shapes):
         return None
     return "rotary_last" if older_order(plan.checkpoint.model.trained_with) else "rotary_first"
+
+
+def _model_settings(plan: Plan) -> str | None:
+    """List the family's settings, without which a job would load the weights and misread them."""
+    model = model_of(plan.checkpoint.config)
+    own = settings_to_write(model)
+    if ROTARY_ORDER in own and plan.template:
+        own[ROTARY_ORDER] = interleaves_rotary(plan.template.args.fields, model)
+    older = USUAL.older_names.values()
+    return ", ".join(f"{name}={value}" for name, value in own.items() if name not in older) or None
 
 
 def _rng_form(plan: Plan) -> str | None:
