@@ -7,7 +7,6 @@ JSON, for a function of `bridge/jobs.py` on forked ranks. Each is answered by `o
 import contextlib
 import gc
 import json
-import math
 import sys
 import warnings
 
@@ -32,7 +31,9 @@ def serve():
     gc.freeze()  # Megatron collects garbage in each save, which would copy all that is imported.
     print("ready", file=answers, flush=True)
     for job in map(json.loads, sys.stdin):
-        ranks = math.prod(job["layout"].get(axis, 1) for axis in ("tp", "pp", "ep"))
+        tp, pp, ep = (job["layout"].get(axis, 1) for axis in ("tp", "pp", "ep"))
+        job["layout"]["etp"] = job["judge"]["settings"].get("expert_tensor_parallel_size", tp)
+        ranks = pp * max(tp, job["layout"]["etp"] * ep)
         with contextlib.redirect_stdout(answers):
             judging.holds(job["do"], ranks, on_rank, job)
 

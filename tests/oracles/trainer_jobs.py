@@ -135,6 +135,7 @@ def join_ranks(job, rank, ranks, store):
         job.get("pp", 1),
         job.get("vpp"),
         expert_model_parallel_size=job.get("ep", 1),
+        expert_tensor_parallel_size=job.get("etp"),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(1)
 

@@ -26,7 +26,7 @@ class Trainer:
             rampup_batch_size=None,
             global_batch_size=4,
             micro_batch_size=1,
-            data_parallel_size=job["layout"].get("ep", 1),
+            data_parallel_size=mpu.get_data_parallel_world_size(),
         )
         self.model = models.build(whole.model, for_training=True)
         self.weights = models.tensors_of(self.model)
