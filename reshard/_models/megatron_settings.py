@@ -31,7 +31,7 @@ _DECISIVE = (
 
 def settings_to_write(model: Model | None) -> dict[str, Any]:
     """Return what the family's file states, under every release's names."""
-    stated = {name: values[0] for name, values in _stated(model).items()}
+    stated = {name: values[0] for name, values in _stated(model).items() if values != [""]}
     return stated | {old: stated[new] for new, old in USUAL.older_names.items() if new in stated}
 
 

@@ -246,7 +246,7 @@ def test_mistral_is_its_llama(llama, tmp_path):
     ("source", "options", "changes", "message"),
     [
         ("hf", {}, {"model_type": "qwen2"}, "Qwen3-MoE, and not Qwen2"),
-        ("hf", {"to": "hf"}, {"model_type": "gemma"}, "not the model_type 'gemma'"),
+        ("hf", {"to": "hf"}, {"model_type": "granite"}, "not the model_type 'granite'"),
         ("hf", {"for_": "torchtitan==0.1.0"}, {"model_type": "qwen3"}, "Mistral, and not Qwen3"),
         ("hf", {"for_": "torchtitan==0.1.0", "to": "hf"}, {}, "cannot load a Hugging Face folder"),
         ("hf", {"names": "keep"}, {}, "has other names"),

@@ -107,6 +107,14 @@ def test_norms_of_all_heads_are_joined_without_a_config(tmp_path, family, tp):
         assert torch.equal(norm, weights[f"model.layers.0.self_attn.{x}_norm.weight"])
 
 
+def test_ms_swifts_order_of_olmoes_rows_is_refused(tmp_path):
+    run = as_saved(saved("olmoe"), tmp_path / "run", {"tuner_type": "full"}, to="megatron")
+    with pytest.raises(reshard.Error, match=r"tuner_type full.*--names keep"):
+        reshard.merge(run, tmp_path / "out", config=saved("olmoe"))
+    reshard.merge(run, tmp_path / "out", config=saved("olmoe"), names="keep")
+    assert reshard.verify(tmp_path / "out", run, names="keep").ok
+
+
 def test_norms_of_one_head_are_copies_with_one_head_on_each_rank(tmp_path):
     run = as_saved(saved("qwen3"), tmp_path / "run", tp=8)
     assert reshard.open(run)[f"{LAYER}self_attention.q_layernorm.weight"].shape == (8,)

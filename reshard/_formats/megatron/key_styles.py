@@ -118,8 +118,10 @@ def has_expert_optimizer(plan: Plan) -> bool:
     """Whether a job at this layout keeps a second optimizer, for its routed experts."""
     if not cuts_only_experts_otherwise(plan):
         return plan.mesh.ep > 1
-    had_one = plan.template is not None and len(optimizers_in(plan.template.common)) > 1
-    return plan.choose("expert_optimizer", "own" if had_one else "shared") == "own"
+    template = plan.template
+    was_so = template and template.expert_tp != template.mesh.tp
+    had_none = template and was_so and len(optimizers_in(template.common)) < 2
+    return plan.choose("expert_optimizer", "shared" if had_none else "own") == "own"
 
 
 def with_content_metadata(common: dict[Any, Any], style: KeyStyle, plan: Plan) -> dict[Any, Any]:
