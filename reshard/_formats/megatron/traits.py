@@ -115,6 +115,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "indexer": _indexer_order(plan),
         "layer_pattern": plan.pattern and plan.pattern.layers,
         "model_settings": None if plan.origin else _model_settings(plan),
+        "rotary_rows": "reordered" if _reorders_rotary_rows(plan) else None,
         "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.
@@ -145,6 +146,14 @@ def _model_settings(plan: Plan) -> str | None:
         own[ROTARY_ORDER] = interleaves_rotary(plan.template.args.fields, model)
     older = USUAL.older_names.values()
     return ", ".join(f"{name}={value}" for name, value in own.items() if name not in older) or None
+
+
+def _reorders_rotary_rows(plan: Plan) -> bool:
+    """Whether a model of neighbouring rotary pairs got the order of jobs without that setting."""
+    model = model_of(plan.checkpoint.config)
+    if plan.origin or plan.template or model is None or "k" not in model.modules:
+        return False
+    return model.rotates_neighbours and not interleaves_rotary({}, model)
 
 
 def _rng_form(plan: Plan) -> str | None:
