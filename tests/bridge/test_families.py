@@ -6,12 +6,14 @@ import shutil
 import pytest
 import torch
 
+import reshard
 from tests.support import tiny_records
 from tests.support import tiny_states as states
 from tests.support.tiny_families import TINY, build
 
 pytestmark = pytest.mark.framework
 
+_TRAINERS_OWN = shutil.ignore_patterns("run_config.yaml", "*train_state.pt")
 RUNS = [
     (release, case)
     for family in TINY
@@ -37,6 +39,11 @@ class Judge:
     def run(self, do, **job):
         self.bridge.run(do=do, **self.case._asdict() | self.sources | job)
 
+    def save(self):
+        folder = self.folder
+        self.run("save", folder=folder / "dist", flat=folder / "flat", legacy=folder / "legacy")
+        return folder
+
 
 def _title(run):
     return f"{run[1].family}:{run[0]}-{run[1].title}"
@@ -50,13 +57,22 @@ def judge(request, bridges, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def saves(judge):
-    judge.run("save", folder=judge.folder / "dist", legacy=judge.folder / "legacy")
     print(f"Bridge's saves are in {judge.folder}")
-    return judge.folder
+    return judge.save()
 
 
 def test_bridges_save_merges(judge, saves, tmp_path):
     states.assert_merges(judge.case.family, saves / "dist", tmp_path, with_state=True)
+
+
+def test_bridges_flat_buffers_get_their_names(judge, saves, tmp_path):
+    """Or they are refused, which docs/megatron.md says of towers."""
+    family = judge.case.family
+    if "vision_config" in TINY[family].get("config", {}):
+        with pytest.raises(reshard.ConversionError):
+            reshard.merge(saves / "flat", tmp_path, config=states.published(family), masters=True)
+    else:
+        states.assert_merges(family, saves / "flat", tmp_path, with_state=True)
 
 
 def test_bridges_ranks_merge(judge, saves, tmp_path):
@@ -65,14 +81,14 @@ def test_bridges_ranks_merge(judge, saves, tmp_path):
 
 def test_ranks_equal_bridges(judge, saves, tmp_path, request):
     """So does the record, by which `make test` judges the same."""
-    source = states.published(judge.case.family)
-    ours = judge.case.convert(source, tmp_path / "ours", to="megatron-legacy")
-    states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
     if judge.case.judge["record"] and judge.release == judge.case.judge["bridge"][0]:
         facts = tiny_records.facts(saves / "dist", saves / "legacy")
         if request.config.getoption("--record"):
             tiny_records.write(judge.case, facts)
         assert facts == tiny_records.read(judge.case)
+    source = states.published(judge.case.family)
+    ours = judge.case.convert(source, tmp_path / "ours", to="megatron-legacy")
+    states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
 
 
 def test_bridges_save_becomes_its_ranks(judge, saves, tmp_path):
@@ -82,9 +98,36 @@ def test_bridges_save_becomes_its_ranks(judge, saves, tmp_path):
     states.assert_equal(states.rank_tensors(ours), states.rank_tensors(saves / "legacy"))
 
 
+def test_a_result_like_bridges_save_equals_it(judge, saves, tmp_path):
+    family = judge.case.family
+    reshard.convert(states.trained(family), tmp_path / "dist", like=saves / "dist")
+    tiny_records.assert_agree(*(tiny_records.key_facts(one / "dist") for one in (tmp_path, saves)))
+    reshard.convert(states.published(family), tmp_path / "legacy", like=saves / "legacy")
+    ours, theirs = (states.rank_tensors(one / "legacy", str) for one in (tmp_path, saves))
+    states.assert_equal(ours, theirs)
+
+
+def test_bridges_save_is_recut_without_a_config(judge, saves, tmp_path):
+    """Bridge's settings are left behind too."""
+    bare = shutil.copytree(saves / "dist", tmp_path / "bare", ignore=_TRAINERS_OWN)
+    reshard.convert(bare, tmp_path / "recut", tp=1, pp=1)
+    states.assert_merges(judge.case.family, tmp_path / "recut", tmp_path, with_state=True)
+
+
 def test_megatron_resumes(judge, tmp_path):
     source = states.trained(judge.case.family)
     judge.run("load", folder=judge.case.convert(source, tmp_path / "ours", to="megatron"))
+
+
+def test_ernie_is_read_and_written_in_bridges_rotary_order(bridges, tmp_path):
+    """The summary gives `--like` as the way to Bridge's own settings."""
+    [case, *_] = states.cases_of("ernie4_5_moe")
+    case = case._replace(layout={}, judge=case.judge | {"mappings": True, "settings": {}})
+    judge = Judge(bridges, "0.8.0", case, tmp_path)
+    dist = judge.save() / "dist"
+    states.assert_merges(case.family, dist, tmp_path, with_state=True)
+    reshard.convert(states.trained(case.family), tmp_path / "ours", like=dist)
+    judge.run("load", folder=tmp_path / "ours")
 
 
 def _inputs(table):
@@ -116,14 +159,3 @@ def test_logits_equal_transformers(run, bridges, tmp_path):
         expected = build(case.family)(**inputs).logits
     found = torch.load(tmp_path / "logits")[..., : expected.shape[-1]]
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
-
-
-@pytest.mark.parametrize(
-    "run",
-    [run for run in RUNS if {"mamba_ssm", "fla"} & set(run[1].judge["stand_ins"])],
-    ids=_title,
-)
-def test_a_mixers_flat_buffers_get_their_names(run, bridges, tmp_path):
-    judge = Judge(bridges, *run, tmp_path)
-    judge.run("save", folder=tmp_path / "dist", legacy=tmp_path / "legacy", flat_buffers=True)
-    states.assert_merges(judge.case.family, tmp_path / "dist", tmp_path, with_state=True)

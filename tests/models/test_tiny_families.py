@@ -12,12 +12,9 @@ from tests.support.tiny_families import TINY, build
 
 
 def _assert_recorded(case, facts, of_ranks):
-    """Surplus `_extra_state` is meant: which modules ask for one depends on the release."""
     if case.judge["record"] and case.judge["bridge"]:
         recorded = {fact for fact in records.read(case) if fact.startswith("mp_rank") == of_ranks}
-        assert {
-            fact for fact in facts if fact in recorded or "_extra_state" not in fact
-        } == recorded
+        records.assert_agree(facts, recorded)
 
 
 @pytest.mark.parametrize("family", TINY)
@@ -42,3 +39,10 @@ def test_weights_go_through_each_case_of_ranks_and_back(family, tmp_path):
         source = case.convert(source, tmp_path / case.title, to="megatron-legacy", config=config)
         _assert_recorded(case, records.rank_facts(source), of_ranks=True)
     states.assert_merges(family, source, tmp_path, with_state=False)
+
+
+def test_the_summary_says_when_bridge_must_not_interleave_rotary_rows(cli, tmp_path):
+    """`tests/bridge` follows both ways that it gives."""
+    for family, is_said in (("ernie4_5_moe", True), ("deepseek_v3", False), ("llama", False)):
+        result = cli("convert", states.published(family), tmp_path / family, "--to", "megatron")
+        assert ("without rotary_interleaved" in result.stdout + result.stderr) == is_said

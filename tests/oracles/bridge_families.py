@@ -7,6 +7,7 @@ JSON, for a function of `bridge/jobs.py` on forked ranks. Each is answered by `o
 import contextlib
 import gc
 import json
+import signal
 import sys
 import warnings
 
@@ -22,6 +23,7 @@ def serve():
 
     def on_rank(rank, ranks, store, job):
         sys.stdout = sys.stderr
+        signal.alarm(600)  # A rank may wait for another for ever.
         with_queue(rank)
         trainer_jobs.join_ranks(job["layout"], rank, ranks, store)
         getattr(jobs, job["do"])(job)

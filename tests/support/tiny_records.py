@@ -69,6 +69,11 @@ def facts(dist, legacy):
     return key_facts(dist) | rank_facts(legacy)
 
 
+def assert_agree(ours, bridges):
+    """Surplus `_extra_state` is meant: which modules ask for one depends on the release."""
+    assert {fact for fact in ours if fact in bridges or "_extra_state" not in fact} == bridges
+
+
 def _read_all(family):
     path, found = FOLDER / f"{family}.txt", defaultdict(set)
     for line in path.read_text().splitlines() if path.exists() else ():

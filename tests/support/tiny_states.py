@@ -143,16 +143,14 @@ def assert_equal(found, expected):
 
 
 def _ungrouped(name):
+    """Grouped GEMMs, which give experts other names, are a choice of the job."""
     return re.sub(r"experts\.(linear_fc\d\.[a-z]+)(\d+)$", r"experts.local_experts.\2.\1", name)
 
 
-def rank_tensors(folder):
-    """The tensors of a legacy checkpoint in float32, by rank, chunk and name.
-
-    Experts are named as without grouped GEMMs, which is a choice of the job and not of the model.
-    """
+def rank_tensors(folder, rename=_ungrouped):
+    """The tensors of a legacy checkpoint in float32, by rank, chunk and name."""
     return {
-        f"{path.parent.name} {chunk} {_ungrouped(name)}": tensor.float() + 0.0  # No -0.0 is left.
+        f"{path.parent.name} {chunk} {rename(name)}": tensor.float() + 0.0  # No -0.0 is left.
         for path in sorted(step_folder(folder).glob("*/model_optim_rng.pt"))
         for chunk, tensors in load_leniently(path).items()
         if re.fullmatch(r"model\d*", chunk)

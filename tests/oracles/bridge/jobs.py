@@ -1,4 +1,4 @@
-"""What the ranks of a job do. `tests/bridge/conftest.py` makes the jobs."""
+"""What the ranks of a job do. `tests/bridge/test_families.py` makes the jobs."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ class Trainer:
 
     def __init__(self, job):
         self.job, self.state = job, GlobalState()
-        self.state.cfg = whole = _whole_config(job, models.provider_of(job, torch.bfloat16))
+        self.state.cfg = whole = _whole_config(models.provider_of(job, torch.bfloat16))
         for part in (whole.ddp, whole.optimizer):
             part.finalize()
         init_num_microbatches_calculator(
@@ -64,7 +64,7 @@ class Trainer:
         return found
 
 
-def _whole_config(job, provider):
+def _whole_config(provider):
     schedule = config.SchedulerConfig(
         lr_decay_style="constant", start_weight_decay=0.1, end_weight_decay=0.1
     )
@@ -85,11 +85,7 @@ def _whole_config(job, provider):
         dataset=None,
         logger=config.LoggerConfig(),
         tokenizer=config.TokenizerConfig(),
-        checkpoint=config.CheckpointConfig(
-            save=job["folder"],
-            async_save=False,
-            dist_ckpt_optim_fully_reshardable=not job.get("flat_buffers"),
-        ),
+        checkpoint=config.CheckpointConfig(async_save=False),
     )
 
 
@@ -129,12 +125,15 @@ def load_strictly(folder, model, optimizer=None):
 
 
 def save(job):
-    """Bridge's own save goes to `folder`, and each rank's state dict to `legacy`."""
+    """Bridge saves named state to `folder`, and its default to `flat`. Ranks' own go to `legacy`."""
     trainer = Trainer(job)
     trainer.state.train_state.step = 1
-    checkpointing.save_checkpoint(
-        trainer.state, trainer.model, trainer.optimizer, trainer.schedule, 0
-    )
+    saving = trainer.state.cfg.checkpoint
+    for name in ("folder", "flat"):
+        saving.save, saving.dist_ckpt_optim_fully_reshardable = job[name], name == "folder"
+        checkpointing.save_checkpoint(
+            trainer.state, trainer.model, trainer.optimizer, trainer.schedule, 0
+        )
     place = {
         "tp": mpu.get_tensor_model_parallel_rank(),
         "pp": mpu.get_pipeline_model_parallel_rank(),
