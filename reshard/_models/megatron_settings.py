@@ -84,10 +84,11 @@ def _has_rotary_rows(fields: Mapping[str, Any], model: Model | None) -> bool:
 def naming_refusal(checkpoint: Checkpoint, model: Model) -> str | None:
     """Say why a checkpoint, taken for this model, cannot have another framework's names."""
     if setting := foreign_setting(checkpoint.model.trained_with, model):
+        own = f" If it is, say so in the [megatron_settings] of {model.family.path}."
         return (
             f"{checkpoint.folder} was trained with {setting}, so other names would change the "
             f"meaning of its weights. Pass --names keep, or the right --config if it is no "
-            f"{model.family.title}."
+            f"{model.family.title}.{own if model.family.is_users else ''}"
         )
     return checkpoint.model.naming_refusal
 

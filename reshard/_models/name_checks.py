@@ -66,7 +66,7 @@ def _roles_in(blocks: Iterable[str], family: Family) -> dict[str, None]:
 
 
 def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
-    numbers = sum(map(rule.pattern.count, (_LAYER, "{mtp}", "{mtp_as_layer}")))
+    numbers = sum(map(rule.pattern.count, (_LAYER, "{mtp}", "{mtp_as_layer}", "{mtp_stack}")))
     if numbers > 1 or rule.pattern.count("{expert}") > 1:
         yield "has a number twice."
     for role in rule.modules:

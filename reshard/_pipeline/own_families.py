@@ -15,6 +15,7 @@ from reshard._models.namings import related_namings
 from reshard._models.roles import Role
 
 _NEAR = 0.9
+_ROTARY_PARTS = ("partial_rotary_factor", "rotary_pct", "rotary_percent")
 
 
 def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
@@ -74,12 +75,28 @@ def check_names(weights: MatchedWeights, target: NameMap) -> list[str]:
     """Refuse a role that has no name in the source's naming or the target's. Returns warnings."""
     model, source = target.model, weights.name_map
     if source.naming.framework != target.naming.framework:
+        _require_rotary_rows(model)
         for layer in (None, *range(model.layers)):
             for module in model.needed_in(layer, weights.modules.get(layer, ())):
                 _require_name(Role(module, layer=layer), source, weights)
     for role in _roles_in(weights):
         _require_name(role, target, weights)
     return list(_unshared_names(target))[:1]
+
+
+def _require_rotary_rows(model: Model) -> None:
+    """Refuse to reorder whole heads, where the config says that only a part of each is turned."""
+    turns_heads = any(module.rotary is True for module in model.modules.values())
+    if not (turns_heads and model.rotates_neighbours):
+        return
+    for key in _ROTARY_PARTS:
+        is_partial = type(part := model.value(key)) is float and 0 < part < 1
+        if is_partial and model.size("rotary_rows") == model.size("head"):
+            raise UsageError(
+                f"{model.family.path}: rotates_neighbours would reorder whole heads, but {key} is "
+                f"{part} in {model.config.path}. Add rotary_rows = \"int(head * value('{key}'))\" "
+                "to [sizes]."
+            )
 
 
 def _roles_in(weights: MatchedWeights) -> Iterator[Role]:

@@ -58,6 +58,11 @@ IN_ACME = [
     ("", '[roots]\nhf = { "modl." = "net." }', "roots.hf has no effect, since no name starts with"),
     ("", '[roots]\nhf = { "model." = "net" }', "but a root ends in a dot."),
     ("", '[roots]\nhf = { "" = "model." }', "by roots. Start it with '', not 'model.'."),
+    ("", "[lacks.nemo]\na = true", "lacks: there is no framework nemo."),
+    ("", "[lacks.megatron]\na = \"has('q')\"", "lacks.megatron.a: there is no function has"),
+    ("= true", '= true\ntied = "no"', "tied must be true, false or an expression"),
+    ("= true", '= true\ntowers = ["mlp"]', "outside or towers lists mlp"),
+    ("", 'order = "by_row"', "by_row is for several like roles."),
 ]
 IN_HYDRA = [
     ('title = "Hydra"', 'title = "Hydra"\nonly_for = ["vllm"]', "names.megatron has no effect."),

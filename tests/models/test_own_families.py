@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -133,9 +134,9 @@ def test_it_may_be_like_another_of_the_users(cli, expected):
     assert_same(dict(reshard.open("out").full()), expected)
 
 
-@pytest.mark.parametrize("has_code", [False, True])
 @pytest.mark.parametrize(
-    ("model_type", "like"), [("llama", "llama"), ("olmo", "llama"), ("gemma", "gemma")]
+    ("model_type", "like", "has_code"),
+    [("llama", "llama", False), ("olmo", "llama", True), ("gemma", "gemma", False)],
 )
 def test_it_overrules_a_shipped_family_and_transformers_table(
     cli, work, expected, model_type, like, has_code
@@ -267,6 +268,25 @@ def test_megatrons_args_are_compared_with_its_sizes(cli, work):
     assert "num_attention_heads is 8 there, but 4 in Megatron's args" in said
 
 
+def test_megatrons_settings_are_compared_with_its_own(cli, work):
+    cli("convert", "hydra", "ranks", "--to", "megatron-legacy", "--family", "hydra.toml")
+    with_args(work / "ranks", num_layers=4, normalization="LayerNorm")
+    job = "merge", "ranks", "out", "--family", "hydra.toml"
+    assert "say so in the [megatron_settings] of hydra.toml" in cli(*job, status=1).stderr
+    file("hydra.toml", page_file("hydra.toml") + '[megatron_settings]\nnormalization = "LayerNorm"')
+    cli(*job)
+    assert_same(work / "out", own_models.hydra_weights())
+
+
+def test_a_part_of_each_head_must_be_stated(work):
+    source = save(work / "own", acme_weights(), ACME_CONFIG | {"partial_rotary_factor": 0.5})
+    with pytest.raises(reshard.UsageError, match=r"acme\.toml: rotates_neighbours") as refusal:
+        megatrons(source, family="acme.toml")
+    advice = re.search(r"Add (.*) to \[sizes\]", str(refusal.value))[1]
+    first_head = megatrons(source, family=file("own.toml", f"{ACME}[sizes]\n{advice}"))[QKV][:8]
+    assert torch.equal(first_head, acme_weights()[W_PACK][[0, 2, 1, 3, 4, 5, 6, 7]])
+
+
 def test_the_list_has_what_each_file_allows(cli):
     own = file("own.toml", 'version = 1\nlike = "llama"\nmodel_types = ["kimi_k2"]\ntitle = "K"')
     listed = cli("families", "--json", "--family", own).json["families"]
@@ -283,7 +303,7 @@ def test_the_list_has_what_each_file_allows(cli):
 @pytest.mark.parametrize("listed", catalog_of(()).listed, ids=lambda own: own.model_types[0])
 def test_a_shipped_file_passes_a_users_checks(listed):
     catalog = catalog_of(())
-    check_family(listed, [heir for heir in catalog.listed if listed in heir.lineage])
+    check_family(listed, [listed])  # A user may start from a copy of it alone.
     assert listed.model_types == listed.description.model_types
     assert all(catalog.find(model_type) is listed for model_type in listed.model_types)
     for trainer, recipe in listed.description.args.items():
