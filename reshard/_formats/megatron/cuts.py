@@ -24,7 +24,8 @@ _NAMING = NAMINGS["megatron"]
 _MODULES = _NAMING.cuts
 LINEAR_MODULES = {*_MODULES["rows"], *_MODULES["columns"], *_MODULES["latent"], *_MODULES["copied"]}
 _WHOLE_MODULES = tuple(f".{module}" for module in _MODULES["whole"] + _MODULES["copied"])
-_OWN_IN_BORROWED = (*_MODULES["rows_in_borrowed"], *_MODULES["norms_in_borrowed"])
+ROWS_IN_BORROWED = _MODULES["rows_in_borrowed"]
+_OWN_IN_BORROWED = (*ROWS_IN_BORROWED, *_MODULES["norms_in_borrowed"])
 _KNOWN_MODULES = {name.rpartition(".")[2] for names in _MODULES.values() for name in names}
 
 
@@ -111,7 +112,7 @@ class Cuts:
         if name in self._own:
             return self._own[name]
         if name.startswith(self._borrowed):
-            return Cut(0) if name.rpartition(".")[0] in _MODULES["rows_in_borrowed"] else WHOLE
+            return Cut(0) if name.rpartition(".")[0] in ROWS_IN_BORROWED else WHOLE
         return self._by_module(key, name) or self._in_users_modules.get(name)
 
     def _by_module(self, key: Key, name: str) -> Cut | None:

@@ -11,7 +11,7 @@ from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Mosaic, Node
-from reshard._formats.megatron.cuts import LINEAR_MODULES
+from reshard._formats.megatron.cuts import LINEAR_MODULES, ROWS_IN_BORROWED
 from reshard._formats.megatron.hybrids import is_hybrid
 from reshard._formats.megatron.keys import EMBEDDING, Key, parse
 from reshard._formats.megatron.mixers import designs
@@ -92,7 +92,7 @@ def modules_with_state(name: str, linears: Collection[str]) -> Iterator[str]:
     """
     key, module = parse(name), name.rpartition(".")[0]
     is_linear = key.module in LINEAR_MODULES and key.module != "output_layer"
-    is_linear |= key.module in linears
+    is_linear |= key.module in linears or module.endswith(ROWS_IN_BORROWED)
     if (found := _IN_MIXER.fullmatch(name)) and found[2] in designs():
         if found[3] != "norm":  # Mamba's gated norm is mamba_ssm's own.
             yield found[1]

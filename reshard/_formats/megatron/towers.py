@@ -7,7 +7,8 @@ from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key
 from reshard._models.namings import NAMINGS
 
 _MODULES = NAMINGS["megatron"].cuts
-_USUAL_ROOT = "language_model."
+USUAL_ROOT = "language_model."
+USUAL_TOWERS = _MODULES["borrowed_towers"]
 _OWN_ATTENTION = ".self_attention.linear_"
 
 
@@ -22,7 +23,7 @@ class LanguageModel(NamedTuple):
         for end in (EMBEDDING, OUTPUT):
             if found := [name for name in names if f".{name}".endswith(f".{end}")]:
                 return LanguageModel(min(found, key=len).removesuffix(end))
-        parts = (name.partition(_USUAL_ROOT) for name in names)
+        parts = (name.partition(USUAL_ROOT) for name in names)
         return LanguageModel(next((outer + root for outer, root, _ in parts if root), ""))
 
     @property
@@ -49,4 +50,4 @@ class LanguageModel(NamedTuple):
 def borrowed_towers(names: Iterable[str]) -> tuple[str, ...]:
     """Find the towers that are transformers' own modules, which may be named like Megatron's."""
     own = {name.partition(".")[0] + "." for name in names if _OWN_ATTENTION in name}
-    return tuple(tower for tower in _MODULES["borrowed_towers"] if tower not in own)
+    return tuple(tower for tower in USUAL_TOWERS if tower not in own)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from reshard._core.checkpoint import Checkpoint
+from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import some_of
 from reshard._formats.megatron.cuts import Cuts
-from reshard._formats.megatron.keys import Key
+from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.unnamed.chunks import (
     Chunks,
@@ -16,7 +16,8 @@ from reshard._formats.megatron.unnamed.chunks import (
     divide_by_lengths,
 )
 from reshard._formats.megatron.unnamed.flats import RankState, Stored, UnnamableError
-from reshard._formats.megatron.unnamed.order import Order, is_in_table, orders_for
+from reshard._formats.megatron.unnamed.frozen import trainable_sets
+from reshard._formats.megatron.unnamed.order import Order, is_in_table, is_trained, orders_for
 from reshard._formats.megatron.unnamed.pieces import Piece, Sharing, TrainedWeights
 from reshard._layout.mesh import Mesh
 
@@ -35,15 +36,25 @@ class Proposal(NamedTuple):
     """Whether the checkpoint's own settings or keys say so."""
 
 
-class Proposer:
+def propose(checkpoint: Checkpoint, origin: Origin, stored: Stored) -> Iterator[Proposal]:
+    """Propose layouts for the whole model, and then for those of its parts that were not frozen."""
+    weights = ((parse(weight.name), weight.tensor) for weight in checkpoint.of_kind(Kind.WEIGHT))
+    tensors = {key: tensor for key, tensor in weights if is_trained(key)}
+    if not tensors:
+        raise UnnamableError("there are no weights to match it with")
+    for keys in trainable_sets(tensors):
+        trained = TrainedWeights({key: tensors[key] for key in keys}, origin.args)
+        yield from _Proposer(checkpoint, origin, stored, trained).proposals()
+
+
+class _Proposer:
     """Lists the ways in which a job may have laid the weights out, the stated one first."""
 
-    def __init__(self, checkpoint: Checkpoint, origin: Origin, stored: Stored) -> None:
-        self._origin, self._stored = origin, stored
-        self._weights = TrainedWeights(checkpoint, origin.args)
-        keys, shapes = self._weights.tensors, checkpoint.weight_shapes()
-        if not keys:
-            raise UnnamableError("there are no weights to match it with")
+    def __init__(
+        self, checkpoint: Checkpoint, origin: Origin, stored: Stored, weights: TrainedWeights
+    ) -> None:
+        self._origin, self._stored, self._weights = origin, stored, weights
+        keys, shapes = weights.tensors, checkpoint.weight_shapes()
         has_latent = any(key.module == "linear_kv_down_proj" for key in keys)
         self._cuts = [
             Cuts(shapes, splits_latent, origin.args.is_gated, checkpoint.config)

@@ -13,7 +13,7 @@ from reshard._core.shards import Shard, assemble
 from reshard._formats.contract import AreRounded
 from reshard._formats.megatron.origin import Origin, common_entries
 from reshard._formats.megatron.unnamed.flats import UnnamableError
-from reshard._formats.megatron.unnamed.layouts import Proposal, Proposer
+from reshard._formats.megatron.unnamed.layouts import Proposal, propose
 from reshard._formats.megatron.unnamed.offsets import Placement
 from reshard._formats.megatron.unnamed.proof import prove
 from reshard._formats.megatron.unnamed.settings import common_optimizer
@@ -26,7 +26,7 @@ def with_named_state(
 ) -> Checkpoint:
     """Raise UnnamableError if no order can be proved."""
     stored = read_stored(checkpoint, origin, reader)
-    proposal, placed = prove(Proposer(checkpoint, origin, stored).proposals(), are_rounded)
+    proposal, placed = prove(propose(checkpoint, origin, stored), are_rounded)
     optimizer = {"optimizer": common_optimizer(stored)}
     old = {entry.name for entry in common_entries({"optimizer": origin.common.get("optimizer")})}
     entries = [

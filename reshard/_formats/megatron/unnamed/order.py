@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from reshard._formats.megatron.hybrids import INNER_LAYER
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.mixers import SPELLINGS
+from reshard._formats.megatron.towers import USUAL_ROOT, USUAL_TOWERS
 
 _FUSED_NORM = "layer_norm_"
 
@@ -36,7 +37,9 @@ class Order(NamedTuple):
 
     def position(self, key: Key) -> tuple[int, ...]:
         """Give a weight's place in the model, which is empty for a module that the table lacks."""
-        section, rest = section_of(key), key.rest
+        if is_in_tower(key):
+            return _position_in_tower(key)
+        section, rest = section_of(key), key.rest.removeprefix(USUAL_ROOT)
         if key.experts:
             rest = f"{key.experts}.{rest}"
         layer = key.layer or 0, 0
@@ -77,12 +80,31 @@ def is_trained(key: Key) -> bool:
     return key.parameter not in _table()["buffers"]
 
 
+def is_in_tower(key: Key) -> bool:
+    return (key.block or key.rest).startswith(USUAL_TOWERS)
+
+
+def tower_words(kind: str) -> list[str]:
+    return list(_table()["towers"][kind])
+
+
+def _position_in_tower(key: Key) -> tuple[int, ...]:
+    known, words = tower_words("words"), key.to_name().split(".")
+    if not all(word in known or word.isdecimal() for word in words):
+        return ()
+    return -1, *(int(word) if word.isdecimal() else known.index(word) for word in words)
+
+
 def section_of(key: Key) -> Section:
+    """A tower counts with the embedding, whose model chunk it is in."""
+    rest = key.rest.removeprefix(USUAL_ROOT)
+    if is_in_tower(key):
+        return Section.EMBEDDING
     if key.block:
         return Section.MULTI_TOKEN if key.block.endswith("mtp") else Section.DECODER
-    if key.rest.startswith("embedding."):
+    if rest.startswith("embedding."):
         return Section.EMBEDDING
-    return Section.FINAL_NORM if key.rest.startswith("decoder.") else Section.HEAD
+    return Section.FINAL_NORM if rest.startswith("decoder.") else Section.HEAD
 
 
 def indivisible_parts(keys: Iterable[Key]) -> list[list[Key]]:

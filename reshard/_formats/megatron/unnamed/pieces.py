@@ -1,19 +1,17 @@
 """The trained weights of a model, and the share that one rank has of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.box import Box
-from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.graph import Node
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cuts
-from reshard._formats.megatron.keys import EMBEDDING, Key, parse
+from reshard._formats.megatron.keys import Key, parse
+from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.megatron.training import decays
-from reshard._formats.megatron.unnamed.order import Section, is_trained, section_of
-
-_EMBEDDING = parse(EMBEDDING)
+from reshard._formats.megatron.unnamed.order import Section, section_of
 
 
 class Piece(NamedTuple):
@@ -38,16 +36,15 @@ class Sharing(NamedTuple):
 
 
 class TrainedWeights:
-    def __init__(self, checkpoint: Checkpoint, args: Args) -> None:
-        self._args = args
-        weights = ((parse(w.name), w.tensor) for w in checkpoint.of_kind(Kind.WEIGHT))
-        self.tensors = {key: tensor for key, tensor in weights if is_trained(key)}
+    def __init__(self, tensors: Mapping[Key, Node], args: Args) -> None:
+        self.tensors, self._args = tensors, args
+        self._embedding = parse(LanguageModel.among([key.to_name() for key in tensors]).embedding)
         numbers = (key.expert for key in self.tensors if key.expert is not None)
         self.experts = 1 + max(numbers, default=-1)
         dtypes = Counter(tensor.dtype for tensor in self.tensors.values())
         self.usual_dtype = max(dtypes, key=dtypes.__getitem__, default=None)
         sections = set(map(section_of, self.tensors))
-        self._is_tied = _EMBEDDING in self.tensors and Section.HEAD not in sections
+        self._is_tied = self._embedding in self.tensors and Section.HEAD not in sections
         self._is_shared = self._is_tied or Section.MULTI_TOKEN in sections
         self._pieces: dict[tuple[Key, Sharing, int], Piece] = {}
 
@@ -66,11 +63,11 @@ class TrainedWeights:
     ) -> list[Piece]:
         """List a rank's pieces of a model chunk, with any copies of the embedding."""
         pieces = [self.piece(key, sharing, rank) for key in keys]
-        if (is_first and is_last) or not self._is_shared or _EMBEDDING not in self.tensors:
+        if (is_first and is_last) or not self._is_shared or self._embedding not in self.tensors:
             return pieces
-        shared = self.piece(_EMBEDDING, sharing, rank)._replace(is_shared=True)
+        shared = self.piece(self._embedding, sharing, rank)._replace(is_shared=True)
         if is_first:
-            return [shared if piece.name == EMBEDDING else piece for piece in pieces]
+            return [shared if piece.name == shared.name else piece for piece in pieces]
         if any(section_of(key) is Section.MULTI_TOKEN for key in keys):
             return [shared, *pieces]
         return [*pieces, shared] if is_last and self._is_tied else pieces
