@@ -149,20 +149,16 @@ def _limits_of(reading: Reading) -> Iterator[str]:
             f"Some names are unchecked: {some_of(unlisted, 2)}. reshard cannot tell which weights "
             f"the {model} has there."
         )
-    if square := _doubtful_squares(reading):
+    if reading.is_turned and (square := square_stacks(reading)):
         yield (
             f"{some_of(square)} are square, while the other experts are stored transposed. Like "
             "transformers, reshard leaves them as they are. --rules can turn them."
         )
 
 
-def _doubtful_squares(reading: Reading) -> list[str]:
-    by_shape = [own for own in reading.packings if own.rule and own.rule.goes_by_shape]
-    shapes = {own.names[0]: reading.shapes.get(own.names[0]) or () for own in by_shape}
-    is_turned = any(
-        shapes[own.names[0]] != reading.live_shapes.get(own.live[0]) for own in by_shape
-    )
-    return [name for name, shape in shapes.items() if is_turned and len(set(shape[1:])) == 1]
+def square_stacks(reading: Reading) -> list[str]:
+    """List the stacks whose shape cannot show whether they are transposed."""
+    return [name for name in reading.turnable if len(set((reading.shapes[name] or ())[1:])) == 1]
 
 
 def _misfit_text(misfit: Misfit, reading: Reading) -> str:

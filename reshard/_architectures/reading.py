@@ -126,6 +126,17 @@ class Reading:
     def explained(self) -> int:
         return len(self.shapes) - len(self.foreign)
 
+    @cached_property
+    def turnable(self) -> dict[str, str]:
+        """The live name of each stored stack that is transposed if its shape asks for that."""
+        by_shape = (own for own in self.packings if own.rule and own.rule.goes_by_shape)
+        return {own.names[0]: own.live[0] for own in by_shape if own.names[0] in self.shapes}
+
+    @property
+    def is_turned(self) -> bool:
+        pairs = self.turnable.items()
+        return any(self.shapes[name] != self.live_shapes.get(live) for name, live in pairs)
+
     def bare(self, name: str) -> str:
         return name.removeprefix(self.prefix)
 

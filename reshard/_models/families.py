@@ -34,6 +34,7 @@ class NameGroup(NamedTuple):
     widened: bool = False
     rotates_neighbours: bool = False
     beside: str | None = None
+    written_for: str = ""
     for_state: bool = False
 
 

@@ -1,5 +1,6 @@
 """Names in a family's file that parse, but would give wrong weights or none."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from reshard._models.families import Description, Family, usual_rules
@@ -8,6 +9,7 @@ from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming, related_namin
 from reshard._models.towers import roots_in
 
 _LAYER = "{layer}"
+_RELEASES = re.compile(r"([a-z-]+<[0-9]+(\.[0-9]+)*)?")
 
 
 def name_faults(file: Description, family: Family) -> Iterator[str]:
@@ -22,6 +24,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
             faults = (
                 *_number_faults(rule, family),
                 *_neighbour_faults(rule, family),
+                *_release_faults(rule),
                 *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
                 *_ending_faults(rule, naming, family),
@@ -63,6 +66,11 @@ def _each_kind(file: Description) -> list[tuple[str, ...]]:
 
 def _roles_in(blocks: Iterable[str], family: Family) -> dict[str, None]:
     return {role: None for name in blocks for role in family.blocks[name].roles}
+
+
+def _release_faults(rule: NameRule) -> Iterator[str]:
+    if not _RELEASES.fullmatch(rule.written_for):
+        yield 'has a written_for that is not of the form "megatron-core<0.17".'
 
 
 def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:

@@ -36,6 +36,8 @@ class NameRule(NamedTuple):
     """Whether its rotary pairs are neighbouring rows, whatever the naming's usual order is."""
     beside: str | None = None
     """A module that a layer must have for this name to be written."""
+    written_for: str = ""
+    """The releases whose name it is, such as `megatron-core<0.17`, if only older ones have it."""
     for_state: bool = False
     """Whether it is the model's parameter, which has the optimizer state. The state dict has the
     same roles under other names."""
@@ -43,7 +45,7 @@ class NameRule(NamedTuple):
     @property
     def packing(self) -> object:
         """What two rules share if they differ only in name."""
-        return self._replace(pattern="", beside=None, for_state=False)
+        return self._replace(pattern="", beside=None, written_for="", for_state=False)
 
     @property
     def first_axis(self) -> int:

@@ -21,6 +21,7 @@ from reshard._models.roles import ENDS
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline.goal import Goal, Job
 from reshard._pipeline.own_families import check_names
+from reshard._pipeline.release_names import with_release_names
 
 
 def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Job) -> Checkpoint:
@@ -34,6 +35,7 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
     own, name_map = weights.name_map.naming, NameMap(model, naming)
     if naming.keeps_root and own.framework == naming.framework:
         name_map = NameMap(model, naming, weights.name_map.root)
+    name_map = with_release_names(name_map, job.goal.target)
     like = _like(name_map, job.goal)
     wanted = _wanted(weights, name_map, job.goal, like)
     naming = wanted.name_map.naming

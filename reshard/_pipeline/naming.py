@@ -16,9 +16,12 @@ from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._pipeline import architectures
 from reshard._pipeline.architectures import Recognized, try_reading
 from reshard._pipeline.bases.advice import is_adapter_alone
+from reshard._pipeline.default_ties import untied_if_apart
 from reshard._pipeline.family_naming import name_by_family, reorder_fused
 from reshard._pipeline.fine_tunes import refuse_lone_adapter, way_to_base
 from reshard._pipeline.goal import Job, Names
+from reshard._pipeline.release_names import warn_of_other_releases_names
+from reshard._pipeline.turned_experts import is_for_server, with_live_experts
 
 
 def suits_as_stored(
@@ -159,7 +162,9 @@ def _keep_names(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if checkpoint.model.is_of_other_library and not job.goal.has_rules:
         return checkpoint
     found = architectures.recognize(checkpoint, job, job.source)
-    result = architectures.report(found.checkpoint, found, job)
+    result = warn_of_other_releases_names(
+        architectures.report(found.checkpoint, found, job), target
+    )
     return _say_unchecked(result.warn(*architectures.warn_unless_live(found, job)), job)
 
 
@@ -196,7 +201,9 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     alone = way_to_base(job) if is_adapter_alone(job.source) else None
     is_merging = bool(job.goal.target and job.goal.target.merging)
     foreign_names.refuse_adapters(checkpoint, is_merging, alone)
-    found = architectures.recognize(checkpoint, job, job.source)
+    found = architectures.recognize(untied_if_apart(checkpoint, job), job, job.source)
+    if naming.framework != USUAL_NAMING or is_for_server(job):
+        found = with_live_experts(found, job)
     checkpoint, reading = found.checkpoint, found.reading
     if as_stored := _as_quantized(found, naming, job):
         result = as_stored.with_model(given_naming=naming.name)

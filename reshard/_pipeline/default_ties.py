@@ -1,0 +1,34 @@
+"""A head that a model with towers ties only because its config is silent."""
+
+from collections.abc import Iterator
+
+from reshard._core.checkpoint import Checkpoint, Entry
+from reshard._core.ties import EMBEDDING, HEAD
+from reshard._edits.adapters.ties import untied
+from reshard._models.model import model_of
+from reshard._pipeline.goal import Job
+
+_TIE = "tie_word_embeddings"
+
+
+def untied_if_apart(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Untie a head that differs from the embedding, as transformers does on loading."""
+    model = model_of(checkpoint.config)
+    if model is None or model.family.file.tied is None or _TIE in model.config.values:
+        return checkpoint
+    for head, embedding in _ends_in(checkpoint) if model.flag(_TIE) else ():
+        if not job.are_equal(head.tensor, embedding.tensor):
+            return checkpoint.with_model(config=untied(model.config)).note(
+                f"Changed the config: {_TIE} is false, since {head.name} differs from "
+                f"{embedding.name}"
+            )
+    return checkpoint
+
+
+def _ends_in(checkpoint: Checkpoint) -> Iterator[tuple[Entry, Entry]]:
+    """Pair each head with the embedding of its shape, in any naming."""
+    shapes, entries = checkpoint.weight_shapes(), checkpoint.entries
+    for head in filter(HEAD.search, shapes):
+        for name in filter(EMBEDDING.search, shapes):
+            if shapes[name] == shapes[head]:
+                yield entries[head], entries[name]
