@@ -26,6 +26,7 @@ def start(stand_ins):
     torch.distributed.scatter = lambda own, pieces=None, *a, **k: scatter(
         own, pieces and [piece.contiguous() for piece in pieces], *a, **k
     )
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *a: None
     logging.disable(logging.INFO)
     warnings.warn = lambda *a, **k: None
     for module in modules:

@@ -170,7 +170,12 @@ def logits(job):
         "position_ids": torch.arange(length)[None],
         "attention_mask": torch.ones(1, 1, length, length, dtype=torch.bool).triu(1),
     }
-    usual |= dict.fromkeys(job["judge"]["without"])
+    without = job["judge"]["without"]
+    usual |= dict.fromkeys(usual.keys() & without)
+    inputs = {name: tensor for name, tensor in inputs.items() if name not in without}
+    for name, module in model[0].named_modules():
+        if name.endswith("output_layer"):  # Some models ignore `parallel_output`.
+            module.gather_output = True
     result = model[0].eval()(**usual | inputs)
     if torch.distributed.get_rank() == 0:
         torch.save(result[0] if isinstance(result, tuple) else result, job["out"])
