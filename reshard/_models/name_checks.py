@@ -139,7 +139,9 @@ def _own_module_faults(rule: NameRule, naming: Naming, family: Family) -> Iterat
         yield f"must be under {start}{_LAYER}., which is where {naming} has its layers."
     name = _module_of(rule)
     axis = 0 if name in cuts["rows"] else 1 if name in cuts["columns"] else None
-    if axis is not None and (rule.transposed or family.modules[rule.modules[0]].tp != axis):
+    stated = family.modules[rule.modules[0]].tp
+    is_cut_by_name = stated is None and rule.modules[0] not in family.own_modules
+    if axis is not None and (rule.transposed or not (stated == axis or is_cut_by_name)):
         yield f"is cut along axis {axis} by {naming}. It needs tp = {axis}, and is not transposed."
     for own in usual:
         yield from _order_faults(rule, own)
