@@ -142,9 +142,15 @@ def doubts_of(
     yield from _limits_of(reading)
 
 
+def unlisted_names(reading: Reading) -> list[str]:
+    """List the tensors in parts of the model that the table could not follow."""
+    listed = reading.architecture.weights
+    return [own.names[0] for name, own in reading.live.items() if name not in listed]
+
+
 def _limits_of(reading: Reading) -> Iterator[str]:
     model = reading.architecture
-    if unlisted := [own.names[0] for n, own in reading.live.items() if n not in model.weights]:
+    if unlisted := unlisted_names(reading):
         yield (
             f"Some names are unchecked: {some_of(unlisted, 2)}. reshard cannot tell which weights "
             f"the {model} has there."

@@ -15,7 +15,7 @@ def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     # The first weight of each shape.
     samples = {weight.tensor.shape: weight for weight in reversed(weights)}.values()
     tp = _most_cuts((weight for weight in samples if len(weight.tensor.shape) == 2), 1)
-    norms = [w for w in weights[:200] if len(w.tensor.shape) == 1 and "norm" in w.name]
+    norms = [w for w in weights[:200] if _is_plain_norm(w, checkpoint)]
     is_fsdp = _most_cuts(norms, 0) > 1 if norms else not is_transposed or tp == 1
     fsdp = max(_most_cuts(samples, 0) // tp, 1) if is_fsdp else 1
     # Whole tensors are dealt to ranks at will, which says nothing.
@@ -23,6 +23,12 @@ def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     if any(shard.flat is not None for weight in samples for shard in weight.shards):
         fsdp = max(checkpoint.source.ranks // (tp * pp), 1)
     return Mesh(tp=tp, pp=pp, ep=ep, fsdp=fsdp)
+
+
+def _is_plain_norm(weight: Entry, checkpoint: Checkpoint) -> bool:
+    """Tensor ranks do share Mamba's gated norm, which has A_log beside it."""
+    is_gated = weight.name.removesuffix("norm.weight") + "A_log" in checkpoint.entries
+    return len(weight.tensor.shape) == 1 and "norm" in weight.name and not is_gated
 
 
 def _most_cuts(entries: Iterable[Entry], axis: int) -> int:

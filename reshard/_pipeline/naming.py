@@ -1,6 +1,6 @@
 """Choosing the names of the result, and the step that gives them."""
 
-from reshard._architectures.checks import misfits
+from reshard._architectures.checks import misfits, unlisted_names
 from reshard._architectures.reading import FP8_SCALES, Reading
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, NamingError
@@ -268,6 +268,8 @@ def _give_family_naming(found: Recognized, model: Model, naming: Naming, job: Jo
         result = found.checkpoint
     if model.family.file.only_for and found.reading and not found.faults:
         result = architectures.give_form(result, found.reading, naming, job)
+        if unlisted_names(found.reading):  # The family has checked what the table cannot.
+            found = found._replace(doubts=())
     return architectures.report(result, found, job) if job.goal.target else result
 
 

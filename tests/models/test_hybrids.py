@@ -96,7 +96,8 @@ def assert_computes_as(folder, model):
     ],
 )
 def test_rank_files_need_no_config(cli, tmp_path, args):
-    cli("merge", trained(tmp_path / "run", "megatron-legacy", **args), tmp_path / "out")
+    said = cli("merge", trained(tmp_path / "run", "megatron-legacy", **args), tmp_path / "out")
+    assert "unchecked" not in said.stderr
     assert_same(tmp_path / "out", saved(FAMILY))
     assert_computes_as(tmp_path / "out", build(FAMILY))
     assert json.loads((tmp_path / "out/config.json").read_text())["num_nextn_predict_layers"] == 1
@@ -132,6 +133,7 @@ def test_new_args_are_those_of_the_job(cli, tmp_path):
     assert {"mamba_num_groups", "moe_latent_size", "squared_relu"} <= stated.keys()
     assert (args["hybrid_layer_pattern"], args["moe_layer_freq"]) == (f"{PATTERN}/*E", 1)
     assert f"layer pattern {PATTERN}" in said and "--transformer-impl" not in said
+    assert "It loads in megatron-core>=0.16.0" in said
 
 
 def test_virtual_stages_are_in_the_pattern(cli, tmp_path):
@@ -164,6 +166,7 @@ def test_the_convolution_has_the_name_of_the_release(cli, tmp_path):
     cli("convert", new, tmp_path / "recut", "--tp", 2)
     assert names(new) == names(tmp_path / "recut") == {"conv1d_weight", "conv1d_bias"}
     cli("convert", tmp_path / "recut", tmp_path / "dist", "--to", "megatron", "--verify")
+    cli("verify", tmp_path / "dist", tmp_path / "recut", "--names", "keep")
     assert reshard.verify(tmp_path / "dist", saved(FAMILY)).ok
 
 
@@ -184,6 +187,13 @@ def test_a_model_as_the_hub_has_it(cli, tmp_path):
     cli("convert", hub, tmp_path / "dist", "--to", "megatron", "--tp", 2, "--ep", 2)
     cli("merge", tmp_path / "dist", tmp_path / "back")
     assert_same(tmp_path / "back", tensors)
+
+
+def test_the_embeddings_other_name_is_read(cli, tmp_path):
+    tensors = {k.replace("embeddings.", "embedding."): t for k, t in stored(saved(FAMILY)).items()}
+    source = edited(saved(FAMILY), tmp_path / "source", tensors)
+    cli("convert", source, tmp_path / "dist", "--to", "megatron")
+    assert reshard.verify(tmp_path / "dist", saved(FAMILY)).ok
 
 
 def test_a_tied_nemotron_loads_in_transformers_which_never_ties_it(cli, tmp_path):

@@ -115,12 +115,14 @@ def test_a_recut_has_the_same_keys_and_a_chunk_for_each_rank(cli, run, tmp_path)
     assert states == linear | {DELTA + "out_norm", "decoder.final_norm", "output_layer"}
 
 
-def test_flattened_state_has_a_grid_for_each_part(cli, run, tmp_path):
+def test_flattened_state_has_a_grid_for_each_part(cli, tmp_path):
+    tensors = {key: tensor for key, tensor in (WEIGHTS | STATE_KEYS).items() if DELTA not in key}
+    run = save(tmp_path / "run", tensors)
     cli("convert", run, tmp_path / "old", "--tp", 2, "--for", "megatron-core==0.12.3")
     grid = index_of(tmp_path / "old")[f"optimizer.state.exp_avg.{MAMBA}conv1d.weight.C"].size
     assert list(grid) == [2, 1, 1, math.prod([STATE // 2, 1, 4])]
     cli("convert", tmp_path / "old", tmp_path / "new", "--for", "megatron-core==0.16.1")
-    assert_same(load(tmp_path / "new"), WEIGHTS | STATE_KEYS)
+    assert_same(load(tmp_path / "new"), tensors)
 
 
 def test_each_rank_file_has_its_share_of_every_part(cli, run, tmp_path):
@@ -131,6 +133,9 @@ def test_each_rank_file_has_its_share_of_every_part(cli, run, tmp_path):
     for rank in range(2):
         path = tmp_path / f"ranks/release/mp_rank_0{rank}/model_optim_rng.pt"
         assert_same(dict(torch.load(path, weights_only=False)["model"]), on_rank(rank, 2))
+    for path in (tmp_path / "ranks").rglob("*.pt"):
+        torch.save({"model": torch.load(path, weights_only=False)["model"]}, path)
+    assert "tp=2 on 2 ranks" in cli("inspect", tmp_path / "ranks").stdout
     cli("convert", tmp_path / "ranks", tmp_path / "back", "--to", "megatron")
     assert_same(load(tmp_path / "back"), WEIGHTS)
 

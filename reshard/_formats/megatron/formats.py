@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.optimizer_export import export_with_one_step
-from reshard._formats.contract import Format, Framework, StateUse
+from reshard._formats.contract import Format, Framework, Purpose, StateUse
 from reshard._formats.megatron import (
     dist_read,
     dist_write,
@@ -16,6 +16,7 @@ from reshard._formats.megatron import (
     trainers,
 )
 from reshard._formats.megatron.local_norms import name_norms_for_dist, name_norms_for_legacy
+from reshard._formats.megatron.mixers import respelled, spelling_of
 from reshard._formats.megatron.origin import TRACKER
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, OPTIMIZER_FILES
 from reshard._formats.megatron.training import read_optimizer
@@ -28,6 +29,12 @@ def _name_state(checkpoint: Checkpoint, use: StateUse) -> Checkpoint:
     return name_state(checkpoint, use)
 
 
+def _prepare(checkpoint: Checkpoint, purpose: Purpose) -> Checkpoint:
+    if purpose.reference and (spelling := spelling_of(purpose.reference.entries)):
+        checkpoint = respelled(checkpoint, spelling)
+    return fsdp.prepare(checkpoint, purpose)
+
+
 def _name_for_dist(checkpoint: Checkpoint) -> Checkpoint:
     return multi_token.with_module(name_norms_for_dist(checkpoint), multi_token.OLD_NAME)
 
@@ -36,7 +43,7 @@ MEGATRON = Framework(
     "megatron",
     read_optimizer,
     export_with_one_step,
-    prepare=fsdp.prepare,
+    prepare=_prepare,
     name_state=_name_state,
     keeps_masters=True,
     may_train_weights_as_masters=True,

@@ -87,7 +87,7 @@ def is_hybrid(names: Iterable[str]) -> bool:
     return any(name.endswith(HYBRID_NORM) or "mixer.in_proj." in name for name in names)
 
 
-def takes_only_even_stages(names: Iterable[str]) -> bool:
+def is_bridges_stack(names: Iterable[str]) -> bool:
     """Whether it is Megatron-Bridge's own stack, whose layers have Mamba beside attention."""
     return any(".mamba_mixer." in name for name in names)
 

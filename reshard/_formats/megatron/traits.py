@@ -10,7 +10,7 @@ from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
 from reshard._formats.megatron.dist_read import REMAINDER
-from reshard._formats.megatron.hybrids import PATTERN, takes_only_even_stages
+from reshard._formats.megatron.hybrids import PATTERN, is_bridges_stack
 from reshard._formats.megatron.key_styles import (
     FLATTENED,
     UNDISTRIBUTED,
@@ -38,6 +38,8 @@ from reshard._models.model import model_of
 _RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
 _NEW_BUFFER_KEYS = 3.1
 """From this checkpoint_version on, flat buffers are keyed without the gradients' dtype."""
+_LATER_LAYERS = {"E": "experts", "G": "gated_delta_net"}
+"""The layers that a hybrid stack gained in later releases, in that order."""
 
 _Traits = dict[str, Any]
 
@@ -82,10 +84,19 @@ def with_legacy_traits(
     return _recorded(plan, traits)
 
 
+def _hybrid_traits(plan: Plan) -> _Traits:
+    if is_bridges_stack(plan.shapes):
+        return {"model_class": "bridge"}
+    if (pattern := plan.pattern) is None:
+        return {}
+    latest = [name for symbol, name in _LATER_LAYERS.items() if symbol in pattern.layers]
+    return {"layer_pattern": pattern.layers, "hybrid_layers": latest[-1:] or None}
+
+
 def _hybrid_stages(plan: Plan) -> str | None:
     if len(set(plan.stages)) == plan.mesh.vpp == 1:
         return None
-    if takes_only_even_stages(plan.shapes):
+    if is_bridges_stack(plan.shapes):
         return "impossible"
     if plan.pattern is None:
         return None
@@ -113,7 +124,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
         "indexer": _indexer_order(plan),
-        "layer_pattern": plan.pattern and plan.pattern.layers,
+        **_hybrid_traits(plan),
         "model_settings": None if plan.origin else _model_settings(plan),
         "rotary_rows": "reordered" if _reorders_rotary_rows(plan) else None,
         "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
