@@ -44,12 +44,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
             "one. Convert --to megatron, which any expert layer loads."
         )
     weights = [(parse(w.name), w) for w in plan.checkpoint.of_kind(Kind.WEIGHT)]
-    if plan.mesh.tp > 1 and (unknown := [w.name for key, w in weights if not plan.cuts.of(key)]):
-        advice = "Describe" if checkpoint.config else "Pass --config, describe"
-        raise ConversionError(
-            f"It is not known how Megatron's ranks share {some_of(unknown)}. {advice} that in a "
-            "file for --family, leave it out with --exclude, or write --to torch with a --layout."
-        )
+    _require_known_cuts(weights, plan)
     chunks: list[_Weights] = [[] for _ in plan.stages]
     for key, weight in weights:
         chunks[plan.chunk_of(key)].append((key, weight))
@@ -75,6 +70,15 @@ def _with_convolutions_named(checkpoint: Checkpoint, target: Target) -> Checkpoi
         return checkpoint
     like = spelling_of(target.like.entries) if target.like else None
     return respelled(checkpoint, like or target.consumers.choose("convolution", own))
+
+
+def _require_known_cuts(weights: _Weights, plan: Plan) -> None:
+    if plan.mesh.tp > 1 and (unknown := [w.name for key, w in weights if not plan.cuts.of(key)]):
+        advice = "Describe" if plan.checkpoint.config else "Pass --config, describe"
+        raise ConversionError(
+            f"It is not known how Megatron's ranks share {some_of(unknown)}. {advice} that in a "
+            "file for --family, leave it out with --exclude, or write --to torch with a --layout."
+        )
 
 
 def _has_dense_layers(weights: _Weights, plan: Plan) -> bool:
