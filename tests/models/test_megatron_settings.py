@@ -70,6 +70,6 @@ def test_a_checkpoint_with_no_config_serves_as_a_template_and_for_comparing(tmp_
 
 def test_new_args_have_the_familys_settings(tmp_path):
     report = reshard.convert(saved("gemma"), tmp_path, to="megatron")
-    assert any(f"has {GAMMA}=True" in line for line in report.loading)
+    assert any(f"must have {GAMMA}=True" in line for line in report.loading)
     args = torch.load(tmp_path / "release/common.pt", weights_only=False)["args"]
     assert (args.apply_layernorm_1p, getattr(args, GAMMA), args.swiglu) == (True, True, False)
