@@ -19,13 +19,11 @@ def _assert_recorded(case, facts, of_ranks):
 
 @pytest.mark.parametrize("family", TINY)
 def test_a_run_goes_to_torch_dist_and_back(family, tmp_path):
-    first, *others = states.cases_of(family)
-    dist = first.convert(states.trained(family), tmp_path / "dist", to="megatron")
-    _assert_recorded(first, records.key_facts(dist), of_ranks=False)
-    if others:
-        # The last case has another spec or another layout.
-        dist = others[-1].convert(dist, tmp_path / "other", config=states.published(family))
-        _assert_recorded(others[-1], records.key_facts(dist), of_ranks=False)
+    """From one spec to the next. The keys are the same in every layout."""
+    dist, config = states.trained(family), states.published(family)
+    for case in {case.spec: case for case in reversed(states.cases_of(family))}.values():
+        dist = case.convert(dist, tmp_path / case.spec, to="megatron", config=config)
+        _assert_recorded(case, records.key_facts(dist), of_ranks=False)
     states.assert_merges(family, dist, tmp_path, with_state=True)
 
 

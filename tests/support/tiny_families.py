@@ -3,7 +3,8 @@
 A file has transformers' `auto_class`, the `model_type` if that is not the file's name, and the
 `config`. The language model's settings go in `config.text_config` if that is there.
 `extra` has the tensors that published folders have and transformers does not build, such as
-multi-token layers: a name has a shape, and a prefix has another prefix, whose shapes it repeats.
+multi-token layers. A name has a shape, or the name of which it is a copy. A prefix has another
+prefix, whose shapes it repeats.
 """
 
 import functools
@@ -60,15 +61,17 @@ def _values(key, shape, random):
 
 
 def _extra(name, tensors):
-    shapes = {}
+    shapes, copies = {}, {}
     for new, like in TINY[name]["extra"].items():
-        if isinstance(like, str):
+        if isinstance(like, list):
+            shapes[new] = like
+        elif like in tensors:
+            copies[new] = tensors[like].clone()
+        else:
             keys = sorted(key for key in tensors if key.startswith(like))
             shapes |= {new + key.removeprefix(like): tensors[key].shape for key in keys}
-        else:
-            shapes[new] = like
     random = torch.Generator().manual_seed(1)
-    return {key: _values(key, shape, random) for key, shape in shapes.items()}
+    return copies | {key: _values(key, shape, random) for key, shape in shapes.items()}
 
 
 @functools.cache
