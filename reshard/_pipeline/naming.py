@@ -9,7 +9,7 @@ from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models import foreign_names, variants
-from reshard._models.matching import match_weights, model_for
+from reshard._models.matching import match_weights, model_for, try_matching
 from reshard._models.model import DESCRIBE_IT, Model, model_of, why_unknown
 from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -208,6 +208,7 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     if as_stored := _as_quantized(found, naming, job):
         result = as_stored.with_model(given_naming=naming.name)
         return result.note("The model is quantized, so its names stay as they are")
+    naming = _naming_of_reference(checkpoint, naming, job)
     if model := model_for(checkpoint, naming.name):
         return _give_family_naming(found, model, naming, job)
     if reading is None or naming.framework != USUAL_NAMING:
@@ -221,6 +222,15 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     if found.faults and (reading.gaps or misfits(reading)):
         raise NamingError(found.faults[0])
     return architectures.give_form(checkpoint, reading, naming, job)
+
+
+def _naming_of_reference(checkpoint: Checkpoint, naming: Naming, job: Job) -> Naming:
+    """Take the reference's naming, if only that gives a family which is `only_for` some a say."""
+    reference = job.goal.reference
+    if reference is None or job.goal.names.is_required or model_for(checkpoint, naming.name):
+        return naming
+    weights = try_matching(reference.with_model(config=checkpoint.config))
+    return weights.name_map.naming if weights else naming
 
 
 def _as_quantized(found: Recognized, naming: Naming, job: Job) -> Checkpoint | None:
