@@ -6,10 +6,11 @@ from pkgutil import resolve_name
 import numpy as np
 
 from reshard._core.arithmetic import CheckedMaster, Tile
+from reshard._core.arithmetic.offsets import Offset
 from reshard._core.box import Box
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._kernels.arrays import Array
-from reshard._kernels.casts import rounds_to
+from reshard._kernels.casts import float_values, rounds_to
 
 Inputs = Callable[[], Iterator[Array]]
 """Reads the bits of each input of a tile."""
@@ -34,3 +35,7 @@ def check_master(node: CheckedMaster, box: Box, master: Array, weight: Array) ->
             f"different saves. {WEIGHTS_ALONE}"
         )
     return master
+
+
+def add_offset(node: Offset, box: Box, inner: Array) -> Array:
+    return float_values(inner, node.inner.dtype) + node.amount

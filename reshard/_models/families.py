@@ -33,6 +33,7 @@ class NameGroup(NamedTuple):
     as_row: bool = False
     widened: bool = False
     rotates_neighbours: bool = False
+    minus_one: bool = False
     beside: str | None = None
     written_for: str = ""
     for_state: bool = False
@@ -72,6 +73,7 @@ class Description(NamedTuple):
     rotates_neighbours: Expression = NEVER
     numbered_layers: Expression = NEVER
     lacks: Mapping[str, Mapping[str, Expression]] = {}
+    paired_layers: bool = False
     registered_before: Mapping[str, str] = {}
     sizes: Mapping[str, Expression] = {}
     nouns: Mapping[str, str] = {}

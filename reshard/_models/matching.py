@@ -18,6 +18,7 @@ from reshard._models.moved_names import moved_maps
 from reshard._models.name_maps import Match, NameMap, detect_naming
 from reshard._models.name_rules import Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING
+from reshard._models.paired_layers import PairedNameMap, are_paired
 from reshard._models.roles import ENDS, Role
 
 
@@ -246,6 +247,8 @@ def _match(checkpoint: Checkpoint, model: Model, likely: str) -> MatchedWeights 
     # Optimizer state has a say in the naming only if there are no weights.
     voting = {name: shapes[name] for name, slots in entries.items() if OWN in slots} or shapes
     name_map = detect_naming(model, voting, likely, moved_maps(model, voting, likely))
+    if name_map and model.family.file.paired_layers and are_paired(voting):
+        name_map = PairedNameMap(model, name_map.naming)
     return MatchedWeights(checkpoint, name_map, entries, shapes) if name_map else None
 
 

@@ -144,7 +144,7 @@ class NameMap:
     def preferring(self, matches: Iterable[Match]) -> NameMap:
         """Return a map that writes the names which another checkpoint has."""
         used = sorted({match.rule for match in matches}, key=self._rules.index)
-        return NameMap(self.model, self.naming, self.root, used)
+        return type(self)(self.model, self.naming, self.root, used)
 
     def for_state(self) -> NameMap:
         """Return a map that writes the parameters by which the optimizer keeps its state."""

@@ -34,6 +34,8 @@ class NameRule(NamedTuple):
     """Whether it is float32 in a 16-bit model."""
     rotates_neighbours: bool = False
     """Whether its rotary pairs are neighbouring rows, whatever the naming's usual order is."""
+    minus_one: bool = False
+    """Whether the weight is stored minus one. That is no part of its packing."""
     beside: str | None = None
     """A module that a layer must have for this name to be written."""
     written_for: str = ""
@@ -45,7 +47,9 @@ class NameRule(NamedTuple):
     @property
     def packing(self) -> object:
         """What two rules share if they differ only in name."""
-        return self._replace(pattern="", beside=None, written_for="", for_state=False)
+        return self._replace(
+            pattern="", minus_one=False, beside=None, written_for="", for_state=False
+        )
 
     @property
     def first_axis(self) -> int:

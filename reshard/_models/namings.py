@@ -73,6 +73,8 @@ class Naming(NamedTuple):
     """The reason to leave out multi-token layers, if the framework has none."""
     keeps_trained_rows: bool = False
     """Whether what its rows mean depends on the trainer's settings, as `ModelInfo` records."""
+    has_paired_layers: bool = False
+    """Whether a family with `paired_layers` may have two layers for each of its own."""
     cuts_unevenly: bool = False
     """Whether tensor ranks may hold unequal shares of an MLP."""
     keeps_experts_whole: bool = False

@@ -20,7 +20,9 @@ from reshard._models.parameters import translate_to_state_dict
 from reshard._models.roles import ENDS
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline.goal import Goal, Job
+from reshard._pipeline.offsets import with_offsets
 from reshard._pipeline.own_families import check_names
+from reshard._pipeline.paired_layers import record_pairing, with_pairing
 from reshard._pipeline.release_names import with_release_names
 
 
@@ -37,13 +39,15 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
         name_map = NameMap(model, naming, weights.name_map.root)
     name_map = with_release_names(name_map, job.goal.target)
     like = _like(name_map, job.goal)
-    wanted = _wanted(weights, name_map, job.goal, like)
+    wanted = _wanted(weights, _with_multi_token_names(name_map, job.goal), job.goal, like)
     naming = wanted.name_map.naming
+    if model.family.file.paired_layers:
+        wanted = wanted._replace(name_map=with_pairing(wanted.name_map, weights, like, job.goal))
     doubts = check_names(weights, wanted.name_map) if model.family.is_users else []
     _require_translatable(weights, naming, job.goal)
     result = _translate(weights, wanted, like, job).warn(*doubts)
     result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
-    return _report_translation(result, weights, wanted)
+    return _report_translation(record_pairing(result, wanted.name_map), weights, wanted)
 
 
 def reorder_fused(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -88,6 +92,7 @@ def _translate(
     else:
         rotates = rotary_order(weights.checkpoint, weights.name_map)
     result = translate_to_state_dict(weights, rotates, wanted, _values(job), like)
+    result = with_offsets(result, weights, wanted.name_map, job)
     return variants.completed(result, weights, wanted.name_map, like).warn(*doubts)
 
 
@@ -127,6 +132,14 @@ def _like(name_map: NameMap, goal: Goal) -> MatchedWeights | None:
     like = match_weights(goal.reference, name_map.model) if goal.reference else None
     is_alike = like and like.name_map.naming.framework == name_map.naming.framework
     return like if is_alike or not goal.names.is_required else None
+
+
+def _with_multi_token_names(name_map: NameMap, goal: Goal) -> NameMap:
+    """Name multi-token layers as the folder of --config does, since transformers has no say."""
+    if goal.witness is None:
+        return name_map
+    matches = (name_map.match(name, shape) for name, shape in goal.witness.shapes.items())
+    return name_map.preferring(m for m in matches if m and "{mtp}" in m.rule.pattern)
 
 
 def _wanted(

@@ -16,21 +16,27 @@ from reshard._models.model import model_of, settings_of
 
 ARGS = "Megatron's args"
 _MOST_LAYERS = 100_000
+_DELTA_SIZES = ("linear_num_key_heads", "linear_num_value_heads")
+"""The gated delta net's heads, which Megatron and transformers call alike."""
 
 
 def contradiction(args: Args, given: ModelConfig) -> str | None:
     """Find a size on which they differ. Other head counts give the same shapes, in other order."""
+    model, layers = model_of(given), args.size("num_layers")
+    if model and model.family.file.paired_layers and layers == 2 * model.layers:
+        layers = model.layers  # The weights' names show whether the layers are pairs.
     mamba = mamba_sizes(given)
     config = {**settings_of(given), **mamba}
     sizes = {
         **{name: args.size(name) for name in mamba},
-        "num_hidden_layers": args.size("num_layers"),
+        "num_hidden_layers": layers,
         "hidden_size": args.size("hidden_size"),
         "num_attention_heads": args.size("num_attention_heads"),
     }
     # Args that another tool made may have only the sizes that every job compares.
     if not args.flag("multi_latent_attention") and "group_query_attention" in args.fields:
         sizes |= {"num_key_value_heads": args.kv_heads, "head_dim": args.head_dim}
+    sizes |= {name: args.size(name) for name in _DELTA_SIZES}
     for name, size in sizes.items():
         if size and type(config.get(name)) is int and config[name] != size:
             return f"{name} is {config[name]} there, but {size} in Megatron's args"
@@ -123,6 +129,7 @@ def _derive_config(
             (s[0] for name, s in shapes.items() if s and name.endswith(end)), None
         ),
         dense_layers=lambda: _dense_layers(args),
+        layer_types=lambda name, other: _layer_types(args, name, other),
     )
     if setting := foreign_setting(args.fields, model_of(ModelConfig(values, families=families))):
         raise Undetermined(f"have {setting}, and determine no known family")
@@ -134,3 +141,13 @@ def _dense_layers(args: Args) -> list[int]:
     if isinstance(pattern, list):
         return [layer for layer, is_sparse in enumerate(pattern) if not is_sparse]
     return [n for n in range(min(args.size("num_layers") or 0, _MOST_LAYERS)) if n % step]
+
+
+def _layer_types(args: Args, name: str, other: str) -> list[str] | None:
+    """Read a list with 0 for each layer of full attention, or the distance between such layers."""
+    pattern, layers = args.fields.get(name), min(args.size("num_layers") or 0, _MOST_LAYERS)
+    if step := args.size(name):
+        pattern = [(layer + 1) % step for layer in range(layers)]
+    if not isinstance(pattern, list):
+        return None
+    return [other if is_other else "full_attention" for is_other in pattern]

@@ -11,7 +11,7 @@ from reshard._edits.renaming import rename_weights
 from reshard._formats.contract import Target
 
 TRAIT = "multi_token_module"
-OLD_NAME = "transformer_layer"
+OLD_NAME, _NEW_NAME = "transformer_layer", "mtp_model_layer"
 _MODULE = re.compile(
     r"((?:.*\.)?mtp\.layers\.\d+\.)(transformer_layer|mtp_model_layer)(\.(?!layers\.).+)"
 )
@@ -36,5 +36,8 @@ def named_for_rank_files(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Take the name that --like has, or else one that the releases of --for load."""
     if (own := module_in(checkpoint.entries)) is None:
         return checkpoint
+    has_delta_net = any(name.endswith(".self_attention.A_log") for name in checkpoint.entries)
+    if has_delta_net and (checkpoint.model.given_naming or not target.has_format_of(checkpoint)):
+        own = _NEW_NAME  # Only one release has both the gated delta net and the old name.
     like = module_in(target.like.entries) if target.like else None
     return with_module(checkpoint, like or target.consumers.choose(TRAIT, own))
