@@ -7,10 +7,12 @@ import re
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion import auto_bridge
 from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
 from megatron.bridge.models.conversion.param_mapping import ColumnParallelMapping
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 
 # What needs a GPU, and changes no tensor's name, shape or value.
@@ -38,9 +40,12 @@ def provider_of(job, dtype):
     settings = {key: _resolved(value) for key, value in settings.items()}
     if "provider" in table:
         provider = pkgutil.resolve_name(table["provider"])(**settings)
+    elif table.get("model_config"):
+        provider = AutoBridge.from_hf_pretrained(job["hf"]).get_model_config()
     else:
         provider = AutoBridge.from_hf_pretrained(job["hf"]).to_megatron_provider(load_weights=False)
-    kernels = [f.name for f in dataclasses.fields(provider) if _KERNELS.fullmatch(f.name)]
+    fields = dataclasses.fields(getattr(provider, "transformer", provider))
+    kernels = [f.name for f in fields if _KERNELS.fullmatch(f.name)]
     changes = {
         **dict.fromkeys(kernels, False),
         **dict.fromkeys(("params_dtype", "pipeline_dtype", "autocast_dtype"), dtype),
@@ -67,6 +72,11 @@ def provider_of(job, dtype):
 def build(provider, for_training):
     """The model's chunks on this rank."""
     ddp = DistributedDataParallelConfig(use_distributed_optimizer=True) if for_training else None
+    if not hasattr(provider, "provide_distributed_model"):
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        options = {"ddp_config": ddp, "wrap_with_ddp": for_training}
+        options["data_parallel_random_init"] = False
+        return auto_bridge.build_distributed_models(provider, groups, **options)
     return provider.provide_distributed_model(ddp, wrap_with_ddp=for_training)
 
 
