@@ -13,7 +13,7 @@ from reshard._formats.contract import Target, Written
 from reshard._formats.megatron.args import Numbering
 from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.keys import Key, parse
-from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.local_norms import has_indexer, layer_spec_of
 from reshard._formats.megatron.mixers import respelled, spelling_of
 from reshard._formats.megatron.multi_token import named_for_rank_files
 from reshard._formats.megatron.origin import Origin
@@ -99,7 +99,8 @@ def _splits_latent(checkpoint: Checkpoint, target: Target) -> bool:
     if template and template.splits_latent is not None:
         return template.splits_latent
     # Only the local layer spec cuts them, and has this norm apart.
-    return any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
+    has_own_norm = any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
+    return has_own_norm and not has_indexer(checkpoint.entries)
 
 
 def _has_gaps(weights: _Weights, plan: Plan) -> bool:

@@ -72,9 +72,14 @@ def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
         if not sparse:
             return None
         return "transformer_engine" if "pre_mlp_layernorm.weight" in sparse[0] else "local"
-    if any(rest.endswith(".layer_norm_weight") for rest in held):
+    if has_indexer(held) or any(rest.endswith(".layer_norm_weight") for rest in held):
         return "transformer_engine"
     return "local" if "input_layernorm.weight" in held and not has_own_spec else None
+
+
+def has_indexer(names: Collection[str]) -> bool:
+    """Sparse attention has only Transformer Engine's spec, but its latent norms stand apart."""
+    return any(name.endswith(".indexer.linear_wk.weight") for name in names)
 
 
 def _hybrid_keys(names: set[str]) -> dict[str, str]:

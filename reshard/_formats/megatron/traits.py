@@ -20,7 +20,7 @@ from reshard._formats.megatron.key_styles import (
     layout_of,
 )
 from reshard._formats.megatron.late_classes import late_fields
-from reshard._formats.megatron.local_norms import layer_spec_of
+from reshard._formats.megatron.local_norms import has_indexer, layer_spec_of
 from reshard._formats.megatron.mixers import spelling_of
 from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
 from reshard._formats.megatron.origin import KeyStyle
@@ -144,7 +144,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
 
 
 def _indexer_order(plan: Plan) -> str | None:
-    if not any(name.endswith(".indexer.linear_wk.weight") for name in plan.shapes):
+    if not has_indexer(plan.shapes):
         return None
     return "rotary_last" if older_order(plan.checkpoint.model.trained_with) else "rotary_first"
 
