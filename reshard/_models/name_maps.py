@@ -143,7 +143,11 @@ class NameMap:
 
     def preferring(self, matches: Iterable[Match]) -> NameMap:
         """Return a map that writes the names which another checkpoint has."""
-        used = sorted({match.rule for match in matches}, key=self._rules.index)
+        rules = {match.rule for match in matches}
+        # A name that is written beside several roles is read by the first of those rules.
+        plain = {rule._replace(beside=None) for rule in rules}
+        rules |= {r for r in self._rules if r.beside and r._replace(beside=None) in plain}
+        used = sorted(rules, key=self._rules.index)
         return type(self)(self.model, self.naming, self.root, used)
 
     def for_state(self) -> NameMap:

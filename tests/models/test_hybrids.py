@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import reshard
 from tests.support.megatron import step_folder
 from tests.support.tensors import assert_same, stored
-from tests.support.tiny_families import build, saved
+from tests.support.tiny_families import JOB_SIZES, build, saved
 from tests.support.tiny_states import rank_tensors
 from tests.support.torch_files import load_leniently
 
@@ -20,13 +20,8 @@ FAMILY, PATTERN = "nemotron_h", "ME*-EM"
 TO_RANKS = "--to", "megatron-legacy"
 SPEC = ["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"]
 JOB = {  # What a Megatron-LM job for the tiny model has, apart from its pattern.
+    **JOB_SIZES,
     "num_layers": 6,
-    "hidden_size": 32,
-    "ffn_hidden_size": 48,
-    "num_attention_heads": 8,
-    "group_query_attention": True,
-    "num_query_groups": 2,
-    "kv_channels": 8,
     "mamba_num_heads": 8,
     "mamba_head_dim": 6,
     "mamba_num_groups": 4,
@@ -40,8 +35,6 @@ JOB = {  # What a Megatron-LM job for the tiny model has, apart from its pattern
     "moe_router_enable_expert_bias": True,
     "moe_router_topk_scaling_factor": 2.5,
     "mtp_num_layers": 1,
-    "vocab_size": 101,
-    "max_position_embeddings": 64,
     "position_embedding_type": "none",
     "normalization": "RMSNorm",
     "norm_epsilon": 1e-5,
@@ -168,6 +161,12 @@ def test_the_convolution_has_the_name_of_the_release(cli, tmp_path):
     cli("convert", tmp_path / "recut", tmp_path / "dist", "--to", "megatron", "--verify")
     cli("verify", tmp_path / "dist", tmp_path / "recut", "--names", "keep")
     assert reshard.verify(tmp_path / "dist", saved(FAMILY)).ok
+
+
+def test_norms_of_their_own_follow_a_template(cli, tmp_path):
+    cli("convert", saved(FAMILY), tmp_path / "local", *TO_RANKS, "--names", "megatron-local")
+    cli("convert", saved(FAMILY), tmp_path / "out", "--like", tmp_path / "local")
+    assert_same(rank_tensors(tmp_path / "out"), rank_tensors(tmp_path / "local"))
 
 
 def test_a_model_as_the_hub_has_it(cli, tmp_path):

@@ -12,20 +12,12 @@ from safetensors.torch import save_file
 import reshard
 from tests.support.corpus import REPORTS
 from tests.support.tensors import assert_same, stored
-from tests.support.tiny_families import build, saved
+from tests.support.tiny_families import JOB_SIZES, build, saved
 from tests.support.tiny_states import assert_equal, rank_tensors
 
 LAYER = "decoder.layers.0."
 JOB = {
-    "num_layers": 4,
-    "hidden_size": 32,
-    "ffn_hidden_size": 48,
-    "num_attention_heads": 8,
-    "group_query_attention": True,
-    "num_query_groups": 2,
-    "kv_channels": 8,
-    "vocab_size": 101,
-    "max_position_embeddings": 64,
+    **JOB_SIZES,
     "position_embedding_type": "rope",
     "rotary_base": 10000,
     "norm_epsilon": 1e-5,

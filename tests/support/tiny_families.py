@@ -31,6 +31,17 @@ _COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+JOB_SIZES = {  # The same in Megatron's args.
+    "num_layers": 4,
+    "hidden_size": 32,
+    "ffn_hidden_size": 48,
+    "num_attention_heads": 8,
+    "group_query_attention": True,
+    "num_query_groups": 2,
+    "kv_channels": 8,
+    "vocab_size": 101,
+    "max_position_embeddings": 64,
+}
 _SCRATCH = tempfile.TemporaryDirectory(prefix="tiny-families-")
 
 
