@@ -24,7 +24,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
             faults = (
                 *_number_faults(rule, family),
                 *_neighbour_faults(rule, family),
-                *_release_faults(rule),
+                *_release_faults(rule, naming, family),
                 *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
                 *_ending_faults(rule, naming, family),
@@ -68,9 +68,17 @@ def _roles_in(blocks: Iterable[str], family: Family) -> dict[str, None]:
     return {role: None for name in blocks for role in family.blocks[name].roles}
 
 
-def _release_faults(rule: NameRule) -> Iterator[str]:
+def _release_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
     if not _RELEASES.fullmatch(rule.written_for):
         yield 'has a written_for that is not of the form "megatron-core<0.17".'
+    for own in family.under_roots([rule], naming.name) if rule.written_for else ():
+        if _first_name(own, family.rules[naming.name]) == own:
+            yield "would be written for every release. Put the name for the others before it."
+
+
+def _first_name(rule: NameRule, rules: Iterable[NameRule]) -> NameRule | None:
+    alike = (own for own in rules if ("{mtp" in own.pattern) == ("{mtp" in rule.pattern))
+    return next((own for own in alike if rule.modules[0] in own.modules), None)
 
 
 def _number_faults(rule: NameRule, family: Family) -> Iterator[str]:
@@ -110,6 +118,8 @@ def _fusing_faults(rule: NameRule, family: Family) -> Iterator[str]:
         yield f"is fused by_unit, but none of {listed} has units."
     if rule.as_row and len(modules[0].shape) != 1:
         yield f"is stored as_row, but {listed} is no vector."
+    if rule.minus_one and len(modules[0].shape) != 1:
+        yield f"is stored minus_one, but {listed} is no vector. Give norms a table of their own."
     if rule.transposed and len(modules[0].shape) > 2:
         yield f"is transposed, but {listed} is no matrix."
 

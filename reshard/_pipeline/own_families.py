@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
 
+from reshard._consumers.releases import parse_consumers
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import FamilyFiles
-from reshard._models.catalog import catalog_of
+from reshard._models.catalog import Listed, catalog_of
 from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
 from reshard._models.name_maps import NameMap
@@ -30,12 +31,19 @@ def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
     if config is not None:
         why = f"{config.path or 'the derived config'} has the model_type {model_type!r:.60}"
     for listed in catalog.listed:
+        _require_known_programs(listed)
         if not found or listed not in found.lineage:
             types = ", ".join(listed.model_types)
             source = source.warn(
                 f"--family {listed.path} has no effect: it is for {types}, and {why}."
             )
     return source
+
+
+def _require_known_programs(listed: Listed) -> None:
+    for naming, rules in listed.family.stated_rules.items():
+        for program in {rule.written_for.partition("<")[0] for rule in rules} - {""}:
+            parse_consumers(program, f"{listed.path}: names.{naming}.written_for")
 
 
 def _work_out(model: Model) -> None:

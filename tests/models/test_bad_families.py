@@ -8,6 +8,7 @@ from tests.support.own_models import page_file
 
 ACME, HYDRA = page_file("acme.toml"), page_file("hydra.toml")
 IN_MEGATRON = '\n[[names."megatron megatron-local"]]\nunder = "decoder.layers.{layer}."\n'
+NORM = 'conv_norm = "conv.norm."'
 QKV = "self_attention.linear_qkv."
 
 # What to replace, or "" to add at the end; with what; and a part of the error.
@@ -63,6 +64,9 @@ IN_ACME = [
     ("= true", '= true\ntied = "no"', "tied must be true, false or an expression"),
     ("= true", '= true\ntowers = ["mlp"]', "outside or towers lists mlp"),
     ("", 'order = "by_row"', "by_row is for several like roles."),
+    ("", "minus_one = true", "is stored minus_one, but q, k, v is no vector."),
+    ("", 'written_for = "0.17"', "has a written_for that is not of the form"),
+    ("", 'written_for = "vllm<0.17"', "would be written for every release."),
 ]
 IN_HYDRA = [
     ('title = "Hydra"', 'title = "Hydra"\nonly_for = ["vllm"]', "names.megatron has no effect."),
@@ -143,6 +147,7 @@ def test_a_circle_of_like(cli, work):
     ("old", "new", "complaint"),
     [
         ('["hidden", 1,', '["hiden", 1,', "conv_kernel.shape[0]: hiden is no size, and no key of"),
+        (NORM, f'{NORM}{IN_MEGATRON}written_for = "megatron<1"\nconv_norm = "n."', "megatron-core"),
         ('"d_ff"', '"d_ff // 0"', "sizes.width cannot be worked out"),
         ('"conv_width"], tp = 0', '"conv_width"], tp = 0, units = "conv_width"', "do not divide"),
     ],

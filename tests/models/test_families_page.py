@@ -11,6 +11,12 @@ import torch
 
 from reshard._cli import run
 from reshard._models.data_files import SHIPPED
+from reshard._models.derived_configs import shared_recipes
+from reshard._models.expressions import EVERYWHERE
+from reshard._models.families import Description, NameGroup, Recipe, shared_blocks
+from reshard._models.model import CONFIG_FUNCTIONS
+from reshard._models.name_rules import Order
+from reshard._models.roles import Block, Module, RotaryRows
 from tests.support import own_models
 from tests.support.corpus import TESTS
 from tests.support.own_models import HIDDEN, PAGE, VOCAB
@@ -109,3 +115,14 @@ def test_the_other_examples_come_from_working_files():
     assert examples
     for example in examples:
         assert any(example in text for text in files), example
+
+
+def test_the_reference_is_complete():
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", PAGE.read_text()))))
+    records = Description, NameGroup, Recipe, Block, Module, RotaryRows
+    keys = {key for record in records for key in record._fields} - {"roles"}
+    functions = {name for recipe in shared_recipes().values() for name in recipe.functions}
+    shared, orders = shared_blocks(), {order.name.lower() for order in Order}
+    blocks = shared.blocks.keys() - {"balancing"}  # It is for one trainer's buffer.
+    expected = {*keys, *functions, *CONFIG_FUNCTIONS, *EVERYWHERE, *orders, *blocks, *shared.sizes}
+    assert not expected - words
