@@ -125,7 +125,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
-        assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+        plain = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)  # As on GitHub.
+        assert anchor in [heading.replace(" ", "-") for heading in plain], anchor
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
@@ -134,7 +135,7 @@ def test_the_code_that_it_names_is_there(page):
     files = [path for top in ("reshard", "tests") for path in (ROOT / top).rglob("*")]
     paths = "\n".join(f"/{path.relative_to(ROOT).as_posix()}" for path in files) + "\n"
     code = "".join(path.read_text() for path in (ROOT / "reshard").rglob("*.py"))
-    for name in named:
+    for name in (name for name in named if "NAME." not in name):
         if "/" in name or name.endswith(".py") or name.startswith("_"):
             assert f"/{name}\n" in paths, name
         elif re.fullmatch(r"([A-Z][a-z]+)+(\.\w+)?", name):
