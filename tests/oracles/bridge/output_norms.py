@@ -13,6 +13,9 @@ class Layer(TransformerLayer):
             norm = TENorm(config, config.hidden_size, eps=config.layernorm_epsilon)
             self.add_module(f"post_{name}_layernorm", norm)
             module.register_forward_hook(lambda _, __, out, norm=norm: (norm(out[0]), out[1]))
+        # The order of the modules is that of the optimizer's buffers.
+        for name in ("pre_mlp_layernorm", "mlp", "post_mlp_layernorm"):
+            self._modules[name] = self._modules.pop(name)
 
 
 def layer_spec(config):
