@@ -27,7 +27,14 @@ _ON_NUMBERS: dict[type, Callable[[Any, Any], Any]] = {
 _TERMS = (ast.Constant, ast.Name, ast.Load, ast.List, ast.Call, ast.IfExp, ast.BinOp, ast.Compare)
 _LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not)
 _SYNTAX = frozenset((*_TERMS, *_LOGIC, *_COMPARISONS, *_ON_NUMBERS))
-EVERYWHERE = {"float": float, "int": int, "len": len, "max": max, "min": min}
+EVERYWHERE = {
+    "float": float,
+    "int": int,
+    "len": len,
+    "max": max,
+    "min": min,
+    "occurrences": operator.countOf,
+}
 """The functions that any expression may call."""
 
 

@@ -13,7 +13,7 @@ from reshard._models.expressions import ALWAYS, NEVER, Expression
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 from reshard._models.roles import MULTI_TOKEN, Block, Module
-from reshard._models.towers import check_towers, moved, roots_in
+from reshard._models.towers import check_towers, moved, roots_in, with_prefixes
 
 _NUMBERS = "layer|mtp|mtp_as_layer|mtp_stack|mtp_in_stack|expert|number"
 _PATTERN = re.compile(rf"([^{{}}]|\.\{{({_NUMBERS})\}}(?=\.))+")
@@ -34,6 +34,9 @@ class NameGroup(NamedTuple):
     widened: bool = False
     rotates_neighbours: bool = False
     minus_one: bool = False
+    minus_exp: bool = False
+    uncut: bool = False
+    inside: str | None = None
     beside: str | None = None
     written_for: str = ""
     for_state: bool = False
@@ -69,6 +72,7 @@ class Description(NamedTuple):
     saves_tied_head: bool = False
     defaults: Mapping[str, Any] = {}
     stated: Mapping[str, Any] = {}
+    stated_sizes: Mapping[str, Expression] = {}
     older_keys: Mapping[str, str] = {}
     rotates_neighbours: Expression = NEVER
     numbered_layers: Expression = NEVER
@@ -150,7 +154,8 @@ class Family:
         if not naming.takes_multi_token and MULTI_TOKEN not in self.file.optional:
             modules -= self.blocks[MULTI_TOKEN].roles.keys()
         rules = (*sorted((*own, *copies), key=_is_for_any_layer), *usual_rules(name))
-        return self.under_roots((rule for rule in rules if modules >= set(rule.modules)), name)
+        fitting = [rule for rule in rules if modules >= set(rule.modules)]
+        return self.under_roots(with_prefixes(fitting, f"{self.path}: names.{name}"), name)
 
     def under_roots(self, rules: Iterable[NameRule], naming: str) -> list[NameRule]:
         """Move the names as the file's `roots` say, but for those of the towers."""
@@ -309,9 +314,11 @@ def _expand(
     for group in listed:
         rules = [rule for name in group.use for rule in look_up(groups, name, "group", where)]
         for names, pattern in group.roles.items():
-            for name in names.split() or [names]:
+            sections = tuple(tuple(part.split("+")) for part in names.split() or [names])
+            modules = tuple(name for section in sections for name in section)
+            for name in modules:
                 look_up(roles, name, "role", where)
-            rules.append(NameRule(pattern, tuple(names.split())))
+            rules.append(NameRule(pattern, modules, sections=sections if "+" in names else ()))
         fields = group._asdict().items()
         packing = {field: value for field, value in fields if value and field in NameRule._fields}
         yield from (rule._replace(pattern=group.under + rule.pattern, **packing) for rule in rules)

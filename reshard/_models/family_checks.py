@@ -164,7 +164,7 @@ def _role_faults(file: Description, family: Family) -> Iterator[str]:
             if module.units is not None and module.units not in sizes:
                 advice = suggestion(module.units, sizes) or " Define it in [sizes]."
                 yield f"{key}.units: there is no size {module.units}.{advice}"
-            if module.repeats and not module.units:
+            if module.repeats.text != str(False) and not module.units:
                 yield f"{key}.repeats needs units, which count what is repeated."
 
 

@@ -172,6 +172,11 @@ class Model:
         """Return a size as something that ranks must share evenly."""
         return Shared(self.known_size(size), self.family.nouns.get(size, size), may_repeat)
 
+    def repeated_units(self, module: str) -> int | None:
+        """Count a module's heads or groups, if more ranks than that may hold copies of them."""
+        own = self.modules[module]
+        return self.size(own.units) if own.units and self.evaluate(own.repeats) else None
+
     def units_of(self, modules: Iterable[str]) -> list[str]:
         """Return the sizes that count the heads or groups in these modules."""
         return list(filter(None, (self.modules[module].units for module in modules)))

@@ -12,7 +12,7 @@ from reshard._models.buffers import is_buffer
 from reshard._models.model import Model
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import NameRule
-from reshard._models.name_tables import LAYER, all_changes
+from reshard._models.name_tables import all_changes, stem_in, with_stem
 from reshard._models.namings import NAMINGS
 
 Fits = Callable[[str, Match], bool]
@@ -60,9 +60,8 @@ def _listed_rules(usual: NameMap) -> Iterator[NameRule]:
     rules = usual.model.family.rules[usual.naming.name]
     for change in all_changes(usual.model):
         yield from change.repackings(rules)
-        under = "" if change.outside else LAYER
         for old, new in change.renames.items():
-            yield from (r._replace(pattern=under + new) for r in rules if r.pattern == under + old)
+            yield from (with_stem(rule, new) for rule in rules if stem_in(rule.pattern) == old)
 
 
 def _rules_by_last_word(name: str, usual: NameMap, fits: Fits) -> tuple[int | None, list[NameRule]]:

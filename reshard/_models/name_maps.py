@@ -176,6 +176,11 @@ class NameMap:
         rules = (rule for rule in self._rules if self.model.modules[rule.modules[0]].as_is)
         return sorted(rules, key=lambda rule: -len(rule.pattern))
 
+    @property
+    def modules_as_is(self) -> Collection[str]:
+        """The modules of towers that are kept as they are, with those named inside them."""
+        return self.model.family.tower_modules if self.as_is else ()
+
     @cached_property
     def _by_text(self) -> dict[tuple[str, ...], list[_Candidate]]:
         found: dict[tuple[str, ...], list[_Candidate]] = {}
@@ -264,8 +269,12 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
     found = [
         (m, shape, n) for (name, shape), n in kinds.items() if (m := name_map.match(name, shape))
     ]
-    as_is = sum(n for match, _, n in found if name_map.model.modules[match.module].as_is)
-    found = [one for one in found if not name_map.model.modules[one[0].module].as_is]
+    silent = name_map.modules_as_is
+    as_is = sum(n for match, _, n in found if match.module in silent)
+    found = [one for one in found if one[0].module not in silent]
+    is_likely = name_map.naming.framework == NAMINGS[likely].framework
+    if not is_likely and _is_as_transformers_saves(name_map, found):
+        return _Score(0, 0, is_likely, 0, as_is)
     modules = {module for match, _, _ in found for module in match.rule.modules}
     named = fitting = as_written = 0
     for match, shape, count in found:
@@ -275,8 +284,15 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
         written = name_map.rule_for(match.roles()[0], modules)
         if written and written.rule == match.rule:
             as_written += 1
-    is_likely = name_map.naming.framework == NAMINGS[likely].framework
     return _Score(named, fitting, is_likely, as_written, as_is)
+
+
+def _is_as_transformers_saves(
+    name_map: NameMap, found: Iterable[tuple[Match, object, int]]
+) -> bool:
+    """Beside a tower, transformers saves a server's names, but for those that are fused."""
+    is_alike = name_map.naming.has_name_tables and bool(name_map.as_is)
+    return is_alike and all(len(match.rule.modules) == 1 for match, _, _ in found)
 
 
 class Rival(NamedTuple):

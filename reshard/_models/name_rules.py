@@ -25,6 +25,8 @@ class NameRule(NamedTuple):
     parameter's own name follows; if not, it is the name of the weight."""
     modules: tuple[str, ...] = ()
     order: Order = Order.WHOLE
+    sections: tuple[tuple[str, ...], ...] = ()
+    """The modules in groups, if some are interleaved unit by unit and then count as one part."""
     transposed: bool = False
     stacked: bool = False
     """Whether axis 0 counts the experts."""
@@ -36,6 +38,12 @@ class NameRule(NamedTuple):
     """Whether its rotary pairs are neighbouring rows, whatever the naming's usual order is."""
     minus_one: bool = False
     """Whether the weight is stored minus one. That is no part of its packing."""
+    minus_exp: bool = False
+    """Whether it holds -exp(weight)."""
+    uncut: bool = False
+    """Whether each tensor-parallel rank has all of it, whatever its roles say."""
+    inside: str | None = None
+    """A module that is as_is, whose prefix is still to go before the pattern."""
     beside: str | None = None
     """A module that a layer must have for this name to be written."""
     written_for: str = ""
@@ -48,8 +56,13 @@ class NameRule(NamedTuple):
     def packing(self) -> object:
         """What two rules share if they differ only in name."""
         return self._replace(
-            pattern="", minus_one=False, beside=None, written_for="", for_state=False
+            pattern="", minus_one=False, uncut=False, beside=None, written_for="", for_state=False
         )
+
+    @property
+    def parts(self) -> tuple[tuple[str, ...], ...]:
+        """The modules of each part of a fused tensor."""
+        return self.sections or tuple((module,) for module in self.modules)
 
     @property
     def first_axis(self) -> int:

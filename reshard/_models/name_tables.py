@@ -15,7 +15,7 @@ from reshard._models.data_files import SHIPPED, read_shipped
 from reshard._models.model import Model
 from reshard._models.name_rules import NameRule
 
-LAYER = "model.layers.{layer}."
+_LAYER = "{layer}."
 FOLDER = SHIPPED / "name_tables"
 
 
@@ -31,7 +31,7 @@ class Extra(NamedTuple):
 
 
 class Change(NamedTuple):
-    """What differs in some layers. A stem is the pattern of a `NameRule`, without `LAYER`."""
+    """What differs in some layers. A stem is what follows the layer's number in a pattern."""
 
     model_types: tuple[str, ...] = ()
     """The families that it is for. With none, it is for all of the table's."""
@@ -58,11 +58,11 @@ class Change(NamedTuple):
     def repackings(self, usual: Iterable[NameRule]) -> Iterator[NameRule]:
         """Yield the rules that take the place of usual ones, and pack otherwise."""
         for rule in usual:
-            stem = rule.pattern.removeprefix(LAYER)
+            stem = stem_in(rule.pattern)
             if stem in self.as_row:
                 yield rule._replace(as_row=True)
             for module, own in zip(rule.modules, self.splits.get(stem, ()), strict=False):
-                yield rule._replace(pattern=LAYER + own, modules=(module,))
+                yield with_stem(rule, own)._replace(modules=(module,), sections=())
 
     def suits(self, features: Collection[str]) -> bool:
         return are_met(self.when, features)
@@ -106,8 +106,23 @@ def are_met(conditions: Iterable[str], features: Collection[str]) -> bool:
     return all((w.removeprefix("not ") in features) != w.startswith("not ") for w in conditions)
 
 
+def stem_in(pattern: str) -> str:
+    return pattern.rpartition(_LAYER)[2]
+
+
+def with_stem(rule: NameRule, stem: str) -> NameRule:
+    return rule._replace(pattern=rule.pattern.removesuffix(stem_in(rule.pattern)) + stem)
+
+
+def layer_prefix(rules: Iterable[NameRule], layer: int | None) -> str:
+    """Give what the stems follow in a layer's names."""
+    prefixes = (with_stem(rule, "").pattern for rule in rules)
+    return "" if layer is None else next(filter(None, prefixes), "").format(layer=layer)
+
+
 def layer_of(name: str) -> int | None:
-    number = re.search(r"\.(\d{1,9})\.", name)
+    """Find a key's layer in the language model. A tower's layers count as none."""
+    number = re.search(r"model\.layers\.(\d{1,9})\.", name)
     return int(number[1]) if number else None
 
 

@@ -69,6 +69,11 @@ class Naming(NamedTuple):
     """Whether any family may have multi-token layers in it, and not only those that list them."""
     multi_token_copies: Mapping[str, tuple[str, ...]] = {}
     """The start of a layer's names, and what stands in its place within a multi-token layer."""
+    usual_for: tuple[str, ...] = ()
+    """The model types that then get the usual names, if no release is named. Others get the
+    newest release's."""
+    other_way: str = ""
+    """What to do with a model whose names in it are unknown, if the framework can do without."""
     drops_multi_token: str = ""
     """The reason to leave out multi-token layers, if the framework has none."""
     keeps_trained_rows: bool = False

@@ -1,10 +1,11 @@
 """Between a stored tensor and the roles that it holds."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from reshard._core import ops
+from reshard._core.arithmetic.decays import LogOfMinus, MinusExp
 from reshard._core.arithmetic.joining import in_one_dtype
 from reshard._core.errors import DEQUANTIZE, ConversionError
 from reshard._core.graph import Node
@@ -67,8 +68,16 @@ def part_lengths(match: Match, rows: int, model: Model) -> list[int]:
     return lengths
 
 
+def section_lengths(match: Match, rows: int, model: Model) -> list[int]:
+    """Return the rows of each part of a fused tensor, where interleaved modules are one part."""
+    lengths = iter(part_lengths(match, rows, model))
+    return [sum(islice(lengths, len(section))) for section in match.rule.parts]
+
+
 def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
     match, rule = packing.match, packing.match.rule
+    if rule.minus_exp:
+        tensor = LogOfMinus(tensor)
     if rule.as_row:
         tensor = ops.select(tensor, 0)
     if rule.transposed:
@@ -80,8 +89,7 @@ def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
     parts = [tensor]
     if len(rule.modules) > 1:
         _require_rows(tensor, match)
-        lengths = part_lengths(match, tensor.shape[0], model)
-        parts = ops.unweave(tensor, lengths, 0, _rounds(packing, lengths[0], model))
+        parts = _unweave(tensor, packing, model)
     return _rotate(parts, packing, model, to_neighbours=model.rotates_neighbours)
 
 
@@ -95,12 +103,40 @@ def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
     if len(parts) > 1:
         _require_rows(tensor, match)
         _require_whole_blocks(parts, match, model)
-        tensor = ops.weave(parts, 0, _rounds(packing, tensor.shape[0], model))
+        tensor = _weave(parts, packing, model)
+    if rule.minus_exp:
+        tensor = MinusExp(tensor)
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, packing.rows)
     if rule.transposed:
         tensor = ops.transpose(tensor)
     return ops.stack([tensor]) if rule.as_row else tensor
+
+
+def _weave(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
+    rest = iter(parts)
+    sections = [
+        ops.weave(list(islice(rest, len(section))), 0, _units_in(section, model))
+        for section in packing.match.rule.parts
+    ]
+    return ops.weave(sections, 0, _rounds(packing, sections[0].shape[0], model))
+
+
+def _unweave(tensor: Node, packing: Packing, model: Model) -> list[Node]:
+    match, rows, parts = packing.match, tensor.shape[0], list[Node]()
+    lengths = iter(part_lengths(match, rows, model))
+    sections = section_lengths(match, rows, model)
+    wholes = ops.unweave(tensor, sections, 0, _rounds(packing, sections[0], model))
+    for whole, section in zip(wholes, match.rule.parts, strict=True):
+        own = list(islice(lengths, len(section)))
+        parts += ops.unweave(whole, own, 0, _units_in(section, model))
+    return parts
+
+
+def _units_in(modules: Sequence[str], model: Model) -> int:
+    """Count the turns of modules that are interleaved unit by unit."""
+    units = model.units_of(modules) if len(modules) > 1 else ()
+    return min(map(model.known_size, units), default=1)
 
 
 def _rounds(packing: Packing, rows: int, model: Model) -> int:
@@ -110,7 +146,7 @@ def _rounds(packing: Packing, rows: int, model: Model) -> int:
         return rows
     if rule.order is not Order.BY_UNIT:
         return packing.ranks
-    return min(map(model.known_size, model.units_of(rule.modules)), default=1)
+    return _units_in(rule.modules, model)
 
 
 def _rotate(

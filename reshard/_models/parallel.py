@@ -17,8 +17,7 @@ from reshard._models.matching import MatchedWeights, match_weights
 from reshard._models.model import DESCRIBE_IT, Model, model_of, why_unknown
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
-from reshard._models.packing import part_lengths
-from reshard._models.roles import Module
+from reshard._models.packing import part_lengths, section_lengths
 
 
 def match_for_layout(
@@ -92,9 +91,14 @@ def _stage_of(match: Match, model: Model, chunks: Sequence[int], stages: int) ->
     return 0 if match.module in ("embedding", *model.family.tower_modules) else stages - 1
 
 
+def cut_axis(match: Match, model: Model) -> int | None:
+    """Return the axis of a tensor's roles that tensor parallelism cuts."""
+    return None if match.rule.uncut else model.modules[match.module].tp
+
+
 def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
     """Return how tensor-parallel ranks share a tensor, or None if each has it whole."""
-    rule, cut = match.rule, model.modules[match.module].tp
+    rule, cut = match.rule, cut_axis(match, model)
     own = shape[rule.first_axis :]
     if cut is None or cut >= len(own):
         return None
@@ -105,9 +109,8 @@ def tensor_split(match: Match, shape: Shape, model: Model) -> Split | None:
         axis += 1
     if rule.order is not Order.WHOLE:
         return Split("tp", axis + rule.first_axis)
-    lengths = part_lengths(match, own[axis], model) if len(rule.modules) > 1 else []
-    modules = (model.modules[name] for name in rule.modules)
-    most = (model.size(m.units) if m.units and m.repeats else None for m in modules)
+    lengths = section_lengths(match, own[axis], model) if len(rule.modules) > 1 else []
+    most = (model.repeated_units(first) for first, *_ in rule.parts)
     return Split("tp", axis + rule.first_axis, tuple(lengths), tuple(most))
 
 
@@ -166,32 +169,33 @@ def _shared(
 ) -> Iterator[Shared]:
     """Yield what tensor-parallel ranks must share evenly in one tensor."""
     model, naming, rule = name_map.model, name_map.naming, match.rule
-    split, cut = tensor_split(match, shape, model), model.modules[match.module].tp
+    split, cut = tensor_split(match, shape, model), cut_axis(match, model)
     if cut is None:
         return
     is_scale_matrix = match.parameter in SCALES and len(shape) - rule.first_axis == 2
     for at, role in enumerate(rule.modules):
         module, length = model.modules[role], model.shapes[role][cut]
         if is_scale_matrix and length:
-            count = split.parts[at] if split and split.parts else shape[rule.first_axis + cut]
-            yield from _scale_blocks(name, count, length, module, model)
+            count = shape[rule.first_axis + cut]
+            count = part_lengths(match, count, model)[at] if split and split.parts else count
+            yield from _scale_blocks(name, count, length, role, model)
         elif split is None:
             continue
         elif module.units:
             may_repeat = rule.order is Order.WHOLE or naming.repeats_fused_units
-            yield model.shared(module.units, module.repeats and may_repeat)
+            yield model.shared(module.units, may_repeat and bool(model.repeated_units(role)))
         elif module.is_vocabulary and naming.vocab_multiple > 1:
             yield Shared(shape[split.axis], "rows of the padded vocabulary")
         elif is_even and length and module.shape[cut].text in model.family.nouns:
             yield model.shared(module.shape[cut].text)
 
 
-def _scale_blocks(
-    name: str, count: int, length: int, module: Module, model: Model
-) -> Iterator[Shared]:
+def _scale_blocks(name: str, count: int, length: int, role: str, model: Model) -> Iterator[Shared]:
     """Yield the blocks of a weight that has `count` FP8 scales along the `length` that is cut."""
     if count not in (1, length):
-        block = model.scale_block[module.tp or 0] if model.scale_block else -(-length // count)
-        may_repeat = module.repeats and count % model.size(module.units or "heads") == 0
+        axis = model.modules[role].tp or 0
+        block = model.scale_block[axis] if model.scale_block else -(-length // count)
+        units = model.repeated_units(role)
+        may_repeat = units is not None and count % units == 0
         whole = count if length % block == 0 else 1
         yield Shared(whole, f"whole FP8 scale blocks of {block} in {name}", may_repeat)

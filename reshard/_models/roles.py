@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from reshard._edits.quantization import PACKED_SUFFIXES, SCALES
-from reshard._models.expressions import ALWAYS, Expression
+from reshard._models.expressions import ALWAYS, NEVER, Expression
 
 ENDS = ("embedding", "head")
 """The two modules that may be tied."""
@@ -30,7 +30,7 @@ class Module(NamedTuple):
     """The axis that tensor parallelism cuts."""
     units: str | None = None
     """The size that counts the heads or groups along that axis. A unit is never cut."""
-    repeats: bool = False
+    repeats: Expression = NEVER
     """Whether more ranks than units may hold copies of them."""
     rotary: bool | RotaryRows = False
     """Whether its rows are in the order of the rotary embedding."""

@@ -10,16 +10,18 @@ from reshard._core.facts import Log
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import (
-    LAYER,
     Change,
     Extra,
     NameTable,
     all_changes,
     are_met,
+    layer_prefix,
     model_features,
     name_tables,
     quantization_of,
+    stem_in,
     table_type,
+    with_stem,
 )
 from reshard._models.roles import ENDS, Role
 from reshard._models.ties import has_head
@@ -118,8 +120,7 @@ class ServedWeights:
         for name, match in self.usual.items():
             stem, own = stem_of(match), changes.get(match.layer, ())
             new = next((change.renames[stem] for change in own if stem in change.renames), stem)
-            rule = match.rule._replace(pattern=match.rule.pattern.removesuffix(stem) + new)
-            keys.names[name] = self._usual_map.name(match._replace(rule=rule))
+            keys.names[name] = self._usual_map.name(match._replace(rule=with_stem(match.rule, new)))
             if match.parameter == "weight" and any(stem in change.float32 for change in own):
                 keys.float32.add(keys.names[name])
         if any(change.unties for change in changes[None]):
@@ -127,9 +128,12 @@ class ServedWeights:
         elif repeated := self.repeated_end:
             del keys.names[repeated[0]]
         for layer, own in changes.items():
-            under = "" if layer is None else LAYER.format(layer=layer)
+            under = self.prefix_of(layer)
             keys.extras.update({under + n: e for change in own for n, e in change.extras.items()})
         return keys
+
+    def prefix_of(self, layer: int | None) -> str:
+        return layer_prefix(self.model.family.rules[self._usual_map.naming.name], layer)
 
     def _untie(self, keys: Keys) -> None:
         if len(self._ends) == 1 and self._predicts_tokens:
@@ -147,7 +151,10 @@ class ServedWeights:
         """Say why the releases of a table cannot load these weights under any names."""
         model, quantization = self.model, quantization_of(self.model)
         if table_type(model) not in table.model_types:
-            return f"reshard does not know its {model.family.title}. Pass --like its own files."
+            return (
+                f"reshard does not know its {model.family.title}. Pass --like its own files, or "
+                "--to hf for a folder that its usual loader reads."
+            )
         own = (r.when for r in table.refusals if r.model_type == table_type(model))
         refused = next((when for when in own if are_met(when, self.all_features)), ())
         if quantization and (quantization not in table.quantizations or quantization in refused):
@@ -158,16 +165,18 @@ class ServedWeights:
         if refused:
             form = " and ".join(IN_WORDS.get(feature, feature) for feature in refused)
             return f"It cannot build a {model.family.title} with {form}."
+        if homeless := self._homeless(table):
+            return f"Its {model.family.title} has no place for {some_of(homeless)}."
+        return self._gap
+
+    def _homeless(self, table: NameTable) -> list[str]:
         changes = self._changes_by_layer(table)
-        homeless = self.weights.unknown + [
+        return self.weights.unknown + [
             name
             for name, match in self.usual.items()
             if any(short_name(match) in change.lacks for change in changes.get(match.layer, ()))
             or match.layer not in changes
         ]
-        if homeless:
-            return f"Its {model.family.title} has no place for {some_of(homeless)}."
-        return self._gap
 
     def tables_followed(self) -> list[str]:
         """Name the tables that give the model exactly the keys which it has."""
@@ -222,8 +231,8 @@ class ServedWeights:
 
 
 def stem_of(match: Match) -> str:
-    return match.rule.pattern.removeprefix(LAYER)
+    return stem_in(match.rule.pattern)
 
 
 def short_name(match: Match) -> str:
-    return match.rule.name(match.parameter).removeprefix(LAYER)
+    return stem_in(match.rule.name(match.parameter))

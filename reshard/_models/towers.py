@@ -1,6 +1,6 @@
 """What a family's file says of towers beside the language model, such as a vision encoder."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from reshard._core.errors import UsageError
 from reshard._models.data_files import look_up
@@ -22,6 +22,19 @@ def moved(rule: NameRule, roots: Mapping[str, str]) -> NameRule:
     """Give a name the new root for the longest old one that it starts with."""
     old = max(filter(rule.pattern.startswith, roots), key=len, default=None)
     return rule if old is None else rule._replace(pattern=roots[old] + rule.pattern[len(old) :])
+
+
+def with_prefixes(rules: Sequence[NameRule], where: str) -> Iterator[NameRule]:
+    """Repeat each name that is `inside` a role, under each of that role's prefixes."""
+    for rule in rules:
+        if rule.inside is None:
+            yield rule
+            continue
+        if not (outer := [own for own in rules if own.modules == (rule.inside,)]):
+            raise UsageError(f"{where}: inside is {rule.inside!r}, which has no name there.")
+        for own in outer:
+            pattern = own.pattern + rule.pattern
+            yield rule._replace(pattern=pattern, written_for=own.written_for, inside=None)
 
 
 def check_towers(

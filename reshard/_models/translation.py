@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, needs_scale
-from reshard._core.errors import DEQUANTIZE, ConversionError, blaming
+from reshard._core.errors import DEQUANTIZE, WEIGHTS_ALONE, ConversionError, blaming
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Node
 from reshard._edits.attached import (
@@ -224,6 +224,10 @@ class _Translation:
     def _pack(self, match: Match) -> None:
         name, packing = self._target.name(match), self._new_packing(match)
         parts = self._gather(name, match)
+        if match.rule.minus_exp and parts[0].members.keys() != {OWN}:
+            raise ConversionError(
+                f"{name} is -exp of a weight, so its optimizer state cannot follow. {WEIGHTS_ALONE}"
+            )
         if len(parts) > 1:
             self._require_movable(parts)
         with blaming(name):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
+from reshard._consumers.releases import Consumers, parse_consumers
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32, DType
@@ -16,14 +17,19 @@ from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_attention_scale, is_extra, last_word
 from reshard._models.matching import matched_by, try_matching
-from reshard._models.model import model_of
-from reshard._models.name_tables import Extra, NameTable, all_changes, layer_of, name_tables
+from reshard._models.name_tables import (
+    Extra,
+    NameTable,
+    all_changes,
+    layer_of,
+    name_tables,
+    table_type,
+)
 from reshard._models.namings import NAMINGS
-from reshard._models.older_settings import older_settings
-from reshard._models.server_classes import class_to_state
 from reshard._models.server_keys import ServedWeights
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
+from reshard._pipeline.server_configs import state_settings
 
 _TRAIT = "name_table"
 
@@ -46,7 +52,7 @@ def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     kind = target.format if target else format_of(reference) if reference else None
     is_served = kind is not None and NAMINGS[kind.naming].has_name_tables
     if target is not None and (is_served or target.consumers.choose(_TRAIT, "")):
-        checkpoint = _state_settings(checkpoint)
+        checkpoint = state_settings(checkpoint)
     if is_served:
         checkpoint = without_empty(checkpoint)
     if reference is not None:
@@ -75,7 +81,8 @@ def _served(checkpoint: Checkpoint) -> ServedWeights | None:
 def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpoint:
     if (served := _served(checkpoint)) is None:
         return checkpoint  # Placing the weights refuses this.
-    consumers, was_staged = target.consumers, (checkpoint.native(Mesh) or Mesh()).pp > 1
+    was_staged = (checkpoint.native(Mesh) or Mesh()).pp > 1
+    consumers = target.consumers if target.consumers.releases else _assumed(served, target)
     chosen = consumers.choose(_TRAIT, "")
     served.is_staged = was_staged and target.keeps_cuts(checkpoint)
     if not chosen:
@@ -98,6 +105,16 @@ def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpo
     made_of = {new: [old] for new, old in copies.items()}
     checkpoint = checkpoint.derived([*checkpoint.entries.values(), *repeats], made_of)
     return _in_float32(_spared(checkpoint, extras), float32)
+
+
+def _assumed(served: ServedWeights, target: Target) -> Consumers:
+    """Stand in for --for with the newest release, unless the usual names or the source's do."""
+    kind, weights = table_type(served.model), served.weights
+    if kind in weights.name_map.naming.usual_for or target.keeps_containers(weights.checkpoint):
+        return target.consumers
+    newest = parse_consumers(target.format.consumers[0], "--for")
+    is_known = kind in name_tables()[newest.choose(_TRAIT, "")].model_types
+    return newest if is_known else target.consumers
 
 
 def _repacked(served: ServedWeights, table: NameTable, job: Job) -> ServedWeights:
@@ -213,27 +230,6 @@ def _narrowed(checkpoint: Checkpoint, dtypes: Mapping[str, DType], job: Job) -> 
 def _with_tensors(checkpoint: Checkpoint, tensors: Mapping[str, Node]) -> Checkpoint:
     changed = {n: checkpoint.entries[n]._replace(content=t) for n, t in tensors.items()}
     return replace(checkpoint, entries={**checkpoint.entries, **changed})
-
-
-def _state_settings(checkpoint: Checkpoint) -> Checkpoint:
-    """Put into the config what transformers takes for granted, and a server must be told."""
-    if (model := model_of(checkpoint.config)) is None:
-        return checkpoint
-    config = model.config
-    unsaid = {key: own for key, own in model.family.file.stated.items() if key not in config.values}
-    unsaid |= older_settings(model)
-    if unsaid:
-        checkpoint = checkpoint.note(
-            f"Added {', '.join(unsaid)} to the config, since servers assume otherwise"
-        )
-    if own_class := class_to_state(checkpoint, model):
-        unsaid["architectures"] = [own_class]
-        checkpoint = checkpoint.note(f"Named {own_class} in the config, which servers go by")
-    if not unsaid:
-        return checkpoint
-    return checkpoint.with_model(
-        config=replace(config, values={**config.values, **unsaid}, edited=True)
-    )
 
 
 def _warn_of_lost_values(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -304,5 +304,6 @@ def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None)
     if NAMINGS[own].framework != naming.framework:
         raise NamingError(
             f"{checkpoint.folder} has the {own} naming, and {why_unknown(checkpoint.config)}, so "
-            f"it cannot give it the {naming} naming. {DESCRIBE_IT}, or use --rules."
+            f"it cannot give it the {naming} naming. "
+            + (naming.other_way or f"{DESCRIBE_IT}, or use --rules.")
         )

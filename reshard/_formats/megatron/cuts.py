@@ -194,7 +194,7 @@ def _cut_of_role(match: Match, shape: Shape, model: Model) -> Cut | None:
     if axis is None or axis >= len(shape):  # Such as the bias of a layer that is cut by columns.
         return WHOLE
     units = tuple(map(model.shared, model.units_of(rule.modules)))
-    if len(units) == len(rule.modules) == 1 and model.modules[match.module].repeats:
+    if len(units) == len(rule.modules) == 1 and model.repeated_units(match.module):
         return Cut(axis, units=(units[0]._replace(may_repeat=True),), most=units[0].amount)
     if axis or len(rule.modules) == 1 or rule.order is not Order.WHOLE:
         return Cut(len(shape) - 1 - axis if rule.transposed else axis, units=units)

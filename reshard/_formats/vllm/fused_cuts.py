@@ -14,7 +14,7 @@ from reshard._layout.blocks import Block, Layout, blocks_on
 from reshard._layout.grids import Grid, Placement, Split
 from reshard._models.matching import MatchedWeights, matched_by
 from reshard._models.name_maps import Match, NameMap
-from reshard._models.name_tables import LAYER, Change, all_changes, name_tables
+from reshard._models.name_tables import Change, all_changes, name_tables, stem_in
 from reshard._models.server_keys import ServedWeights
 
 _KEY, _TRAIT = "reshard_fused_cuts", "fused_cuts"
@@ -137,6 +137,6 @@ def _named(weights: MatchedWeights, changes: Iterable[Change]) -> list[str]:
 
 
 def _modules(changes: Iterable[Change], name_map: NameMap) -> set[tuple[str, ...]]:
-    patterns = {LAYER + stem for change in changes for stem in change.cut_as_one}
+    stems = {stem for change in changes for stem in change.cut_as_one}
     rules = name_map.model.family.rules[name_map.naming.name]
-    return {rule.modules for rule in rules if rule.pattern in patterns}
+    return {rule.modules for rule in rules if stem_in(rule.pattern) in stems}

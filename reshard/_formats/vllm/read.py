@@ -17,15 +17,16 @@ from reshard._formats.contract import Source
 from reshard._formats.vllm.files import FILES, STAGED_FILES, file_name, position_of
 from reshard._formats.vllm.fused_cuts import is_cut_as_one, recorded_cuts, with_cuts_noted
 from reshard._formats.vllm.shared_slot import with_shared_apart
+from reshard._formats.vllm.summed_biases import is_summed
 from reshard._layout.grids import Grid, Placement, Split
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_buffer
-from reshard._models.model import model_of, why_unknown
+from reshard._models.model import Model, model_of, why_unknown
 from reshard._models.moved_names import with_moved_names
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import layer_of
 from reshard._models.namings import NAMINGS
-from reshard._models.parallel import tensor_split
+from reshard._models.parallel import cut_axis, tensor_split
 from reshard._storage.reader import absence
 
 _MADE_AFTER_LOADING = re.compile(r".*\.mla_attn\.W_\w+")
@@ -111,7 +112,8 @@ def _ranks_per_stage(pieces: Mapping[str, list[Local]], ranks: int) -> int:
 
 
 def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> NameMap | None:
-    if (model := model_of(source.config)) is None:
+    model = model_of(source.config)
+    if model is None or not model.family.is_for("vllm"):
         if ranks == 1:
             return None
         raise CheckpointError(
@@ -152,6 +154,8 @@ def _join(
         if split and is_cut_as_one(match, name_map, cuts):
             split = Split(split.along, split.axis)
         placement = Placement((split,) if split else ())
+        if is_summed(match, name_map.model):
+            pieces = [piece for piece in pieces if piece.rank % ranks == 0] or pieces
     grid = Grid((("tp", ranks),))
     if name_map and match and not name_map.fits(match.rule, match.parameter, shape):
         reason = (
@@ -168,13 +172,22 @@ def _join(
 
 
 def _whole_shape(local: Node, match: Match, ranks: int, name_map: NameMap) -> Shape:
-    model, cut = name_map.model, name_map.model.modules[match.module].tp
+    model, cut = name_map.model, cut_axis(match, name_map.model)
     axis = (cut or 0) + match.rule.first_axis
     if cut is None or axis >= len(local.shape):
         return local.shape
     length = local.shape[axis] * ranks
-    if {"q", "k"} <= set(match.rule.modules):  # Key and value heads may be repeated.
-        heads, kv_heads = model.size("heads"), model.size("kv_heads")
-        length = length * (heads + 2 * kv_heads) // (heads + 2 * max(kv_heads, ranks))
+    if cut == 0:
+        length = _without_repeats(length, match, ranks, model)
     is_one_scale = match.parameter in SCALES and local.shape[axis] == 1 and not model.scale_block
     return local.shape if is_one_scale else replaced(local.shape, axis, length)
+
+
+def _without_repeats(length: int, match: Match, ranks: int, model: Model) -> int:
+    """Count the whole tensor's rows, from those of all ranks. These may repeat heads or groups."""
+    distinct = held = 0
+    for name in match.rule.modules:
+        rows, units = model.shapes[name][0] or 0, model.repeated_units(name) or ranks
+        distinct += rows
+        held += rows * max(units, ranks) // units
+    return length * distinct // held if held else length

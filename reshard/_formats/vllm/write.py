@@ -11,6 +11,7 @@ from reshard._formats.contract import Target, Written
 from reshard._formats.vllm.files import file_name
 from reshard._formats.vllm.fused_cuts import cut_as_one, header_for, tables_cutting_so, with_cuts
 from reshard._formats.vllm.shared_slot import with_shared_in_slot
+from reshard._formats.vllm.summed_biases import with_zeros
 from reshard._layout.blocks import Block, Layout, local_entries
 from reshard._layout.limits import require_shareable
 from reshard._layout.mesh import Mesh
@@ -45,7 +46,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if mesh.pp > 1 and _keeps(checkpoint, target, "rank_files", "numbered_on"):
         rank_files = "numbered_on"
     header = header_for(served.weights, target)
-    for number, local in enumerate(by_rank):
+    for number, local in enumerate(with_zeros(by_rank, served.weights, mesh.tp)):
         stage, rank = divmod(number, mesh.tp) if rank_files == "by_stage" else (0, number)
         groups = groups_within(target.max_shard_size, local, lambda entry: entry.tensor.nbytes)
         for part, group in enumerate(groups):
