@@ -24,7 +24,7 @@ from packaging.version import Version
 
 from reshard._models.name_tables import FOLDER
 from reshard._models.older_settings import older_settings
-from tests.support import releases, sglang
+from tests.support import releases, served_tiny, sglang
 from tests.support.served import served, variants_of
 from tools.table_facts import observe, usual_weights
 from tools.table_text import table_text
@@ -33,12 +33,19 @@ _ROOT = Path(__file__).parent.parent
 _PROFILES = _ROOT / "reshard/_consumers/data"
 
 
+def _folders(consumer: str) -> dict[str, Path]:
+    """Give each variant's folder. Only vLLM is known to cut the tiny families as reshard does."""
+    tiny = served_tiny.VARIANTS if consumer == "vllm" else []
+    usual = {name: served(name) for name in variants_of(consumer)}
+    return usual | {name: served_tiny.published(name) for name in tiny}
+
+
 def probe(consumer: str, python: str, path: list[Path]) -> dict[str, Any]:
     """Have the release build each variant. tools/probes/keys.py has the form of the answer."""
     search = os.pathsep.join(map(str, [*path, _ROOT / "tests/oracles", _ROOT]))
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "keys.json"
-        folders = (_config_alone(served(name), Path(scratch)) for name in variants_of(consumer))
+        folders = (_config_alone(own, Path(scratch)) for own in _folders(consumer).values())
         command = [python, "-m", f"tools.probes.{consumer}", out, *folders]
         subprocess.run(command, check=True, cwd=_ROOT, env=os.environ | {"PYTHONPATH": search})
         found: dict[str, Any] = json.loads(out.read_text())
@@ -57,9 +64,10 @@ def _config_alone(source: Path, scratch: Path) -> Path:
 
 def update(consumer: str, release: str, models: dict[str, Any]) -> str:
     """Write the table, the profile and the record of a release, and say what became of them."""
-    samples, refusals = observe({name: served(name) for name in variants_of(consumer)}, models)
+    samples, refusals = observe(_folders(consumer), models)
     text, path = table_text(consumer, samples, refusals), FOLDER / f"{consumer}-{release}.toml"
-    _record(consumer, release, {name: models[name] for name in {s.variant for s in samples}})
+    explained = {sample.variant for sample in samples} & variants_of(consumer).keys()
+    _record(consumer, release, {name: models[name] for name in explained})
     others = {Version(p.stem.rpartition("-")[2]): p for p in FOLDER.glob(f"{consumer}-*.toml")}
     before = max((version for version in others if version < Version(release)), default=None)
     is_new = before is None or tomllib.loads(others[before].read_text()) != tomllib.loads(text)

@@ -3,12 +3,14 @@
 import functools
 import sys
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._models.matching import try_matching
 from reshard._models.name_maps import Match, NameMap
-from reshard._models.name_tables import LAYER, Extra, layer_of, quantization_of, table_type
+from reshard._models.name_rules import Order
+from reshard._models.name_tables import Extra, layer_of, quantization_of, table_type
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._models.server_keys import IN_WORDS, ServedWeights, short_name, stem_of
 from reshard._pipeline.name_tables import without_empty
@@ -65,6 +67,12 @@ def observe(
     unknown = {kind for kind, features in refusals if not features}
     samples = [sample for sample in samples if sample.model_type not in unknown]
     unseen = {quantization_of(usual.model) for usual in failed} - {s.quantization for s in samples}
+    seen = {(sample.model_type, sample.quantization) for sample in samples}
+    refusals |= {
+        Refusal(kind, (quantization,))
+        for (kind, _), (_, quantization) in product(seen, seen)
+        if quantization and (kind, quantization) not in seen
+    }
     return samples, [
         r for r in refusals if r.model_type not in unknown and r.features[0] not in unseen
     ]
@@ -101,6 +109,8 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
                 facts[match.layer]["lacks", short_name(match)] = False
                 continue
         own = kept.get(name) or _moved(name, usual, kept)
+        if name == usual.tied_end:  # A model may have no head at all, and use its embedding.
+            own = own or kept.get(usual.usual_name_of("embedding"))
         facts[match.layer]["lacks", short_name(match)] = own is None
         if own is not None:
             facts[match.layer] |= _facts_of(name, match, own, unclaimed.pop(own), usual)
@@ -115,7 +125,7 @@ def _samples(variant: str, usual: ServedWeights, keys: Mapping[str, Any]) -> lis
         if usual.weights.name_map.match(name):
             raise Unexplained(f"it has the parameter {name}, which the model lacks")
         extra = Extra(own["value"], own["dtype"], tuple(own["shape"]))
-        facts[layer_of(name)]["extras", _short(name)] = extra
+        facts[layer_of(name)]["extras", _short(name, usual)] = extra
     kind, quantization = table_type(model), quantization_of(model)
     return [
         Sample(variant, kind, quantization, at is None, frozenset(usual.features(at)), facts[at])
@@ -160,9 +170,13 @@ def _facts_of(
     is_row = len(tensor.shape) == 1 and tuple(held["shape"]) == (1, *tensor.shape)
     if tuple(held["shape"]) != tensor.shape and not is_row:
         raise Unexplained(f"{own} is {held['shape']}, and not {list(tensor.shape)}")
-    new = _short(own).removesuffix(short_name(match).removeprefix(stem))
+    new = _short(own, usual).removesuffix(short_name(match).removeprefix(stem))
+    new = stem if own == name else new  # A tower's names have numbers in them.
     facts: dict[Subject, Any] = {("renames", stem): new != stem and new, ("as_row", stem): is_row}
-    if len(match.rule.modules) > 1 and usual.model.modules[match.module].tp is not None:
+    module = usual.model.modules[match.module]
+    # A convolution has a loader of its own, and interleaved parts are one matrix to every release.
+    is_by_part = match.rule.order is Order.WHOLE and len(module.shape) == 2
+    if len(match.rule.modules) > 1 and module.tp is not None and is_by_part:
         facts["cut_as_one", stem] = held.get("parts") == 1
     if match.parameter == "weight" and tensor.dtype.name == "bfloat16":
         facts["float32", stem] = held["dtype"] == "float32"
@@ -171,5 +185,5 @@ def _facts_of(
     return facts
 
 
-def _short(name: str) -> str:
-    return name.removeprefix(LAYER.format(layer=layer_of(name)))
+def _short(name: str, usual: ServedWeights) -> str:
+    return name.removeprefix(usual.prefix_of(layer_of(name)))

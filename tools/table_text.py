@@ -9,7 +9,7 @@ from reshard._models.name_tables import Change, Extra
 from tools.table_facts import Refusal, Sample, Subject
 
 # Where several features explain the samples equally well, the earlier one is taken for the cause.
-_CAUSES = ("tied", "shared_down", "q_down", "router", "down", "other_class")
+_CAUSES = ("tied", "shared_down", "q_down", "router", "down", "other_class", "k")
 _LISTS = ("as_row", "cut_as_one", "float32", "lacks")
 _LINE = 100
 

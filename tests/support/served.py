@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import tempfile
 from collections import ChainMap
 from pathlib import Path
@@ -122,7 +123,7 @@ def save(name, folder, **more):
     config["architectures"] = changes.get("architectures", config["architectures"])
     weights |= {f"{head}.weight": weights["model.norm.weight"][None].clone() for head in added}
     if quantization:
-        config["quantization_config"] = _quantize(weights, quantization)
+        config["quantization_config"] = quantize(weights, quantization)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -134,13 +135,13 @@ def served(name):
     return save(name, Path(_SCRATCH.name) / name)
 
 
-def _quantize(weights, quantization):
-    """Puts each linear layer but the router and the head in FP8, and returns the settings."""
+def quantize(weights, quantization, plain=r"\.gate\.weight"):
+    """Puts each linear layer but the `plain` ones and the head in FP8, and returns the settings."""
     random, whole = torch.Generator().manual_seed(0), ["lm_head"]
-    for key in [key for key in weights if ".layers." in key and key.endswith(".weight")]:
-        if key.endswith(".gate.weight"):
+    for key in [key for key in weights if key.endswith(".weight") and weights[key].ndim > 1]:
+        if re.search(plain, key):
             whole.append(key.removesuffix(".weight"))
-        elif weights[key].ndim == 2:
+        elif ".layers." in key and weights[key].ndim == 2:
             name, shape = f"{key}_scale", [weights[key].shape[0], 1]
             if quantization == "fp8-block":
                 name, shape = f"{name}_inv", [-(-size // _BLOCK) for size in weights[key].shape]

@@ -56,7 +56,8 @@ def build(name, **changes):
     own = TINY[name].get("config", {})
     settings = {**_COMMON, **own.get("text_config", own), **changes}
     if "text_config" in own:
-        settings = {**own, "text_config": settings}
+        tie = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
+        settings = {**own, **tie, "text_config": settings}
     config = transformers.AutoConfig.for_model(TINY[name].get("model_type", name), **settings)
     model = getattr(transformers, auto_class(name)).from_config(config)
     random = torch.Generator().manual_seed(0)

@@ -55,6 +55,9 @@ def recorded_keys(release, consumer="vllm"):
 class Trial:
     """A release, and for each (variant, ranks) the folder that reshard writes and its own."""
 
+    source = truth = staticmethod(served)
+    """A variant's folder for reshard, and the one that vLLM's usual loader reads."""
+
     def __init__(self, release, path, cases, root):
         self.release, self.path, self.cases, self.root = release, path, cases, root
 
@@ -75,20 +78,20 @@ class Trial:
 
     @cached_property
     def _saved(self):
-        pairs = [(self.root / f"own-{name}-{tp}", served(name)) for name, tp in self.cases]
+        pairs = [(self.root / f"own-{name}-{tp}", self.truth(name)) for name, tp in self.cases]
         return dict(zip(self.cases, self.verdicts(pairs, "--save"), strict=True))
 
     @cached_property
     def _loaded(self):
         for name, tp in self.cases:
             wanted = f"vllm=={self.release}"
-            reshard.convert(served(name), self.ours(name, tp), to="vllm", tp=tp, for_=wanted)
-        pairs = [(self.ours(name, tp), served(name)) for name, tp in self.cases]
+            reshard.convert(self.source(name), self.ours(name, tp), to="vllm", tp=tp, for_=wanted)
+        pairs = [(self.ours(name, tp), self.truth(name)) for name, tp in self.cases]
         return dict(zip(self.cases, self.verdicts(pairs), strict=True))
 
     def check_loading(self, variant, tp):
         assert self._loaded[variant, tp] == f"ok {self.ours(variant, tp).name}"
-        assert reshard.verify(served(variant), self.ours(variant, tp)).ok
+        assert reshard.verify(self.source(variant), self.ours(variant, tp)).ok
 
     def check_reading(self, variant, tp, scratch):
         own, truth = self.own(variant, tp), served(variant)
