@@ -58,15 +58,14 @@ def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
 
 def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
     """Name the --transformer-impl whose norms have these keys, or None if both do."""
+    if is_hybrid(names):
+        return None if is_dist else _hybrid_spec(names)
     layers: dict[int | None, set[str]] = {}
     decoder = LanguageModel.among(names).decoder
     for key in map(parse, names):
         if key.block == decoder:
             layers.setdefault(key.layer, set()).add(key.rest)
     held = set[str]().union(*layers.values())
-    has_own_spec = is_hybrid(names)
-    if is_dist and has_own_spec:
-        return None
     if is_dist and "self_attention.linear_kv_down_proj.weight" not in held:
         sparse = [own for own in layers.values() if "mlp.router.weight" in own]
         if not sparse:
@@ -74,7 +73,12 @@ def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
         return "transformer_engine" if "pre_mlp_layernorm.weight" in sparse[0] else "local"
     if has_indexer(held) or any(rest.endswith(".layer_norm_weight") for rest in held):
         return "transformer_engine"
-    return "local" if "input_layernorm.weight" in held and not has_own_spec else None
+    return "local" if "input_layernorm.weight" in held else None
+
+
+def _hybrid_spec(names: Collection[str]) -> str | None:
+    """No --transformer-impl builds a hybrid's norms apart."""
+    return "transformer_engine" if any(".layer_norm_weight" in name for name in names) else None
 
 
 def has_indexer(names: Collection[str]) -> bool:

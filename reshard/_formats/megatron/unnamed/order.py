@@ -42,13 +42,8 @@ class Order(NamedTuple):
         section, rest = section_of(key), key.rest.removeprefix(USUAL_ROOT)
         if key.experts:
             rest = f"{key.experts}.{rest}"
-        layer = key.layer or 0, 0
-        if found := INNER_LAYER.fullmatch(rest):
-            layer, rest = (key.layer or 0, int(found[1])), found[2]
-        elif rest.startswith("final_layernorm."):
-            layer = key.layer or 0, sys.maxsize
-        for inner in _table()["inner_layers"]:
-            rest = rest.removeprefix(inner)
+        inner, rest = _within_multi_token(rest)
+        layer = key.layer or 0, inner
         places = _places(self.spec, self.convolution, section)
         if rest in places:
             return section, *layer, places[rest], 0, 0, 0
@@ -63,6 +58,15 @@ class Order(NamedTuple):
         first = places["mlp.experts.linear_fc1."]
         among_experts = (place, key.expert) if self.groups_experts else (key.expert, place)
         return section, *layer, first, *among_experts, within
+
+
+def _within_multi_token(rest: str) -> tuple[int, str]:
+    """Return the number of the layer within a multi-token layer, and what follows that layer."""
+    if found := INNER_LAYER.fullmatch(rest):
+        return int(found[1]), found[2]
+    for inner in _table()["inner_layers"]:
+        rest = rest.removeprefix(inner)
+    return sys.maxsize if rest.startswith("final_layernorm.") else 0, rest
 
 
 def orders_for(keys: Collection[Key]) -> list[Order]:
