@@ -177,3 +177,22 @@ def test_rotary_pairs_in_a_part_of_each_head(tmp_path):
     assert torch.equal(reshard.open(bare)[name][:8], bias[:8])
     reshard.merge(bare, tmp_path / "bare-back", config=source)
     assert_same(tmp_path / "bare-back", source)
+
+
+@pytest.mark.parametrize(
+    ("family", "usual", "other"),
+    [
+        ("glm4", "post_mlp_layernorm", "mlp.post_mlp_layernorm"),
+        ("minimax_m2", "k_layernorm", "k_norm"),
+    ],
+)
+def test_ms_swifts_names_are_read_and_written_with_like(tmp_path, family, usual, other):
+    run = as_saved(saved(family), tmp_path / "run")
+    [path] = run.rglob("*.pt")
+    values = torch.load(path)
+    values["model"] = {name.replace(usual, other): t for name, t in values["model"].items()}
+    torch.save(values, path)
+    reshard.merge(run, tmp_path / "back", config=saved(family))
+    assert_same(tmp_path / "back", saved(family))
+    reshard.convert(saved(family), tmp_path / "like", like=run)
+    assert_equal(rank_tensors(tmp_path / "like"), rank_tensors(run))
