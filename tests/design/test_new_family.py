@@ -248,8 +248,8 @@ def test_a_layer_of_no_known_kind_is_refused(cli, weights, tmp_path, pattern):
         ("{layer}", "{block}", "names.hf hf-in-memory: 'model.layers.{block}."),
         (
             'under = "mixer."',
-            'order = "by_row"',
-            "groups.mixer[0].order: there is no choice by_row.",
+            'order = "by_line"',
+            "groups.mixer[0].order: there is no choice by_line.",
         ),
         (
             'under = "mixer."',
