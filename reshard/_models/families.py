@@ -155,7 +155,8 @@ class Family:
             modules -= self.blocks[MULTI_TOKEN].roles.keys()
         rules = (*sorted((*own, *copies), key=_is_for_any_layer), *usual_rules(name))
         fitting = [rule for rule in rules if modules >= set(rule.modules)]
-        return self.under_roots(with_prefixes(fitting, f"{self.path}: names.{name}"), name)
+        as_is = [role for role, module in self.modules.items() if module.as_is]
+        return self.under_roots(with_prefixes(fitting, as_is, f"{self.path}: names.{name}"), name)
 
     def under_roots(self, rules: Iterable[NameRule], naming: str) -> list[NameRule]:
         """Move the names as the file's `roots` say, but for those of the towers."""

@@ -27,6 +27,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
                 *_release_faults(rule, naming, family),
                 *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
+                *_serving_faults(rule, family),
                 *_ending_faults(rule, naming, family),
                 *_own_module_faults(rule, naming, family),
             )
@@ -122,6 +123,17 @@ def _fusing_faults(rule: NameRule, family: Family) -> Iterator[str]:
         yield f"is stored minus_one, but {listed} is no vector. Give norms a table of their own."
     if rule.transposed and len(modules[0].shape) > 2:
         yield f"is transposed, but {listed} is no matrix."
+
+
+def _serving_faults(rule: NameRule, family: Family) -> Iterator[str]:
+    modules, listed = family.modules, ", ".join(rule.modules)
+    if rule.sections and rule.order is not Order.WHOLE:
+        yield "has roles joined by +, so its order must be whole."
+    for section in rule.sections:
+        if len(section) > 1 and len({modules[role].units or role for role in section}) > 1:
+            yield f"joins {'+'.join(section)}, which must then have the same units."
+    if rule.minus_exp and len(modules[rule.modules[0]].shape) != 1:
+        yield f"is stored minus_exp, but {listed} is no vector."
 
 
 def _ending_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:

@@ -60,6 +60,10 @@ class NameRule(NamedTuple):
         )
 
     @property
+    def is_float32(self) -> bool:
+        return self.widened or self.minus_exp
+
+    @property
     def parts(self) -> tuple[tuple[str, ...], ...]:
         """The modules of each part of a fused tensor."""
         return self.sections or tuple((module,) for module in self.modules)

@@ -24,14 +24,18 @@ def moved(rule: NameRule, roots: Mapping[str, str]) -> NameRule:
     return rule if old is None else rule._replace(pattern=roots[old] + rule.pattern[len(old) :])
 
 
-def with_prefixes(rules: Sequence[NameRule], where: str) -> Iterator[NameRule]:
+def with_prefixes(
+    rules: Sequence[NameRule], as_is: Collection[str], where: str
+) -> Iterator[NameRule]:
     """Repeat each name that is `inside` a role, under each of that role's prefixes."""
     for rule in rules:
         if rule.inside is None:
             yield rule
             continue
-        if not (outer := [own for own in rules if own.modules == (rule.inside,)]):
-            raise UsageError(f"{where}: inside is {rule.inside!r}, which has no name there.")
+        outer = [own for own in rules if own.modules == (rule.inside,)]
+        if not outer or rule.inside not in as_is:
+            fault = "no role that is as_is and has a name there"
+            raise UsageError(f"{where}: inside is {rule.inside!r}, which is {fault}.")
         for own in outer:
             pattern = own.pattern + rule.pattern
             yield rule._replace(pattern=pattern, written_for=own.written_for, inside=None)

@@ -176,7 +176,7 @@ class _Translation:
                 raise ConversionError(f"{name} repeats another tensor. --exclude one of the two.")
             tensors = {slot: made[at][1] for slot, made in moved.items()}
             self._parts[role] = self._move([part], tensors)
-        if match.rule.widened and self._is_foreign:
+        if match.rule.is_float32 and self._is_foreign:
             self._narrow(match.roles()[0])
 
     def _packing(
@@ -235,7 +235,7 @@ class _Translation:
                 slot: pack([part.elementwise[slot].tensor for part in parts], packing, self._model)
                 for slot in parts[0].elementwise
             }
-        if match.rule.widened and OWN in tensors:
+        if match.rule.is_float32 and OWN in tensors:
             tensors[OWN] = ops.cast(tensors[OWN], FLOAT32)
             self._wide.add(name)
         if match.rule.order is Order.BY_RANK:

@@ -65,6 +65,10 @@ IN_ACME = [
     ("= true", '= true\ntowers = ["mlp"]', "outside or towers lists mlp"),
     ("", 'order = "by_row"', "by_row is for several like roles."),
     ("", "minus_one = true", "is stored minus_one, but q, k, v is no vector."),
+    ("", "minus_exp = true", "is stored minus_exp, but q, k, v is no vector."),
+    ("", 'inside = "o"', "inside is 'o', which is no role that is as_is"),
+    ('"q k v"', '"q+k v"', "joins q+k, which must then have the same units."),
+    ('"q k v"', 'order = "by_unit"\n"q k+v"', "joined by +, so its order must be whole."),
     ("", 'written_for = "0.17"', "has a written_for that is not of the form"),
     ("", 'written_for = "vllm<0.17"', "would be written for every release."),
 ]
