@@ -1,7 +1,7 @@
 """Finding the prefix that a wrapper gave a model's names, whatever the wrapper is called."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from reshard._core.errors import ConversionError
 
@@ -24,13 +24,19 @@ def find_prefix(names: Collection[str], known_among: Callable[[list[str]], Colle
         is_large = not copies or 2 * len(held[start]) > len(held[copies[0]])
         if is_large and all(held[start].isdisjoint(held[other]) for other in copies):
             copies.append(start)
-    if len(copies) > 1 and "" not in copies:
-        one, other = sorted(copies)[:2]
+    _refuse_twice({start: len(held[start]) for start in copies}, starts)
+    return min(copies, key=len, default="")
+
+
+def _refuse_twice(known: Mapping[str, int], names: Mapping[str, int]) -> None:
+    """Both count names by prefix. A module with just a `norm.weight` among others is no model."""
+    is_model = all(count > 1 or names[start] == 1 for start, count in known.items())
+    if len(known) > 1 and "" not in known and is_model:
+        one, other = sorted(known)[:2]
         raise ConversionError(
             f"The weights hold the model twice, under {one} and under {other}",
             hint=f"Choose one, as with --include '{one}*'.",
         )
-    return min(copies, key=len, default="")
 
 
 def _starts(name: str) -> list[str]:
