@@ -66,13 +66,7 @@ def test_bridges_save_merges(judge, saves, tmp_path):
 
 
 def test_bridges_flat_buffers_get_their_names(judge, saves, tmp_path):
-    """Or they are refused, which docs/megatron.md says of towers."""
-    family = judge.case.family
-    if "vision_config" in TINY[family].get("config", {}):
-        with pytest.raises(reshard.ConversionError):
-            reshard.merge(saves / "flat", tmp_path, config=states.published(family), masters=True)
-    else:
-        states.assert_merges(family, saves / "flat", tmp_path, with_state=True)
+    states.assert_merges(judge.case.family, saves / "flat", tmp_path, with_state=True)
 
 
 def test_bridges_ranks_merge(judge, saves, tmp_path):
