@@ -104,7 +104,8 @@ def test_packed_multi_token_experts_come_back_as_the_folder_of_config_has_them(t
 def test_paired_layers_are_written_for_their_release_and_then_stay(cli, tmp_path):
     source, plain, paired = states.published("qwen3_5"), tmp_path / "plain", tmp_path / "paired"
     assert f"--for {PAIRED}" in cli("convert", source, plain, "--to", "megatron").stdout
-    cli("convert", source, paired, "--to", "megatron", "--for", PAIRED)
+    told = cli("convert", source, paired, "--to", "megatron", "--for", PAIRED).stdout
+    assert "layer pattern G-*-G-*-" in told
     names = set(reshard.open(paired))
     assert "language_model.decoder.layers.7.mlp.linear_fc2.weight" in names
     assert "language_model.mtp.layers.0.mtp_model_layer.layers.1.mlp.linear_fc2.weight" in names
@@ -179,3 +180,38 @@ def test_a_config_with_other_key_heads_is_refused(tmp_path):
     with pytest.raises(reshard.Error, match=re.escape("linear_num_key_heads is 2 there, but 4")):
         reshard.merge(run, tmp_path / "out", config=other)
     states.assert_merges("qwen3_next", run, tmp_path, with_state=False)
+
+
+def test_ms_swifts_save_keeps_its_names(tmp_path):
+    run, config = trained(tmp_path, "qwen3_next", tuner_type="full"), states.published("qwen3_next")
+    with pytest.raises(reshard.Error, match=r"tuner_type.*--names keep"):
+        reshard.merge(run, tmp_path / "out", config=config)
+    reshard.merge(run, tmp_path / "out", config=config, names="keep")
+    assert OUT_NORM in stored(tmp_path / "out")
+
+
+def test_slimes_wrapped_module_is_read_and_written(tmp_path):
+    """Its delta net has transformers' names and values, and is whole on each rank."""
+    source, weights = states.published("qwen3_next"), states.weights_of("qwen3_next")
+    reshard.convert(source, tmp_path / "run", to="megatron")
+    own = dict(reshard.open(tmp_path / "run").full())
+    for layer in (0, 2):
+        new, old = f"decoder.layers.{layer}.self_attention.", f"model.layers.{layer}."
+        own = {name: tensor for name, tensor in own.items() if not name.startswith(new)}
+        wrapped = (n for n in weights if n.startswith((f"{old}linear_attn.", f"{old}input_")))
+        own |= {name.replace(old, new): weights[name] for name in wrapped}
+    torch.save(own, tmp_path / "slime.pt")
+    slime, options = tmp_path / "slime", {"to": "megatron-legacy", "names": "keep", "tp": 2}
+    reshard.convert(tmp_path / "slime.pt", slime, config=source, **options)
+    reshard.merge(slime, tmp_path / "back")
+    assert_same(stored(tmp_path / "back"), weights)
+    reshard.convert(source, tmp_path / "like", like=slime)
+    assert reshard.verify(tmp_path / "like", slime, names="keep").ok
+
+
+def test_the_summary_says_what_the_job_needs(cli, tmp_path):
+    source, options = states.published("qwen3_5_text"), ("--to", "megatron", "--for")
+    refused = cli("convert", source, tmp_path / "out", *options, "megatron-core==0.15", status=1)
+    assert "came with 0.16" in refused.stderr
+    options += ("megatron-core==0.16", "--exclude", "mtp.*")
+    assert "mtp_num_layers=null" in cli("convert", source, tmp_path / "out", *options).stdout

@@ -51,6 +51,10 @@ def designs() -> dict[str, Design]:
     return {word: design for design in listed.values() for word in design.called}
 
 
+def has_delta_net(names: Iterable[str]) -> bool:
+    return any(name.endswith(f".self_attention.{DECAY}") for name in names)
+
+
 def places(names: Iterable[str]) -> dict[str, Design]:
     """Return the prefixes of the modules that may be mixers."""
     found = {}

@@ -7,11 +7,15 @@ import re
 from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.facts import ModelConfig
 from reshard._edits.renaming import rename_weights
 from reshard._formats.contract import Target
+from reshard._formats.megatron.mixers import has_delta_net
+from reshard._models.model import settings_of
 
 TRAIT = "multi_token_module"
 OLD_NAME, _NEW_NAME = "transformer_layer", "mtp_model_layer"
+_COUNTS = "num_nextn_predict_layers", "mtp_num_hidden_layers"
 _MODULE = re.compile(
     r"((?:.*\.)?mtp\.layers\.\d+\.)(transformer_layer|mtp_model_layer)(\.(?!layers\.).+)"
 )
@@ -19,6 +23,11 @@ _MODULE = re.compile(
 
 def count_in(names: Iterable[str]) -> int | None:
     return sum(name.endswith(".eh_proj.weight") for name in names) or None
+
+
+def are_missing(names: Iterable[str], config: ModelConfig | None) -> bool:
+    """Whether the config counts some and there is none, as after a save by transformers."""
+    return count_in(names) is None and any(map(settings_of(config).get, _COUNTS))
 
 
 def module_in(names: Iterable[str]) -> str | None:
@@ -36,8 +45,8 @@ def named_for_rank_files(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     """Take the name that --like has, or else one that the releases of --for load."""
     if (own := module_in(checkpoint.entries)) is None:
         return checkpoint
-    has_delta_net = any(name.endswith(".self_attention.A_log") for name in checkpoint.entries)
-    if has_delta_net and (checkpoint.model.given_naming or not target.has_format_of(checkpoint)):
+    is_as_saved = target.has_format_of(checkpoint) and not checkpoint.model.given_naming
+    if not is_as_saved and has_delta_net(checkpoint.entries):
         own = _NEW_NAME  # Only one release has both the gated delta net and the old name.
     like = module_in(target.like.entries) if target.like else None
     return with_module(checkpoint, like or target.consumers.choose(TRAIT, own))

@@ -80,7 +80,8 @@ class Plan(NamedTuple):
         """A hybrid stack's pattern, which divides the layers if the source's did."""
         stated = pattern_in(self.args)
         is_whole = stated is not None and len(stated.layers) == sum(self.stages)
-        return stated if is_whole else pattern_of(self.shapes)
+        own = (name for name in self.shapes if name.startswith(self.language.root))
+        return stated if is_whole else pattern_of(own)
 
     def chunk_of(self, key: Key) -> int:
         if key.block == self.language.decoder and key.layer is not None:

@@ -21,7 +21,7 @@ from reshard._formats.megatron.key_styles import (
 )
 from reshard._formats.megatron.late_classes import late_fields
 from reshard._formats.megatron.local_norms import has_indexer, layer_spec_of
-from reshard._formats.megatron.mixers import spelling_of
+from reshard._formats.megatron.mixers import has_delta_net, spelling_of
 from reshard._formats.megatron.optimizer_settings import is_stand_in, schedule_in
 from reshard._formats.megatron.origin import KeyStyle
 from reshard._formats.megatron.plan import OTHER_HEADS, Plan, vocabulary_multiple
@@ -123,6 +123,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         "args_classes": [*late_fields(Args.saved_in(common).fields).values()][-1:] or None,
         "stage_flags": " ".join(flags) or None,
         "stages": plan.mesh.pp,
+        **_module_traits(plan),
         "indexer": _indexer_order(plan),
         **_hybrid_traits(plan),
         "model_settings": None if plan.origin else _model_settings(plan),
@@ -141,6 +142,14 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
     if is_stand_in(schedule):
         return traits | {"schedule": "stand_in", "weight_decay": rates.number("start_wd")}
     return traits | {"schedule": "own" if schedule else None}
+
+
+def _module_traits(plan: Plan) -> _Traits:
+    is_missing = multi_token.are_missing(plan.shapes, plan.checkpoint.config)
+    return {
+        "multi_token": "missing" if is_missing and not plan.origin else None,
+        "linear_attention": "gated_delta_net" if has_delta_net(plan.shapes) else None,
+    }
 
 
 def _indexer_order(plan: Plan) -> str | None:
