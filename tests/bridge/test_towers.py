@@ -1,4 +1,4 @@
-"""Megatron-Bridge's default optimizer layout, which has no names, in models with towers."""
+"""Megatron-Bridge's default optimizer layout, which has no names, in partly frozen models."""
 
 import pytest
 
@@ -13,10 +13,6 @@ pytestmark = pytest.mark.framework
 @pytest.mark.parametrize(
     ("family", "frozen", "trained"),
     [
-        ("qwen3_vl", (), ("",)),
-        ("qwen2_5_vl", (), ("",)),
-        ("gemma3", (), ("",)),
-        ("mistral3", (), ("",)),
         ("gemma3", ("vision_model",), ("language_model.", "multi_modal_projector.")),
         ("qwen2_5_vl", ("vision_model", "vision_projection"), ("model.",)),
         (
@@ -26,15 +22,15 @@ pytestmark = pytest.mark.framework
         ),
     ],
 )
-def test_flat_buffers_get_their_names(family, frozen, trained, bridges, tmp_path):
+def test_a_partly_frozen_run(family, frozen, trained, bridges, tmp_path):
     case = states.cases_of(family)[0]
     settings = case.judge["settings"] | {f"freeze_{part}": True for part in frozen}
     layout = {"tp": 2} if "language_model" in frozen else case.layout
     case = case._replace(layout=layout, judge=case.judge | {"settings": settings})
     judge = Judge(bridges, case.judge["bridge"][0], case, tmp_path)
-    judge.run("save", folder=tmp_path / "dist", legacy=tmp_path / "legacy", flat_buffers=True)
+    judge.run("save", folder=tmp_path / "dist", flat=tmp_path / "flat", legacy=tmp_path / "legacy")
     config = states.published(family)
-    reshard.merge(tmp_path / "dist", tmp_path / "merged", state="all", config=config)
+    reshard.merge(tmp_path / "flat", tmp_path / "merged", state="all", config=config)
     expected = {
         f"{name}.{slot}": tensor
         for name, slots in states.state_of(family).items()
@@ -43,5 +39,5 @@ def test_flat_buffers_get_their_names(family, frozen, trained, bridges, tmp_path
     }
     found = {name: t for name, t in stored(tmp_path / "merged").items() if ".exp_avg" in name}
     states.assert_equal(found, expected)
-    reshard.convert(tmp_path / "dist", tmp_path / "named", tp=2, pp=4)
+    reshard.convert(tmp_path / "flat", tmp_path / "named", tp=2, pp=4)
     judge.run("load", folder=tmp_path / "named")

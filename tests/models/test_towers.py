@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import save_file
 
@@ -151,6 +152,21 @@ def test_an_older_bridges_tower(family, older, cli, tmp_path):
     cli("convert", saved(family), tmp_path / "like", "--like", old)
     assert names_in(tmp_path / "like") == names_in(old)
     cli("merge", old, tmp_path / "merged")
+    assert_same(tmp_path / "merged", saved(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "tower"), [("qwen3_vl", "vision_model."), ("qwen2_5_vl", "visual.")]
+)
+def test_ms_swifts_tower_is_read(family, tower, tmp_path):
+    run, layout = tmp_path / "run", {"tp": 2, "for_": "megatron-core==0.16"}
+    reshard.convert(saved(family), run, to="megatron-legacy", **layout)
+    for path in run.glob("*/*/model_optim_rng.pt"):
+        state = torch.load(path, weights_only=False)
+        state["model"] = {k.replace(tower, "visual.visual."): t for k, t in state["model"].items()}
+        torch.save(state, path.with_name("new"))
+        path.with_name("new").replace(path)
+    reshard.merge(run, tmp_path / "merged")
     assert_same(tmp_path / "merged", saved(family))
 
 

@@ -128,7 +128,7 @@ def _shared_traits(plan: Plan, common: Mapping[Any, Any]) -> _Traits:
         **_hybrid_traits(plan),
         "model_settings": None if plan.origin else _model_settings(plan),
         "rotary_rows": "reordered" if _reorders_rotary_rows(plan) else None,
-        "own_head": next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None),
+        **_beyond_gpt_model(plan),
     }
     if plan.iteration is None:  # Megatron loads only the weights of a `release`.
         return traits
@@ -174,6 +174,11 @@ def _reorders_rotary_rows(plan: Plan) -> bool:
     if plan.origin or plan.template or model is None or "k" not in model.modules:
         return False
     return model.rotates_neighbours and not interleaves_rotary({}, model)
+
+
+def _beyond_gpt_model(plan: Plan) -> _Traits:
+    head = next((name for name in plan.shapes if name.startswith(OTHER_HEADS)), None)
+    return {"language_root": plan.language.root or None, "own_head": head}
 
 
 def _rng_form(plan: Plan) -> str | None:

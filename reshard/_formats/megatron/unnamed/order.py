@@ -37,8 +37,9 @@ class Order(NamedTuple):
 
     def position(self, key: Key) -> tuple[int, ...]:
         """Give a weight's place in the model, which is empty for a module that the table lacks."""
-        if is_in_tower(key):
-            return _position_in_tower(key)
+        return _position_in_tower(key) if is_in_tower(key) else self._in_language_model(key)
+
+    def _in_language_model(self, key: Key) -> tuple[int, ...]:
         section, rest = section_of(key), key.rest.removeprefix(USUAL_ROOT)
         if key.experts:
             rest = f"{key.experts}.{rest}"
@@ -81,7 +82,7 @@ def is_in_table(key: Key) -> bool:
 
 
 def is_trained(key: Key) -> bool:
-    return key.parameter not in _table()["buffers"]
+    return key.parameter not in _table()["buffers"] and key.module not in tower_words("fixed")
 
 
 def is_in_tower(key: Key) -> bool:
