@@ -64,7 +64,8 @@ def provider_of(job, dtype):
         **(_LOCAL if job["spec"] == "megatron-local" else {}),
     }
     for key, value in (changes | settings).items():
-        setattr(provider, key, value)
+        *parts, name = key.split(".")
+        setattr(functools.reduce(getattr, parts, provider), name, value)
     provider.finalize()
     return provider
 
