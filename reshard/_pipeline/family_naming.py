@@ -30,9 +30,10 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
     weights = match_weights(checkpoint, model, job.source)
     if weights is None:
         names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
+        way = "Put these names in that file, rename" if model.family.is_users else "Rename"
         raise NamingError(
             f"{checkpoint.folder} has {some_of(names)}, which no framework calls the weights of "
-            f"the {model}. Rename them with --rules, or pass the right --config."
+            f"the {model}. {way} them with --rules, or pass the right --config."
         )
     own, name_map = weights.name_map.naming, NameMap(model, naming)
     if naming.keeps_root and own.framework == naming.framework:

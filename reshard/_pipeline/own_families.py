@@ -131,8 +131,8 @@ def _unshared_names(target: NameMap) -> Iterator[str]:
         return
     for other in related_namings(naming):
         for rule in family.under_roots(family.users_rules(other), other):
-            usual = (r for r in family.rules[naming.name] if rule.modules[0] in r.modules)
-            if (written := next(usual, rule)) != rule:
+            found = target.rule_for(Role(rule.modules[0], layer=0), family.modules)
+            if found and "{mtp" not in rule.pattern and (written := found.rule) != rule:
                 yield (
                     f"{family.path} has {rule.pattern!r} in names.{other}, but this job "
                     f"writes {naming.name}, where that is {written.pattern!r}. If both have your "

@@ -213,6 +213,15 @@ def test_a_tensor_without_a_role_is_refused(cli, work):
     assert "decoder.layers.1.gain" in reshard.open("out")
 
 
+def test_other_roots_are_put_in_the_file(work, expected):
+    weights = {name.replace("model.", "backbone."): own for name, own in acme_weights().items()}
+    source = save(work / "own", {f"lm.{name}": own for name, own in weights.items()}, ACME_CONFIG)
+    with pytest.raises(reshard.Error, match="Put these names in that file"):
+        megatrons(source, family="acme.toml")
+    roots = '[roots]\nhf = { "model." = "lm.backbone.", "" = "lm." }'
+    assert_same(megatrons(source, family=file("own.toml", ACME + roots)), expected)
+
+
 def test_a_config_key_is_given_in_sizes(cli):
     own = file("own.toml", page_file("hydra.toml").replace("layers = \"required('n_layer')\"", ""))
     said = cli("convert", "hydra", "out", "--to", "megatron", "--family", own, status=1).stderr
