@@ -101,7 +101,15 @@ def _check_recipes(file: Description, family: Family) -> None:
 
 
 def _value_faults(file: Description) -> Iterator[str]:
-    for table in ("defaults", "stated", "older_keys", "sizes", "nouns", "megatron_settings"):
+    for table in (
+        "defaults",
+        "stated",
+        "stated_sizes",
+        "older_keys",
+        "sizes",
+        "nouns",
+        "megatron_settings",
+    ):
         for key in getattr(file, table).keys() & Description._fields:
             yield f"{table}.{key} is a key of the file itself. Put it above the first [table]."
     for table in ("defaults", "stated"):

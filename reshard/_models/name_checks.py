@@ -27,7 +27,8 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
                 *_release_faults(rule, naming, family),
                 *_root_faults(rule, naming, family),
                 *_fusing_faults(rule, family),
-                *_serving_faults(rule, family),
+                *_joining_faults(rule, family),
+                *_storing_faults(rule, naming, family),
                 *_ending_faults(rule, naming, family),
                 *_own_module_faults(rule, naming, family),
             )
@@ -117,23 +118,26 @@ def _fusing_faults(rule: NameRule, family: Family) -> Iterator[str]:
         yield f"fuses {listed}, which must then have the same tp and as many axes."
     if rule.order is Order.BY_UNIT and len(modules) > 1 and not any(m.units for m in modules):
         yield f"is fused by_unit, but none of {listed} has units."
-    if rule.as_row and len(modules[0].shape) != 1:
-        yield f"is stored as_row, but {listed} is no vector."
-    if rule.minus_one and len(modules[0].shape) != 1:
-        yield f"is stored minus_one, but {listed} is no vector. Give norms a table of their own."
-    if rule.transposed and len(modules[0].shape) > 2:
+
+
+def _storing_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
+    axes, listed = len(family.modules[rule.modules[0]].shape), ", ".join(rule.modules)
+    for key in ("as_row", "minus_one", "minus_exp"):
+        if getattr(rule, key) and axes != 1:
+            yield f"is stored {key}, but {listed} is no vector. That key is for its whole table."
+    if rule.transposed and axes > 2:
         yield f"is transposed, but {listed} is no matrix."
+    if NAMINGS[naming.framework].cuts and (rule.uncut or rule.sections):
+        yield f"has uncut or a +, but the formats of {naming} cut by tp and order alone."
 
 
-def _serving_faults(rule: NameRule, family: Family) -> Iterator[str]:
-    modules, listed = family.modules, ", ".join(rule.modules)
+def _joining_faults(rule: NameRule, family: Family) -> Iterator[str]:
+    modules = family.modules
     if rule.sections and rule.order is not Order.WHOLE:
         yield "has roles joined by +, so its order must be whole."
     for section in rule.sections:
         if len(section) > 1 and len({modules[role].units or role for role in section}) > 1:
             yield f"joins {'+'.join(section)}, which must then have the same units."
-    if rule.minus_exp and len(modules[rule.modules[0]].shape) != 1:
-        yield f"is stored minus_exp, but {listed} is no vector."
 
 
 def _ending_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:

@@ -71,6 +71,8 @@ IN_ACME = [
     ('"q k v"', 'order = "by_unit"\n"q k+v"', "joined by +, so its order must be whole."),
     ("", 'written_for = "0.17"', "has a written_for that is not of the form"),
     ("", 'written_for = "vllm<0.17"', "would be written for every release."),
+    ("", f'{IN_MEGATRON}o = "wo."\nuncut = true', "has uncut or a +, but the formats of megatron"),
+    ("", '[stated_sizes]\na = "size(1)"', "stated_sizes.a: there is no function size here."),
 ]
 IN_HYDRA = [
     ('title = "Hydra"', 'title = "Hydra"\nonly_for = ["vllm"]', "names.megatron has no effect."),
