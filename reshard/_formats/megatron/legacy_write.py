@@ -1,6 +1,6 @@
 """Writing the legacy format: a folder for each rank, with local layer and expert numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate, filterfalse
 from typing import Any
 
@@ -96,11 +96,16 @@ def _extra_states(plan: Plan) -> str | None:
 def _splits_latent(checkpoint: Checkpoint, target: Target) -> bool:
     """Whether ranks share the down projections of latent attention."""
     template = (target.like or checkpoint).native(Origin)
+    is_local = _has_local_latent_norm(checkpoint.entries)
     if template and template.splits_latent is not None:
-        return template.splits_latent
-    # Only the local layer spec cuts them, and has this norm apart.
-    has_own_norm = any(name.endswith(".kv_layernorm.weight") for name in checkpoint.entries)
-    return has_own_norm and not has_indexer(checkpoint.entries)
+        keeps_spec = is_local == _has_local_latent_norm(template.weight_shapes)
+        return template.splits_latent if keeps_spec else is_local
+    return is_local
+
+
+def _has_local_latent_norm(names: Collection[str]) -> bool:
+    """Only the local layer spec cuts the down projections, and has this norm apart."""
+    return any(name.endswith(".kv_layernorm.weight") for name in names) and not has_indexer(names)
 
 
 def _has_gaps(weights: _Weights, plan: Plan) -> bool:
