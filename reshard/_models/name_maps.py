@@ -148,7 +148,7 @@ class NameMap:
         plain = {rule._replace(beside=None) for rule in rules}
         rules |= {r for r in self._rules if r.beside and r._replace(beside=None) in plain}
         used = sorted(rules, key=self._rules.index)
-        return type(self)(self.model, self.naming, self.root, used)
+        return type(self)(self.model, self.naming, self.root, used + self._rules)
 
     def for_state(self) -> NameMap:
         """Return a map that writes the parameters by which the optimizer keeps its state."""

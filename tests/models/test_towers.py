@@ -147,7 +147,8 @@ def test_an_older_bridges_tower(family, older, cli, tmp_path):
     assert "once for each" in cli("convert", saved(family), new, *both, status=1).stderr
     cli("convert", saved(family), new, "--to", "megatron", "--for", "megatron-core==0.21")
     assert "--names megatron" in cli("convert", new, old, *release).stderr
-    assert not cli("convert", new, old, *release, "--names", "megatron", "--overwrite").stderr
+    named = "--names", "megatron", "--config", saved(family), "--overwrite"
+    assert not cli("convert", new, old, *release, *named).stderr
     assert older in names_in(old) - names_in(new)
     cli("convert", saved(family), tmp_path / "like", "--like", old)
     assert names_in(tmp_path / "like") == names_in(old)
@@ -207,7 +208,7 @@ def test_a_square_expert_goes_by_the_others(width, cli, tmp_path):
     ("text", "said"),
     [
         ('towers = []\noutside = ["ends", "vision"]', "list it in towers"),
-        ('[blocks.vision]\ntimes = 2\nvisual = { shape = ["any"] }', "must have {number}"),
+        ('[[names.megatron]]\nvision_o = "eyes.proj."', "must have {number}"),
         ('[[names.megatron]]\nvisual = "eyes"', "must end in a dot"),
         ('[[names.megatron]]\nwritten_for = "0.16"\nvisual = "eyes."', "has a written_for"),
         ('roots = { megatrn = { "" = "llm." } }', "no naming megatrn"),
