@@ -5,20 +5,27 @@
 
 import json
 import tempfile
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
 
 import reshard
 from reshard._consumers.profiles import consumer_named
+from reshard._models.name_tables import name_tables
 from tests.support import releases
 from tests.support.served_tiny import CASES, RECORD, SERVED, comparable, digest, published, saved
 from tests.support.tensors import assert_same
 from tests.support.vllm import APART, Trial, rank_files
 
 NEWEST = consumer_named("vllm").newest
-each_case = pytest.mark.parametrize(("variant", "tp"), CASES)
+RUNS = [
+    (table_name.removeprefix("vllm-"), variant, tp)
+    for table_name, table in name_tables().items()
+    for variant, tp in CASES
+    if variant.partition(".")[0] in table.model_types
+]
+each_case = pytest.mark.parametrize(("release", "variant", "tp"), RUNS)
 
 
 class TinyTrial(Trial):
@@ -30,24 +37,28 @@ class TinyTrial(Trial):
         return {f"{name} {tp}": digest(rank_files(self.own(name, tp))) for name, tp in self.cases}
 
 
-@pytest.fixture(scope="module", params=[NEWEST])
-def trial(request, tmp_path_factory):
-    path = [releases.installed(f"vllm=={request.param}"), APART]
-    return TinyTrial(request.param, path, CASES, tmp_path_factory.mktemp("vllm"))
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    def trial(release):
+        path = [releases.installed(f"vllm=={release}"), APART]
+        cases = [(variant, tp) for own, variant, tp in RUNS if own == release]
+        return TinyTrial(release, path, cases, tmp_path_factory.mktemp("vllm"))
+
+    return cache(trial)
 
 
 @each_case
-def test_each_rank_equals_vllms_own(trial, variant, tp, tmp_path):
-    own = trial.own(variant, tp)
+def test_each_rank_equals_vllms_own(trials, release, variant, tp, tmp_path):
+    own = trials(release).own(variant, tp)
     for name, source in {"saved": saved(variant), "published": published(variant)}.items():
-        reshard.convert(source, tmp_path / name, to="vllm", tp=tp, for_=f"vllm=={trial.release}")
+        reshard.convert(source, tmp_path / name, to="vllm", tp=tp, for_=f"vllm=={release}")
         assert_same(comparable(rank_files(tmp_path / name)), comparable(rank_files(own)))
     assert digest(rank_files(own)) == json.loads(RECORD.read_text())[f"{variant} {tp}"]
 
 
 @each_case
-def test_its_own_files_merge_and_serve_as_a_template(trial, variant, tp, tmp_path):
-    own = trial.own(variant, tp)
+def test_its_own_files_merge_and_serve_as_a_template(trials, release, variant, tp, tmp_path):
+    own = trials(release).own(variant, tp)
     assert not reshard.merge(own, tmp_path / "merged").warnings
     assert_same(tmp_path / "merged", saved(variant))
     assert reshard.verify(own, saved(variant)).ok
@@ -56,8 +67,9 @@ def test_its_own_files_merge_and_serve_as_a_template(trial, variant, tp, tmp_pat
 
 
 @pytest.fixture(scope="module")
-def loading(trial):
-    return TinyTrial(trial.release, trial.path, [(name, 2) for name in SERVED], trial.root)
+def loading(tmp_path_factory):
+    cases = [(name, 2) for name in SERVED]
+    return TinyTrial(NEWEST, [APART], cases, tmp_path_factory.mktemp("loading"))
 
 
 @pytest.mark.parametrize("family", SERVED)
