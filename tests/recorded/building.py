@@ -173,7 +173,7 @@ def build_all(root):
     for name in models.META:
         save_meta(name, start(name))
     tiny("llama", num_hidden_layers=2).save_pretrained(start("small"))
-    build("gemma", num_hidden_layers=2, head_dim=8).save_pretrained(start("undescribed"))
+    build("olmo2", num_hidden_layers=2).save_pretrained(start("undescribed"))
 
 
 if __name__ == "__main__":
