@@ -154,6 +154,14 @@ class Rules:
         return None
 
 
+def dropped_modules(architecture: Architecture) -> Iterator[tuple[str, str]]:
+    """Yield each inner part's prefix, and a module after it that loading takes out of the names."""
+    for part in architecture.parts:
+        for rule in (_rules_under(part.declared["class"]) or ()) if part.prefix else ():
+            if SAVE not in rule and rule[LOAD]["to"] == ["\\1"]:
+                yield part.prefix, rule[LOAD]["words"][0]
+
+
 def _rules_under(key: str) -> Json:
     found = entry("conversions", key)
     return entry("conversions", found) if isinstance(found, str) else found

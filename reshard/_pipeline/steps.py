@@ -26,6 +26,7 @@ from reshard._pipeline.fine_tunes import compute_weights
 from reshard._pipeline.goal import Job
 from reshard._pipeline.name_tables import fit_to_server, leave_server
 from reshard._pipeline.naming import rename
+from reshard._pipeline.nested_towers import with_loadable_towers
 from reshard._pipeline.optimizer import export_optimizer, import_optimizer
 from reshard._pipeline.precision import spare_fp32
 from reshard._pipeline.rules import apply_rules
@@ -59,7 +60,9 @@ def name_weights(job: Job) -> Checkpoint:
 def finish_edits(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Take the steps that fit named weights to the program that loads them."""
     goal = job.goal
-    checkpoint = fit_to_server(with_loadable_experts(checkpoint, job), job)
+    checkpoint = with_loadable_experts(checkpoint, job)
+    checkpoint = with_loadable_towers(checkpoint, job)
+    checkpoint = fit_to_server(checkpoint, job)
     checkpoint = export_optimizer(checkpoint, job)
     if goal.target is not None and goal.target.is_for_hf_trainer:
         checkpoint = with_trainers_groups(checkpoint, job.source, goal.target)

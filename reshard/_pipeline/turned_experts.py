@@ -12,6 +12,7 @@ from reshard._architectures.reading import Reading
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError, some_of
+from reshard._core.facts import ModelConfig
 from reshard._edits.attached import attach, made_from, weights_with_state, with_results
 from reshard._edits.quantization import quantized_weights
 from reshard._formats.common.scalars import scalar_of
@@ -24,6 +25,17 @@ def is_for_server(job: Job) -> bool:
     target = job.goal.target
     releases = target.consumers.releases if target and target.format.is_merged else ()
     return any(release.consumer.loads_merged for release in releases)
+
+
+def is_older(config: ModelConfig) -> bool:
+    return str(config.values.get("transformers_version")).startswith("4.")
+
+
+def may_take_published_form(checkpoint: Checkpoint, job: Job) -> bool:
+    """Whether the names are reshard's to choose, and those of a Hugging Face folder."""
+    goal = job.goal
+    is_served = is_for_server(job) and not goal.names.is_asked and not goal.has_rules
+    return (checkpoint.model.given_naming == USUAL_NAMING or is_served) and not goal.reference
 
 
 def with_live_experts(found: Recognized, job: Job) -> Recognized:
@@ -42,16 +54,13 @@ def with_live_experts(found: Recognized, job: Job) -> Recognized:
 
 def with_loadable_experts(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Give the published form to a server, and to a config that transformers 4 wrote."""
-    goal, config = job.goal, checkpoint.config
-    is_served = is_for_server(job) and not goal.names.is_asked and not goal.has_rules
-    is_usual = checkpoint.model.given_naming == USUAL_NAMING
-    if not (is_usual or is_served) or goal.reference or goal.quantize:
+    config = checkpoint.config
+    if config is None or job.goal.quantize or not may_take_published_form(checkpoint, job):
         return checkpoint
-    if config is None or (reading := _with_live_stacks(checkpoint)) is None:
+    if (reading := _with_live_stacks(checkpoint)) is None:
         return checkpoint
     square = square_stacks(reading)
-    is_older = str(config.values.get("transformers_version")).startswith("4.")
-    if not is_for_server(job) and (square or not is_older):
+    if not is_for_server(job) and (square or not is_older(config)):
         return checkpoint.note(
             "The experts are [out, in], as transformers 5 saves them. For vLLM and transformers 4, "
             "convert --to hf --for vllm"

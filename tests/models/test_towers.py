@@ -177,6 +177,25 @@ def published(source, path):
     return folder_of(path, turned, config_of(source) | {"transformers_version": "4.57.0.dev0"})
 
 
+def test_a_published_tower_comes_back_under_its_names(tmp_path):
+    source = saved("gemma3")
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor
+        for name, tensor in stored(source).items()
+    }
+    hub = folder_of(tmp_path / "hub", tensors, config_of(source) | {"transformers_version": "4.50"})
+    reshard.convert(hub, tmp_path / "ranks", to="megatron")
+    reshard.merge(tmp_path / "ranks", tmp_path / "back")
+    assert_same(tmp_path / "back", hub)
+    assert reshard.verify(tmp_path / "ranks", tmp_path / "back").ok
+    assert any("--for vllm" in note for note in reshard.merge(source, tmp_path / "5").notes)
+    assert_same(tmp_path / "5", source)
+    reshard.convert(tmp_path / "5", tmp_path / "served", to="hf", for_="vllm")
+    assert_same(tmp_path / "served", hub)
+    model = transformers.AutoModelForImageTextToText
+    assert not any(model.from_pretrained(tmp_path / "served", output_loading_info=True)[1].values())
+
+
 def test_published_experts_come_back_as_they_were(tmp_path):
     source = saved("qwen3_vl_moe")
     hub = published(source, tmp_path / "hub")
