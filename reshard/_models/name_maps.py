@@ -143,7 +143,12 @@ class NameMap:
 
     def preferring(self, matches: Iterable[Match]) -> NameMap:
         """Return a map that writes the names which another checkpoint has."""
+        matches = list(matches)
         rules = {match.rule for match in matches}
+        if all((match.layer or 0) < self.model.layers for match in matches):
+            # It has no multi-token layer, and the names of its layers must not claim one.
+            modules = {rule.modules for rule in rules}
+            rules |= {r for r in self._rules if "{mtp" in r.pattern and r.modules in modules}
         # A name that is written beside several roles is read by the first of those rules.
         plain = {rule._replace(beside=None) for rule in rules}
         rules |= {r for r in self._rules if r.beside and r._replace(beside=None) in plain}
