@@ -27,6 +27,8 @@ def contradiction(args: Args, given: ModelConfig) -> str | None:
         layers = model.layers  # The weights' names show whether the layers are pairs.
     mamba = mamba_sizes(given)
     config = {**settings_of(given), **mamba}
+    if model and "head_dim" in model.family.file.defaults:
+        config["head_dim"] = model.size("head")  # It may be a default that another key overrules.
     sizes = {
         **{name: args.size(name) for name in mamba},
         "num_hidden_layers": layers,
