@@ -267,3 +267,33 @@ def test_bridges_settings_give_the_config_and_follow_a_recut(cli, tmp_path):
     cli("convert", run, tmp_path / "recut", "--pp", 3, "--vpp", 2)
     new = yaml.safe_load((step_folder(tmp_path / "recut") / "run_config.yaml").read_text())["model"]
     assert new["hybrid_layer_pattern"] == "M|E|*|-|E|M/*E"
+
+
+def test_nemotron_h_8bs_key_for_the_size_of_a_head(tmp_path):
+    run = trained(tmp_path / "run", "megatron", hybrid_layer_pattern=f"{PATTERN}/*E")
+    published = {"hybrid_override_pattern": PATTERN, "attention_head_dim": 8}
+    without = ["head_dim", "layers_block_type", "layer_types"]
+    older = edited(saved(FAMILY), tmp_path / "older", without=without, **published)
+    reshard.merge(run, tmp_path / "out", config=older)
+    assert_same(tmp_path / "out", saved(FAMILY))
+
+
+@pytest.mark.parametrize(("head", "release"), [(8, "0.11.0"), (6, "0.13.0")])
+def test_mambas_width_is_free_from_0_13_on(tmp_path, head, release):
+    source = saved(
+        "nemotron_h_older", hybrid_override_pattern="M*", mamba_num_heads=8, mamba_head_dim=head
+    )
+    report = reshard.convert(source, tmp_path / "out", to="megatron")
+    assert report.loading[0] == f"It loads in megatron-core>={release}"
+
+
+def test_falcon_h1_is_not_taken_for_a_llama(tmp_path):
+    reshard.convert(saved("falcon_h1"), run := tmp_path / "run", to="megatron")
+    (run / "config.json").unlink()
+    args = Namespace(**JOB_SIZES, position_embedding_type="rope", rotary_base=1, norm_epsilon=1e-5)
+    path = step_folder(run) / "common.pt"
+    torch.save({"args": args, "checkpoint_version": 3.0}, path)
+    with pytest.raises(reshard.Error, match=r"another mixer.*Pass --config"):
+        reshard.merge(run, tmp_path / "out", names="hf")
+    reshard.merge(run, tmp_path / "out", config=saved("falcon_h1"))
+    assert_same(tmp_path / "out", saved("falcon_h1"))

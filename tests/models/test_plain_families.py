@@ -196,3 +196,49 @@ def test_ms_swifts_names_are_read_and_written_with_like(tmp_path, family, usual,
     assert_same(tmp_path / "back", saved(family))
     reshard.convert(saved(family), tmp_path / "like", like=run)
     assert_equal(rank_tensors(tmp_path / "like"), rank_tensors(run))
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "releases", "unable"),
+    [
+        ("gpt_oss", "megatron", ">=0.15.0", "0.14.0"),
+        ("falcon_h1", "megatron", ">=0.18.0", "0.17.0"),
+        ("deepseek_v2_lite", "megatron-local", ">=0.11.0,<0.19.0", "0.19.2"),
+    ],
+)
+def test_no_release_is_promised_that_cannot_build_it(tmp_path, family, names, releases, unable):
+    options = {"to": "megatron", "names": names}
+    report = reshard.convert(saved(family), tmp_path / "any", **options)
+    assert report.loading[0] == f"It loads in megatron-core{releases}"
+    with pytest.raises(reshard.Error, match="would not load"):
+        reshard.convert(saved(family), tmp_path / "out", for_=f"megatron-core=={unable}", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "needs"),
+    [
+        ("deepseek_v2_lite", "get_deepseek_decoder_block_spec"),
+        ("gemma", "scale the embedding's output"),
+        ("olmoe", "one that is made for olmoe"),
+    ],
+)
+def test_the_summary_says_what_the_usual_model_lacks(tmp_path, family, needs):
+    """tests/bridge builds each of them so."""
+    report = reshard.convert(saved(family), tmp_path / "out", to="megatron")
+    assert needs in " ".join(report.loading) and not report.warnings
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_next"])
+def test_local_names_that_no_spec_builds_get_a_warning(tmp_path, family):
+    local = reshard.convert(saved(family), tmp_path / "a", to="megatron", names="megatron-local")
+    assert "only with Transformer Engine" in " ".join(local.warnings)
+    assert not reshard.convert(tmp_path / "a", tmp_path / "b", names="megatron").warnings
+
+
+def test_like_a_live_model_leaves_out_multi_token_layers(tmp_path):
+    live = build("qwen3_next").state_dict()
+    torch.save(live, tmp_path / "live.pt")
+    reshard.convert(saved("qwen3_next"), tmp_path / "run", to="megatron")
+    report = reshard.convert(tmp_path / "run", tmp_path / "out.pt", like=tmp_path / "live.pt")
+    assert_equal(torch.load(tmp_path / "out.pt"), live)
+    assert "mtp.fc.weight" in report.dropped

@@ -2,6 +2,7 @@
 
 A file has transformers' `auto_class`, the `model_type` if that is not the file's name, and the
 `config`. The language model's settings go in `config.text_config` if that is there.
+`null` lists the settings that are None, which TOML cannot say.
 `extra` has the tensors that published folders have and transformers does not build, such as
 multi-token layers. A name has a shape, or the name of which it is a copy. A prefix has another
 prefix, whose shapes it repeats.
@@ -55,6 +56,7 @@ def build(name, **changes):
 
     own = TINY[name].get("config", {})
     settings = {**_COMMON, **own.get("text_config", own), **changes}
+    settings |= dict.fromkeys(TINY[name].get("null", ()))
     if "text_config" in own:
         tie = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
         settings = {**own, **tie, "text_config": settings}

@@ -71,8 +71,10 @@ def layer_spec_of(names: Collection[str], is_dist: bool) -> str | None:
         if not sparse:
             return None
         return "transformer_engine" if "pre_mlp_layernorm.weight" in sparse[0] else "local"
-    if has_indexer(held) or any(rest.endswith(".layer_norm_weight") for rest in held):
+    if any(rest.endswith(".layer_norm_weight") for rest in held):
         return "transformer_engine"
+    if has_indexer(held) and "mlp.linear_fc1.weight" not in held:
+        return "transformer_engine"  # Only a dense MLP's norm would tell the specs apart.
     return "local" if "input_layernorm.weight" in held else None
 
 

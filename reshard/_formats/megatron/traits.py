@@ -149,7 +149,35 @@ def _module_traits(plan: Plan) -> _Traits:
     return {
         "multi_token": "missing" if is_missing and not plan.origin else None,
         "linear_attention": "gated_delta_net" if has_delta_net(plan.shapes) else None,
+        "softmax": "sinks" if _has(plan, ".softmax_offset") else None,
+        "latent_queries": _latent_queries(plan),
+        "mamba_heads": "counted" if _has_own_mamba_width(plan) else None,
+        "model_type": None if plan.origin else _model_type(plan),
     }
+
+
+def _has(plan: Plan, end: str) -> bool:
+    return any(name.endswith(end) for name in plan.shapes)
+
+
+def _model_type(plan: Plan) -> str | None:
+    model = model_of(plan.checkpoint.config)
+    return model.family.file.model_types[0] if model else None
+
+
+def _latent_queries(plan: Plan) -> str | None:
+    """Tell the layer spec of latent attention that has a norm for its keys, and no q_lora_rank."""
+    if not _has(plan, ".linear_q_proj.weight") or _has(plan, ".linear_q_proj.layer_norm_weight"):
+        return None
+    if _has(plan, ".kv_layernorm.weight"):
+        return "plain_local"
+    return "plain" if _has(plan, ".linear_kv_up_proj.layer_norm_weight") else None
+
+
+def _has_own_mamba_width(plan: Plan) -> bool:
+    """Whether it is other than twice the hidden size, which only mamba_num_heads can say."""
+    ends = (shape for name, shape in plan.shapes.items() if name.endswith("mixer.out_proj.weight"))
+    return any(len(shape) == 2 and shape[1] != 2 * shape[0] for shape in ends)
 
 
 def _indexer_order(plan: Plan) -> str | None:
