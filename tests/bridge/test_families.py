@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import reshard
 from tests.support import tiny_records
@@ -67,6 +68,18 @@ def test_bridges_save_merges(judge, saves, tmp_path):
 
 def test_bridges_flat_buffers_get_their_names(judge, saves, tmp_path):
     states.assert_merges(judge.case.family, saves / "flat", tmp_path, with_state=True)
+
+
+@pytest.mark.parametrize(
+    "judge", [run for run in RUNS if run[1].judge.get("derives")], ids=_title, indirect=True
+)
+def test_bridges_settings_give_a_config_with_the_same_logits(judge, saves, tmp_path):
+    reshard.merge(saves / "dist", tmp_path / "out", names="hf")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    tokens, model = torch.arange(3, 19)[None], build(judge.case.family)
+    expected = model(tokens).logits
+    found = merged(tokens).logits[..., : expected.shape[-1]]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
 
 
 def test_bridges_ranks_merge(judge, saves, tmp_path):
