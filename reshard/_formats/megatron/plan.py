@@ -102,7 +102,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     template, args = (target.like or checkpoint).native(Origin), origin.args if origin else Args()
     keys = _weight_keys(checkpoint)
     recorded = template if target.keeps_cuts(checkpoint) else None
-    mesh, expert_tp = _parallel_sizes(target.mesh or Mesh(), recorded, origin, keys)
+    mesh, expert_tp = _parallel_sizes(target, recorded, origin, keys)
     keeps_layout = origin is not None and (origin.mesh, origin.expert_tp) == (mesh, expert_tp)
     if target.vocab_multiple:
         checkpoint = checkpoint.with_model(vocab_multiple=target.vocab_multiple)
@@ -185,15 +185,19 @@ def _weight_shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
 
 
 def _parallel_sizes(
-    mesh: Mesh, recorded: Origin | None, origin: Origin | None, keys: Sequence[Key]
+    target: Target, recorded: Origin | None, origin: Origin | None, keys: Sequence[Key]
 ) -> tuple[Mesh, int]:
     """Return the mesh, and the number of tensor-parallel ranks that share an expert."""
     if recorded:
         return recorded.mesh, recorded.expert_tp
+    mesh, asked = target.mesh or Mesh(), target.consumers
     if origin and (origin.mesh.tp, origin.mesh.ep) == (mesh.tp, mesh.ep):
         return mesh, origin.expert_tp
-    # Megatron refuses to cut experts that have biases.
-    return mesh, 1 if any(key.experts and key.parameter == "bias" for key in keys) else mesh.tp
+    # Only older releases cut experts that have biases, so a source with such cuts is of one.
+    was_cut = origin is not None and origin.expert_tp > 1
+    may_cut = asked.accept("biased_experts", "cut") if asked.releases else was_cut
+    has_biases = any(key.experts and key.parameter == "bias" for key in keys)
+    return mesh, 1 if has_biases and not may_cut else mesh.tp
 
 
 def _stages(keys: list[Key], mesh: Mesh, kept: Origin | None, least: int | None) -> Sequence[int]:
