@@ -202,13 +202,14 @@ def _give_naming(checkpoint: Checkpoint, naming: Naming, job: Job) -> Checkpoint
     is_merging = bool(job.goal.target and job.goal.target.merging)
     foreign_names.refuse_adapters(checkpoint, is_merging, alone)
     found = architectures.recognize(untied_if_apart(checkpoint, job), job, job.source)
-    if naming.framework != USUAL_NAMING or is_for_server(job):
+    wanted = _naming_of_reference(found.checkpoint, naming, job)
+    if wanted.framework != USUAL_NAMING or is_for_server(job):
         found = with_live_experts(found, job)
     checkpoint, reading = found.checkpoint, found.reading
     if as_stored := _as_quantized(found, naming, job):
         result = as_stored.with_model(given_naming=naming.name)
         return result.note("The model is quantized, so its names stay as they are")
-    naming = _naming_of_reference(checkpoint, naming, job)
+    naming = wanted
     if model := model_for(checkpoint, naming.name):
         return _give_family_naming(found, model, naming, job)
     if reading is None or naming.framework != USUAL_NAMING:

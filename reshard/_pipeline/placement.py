@@ -55,8 +55,8 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     reading = None if kind.needs_layout_file else try_reading(checkpoint)
     plans = Plans(reading) if reading else None
     obstacle = plans and plans.why_not(mesh)
-    is_of_family = model_of(checkpoint.config) is not None
-    if plans and obstacle and not is_of_family:
+    is_for_family = model_of(checkpoint.config) is not None and not (reading and reading.is_turned)
+    if plans and obstacle and not is_for_family:
         raise ConversionError(f"{asked} is not possible: {obstacle.text}.", hint=obstacle.hint)
     if plans and not obstacle:
         if (weights := try_matching(checkpoint)) and not cuts_packed:

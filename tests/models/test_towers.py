@@ -204,10 +204,20 @@ def test_published_experts_come_back_as_they_were(tmp_path):
         reshard.merge(checkpoint, tmp_path / merged)
         assert_same(tmp_path / merged, hub)
         assert reshard.verify(checkpoint, tmp_path / merged).ok
+    assert reshard.verify(hub, tmp_path / "a").ok
     assert any("--for vllm" in note for note in reshard.merge(tmp_path / "b", tmp_path / "5").notes)
     assert_same(tmp_path / "5", source)
     reshard.convert(tmp_path / "5", tmp_path / "served", to="hf", for_="vllm")
     assert_same(tmp_path / "served", hub)
+
+
+def test_a_trainers_turned_experts_are_cut_once_they_are_live(cli, tmp_path):
+    source = saved("qwen3_vl_moe")
+    run, cut = tmp_path / "run", tmp_path / "cut"
+    cli("convert", published(source, tmp_path / "hub"), run, "--to", "dcp", "--names", "keep")
+    assert "--names hf" in cli("convert", run, cut, "--tp", 2, status=1).stderr
+    cli("convert", run, cut, "--tp", 2, "--names", "hf")
+    assert reshard.verify(source, cut).ok
 
 
 @pytest.mark.parametrize("width", [16, 32], ids=["square gate and up", "square down"])
