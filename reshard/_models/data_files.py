@@ -39,7 +39,7 @@ def parse_file(path: Path, text: str, kind: type[T]) -> T:
 def parse_table(path: Path | str, text: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
     if type(version := table.pop("version", None)) is not int or version != _VERSION:
         found = "missing" if version is None else f"{version!r:.20}"
@@ -62,12 +62,14 @@ def look_up(known: Mapping[str, T], name: str, what: str, where: str) -> T:
 
 
 def _convert(value: Any, kind: Any, where: str) -> Any:
+    if type(value) is kind:
+        return value
+    if kind is Expression:
+        return Expression(value, where)
     origin, inner = get_origin(kind), get_args(kind)
     if origin is UnionType:  # `X | None`, or `X | Mapping`. TOML has no None.
         is_table = isinstance(value, dict) and inner[1] is not type(None)
         return _convert(value, inner[1] if is_table else inner[0], where)
-    if kind is Expression:
-        return Expression(value, where)
     if isinstance(kind, EnumType):
         members: Mapping[str, Any] = kind.__members__
         choices = {name.lower(): member for name, member in members.items()}
@@ -87,11 +89,16 @@ def _convert_record(table: dict[str, Any], kind: Any, where: str) -> Any:
     """Fill a named tuple. Its field `roles`, if it has one, takes the keys that no other takes."""
     types, fields = dict(kind.__annotations__), {}
     if roles_type := types.pop("roles", None):
-        rest = {key: table.pop(key) for key in list(table) if key not in types}
+        roles = [key for key in table if key not in types and type(table[key]) is not bool]
+        rest = {key: table.pop(key) for key in roles}  # A role is never true or false.
         fields["roles"] = _convert(rest, roles_type, where)
     for key, value in table.items():
         place = _inside(where, key)
-        fields[key] = _convert(value, look_up(types, key, "key", place), place)
+        if key not in types:
+            unused = [other for other in types if other not in table]
+            advice = suggestion(key, unused) or suggestion(key.partition("_")[0], unused)
+            raise UsageError(f"{place}: there is no key {key}.{advice}")
+        fields[key] = _convert(value, types[key], place)
     for key in types:
         if key not in fields and key not in kind._field_defaults:
             raise UsageError(f"{_inside(where, key)} is missing.")
@@ -100,7 +107,9 @@ def _convert_record(table: dict[str, Any], kind: Any, where: str) -> Any:
 
 def _require(value: Any, kind: type, where: str) -> Any:
     if type(value) is not kind:
-        raise UsageError(f"{where} must be {TYPE_NAMES[kind]}, not {value!r:.60}.")
+        is_table = kind is list and type(value) is dict
+        advice = " A list of tables has [[double brackets]]." if is_table else ""
+        raise UsageError(f"{where} must be {TYPE_NAMES[kind]}, not {value!r:.60}.{advice}")
     return value
 
 

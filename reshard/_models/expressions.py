@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
@@ -25,7 +26,7 @@ _ON_NUMBERS: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 _TERMS = (ast.Constant, ast.Name, ast.Load, ast.List, ast.Call, ast.IfExp, ast.BinOp, ast.Compare)
-_LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not)
+_LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not, ast.USub)
 _SYNTAX = frozenset((*_TERMS, *_LOGIC, *_COMPARISONS, *_ON_NUMBERS))
 EVERYWHERE = {
     "float": float,
@@ -51,14 +52,9 @@ class Expression:
     def __init__(self, source: object, where: str = "") -> None:
         self.text, self.where = str(source), where
         try:
-            self._tree = ast.parse(f"({self.text}\n)", mode="eval").body
-        except (SyntaxError, ValueError):
-            raise UsageError(f"{where} is no expression: {self.text!r}.") from None
-        nodes = list(ast.walk(self._tree))
-        chains = (node for node in nodes if isinstance(node, ast.Compare) and len(node.ops) > 1)
-        if not _SYNTAX.issuperset(map(type, nodes)) or any(chains):
-            raise UsageError(f"{where} uses syntax that data files do not have: {self.text!r}.")
-        self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
+            self._tree, self.names = _parse(self.text)
+        except ValueError as fault:
+            raise UsageError(f"{where} {fault}: {self.text!r:.200}.") from None
 
     @property
     def calls(self) -> list[tuple[str, list[str]]]:
@@ -67,15 +63,29 @@ class Expression:
         return [(ast.unparse(call.func), _texts(call.args)) for call in calls]
 
     @property
-    def words(self) -> set[str]:
+    def words(self) -> frozenset[str]:
         """Its names, and the keys that it passes to functions."""
         return self.names.union(*(texts for _, texts in self.calls))
 
     def evaluate(self, scope: Scope) -> Any:
         try:
             return _evaluate(self._tree, scope)
-        except (ArithmeticError, NameError, TypeError, ValueError) as error:
+        except (ArithmeticError, NameError, RecursionError, TypeError, ValueError) as error:
             raise UsageError(f"{self.where} cannot be worked out: {error}.") from None
+
+
+@lru_cache(maxsize=1024)  # Most shapes are the same few words.
+def _parse(text: str) -> tuple[ast.expr, frozenset[str]]:
+    """Return the tree and the names in it."""
+    try:
+        tree = ast.parse(f"({text}\n)", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError):
+        raise ValueError("is no expression") from None
+    nodes = list(ast.walk(tree))
+    chains = (node for node in nodes if isinstance(node, ast.Compare) and len(node.ops) > 1)
+    if not _SYNTAX.issuperset(map(type, nodes)) or any(chains):
+        raise ValueError("uses syntax that data files do not have")
+    return tree, frozenset(node.id for node in nodes if isinstance(node, ast.Name))
 
 
 ALWAYS, NEVER = Expression(True), Expression(False)
@@ -95,6 +105,8 @@ def _evaluate(node: ast.expr, scope: Scope) -> Any:
             return _call(name, arguments, scope)
         case ast.IfExp(test=test, body=then, orelse=otherwise):
             return _evaluate(then if _evaluate(test, scope) else otherwise, scope)
+        case ast.UnaryOp(ast.USub(), operand):
+            return _combine(ast.Sub, 0, _evaluate(operand, scope))
         case ast.UnaryOp(operand=operand):
             return not _evaluate(operand, scope)
         case ast.BoolOp(op=kind, values=operands):

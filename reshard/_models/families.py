@@ -194,7 +194,7 @@ class Family:
                 blocks[name] = block._replace(roles=_modules_in([block]))
                 for role, module in block.roles.items():
                     if not module.as_is and not 0 <= (module.tp or 0) < len(module.shape):
-                        lack = "the axis to cut" if module.shape else "a shape"
+                        lack = "the axis to cut" if module.shape else "a shape of one or more axes"
                         raise UsageError(f"{self.path}: blocks.{name}.{role} lacks {lack}.")
         return blocks
 
@@ -296,7 +296,8 @@ def _check_rule(rule: NameRule, naming: Naming, roles: Mapping[str, Module], whe
         raise UsageError(f"{where}: {rule.pattern!r} is no pattern for a name.")
     if rule.order is Order.BY_RANK and not naming.rank_order_sign:
         raise UsageError(f"{where}: this naming has no order by_rank.")
-    is_even = len(rule.modules) > 1 == len({roles[role].shape[0].text for role in rule.modules})
+    rows = {axis.text for role in rule.modules for axis in roles[role].shape[:1]}
+    is_even = len(rule.modules) > 1 == len(rows)
     if rule.order is Order.ON_AXIS and (rule.transposed or not is_even):
         raise UsageError(f"{where}: on_axis is for several like roles, not transposed.")
     if rule.order is Order.BY_ROW and not is_even:

@@ -13,7 +13,7 @@ from reshard._models.catalog import Listed
 from reshard._models.data_files import TYPE_NAMES, look_up
 from reshard._models.derived_configs import shared_recipes
 from reshard._models.expressions import EVERYWHERE, Expression
-from reshard._models.families import Description, Family, shared_blocks
+from reshard._models.families import Description, Family, NameGroup, shared_blocks
 from reshard._models.megatron_settings import FLAGS, USUAL
 from reshard._models.model import CONFIG_FUNCTIONS
 from reshard._models.name_checks import name_faults
@@ -21,7 +21,7 @@ from reshard._models.roles import Module
 
 _FUNCTIONS = {
     "kind": (*CONFIG_FUNCTIONS, "item"),
-    "needed": (*CONFIG_FUNCTIONS, "has", "lists", "predicts_tokens"),
+    "needed": (*CONFIG_FUNCTIONS, "item", "has", "lists", "predicts_tokens"),
 }
 _LOOKS_TRUE_OR_FALSE = ("true", "false", "yes", "no", "on", "off")
 _NEAR = 0.9
@@ -63,6 +63,8 @@ def _check_expression(keys: _Keys, expression: Expression, family: Family) -> No
     where, text = expression.where, expression.text.strip()
     if text in expression.names - {"true", "false"} and text.lower() in _LOOKS_TRUE_OR_FALSE:
         raise UsageError(f"{where} must be true, false or an expression, not {text!r}.")
+    if "layer" in expression.names and keys[-1] not in _FUNCTIONS and keys[0] != "args":
+        raise UsageError(f"{where} is the same for all layers. Only kind and needed have layer.")
     functions = _FUNCTIONS.get(keys[-1], CONFIG_FUNCTIONS)
     if keys[0] == "args":
         functions = shared_recipes()[keys[1]].functions
@@ -145,6 +147,8 @@ def _layer_faults(file: Description, family: Family) -> Iterator[str]:
         yield 'outside has no block with the role embedding. Add "ends".'
     for name in {*whole.beside_layers}.intersection(whole.in_layers):
         yield f"outside or towers lists {name}, and so does a layer."
+    for name in {*whole.outside}.intersection(whole.towers):
+        yield f"outside lists {name}, and so does towers."
     spellings = [spelling for key in file.kinds for spelling in key.split()]
     for spelling in (own for own in spellings if spellings.count(own) > 1):
         yield f"kinds has {spelling} twice."
@@ -169,6 +173,8 @@ def _role_faults(file: Description, family: Family) -> Iterator[str]:
             yield f"blocks.{name} must have one or more roles, each of them once."
         for role, module in block.roles.items():
             key = f"blocks.{name}.{role}"
+            if any("+" in own or own in NameGroup._fields for own in role.split()):
+                yield f"{key} could not be given a name, since that means something else in names."
             if module.units is not None and module.units not in sizes:
                 advice = suggestion(module.units, sizes) or " Define it in [sizes]."
                 yield f"{key}.units: there is no size {module.units}.{advice}"

@@ -88,12 +88,13 @@ class MatchedWeights:
         return 1
 
     def require_fitting_config(self) -> None:
+        model = self.name_map.model
         for name, match in self.matches.items():
             if fault := self._misfit(name, match):
                 raise NamingError(
                     f"The config does not fit the tensors of {self.checkpoint.folder}: for the "
-                    f"{self.name_map.model}, {fault}.",
-                    hint="Pass the right one with --config.",
+                    f"{model}, {fault}.",
+                    hint=f"Pass the right one with --config{model.or_correct('the sizes')}.",
                 )
 
     def _misfit(self, name: str, match: Match) -> str | None:
@@ -136,15 +137,17 @@ class MatchedWeights:
                 )
             raise NamingError(
                 f"{self.checkpoint.folder} lacks {some_of(lacking)}, which the {model} has. {why}",
-                hint="If the config is another model's, pass the right --config.",
+                hint="If the config is another model's, pass the right "
+                f"--config{model.or_correct('the blocks')}.",
             )
         biased = (n for n, m in self.matches.items() if m.parameter == "bias" and m.module == "q")
         bias = next(biased, None)
-        if "query_bias" in model.family.sizes and bool(bias) != model.size("query_bias"):
+        if "query_bias" in model.family.sizes and bool(bias) != bool(model.size("query_bias")):
             fault = f"lacks the attention biases of the {model}"
             if bias:
                 fault = f"has {bias}, which the {model} does not"
-            raise NamingError(f"{self.checkpoint.folder} {fault}.", hint="Pass the right --config.")
+            hint = f"Pass the right --config{model.or_correct('sizes.query_bias')}."
+            raise NamingError(f"{self.checkpoint.folder} {fault}.", hint=hint)
 
     @cached_property
     def modules(self) -> dict[int | None, dict[str, set[int | None]]]:
@@ -152,7 +155,7 @@ class MatchedWeights:
         left_out = filter(None, map(self.name_map.match, self.checkpoint.log.dropped))
         found: dict[int | None, dict[str, set[int | None]]] = {}
         for rule, parameter, layer, expert, number in (*self.matches.values(), *left_out):
-            if parameter.endswith("weight"):
+            if parameter.endswith("weight") or self.name_map.model.modules[rule.modules[0]].as_is:
                 which = expert if number is None else number
                 for module in rule.modules:
                     found.setdefault(layer, {}).setdefault(module, set()).add(which)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from reshard._core.errors import ConversionError, UsageError, some_of
@@ -18,6 +18,8 @@ Expected = tuple[int | None, ...]
 
 CONFIG_FUNCTIONS = ("setting", "required", "flag", "value")
 """The methods of `Model` that a family's expressions may call."""
+NEEDS_FILE = "reshard_family"
+"""Among a checkpoint's recorded settings: the file without which a job would misread it."""
 DESCRIBE_IT = "Describe the model in a file for --family"
 """Advice for a model that has no family."""
 
@@ -49,12 +51,28 @@ class Model:
         file = f" ({self.family.path})" if self.family.is_users else ""
         return f"{self.family.title}{file} of {self.config.path or 'the derived config'}"
 
+    def or_correct(self, what: str) -> str:
+        """Return the end of a sentence of advice, where the fault may be in a user's file."""
+        return f", or correct {what} in {self.family.path}" if self.family.is_users else ""
+
     def evaluate(self, expression: Expression, **functions: Any) -> Any:
         return expression.evaluate(self._scope(**functions))
 
     def _scope(self, **functions: Any) -> Scope:
         own = {name: getattr(self, name) for name in CONFIG_FUNCTIONS}
         return Scope(self.size, own | functions)
+
+    def _scope_in(self, layer: int | None, **functions: Any) -> Scope:
+        """Add the layer's number, and its entries in the config's lists."""
+
+        def item(*keys: str) -> Any:
+            items = next((own for own in map(self.value, keys) if type(own) in (str, list)), None)
+            if items is None or layer is None:
+                return None
+            return items[layer] if layer < len(items) else "missing"
+
+        scope = self._scope(item=item, **functions)
+        return scope._replace(value_of=lambda name: layer if name == "layer" else self.size(name))
 
     def size(self, name: str) -> Any:
         """Return one of the family's sizes, or else the config's setting of that name."""
@@ -81,17 +99,26 @@ class Model:
                 if (value := self.value(name) if "." in name else values.get(name)) is None:
                     continue
                 if type(value) is not int or not 0 <= value < _MOST:
-                    raise ConversionError(
-                        f"{self.config.path}: {name} is {value!r:.60}, not a size."
-                    )
+                    raise ConversionError(self._not_a_size(name, value))
                 return value
         return None
+
+    def _not_a_size(self, name: str, value: Any) -> str:
+        fault = f"{self.config.path}: {name} is {value!r:.60}, not a size."
+        if not self.family.is_users:
+            return fault
+        function = "flag" if isinstance(value, bool) else "value"
+        each = f", or item('{name}') for a layer's entry" if type(value) in (str, list) else ""
+        return f"{fault} If it is none, write {function}('{name}') in {self.family.path}{each}."
 
     def required(self, name: str) -> int:
         if not (value := self.setting(name)):
             way = "Pass the model's whole config with --config"
             if self.family.is_users:
-                way += f", or give its own key in the [sizes] of {self.family.path}"
+                way += (
+                    f", or give its own key in the [sizes] of {self.family.path}, or the table "
+                    "that has it in settings_in"
+                )
             raise ConversionError(f"{self.config.path} lacks {name}. {way}.")
         return value
 
@@ -203,14 +230,8 @@ class Model:
         return file.layer + self._kinds[layer]
 
     def _blocks_of_kind(self, expression: Expression, layer: int) -> tuple[str, ...]:
-        def item(*keys: str) -> Any:
-            lists = (self.with_defaults.get(key) for key in keys)
-            items = next((items for items in lists if isinstance(items, str | list)), None)
-            return None if items is None else items[layer] if layer < len(items) else "missing"
-
-        scope = self._scope(item=item)
-        scope = scope._replace(value_of=lambda name: layer if name == "layer" else self.size(name))
-        kind, kinds = str(expression.evaluate(scope)), self.family.file.kinds
+        found, kinds = expression.evaluate(self._scope_in(layer)), self.family.file.kinds
+        kind = str(found).lower() if isinstance(found, bool) else str(found)
         for spellings, blocks in kinds.items():
             if kind in spellings.split():
                 return blocks
@@ -222,15 +243,15 @@ class Model:
     def needed_in(self, layer: int | None, held: Collection[str]) -> list[str]:
         """Return the modules that a layer must have, which may depend on those that it has."""
         names, needed = self.blocks_in(layer), list[str]()
-        holds = partial(
-            self.evaluate,
+        scope = self._scope_in(
+            layer,
             has=lambda *modules: any(module in held for module in modules),
             lists=names.__contains__,
             predicts_tokens=lambda: self.predicts_tokens,
         )
         for block in map(self.family.blocks.__getitem__, names):
-            if holds(block.needed):
-                needed += [name for name, module in block.roles.items() if holds(module.needed)]
+            if block.needed.evaluate(scope):
+                needed += [name for name, own in block.roles.items() if own.needed.evaluate(scope)]
         return needed
 
 
@@ -257,7 +278,11 @@ def why_unknown(config: ModelConfig | None) -> str:
     if config is None:
         return "there is no config.json to say what model this is"
     if (model := model_of(config)) and (frameworks := model.family.file.only_for):
-        return f"reshard's family for {model.family.title} is only for {' and '.join(frameworks)}"
+        family = model.family
+        whose = f"reshard's family for {family.title} is only for"
+        if family.is_users:
+            whose = f"the only_for of {family.path}, its own or inherited, has only"
+        return f"{whose} {' and '.join(frameworks)}"
     own = catalog_of(config.families).listed if config.families else []
     given = some_of(model_type for listed in own for model_type in listed.model_types)
     return (

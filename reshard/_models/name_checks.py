@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from reshard._models.families import Description, Family, usual_rules
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming, related_namings
+from reshard._models.roles import ENDS
 from reshard._models.towers import roots_in
 
-_LAYER = "{layer}"
+_LAYER, _EXPERT = "{layer}", "{expert}"
+_ROOT = re.compile(r"([^{}.]+\.)*")
 _RELEASES = re.compile(r"([a-z-]+<[0-9]+(\.[0-9]+)*)?")
 
 
@@ -33,6 +35,7 @@ def name_faults(file: Description, family: Family) -> Iterator[str]:
                 *_own_module_faults(rule, naming, family),
             )
             yield from (f"names.{naming.name}: {rule.pattern!r} {fault}" for fault in faults)
+        yield from (f"names.{naming.name}: {own}" for own in _place_faults(naming, family))
         for blocks in _each_kind(family.file):
             roles = _roles_in(blocks, family)
             yield from (f"names.{naming.name}: {own}" for own in _clashes(roles, naming, family))
@@ -57,8 +60,8 @@ def _idle_roots(file: Description, family: Family) -> Iterator[str]:
         for old, new in roots.items():
             if patterns and not any(pattern.startswith(new) for pattern in patterns):
                 yield f"roots.{namings} has no effect, since no name starts with {old!r}."
-            if {old[-1:], new[-1:]} - {"", "."}:
-                yield f"roots.{namings} has {old!r} = {new!r}, but a root ends in a dot."
+            if not _ROOT.fullmatch(old) or not _ROOT.fullmatch(new):
+                yield f"roots.{namings} has {old!r} = {new!r}, but a root's words end in dots."
 
 
 def _each_kind(file: Description) -> list[tuple[str, ...]]:
@@ -127,8 +130,13 @@ def _storing_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[
             yield f"is stored {key}, but {listed} is no vector. That key is for its whole table."
     if rule.transposed and axes > 2:
         yield f"is transposed, but {listed} is no matrix."
-    if NAMINGS[naming.framework].cuts and (rule.uncut or rule.sections):
+    if not NAMINGS[naming.framework].cuts:
+        return
+    if rule.uncut or rule.sections:
         yield f"has uncut or a +, but the formats of {naming} cut by tp and order alone."
+    is_cut = family.modules[rule.modules[0]].tp is not None
+    if rule.stacked or (is_cut and (rule.as_row or rule.order is Order.ON_AXIS)):
+        yield f"has an axis before its rows, which the formats of {naming} cannot share out."
 
 
 def _joining_faults(rule: NameRule, family: Family) -> Iterator[str]:
@@ -155,14 +163,30 @@ def _ending_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[s
         )
 
 
+def _place_faults(naming: Naming, family: Family) -> Iterator[str]:
+    """Find names, as `roots` leave them, by which a format would not find a weight's rank."""
+    if not NAMINGS[naming.framework].cuts:
+        return
+    usual = usual_rules(naming.name)
+    start = next(own.pattern.partition(_LAYER)[0] for own in usual if _LAYER in own.pattern)
+    experts = next(o.pattern for o in usual if _EXPERT in o.pattern and _LAYER in o.pattern)
+    experts = experts.partition(_LAYER)[2].partition(_EXPERT)[0] + _EXPERT
+    for rule in family.rules[naming.name]:
+        if _EXPERT in rule.pattern and experts not in rule.pattern:
+            yield f"{rule.pattern!r} must be under {experts[1:]}., where {naming} has its experts."
+        if _LAYER in rule.pattern and f".{start}{_LAYER}" not in f".{rule.pattern}":
+            yield f"{rule.pattern!r} must be under {start}{_LAYER}., where {naming} has its layers."
+        if rule.modules[0] in ENDS:
+            ends = [f".{own.name('weight')}" for own in usual if own.modules == rule.modules]
+            if not f".{rule.name('weight')}".endswith(tuple(ends)):
+                yield f"{rule.pattern!r} must be {ends[0][1:]!r}, by which {naming} pads and ties."
+
+
 def _own_module_faults(rule: NameRule, naming: Naming, family: Family) -> Iterator[str]:
     """Compare a name with what the framework's own module of that name does."""
     if not (cuts := NAMINGS[naming.framework].cuts):
         return
     usual = usual_rules(naming.name)
-    start = next(own.pattern.partition(_LAYER)[0] for own in usual if _LAYER in own.pattern)
-    if _LAYER in rule.pattern and start + _LAYER not in rule.pattern:
-        yield f"must be under {start}{_LAYER}., which is where {naming} has its layers."
     name = _module_of(rule)
     axis = 0 if name in cuts["rows"] else 1 if name in cuts["columns"] else None
     stated = family.modules[rule.modules[0]].tp

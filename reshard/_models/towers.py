@@ -48,8 +48,13 @@ def check_towers(
     numbered = {role for block in blocks.values() if block.times for role in block.roles}
     as_is = {role for block in blocks.values() for role, own in block.roles.items() if own.as_is}
     for name in blocks.keys() - towers:
-        if not (numbered | as_is).isdisjoint(blocks[name].roles):
+        if blocks[name].times or any(own.as_is for own in blocks[name].roles.values()):
             raise UsageError(f"{path}: blocks.{name} has times or as_is, so list it in towers.")
+        for tower, role in ((own, role) for own in towers for role in blocks[own].roles):
+            if role in blocks[name].roles:
+                raise UsageError(
+                    f"{path}: blocks.{tower}.{role} is also a role of {name}. Give it another name."
+                )
     for rule in rules:
         if fault := _fault_of(rule, numbered, as_is):
             raise UsageError(f"{path}: names: {rule.pattern!r} {fault}.")

@@ -20,8 +20,6 @@ from reshard._models.parameters import translate_to_state_dict
 from reshard._models.roles import ENDS
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
 from reshard._pipeline.goal import Goal, Job
-from reshard._pipeline.offsets import with_offsets
-from reshard._pipeline.own_families import check_names
 from reshard._pipeline.paired_layers import record_pairing, with_pairing
 from reshard._pipeline.release_names import with_release_names
 
@@ -29,8 +27,12 @@ from reshard._pipeline.release_names import with_release_names
 def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Job) -> Checkpoint:
     weights = match_weights(checkpoint, model, job.source)
     if weights is None:
-        names = checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped
-        way = "Put these names in that file, rename" if model.family.is_users else "Rename"
+        names = list(checkpoint.weight_shapes() or checkpoint.entries or checkpoint.log.dropped)
+        way = "Rename"
+        if model.family.is_users:
+            likely = NameMap(model, NAMINGS[checkpoint.model.likely_naming])
+            names = [name for name in names if not likely.match(name)] or names
+            way = "Put these names in that file (roots moves a prefix), rename"
         raise NamingError(
             f"{checkpoint.folder} has {some_of(names)}, which no framework calls the weights of "
             f"the {model}. {way} them with --rules, or pass the right --config."
@@ -44,7 +46,11 @@ def name_by_family(checkpoint: Checkpoint, model: Model, naming: Naming, job: Jo
     naming = wanted.name_map.naming
     if model.family.file.paired_layers:
         wanted = wanted._replace(name_map=with_pairing(wanted.name_map, weights, like, job.goal))
-    doubts = check_names(weights, wanted.name_map) if model.family.is_users else []
+    doubts = []
+    if model.family.is_users:
+        from reshard._pipeline.own_families import check_names  # Most jobs start sooner without.
+
+        doubts = check_names(weights, wanted.name_map)
     _require_translatable(weights, naming, job.goal)
     result = _translate(weights, wanted, like, job).warn(*doubts)
     result = _warn_of_rival(result, weights, job.source).with_model(given_naming=naming.name)
@@ -93,7 +99,10 @@ def _translate(
     else:
         rotates = rotary_order(weights.checkpoint, weights.name_map)
     result = translate_to_state_dict(weights, rotates, wanted, _values(job), like)
-    result = with_offsets(result, weights, wanted.name_map, job)
+    if any(r.minus_one for own in weights.name_map.model.family.rules.values() for r in own):
+        from reshard._pipeline.offsets import with_offsets
+
+        result = with_offsets(result, weights, wanted.name_map, job)
     return variants.completed(result, weights, wanted.name_map, like).warn(*doubts)
 
 

@@ -29,7 +29,6 @@ from reshard._models.namings import NAMINGS
 from reshard._models.server_keys import ServedWeights
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
-from reshard._pipeline.server_configs import state_settings
 
 _TRAIT = "name_table"
 
@@ -52,6 +51,8 @@ def fit_to_server(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     kind = target.format if target else format_of(reference) if reference else None
     is_served = kind is not None and NAMINGS[kind.naming].has_name_tables
     if target is not None and (is_served or target.consumers.choose(_TRAIT, "")):
+        from reshard._pipeline.server_configs import state_settings  # Few jobs need it.
+
         checkpoint = state_settings(checkpoint)
     if is_served:
         checkpoint = without_empty(checkpoint)

@@ -23,9 +23,6 @@ def with_offsets(
     result: Checkpoint, source: MatchedWeights, name_map: NameMap, job: Job
 ) -> Checkpoint:
     """Add or subtract one where the source's naming and that of the renamed `result` differ."""
-    rules = source.name_map.model.family.rules.values()
-    if not any(rule.minus_one for own in rules for rule in own):
-        return result
     changed: list[Entry] = []
     for amount, entries in _entries_to_offset(source, matched_by(result, name_map)).items():
         dtypes = _weight_dtypes(entries, amount, result, job)

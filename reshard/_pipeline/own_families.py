@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import partial
 
 from reshard._consumers.releases import parse_consumers
 from reshard._core.checkpoint import Checkpoint
@@ -10,16 +11,18 @@ from reshard._core.errors import ConversionError, UsageError
 from reshard._core.facts import FamilyFiles
 from reshard._models.catalog import Listed, catalog_of
 from reshard._models.matching import MatchedWeights
-from reshard._models.model import Model
+from reshard._models.model import NEEDS_FILE, Model
 from reshard._models.name_maps import NameMap
 from reshard._models.namings import related_namings
 from reshard._models.roles import Role
+from reshard._models.towers import roots_in
+from reshard._pipeline.goal import Goal
 
 _NEAR = 0.9
 _ROTARY_PARTS = ("partial_rotary_factor", "rotary_pct", "rotary_percent")
 
 
-def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
+def with_own_families(source: Checkpoint, own: FamilyFiles, goal: Goal) -> Checkpoint:
     """Say which file describes the model, and warn of those that have no effect."""
     catalog, config = catalog_of(own), source.config
     model_type = config.values.get("model_type") if config else None
@@ -27,10 +30,12 @@ def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
     if config and found and found.family.is_users:
         _work_out(Model(found.family, config))
         source = source.note(f"Using the family {found.path}")
+    elif isinstance(name := source.model.trained_with.get(NEEDS_FILE), str):
+        source = _without_its_file(source, name, goal)
     why = f"{source.path} has no config.json. Pass --config"
     if config is not None:
         why = f"{config.path or 'the derived config'} has the model_type {model_type!r:.60}"
-    for listed in catalog.listed:
+    for listed in catalog.listed if own else ():
         _require_known_programs(listed)
         if not found or listed not in found.lineage:
             types = ", ".join(listed.model_types)
@@ -38,6 +43,16 @@ def with_own_families(source: Checkpoint, own: FamilyFiles) -> Checkpoint:
                 f"--family {listed.path} has no effect: it is for {types}, and {why}."
             )
     return source
+
+
+def _without_its_file(source: Checkpoint, name: str, goal: Goal) -> Checkpoint:
+    risk = (
+        f"{source.folder} was written with --family {name:.200}, and without it the weights may be "
+        "cut or ordered wrongly. Pass that file"
+    )
+    if goal.target is None or (goal.names.is_asked and goal.names.naming is None):
+        return source.warn(f"{risk}.")
+    raise ConversionError(f"{risk}, or --names keep to go on with a warning.")
 
 
 def _require_known_programs(listed: Listed) -> None:
@@ -127,9 +142,10 @@ def _require_name(role: Role, name_map: NameMap, weights: MatchedWeights) -> Non
 def _unshared_names(target: NameMap) -> Iterator[str]:
     """Warn where a user renamed a role for one naming of a framework, and not for the other."""
     family, naming = target.model.family, target.naming
+    roots = partial(roots_in, roots=family.file.roots, where=family.path)
     if family.users_rules(naming.name):
         return
-    for other in related_namings(naming):
+    for other in (own for own in related_namings(naming) if roots(own) == roots(naming.name)):
         for rule in family.under_roots(family.users_rules(other), other):
             found = target.rule_for(Role(rule.modules[0], layer=0), family.modules)
             if found and "{mtp" not in rule.pattern and (written := found.rule) != rule:

@@ -9,6 +9,7 @@ from tests.support.own_models import page_file
 ACME, HYDRA = page_file("acme.toml"), page_file("hydra.toml")
 IN_MEGATRON = '\n[[names."megatron megatron-local"]]\nunder = "decoder.layers.{layer}."\n'
 NORM = 'conv_norm = "conv.norm."'
+EXPERT = '{ expert_down = "decoder.layers.{layer}.mlp.down.{expert}." }'
 QKV = "self_attention.linear_qkv."
 
 # What to replace, or "" to add at the end; with what; and a part of the error.
@@ -57,7 +58,7 @@ IN_ACME = [
     ("", f'{IN_MEGATRON}down = "mlp.linear_fc2."\ntransposed = true', "is not transposed."),
     ("", '[[names.megatron]]\no = "model.layers.{layer}.o."', "must be under decoder.layers."),
     ("", '[roots]\nhf = { "modl." = "net." }', "roots.hf has no effect, since no name starts with"),
-    ("", '[roots]\nhf = { "model." = "net" }', "but a root ends in a dot."),
+    ("", '[roots]\nhf = { "model." = "net" }', "but a root's words end in dots."),
     ("", '[roots]\nhf = { "" = "model." }', "by roots. Start it with '', not 'model.'."),
     ("", "[lacks.nemo]\na = true", "lacks: there is no framework nemo."),
     ("", "[lacks.megatron]\na = \"has('q')\"", "lacks.megatron.a: there is no function has"),
@@ -72,11 +73,29 @@ IN_ACME = [
     ("", 'written_for = "0.17"', "has a written_for that is not of the form"),
     ("", 'written_for = "vllm<0.17"', "would be written for every release."),
     ("", f'{IN_MEGATRON}o = "wo."\nuncut = true', "has uncut or a +, but the formats of megatron"),
+    ("", '[roots]\nhf = { "model." = "{net}." }', "but a root's words end in dots."),
+    ("", '[roots]\nmegatron = { "decoder." = "net." }', "must be under decoder.layers."),
+    ("", '[[names.megatron]]\nembedding = "tokens."', "must be 'embedding.word_embeddings.weight'"),
+    ("", f'{IN_MEGATRON}order = "on_axis"\n"gate up" = "mlp.in."', "has an axis before its rows"),
+    ('"mlp"]', f'"experts"]\nnames.megatron = [{EXPERT}]', "must be under mlp.experts.local_exp"),
+    ("", "transpose = true", "there is no key transpose. Did you mean transposed?"),
+    ("", '[names.vllm]\nq = "wq."', "A list of tables has [[double brackets]]."),
+    ("", '[sizes]\nwidth = "8 * layer"', "sizes.width is the same for all layers."),
+    ("", f'[sizes]\nwidth = "1{"+1" * 9999}"', "sizes.width is no expression"),
+    ("", f"a = {'[' * 9999}", "this is not valid TOML"),
+    ("= true", '= true\ntowers = ["ends"]', "outside lists ends, and so does towers."),
+    (
+        "= true",
+        '= true\ntowers = ["b"]\nblocks.b.v.as_is = true',
+        "b.v is also a role of att",
+    ),
     ("", '[stated_sizes]\na = "size(1)"', "stated_sizes.a: there is no function size here."),
 ]
 IN_HYDRA = [
     ('title = "Hydra"', 'title = "Hydra"\nonly_for = ["vllm"]', "names.megatron has no effect."),
     ("item(", "items(", "kind: there is no function items here."),
+    ("kind = ", "kinds_from = ", "there is no key kinds_from. Did you mean kind?"),
+    ("conv_norm = {", "order.shape = [1]\nconv_norm = {", "order could not be given a name"),
     ("d_ff", "has('q')", "sizes.width: there is no function has here."),
     ("attn = [", '"attn conv" = [', "kinds has conv twice."),
     ("tp = 1", "tp = 1, needed = \"has('conv_y')\"", "conv_out.needed: there is no role conv_y."),

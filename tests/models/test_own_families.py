@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import FileSystemReader
 import reshard
 from reshard._models.catalog import catalog_of
 from reshard._models.family_checks import check_family
-from tests.support import own_models
+from tests.support import dcp, own_models, tiny_families
 from tests.support.crashes import at_move_to, killed
 from tests.support.own_models import ACME_CONFIG, QWEN3_CONFIG, acme_weights, page_file, save
 from tests.support.processes import python, started
@@ -222,11 +222,116 @@ def test_other_roots_are_put_in_the_file(work, expected):
     assert_same(megatrons(source, family=file("own.toml", ACME + roots)), expected)
 
 
+@pytest.mark.framework
+@pytest.mark.xdist_group("transformers")
+def test_the_page_gives_a_new_type_the_names_that_transformers_saves(cli, work):
+    mistral3, text = tiny_families.saved("mistral3"), page_file("iris.toml")
+    config = json.loads((mistral3 / "config.json").read_text()) | {"model_type": "iris"}
+    source = save(work / "iris", stored(mistral3), config)
+    job = "convert", source, "out", "--to", "megatron", "--family", "own.toml"
+    file("own.toml", text.partition("roots")[0])
+    assert "roots moves a prefix" in cli(*job, status=1).stderr
+    file("own.toml", text)
+    cli(*job)
+    assert_same(dict(reshard.open("out").full()), megatrons(mistral3))
+    assert not cli("convert", "out", "live", "--to", "dcp", "--family", "own.toml").stderr
+    cli("merge", "live", "back", "--family", "own.toml")
+    assert_same(work / "back", stored(mistral3))
+
+
+def test_a_tower_beside_a_model_without_a_root(cli, work):
+    weights = acme_weights() | {"vit.cls": torch.arange(4.0)}
+    slots = {"exp_avg": torch.neg, "exp_avg_sq": torch.square, "step": lambda _: torch.tensor(3.0)}
+    state = {name: {slot: of(own) for slot, of in slots.items()} for name, own in weights.items()}
+    group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1, "params": [*state]}
+    dcp.save({"model": weights, "optim": {"state": state, "param_groups": [group]}}, work / "in")
+    shutil.copy("acme/config.json", "in")
+    text = f'towers = ["vit"]\nblocks.vit.vit.as_is = true\n{ACME}'
+    own = "--family", file("own.toml", text + '[[names."hf hf-in-memory megatron"]]\nvit = "vit."')
+    cli("convert", "in", "dist", "--to", "megatron", *own)
+    cli("convert", "dist", "back", "--to", "dcp", *own)
+    cli("verify", "back", "in", *own)
+    cli("convert", "dist", "ranks", "--to", "megatron-legacy", "--pp", 2, "--state", "model", *own)
+    first = torch.load(next(work.glob("ranks/*/mp_rank_00_000/*.pt")), weights_only=False)["model"]
+    assert torch.equal(first["vit.cls"], weights["vit.cls"])
+
+
 def test_a_config_key_is_given_in_sizes(cli):
     own = file("own.toml", page_file("hydra.toml").replace("layers = \"required('n_layer')\"", ""))
     said = cli("convert", "hydra", "out", "--to", "megatron", "--family", own, status=1).stderr
     assert "lacks num_hidden_layers" in said
     assert "give its own key in the [sizes] of own.toml" in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice", "line"),
+    [
+        ({"num_key_value_heads": None}, "correct the sizes in own.toml", "sizes.kv_heads = 2"),
+        ({"use_bias": True}, "correct sizes.query_bias in own.toml", "sizes.query_bias = false"),
+        ({"hidden_size": None, "lm": {"hidden_size": 32}}, "in settings_in", 'settings_in = "lm"'),
+    ],
+)
+def test_a_config_that_does_not_fit_points_to_the_file(work, expected, changes, advice, line):
+    source = save(work / "own", acme_weights(), ACME_CONFIG | changes)
+    with pytest.raises(reshard.Error, match=advice):
+        reshard.convert(source, "out", to="megatron", family=file("own.toml", ACME))
+    reshard.convert(source, "out", to="megatron", family=file("own.toml", f"{line}\n{ACME}"))
+    assert_same(dict(reshard.open("out").full()), expected)
+
+
+def test_a_setting_that_is_no_size_needs_a_function(work, expected):
+    source = save(work / "own", acme_weights(), ACME_CONFIG | {"paired": True})
+    with pytest.raises(reshard.Error, match=r"write flag\('paired'\) in own\.toml"):
+        megatrons(source, family=file("own.toml", ACME.replace("true", '"paired"')))
+    own = file("own.toml", ACME.replace("true", "\"flag('paired')\""))
+    assert_same(megatrons(source, family=own), expected)
+
+
+def test_a_kind_may_be_true_or_false(work):
+    text = page_file("hydra.toml").replace("item('block_types')", "layer % -2 == -1")
+    own = file("own.toml", text.replace("attn = [", "true = [").replace("conv = [", "false = ["))
+    assert_same(megatrons("hydra", family=own), megatrons("hydra", family="hydra.toml"))
+
+
+def acme_with(work, shape, axis, name, needed="true"):
+    """Acme with a further weight in its second layer, which is `name` in Megatron."""
+    extra = torch.arange(float(torch.Size(shape).numel())).reshape(shape)
+    weights = acme_weights() | {"model.layers.1.self_attn.extra.weight": extra}
+    text = ACME.replace('"mlp"]', '"mlp", "extra"]') + 'extra = "extra."\n'
+    text += f'[[names.megatron]]\nextra = "decoder.layers.{{layer}}.{name}."\n'
+    text += f'[blocks.extra]\nextra = {{ shape = {shape}, tp = {axis}, needed = "{needed}" }}'
+    return save(work / "own", weights, ACME_CONFIG), file("own.toml", text), extra
+
+
+def test_a_role_is_needed_by_the_layers_number_and_cut_on_any_axis(cli, work):
+    source, own, extra = acme_with(work, [3, 3, 4], 2, "extra", "layer < 1")
+    job = "convert", source, "out", "--to", "megatron-legacy", "--tp", 2, "--family", own
+    assert "lacks model.layers.0.self_attn.extra.weight" in cli(*job, status=1).stderr
+    file(own, (work / own).read_text().replace("layer < 1", "layer == 1"))
+    cli(*job)
+    held = torch.load("out/release/mp_rank_01/model_optim_rng.pt")["model"]
+    assert torch.equal(held["decoder.layers.1.extra.weight"], extra[..., 2:])
+
+
+@pytest.mark.parametrize("kind", ["megatron", "megatron-legacy"])
+def test_a_result_that_would_be_cut_otherwise_asks_for_its_file(cli, work, kind):
+    source, own, _ = acme_with(work, [48], 0, "mlp.inner_norm", "false")
+    cli("convert", source, "first", "--to", kind, "--tp", 2, "--family", own)
+    job = "convert", "first", "second", "--to", "megatron-legacy", "--tp", 4
+    assert "was written with --family own.toml" in cli(*job, status=1).stderr
+    assert "was written with --family own.toml" in cli("inspect", "first").stderr
+    cli(*job, "--family", own)
+    cli("verify", "second", source, "--family", own)
+    cli("merge", "second", "tensors.safetensors", "--names", "keep")
+
+
+def test_a_result_asks_for_the_file_that_overruled_a_shipped_one(cli, work):
+    source = save(work / "own", own_models.qwen3_weights(), QWEN3_CONFIG)
+    text = 'version = 1\nlike = "qwen3"\nmodel_types = ["qwen3"]\nrotates_neighbours = true'
+    cli("convert", source, "dist", "--to", "megatron", "--family", file("own.toml", text))
+    assert "was written with --family own.toml" in cli("merge", "dist", "out", status=1).stderr
+    cli("merge", "dist", "out", "--family", "own.toml")
+    assert_same(work / "out", own_models.qwen3_weights())
 
 
 def test_a_shipped_role_in_a_module_of_the_users(cli, work):

@@ -6,18 +6,22 @@ from reshard._core.checkpoint import Checkpoint, Kind, Tree
 from reshard._core.errors import some_of
 from reshard._formats.common.trees import rebuild
 from reshard._formats.megatron.args import MADE_FLAG, Args, own_entry
+from reshard._formats.megatron.cuts import Cuts
 from reshard._formats.megatron.hybrids import OLD_PATTERN, PATTERN
+from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.late_classes import late_fields, with_plain_signals
 from reshard._formats.megatron.new_args import model_args
 from reshard._formats.megatron.origin import KEEPS_NAMES_FLAG
 from reshard._formats.megatron.plan import Plan, is_common, vocabulary_multiple
 from reshard._formats.megatron.tables import profile_table
+from reshard._models.catalog import family_of
 from reshard._models.megatron_settings import (
     interleaves_rotary,
     settings_to_record,
     settings_to_write,
 )
-from reshard._models.model import model_of, settings_of
+from reshard._models.model import NEEDS_FILE, Model, model_of, settings_of
+from reshard._storage import files
 
 _FIRST_VERSION = 3.0
 
@@ -103,7 +107,23 @@ def _own_args(plan: Plan) -> dict[str, Any]:
         own["rotary_interleaved"] = True
     if checkpoint.model.keeps_names:
         own[KEEPS_NAMES_FLAG] = True
+    if (model := model_of(checkpoint.config)) and _needs_file(model, plan):
+        own[NEEDS_FILE] = files.basename(model.family.path)
     return own
+
+
+def _needs_file(model: Model, plan: Plan) -> bool:
+    """Whether a job without this user's file would take another family, or other cuts."""
+    if not model.family.is_users:
+        return False
+    if family_of(model.config.values["model_type"]):
+        return True
+    usual = Cuts(plan.shapes, plan.cuts.splits_latent, plan.args.is_gated, None)
+    for name, shape in plan.shapes.items():
+        own, other = (cuts.of(parse(name)) for cuts in (plan.cuts, usual))
+        if own and other and (own.most or own.boxes(shape, 2, 0) != other.boxes(shape, 2, 0)):
+            return True
+    return False
 
 
 def _parallel_args(plan: Plan) -> dict[str, Any]:

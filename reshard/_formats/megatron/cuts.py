@@ -79,7 +79,7 @@ class Cuts:
         left_out: Mapping[str, Shape] = {},
         wide_norms: Mapping[str, Cut | None] = {},
     ) -> None:
-        self._shapes, self._splits_latent, self._is_gated = shapes, splits_latent, is_gated
+        self._shapes, self.splits_latent, self._is_gated = shapes, splits_latent, is_gated
         model = model_of(config)
         name_map = NameMap(model, _NAMING) if model else None
         self._in_users_modules = dict(_in_users_modules(shapes, name_map))
@@ -126,7 +126,7 @@ class Cuts:
         if module in _MODULES["columns"]:
             return Cut(1) if len(self._shapes[name]) > 1 else WHOLE
         if module in _MODULES["latent"]:
-            return Cut(0) if self._splits_latent else WHOLE
+            return Cut(0) if self.splits_latent else WHOLE
         if module == "linear_fc1" and self._has_gate(name):
             return GATE_AND_UP
         return Cut(0) if module in _MODULES["rows"] + _MODULES["vocabulary"] else None

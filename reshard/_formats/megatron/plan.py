@@ -25,6 +25,7 @@ from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 from reshard._models.megatron_settings import USUAL
 from reshard._models.model import Model, model_of
+from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS
 from reshard._optimizer.slots import swap_entries
 
@@ -100,6 +101,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     """Decide the layout, fit the checkpoint to it, and refuse what Megatron could not load."""
     origin = checkpoint.native(Origin)
     template, args = (target.like or checkpoint).native(Origin), origin.args if origin else Args()
+    checkpoint = _with_users_state(checkpoint)
     keys = _weight_keys(checkpoint)
     recorded = template if target.keeps_cuts(checkpoint) else None
     mesh, expert_tp = _parallel_sizes(target, recorded, origin, keys)
@@ -111,7 +113,7 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
         checkpoint = _pad_vocabulary(checkpoint, target, args, mesh.tp)
     shapes = _weight_shapes(checkpoint)
     saved_shapes = origin.weight_shapes if origin else {}
-    language = LanguageModel.among(shapes)
+    language = LanguageModel.among(shapes).beside_towers_of(model_of(checkpoint.config))
     in_layers = [key for key in keys if key.block == language.decoder]
     least_layers = None if is_dist else args.size("num_layers")
     plan = Plan(
@@ -141,6 +143,17 @@ def make_plan(checkpoint: Checkpoint, target: Target, splits_latent: bool, is_di
     _require_same_gate_order(plan)
     is_same = keeps_layout and target.has_format_of(checkpoint) and not (origin and origin.is_fsdp)
     return plan._replace(checkpoint=_drop_unloadable(checkpoint, origin, is_same))
+
+
+def _with_users_state(checkpoint: Checkpoint) -> Checkpoint:
+    """Accept the state of a weight that a user's file gives the name which it had already."""
+    model = model_of(checkpoint.config)
+    if model is None or not model.family.is_users:
+        return checkpoint
+    match = NameMap(model, NAMINGS[_NAMING]).match
+    others = (e for e in checkpoint.of_kind(Kind.OPTIMIZER) if e.is_tensor and not is_named(e))
+    own = [entry._replace(place=None) for entry in others if match(entry.parameter or "")]
+    return swap_entries(checkpoint, new=own) if own else checkpoint
 
 
 def _doubtful_norms(checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> dict[str, None]:
@@ -314,7 +327,8 @@ def _divided_counts(plan: Plan, keys: Sequence[Key]) -> Iterator[Shared]:
         yield from cut.units if ranks == plan.mesh.tp else ()
         if cut.axis is not None and cut.shares(ranks) == plan.mesh.tp:
             for length in cut.lengths(plan.shapes[key.to_name()][cut.axis]):
-                yield Shared(length, f"{('rows', 'columns')[cut.axis]} of {key.to_name()}")
+                what = {0: "rows", 1: "columns"}.get(cut.axis, f"entries on axis {cut.axis}")
+                yield Shared(length, f"{what} of {key.to_name()}")
 
 
 def _tower_heads(model: Model | None, keys: Iterable[Key]) -> Iterator[Shared]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from reshard._formats.megatron.keys import EMBEDDING, OUTPUT, Key
+from reshard._models.model import Model
 from reshard._models.namings import NAMINGS
 
 _MODULES = NAMINGS["megatron"].cuts
@@ -17,6 +18,8 @@ class LanguageModel(NamedTuple):
 
     root: str = ""
     """What its names start with, such as `language_model.`. Empty if it is the whole model."""
+    towers: tuple[str, ...] = ()
+    """What a family's towers start with. Only these tell them from a model that has no root."""
 
     @staticmethod
     def among(names: Collection[str]) -> "LanguageModel":
@@ -25,6 +28,14 @@ class LanguageModel(NamedTuple):
                 return LanguageModel(min(found, key=len).removesuffix(end))
         parts = (name.partition(USUAL_ROOT) for name in names)
         return LanguageModel(next((outer + root for outer, root, _ in parts if root), ""))
+
+    def beside_towers_of(self, model: Model | None) -> "LanguageModel":
+        if model is None or self.root:
+            return self
+        rules = (
+            r for r in model.family.rules["megatron"] if r.modules[0] in model.family.tower_modules
+        )
+        return self._replace(towers=tuple(rule.pattern.partition("{")[0] for rule in rules))
 
     @property
     def embedding(self) -> str:
@@ -40,7 +51,8 @@ class LanguageModel(NamedTuple):
         return f"{self.root}decoder"
 
     def is_in_tower(self, key: Key) -> bool:
-        return not (key.block or key.rest).startswith((self.root, *_MODULES["whole_heads"]))
+        name, own = key.to_name(), (self.root, *_MODULES["whole_heads"])
+        return name.startswith(self.towers) or not name.startswith(own)
 
     def comes_first(self, key: Key) -> bool:
         """Whether a weight is on the first stage, before the layers."""

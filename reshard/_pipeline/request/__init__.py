@@ -16,11 +16,11 @@ from reshard._formats.hf_trainer.opening import (
     with_training_state,
 )
 from reshard._formats.registry import format_named, format_of
+from reshard._models.model import NEEDS_FILE
 from reshard._models.namings import USUAL_NAMING
 from reshard._pipeline import optimizer
 from reshard._pipeline.goal import Job
 from reshard._pipeline.options import Options, parse_options, with_absolute_paths
-from reshard._pipeline.own_families import with_own_families
 from reshard._pipeline.request.goals import decide_goal
 from reshard._pipeline.request.targets import decide_target, file_format
 from reshard._storage import files
@@ -165,6 +165,8 @@ class Request:
         source, goal = decide_goal(
             options, folded or source, reader, default_state, target, reference
         )
-        if options.family:
-            source = with_own_families(source, options.family)
+        if options.family or NEEDS_FILE in source.model.trained_with:
+            from reshard._pipeline.own_families import with_own_families
+
+            source = with_own_families(source, options.family, goal)
         return Job(source, goal, reader, self.settings, opened=folded)
