@@ -1,17 +1,17 @@
 """Megatron's two formats: torch_dist, and the legacy one of --ckpt-format torch."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from pkgutil import resolve_name
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.optimizer_export import export_with_one_step
-from reshard._formats.contract import Format, Framework, Purpose, StateUse
+from reshard._formats.contract import Format, Framework, Purpose, StateUse, Target, Written
 from reshard._formats.megatron import (
     dist_read,
-    dist_write,
     fsdp,
     legacy_read,
-    legacy_write,
     multi_token,
     trainers,
 )
@@ -27,6 +27,11 @@ def _name_state(checkpoint: Checkpoint, use: StateUse) -> Checkpoint:
     from reshard._formats.megatron.unnamed.choice import name_state  # Few jobs need all of that.
 
     return name_state(checkpoint, use)
+
+
+def _writer(module: str) -> Callable[[Checkpoint, Target], Written]:
+    """Import a writer when it is called. Most jobs only ask whether a folder is Megatron's."""
+    return lambda *arguments: resolve_name(f"{__package__}.{module}:write")(*arguments)
 
 
 def _prepare(checkpoint: Checkpoint, purpose: Purpose) -> Checkpoint:
@@ -57,7 +62,7 @@ LEGACY = Format(
     MEGATRON,
     legacy_read.detect,
     legacy_read.read,
-    legacy_write.write,
+    _writer("legacy_write"),
     data_files=[f"{FOLDERS}/({re.escape(MODEL_FILE)}|{OPTIMIZER_FILES})"],
     marker=TRACKER,
     consumers=["megatron-core"],
@@ -74,7 +79,7 @@ DIST = replace(
     name="megatron",
     detect=dist_read.detect,
     read=dist_read.read,
-    write=dist_write.write,
+    write=_writer("dist_write"),
     data_files=(),
     companions=[re.escape(dist_read.BACKENDS), re.escape(dist_read.COMMON), r"integrity\.json"],
     has_index=True,
