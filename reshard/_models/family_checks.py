@@ -39,6 +39,7 @@ def check_family(listed: Listed, heirs: Sequence[Listed]) -> None:
         _value_faults(file),
         _setting_faults(file),
         _layer_faults(file, family),
+        _hidden_roles(file, family),
         _role_faults(file, family),
         _unused_parts(file, [heir.family for heir in heirs]),
         name_faults(file, family),
@@ -147,11 +148,14 @@ def _layer_faults(file: Description, family: Family) -> Iterator[str]:
         yield 'outside has no block with the role embedding. Add "ends".'
     for name in {*whole.beside_layers}.intersection(whole.in_layers):
         yield f"outside or towers lists {name}, and so does a layer."
-    for name in {*whole.outside}.intersection(whole.towers):
-        yield f"outside lists {name}, and so does towers."
     spellings = [spelling for key in file.kinds for spelling in key.split()]
     for spelling in (own for own in spellings if spellings.count(own) > 1):
         yield f"kinds has {spelling} twice."
+    for name in {*whole.outside}.intersection(whole.towers):
+        yield f"outside lists {name}, and so does towers."
+
+
+def _hidden_roles(file: Description, family: Family) -> Iterator[str]:
     for name in (own for own in file.blocks if own in family.blocks):
         for role, module in family.blocks[name].roles.items():
             if _meaning(family.modules[role]) != _meaning(module):

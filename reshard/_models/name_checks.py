@@ -168,14 +168,13 @@ def _place_faults(naming: Naming, family: Family) -> Iterator[str]:
     if not NAMINGS[naming.framework].cuts:
         return
     usual = usual_rules(naming.name)
-    start = next(own.pattern.partition(_LAYER)[0] for own in usual if _LAYER in own.pattern)
-    experts = next(o.pattern for o in usual if _EXPERT in o.pattern and _LAYER in o.pattern)
-    experts = experts.partition(_LAYER)[2].partition(_EXPERT)[0] + _EXPERT
+    both = next(own.pattern for own in usual if _LAYER in own.pattern and _EXPERT in own.pattern)
+    layers, _, within = both.partition(f"{_LAYER}.")
+    places = {_LAYER: layers + _LAYER, _EXPERT: within.partition(_EXPERT)[0] + _EXPERT}
     for rule in family.rules[naming.name]:
-        if _EXPERT in rule.pattern and experts not in rule.pattern:
-            yield f"{rule.pattern!r} must be under {experts[1:]}., where {naming} has its experts."
-        if _LAYER in rule.pattern and f".{start}{_LAYER}" not in f".{rule.pattern}":
-            yield f"{rule.pattern!r} must be under {start}{_LAYER}., where {naming} has its layers."
+        for number, place in places.items():
+            if number in rule.pattern and f".{place}" not in f".{rule.pattern}":
+                yield f"{rule.pattern!r} must be under {place}., which is where {naming} has those."
         if rule.modules[0] in ENDS:
             ends = [f".{own.name('weight')}" for own in usual if own.modules == rule.modules]
             if not f".{rule.name('weight')}".endswith(tuple(ends)):

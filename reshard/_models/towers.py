@@ -47,6 +47,13 @@ def check_towers(
     """Refuse `times` and `as_is` outside the towers, and names that do not suit them."""
     numbered = {role for block in blocks.values() if block.times for role in block.roles}
     as_is = {role for block in blocks.values() for role, own in block.roles.items() if own.as_is}
+    _check_other_blocks(path, towers, blocks)
+    for rule in rules:
+        if fault := _fault_of(rule, numbered, as_is):
+            raise UsageError(f"{path}: names: {rule.pattern!r} {fault}.")
+
+
+def _check_other_blocks(path: str, towers: Collection[str], blocks: Mapping[str, Block]) -> None:
     for name in blocks.keys() - towers:
         if blocks[name].times or any(own.as_is for own in blocks[name].roles.values()):
             raise UsageError(f"{path}: blocks.{name} has times or as_is, so list it in towers.")
@@ -55,9 +62,6 @@ def check_towers(
                 raise UsageError(
                     f"{path}: blocks.{tower}.{role} is also a role of {name}. Give it another name."
                 )
-    for rule in rules:
-        if fault := _fault_of(rule, numbered, as_is):
-            raise UsageError(f"{path}: names: {rule.pattern!r} {fault}.")
 
 
 def _fault_of(rule: NameRule, numbered: set[str], as_is: set[str]) -> str | None:
