@@ -126,6 +126,18 @@ def test_a_head_that_only_a_default_ties_stays_apart(tmp_path):
         assert config_of(tmp_path / merged)[TIE] is False
 
 
+def test_a_default_tie_that_transformers_has_saved_is_no_tie(tmp_path):
+    source, config = saved("mistral3"), config_of(saved("mistral3"))
+    del config[TIE], config["text_config"][TIE]
+    silent, tuned = folder_of(tmp_path / "silent", stored(source), config), tmp_path / "tuned"
+    transformers.AutoModelForImageTextToText.from_pretrained(silent).save_pretrained(tuned)
+    assert config_of(tuned)[TIE]
+    states.assert_equal(ranks(tuned, tmp_path / "a"), ranks(source, tmp_path / "b"))
+    config["text_config"][TIE] = config[TIE] = True
+    with pytest.raises(reshard.Error, match="ties them"):
+        ranks(folder_of(tmp_path / "tied", stored(source), config), tmp_path / "c")
+
+
 def test_a_tower_with_most_of_the_names_does_not_decide_the_naming(tmp_path):
     source = saved("gemma3", num_hidden_layers=1)
     assert not any("naming megatron" in n for n in reshard.merge(source, tmp_path / "hf").notes)
