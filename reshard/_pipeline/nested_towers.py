@@ -15,7 +15,7 @@ from reshard._pipeline.turned_experts import is_for_server, is_older, may_take_p
 
 
 def with_loadable_towers(checkpoint: Checkpoint, job: Job) -> Checkpoint:
-    """Give the published names to a server, and to a config that transformers 4 wrote."""
+    """Give the published names to a server, a config of transformers 4, or a folder with them."""
     config = checkpoint.config
     if config is None or "vision_config" not in config.values:
         return checkpoint
@@ -24,7 +24,8 @@ def with_loadable_towers(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     reading = try_reading(checkpoint)
     if reading is None or not (names := _nested_names(reading)):
         return checkpoint
-    if is_for_server(job) or is_older(config):
+    witnessed = job.goal.witness.shapes if job.goal.witness else {}
+    if is_for_server(job) or is_older(config) or any(map(witnessed.__contains__, names.values())):
         return rename_weights(checkpoint, names).note("The tower has its published names")
     return checkpoint.note(
         "The tower has the names that transformers 5 saves. For vLLM and transformers 4, convert "

@@ -204,6 +204,8 @@ def test_a_published_tower_comes_back_under_its_names(tmp_path):
     assert_same(tmp_path / "5", source)
     reshard.convert(tmp_path / "5", tmp_path / "served", to="hf", for_="vllm")
     assert_same(tmp_path / "served", hub)
+    reshard.merge(source, tmp_path / "as-served", config=tmp_path / "served")
+    assert_same(tmp_path / "as-served", hub)
     model = transformers.AutoModelForImageTextToText
     assert not any(model.from_pretrained(tmp_path / "served", output_loading_info=True)[1].values())
 
