@@ -295,9 +295,10 @@ def _score(name_map: NameMap, kinds: Counter[tuple[str, Shape | None]], likely: 
 def _is_as_transformers_saves(
     name_map: NameMap, found: Iterable[tuple[Match, object, int]]
 ) -> bool:
-    """Beside a tower, transformers saves a server's names, but for those that are fused."""
-    is_alike = name_map.naming.has_name_tables and bool(name_map.as_is)
-    return is_alike and all(len(match.rule.modules) == 1 for match, _, _ in found)
+    """Beside a tower, transformers saves a server's names, but for the language model's fused."""
+    towers = name_map.model.family.tower_modules
+    is_alike = name_map.naming.has_name_tables and bool(towers)
+    return is_alike and all(len(m.rule.modules) == 1 or m.module in towers for m, _, _ in found)
 
 
 class Rival(NamedTuple):

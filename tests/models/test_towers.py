@@ -138,6 +138,13 @@ def test_a_default_tie_that_transformers_has_saved_is_no_tie(tmp_path):
         ranks(folder_of(tmp_path / "tied", stored(source), config), tmp_path / "c")
 
 
+def test_a_model_without_its_head_is_not_taken_for_a_servers(tmp_path):
+    """Its tower has vLLM's names, and most of the tensors."""
+    transformers.AutoModel.from_pretrained(saved("qwen3_vl")).save_pretrained(tmp_path / "base")
+    assert not reshard.merge(tmp_path / "base", tmp_path / "merged").warnings
+    assert_same(tmp_path / "merged", tmp_path / "base")
+
+
 def test_a_tower_with_most_of_the_names_does_not_decide_the_naming(tmp_path):
     source = saved("gemma3", num_hidden_layers=1)
     assert not any("naming megatron" in n for n in reshard.merge(source, tmp_path / "hf").notes)
