@@ -24,6 +24,11 @@ def class_fault(weights: MatchedWeights) -> str | None:
     named = named[0] if isinstance(named, list) and named else named
     if model.predicts_tokens is None:
         return f"It picks its model by `architectures`, which {where} lacks. Name the class there."
+    if "score" in heads and model.family.tower_modules and not model.predicts_tokens:
+        return (
+            f"It builds the {named} of {where} without the tower, and so under other names. Run "
+            "`reshard merge`, and load that folder with transformers."
+        )
     other = "score" if model.predicts_tokens else "head"
     is_embedding = other == "head" and model.flag("tie_word_embeddings")
     if (

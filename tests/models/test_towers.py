@@ -145,6 +145,19 @@ def test_a_model_without_its_head_is_not_taken_for_a_servers(tmp_path):
     assert_same(tmp_path / "merged", tmp_path / "base")
 
 
+def test_a_classifier_with_a_tower(cli, tmp_path):
+    source, config = tmp_path / "source", transformers.AutoConfig.from_pretrained(saved("qwen3_5"))
+    transformers.Qwen3_5ForTokenClassification(config).save_pretrained(source)
+    cli("convert", source, tmp_path / "run", "--to", "megatron-legacy", "--tp", 2, "--pp", 2)
+    run, own = reshard.open(tmp_path / "run"), stored(source)
+    for end in ("weight", "bias"):
+        assert torch.equal(run[f"language_model.output_layer.{end}"][...], own[f"score.{end}"])
+    served = tmp_path / "run", tmp_path / "served", "--to", "vllm", "--for", "vllm"
+    assert "`reshard merge`" in cli("convert", *served, status=1).stderr
+    cli("merge", tmp_path / "run", tmp_path / "merged")
+    assert_same(tmp_path / "merged", source)
+
+
 def test_a_tower_with_most_of_the_names_does_not_decide_the_naming(tmp_path):
     source = saved("gemma3", num_hidden_layers=1)
     assert not any("naming megatron" in n for n in reshard.merge(source, tmp_path / "hf").notes)
