@@ -62,7 +62,12 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
         if (weights := try_matching(checkpoint)) and not cuts_packed:
             require_possible(weights, mesh, is_local=False)
         return plans.layout(mesh)
-    weights = match_for_layout(checkpoint, str(asked), kind.naming, takes_any_naming=True)
+    return _family_layout(checkpoint, mesh, kind)
+
+
+def _family_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
+    asked = str(mesh._replace(fsdp=1))
+    weights = match_for_layout(checkpoint, asked, kind.naming, takes_any_naming=True)
     return model_layout(weights, mesh, is_local=kind.needs_layout_file)
 
 
