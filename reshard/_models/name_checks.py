@@ -220,7 +220,9 @@ def _clashes(roles: Collection[str], naming: Naming, family: Family) -> Iterator
     written = {role: rule for rule in reversed(usable) for role in rule.modules}
     read = {rule.name("weight"): rule for rule in reversed(rules)}
     for role, rule in written.items():
-        if (other := read[rule.name("weight")]).modules != rule.modules and stated & {other, rule}:
+        other = read[rule.name("weight")]
+        is_in_heads_place = (other.modules, rule.modules) == (("head",), ("score",))
+        if other.modules != rule.modules and stated & {other, rule} and not is_in_heads_place:
             yield (
                 f"{other.modules[0]} and {role} are both called {rule.pattern!r}. Give one of them "
                 "another name."
