@@ -55,19 +55,14 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     reading = None if kind.needs_layout_file else try_reading(checkpoint)
     plans = Plans(reading) if reading else None
     obstacle = plans and plans.why_not(mesh)
-    is_for_family = model_of(checkpoint.config) is not None and not (reading and reading.is_turned)
-    if plans and obstacle and not is_for_family:
+    is_of_family = model_of(checkpoint.config) is not None
+    if plans and obstacle and not is_of_family:
         raise ConversionError(f"{asked} is not possible: {obstacle.text}.", hint=obstacle.hint)
     if plans and not obstacle:
         if (weights := try_matching(checkpoint)) and not cuts_packed:
             require_possible(weights, mesh, is_local=False)
         return plans.layout(mesh)
-    return _family_layout(checkpoint, mesh, kind)
-
-
-def _family_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
-    asked = str(mesh._replace(fsdp=1))
-    weights = match_for_layout(checkpoint, asked, kind.naming, takes_any_naming=True)
+    weights = match_for_layout(checkpoint, str(asked), kind.naming, takes_any_naming=True)
     return model_layout(weights, mesh, is_local=kind.needs_layout_file)
 
 
