@@ -9,8 +9,7 @@ from reshard._edits.rank_order import order_for, order_warning
 from reshard._formats.contract import Format, Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
 from reshard._layout.mesh import Mesh
-from reshard._models.matching import try_matching
-from reshard._models.model import model_of
+from reshard._models.matching import model_for, try_matching
 from reshard._models.parallel import match_for_layout, model_layout, require_possible
 from reshard._optimizer.slots import counters_in
 from reshard._pipeline.architectures import try_reading
@@ -55,7 +54,7 @@ def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     reading = None if kind.needs_layout_file else try_reading(checkpoint)
     plans = Plans(reading) if reading else None
     obstacle = plans and plans.why_not(mesh)
-    is_of_family = model_of(checkpoint.config) is not None
+    is_of_family = model_for(checkpoint) is not None
     if plans and obstacle and not is_of_family:
         raise ConversionError(f"{asked} is not possible: {obstacle.text}.", hint=obstacle.hint)
     if plans and not obstacle:
