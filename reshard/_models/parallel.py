@@ -29,10 +29,11 @@ def match_for_layout(
     if model is None:
         advice = f"Pass --config{other_way}."
         if checkpoint.config is not None:
-            way = f"use --fsdp{other_way}" if takes_any_naming else "run `reshard merge`"
+            way = "`reshard merge` takes any model"
+            if takes_any_naming:
+                way = f"Use --fsdp{other_way}, to do without one"
             advice = (
-                f"{DESCRIBE_IT}, or {way}. If that config is another model's, pass the right "
-                "--config."
+                f"{DESCRIBE_IT}. {way}. If that config is another model's, pass the right --config."
             )
         raise ConversionError(
             f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. {advice}"
