@@ -6,6 +6,11 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError
 
 
+def parameter_names(checkpoint: Checkpoint) -> set[str]:
+    """Name the weights, with those that are there only as optimizer state."""
+    return {e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER}
+
+
 def rename_weights(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
     """Rename weights, and what is attached to them. `names` maps the old names to the new."""
     entries, made_of = {}, {}

@@ -38,9 +38,8 @@ def _hidden_naming(result: Checkpoint, job: Job, usual_naming: str) -> str | Non
     shapes, name_map = _shapes(result), _name_map_of(result, job.source)
     if name_map is not None and any(map(name_map.match, shapes)):
         return name_map.naming.framework if rival_of(name_map, shapes) else None
-    given = result.model.given_naming
-    naming = NAMINGS[given].framework if given else job.source.model.likely_naming
-    naming = name_map.naming.framework if name_map else naming
+    known = name_map.naming.name if name_map else result.model.given_naming
+    naming = NAMINGS[known].framework if known else job.source.model.likely_naming
     if result.model.recorded_naming:
         return naming
     if apparent_framework(shapes, naming) == apparent_framework(shapes, usual_naming):

@@ -134,7 +134,8 @@ class Cuts:
     def _is_replicated(self, key: Key, name: str) -> bool:
         # Reward models and critics put a small replicated layer in the output layer's place.
         language, embedding = self._language, self._shapes.get(self._language.embedding)
-        is_other_head = self._shapes.get(language.output, embedding) != embedding is not None
+        head = self._shapes.get(language.output, embedding)
+        is_other_head = embedding is not None and head != embedding
         return (
             key.module.endswith("norm")
             or f".{key.rest.rpartition('.')[0]}".endswith(_WHOLE_MODULES)

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._edits.renaming import rename_weights
+from reshard._core.checkpoint import Checkpoint
+from reshard._edits.renaming import parameter_names, rename_weights
 from reshard._formats.megatron.hybrids import is_hybrid
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.mixers import SPELLINGS, respelled
@@ -23,7 +23,7 @@ _HYBRID_KEYS = (
 
 
 def name_norms_for_dist(checkpoint: Checkpoint) -> Checkpoint:
-    names = _parameter_names(checkpoint)
+    names = parameter_names(checkpoint)
     if is_hybrid(names):
         origin = checkpoint.native(Origin)
         if origin and origin.dist and not origin.is_fsdp and not checkpoint.model.given_naming:
@@ -39,7 +39,7 @@ def name_norms_for_legacy(checkpoint: Checkpoint) -> Checkpoint:
     origin = checkpoint.native(Origin)
     if checkpoint.model.given_naming or origin is None or origin.dist is None:
         return checkpoint
-    names = _parameter_names(checkpoint)
+    names = parameter_names(checkpoint)
     if is_hybrid(names):  # Its --spec builds the layers, whatever --transformer-impl says.
         return checkpoint
     own_names = {key: module for module, key in _DIST_KEYS.items()}
@@ -110,7 +110,3 @@ def _rename_norms(checkpoint: Checkpoint, names: set[str], parts: dict[str, str]
         if key.block and old in name
     }
     return rename_weights(checkpoint, renamed)
-
-
-def _parameter_names(checkpoint: Checkpoint) -> set[str]:
-    return {e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER}

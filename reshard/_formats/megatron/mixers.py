@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._edits.renaming import rename_weights
+from reshard._core.checkpoint import Checkpoint
+from reshard._edits.renaming import parameter_names, rename_weights
 from reshard._models.data_files import parse_file
 
 IN_PROJ, CONV, OUT_PROJ, DECAY = "in_proj.weight", "conv1d.weight", "out_proj.weight", "A_log"
@@ -95,7 +95,7 @@ def spelling_of(names: Iterable[str]) -> str | None:
 
 
 def respelled(checkpoint: Checkpoint, spelling: str) -> Checkpoint:
-    names = (e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER)
+    names = parameter_names(checkpoint)
     wanted = {name: pair[SPELLINGS.index(spelling)] for name, pair in spellings(names).items()}
     return rename_weights(checkpoint, {old: new for old, new in wanted.items() if old != new})
 

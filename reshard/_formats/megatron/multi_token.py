@@ -6,9 +6,9 @@ torch_dist keeps its old name in the keys. A hybrid's stack of layers only ever 
 import re
 from collections.abc import Iterable
 
-from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.checkpoint import Checkpoint
 from reshard._core.facts import ModelConfig
-from reshard._edits.renaming import rename_weights
+from reshard._edits.renaming import parameter_names, rename_weights
 from reshard._formats.contract import Target
 from reshard._formats.megatron.mixers import has_delta_net
 from reshard._models.model import settings_of
@@ -35,8 +35,7 @@ def module_in(names: Iterable[str]) -> str | None:
 
 
 def with_module(checkpoint: Checkpoint, module: str) -> Checkpoint:
-    names = {e.parameter or e.name for e in checkpoint.entries.values() if e.kind is not Kind.OTHER}
-    matches = filter(None, map(_MODULE.fullmatch, names))
+    matches = filter(None, map(_MODULE.fullmatch, parameter_names(checkpoint)))
     renamed = {found[0]: found[1] + module + found[3] for found in matches if found[2] != module}
     return rename_weights(checkpoint, renamed) if renamed else checkpoint
 

@@ -97,9 +97,8 @@ def _by_config(plan: Plan) -> dict[str, Any]:
         return fields
     fields |= _layer_kinds(config)
     if "k" in model.modules and model.size("rotary_rows") != model.size("head"):
-        fields["rotary_percent"] = fields["rotary_percent"] or model.size(
-            "rotary_rows"
-        ) / model.size("head")
+        turned, head = model.size("rotary_rows"), model.size("head")
+        fields["rotary_percent"] = fields["rotary_percent"] or turned / head
     return fields | settings_to_write(model)
 
 
