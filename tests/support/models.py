@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 TOKENS = torch.arange(16)[None]
-_COMMON = {
+SIZES = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 4,
@@ -15,11 +15,11 @@ _COMMON = {
     "num_key_value_heads": 2,
     "vocab_size": 101,
     "max_position_embeddings": 64,
-    "rms_norm_eps": 1e-5,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_COMMON = {**SIZES, "rms_norm_eps": 1e-5}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _GROUPED = {
     **_EXPERTS,

@@ -16,21 +16,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.models import SIZES
+
 TINY = {
     path.stem: tomllib.loads(path.read_text())
     for path in sorted(Path(__file__).with_name("tiny").glob("*.toml"))
-}
-_COMMON = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "vocab_size": 101,
-    "max_position_embeddings": 64,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
 }
 JOB_SIZES = {  # The same in Megatron's args.
     "num_layers": 4,
@@ -55,7 +45,7 @@ def build(name, **changes):
     import transformers
 
     own = TINY[name].get("config", {})
-    settings = {**_COMMON, **own.get("text_config", own), **changes}
+    settings = {**SIZES, **own.get("text_config", own), **changes}
     settings |= dict.fromkeys(TINY[name].get("null", ()))
     if "text_config" in own:
         tie = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
