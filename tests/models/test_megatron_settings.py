@@ -73,3 +73,14 @@ def test_new_args_have_the_familys_settings(tmp_path):
     assert any(f"must have {GAMMA}=True" in line for line in report.loading)
     args = torch.load(tmp_path / "release/common.pt", weights_only=False)["args"]
     assert (args.apply_layernorm_1p, getattr(args, GAMMA), args.swiglu) == (True, True, False)
+
+
+def test_an_indexer_of_before_0_19_has_another_order(tmp_path):
+    source = saved("deepseek_v32")
+    with pytest.raises(reshard.Error, match=r"rotary rows first only from 0\.19"):
+        reshard.convert(source, tmp_path / "old", to="megatron", for_="megatron-core==0.18")
+    reshard.convert(source, tmp_path / "new", to="megatron", for_="megatron-core==0.19")
+    older = trained(tmp_path, "deepseek_v32", dsa_indexer_n_heads=8)
+    with pytest.raises(reshard.Error, match="lacks dsa_indexer_rope_interleaved"):
+        reshard.merge(older, tmp_path / "out", config=source)
+    reshard.merge(older, tmp_path / "kept", config=source, names="keep")
