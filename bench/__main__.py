@@ -8,20 +8,20 @@ from importlib import import_module
 from pathlib import Path
 
 from bench import suites
-from bench.harness import Inputs, Job, Sample, measure, median_seconds
+from bench.harness import Inputs, Job, Sample, measure
 
 
 def row(job: Job, samples: dict[str, list[Sample]]) -> str:
     (_, own), *peers = samples.items()
-    seconds, mib = median_seconds(own), max(sample.mib for sample in own)
+    seconds, mib = job.seconds(own), max(sample.mib for sample in own)
     cpu = min(sample.cpu_seconds for sample in own)
     ratio, missed = "", job.most_mib is not None and mib > job.most_mib
     if peers:
-        value = seconds / median_seconds(peers[0][1])
+        value = seconds / job.seconds(peers[0][1])
         ratio = f"{value:.2f} x {peers[0][0]}" + _target(job.most_ratio)
         missed |= job.most_ratio is not None and value > job.most_ratio
     others = [
-        f"{label} {median_seconds(runs):.2f} s, {max(run.mib for run in runs):.0f} MiB"
+        f"{label} {job.seconds(runs):.2f} s, {max(run.mib for run in runs):.0f} MiB"
         for label, runs in peers
     ]
     cells = (

@@ -17,6 +17,7 @@ from typing import NamedTuple
 MAKERS, DATA = Path(__file__).parent / "make", Path(__file__).parent / "data"
 OUT = "{out}"
 """In a command, stands for an output path that does not exist yet."""
+MEMORY = Path("/dev/shm")
 
 
 class Command(NamedTuple):
@@ -39,6 +40,19 @@ class Job(NamedTuple):
     remark: Callable[["dict[str, list[Sample]]"], str] | None = None
     setting: Callable[..., AbstractContextManager[object]] = lambda *inputs: nullcontext()
     """From the inputs: what must be running meanwhile."""
+    best_of: int | None = None
+    """A number of rounds, of which the fastest counts instead of the median."""
+    output: Path | None = None
+    """Where to write, if not where the other jobs do."""
+    is_cold: bool = False
+    """Whether the inputs are dropped from the page cache instead."""
+
+    def seconds(self, samples: "Sequence[Sample]") -> float:
+        return min(s.seconds for s in samples) if self.best_of else median_seconds(samples)
+
+
+TO_MEMORY = {"output": MEMORY, "best_of": 7}
+"""Fields of a job. On a virtual machine, a page's first touch can cost more than its copy."""
 
 
 class Sample(NamedTuple):
@@ -58,6 +72,11 @@ def python(label: str, code: str, *arguments: str | Path, rounds: int | None = N
 
 def cp(source: Path) -> Command:
     return Command("cp -r", ["cp", "-r", source, OUT])
+
+
+def cp_on_each_core(source: Path) -> Command:
+    script = 'mkdir "$1" && find "$0" -type f -print0 | xargs -0 -n 1 -P "$(nproc)" cp -t "$1"'
+    return Command("a cp on each core", ["sh", "-c", script, source, OUT])
 
 
 @dataclass(frozen=True)
@@ -98,8 +117,9 @@ def measure(
 ) -> dict[str, list[Sample]]:
     inputs = job.inputs()
     with job.setting(*inputs):
+        commands = job.commands(*inputs)[: None if peers else 2]
         return _in_turns(
-            job.commands(*inputs)[: None if peers else 2], inputs, output, rounds, cold
+            commands, inputs, job.output or output, job.best_of or rounds, job.is_cold or cold
         )
 
 
