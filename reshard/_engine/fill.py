@@ -1,14 +1,11 @@
 """Filling a buffer with boxes of tensors."""
 
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import groupby
 from math import prod
-from operator import attrgetter, itemgetter, mul
+from operator import attrgetter, mul
 from typing import NamedTuple
-
-from isal.isal_zlib import crc32
 
 from reshard._core.arithmetic import Elementwise, Tile
 from reshard._core.box import Box, Shape, row_major_strides
@@ -18,21 +15,19 @@ from reshard._core.graph import LazyView, Leaf, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
 from reshard._engine.byte_copies import ByteCopy, plan_byte_copy
-from reshard._engine.checksums import StoredChecksums, check_crc
+from reshard._engine.checksums import StoredChecksums
 from reshard._engine.memory import Workspace, new_buffer
+from reshard._engine.small_spans import SmallCopies, SmallSpans
 from reshard._engine.threads import run_all
 from reshard._engine.tiles import TileMaker
 from reshard._kernels.arrays import Array, bits_view
-from reshard._storage.reader import MemoryWindow, Reader
+from reshard._storage.reader import Reader
 from reshard._storage.remote_reads import CONCURRENT_REQUESTS, NEAR
 
 _SMALL_SPAN = 64 * KIB
 """The size up to which a span is read whole, in one call with its neighbours."""
 _GAP = 4 * KIB
 """The most unwanted bytes that are read through: a page, which the disk delivers anyway."""
-_TINY = 16 * KIB
-"""The size below which threads that copy side by side would only pass the GIL to and fro."""
-_WIDEST_CAST = 4
 _MINOR_INPUT = 8
 """An input this many times smaller than its tile, such as a LoRA's factor, widens no band."""
 
@@ -47,8 +42,6 @@ class Region(NamedTuple):
 
 
 _Copy = Copy[Leaf]
-# File, first byte, end, tensor name, copy, position and strides in the target.
-_SmallCopy = tuple[str, int, int, str, _Copy, int, Shape]
 
 
 class Filler:
@@ -58,7 +51,7 @@ class Filler:
         self.reader, self.checksums = reader, checksums
         self.gap, self._small = (NEAR, NEAR) if reader.is_remote else (_GAP, _SMALL_SPAN)
         self._unpacked: dict[Leaf, View] = {}
-        self._tiles, self._one_at_a_time = TileMaker(), threading.Lock()
+        self._tiles, self._small_spans = TileMaker(), SmallSpans(reader, self._small, self.gap)
 
     def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
         self.reader.scratch.next_round()
@@ -68,8 +61,7 @@ class Filler:
         self, regions: Iterable[Region], target: memoryview, workspace: Workspace, room: int
     ) -> None:
         """Fill the target. Tiles may hold inputs in a third of `room`, and theirs in a ninth."""
-        small_limit = min(self._small, len(workspace.read) // _WIDEST_CAST)
-        small: list[_SmallCopy] = []
+        small = SmallCopies(self._small_spans, target, workspace)
         stretches: list[_Stretch] = []
         name = ""
         try:
@@ -79,13 +71,8 @@ class Filler:
                 strides = row_major_strides(box.shape, tensor.dtype.itemsize)
                 origin = at - sum(map(mul, box.offset, strides))
                 computed: list[tuple[Tile, _Copy, int]] = []
-                for copy in tensor.copies(box):
+                for copy in small.take(name, tensor, box, origin, strides):
                     position = origin + sum(map(mul, copy.target, strides))
-                    file, start, length, _ = copy.leaf.span
-                    # An expanded view, with a stride of 0, is larger than its span.
-                    if type(file) is str and max(length, copy.leaf.nbytes) <= small_limit:
-                        small.append((file, start, start + length, name, copy, position, strides))
-                        continue
                     if isinstance(copy.leaf, Tile):
                         computed.append((copy.leaf, copy, position))
                         continue
@@ -100,18 +87,9 @@ class Filler:
             for source, start, position, length in stretches:
                 name = source.name
                 source.read_plainly(start, position, length)
-            for run in _group_neighbours(small, len(workspace.read), self.gap):
-                name = run[0][3]
-                first, last = run[0][1], max(map(itemgetter(2), run))
-                content = workspace.read[: last - first]
-                self.reader.read_into(Span(run[0][0], first, len(content)), 0, content)
-                are_tiny = len(content) < _TINY * len(run)
-                with self._one_at_a_time if are_tiny else nullcontext():
-                    for _, start, stop, name, copy, position, strides in run:  # noqa: B007
-                        window = content[start - first : stop - first]
-                        _copy_small(copy, window, target, position, strides, workspace)
         except (CheckpointError, ConversionError) as error:
             raise type(error)(error.problem.about(name)) from error
+        small.carry_out()
 
     def _compute(
         self,
@@ -272,41 +250,6 @@ def _add_stretch(stretches: list[_Stretch], new: _Stretch) -> None:
             stretches[-1] = _Stretch(source, start, at, length + new.length)
             return
     stretches.append(new)
-
-
-def _copy_small(
-    copy: _Copy, content: memoryview, target: memoryview, at: int, strides: Shape, space: Workspace
-) -> None:
-    """Carry out a copy whose leaf's whole span is in `content`."""
-    view = copy.leaf
-    if isinstance(view, LazyView):
-        outer = view.span
-        view = view.unpack(view, MemoryWindow(outer, content))
-        inside = view.span.offset - outer.offset
-        content = content[inside : inside + view.span.length]
-    assert isinstance(view, View)
-    if view.span.crc is not None:
-        check_crc(view.span, crc32(content))
-    loops = plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
-    start = _first_byte(copy, view) if any(copy.source) else view.offset
-    if loops.is_plain:
-        target[at : at + loops.extent] = content[start : start + loops.extent]
-    else:
-        loops.run(content, start, target, at, space)
-
-
-def _group_neighbours(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_SmallCopy]]:
-    """Group the copies whose spans are neighbours in one file and fit in `most` bytes."""
-    copies.sort(key=itemgetter(0, 1))
-    first, file, begin, end = 0, "", 0, 0
-    for index, copy in enumerate(copies):
-        if copy[0] != file or copy[1] - end > gap or copy[2] - begin > most:
-            if index:
-                yield copies[first:index]
-            first, file, begin, end = index, copy[0], copy[1], copy[2]
-        end = max(end, copy[2])
-    if copies:
-        yield copies[first:]
 
 
 def _byte_copy(copy: _Copy, view: View, strides: Shape) -> ByteCopy:

@@ -1,0 +1,113 @@
+"""Copies from small spans, which are read whole, in one call with their neighbours."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import nullcontext
+from operator import itemgetter, mul
+
+from isal.isal_zlib import crc32
+
+from reshard._core.box import Box, Shape
+from reshard._core.copies import Copy
+from reshard._core.errors import CheckpointError, ConversionError
+from reshard._core.graph import LazyView, Leaf, Node, View
+from reshard._core.sizes import KIB
+from reshard._core.spans import Span
+from reshard._engine.byte_copies import plan_byte_copy
+from reshard._engine.checksums import check_crc
+from reshard._engine.memory import Workspace
+from reshard._storage.reader import MemoryWindow, Reader
+
+_TINY = 16 * KIB
+"""The size below which threads that copy side by side would only pass the GIL to and fro."""
+_WIDEST_CAST = 4
+
+_Copy = Copy[Leaf]
+# File, first byte, end, tensor name, copy, position and strides in the target.
+_SmallCopy = tuple[str, int, int, str, _Copy, int, Shape]
+
+
+class SmallSpans:
+    """How a job reads spans of up to `largest` bytes, through at most `gap` unwanted ones."""
+
+    def __init__(self, reader: Reader, largest: int, gap: int) -> None:
+        self.reader, self.largest, self.gap = reader, largest, gap
+        self.one_at_a_time = threading.Lock()
+
+
+class SmallCopies:
+    """The copies from small spans that go into one buffer."""
+
+    def __init__(self, spans: SmallSpans, target: memoryview, workspace: Workspace) -> None:
+        self._spans, self._target, self._workspace = spans, target, workspace
+        self._largest = min(spans.largest, len(workspace.read) // _WIDEST_CAST)
+        self._copies: list[_SmallCopy] = []
+
+    def take(self, name: str, tensor: Node, box: Box, origin: int, strides: Shape) -> list[_Copy]:
+        """Keep the small ones of the copies that fill `box`, and return the others.
+
+        The tensor's first element would lie at byte `origin` of the buffer.
+        """
+        others = []
+        for copy in tensor.copies(box):
+            file, start, length, _ = copy.leaf.span
+            # An expanded view, with a stride of 0, is larger than its span.
+            if type(file) is str and max(length, copy.leaf.nbytes) <= self._largest:
+                position = origin + sum(map(mul, copy.target, strides))
+                self._copies.append((file, start, start + length, name, copy, position, strides))
+            else:
+                others.append(copy)
+        return others
+
+    def carry_out(self) -> None:
+        """Read and copy all that was kept. An error names its tensor."""
+        spans, target, workspace = self._spans, self._target, self._workspace
+        name = ""
+        try:
+            for run in _group_neighbours(self._copies, len(workspace.read), spans.gap):
+                name = run[0][3]
+                first, last = run[0][1], max(map(itemgetter(2), run))
+                content = workspace.read[: last - first]
+                spans.reader.read_into(Span(run[0][0], first, len(content)), 0, content)
+                are_tiny = len(content) < _TINY * len(run)
+                with spans.one_at_a_time if are_tiny else nullcontext():
+                    for _, start, stop, name, copy, position, strides in run:  # noqa: B007
+                        window = content[start - first : stop - first]
+                        _copy_small(copy, window, target, position, strides, workspace)
+        except (CheckpointError, ConversionError) as error:
+            raise type(error)(error.problem.about(name)) from error
+
+
+def _copy_small(
+    copy: _Copy, content: memoryview, target: memoryview, at: int, strides: Shape, space: Workspace
+) -> None:
+    """Carry out a copy whose leaf's whole span is in `content`."""
+    view = copy.leaf
+    if isinstance(view, LazyView):
+        outer = view.span
+        view = view.unpack(view, MemoryWindow(outer, content))
+        inside = view.span.offset - outer.offset
+        content = content[inside : inside + view.span.length]
+    assert isinstance(view, View)
+    if view.span.crc is not None:
+        check_crc(view.span, crc32(content))
+    loops = plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
+    start = view.offset + sum(map(mul, copy.source, view.strides))
+    if loops.is_plain:
+        target[at : at + loops.extent] = content[start : start + loops.extent]
+    else:
+        loops.run(content, start, target, at, space)
+
+
+def _group_neighbours(copies: list[_SmallCopy], most: int, gap: int) -> Iterator[list[_SmallCopy]]:
+    """Group the copies whose spans are neighbours in one file and fit in `most` bytes."""
+    copies.sort(key=itemgetter(0, 1))
+    first, file, begin, end = 0, "", 0, 0
+    for index, copy in enumerate(copies):
+        if copy[0] != file or copy[1] - end > gap or copy[2] - begin > most:
+            if index:
+                yield copies[first:index]
+            first, file, begin, end = index, copy[0], copy[1], copy[2]
+        end = max(end, copy[2])
+    if copies:
+        yield copies[first:]
