@@ -8,13 +8,13 @@ import ast
 import graphlib
 import re
 import sys
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import reshard
+from reshard._core import toml
 from reshard._formats.registry import FORMAT_NAMES
 
 PACKAGE = Path(__file__).parent.parent / "reshard"
@@ -79,7 +79,7 @@ def family_names(modules: Sequence[Module]) -> Iterator[str]:
     names = {
         re.split(r"[\d_]", model_type)[0]
         for path in PACKAGE.rglob("*.toml")
-        for model_type in tomllib.loads(path.read_text("utf-8")).get("model_types", [])
+        for model_type in toml.loads(path.read_text("utf-8")).get("model_types", [])
     }
     names |= {"llama", "mistral", "mixtral", "qwen", "deepseek", "gemma", "gpt_oss"}
     names -= {"gpt"}  # Megatron calls every decoder so.

@@ -16,12 +16,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
+from reshard._core import toml
 from reshard._models.name_tables import FOLDER
 from reshard._models.older_settings import older_settings
 from tests.support import releases, served_tiny, sglang
@@ -70,7 +70,7 @@ def update(consumer: str, release: str, models: dict[str, Any]) -> str:
     _record(consumer, release, {name: models[name] for name in explained})
     others = {Version(p.stem.rpartition("-")[2]): p for p in FOLDER.glob(f"{consumer}-*.toml")}
     before = max((version for version in others if version < Version(release)), default=None)
-    is_new = before is None or tomllib.loads(others[before].read_text()) != tomllib.loads(text)
+    is_new = before is None or toml.loads(others[before].read_text()) != toml.loads(text)
     if is_new:
         path.write_text(text)
     else:
@@ -98,7 +98,7 @@ def _update_profiles(consumer: str, release: str, has_table: bool) -> None:
     """Move `newest` on, and add a profile like the last for a table that is newer than all."""
     path = _PROFILES / f"{consumer}.toml"
     text = path.read_text()
-    known = tomllib.loads(text)
+    known = toml.loads(text)
     if Version(release) > Version(known["newest"]):
         text = text.replace(f'newest = "{known["newest"]}"', f'newest = "{release}"')
         if has_table:

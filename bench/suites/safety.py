@@ -4,8 +4,8 @@ from bench.harness import OUT, Command, Job, median_seconds, python, reshard
 
 WITHOUT_JOURNAL = """
 from reshard._cli import main
-from reshard._engine import journal, positioned
-positioned.BYTES_BETWEEN_MARKS = 1 << 60
+from reshard._engine import journal, watermark
+watermark.BYTES_BETWEEN_MARKS = 1 << 60
 journal.Journal.save = lambda self, record: None
 main()
 """

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
+from reshard._core.backports import Self
 
 if TYPE_CHECKING:
     from reshard._interop.opened import OpenCheckpoint

@@ -5,9 +5,9 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from typing import Any, NamedTuple, TypeVar
 
+from reshard._core.backports import StrEnum
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import Log, ModelConfig, ModelInfo, SourceInfo
 from reshard._core.graph import Node

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from math import gcd
 from operator import add, attrgetter, mul
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
+from reshard._core.backports import NamedTuple
 from reshard._core.box import Box, Shape, replaced, row_major_strides
 from reshard._core.dtypes import DType
 

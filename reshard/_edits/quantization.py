@@ -5,13 +5,13 @@ tensors but the biases are then companions. `quantization.toml` has what dtypes 
 """
 
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import nested_items
+from reshard._core import toml
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, UINT8, DType, needs_scale
 from reshard._core.job_caches import job_cache
@@ -133,7 +133,7 @@ _Module = Mapping[str, _Stored]
 
 @cache
 def known() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return toml.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 def quantized_weights(checkpoint: Checkpoint) -> Mapping[str, QuantizedWeight]:

@@ -4,17 +4,17 @@ A loader takes each linear layer for a quantized one, unless the config lists it
 """
 
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reshard._core import toml
 from reshard._core.arithmetic.quantizing import BLOCK, Findings, in_fp8
+from reshard._core.backports import StrEnum
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import some_of
@@ -60,7 +60,7 @@ class Layer(NamedTuple):
 
 @cache
 def known() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    return toml.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 def layer_of(weight: str) -> str:

@@ -24,7 +24,8 @@ def fill(array: Any, name: str, node: Node, engine: Engine) -> None:
     if array.size:
         for box, data in engine.stream(name, node):
             band = numpy.frombuffer(data, array.dtype).reshape(box.shape)
-            array[(*map(slice, box.offset, box.stop), ...)] = band
+            index = (*map(slice, box.offset, box.stop), ...)
+            array[index] = band
 
 
 def local_parts(array: Any, node: Node, name: str) -> list[tuple[Any, Node]]:

@@ -21,7 +21,8 @@ def bits_view(
     buffer: memoryview, itemsize: int, shape: Shape, strides: Shape | None = None, offset: int = 0
 ) -> Array:
     """View elements as plain bits, which every dtype can be moved as."""
-    return np.ndarray(shape, _BITS[itemsize], buffer, offset, strides)
+    view: Array = np.ndarray(shape, _BITS[itemsize], buffer, offset, strides)
+    return view
 
 
 @cache

@@ -118,7 +118,8 @@ def _table_of_pairs(dtype: DType) -> Array:
 def _table(dtype: DType) -> Array:
     """Tabulate each byte's value. A scale in a plain byte is a power of two, as in float8_e8m0."""
     if dtype == UINT8:
-        return np.ldexp(np.float32(1), np.arange(256) - 127).astype(np.float32)
+        powers: Array = np.ldexp(np.float32(1), np.arange(256) - 127)
+        return powers.astype(np.float32)
     if dtype.name == "float8_e4m3fn":  # Importing ml_dtypes takes over half a second.
         exponent, fraction = np.divmod(np.arange(127), 8)
         digits = np.where(exponent, fraction + 8.0, fraction)

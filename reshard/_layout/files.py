@@ -1,11 +1,11 @@
 """Layout files, which say how the tensors of any model are cut."""
 
 import re
-import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from reshard._core import toml
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry
 from reshard._core.errors import ConversionError, suggestion
@@ -89,7 +89,7 @@ class LayoutFile(NamedTuple):
 
 def parse_layout(content: bytes, path: str) -> LayoutFile:
     try:
-        document = tomllib.loads(re.sub(r"\r\n?", "\n", decode(content)))
+        document = toml.loads(re.sub(r"\r\n?", "\n", decode(content)))
     except (ValueError, RecursionError) as cause:
         raise ConversionError(f"{path} is not valid TOML: {cause}.") from cause
     try:

@@ -1,11 +1,11 @@
 """Finding a model's family: among the files of --family, and then among the shipped ones."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
+from reshard._core import toml
 from reshard._core.errors import UsageError, suggestion
 from reshard._core.facts import FamilyFile, FamilyFiles
 from reshard._core.text import decode
@@ -92,7 +92,7 @@ class Catalog:
                 if trainer in listed.description.args:
                     yield listed, listed.description.args[trainer]
             elif found := table.search(listed.text):  # That table alone says when it applies.
-                yield listed, from_table(listed.path, tomllib.loads(found[1]), Recipe)
+                yield listed, from_table(listed.path, toml.loads(found[1]), Recipe)
 
 
 @lru_cache(maxsize=16)  # By the texts, so that a file which has changed is parsed again.

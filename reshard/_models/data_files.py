@@ -1,13 +1,13 @@
 """Reading a TOML file into named tuples, whose annotations say what each key must hold."""
 
-import tomllib
 from collections.abc import Mapping
-from enum import EnumType
+from enum import EnumMeta
 from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
+from reshard._core import toml
 from reshard._core.errors import UsageError, suggestion
 from reshard._core.text import decode
 from reshard._models.expressions import Expression
@@ -38,8 +38,8 @@ def parse_file(path: Path, text: str, kind: type[T]) -> T:
 
 def parse_table(path: Path | str, text: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        table = toml.loads(text)
+    except (toml.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}.") from None
     if type(version := table.pop("version", None)) is not int or version != _VERSION:
         found = "missing" if version is None else f"{version!r:.20}"
@@ -70,7 +70,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     if origin is UnionType:  # `X | None`, or `X | Mapping`. TOML has no None.
         is_table = isinstance(value, dict) and inner[1] is not type(None)
         return _convert(value, inner[1] if is_table else inner[0], where)
-    if isinstance(kind, EnumType):
+    if isinstance(kind, EnumMeta):
         members: Mapping[str, Any] = kind.__members__
         choices = {name.lower(): member for name, member in members.items()}
         return look_up(choices, value if isinstance(value, str) else repr(value), "choice", where)

@@ -1,9 +1,9 @@
 """What the suffix of a destination asks for."""
 
 import re
-import tomllib
 from pathlib import Path
 
+from reshard._core import toml
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import UsageError
 from reshard._formats.contract import Format, Target
@@ -14,7 +14,7 @@ from reshard._storage import files
 def refuse_foreign_suffix(destination: str) -> None:
     """Refuse a name that promises another format, since it would become a folder."""
     name = files.basename(destination)
-    ways = tomllib.loads(Path(__file__).with_name("foreign_suffixes.toml").read_text("utf-8"))
+    ways = toml.loads(Path(__file__).with_name("foreign_suffixes.toml").read_text("utf-8"))
     for suffixes, way in ways.items():
         if found := re.search(rf"(?<=.)\.({suffixes})$", name, re.IGNORECASE):
             raise UsageError(f"reshard writes no {found[0]} files, such as {name}. {way}.")

@@ -4,8 +4,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+from reshard._core.backports import Self
 from reshard._core.errors import CheckpointError, Problem
 from reshard._core.job_caches import job_scope
 from reshard._core.spans import Encoded, Span

@@ -313,9 +313,9 @@ def test_a_changed_file_is_read_again(cli, model, file):
 
 def test_a_job_parses_only_its_own_family():
     program = """
-import tomllib
-parse, titles = tomllib.loads, []
-tomllib.loads = lambda text: titles.append((table := parse(text)).get("title")) or table
+from reshard._core import toml
+parse, titles = toml.loads, []
+toml.loads = lambda text: titles.append((table := parse(text)).get("title")) or table
 from reshard._core.facts import ModelConfig
 from reshard._models.model import model_of
 assert model_of(None) is model_of(ModelConfig({"model_type": "bert"})) is None

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import positioned
+from reshard._engine import watermark
 from reshard._kernels.quantizing import round_to_e4m3
 from tests.support import dcp, fp8, models
 from tests.support.corpus import CORPUS
@@ -343,7 +343,7 @@ def test_a_weight_is_read_once_and_any_memory_gives_the_same(tmp_path):
 def test_a_job_goes_on_within_a_matrix_of_several_bands(tmp_path, monkeypatch, layout):
     weights = {UP: torch.randn(2560, 1024).bfloat16()}  # Five tiles.
     save_file(weights, tmp_path / "in.safetensors")
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 1)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 1)
 
     def job(out, **options):
         source = tmp_path / "in.safetensors"
@@ -365,7 +365,7 @@ def test_the_error_outlives_an_interruption(tmp_path, monkeypatch):
     first = next(name for name in stored(llama()) if "proj" in name)
     source = changed(llama(), tmp_path / "in", {first: stored(llama())[first] * 9})
     whole = reshard.merge(source, tmp_path / "whole", quantize="fp8")
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 30_000)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 30_000)
 
     def job():
         return reshard.merge(

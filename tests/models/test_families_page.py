@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 
 import numpy as np
@@ -19,6 +19,7 @@ from reshard._models.name_rules import Order
 from reshard._models.roles import Block, Module, RotaryRows
 from tests.support import own_models
 from tests.support.corpus import TESTS
+from tests.support.folders import working_in
 from tests.support.own_models import HIDDEN, PAGE, VOCAB
 from tests.support.processes import python
 from tests.support.tensors import assert_same
@@ -32,7 +33,7 @@ def work(tmp_path_factory):
     folder = own_models.in_folder(tmp_path_factory.mktemp("page"))
     sessions = "".join(re.findall(r"```console\n(.*?)```", PAGE.read_text(), re.S))
     for command, shown in re.findall(r"^\$ reshard (.*)\n((?:[^$].*\n)*)", sessions, re.M):
-        with chdir(folder), redirect_stdout(output := StringIO()), redirect_stderr(output):
+        with working_in(folder), redirect_stdout(output := StringIO()), redirect_stderr(output):
             status = run(shlex.split(command))
         assert status == shown.startswith("error"), output.getvalue()
         assert " ".join(shown.split()) in " ".join(output.getvalue().split())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.recorded import CACHE, HERE, jobs, models, record
 from tests.recorded.running import run_jobs
+from tests.support.folders import working_in
 
 
 def parse_options():
@@ -65,7 +66,7 @@ def workplace(options):
         folder.mkdir(exist_ok=True)
         for name, target in links.items():
             (folder / name).symlink_to(target)
-        with contextlib.chdir(folder):
+        with working_in(folder):
             yield
 
 

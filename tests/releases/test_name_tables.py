@@ -2,18 +2,18 @@
 
 import shutil
 import sys
-import tomllib
 
 import pytest
 
 from reshard._consumers.profiles import consumer_named
+from reshard._core import toml
 from tests.support import releases
 from tests.support.vllm import APART
 from tools import name_tables
 
 
 def read(folder):
-    return {path.name: tomllib.loads(path.read_text()) for path in folder.glob("*.toml")}
+    return {path.name: toml.loads(path.read_text()) for path in folder.glob("*.toml")}
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang"])

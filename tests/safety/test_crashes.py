@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import assignments, positioned
+from reshard._engine import assignments, watermark
 from tests.support import dcp
 from tests.support.crashes import at_every_call, written_records
 from tests.support.mounts import without
@@ -63,7 +63,7 @@ def test_power_loss_at_every_call(tmp_path, monkeypatch, options, old, lacks):
         source, shutil.copytree(tmp_path / "before", tmp_path / "after"), overwrite=True, **options
     )
     before, after = digest_of(tmp_path / "before"), digest_of(tmp_path / "after")
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 10_000)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 10_000)
     monkeypatch.setattr(assignments, "_WORTH_A_RECORD", 1)
     without(monkeypatch, *lacks)
 
@@ -156,7 +156,7 @@ def stopped(cli, source, tmp_path, monkeypatch, request):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return write(descriptor, buffers, offset)
 
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 200_000)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 200_000)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwritev", limited)
         assert "No space left" in cli(*command, "--workers", workers, status=1).stderr

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import positioned
+from reshard._engine import watermark
 from tests.support import dcp
 from tests.support.crashes import at_move_to, killed
 from tests.support.tensors import assert_same
@@ -34,7 +34,7 @@ def saved(seed, folder):
 
 @pytest.fixture(autouse=True)
 def frequent_marks(monkeypatch):
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 100_000)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 100_000)
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import chdir
 
 import psutil
 import pytest
 
 import reshard
-from reshard._engine import positioned
+from reshard._engine import watermark
 from reshard._engine.heartbeats import Beat
 from tests.support.crashes import killed, written_records
+from tests.support.folders import working_in
 from tests.support.processes import ENVIRONMENT, free_port, python, started
 from tests.support.tensors import tree_of
 
@@ -102,7 +102,7 @@ def test_a_killed_rank_and_a_rerun_on_more(cli, source, expected, tmp_path, vict
 @pytest.mark.parametrize("engine", ["ranks", "ray"])
 def test_another_engine_goes_on_within_a_file(source, expected, tmp_path, monkeypatch, engine):
     job, out = ("merge", source, tmp_path / "out"), tmp_path / "out"
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 1 << 20)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 1 << 20)
     assert killed(
         monkeypatch,
         lambda: reshard.merge(source, out, workers=1, max_memory="1MiB"),
@@ -119,7 +119,7 @@ def test_another_engine_goes_on_within_a_file(source, expected, tmp_path, monkey
 def test_ranks_agree_on_a_job_whose_source_each_has_a_copy_of(source, expected, tmp_path):
     job, ranks = ("convert", "ckpt", tmp_path / "out", "--fsdp", 2), []
     for rank in range(2):
-        with chdir(shutil.copytree(source, tmp_path / f"node{rank}/ckpt").parent):
+        with working_in(shutil.copytree(source, tmp_path / f"node{rank}/ckpt").parent):
             ranks += launched(job, 2, [rank])
     ended(ranks, 0)
     assert tree_of(tmp_path / "out") == expected(fsdp=2)

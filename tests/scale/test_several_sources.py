@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import positioned
+from reshard._engine import watermark
 from tests.support.crashes import killed
 from tests.support.processes import python, started
 from tests.support.tensors import assert_same, stored, tree_of
@@ -40,7 +40,7 @@ def interrupt(monkeypatch, job):
         writes.extend(arguments[1] if call == "pwritev" else ())
         return sum(map(len, writes)) > 2_000_000
 
-    monkeypatch.setattr(positioned, "BYTES_BETWEEN_MARKS", 1 << 18)
+    monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 1 << 18)
     assert killed(monkeypatch, lambda: job("out", workers=1, max_memory="512KiB"), is_due)
 
 

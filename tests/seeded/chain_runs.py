@@ -25,8 +25,8 @@ class Chain:
         try:
             for _ in range(self.random.randint(2, 5)):
                 self._advance()
-        except Exception as failure:
-            failure.add_note("\n".join(self.transcript))
+        except Exception:
+            print(*self.transcript, sep="\n")
             raise
 
     def _advance(self):

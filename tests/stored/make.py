@@ -5,7 +5,7 @@ exists is kept. All paths are relative, since the samples may record them.
 """
 
 import os
-from contextlib import chdir, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 
 import reshard
 from reshard._delta.replica import STATE_VERSION
-from reshard._engine import journal, positioned
+from reshard._engine import journal, watermark
+from tests.support.folders import working_in
 
 BASE, STREAM = "../delta-manifest-v1/base", "../delta-manifest-v1/stream"
 SECOND_SHARD = "model-00002-of-00003.safetensors"
@@ -69,7 +70,7 @@ def make_journals():
         return lambda *_: any(Path(folder).glob(".*/*/*.record"))
 
     saved(1, "source.safetensors")
-    with patch.object(positioned, "BYTES_BETWEEN_MARKS", 1000):
+    with patch.object(watermark, "BYTES_BETWEEN_MARKS", 1000):
         killed(merge("writing"), "pwritev", has_a_record("writing"))
     reshard.convert(BASE, "publishing", to="dcp", fsdp=2)
     killed(merge("publishing"), "replace", at_second_shard)
@@ -105,7 +106,7 @@ def main():
         folder = Path(__file__).parent / name
         if not folder.exists():
             folder.mkdir()
-            with chdir(folder):
+            with working_in(folder):
                 make()
 
 

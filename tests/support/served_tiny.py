@@ -5,12 +5,12 @@ import hashlib
 import json
 import re
 import tempfile
-import tomllib
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from reshard._core import toml
 from reshard._models.catalog import family_of
 from reshard._models.namings import NAMINGS
 from tests.support import releases
@@ -19,7 +19,7 @@ from tests.support.tensors import bits
 from tests.support.tiny_families import TINY, build
 
 RECORD = releases.RECORDED / "vllm-families.json"
-_TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_TABLES = toml.loads(Path(__file__).with_suffix(".toml").read_text())
 _QUANTIZATIONS = {"fp8": "fp8-block", "channels": "compressed-tensors-channel"}
 _SCRATCH = tempfile.TemporaryDirectory(prefix="served-tiny-")
 SERVED = {

@@ -10,16 +10,16 @@ prefix, whose shapes it repeats.
 
 import functools
 import tempfile
-import tomllib
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from reshard._core import toml
 from tests.support.models import SIZES
 
 TINY = {
-    path.stem: tomllib.loads(path.read_text())
+    path.stem: toml.loads(path.read_text())
     for path in sorted(Path(__file__).with_name("tiny").glob("*.toml"))
 }
 JOB_SIZES = {  # The same in Megatron's args.

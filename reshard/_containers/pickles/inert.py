@@ -3,8 +3,9 @@
 import pickle
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
+from reshard._core.backports import Self
 from reshard._core.box import Shape, is_shape
 from reshard._core.graph import Node
 from reshard._core.spans import Span

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cache
 
+from reshard._core.backports import possessive
 from reshard._core.sizes import KIB, MIB
 from reshard._core.spans import Window
 
@@ -61,11 +62,11 @@ def _harmless_run() -> re.Pattern[bytes]:
         rb"[hq\x80].|j....|G.{8}|r..[\x00-\x0f]\x00",
         # Tuples of integers, alone or as the only argument of a call.
         rb"%b(?:\x85%b|%b(?:\x86%b|%b(?:\x87%b)?)?)?" % ((number, wrapped) * 3),
-        rb"\((?:%b*+t%b)?" % (number, wrapped),
+        rb"\((?:%bt%b)?" % (possessive(number, b"numbers"), wrapped),
         rb"[\x8cC\x8a](?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n) for n in lengths),
         rb"X(?=.\0\0\0)(?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n + 3) for n in lengths),
     )
-    return re.compile(rb"(?:%b)*+" % b"|".join(choices), re.DOTALL)
+    return re.compile(possessive(b"|".join(choices), b"opcodes"), re.DOTALL)
 
 
 def _call_back(kind: Callback, tuple_opcode: bytes = pickle.TUPLE2) -> bytes:

@@ -1,13 +1,13 @@
 """An adapter's `adapter_config.json`, read as peft reads it."""
 
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reshard._core import toml
 from reshard._core.errors import ConversionError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -23,7 +23,7 @@ def known(table: str) -> dict[str, Any]:
 
 @cache
 def _tables() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("adapters.toml").read_text("utf-8"))
+    return toml.loads(Path(__file__).with_name("adapters.toml").read_text("utf-8"))
 
 
 def ends_with_any(name: str, keys: Iterable[str]) -> bool:

@@ -13,7 +13,7 @@ HYBRID_NORM = "decoder.final_norm.weight"
 _LISTS = NAMINGS["megatron"].cuts["stacked_lists"]
 _LAYER = re.compile(
     rf"((?:.*?\.)??(?:(?:decoder|encoder|mtp)(?=\.layers\.)|{'|'.join(map(re.escape, _LISTS))}))"
-    r"(?:\.layers)?+\.(?:([0-9]{1,9})\.)?(.+)"
+    r"(?:\.layers|(?!\.layers))\.(?:([0-9]{1,9})\.)?(.+)"
 )
 _EXPERT = re.compile(r"((?:.*\.)?mlp\.experts)\.(?:local_)?experts\.(?:([0-9]{1,9})\.)?(.+)")
 _GROUPED_EXPERT = re.compile(

@@ -1,12 +1,13 @@
 """The fixed values in profile.toml."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
+
+from reshard._core import toml
 
 
 def profile_table(name: str, **values: Any) -> dict[str, Any]:
     """Return a table of profile.toml, with `values` filled in."""
     text = Path(__file__).with_name("profile.toml").read_text("utf-8")
-    table = tomllib.loads(text)[name]
+    table = toml.loads(text)[name]
     return {key: None if value == {} else value for key, value in table.items()} | values

@@ -1,9 +1,9 @@
 """What the readers keep for the writers, and the forms that a checkpoint's folder can have."""
 
 from collections.abc import Collection, Mapping
-from enum import StrEnum
 from typing import NamedTuple
 
+from reshard._core.backports import StrEnum
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.contract import Target
 

@@ -29,7 +29,7 @@ _PAIRED = frozenset(("tensor", "pipeline"))
 _WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | _PAIRED | {"part"}, key=len, reverse=True))
 _NUMBER = re.compile(
     rf"(?:(?:(?<![a-z])|(?=(?-i:R)))(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
-    r"|-(?=\d+-of-\d+\.))(?P<number>\d{1,9}+)(?:[-_]of[-_](?P<of>\d{1,9}+))?(?!\d|\.\d)",
+    r"|-(?=\d+-of-\d+\.))(?P<number>\d{1,9})(?:[-_]of[-_](?P<of>\d{1,9}))?(?!\d|\.\d)",
     re.IGNORECASE | re.ASCII,
 )
 _BEFORE_SIZE = re.compile(r"model([0-9]{1,9})-mp([0-9]{1,9})\.")

@@ -59,7 +59,7 @@ class Trainer:
         names = {tensor: key for key, tensor in self.weights.items()}
         found = dict(self.weights)
         for weight, _, master, state in self._shards():
-            found[*names[weight], "master"] = master
+            found[(*names[weight], "master")] = master
             found |= {(*names[weight], slot): state[slot] for slot in MOMENTS}
         return found
 

@@ -1,7 +1,6 @@
 """The order of a model's parameters, and the parts of it that no pipeline stage divides."""
 
 import sys
-import tomllib
 from collections.abc import Collection, Iterable
 from enum import IntEnum
 from functools import cache
@@ -9,6 +8,7 @@ from itertools import product, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reshard._core import toml
 from reshard._formats.megatron.hybrids import INNER_LAYER
 from reshard._formats.megatron.keys import Key
 from reshard._formats.megatron.mixers import SPELLINGS
@@ -144,4 +144,4 @@ def _places(spec: str, convolution: str, section: Section) -> dict[str, int]:
 
 @cache
 def _table() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("order.toml").read_text("utf-8"))
+    return toml.loads(Path(__file__).with_name("order.toml").read_text("utf-8"))
