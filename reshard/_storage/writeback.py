@@ -25,21 +25,18 @@ def _linux_call(name: str) -> Callable[..., int] | None:
 
 
 def preallocate(descriptor: int, size: int) -> None:
-    """Reserve space if the mount can. Where it cannot, os.posix_fallocate would write every block.
-
-    On tmpfs this would fetch all pages in one thread, while the others have nothing to do.
-    """
-    if (fallocate := _linux_call("fallocate")) and not _is_in_memory(descriptor):
+    """Reserve space if the mount can. Where it cannot, posix_fallocate would write every block."""
+    if fallocate := _linux_call("fallocate"):
         fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
-def _is_in_memory(descriptor: int) -> bool:
+def is_in_memory(descriptor: int) -> bool:
     """Whether a file is on tmpfs, where alone files have seals."""
     try:
         fcntl.fcntl(descriptor, _GET_SEALS)
     except OSError:
         return False
-    return True
+    return sys.platform == "linux"
 
 
 class _Writeback:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from reshard._core.errors import DestinationError
 from reshard._core.sizes import KIB
 from reshard._storage import files, stores
-from reshard._storage.writeback import preallocate, writeback_of_job
+from reshard._storage.huge_pages import HugePages
+from reshard._storage.writeback import is_in_memory, preallocate, writeback_of_job
 
 Buffer = bytes | bytearray | memoryview
 
@@ -58,7 +59,8 @@ class FileWriter(_OpenFile):
         super().__init__(path)
         self.last_write = 0, 0
         """The offset and the length of the latest write that is complete."""
-        if size:
+        self._pages = HugePages(path, size) if size and is_in_memory(self._descriptor) else None
+        if size and self._pages is None:
             preallocate(self._descriptor, size)
 
     def write(self, offset: int, buffers: Sequence[Buffer]) -> None:
@@ -70,8 +72,19 @@ class FileWriter(_OpenFile):
             self.last_write = offset, position - offset
             self._write_back(*self.last_write)
 
+    def close(self) -> None:
+        if self._pages is not None:
+            self._pages.close()
+        super().close()
+
+    def _write_back(self, offset: int, length: int) -> None:
+        if self._pages is None:
+            super()._write_back(offset, length)
+
     def _write_all(self, position: int, buffers: Sequence[Buffer]) -> int:
         end = position + sum(map(len, buffers))
+        if self._pages is not None:
+            self._pages.fetch(position, end - position)
         while position < end:
             written = os.pwritev(self._descriptor, buffers, position)
             position += written
