@@ -42,8 +42,15 @@ class Box(NamedTuple):
 
     def intersect(self, other: Box) -> Box | None:
         """Return the elements in both boxes, or None if there are none."""
-        overlap = Box.between(map(max, self.offset, other.offset), map(min, self.stop, other.stop))
-        return overlap if min(overlap.shape, default=1) > 0 else None
+        offset, shape = [], []
+        for own, own_size, start, size in zip(*self, *other, strict=False):
+            stop = min(own + own_size, start + size)
+            start = own if own > start else start
+            if stop <= start:
+                return None
+            offset.append(start)
+            shape.append(stop - start)
+        return Box(tuple(offset), tuple(shape))
 
     def contains(self, other: Box) -> bool:
         return len(other.offset) == len(other.shape) == len(self.shape) and all(

@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 from reshard._core.backports import NamedTuple
 from reshard._core.box import Box, Shape, replaced, row_major_strides
 from reshard._core.dtypes import DType
+from reshard._core.job_caches import job_cache
 
 LeafT = TypeVar("LeafT", covariant=True)
 
@@ -45,24 +46,15 @@ class Copy(NamedTuple, Generic[LeafT]):
         return Copy(leaf, source, tuple(map(add, target, by)), factors, casts)
 
     def permuted(self, axes: Shape) -> Copy[LeafT]:
-        return self._replace(
-            target=tuple(self.target[axis] for axis in axes),
-            factors=tuple(f._replace(axis=axes.index(f.axis)) for f in self.factors),
-        )
+        leaf, source, target, factors, casts = self
+        moved = tuple(map(target.__getitem__, axes))
+        return Copy(leaf, source, moved, _permuted(factors, axes), casts)
 
     def reshaped(self, old: Shape, new: Shape) -> list[Copy[LeafT]]:
         """Return the same elements once the node, of shape `old`, is read row-major as `new`."""
-        if not new:
-            return [self._replace(target=())]
-        strides = row_major_strides(old)
-        flat = self._replace(
-            target=(sum(map(mul, self.target, strides)),),
-            factors=tuple(f._replace(axis=0, step=f.step * strides[f.axis]) for f in self.factors),
-        )
-        copies = [flat]
-        for row in row_major_strides(new)[:-1]:
-            copies = [piece for copy in copies for piece in copy._fold(row)]
-        return copies
+        leaf, source, target, factors, casts = self
+        pieces = _reshaped(source, target, factors, old, new)
+        return [Copy(leaf, own.source, own.target, own.factors, casts) for own in pieces]
 
     def clipped(self, box: Box) -> list[Copy[LeafT]]:
         """Return the part that lands inside `box`."""
@@ -145,6 +137,25 @@ class Copy(NamedTuple, Generic[LeafT]):
 def box_factors(shape: Shape) -> tuple[Factor, ...]:
     """Return the factors of a copy that moves a box as it is."""
     return tuple(Factor(size, axis, 1, axis, 1) for axis, size in enumerate(shape) if size > 1)
+
+
+@job_cache(maxsize=256)
+def _permuted(factors: tuple[Factor, ...], axes: Shape) -> tuple[Factor, ...]:
+    return tuple(f._replace(axis=axes.index(f.axis)) for f in factors)
+
+
+@job_cache(maxsize=256)  # Each layer of a model asks the same.
+def _reshaped(
+    source: Shape, target: Shape, factors: tuple[Factor, ...], old: Shape, new: Shape
+) -> list[Copy[None]]:
+    if not new:
+        return [Copy(None, source, (), factors)]
+    strides = row_major_strides(old)
+    flat = tuple(f._replace(axis=0, step=f.step * strides[f.axis]) for f in factors)
+    copies = [Copy(None, source, (sum(map(mul, target, strides)),), flat)]
+    for row in row_major_strides(new)[:-1]:
+        copies = [piece for copy in copies for piece in copy._fold(row)]
+    return copies
 
 
 def _reach(factors: list[Factor]) -> int:

@@ -223,7 +223,7 @@ class _Source(NamedTuple):
             part.run(block, 0, self.target, at + step * target_stride, self.workspace)
 
     def read_plainly(self, start: int, at: int, length: int) -> None:
-        most = len(self.workspace.read) * (2 if self.filler.gap == NEAR else 1)  # Requests cost.
+        most = 2 * len(self.workspace.read)  # These bytes pass through no block.
         for done in range(0, length, most):
             size = min(most, length - done)
             self._read(start + done, self.target[at + done : at + done + size])

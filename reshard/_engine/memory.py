@@ -11,8 +11,8 @@ from reshard._core.errors import UsageError
 from reshard._core.sizes import GIB, MIB
 
 ALIGNMENT = 16
-_BAND, _PART = 4 * MIB, 8 * MIB
-_BLOCK = MIB  # Fits a core's own cache, where a block is read, checked and copied.
+_BAND, _BLOCK = 8 * MIB, 2 * MIB
+"""Smaller ones spend longer in Python, under the GIL. Larger ones leave the processor's cache."""
 _BLOCKS = 4
 _LEAST_PER_WORKER = 2 * _BLOCKS * ALIGNMENT
 _MOST_PER_WORKER = GIB
@@ -53,7 +53,7 @@ class Pool:
         if (limit := tightest_limit()) is not None:
             workers = min(workers, limit.room // _RESERVED_BY_A_THREAD)
             max_memory = min(max_memory, max(limit.room // 4, MIB, 3 * least_band))
-        band, block = (max(_PART, least_band), 4 * _BLOCK) if is_remote else (_BAND, _BLOCK)
+        band, block = (max(_BAND, least_band), 2 * _BLOCK) if is_remote else (_BAND, _BLOCK)
         affordable = max_memory // max(3 * band if is_remote else _LEAST_PER_WORKER, least_share)
         self.workers = max(min(workers, _MOST_WORKERS, affordable), 1)
         each = min(max_memory // self.workers, max(_MOST_PER_WORKER, 3 * band))
