@@ -13,6 +13,17 @@ _LEAF_SIZE = 8
 _MOST_CUT_AXES = 10
 
 
+class Boxes(tuple[Box, ...]):
+    """Boxes that many tensors share, so that they are hashed once."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+
 class _Branch(NamedTuple):
     bounds: Box
     members: list[int]

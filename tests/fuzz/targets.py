@@ -12,6 +12,7 @@ from pathlib import Path
 
 import reshard
 from tests.support.corpus import CORPUS
+from tests.support.dcp_indexes import columns_agree
 
 REFUSED = Path(__file__).parent / "refused"
 _MOST_ELEMENTS_READ = 1 << 20
@@ -23,6 +24,11 @@ _SEED_FILES = {
     "zip": "zip.pt",
     "safetensors": "model.safetensors",
 }
+_INDEX_SEEDS = (
+    "megatron-dist-llama-tp2pp2/ckpt/iter_0000001",
+    "dcp-torch21/ckpt",
+    "dcp-fsdp2-tp2/ckpt",
+)
 _RULES = b"""l.$LAYER_ID.w^T -> m.$LAYER_ID, src_dtype='float32', dst_dtype='float16'
 a -> q, k, v, fused_qkv_old, num_heads=2, num_key_value_groups=2
 l.*.w -> p[0:1], axis=0
@@ -44,6 +50,7 @@ class Targets:
 
     NAMES = (
         "dcp",
+        "dcp_columns",
         "paddle",
         "pdparams",
         "torch_pickle",
@@ -62,6 +69,8 @@ class Targets:
     def seeds(self, name):
         if name == "aoa":
             return [path.read_bytes() for path in sorted(CORPUS.glob("aoa/*/rules.aoa"))] + [_RULES]
+        if name == "dcp_columns":
+            return [(CORPUS / folder / ".metadata").read_bytes() for folder in _INDEX_SEEDS]
         if name == "layout":
             return [_LAYOUT]
         if name == "torch_pickle":
@@ -75,6 +84,9 @@ class Targets:
 
     def dcp(self, data):
         return self._use(self._put("dcp/.metadata", data).parent, fsdp=2)
+
+    def dcp_columns(self, data):
+        return columns_agree(data)
 
     def paddle(self, data):
         return self._use(self._put("paddle/0.metadata", data).parent, fsdp=2)

@@ -87,7 +87,7 @@ def first_source(tensor: Node) -> Node:
     """Look through moves and casts, and into the first of any parts."""
     while True:
         if isinstance(tensor, Mosaic) and tensor.parts:
-            tensor = tensor.parts[0]
+            tensor = next(iter(tensor.parts))
         elif isinstance(tensor, (Slice, Permute, Reshape, Cast)):
             tensor = tensor.inner
         else:

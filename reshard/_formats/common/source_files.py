@@ -36,9 +36,13 @@ class SourceFiles:
         self._find(name)
         return self.source.reader.open(self.source.path(name))
 
+    def find(self, name: str) -> tuple[str, int | None]:
+        """Return a file's path, and its size if it is there."""
+        return self._paths.get(name) or self._find(name)
+
     def span(self, name: str, offset: int, length: int, key: str) -> Span | None:
         """Return the bytes that an index gives for `key`, or None if the file lacks them."""
-        path, size = self._paths.get(name) or self._find(name)
+        path, size = self.find(name)
         if size is not None and offset + length <= size:
             return Span(path, offset, length)
         short = f"{path} has {size or 0:,} bytes, but {key} ends at byte {offset + length:,}."

@@ -1,6 +1,6 @@
 """Reading `.metadata`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,6 +25,11 @@ _PER_CHUNK = (
     Global(STORAGE_MODULE, "_StorageInfo"),
 )
 _ZSTD = "stream.zstd/1"
+_HANDED_ON = ("version", "mcore_data")
+READ_BESIDE_CHUNKS = ("planner_data", INTEGER_KEYS, *_HANDED_ON)
+DAMAGE = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+"""What reading the objects of a damaged index raises."""
+_KnownBoxes = dict[tuple[Shape, Shape], Box]
 
 
 class Stored(NamedTuple):
@@ -43,72 +48,98 @@ class Described(NamedTuple):
     path: KeyPath | None
     dtype: DType | None
     shape: Shape
-    chunks: list[tuple[Box, Stored | None]]
+    chunks: Sequence[tuple[Box, Stored | None]]
 
 
-def read_index(window: Window) -> tuple[list[Described], dict[str, Any]]:
-    """Return the keys, and the other attributes of the pickled `Metadata` as inert data."""
+Index = tuple[list[Described], dict[str, Any]]
+"""The keys, and the index's `version` and `mcore_data` as inert data."""
+
+
+def read_whole_index(window: Window) -> Index:
+    """Read any index, with an object for all that it holds."""
+    file = window.span.file
+    fields = fields_of(load(window, pickle_options())[0], file)
+    try:
+        storage_data, places = fields["storage_data"], {}
+        while storage_data:  # Frees each pair as it goes.
+            index, info = storage_data.popitem()
+            chunk, stored = place_of(index, info, file)
+            places[chunk] = stored
+        paths = fields.get("planner_data")
+        return finished(_describe_keys(fields["state_dict_metadata"], places, paths), fields)
+    except DAMAGE as cause:
+        raise CheckpointError(f"{file} is damaged: {cause}.") from cause
+
+
+def pickle_options() -> PickleOptions:
     # Classes with no methods let the C unpickler fill the many small objects by itself.
     # They are made anew because a pickle could set their attributes.
     plain: dict[tuple[str, str], Any] = {c: type(c.name, (), {}) for c in _PER_CHUNK}
     # Equal sizes become one object, which saves much of a large index's memory.
     sizes = lru_cache(maxsize=1 << 16)(checked_shape)
-    root, _ = load(window, PickleOptions({**plain, Global("torch", "Size"): sizes}))
-    attributes = root.fields if isinstance(root, Record) else {}
-    if "state_dict_metadata" not in attributes:
-        raise CheckpointError(f"{window.span.file} is not the index of a PyTorch DCP checkpoint.")
-    try:
-        places = _places(attributes.pop("storage_data"), window.span.file)
-        paths = attributes.pop("planner_data", None)
-        described = _describe_keys(attributes.pop("state_dict_metadata"), places, paths)
-        if integers := set(attributes.pop(INTEGER_KEYS, ())):
-            described = (_with_integer_keys(key, integers) for key in described)
-        return list(described), attributes
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as cause:
-        raise CheckpointError(f"{window.span.file} is damaged: {cause}.") from cause
+    return PickleOptions({**plain, Global("torch", "Size"): sizes})
 
 
-def _places(storage_data: dict[Any, Any], file: str) -> dict[tuple[str, Any], Stored]:
-    places = {}
-    while storage_data:  # Frees each pair as it goes.
-        index, info = storage_data.popitem()
-        index = _attributes(index, ("fqn", "offset"))
-        info = _attributes(info, ("relative_path", "offset", "length"))
-        name, offset, length = info.relative_path, info.offset, info.length
-        if type(name) is not str or type(offset) is not int or type(length) is not int:
-            raise ValueError(f"the place of {index.fqn} is not a file and two numbers")
-        if offset < 0 or length < 0:
-            raise ValueError(f"the place of {index.fqn} is negative")
-        transforms = getattr(info, "transform_descriptors", None)
-        if transforms and list(transforms) != [_ZSTD]:
-            raise CheckpointError(
-                f"{file}: {index.fqn} was saved through the extension "
-                f"{', '.join(map(str, transforms))}, which reshard does not know."
-            )
-        corner = getattr(index, "offset", None)
-        places[index.fqn, corner] = Stored(name, offset, length, bool(transforms))
-    return places
+def fields_of(root: Any, file: str) -> dict[str, Any]:
+    fields = root.fields if isinstance(root, Record) else {}
+    if "state_dict_metadata" not in fields:
+        raise CheckpointError(f"{file} is not the index of a PyTorch DCP checkpoint.")
+    return fields
+
+
+def finished(described: Iterable[Described], fields: dict[str, Any]) -> Index:
+    if integers := set(fields.get(INTEGER_KEYS, ())):
+        described = (_with_integer_keys(key, integers) for key in described)
+    return list(described), {name: fields[name] for name in _HANDED_ON if name in fields}
+
+
+def place_of(index: Any, info: Any, file: str) -> tuple[tuple[str, Any], Stored]:
+    """Read a pair of `storage_data`: a chunk's key and corner, and where it lies."""
+    index = _attributes(index, ("fqn", "offset"))
+    info = _attributes(info, ("relative_path", "offset", "length"))
+    name, offset, length = info.relative_path, info.offset, info.length
+    if type(name) is not str or type(offset) is not int or type(length) is not int:
+        raise ValueError(f"the place of {index.fqn} is not a file and two numbers")
+    if offset < 0 or length < 0:
+        raise ValueError(f"the place of {index.fqn} is negative")
+    transforms = getattr(info, "transform_descriptors", None)
+    if transforms and list(transforms) != [_ZSTD]:
+        raise CheckpointError(
+            f"{file}: {index.fqn} was saved through the extension "
+            f"{', '.join(map(str, transforms))}, which reshard does not know."
+        )
+    corner = getattr(index, "offset", None)
+    return (index.fqn, corner), Stored(name, offset, length, bool(transforms))
 
 
 def _describe_keys(
     entries: dict[Any, Any], places: dict[tuple[str, Any], Stored], paths: Any
 ) -> Iterator[Described]:
-    boxes: dict[tuple[Shape, Shape], Box] = {}
+    known: _KnownBoxes = {}
     for key, entry in entries.items():
-        if type(key) is not str:
-            raise ValueError("a key is not text")
-        path = _path(key, paths.get(key)) if isinstance(paths, dict) else None
-        if "Bytes" in entry.origin.name:
-            yield Described(key, path, None, (), [(Box((), ()), places.get((key, None)))])
-            continue
-        tensor, chunks = _attributes(entry, ("properties", "size", "chunks")), []
-        for stored in tensor.chunks:
-            chunk = _attributes(stored, ("offsets", "sizes"))
-            corner = chunk.offsets, chunk.sizes
-            box = boxes.get(corner) or boxes.setdefault(corner, Box(*map(checked_shape, corner)))
-            chunks.append((box, places.get((key, box.offset))))
-        dtype = dtype_named(_attributes(tensor.properties, ("dtype",)).dtype)
-        yield Described(key, path, dtype, checked_shape(tensor.size), chunks)
+        path = path_of(key, paths)
+        dtype, shape, boxes = describe_entry(entry, known)
+        chunks = [(box, places.get((key, box.offset if dtype else None))) for box in boxes]
+        yield Described(key, path, dtype, shape, chunks)
+
+
+def is_value(entry: Record) -> bool:
+    return "Bytes" in entry.origin.name
+
+
+def describe_entry(entry: Any, known: _KnownBoxes) -> tuple[DType | None, Shape, list[Box]]:
+    if is_value(entry):
+        return None, (), [Box((), ())]
+    tensor = _attributes(entry, ("properties", "size", "chunks"))
+    boxes = [box_of(chunk, known) for chunk in tensor.chunks]
+    dtype = dtype_named(_attributes(tensor.properties, ("dtype",)).dtype)
+    return dtype, checked_shape(tensor.size), boxes
+
+
+def box_of(stored: Any, known: _KnownBoxes) -> Box:
+    chunk = _attributes(stored, ("offsets", "sizes"))
+    corner = chunk.offsets, chunk.sizes
+    return known.get(corner) or known.setdefault(corner, Box(*map(checked_shape, corner)))
 
 
 def _attributes(value: Any, first_fields: tuple[str, ...]) -> Any:
@@ -124,8 +155,11 @@ def _attributes(value: Any, first_fields: tuple[str, ...]) -> Any:
     return SimpleNamespace(**fields)
 
 
-def _path(key: str, path: Any) -> KeyPath | None:
-    """Return `path` if it spells `key`: a custom planner may keep anything in `planner_data`."""
+def path_of(key: Any, paths: Any) -> KeyPath | None:
+    """Return a path only if it spells `key`: a custom planner may keep anything in its data."""
+    if type(key) is not str:
+        raise ValueError("a key is not text")
+    path = paths.get(key) if isinstance(paths, dict) else None
     is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
     return path if is_path and path and dotted(path) == key else None
 

@@ -1,7 +1,7 @@
 """Reading a DCP folder, or the several that accelerate saves side by side."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,14 +12,14 @@ from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, Problem, some_of
 from reshard._core.graph import LazyView, Node, View
-from reshard._core.shards import Shard
+from reshard._core.shards import LazyShards, Shard
 from reshard._core.spans import Encoded, Span, Window
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.param_groups import Form, form_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.chunks import ChunkUnpacker
-from reshard._formats.dcp.index import Described, Stored, read_index
+from reshard._formats.dcp.index import Described, Index, Stored, read_whole_index
 from reshard._formats.dcp.whole_files import WHOLE_MODEL, WHOLE_OPTIMIZER, read_whole
 from reshard._formats.registry import merged_format
 from reshard._storage import files
@@ -29,6 +29,8 @@ INDEX_FILES = r"(__\d+)?\.metadata"
 DATA_FILES = r"__\d+_\d+\.distcp"
 PART_FOLDERS = r"(pytorch_model_fsdp|optimizer)_\d+"
 _LARGEST_VALUE, _LONGEST_FRAMING = 1 << 28, 1 << 20
+LARGE_INDEX = 1 << 20
+"""The size from which columns save more time than they take to set up: some 6,000 chunks."""
 
 
 def detect(source: Source) -> bool:
@@ -131,6 +133,15 @@ def _part_folders(source: Source) -> list[str]:
     return sorted({name.partition("/")[0] for name in found}, reverse=True)
 
 
+def read_index(window: Window) -> Index:
+    if window.span.length >= LARGE_INDEX:
+        from reshard._formats.dcp.index_columns import read_columns
+
+        if found := read_columns(window):
+            return found
+    return read_whole_index(window)
+
+
 class FolderReader:
     """The items of one folder with an index. `folder` is relative to the checkpoint's."""
 
@@ -150,9 +161,10 @@ class FolderReader:
 
     def items(self) -> Iterator[Item]:
         described = self._read_indexes()
+        lazy_shards = self._lazy_shards(described)
         described.reverse()
         while described:  # Frees the index as it goes.
-            key, path, dtype, shape, chunks = described.pop()
+            key, path, dtype, shape, chunks = found = described.pop()
             place = Place(key, path, self._folder)
             if self._has_rank_indexes and len(chunks) > 1 and chunks[0][0] == chunks[-1][0]:
                 ends = chunks[0][1], chunks[-1][1]
@@ -160,15 +172,26 @@ class FolderReader:
                 self._copies[key] = [self._span(key, at, _LARGEST_VALUE) for at in small]
             if dtype is None:
                 yield Item(place, self._value(key, chunks[0][1]))
-                continue
-            seen: set[Box] = set()
-            shards = []
-            for box, stored in chunks:
-                if stored is not None or 0 not in box.shape:
-                    shards.append(self._shard(key, dtype, box, stored, box in seen))
-                    if self._has_rank_indexes:
-                        seen.add(box)
-            yield Item(place, self._files.tensor(key, dtype, shape, shards), shards)
+            else:
+                shards = lazy_shards(found) or self._shards(found, dtype)
+                yield Item(place, self._files.tensor(key, dtype, shape, shards), shards)
+
+    def _shards(self, tensor: Described, dtype: DType) -> list[Shard]:
+        seen: set[Box] = set()
+        shards = []
+        for box, stored in tensor.chunks:
+            if stored is not None or 0 not in box.shape:
+                shards.append(self._shard(tensor.key, dtype, box, stored, box in seen))
+                if self._has_rank_indexes:
+                    seen.add(box)
+        return shards
+
+    def _lazy_shards(self, keys: list[Described]) -> Callable[[Described], LazyShards | None]:
+        if not keys or isinstance(keys[0].chunks, list):
+            return lambda key: None
+        from reshard._formats.dcp.lazy_shards import PlainChunks
+
+        return PlainChunks(keys[0], self._files, self._prefix, self._rank_of, self._unpack).shards
 
     def _read_indexes(self) -> list[Described]:
         source = self._files.source.child(self._folder)
@@ -182,21 +205,27 @@ class FolderReader:
                 is_missing=True,
             )
         self._has_rank_indexes = len(names) > 1
-        merged: dict[str, Described] = {}
+        if self._has_rank_indexes:
+            keys = self._merged_indexes(source, names)
+        else:
+            keys, self.attributes = read_index(self._files.index(self._prefix + names[0]))
+        if names != [INDEX]:
+            self._check_rank_indexes(source, names)
+        return keys
+
+    def _merged_indexes(self, source: Source, names: Sequence[str]) -> list[Described]:
+        merged: dict[str, tuple[Described, list[tuple[Box, Stored | None]]]] = {}
         for name in names:
             keys, self.attributes = read_index(self._files.index(self._prefix + name))
             for found in keys:
-                known = merged.setdefault(found.key, found)
+                known, chunks = merged.setdefault(found.key, (found, []))
                 if (known.dtype, known.shape) != (found.dtype, found.shape):
                     raise CheckpointError(
                         f"{source.path(name)} and {names[0]} disagree on the shape or dtype of "
                         f"{found.key}. They may come from different saves."
                     )
-                if known is not found:
-                    known.chunks.extend(found.chunks)
-        if names != [INDEX]:
-            self._check_rank_indexes(source, names)
-        return list(merged.values())
+                chunks += found.chunks
+        return [known._replace(chunks=chunks) for known, chunks in merged.values()]
 
     def _check_rank_indexes(self, source: Source, names: Sequence[str]) -> None:
         """Report a lost index, since a pipeline stage's tensors would vanish with it unnoticed."""

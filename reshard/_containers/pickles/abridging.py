@@ -1,0 +1,233 @@
+"""Shortening a pickle that repeats a few records, so that the unpickler sees each piece once.
+
+The caller finds the records, and leaves a stand-in of its own for them. All else is passed on, with
+the memo renumbered, and loaded as any pickle is. Nothing here interprets an opcode's value.
+"""
+
+import gc
+import pickle
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from reshard._containers.pickles.emit import integer
+from reshard._containers.pickles.inert import Sealed
+from reshard._containers.pickles.load import PickleOptions, load
+from reshard._core.backports import possessive
+from reshard._core.sizes import MIB
+from reshard._core.spans import Span, Window
+from reshard._storage.reader import MemoryWindow
+
+GET = rb"(?:h.|j....)"
+_AHEAD = 4 * MIB
+"""How much is in view. A longer record is passed on, and a longer string is `Unusual`."""
+_FRAME_HEAD = 9
+_COUNTED = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
+_PLAIN = (
+    rb"[Rbu)}\]\x81N\x88\x89sae012\x8f\x90\x91\x92\x93(t\x85\x86\x87]"
+    rb"|[K\x80].|M..|J....|G.{8}|[\x8cC\x8a](?:%b)" % _COUNTED
+)
+_NUMBERED = rb"\x94|[hq].|[jr]....|\x95.{8}"
+_STEP = re.compile(rb"((?:%b)*)(%b|)" % (_PLAIN, _NUMBERED), re.DOTALL)
+_OPCODES = re.compile(possessive(rb"%b|%b" % (_NUMBERED, _PLAIN), b"opcodes"), re.DOTALL)
+
+
+class Unusual(Exception):
+    """The pickle must be loaded whole, which is also the way to name its fault."""
+
+
+class StandIn(Sealed):
+    """Takes the place of what was left out. A pickle can do nothing with it but hold it."""
+
+    __slots__ = ()
+
+
+class _Lost(StandIn):
+    """An object within a record that was left out."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+
+class Unframed:
+    """A view that moves along a pickle, without the headers of its frames."""
+
+    def __init__(self, window: Window) -> None:
+        self._window, self._position = window, 0
+        self.data = b""
+        self._next_frame = 2
+        self._seams: list[int] = []
+
+    def view_from(self, at: int) -> int:
+        """Move on if little is left after `at`, and return where that place is now."""
+        size = min(_AHEAD, self._window.span.length - self._position)
+        if len(self.data) - at >= _AHEAD or not size:
+            return at
+        more = self._window.read(self._position, size)
+        self._seams = [seam - at for seam in self._seams if seam >= at]
+        parts, start, length = [memoryview(self.data)[at:]], 0, len(self.data) - at
+        while 0 <= (head := self._next_frame - self._position) < size:
+            if head + _FRAME_HEAD > size and size == _AHEAD:
+                size = head
+            elif more[head : head + 1] != pickle.FRAME:
+                self._next_frame = -1  # Any later frames stay in view.
+            else:
+                parts.append(memoryview(more)[start:head])
+                length, start = length + head - start, head + _FRAME_HEAD
+                self._seams.append(length)
+                self._next_frame += _FRAME_HEAD + int.from_bytes(more[head + 1 : start], "little")
+        self.data = b"".join([*parts, memoryview(more)[start:size]])
+        self._position += size
+        return 0
+
+    def seams(self, start: int, end: int) -> list[int]:
+        """List the places strictly between these where a header was taken out."""
+        seams = self._seams
+        return seams[bisect_right(seams, start) : bisect_left(seams, end)]
+
+    def require_between_opcodes(self, start: int, places: Iterable[int]) -> None:
+        """Refuse a place within an opcode. The unpickler would take a header there for data."""
+        for place in places:
+            if _OPCODES.match(self.data, start, place).end() != place:  # type: ignore[union-attr]
+                raise Unusual
+            start = place
+
+
+Recall = Callable[[int], bytes | None]
+"""Gives the opcode of the string in a memo slot that was left out, or None for another object."""
+
+
+class Abridged:
+    """The shorter pickle. `slots` counts the entries of the original's memo."""
+
+    def __init__(self, records: bytes) -> None:
+        """Prepare to pass opcodes on, up to one where the pattern `records` matches."""
+        others = rb"(?:\x94|(?!%b)%b|%b|q.|r....|\x95.{8}){0,4096}" % (records, GET, _PLAIN)
+        self._match_others = re.compile(others, re.DOTALL).match
+        self._out = bytearray()
+        self.slots = self._own_slots = 0
+        self._starts: list[int] = [0]
+        self._stretches: list[int | Recall | None] = [0]
+        """From each start on: the first slot in the shorter pickle, or else it was left out."""
+        self._gets: dict[bytes, bytes] = {}
+        self._stand_ins: list[StandIn] = [_Lost()]
+        self._recalled: dict[StandIn, bytes] = {}
+        self._piece_count = 0
+        self.pieces: list[Any] = []
+        """The value of each piece, after `load`."""
+
+    def pass_on(self, view: Unframed, at: int, least: int) -> int | None:
+        """Pass on the opcodes up to `least`, and on to a record. Return None after the last."""
+        data = view.data
+        end: int = self._match_others(data, least).end()  # type: ignore[union-attr]
+        if end == at:
+            return self._pass_on_rare(view, at)
+        if least > at:
+            view.require_between_opcodes(at, [least])
+        if seams := view.seams(at, end):
+            view.require_between_opcodes(at, seams)
+        out, gets = self._out, self._gets
+        for plain, numbered in _STEP.findall(data, at, end):
+            out += plain
+            if known := gets.get(numbered):
+                out += known
+            elif numbered[:1] in (pickle.BINGET, pickle.LONG_BINGET):
+                out += self._get(numbered)
+            elif numbered and numbered[:1] != pickle.FRAME:
+                if numbered != pickle.MEMOIZE and slot_of(numbered) != self.slots:
+                    raise Unusual
+                out += pickle.MEMOIZE
+                self.slots += 1
+                self._own_slots += 1
+        return end
+
+    def _pass_on_rare(self, view: Unframed, at: int) -> int | None:
+        opcode = view.data[at : at + 1]
+        if opcode == pickle.STOP:
+            self._out += opcode
+            return None
+        if opcode in (pickle.BINUNICODE, pickle.BINBYTES):
+            end = at + 5 + int.from_bytes(view.data[at + 1 : at + 5], "little")
+        elif name := re.compile(rb"c[^\n]+\n[^\n]+\n").match(view.data, at):
+            end = name.end()
+        else:
+            raise Unusual
+        if end > len(view.data) or view.seams(at, end):
+            raise Unusual
+        self._out += view.data[at:end]
+        return end
+
+    def add_piece(self, opcodes: bytes) -> int:
+        """Have opcodes that push one object evaluated here, and return its place in `pieces`."""
+        self._out += pickle.EMPTY_LIST
+        for plain, numbered in _STEP.findall(opcodes):
+            self._out += plain
+            if len(numbered) > 1:
+                self._out += self._gets.get(numbered) or self._get(numbered)
+        self._out += pickle.APPEND + pickle.BINPERSID + pickle.POP
+        self._piece_count += 1
+        return self._piece_count - 1
+
+    def leave_out(self, slots: int, recall: Recall | None = None) -> None:
+        """Skip the memo entries of records. `recall` counts from the first of them."""
+        if slots:
+            self._starts += self.slots, self.slots + slots
+            self._stretches += recall, self._own_slots
+            self.slots += slots
+
+    def push(self, stand_in: StandIn, then: bytes = b"") -> None:
+        if (opcodes := self._recalled.get(stand_in)) is None:
+            opcodes = integer(len(self._stand_ins)) + pickle.BINPERSID + pickle.MEMOIZE
+            self._stand_ins.append(stand_in)
+            self._recalled[stand_in] = _get_opcode(self._own_slots)
+            self._own_slots += 1
+            self._starts.append(self.slots)
+            self._stretches.append(self._own_slots)
+        self._out += opcodes + then
+
+    def load(self, file: str, options: PickleOptions) -> Any:
+        def receive(value: Any) -> StandIn | None:
+            if type(value) is int:
+                return self._stand_ins[value]
+            self.pieces += value
+            return None
+
+        window = MemoryWindow(Span(file, 0, len(self._out)), memoryview(self._out))
+        return load(window, options._replace(persistent_load=receive))[0]
+
+    def _get(self, opcode: bytes) -> bytes:
+        if (slot := slot_of(opcode)) >= self.slots:
+            raise Unusual
+        number = bisect_right(self._starts, slot) - 1
+        stretch, inside = self._stretches[number], slot - self._starts[number]
+        if isinstance(stretch, int):
+            replacement = _get_opcode(stretch + inside)
+        else:
+            replacement = (stretch and stretch(inside)) or integer(0) + pickle.BINPERSID
+        self._gets[opcode] = replacement
+        return replacement
+
+
+def slot_of(opcode: bytes) -> int:
+    return int.from_bytes(opcode[1:], "little")
+
+
+def count_slots(opcodes: bytes) -> int:
+    return sum(numbered == pickle.MEMOIZE for _, numbered in _STEP.findall(opcodes))
+
+
+def require_no_stand_in(values: list[Any]) -> None:
+    """Refuse values that hold a stand-in at any depth, since they differ from the original's."""
+    seen: set[int] = set()
+    while values:
+        fresh = {id(own): own for own in values if type(own) not in (str, int, type)}
+        values = [fresh[number] for number in fresh.keys() - seen]
+        seen.update(fresh)
+        if any(issubclass(kind, StandIn) for kind in set(map(type, values))):
+            raise Unusual
+        values = gc.get_referents(*(own for own in values if not callable(own)))
+
+
+def _get_opcode(slot: int) -> bytes:
+    return pickle.LONG_BINGET + slot.to_bytes(4, "little")

@@ -1,0 +1,226 @@
+"""A large DCP index is read into columns, with the result of the reader that takes any index."""
+
+import dataclasses
+import os
+import pickle
+import pickletools
+import random
+import shutil
+import sys
+import tracemalloc
+
+import pytest
+
+import reshard
+from reshard._containers.pickles import abridging
+from reshard._formats.dcp.index import pickle_options
+from reshard._formats.dcp.index_columns import read_columns
+from reshard._formats.dcp.index_records import Places, Records, Tensor
+from reshard._formats.dcp.read import read_index
+from tests.support.corpus import CORPUS
+from tests.support.dcp_indexes import columns_agree, window_of
+
+SEEDS = int(os.environ.get("RESHARD_SEEDS", "4"))
+SAVED = sorted([*CORPUS.rglob(".metadata"), *(CORPUS.parent / "releases").rglob(".metadata")])
+FSDP = CORPUS / "dcp-fsdp2-tp2/ckpt"
+
+
+def torch_index(tensors, ranks, dice=None):
+    """Torch's own objects, with a new string for each chunk's key, as gathering them leaves."""
+    import torch
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries, places, files = {"step": dcp.BytesStorageMetadata()}, {}, {}
+    for number in range(tensors):
+        rest = [(), (300,), (2, 70_000), (2, 3, 4)][number % 4]
+        order = dice.sample(range(ranks), ranks) if dice and number % 3 else range(ranks)
+        corners = [torch.Size([100 * rank, *[0] * len(rest)]) for rank in order]
+        chunks = [dcp.ChunkStorageMetadata(at, torch.Size([100, *rest])) for at in corners]
+        entries[f"läyer.{number}"] = dcp.TensorStorageMetadata(
+            dcp.TensorProperties(torch.bfloat16), torch.Size([100 * ranks, *rest]), chunks
+        )
+        for rank, corner in zip(order, corners, strict=True):
+            file = files.setdefault(rank, f"__{rank}_0.distcp")
+            place = _StorageInfo(file, 7 ** (number % 20), 1577 + number)
+            places[dcp.MetadataIndex(f"läyer.{number}", corner, rank)] = place
+    places[dcp.MetadataIndex("step")] = _StorageInfo(files[0], 0, 864)
+    return dcp.Metadata(entries, {key: tuple(key.split(".")) for key in entries}, places)
+
+
+def shares_left_out(data):
+    """Of the boxes and of the places, the part that the unpickler never sees."""
+    records = Records(window_of(data))
+    fields = records.abridged.load("", pickle_options()).fields
+    entries, places = fields["state_dict_metadata"].values(), fields["storage_data"]
+    tensors = [entry for entry in entries if type(entry) is Tensor or entry.state]
+    taken = sum(len(run.keys) for run in places if type(run) is Places)
+    return (
+        sum(type(entry) is Tensor for entry in tensors) / len(tensors),
+        taken / (taken + sum(type(place) is not Places for place in places)),
+    )
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: "/".join(path.parts[-4:-1]))
+def test_indexes_that_frameworks_saved(path):
+    data = path.read_bytes()
+    assert columns_agree(data)
+    if len(data) > 15_000:
+        assert min(shares_left_out(data)) > 0.6
+
+
+@pytest.mark.parametrize(("tensors", "ranks", "protocol"), [(400, 6, 4), (5, 1001, 5), (999, 1, 4)])
+def test_many_frames_and_batches(monkeypatch, tensors, ranks, protocol):
+    monkeypatch.setattr(abridging, "_AHEAD", 100_003)
+    data = pickle.dumps(torch_index(tensors, ranks, random.Random(0)), protocol)
+    assert len(data) > 200_000 and columns_agree(data)
+    assert shares_left_out(data) == pytest.approx((1 - 1 / tensors, 1), abs=0.002)
+
+
+def test_an_index_that_reshard_wrote(tmp_path):
+    reshard.convert(FSDP, tmp_path, fsdp=7)
+    data = (tmp_path / ".metadata").read_bytes()
+    assert columns_agree(data) and min(shares_left_out(data)) > 0.9
+
+
+def _repeat_a_place(index):
+    key, place = list(index.storage_data.items())[5]
+    later = pickle.loads(pickle.dumps(key))
+    object.__setattr__(later, "fqn", "another")
+    index.storage_data[later] = dataclasses.replace(place, offset=5)
+    object.__setattr__(later, "fqn", key.fqn)
+
+
+def _change_place(**fields):
+    return lambda index: vars(list(index.storage_data.values())[9]).update(fields)
+
+
+def _keep_a_chunk(name):
+    def keep(index):
+        setattr(index, name, {"kept": index.state_dict_metadata["läyer.4"].chunks[1]})
+
+    return keep
+
+
+@pytest.mark.parametrize(
+    ("change", "is_in_columns"),
+    [
+        (_repeat_a_place, True),
+        (lambda index: index.storage_data.pop(list(index.storage_data)[9]), True),
+        (_change_place(transform_descriptors=["stream.zstd/1"]), True),
+        (_keep_a_chunk("all_local_plans"), True),
+        (_keep_a_chunk("mcore_data"), False),
+        (_change_place(transform_descriptors=["rot13/1"]), False),
+        (_change_place(offset=-1), False),
+        (_change_place(length=1 << 70), False),
+        (_change_place(relative_path=7), False),
+    ],
+)
+def test_departures_from_the_pattern(change, is_in_columns):
+    index = torch_index(6, 3)
+    change(index)
+    assert columns_agree(pickle.dumps(index)) == is_in_columns
+
+
+def _opcodes(data):
+    starts = [position for _, _, position in pickletools.genops(data)]
+    return [data[a:b] for a, b in zip(starts, [*starts[1:], len(data)], strict=True)]
+
+
+def _mutated(opcodes, dice):
+    """Change bytes, opcodes, memo references or frames."""
+    opcodes = [own for own in opcodes if own[:1] != pickle.FRAME]
+    for _ in range(dice.choice((1, 1, 2))):
+        at, kind = dice.randrange(1, len(opcodes)), dice.randrange(6)
+        if kind == 0:
+            changed = bytearray(opcodes[at])
+            changed[dice.randrange(len(changed))] = dice.randrange(256)
+            opcodes[at] = bytes(changed)
+        elif kind == 1:
+            opcodes[at : at + dice.randrange(2)] = dice.sample(opcodes, dice.randrange(2))
+        elif kind == 2:
+            at = dice.choice([n for n, own in enumerate(opcodes) if own[:1] in b"hj"])
+            most = opcodes[:at].count(pickle.MEMOIZE) + 20
+            opcodes[at] = pickle.LONG_BINGET + dice.randrange(most).to_bytes(4, "little")
+        elif kind == 3:
+            at = dice.choice([n for n, own in enumerate(opcodes) if own[:1] in b"KM"])
+            opcodes[at] = pickle.BININT + dice.choice((0, 1, 100, -1)).to_bytes(
+                4, "little", signed=True
+            )
+        elif kind == 4:  # Recall an earlier object, and perhaps change it.
+            slot = dice.randrange(opcodes[:at].count(pickle.MEMOIZE) + 1).to_bytes(4, "little")
+            state = dice.choice((b"}\x8c\x06offsetK\x07sb", b"\x8c\x06lengthK\x07s", b"Na", b""))
+            opcodes.insert(at, pickle.LONG_BINGET + slot + state + pickle.POP)
+    body = b"".join(opcodes[1:])
+    cut = len(b"".join(opcodes[1 : dice.randrange(2, len(opcodes))])) + (dice.random() < 0.2)
+    frames = (
+        pickle.FRAME + len(part).to_bytes(8, "little") + part for part in (body[:cut], body[cut:])
+    )
+    return opcodes[0] + b"".join(frames)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_mutated_indexes(seed):
+    dice = random.Random(seed)
+    opcodes = _opcodes(pickle.dumps(torch_index(6, 2, dice)))
+    outcomes = [columns_agree(_mutated(opcodes, dice)) for _ in range(250)]
+    assert 25 < sum(outcomes) < 225
+
+
+def test_memory_for_each_chunk():
+    data = pickle.dumps(torch_index(200, 64))
+    tracemalloc.start()
+    try:
+        index = read_columns(window_of(data))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(index[0]) == 201 and held < 80 * 200 * 64
+
+
+def _outcomes(cli, monkeypatch, *arguments, status=0):
+    """What a command gives with the general reader, and with columns."""
+    for least in (1 << 60, 0):
+        monkeypatch.setattr(sys.modules[read_index.__module__], "LARGE_INDEX", least)
+        yield cli(*arguments, status=status)
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["dcp-fsdp2-adam-uneven", "dcp-hsdp-moe", "dcp-safetensors", "megatron-default-optim-tp2"],
+)
+def test_commands_give_the_same(cli, monkeypatch, tmp_path, case):
+    source, outputs = CORPUS / case / "ckpt", []
+    general, columns = _outcomes(cli, monkeypatch, "inspect", source, "--json")
+    assert general == columns and general.json["tensors"]
+    for _ in _outcomes(
+        cli, monkeypatch, "convert", source, tmp_path / "out", "--to", "dcp", "--fsdp", "3"
+    ):
+        outputs.append({file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()})
+        shutil.rmtree(tmp_path / "out")
+    assert outputs[0] == outputs[1]
+
+
+def _move_a_chunk(folder, by):
+    index = pickle.loads((folder / ".metadata").read_bytes())
+    entry = [entry for entry in index.state_dict_metadata.values() if hasattr(entry, "chunks")][3]
+    chunk = entry.chunks[0]
+    chunk.sizes = type(chunk.sizes)([chunk.sizes[0] + by, *chunk.sizes[1:]])
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda folder: (folder / "__1_0.distcp").unlink(), "is missing"),
+        (lambda folder: os.truncate(folder / "__2_0.distcp", 20_000), "has 20,000 bytes"),
+        (lambda folder: os.truncate(folder / ".metadata", 9_000), "is cut short"),
+        (lambda folder: _move_a_chunk(folder, -1), "there is a gap"),
+        (lambda folder: _move_a_chunk(folder, 1), "overlap"),
+        (lambda folder: _move_a_chunk(folder, 1000), "does not lie inside"),
+    ],
+)
+def test_damage_is_reported_alike(cli, monkeypatch, tmp_path, damage, words):
+    damage(shutil.copytree(FSDP, tmp_path / "ckpt"))
+    general, columns = _outcomes(cli, monkeypatch, "inspect", tmp_path / "ckpt", "--json", status=1)
+    assert general == columns and words in general.stdout + general.stderr
