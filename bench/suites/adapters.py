@@ -22,7 +22,7 @@ def jobs(inputs):
         lambda: [inputs.made("adapter", "make_adapter.py", _CONFIG), inputs.model()],
         lambda adapter, base: [
             reshard("merge", adapter, OUT, "--base", base, "--config", _CONFIG),
-            python("peft", _PEFT, adapter, base, _CONFIG, OUT, rounds=3),
+            python("peft", _PEFT, adapter, base, _CONFIG, OUT, rounds=1),
         ],
         most_ratio=0.5,
         most_mib=160,

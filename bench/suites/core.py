@@ -39,6 +39,13 @@ def jobs(inputs):
         most_mib=128,
     )
     yield Job(
+        "merge it from a cold cache",
+        lambda: [inputs.dcp()],
+        lambda src: [reshard("merge", src, OUT), cp(src)],
+        most_mib=128,
+        is_cold=True,
+    )
+    yield Job(
         "convert it to --fsdp 8",
         lambda: [inputs.dcp()],
         lambda src: [reshard("convert", src, OUT, "--fsdp", "8"), cp(src)],

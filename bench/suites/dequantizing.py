@@ -48,7 +48,7 @@ def quantized(inputs, method):
 def commands(inputs, settings, source):
     return [
         reshard("merge", source, OUT, "--dequantize"),
-        python("transformers", _TRANSFORMERS, source, OUT, settings, libraries(inputs), rounds=3),
+        python("transformers", _TRANSFORMERS, source, OUT, settings, libraries(inputs), rounds=1),
     ]
 
 

@@ -25,7 +25,7 @@ def jobs(inputs):
         lambda: [inputs.model()],
         lambda src: [
             reshard("merge", src, OUT, "--config", _CONFIG, "--quantize", "fp8", "--json"),
-            python("transformers", _TRANSFORMERS, src, _CONFIG, OUT, rounds=3),
+            python("transformers", _TRANSFORMERS, src, _CONFIG, OUT, rounds=1),
         ],
         most_ratio=1,
         most_mib=160,

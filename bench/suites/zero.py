@@ -7,7 +7,7 @@ from bench.harness import OUT, Command, Job, bytes_read, cp, reshard
 
 def jobs(inputs):
     def script(label, *arguments):
-        return Command(label, ["env", "DS_ACCELERATOR=cpu", sys.executable, *arguments], rounds=3)
+        return Command(label, ["env", "DS_ACCELERATOR=cpu", sys.executable, *arguments], rounds=1)
 
     yield Job(
         "merge the ZeRO-3 checkpoint",

@@ -1,0 +1,27 @@
+"""Run a command under py-spy, and print the milliseconds for which it holds the GIL.
+
+Usage: python -m bench.gil COMMAND...
+
+The first number is for the engine's workers, which grows with the data. The second is for the rest:
+imports and planning.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PY_SPY = Path(sys.executable).with_name("py-spy")
+IN_A_WORKER = "_engine/threads.py"
+
+with tempfile.NamedTemporaryFile("r") as stacks:
+    options = "--gil", "--nonblocking", "--rate", "1000", "--format", "raw", "--output", stacks.name
+    # py-spy's own status tells nothing of the command's, so the samples are checked instead.
+    subprocess.run(
+        [PY_SPY, "record", *options, "--", *sys.argv[1:]], stdout=sys.stderr, check=False
+    )
+    samples = [line.rsplit(" ", 1) for line in stacks]
+in_workers = sum(int(count) for stack, count in samples if IN_A_WORKER in stack)
+if not in_workers:
+    sys.exit("py-spy saw no worker.")
+print(in_workers, sum(int(count) for _, count in samples) - in_workers)
