@@ -45,16 +45,22 @@ STORAGE_DTYPES = {
     "ComplexFloatStorage": DTYPES["complex64"],
     "ComplexDoubleStorage": DTYPES["complex128"],
 }
-_QUANTIZED_STORAGES = tuple(
-    f"Q{kind}Storage" for kind in ("Int8", "UInt8", "Int32", "UInt4x2", "UInt2x4")
-)
+_STORAGE_CONTENTS = STORAGE_DTYPES | {
+    "QInt32Storage": DTYPES["int32"],
+    **dict.fromkeys(
+        ("UntypedStorage", "QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"),
+        DTYPES["uint8"],
+    ),
+}
 
 
-class _Storage(Sealed):
-    __slots__ = ("dtype", "span")
+class Storage(Sealed):
+    """The bytes under a tensor. Only the record of one that reshard cannot read keeps this."""
 
-    def __init__(self, dtype: DType, span: Span) -> None:
-        self.dtype, self.span = dtype, span
+    __slots__ = ("dtype", "kind", "span")
+
+    def __init__(self, kind: Global, dtype: DType, span: Span) -> None:
+        self.kind, self.dtype, self.span = kind, dtype, span
 
 
 def is_torch_file(start: bytes) -> bool:
@@ -160,28 +166,19 @@ def _options(
         if reference[0] == "module":  # The legacy form's way to name a module's class.
             return reference[1]
         _, kind, key, _, count, *view = reference
-        name = (global_of(kind) or Global("", "")).name
-        dtype = DTYPES["uint8"] if name == "UntypedStorage" else STORAGE_DTYPES.get(name)
-        if name in _QUANTIZED_STORAGES:
-            raise CheckpointError(
-                f"{file} has torch.ao's quantized tensors ({name}), whose scales only torch can "
-                "read. Load the file with torch as it is, or pass the model from before it was "
-                "quantized."
-            )
-        if dtype is None:
-            raise ValueError(f"reshard does not know the storage type {name}")
+        origin = global_of(kind) or Global("", "")
+        if (dtype := _STORAGE_CONTENTS.get(origin.name)) is None:
+            raise ValueError(f"reshard does not know the storage type {origin.name}")
         if any(view):
             raise ValueError("it has a view of a storage, as torch wrote before 0.4")
-        return _Storage(dtype, locate(str(key), checked_shape([count])[0] * dtype.itemsize))
+        return Storage(origin, dtype, locate(str(key), checked_shape([count])[0] * dtype.itemsize))
 
     return PickleOptions(_BUILDERS, persistent_load, LONG_RUNS if leaves_runs else {})
 
 
-def _view(storage: Any, start: Any, size: Any, stride: Any, dtype: DType, flags: Any = ()) -> View:
-    if not isinstance(storage, _Storage):
+def _view(storage: Any, start: Any, size: Any, stride: Any, dtype: DType) -> View:
+    if not isinstance(storage, Storage):
         raise ValueError("a tensor has no storage")
-    if isinstance(flags, dict) and any(flags.values()):
-        raise ValueError("a tensor was saved with a pending conjugation or negation")
     shape = checked_shape(size)
     start, *strides = (count * dtype.itemsize for count in checked_shape([start, *stride]))
     view = View(dtype, shape, storage.span, start, tuple(strides))
@@ -192,26 +189,39 @@ def _view(storage: Any, start: Any, size: Any, stride: Any, dtype: DType, flags:
     return view
 
 
-def _rebuild_v2(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor:
+def _rebuild_v2(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor | Record:
     """Rebuild a tensor. Later releases added `requires_grad`, hooks and flags, as `rest`."""
-    view = _view(storage, offset, size, stride, storage.dtype, *rest[2:])
-    return Tensor(view, requires_grad=any(rest[:1]))
+    if len(rest) > 2 and _is_pending(rest[2]):
+        return stand_in("torch._utils", "_rebuild_tensor_v2")(storage, offset, size, stride, *rest)
+    return Tensor(_view(storage, offset, size, stride, storage.dtype), requires_grad=any(rest[:1]))
 
 
-def _rebuild_v3(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor:
+def _rebuild_v3(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor | Record:
     requires_grad, _hooks, dtype, *flags = rest
-    view = _view(storage, offset, size, stride, dtype_named(dtype), *flags)
+    origin = global_of(dtype)
+    if (origin and origin.name not in DTYPES) or any(map(_is_pending, flags)):
+        return stand_in("torch._utils", "_rebuild_tensor_v3")(storage, offset, size, stride, *rest)
+    view = _view(storage, offset, size, stride, dtype_named(dtype))
     return Tensor(view, requires_grad=bool(requires_grad))
 
 
+def _is_pending(flags: Any) -> bool:
+    """Whether the stored values have yet to be conjugated or negated."""
+    return isinstance(flags, dict) and any(flags.values())
+
+
 def _rebuild_parameter(data: Any, requires_grad: Any, *rest: Any) -> Any:
-    return Tensor(data.node, True, bool(requires_grad)) if isinstance(data, Tensor) else data
+    if isinstance(data, Tensor):
+        return Tensor(data.node, True, bool(requires_grad))
+    if not isinstance(data, Record) or data.origin.name.startswith("_rebuild_from_type"):
+        return data
+    name = "_rebuild_parameter_with_state" if len(rest) > 1 else "_rebuild_parameter"
+    return stand_in("torch._utils", name)(data, requires_grad, *rest)
 
 
 def _rebuild_from_type(rebuild: Any, kind: Any, args: Any, state: Any) -> Tensor | Record:
     """Rebuild a tensor with attributes as that tensor, and a wrapper like DTensor as a record."""
-    if isinstance(rebuild, Builder):
-        tensor: Tensor = rebuild(*args)
+    if isinstance(rebuild, Builder) and isinstance(tensor := rebuild(*args), Tensor):
         return tensor
     return stand_in("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, args, state)
 

@@ -9,7 +9,7 @@ from typing import Any
 from reshard._containers import zips
 from reshard._containers.pickles.emit import Emitter, integer, integers, text
 from reshard._containers.pickles.inert import Global, Ordered, Tensor
-from reshard._containers.torch_load import STORAGE_DTYPES
+from reshard._containers.torch_load import STORAGE_DTYPES, Storage
 from reshard._core import ops
 from reshard._core.box import Shape, row_major_strides
 from reshard._core.dtypes import DType
@@ -88,17 +88,28 @@ class _TorchEmitter(Emitter):
             self.value(Ordered())
             self.out += pickle.TUPLE + pickle.REDUCE
 
+    def _immutable(self, value: Any) -> None:
+        if isinstance(value, Storage):
+            count = value.span.length // value.dtype.itemsize
+            self._storage(self._name, ops.raw_bytes(value.span), value.kind, count)
+        else:
+            super()._immutable(value)
+
+    def _storage(self, name: str, node: Node, kind: Global, count: int) -> None:
+        key, _ = self.storages.setdefault(node, (str(len(self.storages)), (name, node)))
+        self.out += pickle.MARK + text("storage")
+        self.name(kind)
+        self.out += text(key) + text("cpu") + integer(count) + pickle.TUPLE + pickle.BINPERSID
+
     def _plain_tensor(self, tensor: Tensor) -> None:
         node = tensor.node
-        name = tensor.name or self._name
-        key, _ = self.storages.setdefault(node, (str(len(self.storages)), (name, node)))
         storage = _STORAGE_NAMES.get(node.dtype)
         self.name(Global("torch._utils", "_rebuild_tensor_v2" if storage else "_rebuild_tensor_v3"))
-        self.out += pickle.MARK + pickle.MARK + text("storage")
-        self.name(Global("torch", storage) if storage else _UNTYPED)
-        self.out += text(key) + text("cpu") + integer(node.box.volume if storage else node.nbytes)
-        self.out += pickle.TUPLE + pickle.BINPERSID + integer(0)
-        self.out += integers(node.shape) + integers(row_major_strides(node.shape))
+        self.out += pickle.MARK
+        kind = Global("torch", storage) if storage else _UNTYPED
+        count = node.box.volume if storage else node.nbytes
+        self._storage(tensor.name or self._name, node, kind, count)
+        self.out += integer(0) + integers(node.shape) + integers(row_major_strides(node.shape))
         self.value(tensor.requires_grad and not tensor.is_parameter)
         self.name(Global("collections", "OrderedDict"))
         self.out += pickle.EMPTY_TUPLE + pickle.REDUCE

@@ -11,7 +11,7 @@ from reshard._core.box import Box, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import FamilyFiles, ModelConfig
-from reshard._core.graph import Damaged, Node
+from reshard._core.graph import Damaged
 from reshard._core.spans import Window
 from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
@@ -44,8 +44,11 @@ def read(source: Source) -> Checkpoint:
     pieces: dict[str, list[Local]] = {}
     for rank in range(ranks):
         file = f"consolidated.{rank:02d}.pth"
-        for name, tensor in (source_files.parsed(file, _tensors) or {}).items():
-            pieces.setdefault(name, []).append(Local(rank, file, tensor))
+        state = source_files.parsed(file, _state_dict) or {}
+        source_files.note_unreadable(state)
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                pieces.setdefault(str(name), []).append(Local(rank, file, value.node))
     entries = {
         name: _join(name, held, ranks, params, source_files) for name, held in pieces.items()
     }
@@ -103,11 +106,11 @@ def _params(source_files: SourceFiles) -> dict[str, Any]:
     return params
 
 
-def _tensors(window: Window) -> dict[str, Node]:
+def _state_dict(window: Window) -> dict[Any, Any]:
     root = load_torch(window)
     if not isinstance(root, dict):
         raise CheckpointError(f"{window.span.file} holds no state dict.")
-    return {str(name): value.node for name, value in root.items() if isinstance(value, Tensor)}
+    return root
 
 
 def _join(

@@ -18,6 +18,7 @@ from reshard._edits.quantization import QuantizedWeight, quantized_weights
 from reshard._edits.quantized_cuts import require_joined_alike
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
+from reshard._formats.common.unreadable import settle_unreadable
 from reshard._formats.hf_trainer.groups import with_trainers_groups
 from reshard._formats.registry import format_of
 from reshard._layout.blocks import recorded_layout
@@ -92,7 +93,9 @@ def _select(job: Job) -> Checkpoint:
     """Take the goal's entries. What is written has each quantized weight whole, or not at all."""
     source, goal = job.source, job.goal
     if goal.target is None:
-        return select(source, goal.selection)
+        selected = select(source, goal.selection)
+        is_asked = goal.selection.is_state_asked
+        return settle_unreadable(selected, source, goal.selection) if is_asked else selected
     spared = GlobSet(goal.dequantizing.keep)
 
     def is_dequantized(weight: QuantizedWeight) -> bool:
@@ -101,6 +104,7 @@ def _select(job: Job) -> Checkpoint:
         )
 
     selected = select(source, with_companions(goal.selection, source, is_dequantized))
+    selected = settle_unreadable(selected, source, goal.selection)
     if goal.target.format.has_zero_stages and not format_of(source).has_zero_stages:
         for weight in quantized_weights(selected).values():
             if not is_dequantized(weight):

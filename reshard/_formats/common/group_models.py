@@ -12,6 +12,7 @@ from reshard._formats.common.tensor_groups import (
     is_learned,
     path_of,
 )
+from reshard._formats.common.unreadable import UnreadableWeight
 
 
 def _saved_modules(groups: list[TensorGroup]) -> list[TensorGroup]:
@@ -23,6 +24,8 @@ def _saved_modules(groups: list[TensorGroup]) -> list[TensorGroup]:
 def with_only_group(checkpoint: Checkpoint) -> Checkpoint:
     """Take the one group of a checkpoint for its model, whatever its container is called."""
     if checkpoint.source.problems or _has_module_at_top(checkpoint):
+        return checkpoint
+    if any(isinstance(entry.content, UnreadableWeight) for entry in checkpoint.entries.values()):
         return checkpoint
     groups = groups_of(checkpoint)
     groups = [group for group in groups if not group.is_online] or groups

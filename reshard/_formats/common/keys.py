@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from reshard._containers.special_tensors import special_tensor
 from reshard._core.checkpoint import Entry, KeyPath, Kind, Nesting, Place, Saved, Tree, dotted
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
 from reshard._core.shards import Shard
+from reshard._formats.common.unreadable import UnreadableWeight
 
 _WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
 _MODEL = re.compile(
@@ -56,7 +58,8 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
     paths = _paths(items)
     tensors = {at: paths[at] for at, item in enumerate(items) if isinstance(item.content, Node)}
     states = _torch_states(paths) | (_internal_states(tensors) | _suffixed_states(items, tensors))
-    candidates = _outside_optimizers(tensors, states)
+    unreadable = _unreadable(items)
+    candidates = _outside_optimizers(tensors | {at: paths[at] for at in unreadable}, states)
     parameters = {state.parameter for state in states.values()}
     container, names = _weights(candidates, parameters, _NO_MODEL)
     if not any(map(PARAMETER.fullmatch, names.values())):  # The model may be in a `train_state`.
@@ -70,7 +73,8 @@ def classify(items: Sequence[Item]) -> tuple[list[Entry], Nesting]:
         place, content, shards = items[at]
         kind, name, parameter, slot = Kind.OTHER, place.key, None, None
         if at in names:
-            kind, name = Kind.WEIGHT, names[at]
+            name, content = names[at], unreadable.get(at, content)
+            kind = Kind.OTHER if at in unreadable else Kind.WEIGHT
         elif at in states:
             parameter, slot = states[at].parameter, states[at].slot
             kind, name = Kind.OPTIMIZER, f"{parameter}.{slot}"
@@ -114,6 +118,15 @@ def _nesting(weights: KeyPath, states: Iterable[_State], entries: Iterable[Entry
         if entry.kind is not Kind.OTHER and entry.place is not None:
             folders.setdefault(entry.slot or "", entry.place.folder)
     return Nesting(weights, first.container, first.flat, folders)
+
+
+def _unreadable(items: Sequence[Item]) -> dict[int, UnreadableWeight]:
+    return {
+        at: UnreadableWeight(item.content.root)
+        for at, item in enumerate(items)
+        if isinstance(item.content, Tree) and special_tensor(item.content.root)
+        if "._extra_state" not in item.place.key
+    }
 
 
 def _paths(items: Sequence[Item]) -> list[KeyPath]:

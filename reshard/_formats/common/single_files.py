@@ -1,26 +1,23 @@
 """Reading a file that holds whole tensors, in any of the three containers."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file, load_torch
-from reshard._core.checkpoint import Checkpoint, Entry, Tree
+from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window, start_of
 from reshard._formats.common.headers import WithHeader
-from reshard._formats.common.keys import Item, classify
+from reshard._formats.common.keys import classify
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.contract import Source
 
 WHOLE_TORCH_FILE = "model.pt"
 """The name that reshard gives a folder's one torch file."""
-
-_SHARDED_TYPES = ("DTensor", "ShardedTensor")
 
 
 def first_bytes(source: Source) -> bytes:
@@ -67,31 +64,8 @@ def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoi
     items, empty = flatten(root if isinstance(root, dict) else dict(enumerate(root)), file)
     if not isinstance(root, dict):
         empty[()] = root[:0]
-    refuse_wrapped_tensors(items, path)
     entries, nesting = classify(items)
     nesting = replace(nesting, empty_containers=empty)
     header = root.header if isinstance(root, WithHeader) else None
     owns_folder = source_files.source.file is None
     return source_files.checkpoint(entries, nesting, owns_folder=owns_folder, header=header)
-
-
-def is_wrapped_tensor(value: object) -> TypeGuard[Record]:
-    return isinstance(value, Record) and value.origin.name.startswith("_rebuild_")
-
-
-def refuse_wrapped_tensors(items: Iterable[Item], path: str) -> None:
-    """Refuse a tensor of a special type, which would be silently missing from the weights."""
-    for item in items:
-        value = item.content.root if isinstance(item.content, Tree) else None
-        if is_wrapped_tensor(value):
-            named = getattr(value.args[1], "origin", None) if len(value.args) > 1 else None
-            kind = (named or value.origin).name
-            advice = "which reshard does not read. Save it as a plain dense tensor"
-            if kind in _SHARDED_TYPES:
-                advice = "which is one rank's part. Pass the folder with the files of all ranks"
-            elif named is not None and named.module.startswith("torchao."):
-                advice = (
-                    "which only torchao can rebuild. Load the file with torchao, and save the "
-                    "model as safetensors, which pass through unchanged"
-                )
-            raise CheckpointError(f"{path}: {item.place.key} is a {kind}, {advice}.")

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from reshard._containers.special_tensors import special_tensor
 from reshard._core.box import Shape
-from reshard._core.checkpoint import Checkpoint, Entry, Nesting
+from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, Problem
 from reshard._core.facts import SourceInfo
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard, assemble
 from reshard._core.spans import Span, Window
+from reshard._formats.common.keys import strip_wrappers
+from reshard._formats.common.unreadable import UnreadableWeight
 from reshard._formats.contract import Source
 from reshard._storage.links import stays_inside
 from reshard._storage.reader import absence
@@ -30,6 +33,7 @@ class SourceFiles:
         self._damage: dict[str, Problem] = {}
         self._affected: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._parsed: dict[Any, Any] = {}
+        self._unreadable: dict[str, Entry] = {}
 
     def index(self, name: str) -> Window:
         """Open a file without which nothing can be read."""
@@ -76,6 +80,13 @@ class SourceFiles:
         if key:
             self._affected[subject][key] = None
 
+    def note_unreadable(self, state_dict: Any, prefix: str = "") -> None:
+        """Record a model's sparse, meta and other such tensors, which the reader passes over."""
+        for key, value in state_dict.items() if isinstance(state_dict, dict) else ():
+            if special_tensor(value) and "_extra_state" not in str(key):
+                name = strip_wrappers(f"{prefix}{key}")
+                self._unreadable[name] = Entry(name, Kind.OTHER, UnreadableWeight(value))
+
     def mixed_saves(self, name: str, step: object, other: str, other_step: object) -> None:
         self.damage(
             name,
@@ -115,7 +126,9 @@ class SourceFiles:
             for subject, problem in self._damage.items()
         )
         source = SourceInfo(self.source.folder, self.sizes, problems=problems, **facts)
-        return Checkpoint({entry.name: entry for entry in entries}, source, nesting)
+        named = {entry.name: entry for entry in entries}
+        named |= {name: entry for name, entry in self._unreadable.items() if name not in named}
+        return Checkpoint(named, source, nesting)
 
     def _find(self, name: str) -> tuple[str, int | None]:
         if not stays_inside(name) or "\0" in name or not name:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from reshard._containers.pickles.inert import Record
+from reshard._containers.special_tensors import is_special
 from reshard._containers.torch_load import load_torch
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint
@@ -14,7 +15,6 @@ from reshard._core.spans import Window
 from reshard._edits.adapters import ADAPTER_WEIGHTS
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.remarks import append_remarks
-from reshard._formats.common.single_files import is_wrapped_tensor, refuse_wrapped_tensors
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten, rebuild, value_of
 from reshard._formats.contract import Target
@@ -28,7 +28,7 @@ def load_optimizer(window: Window) -> dict[str, Any]:
     if not isinstance(root, dict) or not isinstance(root.get("state"), dict):
         raise CheckpointError(f"{window.span.file} is not the state dict of a torch optimizer.")
     slots = (own.values() for own in root["state"].values() if isinstance(own, dict))
-    if any(map(is_wrapped_tensor, chain.from_iterable(slots))):
+    if any(map(is_special, chain.from_iterable(slots))):
         raise CheckpointError(
             f"{window.span.file} holds no plain tensors: older releases of accelerate saved only "
             f"the first rank's part, and some optimizers quantize their state. {WEIGHTS_ALONE}"
@@ -36,10 +36,8 @@ def load_optimizer(window: Window) -> dict[str, Any]:
     return root
 
 
-def items_under(container: str, root: Any, source_files: SourceFiles, file: str) -> list[Item]:
-    items = flatten({container: root}, file)[0]
-    refuse_wrapped_tensors(items, source_files.source.path(file))
-    return items
+def items_under(container: str, root: Any, file: str) -> list[Item]:
+    return flatten({container: root}, file)[0]
 
 
 def read_whole(source_files: SourceFiles) -> Checkpoint:
@@ -52,10 +50,10 @@ def read_whole(source_files: SourceFiles) -> Checkpoint:
             f"{source.path(WHOLE_MODEL)} has only the first rank's part of the adapter, as older "
             f"releases of accelerate saved it. Pass {source.path(ADAPTER_WEIGHTS)}, which is whole."
         )
-    items = items_under("model", model, source_files, WHOLE_MODEL)
+    items = items_under("model", model, WHOLE_MODEL)
     if WHOLE_OPTIMIZER in source.listing:
         state = source_files.parsed(WHOLE_OPTIMIZER, load_optimizer)
-        items += items_under("optimizer", state, source_files, WHOLE_OPTIMIZER) if state else []
+        items += items_under("optimizer", state, WHOLE_OPTIMIZER) if state else []
     entries, nesting = classify(items)
     return source_files.checkpoint(entries, nesting, writer="accelerate")
 

@@ -120,7 +120,9 @@ class LayerFiles:
         return f"layer_{number:02d}{self._ending}-model_states.pt"
 
     def _read(self, number: int) -> dict[str, Node]:
-        return tensors_in(self.source_files.parsed(self._file(number), load_dict))
+        state = self.source_files.parsed(self._file(number), load_dict)
+        self.source_files.note_unreadable(state, f"{number}.")
+        return tensors_in(state)
 
     def _named(self, number: int, module: str) -> Module:
         file = self._file(number)

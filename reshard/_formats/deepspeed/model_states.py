@@ -144,6 +144,8 @@ class ModelStates:
             rf"(layer_\d+_)?expert_\d+_{whole_states(self.model_rank)}"
         ):
             files[name] = self.source_files.parsed(name, load_dict)
+        for state in files.values():
+            self.source_files.note_unreadable(state)
         return {n: (t, file) for file, state in files.items() for n, t in tensors_in(state).items()}
 
     def _aliases(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from reshard._containers.pickles.inert import Tensor
+from reshard._containers.special_tensors import described, within
 from reshard._core import ops
 from reshard._core.box import Shape
 from reshard._core.errors import WEIGHTS_ALONE
@@ -71,6 +72,13 @@ def _gather(root: Mapping[Any, Any], file: str, weights: _Tensors, states: Model
     groups, state = member_lists(inner.get("param_groups")), inner.get("state")
     if groups is None or not isinstance(state, dict):
         return Gathered({}, {})
+    if special := next((tensor for _, tensor in within(state, "")), None):
+        kind = described(special)
+        reason = (
+            f"{states.source.path(file)} has optimizer state in {kind.noun}, {kind.why}. "
+            f"{WEIGHTS_ALONE}"
+        )
+        return Gathered({}, {}, saved=saved, unnamed=reason)
     tensors, settings = _slots_by_position(groups, state, saved), inner["param_groups"]
     match_names = _unflatten if "fp32_groups_flat" in saved else _name_positions
     if states.flat_groups:

@@ -18,6 +18,7 @@ from reshard._core.text import decode
 from reshard._edits.selection import Selection
 from reshard._formats.common.group_models import with_only_group
 from reshard._formats.common.remarks import read_remarks, with_remarks
+from reshard._formats.common.unreadable import report_unreadable_weights
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
@@ -50,9 +51,10 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Find the checkpoint that `path` means, and read its index, its config and its remarks.
 
-    Placeholders are a problem unless `selection` leaves them all out.
+    Placeholders and unreadable weights are a problem unless `selection` leaves them all out.
     """
     checkpoint = _read_as_stored(path, reader, format_name, config, layout_file, families)
+    checkpoint = report_unreadable_weights(checkpoint, selection)
     return report_placeholders(checkpoint, selection, _read_as_stored)
 
 

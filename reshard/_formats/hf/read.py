@@ -191,7 +191,6 @@ class _Held:
         if isinstance(root, WithHeader):
             self._headers.append(root.header)
         found, _ = flatten(root, file)
-        single_files.refuse_wrapped_tensors(found, window.span.file)
         return {item.place.key: item for item in found}
 
     def agrees_with(self, weight_map: Mapping[str, str], names: Iterable[str] = ()) -> bool:

@@ -9,10 +9,12 @@ from typing import Any
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.adapters import as_peft_saves
+from reshard._edits.selection import Selection
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.keys import classify, strip_wrappers
 from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.common.unreadable import report_unreadable_weights
 from reshard._formats.contract import Source, Target
 from reshard._formats.dcp.whole_files import (
     WHOLE_MODEL,
@@ -103,6 +105,7 @@ def _whole_state(merged: Checkpoint, folder: Source) -> Checkpoint:
     """Read what FSDP resumes from. The model beside it may be rounded, and has the saved names."""
     kind = next(kind for kind in all_formats() if kind.suits_hf_trainer)
     whole, beside = kind.claim(read_whole(SourceFiles(folder))), merged.source
+    whole = report_unreadable_weights(whole, Selection("all"))
     whole = whole.with_source(
         problems=(*whole.source.problems, *beside.problems),
         config_folders=beside.config_folders,
@@ -132,7 +135,7 @@ def _with_optimizer_file(model: Checkpoint, folder: Source, file: str) -> Checkp
         return model.with_source(problems=damage)
     if (named := _named(root, model, folder)) is None:
         return None
-    entries, nesting = classify(items_under("optimizer", named, source_files, file))
+    entries, nesting = classify(items_under("optimizer", named, file))
     nesting = replace(model.nesting, optimizer=nesting.optimizer, flat_optimizer=None)
     state = [e if e.kind is Kind.OPTIMIZER else e._replace(kind=Kind.OTHER) for e in entries]
     result = replace(model.with_entries([*model.entries.values(), *state]), nesting=nesting)

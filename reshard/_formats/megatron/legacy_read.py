@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
+from reshard._containers.special_tensors import is_special
 from reshard._core import ops
 from reshard._core.box import replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place, Saved, Tree, dotted
@@ -140,9 +141,10 @@ class _LegacyReader:
 
     def _tensors(self, file: RankFile, chunk: int) -> Iterator[tuple[Key, Node]]:
         state = file.chunks.get(chunk, {})
+        self._source_files.note_unreadable(state)
         for name, value in state.items():
             if "_extra_state" in name or not isinstance(value, Tensor):
-                if not is_empty_state(value):
+                if not is_empty_state(value) and ("_extra_state" in name or not is_special(value)):
                     path = ("model" if self._mesh.vpp == 1 else f"model{chunk}", name)
                     self._others.append(_rank_entry(file, path, value))
                 continue

@@ -76,7 +76,9 @@ def _load(source_files: SourceFiles, name: str) -> _Saved:
         for key, value in root.items():
             is_model = isinstance(value, dict) and not is_optimizers(f"{key}.pt")
             if is_model and any(isinstance(inner, Tensor) for inner in value.values()):
-                return _Saved(name, root, metadata, "model" if "model" in root else key)
+                container = "model" if "model" in root else key
+                source_files.note_unreadable(root[container])
+                return _Saved(name, root, metadata, container)
     raise CheckpointError(
         f"{source_files.source.path(name)} lacks the state dict or the shard metadata of FSDP. "
         "Pass the folder with the model's files of one save."
