@@ -88,6 +88,11 @@ class ModelConfig:
         return "model_type" in self.values or "architectures" in self.values
 
 
+def options_for_naming(naming: str, config: ModelConfig | None) -> str:
+    """Say what a job has yet to pass to get a naming."""
+    return f"--names {naming}" if config else f"--config with --names {naming}"
+
+
 class RankOrder(NamedTuple):
     """The layout that a tensor was fused for, where each rank's share of all parts is one block."""
 

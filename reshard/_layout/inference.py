@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import filterfalse, groupby
 from math import ceil
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
@@ -19,7 +19,7 @@ def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.shards]
     # The first weight of each shape.
     samples = {(w.tensor.shape, "experts" in w.name): w for w in reversed(weights)}.values()
-    plain = [weight for weight in samples if not _is_stack(weight)] or samples
+    plain = list(filterfalse(_is_stack, samples)) or samples
     tp = _most_cuts((weight for weight in plain if len(weight.tensor.shape) == 2), 1)
     norms = [w for w in weights[:200] if _is_plain_norm(w, checkpoint)]
     is_fsdp = _most_cuts(norms, 0) > 1 if norms else not is_transposed or tp == 1

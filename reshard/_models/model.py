@@ -113,7 +113,7 @@ class Model:
 
     def required(self, name: str) -> int:
         if not (value := self.setting(name)):
-            way = "Pass the model's whole config with --config"
+            way = "Add it there"
             if self.family.is_users:
                 way += (
                     f", or give its own key in the [sizes] of {self.family.path}, or the table "

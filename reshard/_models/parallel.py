@@ -32,9 +32,7 @@ def match_for_layout(
             way = "`reshard merge` takes any model"
             if takes_any_naming:
                 way = f"Use --fsdp{other_way}, to do without one"
-            advice = (
-                f"{DESCRIBE_IT}. {way}. If that config is another model's, pass the right --config."
-            )
+            advice = f"{DESCRIBE_IT}. {way}."
         raise ConversionError(
             f"{asked} needs a known architecture, but {why_unknown(checkpoint.config)}. {advice}"
         )

@@ -209,7 +209,8 @@ def _report_translation(result: Checkpoint, weights: MatchedWeights, wanted: Wan
         result = result.note(
             f"Cut the vocabulary from {weights.vocab_rows:,} rows to the config's {model.vocab:,}"
         )
-    return result.note(f"{model.family.title}, from the naming {old} to {new}")
+    change = f"in the naming {new}" if str(old) == str(new) else f"from the naming {old} to {new}"
+    return result.note(f"{model.family.title}, {change}")
 
 
 def _values(job: Job) -> Values:

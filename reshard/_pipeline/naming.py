@@ -175,8 +175,8 @@ def _say_unchecked(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if witness is not None:
         return checkpoint.note(f"The names are checked only against those in {witness.folder}")
     return checkpoint.warn(
-        f"The names are unchecked, since reshard does not know the model of {config.path}. If "
-        "--config is a model folder, they are compared with those of its weights."
+        f"The names are unchecked, since reshard does not know the model of {config.path}. To "
+        "have them compared with a whole model's, name that model's folder as the config."
     )
 
 

@@ -9,7 +9,7 @@ from reshard._core.arithmetic.quantizing import BLOCK
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import CASTABLE, needs_scale
 from reshard._core.errors import ConversionError
-from reshard._core.facts import Log
+from reshard._core.facts import Log, options_for_naming
 from reshard._edits import quantizing
 from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._edits.quantizing import Layer
@@ -42,7 +42,7 @@ def _require_place(checkpoint: Checkpoint) -> None:
     if not naming.takes_scales:
         raise ConversionError(
             f"The {naming} naming has no place for FP8 scales. Leave out --quantize, or pass "
-            f"--names {USUAL_NAMING} with the model's --config."
+            f"{options_for_naming(USUAL_NAMING, checkpoint.config)}."
         )
     if checkpoint.of_kind(Kind.OPTIMIZER):
         raise ConversionError(
@@ -122,12 +122,13 @@ def _quantize(checkpoint: Checkpoint, spared: Collection[str], target: Target) -
     is_unlisted = model_type in quantizing.known()["unlisted_in_vllm"]
     if is_unlisted and _is_for_server(target):
         raise ConversionError(f"{_UNLISTED} Leave out --quantize.")
+    with_config = "" if checkpoint.config else ", with the model's --config"
     doubts = {
         f"{_UNLISTED} transformers loads the result.": is_unlisted,
         "Most of the layers' weights stay plain, since loaders would not take them in FP8. The "
         "summary names them.": quantizing.stays_mostly_plain(layers),
         "The result has no config.json, and without a quantization_config a loader takes FP8 codes "
-        "for plain weights. Write a folder, with the model's --config.": (
+        f"for plain weights. Write a folder{with_config}.": (
             checkpoint.config is None or target.file is not None
         ),
         "No known model tells which matrices are linear layers, so --quantize went by their names. "

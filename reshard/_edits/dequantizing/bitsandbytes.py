@@ -57,7 +57,8 @@ def _model_types(source: Checkpoint) -> set[str]:
 def _decode(source: Checkpoint, model_types: set[str], stored: Stored) -> Node:
     is_int8 = "SCB" in stored.parts or _FORMAT in stored.parts
     plain = _of_int8(stored, source) if is_int8 else _of_four_bits(stored)
-    return ops.transpose(plain) if _was_conv1d(stored, model_types) else plain
+    was_conv1d = _was_conv1d(stored, model_types, has_config=source.config is not None)
+    return ops.transpose(plain) if was_conv1d else plain
 
 
 def _is_named_like_conv1d(weight: str) -> bool:
@@ -65,14 +66,15 @@ def _is_named_like_conv1d(weight: str) -> bool:
     return module.rpartition(".")[2] in known("conv1d")["modules"]
 
 
-def _was_conv1d(stored: Stored, model_types: set[str]) -> bool:
+def _was_conv1d(stored: Stored, model_types: set[str], has_config: bool) -> bool:
     """Whether transformers has transposed the weight, to quantize it as a linear layer's."""
     if not _is_named_like_conv1d(stored.weight.name):
         return False
     if not model_types:
+        way = "State the model_type in its config" if has_config else "Pass its --config"
         raise ConversionError(
             f"{stored.weight}, which stores a Conv1D transposed, and only the model's type tells "
-            "whether this is one. Pass its --config."
+            f"whether this is one. {way}."
         )
     return not model_types.isdisjoint(known("conv1d")["model_types"])
 

@@ -84,7 +84,7 @@ def _decode(source: Checkpoint, stated: Sequence[int | None], stored: Stored) ->
         if len(scales.shape) != 2 or not (sizes[0] and sizes[1]):
             raise ConversionError(
                 f"{scale.name} {list(scale.tensor.shape)} does not say which elements of "
-                f"{stored.weight.name} {list(codes.shape)} share a scale. Pass a --config with "
+                f"{stored.weight.name} {list(codes.shape)} share a scale. The config must have "
                 "the right weight_block_size."
             )
         return Scaled(values, scales, (sizes[0], sizes[1]))

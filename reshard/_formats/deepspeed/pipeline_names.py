@@ -23,7 +23,6 @@ from reshard._core.facts import ModelConfig
 TIED = "tied_modules."
 _MODULE = re.compile(r"([0-9]{1,9}|tied_modules\.[^.]+)\.(.+)")
 _IN_LAYER = re.compile(r"(.+?\.)([0-9]+)\.(.+)")
-_WAYS_OUT = "Pass the right --config, rename the weights with --rules, or pass --names keep."
 
 
 class _Unusual(Exception):
@@ -64,7 +63,7 @@ def model_names(
         raise ConversionError(
             f"{folder} is a pipeline, whose layers have numbers for names, and reshard does not "
             f"know the model of {config.path}.",
-            hint=_WAYS_OUT,
+            hint="Rename the weights with --rules, or pass --names keep.",
         )
     model = architecture_of(chosen, config)
     try:
@@ -82,7 +81,7 @@ def unusual(folder: str, model: Architecture, how: str) -> ConversionError:
     return ConversionError(
         f"{folder} is a pipeline, but not the embedding, layers, norm and head of the {model}: "
         f"{how}.",
-        hint=_WAYS_OUT,
+        hint="Pass the right --config, rename the weights with --rules, or pass --names keep.",
     )
 
 

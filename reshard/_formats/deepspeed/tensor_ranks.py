@@ -96,10 +96,11 @@ class _Joiner:
         except ConversionError as error:
             why = f"{error.problem.text} "
         if not (self.recorded or self.config or self.refusal):
+            way = "Describe" if config else "Pass its model's --config, or describe"
             self.refusal = (
                 f"{folder} was saved with tensor parallelism over {len(self.held)} ranks, and does "
-                f"not record on which axis each weight is cut. {why}Pass its model's --config, or "
-                "describe the cuts with --from-layout."
+                f"not record on which axis each weight is cut. {why}{way} the cuts with "
+                "--from-layout."
             )
         if self.refusal:
             self.source_files.damage("cuts", self.refusal)
@@ -165,13 +166,16 @@ class _Joiner:
             slicing = self._cut(matrix, beside).slicing if beside else None
             if slicing is None or slicing.axis:
                 return replicated(shapes)
+        who = (
+            "its config does not tell" if self.source.config else "only the model's --config tells"
+        )
         if FUSED.search(name):
-            raise UnknownCut("it may be fused, and only the model's --config tells its parts")
+            raise UnknownCut(f"it may be fused, and {who} its parts")
         if (
             len(shapes[0]) > 1
             and distance(weights[0], weights[-1], self.source.reader) < _LARGEST_DRIFT
         ):
-            raise UnknownCut("only the model's --config tells whether they hold slices or copies")
+            raise UnknownCut(f"{who} whether they hold slices or copies")
         return in_shares(shapes, 0)
 
     def _are_copies(self, weights: Sequence[Node], may_be_constant: bool) -> bool:

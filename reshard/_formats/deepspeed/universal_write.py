@@ -208,9 +208,10 @@ def _describe_parallelism(checkpoint: Checkpoint, weights: _Weights) -> Checkpoi
     if any(map(EXPERT.fullmatch, weights.trained)):
         checkpoint = checkpoint.warn(NO_EXPERT_RANKS)
     if checkpoint.model.has_numbered_layers and not weights.slicings:
+        option = "A file for --family" if checkpoint.config else "--config"
         checkpoint = checkpoint.note(
             "Layers that cut themselves load it rightly only at TP 1, since no cuts are known. "
-            "--config gives those of a model family"
+            f"{option} gives those of a model family"
         )
     padded = (n for n, own in weights.trained.items() if weights.unpadded(n, own) is not own)
     if names := some_of(padded):

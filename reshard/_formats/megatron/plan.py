@@ -10,6 +10,7 @@ from reshard._core import ops
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError, some_of
+from reshard._core.facts import options_for_naming
 from reshard._core.output import OutputFile
 from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Target
@@ -183,7 +184,8 @@ def _weight_keys(checkpoint: Checkpoint) -> list[Key]:
     if not any(map(is_megatron_name, names)):
         raise ConversionError(
             f"Megatron would load none of {some_of(names or checkpoint.entries)}. "
-            "Pass --config with --names megatron, or name the tensors with --rules."
+            f"Pass {options_for_naming(_NAMING, checkpoint.config)}, or name the tensors with "
+            "--rules."
         )
     return [parse(name) for name in names]
 
@@ -284,9 +286,10 @@ def _pad_vocabulary(checkpoint: Checkpoint, target: Target, args: Args, tp: int)
         )
     result = swap_entries(checkpoint, new=padded)
     if vocab is None and stored:
+        way = "a vocab_size in the config" if checkpoint.config else "--config"
         return result.warn(
             f"The true vocabulary size is unknown, so its {stored:,} stored rows become {rows:,}. "
-            "Megatron may pad to fewer: --config gives the size."
+            f"Megatron may pad to fewer: {way} gives the size."
         )
     return result
 

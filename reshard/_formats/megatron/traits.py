@@ -48,6 +48,7 @@ def with_dist_traits(plan: Plan, common: Mapping[Any, Any], style: KeyStyle) -> 
     traits = _shared_traits(plan, common) | {
         "ckpt_format": "torch_dist",
         "args": "present" if "args" in common else "absent",
+        "way_to_args": "state them in the config" if plan.checkpoint.config else "pass --config",
         "weight_keys": "stacked" if style.stacks_experts else "singleton",
         "layer_spec": layer_spec_of(plan.shapes, is_dist=True),
     }

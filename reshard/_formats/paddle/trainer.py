@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place
 from reshard._core.dtypes import BFLOAT16, FLOAT16
+from reshard._core.facts import options_for_naming
 from reshard._core.optimizer import OptimizerInfo
 from reshard._core.output import OutputFile
 from reshard._edits.rank_order import rank_order
@@ -124,7 +125,8 @@ def _with_naming(checkpoint: Checkpoint, target: Target) -> Checkpoint:
     if is_foreign and is_for_trainer(target) and not _is_renamed(checkpoint):
         return checkpoint.warn(
             "The weights keep another framework's names and packing, which PaddleFormers' models "
-            "do not load. --config with --names paddle gives theirs, and so can --rules."
+            f"do not load. {options_for_naming('paddle', checkpoint.config)} gives theirs, and so "
+            "can --rules."
         )
     return checkpoint
 

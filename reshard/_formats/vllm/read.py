@@ -116,10 +116,10 @@ def _name_map(source: Source, pieces: Mapping[str, list[Local]], ranks: int) -> 
     if model is None or not model.family.is_for("vllm"):
         if ranks == 1:
             return None
+        option = "--family" if source.config else "--config"
         raise CheckpointError(
             f"The rank files in {source.folder} do not record how they were cut, and "
-            f"{why_unknown(source.config)}. Pass --config or --family, or describe them with "
-            "--from-layout."
+            f"{why_unknown(source.config)}. Pass {option}, or describe them with --from-layout."
         )
     usual = NameMap(model, NAMINGS["vllm"])
 
