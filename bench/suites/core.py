@@ -74,8 +74,8 @@ def jobs(inputs):
         "merge 99,000 chunks",
         lambda: [inputs.chunks()],
         lambda src: [reshard("merge", src, OUT), dcp_to_torch(src, rounds=1)],
-        most_ratio=0.1,
-        most_mib=400,
+        most_ratio=0.04,
+        most_mib=128,
     )
     yield Job(
         "merge one 1 GiB tensor with --max-memory 64MiB",

@@ -1,4 +1,4 @@
-"""The index of a run with a million chunks, and one with a tenth of them."""
+"""The indexes of runs with a million chunks, and with ten million."""
 
 from bench.harness import OUT, Job, python, reshard
 
@@ -9,23 +9,30 @@ with open(sys.argv[1] + "/.metadata", "rb") as file:
     index = pickle.load(file)
 os._exit(0)
 """
+LAYERS, VAST_LAYERS = 61, 527
 
 
 def jobs(inputs):
-    def indexes():
-        return [
-            inputs.made(name, "make_huge_index.py", *options) / ".metadata"
-            for name, options in (("huge", ()), ("huge-tenth", ("--layers", "8")))
-        ]
-
     for command, *options in (("inspect",), ("convert", OUT, "--fsdp", "64", "--dry-run")):
         yield Job(
             f"{' '.join([command, *options[1:]])}, 1.1 million chunks",
-            indexes,
-            lambda whole, tenth, command=command, options=options: [
-                reshard(command, whole.parent, *options)._replace(rounds=3),
-                python("torch's unpickling", UNPICKLE, whole.parent, rounds=3),
-                reshard(command, tenth.parent, *options, label="reshard on a tenth"),
+            lambda: [inputs.made("huge", "make_huge_index.py") / ".metadata"],
+            lambda index, command=command, options=options: [
+                reshard(command, index.parent, *options)._replace(rounds=3),
+                python("torch's unpickling", UNPICKLE, index.parent, rounds=1),
             ],
-            most_ratio=2,
+            most_ratio=0.35,
+            most_mib=500,
         )
+    yield Job(
+        "inspect, 10 million chunks, which is 9 times as many",
+        lambda: [
+            inputs.made(f"vast-{layers}", "make_vast_index.py", str(layers)) / ".metadata"
+            for layers in (VAST_LAYERS, LAYERS)
+        ],
+        lambda vast, huge: [
+            reshard("inspect", vast.parent)._replace(rounds=1),
+            reshard("inspect", huge.parent, label="reshard on 1.1 million")._replace(rounds=3),
+        ],
+        most_ratio=9,
+    )

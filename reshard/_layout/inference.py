@@ -7,6 +7,7 @@ from itertools import filterfalse, groupby
 from math import ceil
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.shards import ranks_of
 from reshard._layout.mesh import Mesh
 
 _LAYER = re.compile(r"(.*?(?:layers|blocks|\bh)\.)(\d{1,9})\.")
@@ -58,7 +59,7 @@ def _holders_of_layers(weights: Iterable[Entry]) -> list[list[int]]:
     for weight in weights:
         if found := _LAYER.match(weight.name):
             ranks = lists[found[1]].setdefault(int(found[2]), [])
-            ranks += (shard.rank for shard in weight.shards)
+            ranks += ranks_of(weight.shards)
     # A vision tower numbers its layers too, and lies on one stage.
     layers = max(lists.values(), key=lambda own: len(set().union(*own.values())), default={})
     return [layers[number] for number in sorted(layers)]
@@ -73,7 +74,7 @@ def _holders_of_experts(weights: Iterable[Entry]) -> list[list[int]]:
             first = first or weight.name[: found.start()]
             if weight.name.startswith(first):
                 ranks = experts.setdefault(int(found[1] or found[2]), [])
-                ranks += (shard.rank for shard in weight.shards)
+                ranks += ranks_of(weight.shards)
     return [experts[number] for number in sorted(experts)]
 
 

@@ -10,7 +10,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, dotted
 from reshard._core.errors import some_of
 from reshard._core.graph import Damaged, Mosaic
 from reshard._core.job_caches import job_cache
-from reshard._core.shards import Shard
+from reshard._core.shards import LazyShards, Shard
 from reshard._core.sizes import format_size
 from reshard._core.tiling import BoxIndex, box_index
 from reshard._formats.common.tensor_groups import TensorGroup, listed_groups
@@ -175,7 +175,7 @@ def _cut(entry: Entry) -> str:
     tensor = entry.tensor
     if isinstance(tensor, Damaged):
         return "cannot be read"
-    is_boxed = entry.shards and not entry.shards[0].flat
+    is_boxed = isinstance(entry.shards, LazyShards) or (entry.shards and not entry.shards[0].flat)
     if is_boxed and isinstance(tensor, Mosaic) and len(tensor.parts) == len(entry.shards):
         return _cut_of(tensor.index)
     shards = [s for s in entry.shards if not s.replica and 0 not in s.box.shape]
