@@ -1,9 +1,11 @@
 """`create_delta` and `apply_delta`."""
 
 from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
+from reshard._core.job_caches import job_scope
 from reshard._core.reports import DeltaReport
 
 
+@job_scope()
 def create_delta(
     old: PathLike,
     new: PathLike,
@@ -47,6 +49,7 @@ def create_delta(
     return add_version(old, new, stream, encoding, Request(locals()))
 
 
+@job_scope()
 def apply_delta(
     base: PathLike,
     stream: PathLike,

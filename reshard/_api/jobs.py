@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
+from reshard._core.job_caches import job_scope
 from reshard._core.reports import Report
 
 
+@job_scope()
 def merge(
     src: PathLike,
     dst: PathLike,
@@ -75,6 +77,7 @@ def merge(
     return write_checkpoint(src, dst, Request(locals()), merging=True)
 
 
+@job_scope()
 def average(
     sources: Sequence[PathLike],
     dst: PathLike,
@@ -150,6 +153,7 @@ def average(
     return write_average(sources, dst, weights, Request(locals()))
 
 
+@job_scope()
 def convert(
     src: PathLike,
     dst: PathLike,

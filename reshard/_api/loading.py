@@ -3,9 +3,11 @@
 from typing import Any
 
 from reshard._core.arguments import PathLike, Paths, Rules, Size
+from reshard._core.job_caches import job_scope
 from reshard._core.reports import LoadReport
 
 
+@job_scope()
 def load(
     target: Any,
     src: PathLike,

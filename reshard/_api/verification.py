@@ -1,9 +1,11 @@
 """`verify`."""
 
 from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
+from reshard._core.job_caches import job_scope
 from reshard._core.reports import VerifyReport
 
 
+@job_scope()
 def verify(
     src: PathLike,
     other: PathLike | None = None,

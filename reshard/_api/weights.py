@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from reshard._core.arguments import Globs, PathLike, Paths, Rules, Size
 from reshard._core.backports import Self
+from reshard._core.job_caches import job_scope
 
 if TYPE_CHECKING:
     from reshard._interop.opened import OpenCheckpoint
 
 
+@job_scope()
 def open(
     src: PathLike,
     *,

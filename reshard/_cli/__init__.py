@@ -24,6 +24,7 @@ from reshard._core.errors import Error, UsageError
 from reshard._core.text import escaped
 from reshard._core.version import VERSION
 from reshard._rules.lines import RuleError
+from reshard._storage.remote.outages import stop_waiting
 from reshard._storage.stores import silence_clients
 
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
@@ -54,6 +55,8 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As stderr is by default.
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     sys.exit(run(sys.argv[1:]))
 
 
@@ -93,4 +96,5 @@ def _message(error: Exception) -> str:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    stop_waiting()
     raise KeyboardInterrupt

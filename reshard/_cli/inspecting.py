@@ -18,8 +18,8 @@ def show(
     src: str, tensor: str | None, html: str | None, as_json: bool, arguments: Mapping[str, Any]
 ) -> int:
     """Print what `src` is, and return the exit status."""
-    request = Request({**arguments, "names": arguments["names"] or "keep"})
     with Reader() as reader:
+        request = Request({**arguments, "names": arguments["names"] or "keep"})
         if (stream := stream_overview(src, reader)) is not None:
             if tensor or html:
                 raise UsageError(f"{src} is a delta stream, which has no shards to draw.")

@@ -126,6 +126,8 @@ class Destination:
                 )
         for folder in {files.parent(self.path_of(name)) for name in names}:
             while (found := files.info(folder)) is None and folder != files.parent(folder):
+                if files.is_url(folder) and folder == self.folder:
+                    break  # A key needs no folders, and those above may not be the user's to see.
                 folder = files.parent(folder)
             if found is not None and not found.is_folder:
                 raise DestinationError(f"{folder} is a file, but a folder must go there.")

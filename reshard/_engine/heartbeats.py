@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import NamedTuple
 from zlib import crc32
 
@@ -54,7 +55,7 @@ class Heartbeat:
         writing.make_folder(folder)
         self.send(state)
         self._thread = threading.Thread(
-            target=self._keep_beating, args=(pause, on_beat), daemon=True
+            target=copy_context().run, args=(self._keep_beating, pause, on_beat), daemon=True
         )
         self._thread.start()
 

@@ -56,6 +56,8 @@ class Stage:
         self._job, self._outputs = job, job.outputs
         self.destination = place = job.destination
         self.root = place.path_of(f".{place.file}{STAGING}" if place.file else STAGING)
+        if files.is_url(self.root):
+            stores.note_named(self.root)  # That of a single file lies beside it.
         self.folder = new_run_folder(self.root, job.fingerprint, job.source_identity)
         self.notes: list[str] = []
         self.replaced: list[str] = []

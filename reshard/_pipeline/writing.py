@@ -34,7 +34,7 @@ from reshard._pipeline.remarks import remarks_on
 from reshard._pipeline.request import Request
 from reshard._pipeline.run import run_job
 from reshard._pipeline.steps import apply_edits, log_warnings, notes_of
-from reshard._storage import files
+from reshard._storage import files, stores
 from reshard._storage.reader import Reader
 
 
@@ -89,7 +89,7 @@ def write_result(
         dropped=dict(result.log.dropped),
         renamed={new: old for new, old in result.log.origins.items() if new in result.entries},
         notes=notes_of(result),
-        warnings=result.log.warnings,
+        warnings=(*stores.warnings(), *result.log.warnings),
         dry_run=request.settings.dry_run,
         replaced=tuple(outcome.replaced),
         loading=tuple(loading.lines),

@@ -24,9 +24,11 @@ def explained(action: str, path: str, error: type[Error] = CheckpointError) -> I
 
 
 def normalized(path: str | os.PathLike[str]) -> str:
+    """Spell a path that the user named in one way. The job cannot do without access to it."""
     if not os.fspath(path):
         raise UsageError("A path is empty. Is a shell variable not set?")
     if (url := stores.canonical_url(os.fspath(path))) is not None:
+        stores.note_named(url)
         return url
     return os.path.expanduser(os.fspath(path)).rstrip("/") or os.fspath(path)
 
@@ -124,7 +126,7 @@ def small_content(path: str, size: int) -> bytes:
     """Read at most `size` bytes of a file that another process may be writing or removing."""
     try:
         if is_url(path):
-            return bytes(stores.attempt("read", path, lambda system: system.cat_file(path))[:size])
+            return stores.start_of(path, size)
         with open(path, "rb") as file:
             # `read` reserves all that it is asked for.
             return file.read(min(size, os.fstat(file.fileno()).st_size))

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 from reshard._core.errors import CheckpointError
 from reshard._core.sizes import KIB, MIB
@@ -20,7 +21,7 @@ class RemoteReads:
     def __init__(self) -> None:
         self.bytes_read = 0
         self._lock, self._last = threading.Lock(), threading.local()
-        self._expected: dict[tuple[str, int, int], bytes] = {}
+        self._expected: dict[tuple[str, int, int], bytearray] = {}
         self.last_reads: dict[str, int] = {}
         """When a read of each object last ended, by `time.monotonic_ns`."""
 
@@ -31,16 +32,16 @@ class RemoteReads:
             if (content := self._expected.pop((url, offset, stop), None)) is not None:
                 buffer[:] = content
             elif len(buffer) >= _AHEAD or size is None or stop > size:
-                buffer[:] = self._fetch(url, offset, stop)
+                self._fetch_into(url, offset, buffer)
             elif buffer:
                 start, content = self._block_with(url, offset, stop, size)
                 buffer[:] = content[offset - start : stop - start]
         finally:
             self.last_reads[url] = time.monotonic_ns()
 
-    def _block_with(self, url: str, offset: int, stop: int, size: int) -> tuple[int, bytes]:
+    def _block_with(self, url: str, offset: int, stop: int, size: int) -> tuple[int, bytearray]:
         """Return a block around a range. A thread keeps two, as a zip is parsed from both ends."""
-        blocks: list[tuple[str, int, bytes]] = getattr(self._last, "blocks", [])
+        blocks: list[tuple[str, int, bytearray]] = getattr(self._last, "blocks", [])
         for held, start, content in blocks:
             if held == url and start <= offset and stop <= start + len(content):
                 return start, content
@@ -65,15 +66,21 @@ class RemoteReads:
 
         self._expected.clear()
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            list(pool.map(fetch, groups))
+            for fetched in [pool.submit(copy_context().run, fetch, group) for group in groups]:
+                fetched.result()
 
-    def _fetch(self, url: str, start: int, stop: int) -> bytes:
+    def _fetch(self, url: str, start: int, stop: int) -> bytearray:
+        content = bytearray(stop - start)
+        self._fetch_into(url, start, memoryview(content))
+        return content
+
+    def _fetch_into(self, url: str, start: int, buffer: memoryview) -> None:
         try:
-            content = stores.read(url, start, stop)
+            count = stores.read_into(url, start, buffer)
         except FileNotFoundError:
             raise CheckpointError(f"{url} was removed while it was being read.") from None
-        if len(content) != stop - start:
+        if count != len(buffer):
+            stop = start + len(buffer)
             raise CheckpointError(f"{url} ends before byte {stop:,}. Copy the file again.")
         with self._lock:
-            self.bytes_read += len(content)
-        return content
+            self.bytes_read += count

@@ -7,11 +7,13 @@ from itertools import count
 from typing import Any
 
 from reshard._core.errors import Error, StoreError
-from reshard._core.sizes import MIB
+from reshard._core.sizes import KIB, MIB
 from reshard._storage import files, stores, writing
+from reshard._storage.remote.contract import Fault
 from reshard._storage.writing import SequentialWriter
 
 _LEAST_S3_PART, _MOST_S3_PARTS = 5 * MIB, 10_000
+_GOOGLES_UNIT = 256 * KIB
 
 
 class Sink:
@@ -43,25 +45,23 @@ def open_sink(path: str, parts: int) -> Sink:
         return _File(path)
     if parts == 1:
         return _Object(path)
-    return _Multipart(path) if _is_s3(path) else _Stream(path)
+    return _Multipart(path) if _is_s3(path) else _Resumable(path)
 
 
 def abort_uploads(folder: str, names: set[str]) -> None:
     """Abort the uploads that a killed job left, whose parts are billed until then."""
     if not _is_s3(folder):
         return
-    bucket, _, prefix = folder.partition("://")[2].partition("/")
-    keys, markers = {files.join(prefix, name) for name in names}, dict[str, str]()
-    call = partial(_call_s3, folder, Bucket=bucket)
-    with suppress(StoreError):  # A policy may forbid listing them.
-        while True:
-            page = call("list_multipart_uploads", Prefix=prefix, **markers)
-            for upload in page.get("Uploads", ()):
-                if upload["Key"] in keys:
-                    call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
-            if not page.get("IsTruncated"):
-                return
-            markers = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+
+    def unfinished(client: Any) -> list[tuple[str, str]]:
+        urls = {client.key_of(url): url for url in (files.join(folder, name) for name in names)}
+        pages = client.pages("list_multipart_uploads", folder, "KeyMarker", "UploadIdMarker")
+        uploads = (upload for page in pages for upload in page.get("Uploads", ()))
+        return [(urls[one["Key"]], one["UploadId"]) for one in uploads if one["Key"] in urls]
+
+    with suppress(StoreError):  # The right to list them is for a whole bucket, and often withheld.
+        for url, upload in stores.attempt_write(folder, unfinished):
+            _call_s3(url, "abort_multipart_upload", UploadId=upload)
 
 
 def _is_s3(path: str) -> bool:
@@ -69,7 +69,7 @@ def _is_s3(path: str) -> bool:
 
 
 def _call_s3(url: str, method: str, **arguments: Any) -> Any:
-    return stores.attempt_write(url, lambda system: system.call_s3(method, **arguments))
+    return stores.attempt_write(url, lambda client: client.call(method, url, **arguments))
 
 
 class _File(Sink):
@@ -105,24 +105,22 @@ class _Multipart(Sink):
 
     def __init__(self, url: str) -> None:
         self._url, self._tags, self._size = url, dict[int, str](), dict[int, int]()
-        bucket, _, key = url.partition("://")[2].partition("/")
-        self._upload = {"Bucket": bucket, "Key": key}
         tries = count()
 
-        def create(system: Any) -> Any:
+        def create(client: Any) -> Any:
             if next(tries):  # If only the answer was lost, there is an upload that nobody knows.
                 abort_uploads(files.parent(url), {files.basename(url)})
-            return system.call_s3("create_multipart_upload", **self._upload)
+            return client.call("create_multipart_upload", url)
 
-        self._upload["UploadId"] = stores.attempt_write(url, create)["UploadId"]
+        self._upload = {"UploadId": stores.attempt_write(url, create)["UploadId"]}
 
     def write(self, number: int, part: memoryview) -> None:
         request = {**self._upload, "PartNumber": number + 1, "ContentLength": len(part)}
 
-        def upload(system: Any) -> Any:
+        def upload(client: Any) -> Any:
             # aiohttp would copy `bytes` once more. Each try needs a stream that is at its start.
             with io.BytesIO(part) as body:
-                return system.call_s3("upload_part", **request, Body=body)
+                return client.call("upload_part", self._url, **request, Body=body)
 
         answer = stores.attempt_write(self._url, upload)
         self._tags[number + 1], self._size[number] = answer["ETag"], len(part)
@@ -145,28 +143,37 @@ class _Multipart(Sink):
         return _call_s3(self._url, method, **self._upload, **arguments)
 
 
-class _Stream(Sink):
-    """Google's resumable upload, which gcsfs retries itself."""
+class _Resumable(Sink):
+    """Google's upload, which takes multiples of 256 KiB until its end, and may keep fewer."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._file = stores.attempt_write(
-            url, lambda system: system.open(url, "wb", block_size=4 * MIB)
-        )
+        self._url, self._sent, self._rest = url, 0, b""
+        self._address = stores.attempt_write(url, lambda client: client.begin_upload(url))
 
     def write(self, number: int, part: memoryview) -> None:
-        self._do(self._file.write, part)
+        content = memoryview(self._rest + part) if self._rest else part
+        whole = len(content) - len(content) % _GOOGLES_UNIT
+        if whole:
+            self._send(content[:whole], None)
+        self._rest = bytes(content[whole:])
 
     def finish(self) -> None:
-        self._do(self._file.close)
+        self._send(memoryview(self._rest), self._sent + len(self._rest))
 
     def abandon(self) -> None:
-        with suppress(Exception):
-            self._file.discard()
-        self._file.closed = True  # Or collecting it would publish what it has.
+        with suppress(Error):  # Google answers even a success with the status 499.
+            stores.attempt_write(self._url, lambda client: client.cancel_upload(self._address))
 
-    def _do(self, call: Any, *arguments: Any) -> None:
-        try:
-            call(*arguments)
-        except Exception as cause:
-            raise StoreError(f"Cannot write {self._url}: {type(cause).__name__}.") from cause
+    def _send(self, content: memoryview, total: int | None) -> None:
+        start, stop, tries = self._sent, self._sent + len(content), count()
+
+        def send(client: Any) -> None:
+            upload = partial(client.upload, self._address)
+            held = upload(start, content[:0], total) if next(tries) else start
+            while held is not None and (held < stop or total is not None):
+                before, held = held, upload(held, content[held - start :], total)
+                if held is not None and held <= before:
+                    raise Fault(f"the upload stays at {held:,} bytes", True)
+
+        stores.attempt_write(self._url, send)
+        self._sent = stop

@@ -1,37 +1,51 @@
-"""Object stores, through fsspec. A job remembers their listings until it calls `forget`."""
+"""Object stores. A job remembers their listings until it calls `forget`.
+
+A job needs rights only to what the user named. If it is denied a look at anything else, it says so,
+and finds nothing there.
+"""
 
 import logging
 import posixpath
-import random
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from reshard._core.errors import StoreError, UsageError
-from reshard._core.job_caches import job_cache
+from reshard._core.job_caches import job_cache, job_scope
+from reshard._core.text import escaped
 from reshard._storage.info import Info
+from reshard._storage.remote.connections import KINDS, connection
+from reshard._storage.remote.contract import Client, Fault, Take, bucket_and_key
+from reshard._storage.remote.outages import Denied, persist, require_no_outage
 
 T = TypeVar("T")
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://")
-_PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hub")}
 _SYNONYMS = {"s3a": "s3", "gcs": "gs"}
 _ANY_SPELLING = re.compile(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
 """A URL, also with only one slash, as pathlib leaves it."""
-_S3_CONFIG = {"max_pool_connections": 64, "read_timeout": 60, "retries": {"total_max_attempts": 1}}
-_STAMPS = ("ETag", "etag", "generation", "blob_id", "LastModified", "mtime")
-_LASTING_FAULTS = re.compile(r"Credentials|Auth|Gated|RepositoryNotFound|Validation|Profile|Token")
-_ATTEMPTS, _FIRST_PAUSE = 7, 0.1
+_FOLDER = Info(True, 0)
+_PAST_THE_END = 416
+
+
+@dataclass
+class _Known:
+    listings: dict[str, dict[str, Info]] = field(default_factory=dict)
+    infos: dict[str, Info | None] = field(default_factory=dict)
+    named: set[str] = field(default_factory=set)
+    denials: dict[str, Denied] = field(default_factory=dict)
+    """The folders that the job may not list."""
+    unseen: dict[str, str] = field(default_factory=dict)
+    """A warning for each folder in which it was denied a look that it can do without."""
 
 
 @job_cache(maxsize=1)
-def _known() -> tuple[dict[str, dict[str, Info]], dict[str, Info | None]]:
-    """Return the job's listings of folders, and what it knows of single objects."""
-    return {}, {}
+def _known() -> _Known:
+    return _Known()
 
 
 def is_url(path: str) -> bool:
@@ -56,9 +70,9 @@ def check_url(url: str) -> str:
             f"A URL ({scheme(url)}://...) has credentials in it, which would end up in logs. Give "
             "them in the usual way, such as AWS_ACCESS_KEY_ID."
         )
-    if scheme(url) not in _PACKAGES:
+    if scheme(url) not in KINDS:
         raise UsageError(f"reshard knows s3://, gs:// and hf://, but not {scheme(url)}://.")
-    package, extra = _PACKAGES[scheme(url)]
+    package, extra, *_ = KINDS[scheme(url)]
     if find_spec(package) is None:
         raise UsageError(f"{scheme(url)}:// needs {package}: pip install 'reshard[{extra}]'")
     return url
@@ -66,101 +80,185 @@ def check_url(url: str) -> str:
 
 def silence_clients() -> None:
     """Stop the stores' packages logging each retried failure, in a process of reshard's own."""
-    for package, _ in _PACKAGES.values():
+    for package, *_ in KINDS.values():
         logging.getLogger(package).setLevel(logging.CRITICAL)
 
 
-@cache
-def _client(name: str) -> Any:
-    """Return the file system of a scheme. Jobs share its connections, and it keeps no listing."""
-    import fsspec
+def note_named(url: str) -> None:
+    """Note that the user named `url`, so that a denial there, or below, ends the job."""
+    _known().named.add(url)
 
-    check_url(f"{name}://")
-    options = {"config_kwargs": _S3_CONFIG} if name == "s3" else {}
-    system = fsspec.filesystem(name, skip_instance_cache=True, use_listings_cache=False, **options)
-    if name == "s3":
-        system.retries = 1  # `attempt` retries, for all stores alike.
-    return system
+
+def warnings() -> tuple[str, ...]:
+    """List what this job has logged of the places that it may not look at."""
+    return tuple(_known().unseen.values())
+
+
+def _is_needed(url: str) -> bool:
+    named = _known().named
+    return not named or any(f"{url}/".startswith(own.rstrip("/") + "/") for own in tuple(named))
+
+
+def _do_without(folder: str, sought: str) -> None:
+    unseen = _known().unseen
+    if not any(f"{folder}/".startswith(f"{above}/") for above in tuple(unseen)):
+        unseen[folder] = (
+            f"The credentials do not allow a look {sought}, so this goes on as if nothing lay in "
+            f"{folder} but what was named. If the model's config is there, pass a copy with "
+            "--config. Any tokenizer or trainer's state there is left out."
+        )
+        logging.getLogger("reshard").warning("%s", escaped(unseen[folder]))
 
 
 def attempt(action: str, url: str, call: Callable[[Any], T]) -> T:
-    """Call `call` with the file system, retrying. Only FileNotFoundError and `Error` get out."""
-    for number in range(1, _ATTEMPTS + 1):
-        try:
-            return call(_client(scheme(url)))
-        except (FileNotFoundError, UsageError):
-            raise
-        except Exception as cause:
-            failure = f"Cannot {action} {url}: {_quoted(cause)}."
-            if isinstance(cause, PermissionError) or _LASTING_FAULTS.search(type(cause).__name__):
-                raise StoreError(f"{failure} Check the name and the credentials.") from cause
-            if number == _ATTEMPTS:
-                raise StoreError(f"{failure} It failed {number} times.") from cause
-            jitter = random.SystemRandom().uniform(0.5, 1.5)  # The caller's seed stays untouched.
-            time.sleep(_FIRST_PAUSE * 2 ** (number - 1) * jitter)
-    raise AssertionError("unreachable")
-
-
-def _quoted(cause: Exception) -> str:
-    """Fit a client's own words into a sentence, without the signatures in a URL's query."""
-    words = re.sub(r"\?\S+", "", str(cause).partition("\n")[0]) or type(cause).__name__
-    return words.rstrip(".:")
+    """Call `call` with the store's client, retrying. Only FileNotFoundError and `Error` get out."""
+    store, writes = connection(scheme(url)), action not in ("read", "list")
+    request = partial(store.call, url, call, writes, writes or _is_needed(url))
+    return persist(f"{action} {url}", store, request)
 
 
 def forget() -> None:
-    for remembered in _known():
-        remembered.clear()
+    known = _known()
+    known.listings.clear()
+    known.infos.clear()
 
 
+@job_scope()
 def info(url: str) -> Info | None:
-    listings, infos = _known()
-    child = url
+    require_no_outage()
+    known, child = _known(), url
+    if known.listings.get(url):
+        return _FOLDER
     while "/" in child.partition("://")[2]:
         folder, _, name = child.rpartition("/")
-        known = listings.get(folder)
-        if known is not None and (child == url or name not in known):
-            return known.get(name)
-        if infos.get(folder, True) is None:
-            return None
+        listed = known.listings.get(folder)
+        if listed is not None and (child == url or name not in listed):
+            return listed.get(name)
         child = folder
-    if url not in infos:
+    if url not in known.infos:
+        known.infos[url] = _look_at(url)
+    return known.infos.get(url)
+
+
+def _look_at(url: str) -> Info | None:
+    if not bucket_and_key(url)[1]:
+        return _FOLDER if listing(url) or _has_bucket(url) else None
+    is_named = url in _known().named
+    if is_named and _listing_if_allowed(url):
+        return _FOLDER
+    try:
+        found: Info = attempt("read", url, lambda client: client.info(url))
+    except FileNotFoundError:
+        return _FOLDER if listing(url) else None
+    except Denied as denial:
+        return _look_by_listing(url, is_named, denial)
+    return found
+
+
+def _look_by_listing(url: str, is_named: bool, denial: Denied) -> Info | None:
+    """Find out about a key that was denied, as S3 does a missing one unless all may be listed."""
+    folder, _, name = url.rpartition("/")
+    if not is_named and (beside := _listing_if_allowed(folder)) is not None:
+        return beside.get(name)
+    if not _is_needed(url):
+        _do_without(folder, f"at {url}")
+        return None
+    if (inside := _listing_if_allowed(url)) is None:
+        raise _known().denials[url] if is_named else denial  # A listing's answer gives a reason.
+    return _FOLDER if inside else None
+
+
+def _has_bucket(url: str) -> bool:
+    try:
+        _entries(url)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _listing_if_allowed(url: str) -> dict[str, Info] | None:
+    known = _known()
+    if (found := known.listings.get(url)) is None and url not in known.denials:
         try:
-            infos[url] = _info(attempt("read", url, lambda system: system.info(url)))
-        except FileNotFoundError:
-            infos[url] = None
-    return infos.get(url)
+            found = known.listings[url] = _listed(url)
+        except Denied as denial:
+            known.denials[url] = denial
+    return found
 
 
+@job_scope()
 def listing(url: str) -> dict[str, Info]:
-    listings, _ = _known()
-    if (known := listings.get(url)) is None:
-        known = listings[url] = fresh_listing(url)
-    return known
+    require_no_outage()
+    known = _known()
+    if (found := _listing_if_allowed(url)) is not None:
+        return found
+    if _is_needed(url):
+        raise known.denials[url]
+    _do_without(url, f"into {url}")
+    inside = (own.rpartition("/") for own in sorted(known.named))
+    return {name: at for above, _, name in inside if above == url and (at := info(f"{url}/{name}"))}
 
 
 def fresh_listing(url: str) -> dict[str, Info]:
     try:
-        found = attempt("list", url, lambda system: system.ls(url, detail=True, refresh=True))
+        return _listed(url)
+    except Denied:
+        if _is_needed(url):
+            raise
+        return listing(url)
+
+
+def _listed(url: str) -> dict[str, Info]:
+    try:
+        # An object whose name ends in a slash only marks its folder.
+        return dict(sorted(entry for entry in _entries(url) if entry[0]))
     except FileNotFoundError:
         return {}
-    own = url.partition("://")[2]
-    inside = (about for about in found if about["name"].rstrip("/") != own)
-    return dict(
-        sorted((about["name"].rstrip("/").rpartition("/")[2], _info(about)) for about in inside)
-    )
 
 
-def read(url: str, start: int, stop: int) -> bytes:
-    """Read a range, which gives fewer bytes only if the object is shorter."""
-    exact = {"cache_type": "none"} if scheme(url) == "hf" else {}
+def _entries(url: str, is_deep: bool = False) -> list[tuple[str, Info]]:
+    return attempt("list", url, lambda client: list(client.entries(url, is_deep)))
 
-    def fetch(system: Any) -> bytes:
-        content: bytes = system.cat_file(url, start=start, end=stop, **exact)
-        if len(content) != stop - start and system.size(url) >= stop:
-            raise ConnectionError(f"it sent {len(content):,} of {stop - start:,} bytes")
-        return content
+
+def read_into(url: str, start: int, buffer: memoryview) -> int:
+    """Fill `buffer`, and return the count of bytes, which is less only if the object is shorter."""
+    require_no_outage()
+
+    def fetch(client: Client) -> int:
+        filled = 0
+
+        def take(piece: bytes) -> None:
+            nonlocal filled
+            if filled + len(piece) > len(buffer):
+                raise Fault("the server sends more than the range that is asked for", False)
+            buffer[filled : filled + len(piece)] = piece
+            filled += len(piece)
+
+        _read(client, url, start, start + len(buffer), take)
+        if filled < len(buffer) and client.info(url).size > start + filled:
+            raise Fault(f"it sent {filled:,} of {len(buffer):,} bytes", True)
+        return filled
+
+    return attempt("read", url, fetch) if buffer else 0
+
+
+def start_of(url: str, size: int) -> bytes:
+    """Read the first `size` bytes, or all if there are fewer."""
+
+    def fetch(client: Client) -> bytes:
+        pieces: list[bytes] = []
+        _read(client, url, 0, size, pieces.append)
+        return b"".join(pieces)[:size]
 
     return attempt("read", url, fetch)
+
+
+def _read(client: Client, url: str, start: int, stop: int, take: Take) -> None:
+    try:
+        client.read(url, start, stop, take)
+    except Exception as cause:
+        if (cause if isinstance(cause, Fault) else client.fault_of(cause)).status != _PAST_THE_END:
+            raise
 
 
 def attempt_write(url: str, call: Callable[[Any], T]) -> T:
@@ -171,21 +269,15 @@ def attempt_write(url: str, call: Callable[[Any], T]) -> T:
 
 
 def put(url: str, content: bytes) -> None:
-    attempt_write(url, lambda system: system.pipe_file(url, content))
+    attempt_write(url, lambda client: client.put(url, content))
 
 
 def remove(url: str) -> None:
     with suppress(FileNotFoundError):
-        attempt("remove", url, lambda system: system.rm_file(url))
+        attempt("remove", url, lambda client: client.remove(url))
 
 
 def remove_tree(url: str) -> None:
     with suppress(FileNotFoundError):
-        for name in attempt("list", url, lambda system: system.find(url + "/")):
-            remove(f"{scheme(url)}://{name}")
-
-
-def _info(about: dict[str, Any]) -> Info:
-    if about["type"] == "directory":
-        return Info(True, 0)
-    return Info(False, about["size"], str(next(filter(None, map(about.get, _STAMPS)), "")))
+        for name, _ in _entries(url, is_deep=True):
+            remove(f"{url}/{name}")

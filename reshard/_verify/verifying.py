@@ -21,7 +21,7 @@ from reshard._pipeline.progress import progress
 from reshard._pipeline.remarks import remarks_on
 from reshard._pipeline.request import Request
 from reshard._pipeline.steps import apply_edits, log_warnings, notes_of
-from reshard._storage import files, links, writing
+from reshard._storage import files, links, stores, writing
 from reshard._storage.reader import Reader
 from reshard._verify.audit import audit, bytes_to_read
 from reshard._verify.config_check import check_config
@@ -86,7 +86,7 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
         differences=differences,
         digests=digests[0],
         notes=notes_of(result),
-        warnings=warned,
+        warnings=(*stores.warnings(), *warned),
         bytes_read=0,
         seconds=0,
         not_compared={name: why for name, why in not_compared.items() if name not in differences},

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 import reshard
 from reshard._core.collector import collector_paused
@@ -128,15 +127,20 @@ class Bucket:
     """Serves a local folder as `s3://bucket`, and records which folders are listed."""
 
     def __init__(self, folder):
-        self._folder, self._local, self.listed = folder, LocalFileSystem(), []
+        self._folder, self.listed = folder, []
 
-    def ls(self, url, **options):
+    def _path(self, url):
+        return url.replace("s3://bucket", self._folder)
+
+    def entries(self, url, is_deep):
         self.listed.append(url)
-        return self._local.ls(url.replace("s3://bucket", self._folder), detail=True)
+        return files.listing(self._path(url)).items()
 
-    def __getattr__(self, method):
-        call = getattr(self._local, method)
-        return lambda url, **options: call(url.replace("s3://bucket", self._folder), **options)
+    def info(self, url):
+        return files.info_from(os.stat(self._path(url)))
+
+    def read(self, url, start, stop, take):
+        take(files.small_content(self._path(url), stop)[start:])
 
 
 @pytest.fixture
@@ -145,7 +149,7 @@ def bucket(tmp_path, monkeypatch):
     shutil.copytree(MODEL, tmp_path / "model")
     (tmp_path / "run").mkdir()
     bucket = Bucket(str(tmp_path))
-    monkeypatch.setattr(stores, "_client", lambda scheme: bucket)
+    monkeypatch.setattr(stores, "attempt", lambda action, url, call: call(bucket))
     return bucket
 
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._storage import stores
+from reshard._storage.remote import outages
 from tests.support import buckets, dcp
 from tests.support.tensors import tree_of
 
@@ -108,7 +108,6 @@ class Bucket:
 
 @pytest.fixture(scope="package")
 def proxy():
-    """One for all modules, since s3fs keeps its first client for the rest of the process."""
     with (
         tempfile.TemporaryDirectory() as folder,
         buckets.server(Path(folder)) as port,
@@ -117,7 +116,7 @@ def proxy():
     ):
         for name, value in buckets.environment(proxy.port).items():
             patch.setenv(name, value)
-        patch.setattr(stores, "_FIRST_PAUSE", 0.002)
+        patch.setattr(outages, "time", buckets.HurriedClock())
         yield proxy
 
 

@@ -118,7 +118,7 @@ def test_passing_faults_change_nothing(bucket, source, expected, fault):
 def test_a_lasting_fault_publishes_nothing_and_a_rerun_finishes(cli, bucket, source, expected):
     command = "convert", source, bucket.url("out"), "--fsdp", 2, "--workers", 1, "--json"
     bucket.proxy.fault = lambda r: "503" if "__1_0" in r.path and "partNumber=2" in r.path else None
-    assert "It failed 7 times" in cli(*command, status=1).stderr
+    assert "when the store is back" in cli(*command, status=1).stderr
     assert ".metadata" not in bucket.tree()
     assert not bucket.uploads()
     bucket.proxy.clear()

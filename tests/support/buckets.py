@@ -15,11 +15,12 @@ import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.support.processes import free_ports
 
 KEY, SECRET = "dummy-key", "dummy-secret"
-_CODES = {"403": "AccessDenied", "503": "SlowDown"}
+_CODES = {"403": "AccessDenied", "429": "TooMany", "500": "InternalError", "503": "SlowDown"}
 _PORTS = [
     f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
 ]
@@ -65,7 +66,8 @@ def server(folder):
             "credentials": [user],
             "actions": ["Admin", "Read", "Write", "List"],
         }
-        (folder / "users.json").write_text(json.dumps({"identities": [identity]}))
+        anyone = {"name": "anonymous", "actions": ["Read", "List"]}
+        (folder / "users.json").write_text(json.dumps({"identities": [identity, anyone]}))
         command = [weed(), "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/users.json"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         command += ["-s3.port.iceberg=0", "-master.raftHashicorp", "-master.electionTimeout=1s"]
@@ -102,12 +104,61 @@ class Request(NamedTuple):
     method: str
     path: str
     range: str | None
+    is_signed: bool = True
+    pays: bool = False
+
+
+class HurriedClock(threading.local):
+    """Stands in for `time` where reshard waits for a store. A sleep passes 200 times as fast."""
+
+    skipped = 0
+
+    def monotonic(self):
+        return time.monotonic() + self.skipped
+
+    def sleep(self, seconds):
+        time.sleep(seconds / 200)
+        self.skipped += seconds
+
+
+class FastClock:
+    """The same for a test whose server looks at the clock too. All its time passes faster."""
+
+    def __init__(self, speed):
+        self._speed = speed
+
+    def monotonic(self):
+        return time.monotonic() * self._speed
+
+    def sleep(self, seconds):
+        time.sleep(seconds / self._speed)
+
+
+def policy(reads=(), writes=()):
+    """A `fault` that allows what the manual lists, on `PREFIX/*`, and otherwise answers as AWS.
+
+    Without the right to list a whole bucket, a key that is missing is denied too.
+    """
+
+    def fault(request):
+        address = urlsplit(request.path)
+        key = unquote(address.path).removeprefix("/bucket").removeprefix("/")
+        query = dict(parse_qsl(address.query, keep_blank_values=True))
+        is_read = request.method in ("GET", "HEAD")
+        if not key and request.method == "GET" and "list-type" in query:
+            key = query.get("prefix", "")
+        prefixes = (*reads, *writes) if is_read else writes
+        is_allowed = key.startswith(tuple(f"{prefix}/" for prefix in prefixes))
+        return "hidden" if is_allowed and request.is_signed else "403"
+
+    return fault
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault` is given each request, and returns None, "403", "503", "reset", "short" or "lost".
+    """`fault` is given each request, and returns None, a status such as "503", or a word.
 
-    After "lost" the server has carried the request out, but the client never hears of it.
+    The words are "reset", "short", "hidden", which turns a 404 into a 403, and "lost", after which
+    the server has carried the request out, but the client never hears of it.
     """
 
     request_queue_size = 256
@@ -119,7 +170,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def clear(self):
-        self.requests, self.fault = [], lambda request: None
+        self.requests, self.fault, self.retry_after = [], lambda request: None, None
 
     def handle_error(self, request, client_address):
         """A client that is killed resets its connections."""
@@ -141,7 +192,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.upstream.close()
 
     def relay(self):
-        request = Request(self.command, self.path, self.headers["Range"])
+        facts = "Authorization" in self.headers, "x-amz-request-payer" in self.headers
+        request = Request(self.command, self.path, self.headers["Range"], *facts)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.server.requests.append(request)
         fault = self.server.fault(request)
@@ -149,9 +201,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         if fault == "reset":
             return self.reset()
         if fault in _CODES:
-            text = f"<Error><Code>{_CODES[fault]}</Code><Message>No.</Message></Error>".encode()
-            body = [text] * (self.command != "HEAD")
-            return self.answer(int(fault), {"Content-Length": len(text)}, body)
+            return self.refuse(fault)
         del self.headers["Expect"]
         with suppress(OSError, http.client.RemoteDisconnected):  # It closes idle connections.
             response = None
@@ -161,6 +211,10 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             self.upstream.close()
             self.upstream.request(self.command, self.path, body, self.headers)
             response = self.upstream.getresponse()
+        if fault == "hidden" and response.status == 404:
+            response.read()
+            return self.refuse("403")
+        fault = None if fault == "hidden" else fault
         headers = {
             k: v for k, v in response.getheaders() if k not in ("Transfer-Encoding", "Connection")
         }
@@ -176,6 +230,13 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         )
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def refuse(self, status):
+        text = f"<Error><Code>{_CODES[status]}</Code><Message>No.</Message></Error>".encode()
+        headers = {"Content-Length": len(text)}
+        if self.server.retry_after:
+            headers["Retry-After"] = self.server.retry_after
+        self.answer(int(status), headers, [] if self.command == "HEAD" else [text])
 
     def answer(self, status, headers, pieces):
         self.send_response_only(status)

@@ -1,0 +1,95 @@
+"""The Hugging Face Hub.
+
+It limits the requests that reach it, but not those to the servers where it sends large files from.
+So it is asked once for each file's address there.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from huggingface_hub import HfFileSystem, get_hf_file_metadata, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers
+
+from reshard._storage.info import Info
+from reshard._storage.remote.contract import (
+    Client,
+    Fault,
+    Take,
+    fault_of_answer,
+    fault_of_exception,
+    range_header,
+)
+
+_TIMEOUT = 60
+_STAMPS = ("blob_id", "mtime")
+
+
+class Hub(Client):
+    advice = (
+        "Check the name and the credentials (HF_TOKEN, or `hf auth login`). A gated model needs "
+        "its terms accepted on the Hub."
+    )
+
+    def __init__(self, is_anonymous: bool) -> None:
+        self._system = HfFileSystem(skip_instance_cache=True)
+        self._addresses: dict[tuple[str, str], str] = {}
+        self._lock = threading.Lock()
+
+    def info(self, url: str) -> Info:
+        return _info(self._system.info(url))
+
+    def entries(self, url: str, is_deep: bool = False) -> Iterator[tuple[str, Info]]:
+        for found in self._system.ls(url, detail=True, refresh=True):
+            if found["name"] != url.partition("://")[2]:  # A file lists as itself.
+                yield found["name"].rpartition("/")[2], _info(found)
+
+    def read(self, url: str, start: int, stop: int, take: Take) -> None:
+        file = url, self.info(url).stamp
+        with self._lock:
+            is_new = file not in self._addresses
+            if is_new:
+                self._addresses[file] = self._locate(url)
+            address = self._addresses[file]
+        headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
+        if urlsplit(address).netloc == urlsplit(self._system.endpoint).netloc:
+            headers |= build_hf_headers(token=self._system.token)
+        with get_session().stream("GET", address, headers=headers, timeout=_TIMEOUT) as response:
+            if not response.is_error:
+                for piece in response.iter_bytes():
+                    take(piece)
+                return
+            response.read()
+        if is_new or response.status_code not in (400, 401, 403, 404, 410):
+            hf_raise_for_status(response)
+        with self._lock:  # The address has expired.
+            if self._addresses.get(file) == address:
+                del self._addresses[file]
+        self.read(url, start, stop, take)
+
+    def fault_of(self, cause: Exception) -> Fault:
+        response = getattr(cause, "response", None)
+        if response is None:
+            return fault_of_exception(cause)
+        headers = response.headers
+        words = headers.get("X-Error-Message") or response.reason_phrase
+        fault = fault_of_answer(response.status_code, words, headers)
+        reset = headers.get("RateLimit", "").rpartition("t=")[2]
+        if fault.status == 429 and reset.isdecimal():
+            fault.delay = fault.delay or int(reset)
+        return fault
+
+    def _locate(self, url: str) -> str:
+        system = self._system
+        address: str = system.url(url)
+        if not system.info(url).get("lfs"):
+            return address
+        # This asks for no range, since the signature of the answer would hold for that alone.
+        return str(get_hf_file_metadata(address, token=system.token, timeout=_TIMEOUT).location)
+
+
+def _info(found: dict[str, Any]) -> Info:
+    if found["type"] == "directory":
+        return Info(True, 0)
+    return Info(False, found["size"], str(next(filter(None, map(found.get, _STAMPS)), "")))

@@ -1,0 +1,111 @@
+"""Trying a request again for as long as a store may be down."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeVar
+
+from reshard._core.errors import StoreError
+from reshard._core.job_caches import job_cache
+from reshard._core.text import escaped
+from reshard._storage.remote.connections import Connection
+from reshard._storage.remote.contract import Fault
+
+T = TypeVar("T")
+
+_LOG = logging.getLogger("reshard")
+_PATIENCE = 150
+_PATIENCE_AT_FIRST = 15
+"""For a store that has never answered, whose address is more likely wrong than down."""
+_LONGEST_DELAY = 900
+"""The longest `Retry-After` that is waited for. The Hub counts requests by the five minutes."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
+"""A lease, which a rival takes after 6 silent seconds, must be renewed sooner."""
+_FIRST_NOTICE, _BETWEEN_NOTICES = 2, 30
+_GLANCE = 0.2
+
+
+class Denied(StoreError):
+    """The credentials do not allow a request."""
+
+
+@dataclass
+class _Job:
+    is_ending: bool = False
+    failure: str | None = None
+    next_notice: float = float("-inf")
+
+
+@job_cache(maxsize=1)
+def _job() -> _Job:
+    return _Job()
+
+
+def stop_waiting() -> None:
+    """Leave each request of this job one try, so that it ends and clears up without delay."""
+    _job().is_ending = True
+
+
+def require_no_outage() -> None:
+    """Fail again if a request was given up, which its caller may have taken for a missing file."""
+    if (failure := _job().failure) is not None:
+        raise StoreError(failure)
+
+
+def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
+    """Repeat `request` until it succeeds, or fails for good. `what` completes "Cannot ..."."""
+    job, began, first_failure = _job(), time.monotonic(), None
+    for tries in count(1):
+        try:
+            return request()
+        except Fault as fault:
+            failure, now = f"Cannot {what}: {fault}.", time.monotonic()
+            if fault.is_denial:
+                raise Denied(f"{failure} {store.advice}") from fault
+            if job.is_ending or not fault.is_passing:
+                raise StoreError(job.failure or failure) from fault
+            first_failure = first_failure or now
+            left = first_failure + (_PATIENCE if store.has_answered else _PATIENCE_AT_FIRST) - now
+            if left <= 0 or fault.delay > _LONGEST_DELAY:
+                why = _why_given_up(store, fault, tries, now - began)
+                job.is_ending, job.failure = True, f"{failure} {why}"
+                raise StoreError(job.failure) from fault
+            pause = fault.delay + _pause(tries)
+            if now + pause - began >= _FIRST_NOTICE and now >= job.next_notice:
+                job.next_notice = now + _BETWEEN_NOTICES
+                _LOG.warning("%s %s", escaped(failure), _how_long(fault, left))
+        _sleep(pause, job)
+    raise AssertionError("unreachable")
+
+
+def _pause(tries: int) -> float:
+    jitter = 0.5 + os.urandom(1)[0] / 510  # The caller's seed stays untouched.
+    return min(_FIRST_PAUSE * 2.0 ** min(tries, 10), _LONGEST_PAUSE) * jitter
+
+
+def _sleep(seconds: float, job: _Job) -> None:
+    end = time.monotonic() + seconds
+    try:
+        while not job.is_ending and (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, _GLANCE))
+    except KeyboardInterrupt:
+        job.is_ending = True
+        raise
+
+
+def _how_long(fault: Fault, left: float) -> str:
+    if fault.delay >= 1:
+        return f"Waiting {fault.delay:.0f} s, as the store asks."
+    return f"Trying again for up to {left:.0f} s."
+
+
+def _why_given_up(store: Connection, fault: Fault, tries: int, seconds: float) -> str:
+    if fault.delay > _LONGEST_DELAY:
+        return f"The store asks for a wait of {fault.delay:,.0f} s. Run the command again then."
+    spent = f"It failed {tries} times in {seconds:.0f} s."
+    if store.has_answered:
+        return f"{spent} Run the command again when the store is back."
+    return f"{spent} The store has never answered: check its address and the network."
