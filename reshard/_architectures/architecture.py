@@ -11,12 +11,13 @@ from reshard._architectures.expressions import UNKNOWN, evaluate
 from reshard._architectures.modules import Modules, Part, TooLarge, Weight
 from reshard._architectures.settings import Settings, config_class_of
 from reshard._architectures.table import entry
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
 from reshard._core.job_caches import job_cache
 
-_NEVER = re.compile(r"(?!)")
-_TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
+_NEVER = Regex(r"(?!)")
+_TASK = Regex(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 
 
 class Tie(NamedTuple):
@@ -145,10 +146,10 @@ class Architecture:
         return [part for part in self.parts if part.is_joined]
 
     @cached_property
-    def _lists(self) -> dict[str, re.Pattern[str]]:
+    def _lists(self) -> dict[str, Regex]:
         return {}
 
-    def _listed(self, kind: str) -> re.Pattern[str]:
+    def _listed(self, kind: str) -> Regex:
         if kind not in self._lists:
             patterns = [own for part in self._joined for own in part.value(kind, list)]
             if kind.startswith("fp32"):  # These are half globs.
@@ -157,9 +158,9 @@ class Architecture:
         return self._lists[kind]
 
 
-def _any_of(patterns: Iterable[object]) -> re.Pattern[str]:
+def _any_of(patterns: Iterable[object]) -> Regex:
     known = [f"(?:{pattern})" for pattern in patterns if isinstance(pattern, str)]
-    return re.compile("|".join(known)) if known else _NEVER
+    return Regex("|".join(known)) if known else _NEVER
 
 
 def _has_unknown_ties(part: Part) -> bool:

@@ -1,6 +1,5 @@
 """Where a checkpoint's weights and its config disagree."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -9,13 +8,14 @@ from reshard._architectures.conversions import SAVE, Rules
 from reshard._architectures.modules import Lengths
 from reshard._architectures.reading import Reading
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._core.errors import Problem, some_of
 from reshard._core.job_caches import job_cache
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_OFTEN_ABSENT = re.compile(r"(^|\.)(pooler\.|masked_spec_embed$|mask_token$)")
+_NUMBER = Regex(r"(?<=\.)\d+(?=\.)")
+_OFTEN_ABSENT = Regex(r"(^|\.)(pooler\.|masked_spec_embed$|mask_token$)")
 """Weights that only pretraining or another head uses, and that many published files lack."""
-_OTHER_HEAD = re.compile(r"head|score|classifier|reward")
+_OTHER_HEAD = Regex(r"head|score|classifier|reward")
 
 
 class Misfit(NamedTuple):

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from reshard._architectures.architecture import Architecture
 from reshard._architectures.table import Json, entry
+from reshard._core.deferring import Regex
 
 LOAD, SAVE = "load", "save"
 _FOR_ALL = "legacy"
-_LAYER, _ANY_LAYER = re.compile(r"(?<=\.)(\d+)(?=\.)"), "9081726354"
+_LAYER, _ANY_LAYER = Regex(r"(?<=\.)(\d+)(?=\.)"), "9081726354"
 
 
 class Hit(NamedTuple):

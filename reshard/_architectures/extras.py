@@ -1,15 +1,15 @@
 """What a checkpoint has beside a model's weights."""
 
-import re
 from collections.abc import Mapping
 from functools import cached_property
 
 from reshard._architectures.architecture import Architecture
+from reshard._core.deferring import Regex
 
-_COMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|cos_cached|sin_cached|masked_bias)$")
-_MULTI_TOKEN = re.compile(r"(.*\.\d+\.)eh_proj\.weight")
+_COMPUTED = Regex(r"(^|\.)(inv_freq|position_ids|cos_cached|sin_cached|masked_bias)$")
+_MULTI_TOKEN = Regex(r"(.*\.\d+\.)eh_proj\.weight")
 """By this a layer after the last is a multi-token one. transformers lists them only by number."""
-_OF_CACHE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")
+_OF_CACHE = Regex(r"\.(q|k|v|kv|prob)_(scale|zero_point|bmm_quantizer\.\w+)$")
 
 
 def is_computed(name: str) -> bool:

@@ -1,6 +1,5 @@
 """Experts that a quantizer has made into linear layers, as the stacks that the model has."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reshard._architectures.modules import Lengths
@@ -8,17 +7,18 @@ from reshard._architectures.reading import Reading
 from reshard._core import ops
 from reshard._core.arithmetic.joining import in_one_dtype
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.graph import Node
 from reshard._edits.quantization import known
 from reshard._edits.renaming import rename_weights
 
-_LINEAR = re.compile(
+_LINEAR = Regex(
     r"(?P<module>.*?\.experts)(\.experts)?\."
     r"((?P<expert>\d+)\.(?P<part>gate|up|down)_proj|(?P<list>gate_up|down)_projs\.(?P<at>\d+))"
     r"\.(?P<kind>weight|bias)"
 )
 """llm-compressor's names, or unsloth's."""
-_ROUTER = re.compile(r"(?<=\.router)\.linear(?=\.(weight|bias)$)")
+_ROUTER = Regex(r"(?<=\.router)\.linear(?=\.(weight|bias)$)")
 _JOINED = {"gate": "gate_up", "up": "gate_up"}
 
 _Layers = dict[str, dict[int, str]]

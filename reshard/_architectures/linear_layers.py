@@ -1,6 +1,5 @@
 """A model's matrices, as the layers that transformers' FP8 quantizer sees."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from reshard._architectures.architecture import Architecture
@@ -9,12 +8,13 @@ from reshard._architectures.operations import only_regroups
 from reshard._architectures.reading import Packing, Reading
 from reshard._architectures.settings import Settings
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._core.grouping import group_by
 from reshard._edits.quantizing import Layer, Plain, known, layer_of, plain_by_name
 
-_OF_WEIGHTS = re.compile(r"\.weight(\(\?!\\w\))?$")
+_OF_WEIGHTS = Regex(r"\.weight(\(\?!\\w\))?$")
 """The end of a conversion's pattern to which the quantizer adds the scales."""
-_LIKE_SCALES = re.compile(r"\.scale\b")
+_LIKE_SCALES = Regex(r"\.scale\b")
 
 
 def layers_in(reading: Reading, shapes: Mapping[str, Shape], is_live: bool) -> list[Layer]:

@@ -1,6 +1,5 @@
 """A model's own tensor, expert and pipeline plans, as the placement of each weight."""
 
-import re
 from collections.abc import Iterator, Mapping
 from itertools import filterfalse
 from math import gcd
@@ -11,6 +10,7 @@ from reshard._architectures.settings import Settings
 from reshard._architectures.table import common
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Entry
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, Problem
 from reshard._layout.blocks import Layout, grid_layout, is_cut_by_fsdp
 from reshard._layout.grids import Grid, Placement, Split
@@ -18,8 +18,8 @@ from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh
 from reshard._layout.stages import chunk_sizes
 
-_NUMBER = re.compile(r"\.\d+(?=\.|$)")
-_ATTENTION = re.compile(r"attn|attention")
+_NUMBER = Regex(r"\.\d+(?=\.|$)")
+_ATTENTION = Regex(r"attn|attention")
 
 
 class Style(NamedTuple):

@@ -1,12 +1,12 @@
 """A config's `quantization_config`, which must be there if and only if the weights need it."""
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 
 from reshard._architectures.true_configs import read_as_stated
 from reshard._containers.json_files import nested_items
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, DType, needs_scale
 from reshard._core.errors import ConversionError
 from reshard._edits.companions import or_dequantize
@@ -18,7 +18,7 @@ from reshard._edits.quantization import (
     without_quantization,
 )
 
-_OF_QUANTIZERS = re.compile(
+_OF_QUANTIZERS = Regex(
     r"[._](qweight|qzeros|codebooks?|codes|W_q|SCB|weight_(packed|zero_point|format)|(k|v|kv)_scale)$"
 )
 

@@ -7,8 +7,8 @@ import click
 from reshard._api import deltas
 from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
+from reshard._core.arguments import ENCODINGS
 from reshard._core.reports import DeltaReport
-from reshard._delta.stream import ENCODINGS
 from reshard._report.jobs import delta_lines
 
 

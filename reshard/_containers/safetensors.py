@@ -4,13 +4,13 @@ The safetensors library can neither stream a tensor nor tell or choose where one
 """
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import MOST_JSON_BYTES, parse_object
 from reshard._core.arithmetic.quantizing import E4M3, codes_of
 from reshard._core.box import is_shape
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import DTYPES, FLOAT4_PAIR, FLOAT32
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node, View
@@ -20,7 +20,7 @@ from reshard._core.spans import Span, Window
 _METADATA = "__metadata__"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 _LIBRARY_HEADER_LIMIT = 100_000_000
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SURROGATE = Regex(r"[\ud800-\udfff]")
 
 
 class Contents(NamedTuple):

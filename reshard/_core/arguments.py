@@ -15,6 +15,7 @@ STATES = ("model", "optimizer", "all")
 ENGINES = ("local", "ray", "ranks")
 LORA_MODES = ("fold", "adapter")
 QUANTIZATIONS = ("fp8",)
+ENCODINGS = ("xor", "overwrite")
 
 
 def choice(value: str, flag: str, choices: Sequence[str]) -> str:

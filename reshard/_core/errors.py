@@ -1,6 +1,5 @@
 """The errors that reshard raises on purpose, and the problems that they stand for."""
 
-import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -89,7 +88,9 @@ class UsageError(Error, ValueError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return a sentence, led by a space, that names the nearest known word, if any is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

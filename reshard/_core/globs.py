@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, suggestion
 
 _PIECE = 5
 _WORTH_AN_INDEX = 16
-_WILDCARD = re.compile(r"[*?[]")
-_NOT_LITERAL = re.compile(r"[*?]|\[.*\]", re.DOTALL)
+_WILDCARD = Regex(r"[*?[]")
+_NOT_LITERAL = Regex(r"[*?]|\[.*\]", re.DOTALL)
 
 
 class GlobSet:

@@ -1,13 +1,13 @@
 """Byte counts as people write and read them."""
 
 import re
-from decimal import Decimal
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = Regex(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def parse_size(size: int | str, option: str) -> int:
@@ -17,7 +17,8 @@ def parse_size(size: int | str, option: str) -> int:
         raise UsageError(f"{option} {size!r} is not a size. Write it like 512MiB or 5GB.")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    count = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    whole, _, decimals = number.partition(".")
+    count: int = int(whole + decimals) * (1024 if binary else 1000) ** power // 10 ** len(decimals)
     if count <= 0:
         raise UsageError(f"{option} must be more than 0 bytes.")
     return count

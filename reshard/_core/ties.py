@@ -1,6 +1,6 @@
 """The names that models give to the two uses of a tied weight."""
 
-import re
+from reshard._core.deferring import Regex
 
-EMBEDDING = re.compile(r"embed|wte|shared|tok_emb")
-HEAD = re.compile(r"(^|\.)(lm_head|head|output|output_layer|embed_out|decoder)\.weight$")
+EMBEDDING = Regex(r"embed|wte|shared|tok_emb")
+HEAD = Regex(r"(^|\.)(lm_head|head|output|output_layer|embed_out|decoder)\.weight$")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from reshard._core.arguments import PathLike, choice
+from reshard._core.arguments import ENCODINGS, PathLike, choice
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import ConversionError, DestinationError, some_of
 from reshard._core.graph import Node
@@ -15,7 +15,7 @@ from reshard._core.output import STAGING, copied_file
 from reshard._core.reports import DeltaReport
 from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.publishing import Draft, not_newest, write_version
-from reshard._delta.stream import ENCODINGS, INDEX, Stream, folder_name
+from reshard._delta.stream import INDEX, Stream, folder_name
 from reshard._engine.destination import Destination
 from reshard._engine.heartbeats import Lease, exclusive
 from reshard._engine.local import Engine

@@ -5,10 +5,10 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._engine.destination import Destination
 from reshard._storage import files, links, writing
@@ -17,7 +17,7 @@ from reshard._storage.publications import DELTA_RECORDS, DELTA_SWITCH
 STATE_VERSION = 2
 _MARKER, _STATE, _NEXT, _STAGING = "state.json", "reshard.json", DELTA_SWITCH, "staging"
 _LONGEST_RECORD = 1 << 30
-_MODEL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_FILE = Regex(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 Stamps = Mapping[str, Sequence[object]]
 """Each file's size and mtime, and from version 2 on its ctime and inode, by its relative path."""

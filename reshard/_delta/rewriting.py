@@ -1,12 +1,12 @@
 """Copying a checkpoint's files with their tensors patched, and checked, on the way."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from reshard._containers.safetensors import read_safetensors
 from reshard._core import ops
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._core.sizes import MIB
 from reshard._core.spans import Span
@@ -22,7 +22,7 @@ from reshard._storage import files, writing
 from reshard._storage.publications import DELTA_RECORDS
 
 _FILES_AT_ONCE = 32
-_LOGS = re.compile(r"runs|(lightning_|tb_)?logs?|wandb|tensorboard|mlruns|swanlog")
+_LOGS = Regex(r"runs|(lightning_|tb_)?logs?|wandb|tensorboard|mlruns|swanlog")
 
 
 class Folder(NamedTuple):

@@ -1,7 +1,6 @@
 """A stream folder, and the versions in it."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 
 from reshard._containers.json_files import read_object, weight_map_in
 from reshard._containers.safetensors import read_safetensors
+from reshard._core.arguments import ENCODINGS
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Span
 from reshard._delta.checksums import FORMATS, USUAL, Checksum
@@ -17,11 +18,10 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
-ENCODINGS = ("xor", "overwrite")
 MANIFEST, MANIFEST_VERSION = ".reshard.json", 1
 """reshard's own addition to a version: the digest of every tensor, changed or not."""
 
-_FOLDER = re.compile(r"weight_v([0-9]{6,9})")
+_FOLDER = Regex(r"weight_v([0-9]{6,9})")
 
 
 class Patch(NamedTuple):

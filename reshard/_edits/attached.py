@@ -1,11 +1,11 @@
 """A weight with the optimizer state and the copies that go wherever it goes."""
 
-import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import WEIGHTS_ALONE, ConversionError
 from reshard._core.graph import Node
@@ -15,7 +15,7 @@ Slot = tuple[Kind, str | None]
 OWN: Slot = (Kind.WEIGHT, None)
 """The slot of what the key itself names."""
 _LONE_MASTER: Slot = (Kind.WEIGHT, "w_0")
-_COUNTER = re.compile(r"step|beta[12]_pow_acc(_\d+)?")
+_COUNTER = Regex(r"step|beta[12]_pow_acc(_\d+)?")
 
 ScalarReader = Callable[[Entry], Hashable | None]
 """A function that returns equal results for equal values, and None for what is no single value."""

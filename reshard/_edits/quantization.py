@@ -4,7 +4,6 @@ A module is quantized if it has codes: FP8 values, or integers in a weight's pla
 tensors but the biases are then companions. `quantization.toml` has what dtypes cannot tell.
 """
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from reshard._containers.json_files import nested_items
 from reshard._core import toml
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, UINT8, DType, needs_scale
 from reshard._core.job_caches import job_cache
 
@@ -21,39 +21,39 @@ SCALES = ("weight_scale_inv", "weight_scale", "input_scale")
 """The companions that can follow a weight which is fused or split."""
 SETTINGS_KEYS = ("quantization_config", "compression_config")
 
-OF_ACTIVATIONS = re.compile(
+OF_ACTIVATIONS = Regex(
     r"(weight_)?(input|output|activation)_(scale(_ub)?|zero_point|global_scale)|scale_input"
 )
 """The roles that quantize what goes through a module, and not its weight."""
 
 _WEIGHT, _FP8 = "weight", "FP8"
 _OF_CACHE = (".k_scale", ".v_scale", ".kv_scale")
-_SURE_SCALE = re.compile(r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\._amax)")
-_SCALE_IF_QUANTIZED = re.compile(
+_SURE_SCALE = Regex(r".*((weight|input|activation)_(global_)?scale(_inv|_2|_ub)?|\._amax)")
+_SCALE_IF_QUANTIZED = Regex(
     r".*[._](scales|zero_point|(q|k|v|kv|prob|output)_scale|qscale_act|quantizer\._?scale)"
 )
 """A plain model may have these too: `k_scale` is also the gain of a norm of the keys."""
-_SCALE_IF_FP8 = re.compile(r".*[._]scales?(_inv)?")
-_OF_QUANTIZED = re.compile(
+_SCALE_IF_FP8 = Regex(r".*[._]scales?(_inv)?")
+_OF_QUANTIZED = Regex(
     r"(?P<module>.*\.)?(qweight|qzeros|scales?|g_idx|SCB|(weight|input|activation|output)[_.].+)"
     r"|(?P<whole>.*?)_(blocks|scales|(input_|activation_|weight_)?scale(_inv|_2)?)"
 )
-_DOTTED_LEAF = re.compile(
+_DOTTED_LEAF = Regex(
     r"(?:^|\.)((?:weight|(?:weight|input|output|bias)_quantizer)\..+"
     r"|\w+_weight\.(?:blocks|scales)"
     r"|\w+\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+|_data(?:\._data)?|_scale|_shift))$"
 )
 """A name within a module that has dots, as if the weight or its quantizer were a module too."""
-_AROUND_STEM = re.compile(r"_(\w+)_qdata|(\w+?)(?:_blocks|_packed|\..+)?")
-_NO_CODES = re.compile(
+_AROUND_STEM = Regex(r"_(\w+)_qdata|(\w+?)(?:_blocks|_packed|\..+)?")
+_NO_CODES = Regex(
     r"bias|mask|causal|tri[lu]$|(^|_)pos(ition|_|$)|bucket|index|ids$|count|usage|label|rng|_state"
     r"|scale|zero|shape|format|g_idx"
 )
-_LIKE_CODES = re.compile(r"(?i)weight|kernel|quant|packed|codes|(^|_)(q|wq?(\d|_|$)|u?int\d?$)")
-_OF_SCALES = re.compile(r"(?<!logit_)(?<!layer_)scale|zero|absmax|codebook")
-_PLAIN_BIAS = re.compile(r"(?<!^weight_)(?<!^q_)(?<!^quant_)bias$")
+_LIKE_CODES = Regex(r"(?i)weight|kernel|quant|packed|codes|(^|_)(q|wq?(\d|_|$)|u?int\d?$)")
+_OF_SCALES = Regex(r"(?<!logit_)(?<!layer_)scale|zero|absmax|codebook")
+_PLAIN_BIAS = Regex(r"(?<!^weight_)(?<!^q_)(?<!^quant_)bias$")
 """The others are offsets of the codes."""
-_OF_CODEBOOKS = re.compile(r"(.+\.)(\w*centroids|codebook\w*|meta|\w+_(?:input|output))\.")
+_OF_CODEBOOKS = Regex(r"(.+\.)(\w*centroids|codebook\w*|meta|\w+_(?:input|output))\.")
 """A packed layer's own modules, which hold its codebooks, scales or rotations."""
 
 

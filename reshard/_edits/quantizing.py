@@ -17,14 +17,15 @@ from reshard._core.arithmetic.quantizing import BLOCK, Findings, in_fp8
 from reshard._core.backports import StrEnum
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.grouping import group_by
 from reshard._edits.quantization import fp8_scales_of
 
-_EXPERTS = re.compile(r".*?\.experts(?=\.)")
-_DOT = re.compile(r"\.")
-_IN_A_STACK = re.compile(r"\.\d+\.")
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_EXPERTS = Regex(r".*?\.experts(?=\.)")
+_DOT = Regex(r"\.")
+_IN_A_STACK = Regex(r"\.\d+\.")
+_NUMBER = Regex(r"(?<=\.)\d+(?=\.|$)")
 
 
 class Plain(StrEnum):

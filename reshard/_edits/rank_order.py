@@ -3,22 +3,22 @@
 Shards show that order only until the tensor is cut anew, so it is noted on opening.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.facts import RankOrder
 from reshard._core.graph import Cast, Node, Permute
 from reshard._layout.blocks import Block, even_count, ranks_gather_parts
 
 COLUMNS = 1
-_GATE_AND_UP = re.compile(r"up_gate_proj|gate_up_")
-_FUSED = re.compile(f"{_GATE_AND_UP.pattern}|qkv_proj")
-_ALSO_TORCHS = re.compile(r"gate_up_proj|qkv_proj")
-_NUMBER = re.compile(r"\d+")
+_GATE_AND_UP = Regex(r"up_gate_proj|gate_up_")
+_FUSED = Regex(f"{_GATE_AND_UP.pattern}|qkv_proj")
+_ALSO_TORCHS = Regex(r"gate_up_proj|qkv_proj")
+_NUMBER = Regex(r"\d+")
 
 
 def rank_order(checkpoint: Checkpoint, tensor: Node) -> RankOrder | None:

@@ -1,15 +1,15 @@
 """The working folders of jobs, and the files that unfinished ones have left in the destination."""
 
 import os
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._core.output import OutputFile
 from reshard._engine.journal import Record, records_by_path, records_in
 from reshard._storage import files, links, publications
 
-_NAME = re.compile(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
+_NAME = Regex(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
 SWITCHED_MARKER = "heir"
 """A file in the folder of a run that has cleared away another's unfinished publication."""
 

@@ -15,7 +15,7 @@ from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._core.graph import Node
 from reshard._core.optimizer import MOMENTS, OptimizerInfo
 from reshard._core.output import OutputFile
-from reshard._edits.adapters import Settings
+from reshard._edits.adapters.settings import Settings
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._layout.blocks import ONE_RANK, Layout

@@ -1,9 +1,9 @@
 """The one file that Lightning's Trainer loads, from the folders that its strategies save."""
 
-import re
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, KeyPath, Kind, Place, dotted
+from reshard._core.deferring import Regex
 from reshard._edits.casting import Casting
 from reshard._edits.renaming import rename_weights
 from reshard._formats.common.trees import nest_like_trainer, top_key, value_entry, value_of
@@ -12,15 +12,15 @@ from reshard._formats.registry import format_of
 
 _VERSION = "pytorch-lightning_version"
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
-_SHARDED_OPTIMIZER = re.compile(r"optimizer(?:_(\d{1,3}))?")
-_WITH_WEIGHTS_ALONE = re.compile(
+_SHARDED_OPTIMIZER = Regex(r"optimizer(?:_(\d{1,3}))?")
+_WITH_WEIGHTS_ALONE = Regex(
     rf"{_VERSION}|epoch|global_step|loops|(datamodule_)?(hyper_parameters|hparams_(name|type))"
 )
 """What `save_weights_only` keeps."""
-_ENGINES_OWN = re.compile(
+_ENGINES_OWN = Regex(
     r"lr_scheduler|csr_tensor_module_names|skipped_steps|global_steps|[dm]p_world_size|step"
 )
-_BEFORE_1_8 = re.compile(r"0\.|1\.[0-7]\.")
+_BEFORE_1_8 = Regex(r"0\.|1\.[0-7]\.")
 
 
 def is_lightnings(checkpoint: Checkpoint) -> bool:

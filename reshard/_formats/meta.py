@@ -1,6 +1,5 @@
 """Meta's consolidated.NN.pth: each tensor-parallel rank's own state dict, beside params.json."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._core.graph import Damaged
@@ -24,11 +24,11 @@ _FILES = r"consolidated\.(\d\d)\.pth"
 _PARAMS = "params.json"
 _EMBEDDING = "tok_embeddings.weight"
 _AXES = {
-    re.compile(r"(output|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13]))\.weight"): 0,
-    re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight"): 1,
+    Regex(r"(output|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13]))\.weight"): 0,
+    Regex(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight"): 1,
 }
-_COPIES = re.compile(r".*(norm\.weight|rope\.freqs)")
-_KEYS_AND_VALUES = re.compile(r".*\.w[kv]\.weight")
+_COPIES = Regex(r".*(norm\.weight|rope\.freqs)")
+_KEYS_AND_VALUES = Regex(r".*\.w[kv]\.weight")
 
 
 def detect(source: Source) -> bool:

@@ -1,9 +1,9 @@
 """The formats, in the order of detection."""
 
 from collections.abc import Iterator
-from pkgutil import resolve_name
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import resolve
 from reshard._core.errors import UsageError, suggestion
 from reshard._formats.contract import Format
 
@@ -45,7 +45,7 @@ def format_named(name: str) -> Format:
             f"{suggestion(name, _formats)}"
         )
     found = _formats[name]
-    return resolve_name(f"reshard._formats.{found}") if isinstance(found, str) else found
+    return resolve(f"reshard._formats.{found}") if isinstance(found, str) else found
 
 
 def all_formats() -> Iterator[Format]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from reshard._containers.torch_load import is_torch_file
 from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Nesting
+from reshard._core.deferring import deferred
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
 from reshard._formats import lightning
@@ -14,8 +15,6 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
-from reshard._formats.ranks.described import read_described_ranks
-from reshard._formats.ranks.reading import read_file, read_folder
 from reshard._formats.ranks.sets import model_sets
 from reshard._formats.registry import format_of
 from reshard._formats.torch_framework import TORCH
@@ -31,12 +30,6 @@ def detect(source: Source) -> bool:
     if source.file is None:
         return source.names(_RANKS) or source.layout_file is not None or bool(model_sets(source))
     return source.file.endswith(_SUFFIXES) or is_torch_file(first_bytes(source))
-
-
-def read(source: Source) -> Checkpoint:
-    if source.layout_file is not None:
-        return read_described_ranks(source, source.layout_file)
-    return read_folder(source) if source.file is None else read_file(source, source.file)
 
 
 def saves(source: Source) -> Iterator[Collection[str]]:
@@ -107,7 +100,7 @@ FORMAT = Format(
     "torch",
     TORCH,
     detect,
-    read,
+    deferred("reshard._formats.ranks.described:read_plain_files"),
     write,
     index_files=[r"model\.pt", _RANKS],
     consumers=["torch"],

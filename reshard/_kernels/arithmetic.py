@@ -1,13 +1,13 @@
 """Computing one tile of a computed node with its kernel."""
 
 from collections.abc import Callable, Iterator
-from pkgutil import resolve_name
 
 import numpy as np
 
 from reshard._core.arithmetic import CheckedMaster, Tile
 from reshard._core.arithmetic.offsets import Offset
 from reshard._core.box import Box
+from reshard._core.deferring import resolve
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._kernels.arrays import Array
 from reshard._kernels.casts import float_values, rounds_to
@@ -19,7 +19,7 @@ Inputs = Callable[[], Iterator[Array]]
 def compute(tile: Tile, inputs: Inputs) -> memoryview:
     """Return the tile's row-major bytes."""
     node = tile.whole
-    kernel = resolve_name(f"{__package__}.{node.kernel}")
+    kernel = resolve(f"{__package__}.{node.kernel}")
     arguments = [inputs] if node.streams_inputs else list(inputs())
     with np.errstate(all="ignore"):
         result: Array = kernel(node, tile.region, *arguments)

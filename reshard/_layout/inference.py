@@ -1,18 +1,18 @@
 """The parallel sizes that a checkpoint's cuts suggest, where it records none."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse, groupby
 from math import ceil
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.shards import ranks_of
 from reshard._layout.mesh import Mesh
 
-_LAYER = re.compile(r"(.*?(?:layers|blocks|\bh)\.)(\d{1,9})\.")
-_EXPERT = re.compile(r"experts\.(?:(\d{1,9})\.|\w+\.(?:weight|bias)(\d{1,9})$)")
-_ROUTED = re.compile(r"(?<!shared_)experts\.")
+_LAYER = Regex(r"(.*?(?:layers|blocks|\bh)\.)(\d{1,9})\.")
+_EXPERT = Regex(r"experts\.(?:(\d{1,9})\.|\w+\.(?:weight|bias)(\d{1,9})$)")
+_ROUTED = Regex(r"(?<!shared_)experts\.")
 
 
 def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:

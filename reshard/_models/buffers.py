@@ -1,14 +1,11 @@
 """Tensors that a framework makes for itself, and that are no part of the model."""
 
-import re
-
+from reshard._core.deferring import Regex
 from reshard._models.name_maps import NameMap
 from reshard._models.name_tables import all_changes
 
-_COMPUTED = re.compile(
-    r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)"
-)
-_ATTENTION_SCALE = re.compile(r".*\.(attn|mla_attn)\._(q|k|v|prob)_scale")
+_COMPUTED = Regex(r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)")
+_ATTENTION_SCALE = Regex(r".*\.(attn|mla_attn)\._(q|k|v|prob)_scale")
 
 
 def is_buffer(name: str, name_map: NameMap | None) -> bool:

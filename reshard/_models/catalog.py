@@ -6,13 +6,14 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from reshard._core import toml
+from reshard._core.deferring import Regex
 from reshard._core.errors import UsageError, suggestion
 from reshard._core.facts import FamilyFile, FamilyFiles
 from reshard._core.text import decode
 from reshard._models.data_files import SHIPPED, from_table, parse_table
 from reshard._models.families import Description, Family, Recipe, inheriting
 
-_MODEL_TYPES = re.compile(r"^model_types = \[([^\]]*)\]", re.MULTILINE)
+_MODEL_TYPES = Regex(r"^model_types = \[([^\]]*)\]", re.MULTILINE)
 
 
 class Listed:

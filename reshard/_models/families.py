@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import UsageError
 from reshard._models.data_files import SHIPPED, look_up, read_shipped
 from reshard._models.expressions import ALWAYS, NEVER, Expression
@@ -16,7 +17,7 @@ from reshard._models.roles import MULTI_TOKEN, Block, Module
 from reshard._models.towers import check_towers, moved, roots_in, with_prefixes
 
 _NUMBERS = "layer|mtp|mtp_as_layer|mtp_stack|mtp_in_stack|expert|number"
-_PATTERN = re.compile(rf"([^{{}}]|\.\{{({_NUMBERS})\}}(?=\.))+")
+_PATTERN = Regex(rf"([^{{}}]|\.\{{({_NUMBERS})\}}(?=\.))+")
 
 Rules = dict[str, list[NameRule]]
 

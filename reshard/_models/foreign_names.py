@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.quantization import quantized_weights
 from reshard._edits.renaming import rename_weights
@@ -11,13 +12,11 @@ from reshard._models.matching import MatchedWeights
 from reshard._models.model import Model
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
 
-_WRAPPER = re.compile(r"(module|_forward_module|pretrained_model|model(?=\.(model|lm_head)\.))\.")
+_WRAPPER = Regex(r"(module|_forward_module|pretrained_model|model(?=\.(model|lm_head)\.))\.")
 _HEAD_WITHIN_ROOT = "model.embedding.embed_tokens.weight"
 """Beside this, `model.lm_head` is the head's own name, as in PaddleFleet."""
 _BESIDE_WRAPPER = ("v_head.", "value_head.")
-_ADAPTER = re.compile(
-    r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)\.|^base_model\.model\."
-)
+_ADAPTER = Regex(r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)\.|^base_model\.model\.")
 
 
 def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:

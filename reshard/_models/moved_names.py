@@ -4,10 +4,10 @@ Of several names for one storage a server saves the alphabetically first, so a r
 the way to a module, and leaves its last word and its shape.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._models.buffers import is_buffer
 from reshard._models.model import Model
 from reshard._models.name_maps import Match, NameMap
@@ -18,8 +18,8 @@ from reshard._models.namings import NAMINGS
 Fits = Callable[[str, Match], bool]
 """Whether a named tensor has the shape of what it would stand for."""
 
-_IN_LAYER = re.compile(r"([a-z_.]+\.layers\.)(0|[1-9][0-9]{0,8})(\.[^{}]+)")
-_NUMBER_OR_BRACE = re.compile(r"\.\d+\.|[{}]")
+_IN_LAYER = Regex(r"([a-z_.]+\.layers\.)(0|[1-9][0-9]{0,8})(\.[^{}]+)")
+_NUMBER_OR_BRACE = Regex(r"\.\d+\.|[{}]")
 
 
 def moved_maps(model: Model, shapes: Mapping[str, Shape | None], likely: str) -> Iterator[NameMap]:

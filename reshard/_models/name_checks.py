@@ -1,8 +1,8 @@
 """Names in a family's file that parse, but would give wrong weights or none."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 
+from reshard._core.deferring import Regex
 from reshard._models.families import Description, Family, usual_rules
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming, related_namings
@@ -10,8 +10,8 @@ from reshard._models.roles import ENDS
 from reshard._models.towers import roots_in
 
 _LAYER, _EXPERT = "{layer}", "{expert}"
-_ROOT = re.compile(r"([^{}.]+\.)*")
-_RELEASES = re.compile(r"([a-z-]+<[0-9]+(\.[0-9]+)*)?")
+_ROOT = Regex(r"([^{}.]+\.)*")
+_RELEASES = Regex(r"([a-z-]+<[0-9]+(\.[0-9]+)*)?")
 
 
 def name_faults(file: Description, family: Family) -> Iterator[str]:

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._models.families import usual_rules
 from reshard._models.megatron_settings import interleaves_rotary
 from reshard._models.model import Expected, Model
@@ -16,8 +17,8 @@ from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, Naming, related_namings
 from reshard._models.roles import MULTI_TOKEN, PARAMETERS, Role
 
-_NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_NUMBER = Regex(r"(?<=\.)(0|[1-9][0-9]{0,8})(?=\.)")
+_PLACEHOLDER = Regex(r"\{(\w+)\}")
 _ROOT = "model."
 
 _Candidate = tuple[NameRule, str, list[str]]

@@ -1,14 +1,14 @@
 """Megatron's hybrid stack with two layers for each of a model's: its attention, then its MLP."""
 
-import re
 from collections.abc import Iterable
 
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._models.name_maps import Match, NameMap
 
 _PLAIN_NORM, _PAIRED_NORM = "decoder.final_layernorm.", "decoder.final_norm."
-_LAYER = re.compile(r"((?:language_model\.)?decoder\.layers\.)(0|[1-9][0-9]{0,8})\.(.+)")
-_MULTI_TOKEN = re.compile(
+_LAYER = Regex(r"((?:language_model\.)?decoder\.layers\.)(0|[1-9][0-9]{0,8})\.(.+)")
+_MULTI_TOKEN = Regex(
     r"((?:language_model\.)?mtp\.layers\.[0-9]+\.)"
     r"(?:mtp_model_layer|transformer_layer)\.(?:layers\.[01]\.)?(.+)"
 )

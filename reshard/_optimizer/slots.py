@@ -1,12 +1,12 @@
 """The names that frameworks give to what an optimizer keeps for each weight."""
 
-import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import lru_cache
 
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Tree
+from reshard._core.deferring import Regex
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER, MOMENTS, MOMENTUM, STEP, OptimizerInfo
 
@@ -22,7 +22,7 @@ _FROM_PADDLE = {
     "beta2_pow_acc": POWERS[1],
 }
 _TO_PADDLE = {slot: f"{own}_0" for own, slot in _FROM_PADDLE.items()}
-_NUMBERED = re.compile(r"(\w+)_\d+")
+_NUMBERED = Regex(r"(\w+)_\d+")
 
 
 @lru_cache(maxsize=256)

@@ -10,10 +10,11 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import DType
 from reshard._core.errors import Error
 from reshard._core.facts import ModelConfig
-from reshard._edits.adapters import Settings, extract_adapter
 from reshard._edits.adapters.base_models import BaseModel
+from reshard._edits.adapters.extracting import extract_adapter
 from reshard._edits.adapters.folding import Means, fold_adapters
 from reshard._edits.adapters.names import PeftModel, is_vocabulary, sort_weights
+from reshard._edits.adapters.settings import Settings
 from reshard._edits.adapters.tokens import with_vocabulary
 from reshard._edits.casting import Casting
 from reshard._pipeline.goal import Job

@@ -7,7 +7,7 @@ from typing import Any
 from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError, Error
-from reshard._edits.adapters import ADAPTER_CONFIG, Settings
+from reshard._edits.adapters.settings import ADAPTER_CONFIG, Settings
 from reshard._formats.folders.side_files import adapter_records
 from reshard._pipeline.adapted_models import fold, set_apart
 from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone, is_adapter_file

@@ -11,7 +11,7 @@ from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
-from reshard._edits.adapters import Settings
+from reshard._edits.adapters.settings import Settings
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._engine.settings import RunSettings

@@ -1,7 +1,6 @@
 """Making the group of tensors that --include names the model."""
 
 import fnmatch
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from glob import escape
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet, match_globs
 from reshard._edits.selection import Selection, select_names
@@ -25,7 +25,7 @@ from reshard._pipeline.architectures import try_reading
 from reshard._pipeline.group_advice import require_matches, warn_of_container, warn_of_lacking
 
 _NOT_MATCHED = "not matched by --include"
-_WILDCARD = re.compile(r"[*?[]")
+_WILDCARD = Regex(r"[*?[]")
 
 
 class Choice(NamedTuple):

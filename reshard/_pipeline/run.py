@@ -14,7 +14,7 @@ from reshard._core.errors import CheckpointError, DestinationError, UsageError, 
 from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
-from reshard._edits.adapters import ADAPTER_CONFIG
+from reshard._edits.adapters.settings import ADAPTER_CONFIG
 from reshard._engine.assignments import Assignment, produce
 from reshard._engine.destination import Destination
 from reshard._engine.local import Advance

@@ -1,12 +1,12 @@
 """`reshard inspect`: a summary for people, and everything as JSON."""
 
-import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, dotted
+from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.graph import Damaged, Mosaic
 from reshard._core.job_caches import job_cache
@@ -23,7 +23,7 @@ from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
 _MOST_GROUPS, _MOST_EXCLUDED = 12, 3
-_INDEX = re.compile(r".*(\.metadata|\.json|common\.pt)")
+_INDEX = Regex(r".*(\.metadata|\.json|common\.pt)")
 _TITLES = {Kind.WEIGHT: "weights", Kind.OPTIMIZER: "optimizer", Kind.OTHER: "other"}
 
 

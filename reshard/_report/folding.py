@@ -1,15 +1,15 @@
 """Folding names that differ only in layer and expert numbers."""
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
+from reshard._core.deferring import Regex
 from reshard._core.grouping import consecutive
 
 T = TypeVar("T", bound=Hashable)
 
-_NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
+_NUMBER = Regex(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 
 
 class Folded(NamedTuple):

@@ -14,6 +14,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import StoreError, UsageError
 from reshard._core.job_caches import job_cache, job_scope
 from reshard._core.text import escaped
@@ -24,9 +25,9 @@ from reshard._storage.remote.outages import Denied, persist, require_no_outage
 
 T = TypeVar("T")
 
-_URL = re.compile(r"([a-z][a-z0-9+]*)://")
+_URL = Regex(r"([a-z][a-z0-9+]*)://")
 _SYNONYMS = {"s3a": "s3", "gcs": "gs"}
-_ANY_SPELLING = re.compile(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
+_ANY_SPELLING = Regex(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
 """A URL, also with only one slash, as pathlib leaves it."""
 _FOLDER = Info(True, 0)
 _PAST_THE_END = 416

@@ -1,6 +1,5 @@
 """What `reshard inspect` shows."""
 
-import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from reshard._architectures.architecture import classes_for
 from reshard._containers.json_files import read_object
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, Error
 from reshard._delta.stream import Stream, Version, folder_name
 from reshard._edits.quantization import quantized_weights
@@ -29,7 +29,7 @@ from reshard._storage import files
 from reshard._storage.reader import Reader
 from reshard._verify.config_check import check_config
 
-_STEP = re.compile(r"(.*\.)?(iteration|global_steps?|steps?)")
+_STEP = Regex(r"(.*\.)?(iteration|global_steps?|steps?)")
 
 
 class Overview(NamedTuple):

@@ -1,14 +1,14 @@
 """What folding must know of the model that peft wrapped."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import DType
 from reshard._core.facts import ModelConfig
 from reshard._core.ties import HEAD
 
-_EMBEDDING = re.compile(r"(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
+_EMBEDDING = Regex(r"(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings)\.weight$")
 
 
 class BaseModel:

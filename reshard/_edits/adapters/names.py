@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.ties import EMBEDDING, HEAD
 from reshard._edits.adapters.settings import Settings, ends_with_any
@@ -15,16 +16,16 @@ MATRICES, TABLES = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lor
 BIAS, MAGNITUDES = "lora_B.bias", "lora_magnitude_vector"
 TOKENS = "token_adapter.trainable_tokens_delta"
 
-_PART = re.compile(
+_PART = Regex(
     r"(?P<layer>.+?)\.(?:"
     r"(?P<matrix>lora_[AB])(?:\.(?P<of_matrix>[^.]+))?(?P<parameter>\.weight|\.bias)"
     r"|(?P<table>lora_embedding_[AB])(?:\.(?P<of_table>[^.]+))?"
     r"|(?P<other>lora_\w+|token_adapter\.trainable_tokens_delta)(?P<rest>\..+)?)"
 )
-_COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?:(?P<adapter>[^.]+)\.)?(?P<rest>.+)")
-_COPIED = re.compile(r"(.+?)\.(modules_to_save|original_module)\.")
-_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
-_ADAPTER_NAME = re.compile(
+_COPY = Regex(r"(?P<module>.+?)\.modules_to_save\.(?:(?P<adapter>[^.]+)\.)?(?P<rest>.+)")
+_COPIED = Regex(r"(.+?)\.(modules_to_save|original_module)\.")
+_WRAPPER = Regex(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+_ADAPTER_NAME = Regex(
     r"(\.lora_(?:[AB](?=\.[^.]+\.(?:weight|bias)$)|embedding_[AB](?=\.[^.]+$))"
     r"|\.trainable_tokens_delta(?=\.[^.]+$))\.[^.]+"
     r"|(\.lora_magnitude_vector)\.[^.]+\.weight$|\.modules_to_save\.[^.]+(?=\.)"

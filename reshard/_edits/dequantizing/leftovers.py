@@ -1,9 +1,9 @@
 """What else a quantizer has stored: dropped with a reason, or refused, but never left behind."""
 
-import re
 from collections.abc import Collection, Sequence
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import needs_scale
 from reshard._core.errors import CheckpointError
 from reshard._edits.dequantizing import fp8
@@ -16,14 +16,14 @@ from reshard._edits.quantization import (
     stated_method,
 )
 
-_OF_CACHE_OR_INPUT = re.compile(
+_OF_CACHE_OR_INPUT = Regex(
     r".*[._]((input|activation|q|k|v|kv|prob)_(scale(_ub)?|zero_point|global_scale)|scale_input)"
 )
-_OF_CODES = re.compile(
+_OF_CODES = Regex(
     r".*\.(SCB|weight\.(absmax|quant_map|nested_\w+|quant_state\..+)"
     r"|weight_(packed|shape|zero_point|global_scale|scale_2|g_idx))"
 )
-_IN_A_WEIGHTS_PLACE = re.compile(r"(.*\.)?weight|.*[._]blocks")
+_IN_A_WEIGHTS_PLACE = Regex(r"(.*\.)?weight|.*[._]blocks")
 _APPLIED, _OF_ACTIVATIONS = "a scale that --dequantize has applied", "a scale of {} activations"
 
 

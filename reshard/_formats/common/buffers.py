@@ -1,12 +1,11 @@
 """Telling a model's buffers from its parameters, for formats that store them differently."""
 
-import re
-
 from reshard._architectures.live_models import as_live_model, listed_buffers
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, needs_scale
 
-_USUAL = re.compile(
+_USUAL = Regex(
     r"(.*\.)?(running_(mean|var)|inv_freq|freqs_cis|final_logits_bias|expert_bias(_E)?"
     r"|(?<!statics\.)e_score_correction_bias)"
 )

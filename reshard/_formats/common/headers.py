@@ -1,13 +1,13 @@
 """The `__metadata__` of safetensors files, such as a licence or a LoRA's alpha."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from reshard._containers.safetensors import is_unicode
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import needs_scale
 from reshard._core.graph import Node
 
@@ -17,12 +17,12 @@ USUAL = {"format": "pt"}
 _OWN_LAYOUTS = ("mlx", "flax", "tf")
 """Loaders transpose weights by these values of `format`. transformers 4 refuses all others."""
 _DIFFERS = object()
-_OF_THE_BYTES = re.compile(r"(?i)(.*[._-])?(hash|sha\d*|md5|checksum)([._-].*)?")
-_OF_THE_SIZE = re.compile(r"(?i)(.*[._-])?total_size")
-_OF_THE_COUNT = re.compile(r"(?i)(.*[._-])?(total|num)_param\w*")
-_OF_THE_DTYPE = re.compile(r"(?i)(.*[._-])?dtype|precision")
-_OF_FP8 = re.compile("_quantization_metadata")
-_OF_OTHER_THINGS = re.compile(
+_OF_THE_BYTES = Regex(r"(?i)(.*[._-])?(hash|sha\d*|md5|checksum)([._-].*)?")
+_OF_THE_SIZE = Regex(r"(?i)(.*[._-])?total_size")
+_OF_THE_COUNT = Regex(r"(?i)(.*[._-])?(total|num)_param\w*")
+_OF_THE_DTYPE = Regex(r"(?i)(.*[._-])?dtype|precision")
+_OF_FP8 = Regex("_quantization_metadata")
+_OF_OTHER_THINGS = Regex(
     r"(?i)ss_.*|(.*[._-])?(base|source|parent|original|teacher|commit|git|code|config|data(set)?"
     r"|train(ing)?|tokenizer|compute)[._-].*"
 )

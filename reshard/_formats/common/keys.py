@@ -6,29 +6,28 @@ from typing import NamedTuple
 
 from reshard._containers.special_tensors import special_tensor
 from reshard._core.checkpoint import Entry, KeyPath, Kind, Nesting, Place, Saved, Tree, dotted
+from reshard._core.deferring import Regex
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
 from reshard._core.shards import Shard
 from reshard._formats.common.unreadable import UnreadableWeight
 
 _WRAPPERS = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
-_MODEL = re.compile(
-    r"(model|module|net|network)(_?state(_dict)?|_sd|_?0)?|state_dict|weights|params"
-)
-_OPTIMIZER = re.compile(r"(.*[._])?(optim\w*|opt(_\w+)?)", re.IGNORECASE)
-EMA = re.compile(r"(.*_)?ema(_.*)?", re.IGNORECASE)
-TRAINER_STATE = re.compile(
+_MODEL = Regex(r"(model|module|net|network)(_?state(_dict)?|_sd|_?0)?|state_dict|weights|params")
+_OPTIMIZER = Regex(r"(.*[._])?(optim\w*|opt(_\w+)?)", re.IGNORECASE)
+EMA = Regex(r"(.*_)?ema(_.*)?", re.IGNORECASE)
+TRAINER_STATE = Regex(
     r".*(rng|random|sched|loader|train_?state|trainer|loops|callbacks).*"
     r"|.*(?<!re)(?<!up)(?<!down)(?<!geo)(sampler|scaler|metric).*",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(f"{TRAINER_STATE.pattern}|{EMA.pattern}", re.IGNORECASE)
-PARAMETER = re.compile(r"(.*[._])?(weight|bias)")
-_SURE_SLOTS = re.compile(
+_NO_MODEL = Regex(f"{TRAINER_STATE.pattern}|{EMA.pattern}", re.IGNORECASE)
+PARAMETER = Regex(r"(.*[._])?(weight|bias)")
+_SURE_SLOTS = Regex(
     r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|square_avg"
     r"|(moment[12]?(_max)?|beta[12]_pow_acc|velocity|inf_norm)_\d+"
 )
-_INTERNAL_STATE = re.compile(
+_INTERNAL_STATE = Regex(
     r"(.+\.[wb]_\d+)(?:_fp32_master_\d+)?_((?:moment[12]?(?:_max)?|beta[12]_pow_acc|velocity)_\d+)"
 )
 _MASTER_SLOTS = (MASTER, "w_0")
@@ -218,7 +217,7 @@ def _suffixed_states(items: Sequence[Item], tensors: _Paths) -> dict[int, _State
 
 
 def _weights(
-    candidates: _Paths, parameters: Collection[str], barred: re.Pattern[str]
+    candidates: _Paths, parameters: Collection[str], barred: Regex
 ) -> tuple[KeyPath, dict[int, str]]:
     """Find the model's container and each weight's name, outside containers that are `barred`."""
     parents = {path[:-1] for path in candidates.values()}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from reshard._containers.json_files import nested_items, read_json, read_object, weight_map_in
+from reshard._core.deferring import Regex
 from reshard._core.errors import Error
 from reshard._core.grouping import group_by
 from reshard._formats.common.libraries import libraries, library_of, model_name, variant_of
@@ -23,11 +24,11 @@ WEIGHT_SUFFIXES = (
     r"|chkpt|chk|cpt|checkpoint"
 )
 _WEIGHT_FILES = rf"(?i)(?!\._).*\.({WEIGHT_SUFFIXES})"
-_TRAINER_STATE = re.compile(
+_TRAINER_STATE = Regex(
     r"(training_args|(latest_)?train(er)?_state|recipe_state|scheduler|optimizer|scaler"
     r"|rng_state.*)\.\w+"
 )
-_DATALOADER = re.compile(r"data(_\d+)?\.pt")
+_DATALOADER = Regex(r"data(_\d+)?\.pt")
 """What verl's trainers save beside the folder of the actor, or beside a model's rank files."""
 
 

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-NUMBERED_PART = re.compile(
+from reshard._core.deferring import Regex
+
+NUMBERED_PART = Regex(
     r"(?<!rank)(?<![-_.][tpdm]p)[-_](?P<number>\d{1,9})[-_]of[-_](?!0*1\.)(?P<total>\d{1,9})(?=\.)"
 )
 """The numbers within the name of one of several files, unless they count ranks."""
 
-_TORCHTUNE_PART = re.compile(r"(?<=^hf_model)_(?P<number>\d{4})_\d+(?=\.(pt|safetensors)$)")
+_TORCHTUNE_PART = Regex(r"(?<=^hf_model)_(?P<number>\d{4})_\d+(?=\.(pt|safetensors)$)")
 """A part's number and the epoch. Nothing gives the count of parts."""
-_PART_OF_EPOCH = re.compile(r"(?<=^model)-(?P<number>\d{5})-of-(?P<total>\d{5})_\d+(?=\.)")
+_PART_OF_EPOCH = Regex(r"(?<=^model)-(?P<number>\d{5})-of-(?P<total>\d{5})_\d+(?=\.)")
 """torchtune's safetensors files have both."""
 _CONTAINERS = ("safetensors", "bin", "pt", "pth")
 

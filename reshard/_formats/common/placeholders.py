@@ -5,31 +5,32 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from reshard._core.checkpoint import Entry
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import some_of
 from reshard._core.graph import Node
 
-_FLAT_BUFFER = re.compile(r"(.*\.)?(_?flat_param(_\d+)?|ds_tensor|_fsdp_shard.*)")
-_LEARNED = re.compile(
+_FLAT_BUFFER = Regex(r"(.*\.)?(_?flat_param(_\d+)?|ds_tensor|_fsdp_shard.*)")
+_LEARNED = Regex(
     r"(.*\.)?(q?weight(\d|_[gv]|_orig|_[ih]h(_l\d+)?)?|\w*(proj|fc\d|linear)_weight|\w+_proj|kernel"
     r"|w(\d+|[qkvo])|w_[a-z\d]+|\w*embed(ding)?s?|lora_\w+(\.\w+)?|A_log|soft_prompt)",
     re.IGNORECASE,
 )
-_MEANT_EMPTY = re.compile(
+_MEANT_EMPTY = Regex(
     r".*(dummy|empty|placeholder|_extra_state|observer|fake_quant|activation_post_process).*"
     r"|(.*[._])?(loss\w*|criterion)\.\w+"
     r"|.*(g_idx\w*|zero_point|workspace|(min|max)_vals?|cache\w*)",
     re.IGNORECASE,
 )
-_BUFFER = re.compile(r".*(inv_freq|position_ids|mask|running_(mean|var)|num_batches_tracked)")
-_MATRIX = re.compile(
+_BUFFER = Regex(r".*(inv_freq|position_ids|mask|running_(mean|var)|num_batches_tracked)")
+_MATRIX = Regex(
     r"(.*\.)?(\w*proj(ection)?|embed_tokens|(word|tok|position)_embeddings|embed_(in|out)|w[tp]e"
     r"|lm_head|fc\d?|dense\w*|linear_?\w*|conv\d?|c_attn|c_fc|query|key|value|qkv|query_key_value"
     r"|w[123qkvo]|to_[qkv]|lora_(A|B|up|down)(\.\w+)?|shared|embeddings|conv_(in|out))\.weight"
 )
-NORM = re.compile(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
+NORM = Regex(r"(.*\.)?(\w*norm\w*|(\w+_)?[lbg]n(\d|_\w+)?)\.(weight|bias)", re.IGNORECASE)
 
-_SAYS_LITTLE = re.compile(r"(.*\.)?((?!\w*(emb|head|lora))\w+\.weight|\w*embed(ding)?s?)")
+_SAYS_LITTLE = Regex(r"(.*\.)?((?!\w*(emb|head|lora))\w+\.weight|\w*embed(ding)?s?)")
 _LONGEST_TOY = 16
 """Toy models have short vectors under any name. No rank's share of a real matrix is as short."""
 

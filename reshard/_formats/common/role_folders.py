@@ -1,16 +1,16 @@
 """The folders of verl's trainers around a model's files: `global_step_N`, and `actor` within it."""
 
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import Regex
 from reshard._core.output import OutputFile, copied_file
 from reshard._formats.contract import Source, Target, Written
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
-_STEP = re.compile(r"global_step_(\d+)")
+_STEP = Regex(r"global_step_(\d+)")
 _ROLES = ("actor", "critic")
 _LOADER, _LOADER_OF_RANK = "data.pt", r"data_\d{1,5}\.pt"
 

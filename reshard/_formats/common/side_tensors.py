@@ -4,15 +4,16 @@ import re
 from collections.abc import Collection
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._formats.common.keys import EMA, PARAMETER, TRAINER_STATE
 from reshard._formats.contract import Format
 
-_PROGRESS = re.compile(
+_PROGRESS = Regex(
     r".*(step|epoch|iter|loss|best|seen|count|time|hist|norms?$|ppl|(?<![a-z])(lr|acc)).*",
     re.IGNORECASE,
 )
-_LEARNED_NUMBER = re.compile(r".*(scale|temp|alpha|beta|gamma|gate|tau|lambda).*", re.IGNORECASE)
+_LEARNED_NUMBER = Regex(r".*(scale|temp|alpha|beta|gamma|gate|tau|lambda).*", re.IGNORECASE)
 _WHOLE_STATES = ("app", "state")
 
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.checkpoint import Checkpoint, Entry, KeyPath, Kind, Tree, dotted
+from reshard._core.deferring import Regex
 from reshard._formats.common.keys import EMA, PARAMETER, strip_wrappers
 from reshard._formats.common.side_tensors import container_of, looks_learned, side_tensors
 
-AVERAGE = re.compile(rf"{EMA.pattern}|swa(_.*)?|(averaged?|avg)_model(_.*)?", re.IGNORECASE)
-_ROLE = re.compile(
+AVERAGE = Regex(rf"{EMA.pattern}|swa(_.*)?|(averaged?|avg)_model(_.*)?", re.IGNORECASE)
+_ROLE = Regex(
     r"((\w+_)?teacher|student|generator|discriminator|actor|critic|policy|ref|reference|online|target)"
     r"(_(model|net|network|encoder|\d+))?|net_?[gd]|encoder_[qk]",
     re.IGNORECASE,
@@ -20,12 +21,12 @@ _ROLE = re.compile(
 _ONLINE = "online_model"
 _OUTER = ("module.", "model.", "_forward_module.")
 """What may stand before such a name."""
-_COUNTER = re.compile(r"n_averaged|initted|(num_)?updates|(optimization_)?steps?|decay")
+_COUNTER = Regex(r"n_averaged|initted|(num_)?updates|(optimization_)?steps?|decay")
 _PARTS_OF_ONE = ("named_parameters_dict", "named_buffers_dict")
 """The two dicts in which Composer keeps one average."""
-_AS_STATE = re.compile(r"state\.(.+)\.(ema_params\.[^.]+)")
+_AS_STATE = Regex(r"state\.(.+)\.(ema_params\.[^.]+)")
 """torchtitan saves an average as the state of an optimizer, with a slot for each decay."""
-_DECIMALS = re.compile(r"\.9\d+$")
+_DECIMALS = Regex(r"\.9\d+$")
 """The end of a decay in a name such as `ema_0.999`."""
 _DEEPEST_VALUE = 6
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Kind, Place, dotted
-from reshard._edits.adapters import as_peft_saves
+from reshard._edits.adapters.names import as_peft_saves
 from reshard._formats.common.trees import nest_like_trainer
 from reshard._formats.contract import Target
 from reshard._formats.dcp.read import INDEX

@@ -12,7 +12,7 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.output import OutputFile
 from reshard._core.spans import Window
-from reshard._edits.adapters import ADAPTER_WEIGHTS
+from reshard._edits.adapters.settings import ADAPTER_WEIGHTS
 from reshard._formats.common.keys import Item, classify
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.source_files import SourceFiles

@@ -14,7 +14,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting, Place, Sa
 from reshard._core.dtypes import DType
 from reshard._core.output import Deferred, OutputFile, Payload
 from reshard._core.spans import Span
-from reshard._edits.adapters import as_peft_saves
+from reshard._edits.adapters.names import as_peft_saves
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.trees import (
     TRAINER_NESTING,

@@ -1,10 +1,10 @@
 """The cuts that a save does not record, from the model's config or from --from-layout."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from reshard._architectures.true_configs import read_as_stated
 from reshard._core.box import Box, Shape, replaced
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
 from reshard._core.ties import EMBEDDING, HEAD
@@ -26,12 +26,12 @@ from reshard._models.name_maps import NameMap
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._models.packing import part_lengths
 
-_HALVES = re.compile(r"\.gate_up_proj\.(weight|bias)$")
-_BY_HEAD = re.compile(r"\.query_key_value\.")
+_HALVES = Regex(r"\.gate_up_proj\.(weight|bias)$")
+_BY_HEAD = Regex(r"\.query_key_value\.")
 """Fused head by head, so that a layer which cuts itself has a plain slice. AutoTP may not."""
 _PARALLEL_RESIDUAL = "use_parallel_residual"
 """Trainers of such layers may add each rank's bias before they sum the ranks' outputs."""
-FUSED = re.compile(r"qkv|query_key_value|gate_up|W_pack|\.c_attn\.|in_proj|input_linear")
+FUSED = Regex(r"qkv|query_key_value|gate_up|W_pack|\.c_attn\.|in_proj|input_linear")
 
 
 class ConfigCuts:

@@ -1,13 +1,13 @@
 """The experts of `deepspeed.moe`, which each rank numbers from 0, and their files globally."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
+from reshard._core.deferring import Regex
 from reshard._formats.deepspeed.model_states import MOST_RANKS, ModelStates, whole_states
 from reshard._formats.deepspeed.values import as_list, load_dict
 
-EXPERT = re.compile(r"(.*\.deepspeed_experts\.)([0-9]{1,9})(\..*)")
+EXPERT = Regex(r"(.*\.deepspeed_experts\.)([0-9]{1,9})(\..*)")
 _WITHIN_LAYER = "experts.deepspeed_experts."
 T = TypeVar("T")
 

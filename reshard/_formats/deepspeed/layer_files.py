@@ -7,13 +7,9 @@ from itertools import accumulate, count
 from reshard._core import ops
 from reshard._core.box import Box, Shape
 from reshard._core.graph import Node
+from reshard._formats.deepspeed.files import LAYER_FILES
 from reshard._formats.deepspeed.model_ranks import ModelRanks
-from reshard._formats.deepspeed.model_states import (
-    LAYER_FILES,
-    Gathered,
-    Module,
-    Sharded,
-)
+from reshard._formats.deepspeed.model_states import Gathered, Module, Sharded
 from reshard._formats.deepspeed.pipeline_names import TIED, module_of
 from reshard._formats.deepspeed.samples import distance, rounds_to
 from reshard._formats.deepspeed.unpartitioned import trained_elements

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from reshard._core.errors import CheckpointError
 from reshard._formats.common.source_files import SourceFiles
+from reshard._formats.deepspeed.files import LAYER_FILES
 from reshard._formats.deepspeed.model_states import (
-    LAYER_FILES,
     MOST_RANKS,
     SIZES_KEY,
     ModelStates,

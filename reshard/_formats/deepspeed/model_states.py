@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape, is_shape
+from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Node
 from reshard._core.optimizer import OptimizerInfo
@@ -15,12 +16,8 @@ from reshard._formats.contract import Source
 from reshard._formats.deepspeed.values import SavedGroup, as_dict, as_list, load_dict, tensors_in
 from reshard._layout.flat import cut_each
 from reshard._layout.mesh import Mesh
+from reshard._storage.reader import Reader
 
-WHOLE_STATES = "mp_rank_00_model_states.pt"
-MODEL_STATES = r"(zero_pp_rank_\d+_|layer_\d+_expert_\d+_|expert_\d+_)?mp_rank_\d+_model_states\.pt"
-OPTIM_STATES = r"(bf16_|fp16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt"
-EXPERT_OPTIM_STATES = r"expp_rank_\d+_mp_rank_\d+_optim_states\.pt"
-LAYER_FILES = r"layer_(\d{1,9})(?:-model_(\d{1,5}))?-model_states\.pt"
 SIZES_KEY = "checkpoint_parallel_dimensions"
 MOST_RANKS = 100_000
 Sharded = tuple[Node, Sequence[Shard]]
@@ -196,3 +193,8 @@ def unsupported(source: Source, variant: str) -> CheckpointError:
         f"{source.folder} was saved by DeepSpeed with {variant}, which reshard does not read. "
         "Load it in DeepSpeed and save it without that."
     )
+
+
+def read_optimizer(checkpoint: Checkpoint, reader: Reader) -> OptimizerInfo:
+    origin = checkpoint.native(Origin)
+    return origin.optimizer if origin else OptimizerInfo(None)

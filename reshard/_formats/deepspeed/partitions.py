@@ -16,13 +16,8 @@ from reshard._core.spans import Window
 from reshard._formats.common.scalars import plain
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.deepspeed.experts import EXPERT, global_names
-from reshard._formats.deepspeed.model_states import (
-    OPTIM_STATES,
-    Gathered,
-    ModelStates,
-    Sharded,
-    flat_shard,
-)
+from reshard._formats.deepspeed.files import OPTIM_STATES
+from reshard._formats.deepspeed.model_states import Gathered, ModelStates, Sharded, flat_shard
 from reshard._formats.deepspeed.samples import rounds_to
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, name_groups, tensors_in
 from reshard._layout.flat import cut_buffer, cut_each

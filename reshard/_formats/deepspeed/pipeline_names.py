@@ -4,7 +4,6 @@ A pipeline names a weight by its layer's position, as in `3.mlp.up_proj.weight`.
 model that is, so this goes by the usual shape: embedding, the layers in order, norm and head.
 """
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
@@ -17,12 +16,13 @@ from reshard._architectures.architecture import (
 from reshard._architectures.checks import missing_weights
 from reshard._architectures.reading import read_names
 from reshard._core.box import Shape
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.facts import ModelConfig
 
 TIED = "tied_modules."
-_MODULE = re.compile(r"([0-9]{1,9}|tied_modules\.[^.]+)\.(.+)")
-_IN_LAYER = re.compile(r"(.+?\.)([0-9]+)\.(.+)")
+_MODULE = Regex(r"([0-9]{1,9}|tied_modules\.[^.]+)\.(.+)")
+_IN_LAYER = Regex(r"(.+?\.)([0-9]+)\.(.+)")
 
 
 class _Unusual(Exception):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from reshard._core.box import Box, Shape, is_shape, row_major_strides
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._formats.deepspeed.cuts import (
     Cut,
@@ -25,8 +26,8 @@ _COLUMNS = "parameter_with_row_parallelism_patterns"
 _HALVES = "parameter_with_2_sub_params_cat_dim_0"
 _VOCABULARY = "vocabulary_parameter_patterns"
 _FUSED = "parameter_with_sub_params"
-_ESCAPED_NAME = re.compile(r"\^((?:\w|\\\W)*)\$")
-_SLOW = re.compile(r"\)[*+?]|\{|\\\d|\(\?[^:]")
+_ESCAPED_NAME = Regex(r"\^((?:\w|\\\W)*)\$")
+_SLOW = Regex(r"\)[*+?]|\{|\\\d|\(\?[^:]")
 _MOST_REPEATS, _MOST_BRANCHES, _LONGEST_NAME = 3, 16, 300
 
 

@@ -1,10 +1,9 @@
 """A Universal Checkpoint: a folder for each parameter, with a file for each slot."""
 
-from reshard._core.checkpoint import Checkpoint
-from reshard._formats.contract import Format, Source, Target, Written
-from reshard._formats.deepspeed.framework import DEEPSPEED
-from reshard._formats.deepspeed.model_states import MODEL_STATES
-from reshard._formats.deepspeed.universal_forms import MARKER, NO_EXPERT_RANKS, SLOT_FILES
+from reshard._core.deferring import deferred
+from reshard._formats.contract import Format, Source
+from reshard._formats.deepspeed.files import MARKER, MODEL_STATES, SLOT_FILES
+from reshard._formats.deepspeed.framework import DEEPSPEED, NO_EXPERT_RANKS
 
 
 def detect(source: Source) -> bool:
@@ -14,24 +13,12 @@ def detect(source: Source) -> bool:
     return source.names(MODEL_STATES) or "optimizer_state.pt" in source.child("zero").listing
 
 
-def read(source: Source) -> Checkpoint:
-    from reshard._formats.deepspeed.universal_read import read_universal  # Every job detects it.
-
-    return read_universal(source)
-
-
-def write(checkpoint: Checkpoint, target: Target) -> Written:
-    from reshard._formats.deepspeed import universal_write
-
-    return universal_write.write(checkpoint, target)
-
-
 FORMAT = Format(
     "deepspeed-universal",
     DEEPSPEED,
     detect,
-    read,
-    write,
+    deferred("reshard._formats.deepspeed.universal_read:read_universal"),
+    deferred("reshard._formats.deepspeed.universal_write:write"),
     index_files=[r"zero/optimizer_state\.pt"],
     companions=[f"zero/.*/{SLOT_FILES}"],
     marker=MARKER,

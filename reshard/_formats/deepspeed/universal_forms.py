@@ -7,13 +7,6 @@ from reshard._core.errors import UsageError
 from reshard._formats.contract import Target
 from reshard._formats.deepspeed.model_states import Origin
 
-MARKER, GLOBAL_STATE, MASTER_SLOT = "latest_universal", "zero/optimizer_state.pt", "fp32"
-SLOT_FILES = r"(?!\.)\w+\.pt"
-NO_EXPERT_RANKS = (
-    "A Universal Checkpoint cannot serve experts at EP above 1: DeepSpeed gives every rank the "
-    "first rank's experts, and reports nothing. To resume at EP M on N ranks, with no pipeline "
-    "stages, convert with --to deepspeed --fsdp N --ep M."
-)
 _LARGEST_NODE = 16
 
 

@@ -18,16 +18,10 @@ from reshard._core.spans import Window
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.deepspeed.assembly import Whole, join_slices_of, make_checkpoint
+from reshard._formats.deepspeed.files import GLOBAL_STATE, MASTER_SLOT, SLOT_FILES, WHOLE_STATES
 from reshard._formats.deepspeed.model_ranks import ModelRanks, read_model_ranks
-from reshard._formats.deepspeed.model_states import (
-    WHOLE_STATES,
-    Gathered,
-    Sharded,
-    Slicing,
-    rank_states,
-)
+from reshard._formats.deepspeed.model_states import Gathered, Sharded, Slicing, rank_states
 from reshard._formats.deepspeed.stages import WEIGHT, TensorRank, Tensors
-from reshard._formats.deepspeed.universal_forms import GLOBAL_STATE, MASTER_SLOT, SLOT_FILES
 from reshard._formats.deepspeed.universal_slicing import slicing_in
 from reshard._formats.deepspeed.values import as_dict, load_dict, name_groups
 

@@ -1,6 +1,5 @@
 """Writing a Universal Checkpoint, which DeepSpeed resumes at any world size."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from reshard._containers.pickles.inert import Ordered, Size, Tensor
 from reshard._containers.torch_save import torch_file
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind, Tree
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import FLOAT32
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.graph import Node
@@ -18,22 +18,17 @@ from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Target, Written
 from reshard._formats.deepspeed.experts import EXPERT
-from reshard._formats.deepspeed.model_states import SIZES_KEY, WHOLE_STATES, Origin, rank_states
-from reshard._formats.deepspeed.universal_forms import (
-    GLOBAL_STATE,
-    MARKER,
-    MASTER_SLOT,
-    NO_EXPERT_RANKS,
-    Form,
-    choose_form,
-)
+from reshard._formats.deepspeed.files import GLOBAL_STATE, MARKER, MASTER_SLOT, WHOLE_STATES
+from reshard._formats.deepspeed.framework import NO_EXPERT_RANKS
+from reshard._formats.deepspeed.model_states import SIZES_KEY, Origin, rank_states
+from reshard._formats.deepspeed.universal_forms import Form, choose_form
 from reshard._formats.deepspeed.universal_slicing import hints_for, slicings_of
 from reshard._optimizer.masters import widen
 from reshard._optimizer.slots import slots_of
 
 _FORMAT_OF_VERSION = "0.20.3"
 _LARGEST_BUFFER = 16 * MIB
-_FILE_NAME = re.compile(r"(?!\.)[^/\x00]{1,250}")
+_FILE_NAME = Regex(r"(?!\.)[^/\x00]{1,250}")
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:

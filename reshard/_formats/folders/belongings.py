@@ -3,7 +3,6 @@
 Libraries keep all kinds of files there, so whatever is not known to be something else belongs.
 """
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,8 +11,9 @@ from functools import cached_property
 from reshard._containers.json_files import read_object, weight_map_in
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import Error
-from reshard._edits.adapters import ADAPTER_CONFIG
+from reshard._edits.adapters.settings import ADAPTER_CONFIG
 from reshard._formats.common.libraries import libraries, library_of
 from reshard._formats.common.model_files import (
     has_settings,
@@ -42,32 +42,28 @@ from reshard._storage import files
 _COPY = "another copy of the weights"
 _OF_RUN = "a file of the training run, not of the model"
 _OF_A_STEP = "trainer_state.json"
-_EXPORTS = re.compile(
+_EXPORTS = Regex(
     r"((\w*(tf|flax|rust|pytorch|coder|past)_)?model.*\.(onnx(.data)?|h5|msgpack|ot|flashpack)"
     r"|openvino_.*\.(bin|xml))(\.index\.json)?|.*\.(gguf|tflite|nemo)"
 )
-_EXPORT_FOLDERS = re.compile(r"onnx|openvino|coreml|gguf|metal|original|.*\.mlpackage")
-_STEPS = re.compile(
-    r"(?i)(checkpoints?|ckpts?|(global_?)?steps?|epochs?|iter(ation)?s?)([-_=]?\d.*)?"
-)
-_RUN_FILES = re.compile(
+_EXPORT_FOLDERS = Regex(r"onnx|openvino|coreml|gguf|metal|original|.*\.mlpackage")
+_STEPS = Regex(r"(?i)(checkpoints?|ckpts?|(global_?)?steps?|epochs?|iter(ation)?s?)([-_=]?\d.*)?")
+_RUN_FILES = Regex(
     r"(?i)(all|train|eval|test|predict)_results\.json|events\.out\..*|.*\.(log|out|err|slurm|sbatch)"
     r"|(train|finetune|run)\w*\.(py|sh)"
 )
-_RUN_FOLDERS = re.compile(r"(?i)runs?|(\w+_)?logs?|wandb|swanlog|tensorboard|tb|mlruns|v?env")
-_FILES_IN_A_RUN = re.compile(r"(?i).*\.(jsonl|parquet|arrow|zip|tar|tgz|gz|zst|ipynb|sh)")
-_FOLDERS_IN_A_RUN = re.compile(
-    r"(?i)data(sets?)?|eval(s|uation)?|(result|output|sample|completion)s?"
-)
+_RUN_FOLDERS = Regex(r"(?i)runs?|(\w+_)?logs?|wandb|swanlog|tensorboard|tb|mlruns|v?env")
+_FILES_IN_A_RUN = Regex(r"(?i).*\.(jsonl|parquet|arrow|zip|tar|tgz|gz|zst|ipynb|sh)")
+_FOLDERS_IN_A_RUN = Regex(r"(?i)data(sets?)?|eval(s|uation)?|(result|output|sample|completion)s?")
 """These are the run's where there was one. A published model may keep its voices in `data/`."""
-_COMPONENT = re.compile(
+_COMPONENT = Regex(
     r"(?i)(.*[-_])?((en|de)coder|tokenizer|vae|codec|vocoder|tower|projector|head|draft|mtp"
     r"|assistant|classifier|talker|lora|adapters?)([-_].*)?"
 )
 """A model's components, which may well have its own architecture."""
 _FOLDED_ADAPTER = r"adapter_(model|\d+)\.pt"
 """torchtune saves its adapter so, and once more for peft, beside weights that have it folded in."""
-_NUMBERED_MODEL = re.compile(r"(pytorch_)?model_\d+\.(safetensors|bin)")
+_NUMBERED_MODEL = Regex(r"(pytorch_)?model_\d+\.(safetensors|bin)")
 """accelerate saves its second model so."""
 
 

@@ -1,9 +1,9 @@
 """Finding a model's `config.json`."""
 
-import re
 from collections.abc import Sequence
 
 from reshard._containers.json_files import read_object
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, Error
 from reshard._core.facts import ModelConfig
 from reshard._formats.contract import Source
@@ -12,7 +12,7 @@ from reshard._storage import files
 from reshard._storage.reader import absence
 
 CONFIG = "config.json"
-_HUB_REPOSITORY = re.compile(r"hf://[^/]+/[^/]+")
+_HUB_REPOSITORY = Regex(r"hf://[^/]+/[^/]+")
 """What lies above it is an owner's other repositories."""
 
 

@@ -1,9 +1,9 @@
 """Planning the copy of a checkpoint's folder, apart from its own files and any other's."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
 
 from reshard._containers import numpy_pickles, torch_save
+from reshard._core.deferring import Regex
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
@@ -13,11 +13,11 @@ from reshard._formats.folders.saves import named_like_any
 from reshard._formats.registry import all_formats
 from reshard._storage import files, links
 
-NOT_PART_OF_IT = re.compile(
+NOT_PART_OF_IT = Regex(
     r"\.git|\.cache|\.DS_Store|\._.*|\..*reshard-staging|__pycache__|.*\.tmp|Thumbs\.db"
 )
 OF_ANOTHER = "a file of another checkpoint"
-_OTHER_WEIGHTS = re.compile(r".*\.(safetensors|distcp|metadata|gguf|msgpack|h5|onnx|onnx_data|ot)")
+_OTHER_WEIGHTS = Regex(r".*\.(safetensors|distcp|metadata|gguf|msgpack|h5|onnx|onnx_data|ot)")
 
 WhyLeft = Callable[[Source, str], str | None]
 """Gives the reason not to copy what lies in a folder, by its path from the checkpoint's."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import STAGING, OutputFile
-from reshard._edits.adapters import ADAPTER_WEIGHTS
+from reshard._edits.adapters.settings import ADAPTER_WEIGHTS
 from reshard._formats.common.libraries import library_of, model_name
 from reshard._formats.common.model_files import lone_files
 from reshard._formats.common.parts import is_part

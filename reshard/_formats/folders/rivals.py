@@ -1,6 +1,5 @@
 """Telling a second model from what only lies beside the first: training state, and links."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from reshard._containers.pickles.inert import Record
 from reshard._containers.safetensors import is_safetensors
 from reshard._containers.torch_load import is_torch_file
 from reshard._core.checkpoint import Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import Error
 from reshard._core.spans import start_of
@@ -20,11 +20,11 @@ from reshard._formats.folders.diagnosis import foreign_file
 from reshard._formats.folders.state_names import is_optimizer_name, is_state_name
 from reshard._storage import files
 
-_OF_OPTIMIZER = re.compile(
+_OF_OPTIMIZER = Regex(
     r"(?i)(^|[./])(\w*optim\w*|\w*exp_avg\w*|momentum(_buffer)?|master(_(weight|param)s?)?"
     r"|state\.\d+)([./]|$)"
 )
-_STATISTIC = re.compile(r"(?i)(.*[._])?(loss(es)?|acc(uracy)?|history|lrs?)([._].*)?")
+_STATISTIC = Regex(r"(?i)(.*[._])?(loss(es)?|acc(uracy)?|history|lrs?)([._].*)?")
 _MOST_OPENED = 16
 
 

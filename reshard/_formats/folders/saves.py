@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reshard._containers.torch_load import is_torch_file
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._edits.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders.configs import find_config

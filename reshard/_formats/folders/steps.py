@@ -1,9 +1,9 @@
 """Telling a run folder, whose subfolders are steps, from a folder with one checkpoint."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from reshard._core.deferring import Regex
 from reshard._formats.common.model_files import lone_files
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Source
@@ -11,7 +11,7 @@ from reshard._formats.folders.discovery import detect_format, subfolders
 from reshard._formats.folders.rivals import is_container
 from reshard._storage import files
 
-_STEP_FOLDER = re.compile(r"iter_\d+|global_step\d+(_universal)?")
+_STEP_FOLDER = Regex(r"iter_\d+|global_step\d+(_universal)?")
 _DEEPEST = 3
 
 

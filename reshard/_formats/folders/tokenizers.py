@@ -1,12 +1,12 @@
 """A tokenizer's files, which make sense only together."""
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from reshard._containers.json_files import nested_items, read_object
+from reshard._core.deferring import Regex
 from reshard._core.errors import Error
 from reshard._core.sizes import MIB
 from reshard._formats.contract import Source
@@ -20,7 +20,7 @@ TOKENIZER_FILES = (*VOCABULARY_FILES, *TEMPLATES, r"(special_tokens_map|added_to
 _WHOLE, _ADDED, _SPECIAL = "tokenizer.json", "added_tokens.json", "special_tokens_map.json"
 SIGNS = SETTINGS, _WHOLE
 """A saved tokenizer has one of these, which can be asked for without listing a folder."""
-_ADDED_IN_WHOLE = re.compile(r'"added_tokens"\s*:\s*(?=\[)')
+_ADDED_IN_WHOLE = Regex(r'"added_tokens"\s*:\s*(?=\[)')
 _LONGEST_HEAD = 4 * MIB
 
 

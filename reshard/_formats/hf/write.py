@@ -10,7 +10,7 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.facts import ModelConfig
 from reshard._core.grouping import group_by, groups_within
 from reshard._core.output import OutputFile, copied_file
-from reshard._edits.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reshard._edits.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from reshard._edits.quantization import packed_weights
 from reshard._formats.common.headers import REMARKS_KEY, USUAL
 from reshard._formats.common.libraries import Library, library_for, library_of, variant_of

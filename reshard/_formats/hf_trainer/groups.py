@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.optimizer import Group
 from reshard._formats.common import param_groups
@@ -20,7 +21,7 @@ from reshard._formats.registry import format_of
 from reshard._optimizer.slots import swap_entries
 from reshard._storage.reader import Reader
 
-_NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
+_NO_DECAY = Regex(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
 def groups_in(checkpoint: Checkpoint, reader: Reader) -> tuple[Group, ...]:

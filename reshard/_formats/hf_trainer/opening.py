@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._edits.adapters import as_peft_saves
+from reshard._edits.adapters.names import as_peft_saves
 from reshard._edits.selection import Selection
 from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.keys import classify, strip_wrappers

@@ -1,10 +1,10 @@
 """The Trainer's own files: carried to a result that it resumes from, or else counted."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import TypeVar
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 from reshard._formats.contract import Source, Target, Written
@@ -29,11 +29,11 @@ from reshard._storage import files
 
 T = TypeVar("T")
 
-_WEIGHTS = re.compile(
+_WEIGHTS = Regex(
     r"(adapter_model|model|pytorch_model(_fsdp)?)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
 _UNTAKEN = "optimizer state that this job does not take"
-_DEEPSPEEDS_SCRIPTS = re.compile(r"zero_to_\w+\.py")
+_DEEPSPEEDS_SCRIPTS = Regex(r"zero_to_\w+\.py")
 
 
 def with_run_files(

@@ -8,11 +8,11 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from reshard._containers.json_files import read_object
 from reshard._containers.torch_load import load_torch
 from reshard._core import ops
 from reshard._core.box import Box, Shape, is_shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved, Tree
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.graph import Damaged, Node
@@ -21,16 +21,19 @@ from reshard._core.shards import Shard, assemble
 from reshard._formats.common.keys import Item
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
-from reshard._formats.dcp.read import DATA_FILES, INDEX, FolderReader, count_ranks
+from reshard._formats.dcp.read import INDEX, FolderReader, count_ranks
 from reshard._formats.megatron import fsdp
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.detection import (
+    BACKENDS,
+    COMMON,
+    backend_of,
+)
 from reshard._formats.megatron.exported import with_exported_weights
 from reshard._formats.megatron.hybrids import stages_in
 from reshard._formats.megatron.keys import Key, parse
 from reshard._formats.megatron.local_norms import name_norms_for_dist
 from reshard._formats.megatron.origin import (
-    RELEASE,
-    TRACKER,
     KeyStyle,
     Origin,
     common_entries,
@@ -41,48 +44,20 @@ from reshard._formats.megatron.origin import (
 from reshard._formats.megatron.split_keys import fused_in
 from reshard._formats.megatron.trainers import (
     TrainerLayout,
-    has_parts,
     layout_of_folder,
     saved_parts,
 )
 from reshard._storage import files
 
-BACKENDS = "metadata.json"
-COMMON = "common.pt"
 TRUE_SHAPE = "nd_reformulated_orig_global_shape"
 REMAINDER = "master_remainder"
 """The slot in which a precision-aware optimizer keeps the bits that a bfloat16 weight lacks."""
 
 _COMMON_INSIDE = "common_state/shard_0_1"
-OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)?optimizer\.")
-_NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")
-_WRAPPERS = re.compile(
-    r"((?:module\.|model\.)*)(?:language_model\.)?(embedding|decoder|output_layer)\."
-)
+OPTIMIZER_KEY = Regex(r"(chained_\d+\.)?optimizer\.")
+_NAMED_STATE = Regex(r"(?:chained_\d+\.)?optimizer\.state\.([^.]+)\.(.+)")
+_WRAPPERS = Regex(r"((?:module\.|model\.)*)(?:language_model\.)?(embedding|decoder|output_layer)\.")
 _MOST_STACKED = 1_000_000
-_LONGEST_BACKENDS = 100_000
-
-
-def detect(source: Source) -> bool:
-    if source.file not in (None, INDEX, BACKENDS, COMMON):
-        return False
-    if _backend(source) is not None or has_parts(source):
-        return True
-    if not source.matching(f"{re.escape(INDEX)}|{DATA_FILES}"):
-        return False
-    tracker = files.join(files.parent(source.folder), TRACKER)
-    is_step = re.fullmatch(rf"iter_\d+|{RELEASE}", files.basename(source.folder))
-    return COMMON in source.listing or bool(is_step and files.file_size(tracker))
-
-
-def _backend(source: Source) -> Any:
-    """Return the backend in metadata.json, or None if that is another program's file."""
-    if BACKENDS not in source.listing or source.listing[BACKENDS].size > _LONGEST_BACKENDS:
-        return None
-    try:
-        return read_object(source.path(BACKENDS), source.reader).get("sharded_backend")
-    except CheckpointError:
-        return None
 
 
 class _Unassembled(SourceFiles):
@@ -105,7 +80,7 @@ _Tensors = dict[tuple[str, str | None], _Stored]
 def read(source: Source) -> Checkpoint:
     source = replace(source, file=None)
     layout = layout_of_folder(source)
-    backends = {part: _backend(source.child(part)) for part in saved_parts(source, layout)}
+    backends = {part: backend_of(source.child(part)) for part in saved_parts(source, layout)}
     if others := [backend for backend in backends.values() if backend not in (None, "torch_dist")]:
         raise CheckpointError(
             f"{source.folder} was saved with Megatron's {others[0]} backend, which reshard does "

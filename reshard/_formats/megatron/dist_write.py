@@ -16,7 +16,8 @@ from reshard._formats.contract import Target, Written
 from reshard._formats.dcp.write import folder_files
 from reshard._formats.megatron.common_state import common_state
 from reshard._formats.megatron.cuts import GATE_AND_UP
-from reshard._formats.megatron.dist_read import BACKENDS, COMMON, REMAINDER, TRUE_SHAPE
+from reshard._formats.megatron.detection import BACKENDS, COMMON
+from reshard._formats.megatron.dist_read import REMAINDER, TRUE_SHAPE
 from reshard._formats.megatron.flattening import flatten
 from reshard._formats.megatron.key_styles import (
     choose_key_style,

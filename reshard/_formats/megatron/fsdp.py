@@ -1,10 +1,10 @@
 """Megatron FSDP's fsdp_dtensor: plain DCP with the live model's names, and masters as weights."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from reshard._core.checkpoint import Checkpoint, Place
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Node
 from reshard._core.optimizer import MASTER
@@ -17,11 +17,11 @@ from reshard._formats.megatron.training import RESHARDABLE, SHARDING_TYPE
 from reshard._optimizer.masters import promote_masters, with_masters
 from reshard._optimizer.slots import in_slots
 
-_WEIGHT = re.compile(r"model\.(?:module\.)*(.+)")
-_STATE = re.compile(r"optimizer\.state\.(?:module\.)*(.+)\.(\w+)")
-_GROUP_SETTING = re.compile(r"optimizer\.param_to_group_meta\.(?:module\.)*(.+)\.(\w+)")
-_HALF = re.compile(r"(.+?)(_[wv])?")
-_SHARED_VALUE = re.compile(r"(?:(opt_param_scheduler|content_metadata)\.)?(\w+)")
+_WEIGHT = Regex(r"model\.(?:module\.)*(.+)")
+_STATE = Regex(r"optimizer\.state\.(?:module\.)*(.+)\.(\w+)")
+_GROUP_SETTING = Regex(r"optimizer\.param_to_group_meta\.(?:module\.)*(.+)\.(\w+)")
+_HALF = Regex(r"(.+?)(_[wv])?")
+_SHARED_VALUE = Regex(r"(?:(opt_param_scheduler|content_metadata)\.)?(\w+)")
 
 _Load = Callable[[Item], Any]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError
 from reshard._core.facts import ModelConfig
 from reshard._formats.megatron.args import Args
@@ -16,7 +16,7 @@ from reshard._models.model import model_of
 
 PATTERN, OLD_PATTERN = "hybrid_layer_pattern", "hybrid_override_pattern"
 """The field of the args from 0.17 on, and the one before, which has no stages."""
-INNER_LAYER = re.compile(r"mtp_model_layer\.layers\.([0-9]{1,9})\.(.+)")
+INNER_LAYER = Regex(r"mtp_model_layer\.layers\.([0-9]{1,9})\.(.+)")
 """What follows the number of a multi-token layer that is a stack itself."""
 
 _SYMBOLS = {

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._models.namings import NAMINGS
 
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -11,14 +12,12 @@ HYBRID_NORM = "decoder.final_norm.weight"
 """What a hybrid stack has in the place of `final_layernorm`."""
 
 _LISTS = NAMINGS["megatron"].cuts["stacked_lists"]
-_LAYER = re.compile(
+_LAYER = Regex(
     rf"((?:.*?\.)??(?:(?:decoder|encoder|mtp)(?=\.layers\.)|{'|'.join(map(re.escape, _LISTS))}))"
     r"(?:\.layers|(?!\.layers))\.(?:([0-9]{1,9})\.)?(.+)"
 )
-_EXPERT = re.compile(r"((?:.*\.)?mlp\.experts)\.(?:local_)?experts\.(?:([0-9]{1,9})\.)?(.+)")
-_GROUPED_EXPERT = re.compile(
-    r"((?:.*\.)?mlp\.experts)\.(linear_fc[12]\.(?:weight|bias))([0-9]{1,9})"
-)
+_EXPERT = Regex(r"((?:.*\.)?mlp\.experts)\.(?:local_)?experts\.(?:([0-9]{1,9})\.)?(.+)")
+_GROUPED_EXPERT = Regex(r"((?:.*\.)?mlp\.experts)\.(linear_fc[12]\.(?:weight|bias))([0-9]{1,9})")
 
 
 class Key(NamedTuple):

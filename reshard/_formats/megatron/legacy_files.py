@@ -1,25 +1,26 @@
 """Opening the legacy format's rank files, and finding the layout that they make up."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_torch
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError
 from reshard._core.spans import Window
 from reshard._formats.common.rank_files import look_alike
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.megatron.args import Args
+from reshard._formats.megatron.detection import rank_folders
 from reshard._formats.megatron.keys import parse
 from reshard._formats.megatron.origin import refuse_old_order
-from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE, Rank, numbers_in, saving_ranks
+from reshard._formats.megatron.ranks import MODEL_FILE, Rank, numbers_in, saving_ranks
 from reshard._layout.mesh import Mesh
 from reshard._storage.reader import absence
 
-_CHUNK_KEYS = re.compile(r"model([0-9]{0,3})")
+_CHUNK_KEYS = Regex(r"model([0-9]{0,3})")
 _MOST_RANKS = 1_000_000
 
 
@@ -36,10 +37,6 @@ class RankFile(NamedTuple):
 
     def has(self, word: str) -> bool:
         return any(word in key for chunk in self.chunks.values() for key in chunk)
-
-
-def rank_folders(source: Source) -> list[str]:
-    return [n for n, at in source.listing.items() if at.is_folder and re.fullmatch(FOLDERS, n)]
 
 
 def open_rank_files(source_files: SourceFiles) -> tuple[dict[Rank, RankFile], Args, Mesh, int]:

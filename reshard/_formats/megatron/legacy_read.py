@@ -1,6 +1,5 @@
 """Reading the legacy format: each rank's own state dict, with local layer and expert numbers."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from reshard._containers.special_tensors import is_special
 from reshard._core import ops
 from reshard._core.box import replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Place, Saved, Tree, dotted
+from reshard._core.deferring import Regex
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.spans import Span
@@ -21,20 +21,19 @@ from reshard._formats.megatron.config import find_config
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
 from reshard._formats.megatron.head_norms import shared_norms
 from reshard._formats.megatron.keys import HYBRID_NORM, Key, parse
-from reshard._formats.megatron.legacy_files import RankFile, open_rank_files, rank_folders
+from reshard._formats.megatron.legacy_files import RankFile, open_rank_files
 from reshard._formats.megatron.origin import (
     Origin,
     common_entries,
     is_empty_state,
     make_checkpoint,
 )
-from reshard._formats.megatron.ranks import MODEL_FILE, OPTIMIZER_FILES, Rank
+from reshard._formats.megatron.ranks import OPTIMIZER_FILES, Rank
 from reshard._formats.megatron.towers import LanguageModel
-from reshard._formats.ranks.sets import model_sets
 from reshard._models.model import model_of, settings_of
 
 _OF_ONE_RANK = ("optimizer", "rng_state", "rerun_state_machine")
-_OLD_GROUPED = re.compile(r"(?:.*\.)?mlp\.experts\.weight[12]")
+_OLD_GROUPED = Regex(r"(?:.*\.)?mlp\.experts\.weight[12]")
 _MOST_EXPERTS = 100_000
 
 
@@ -44,13 +43,6 @@ class _Piece(NamedTuple):
     chunk: int
     """The model chunk, numbered in the model's order."""
     data: Node
-
-
-def detect(source: Source) -> bool:
-    folders = rank_folders(source) if source.file is None else []
-    has_own_file = any(MODEL_FILE in source.child(folder).listing for folder in folders)
-    # NeMo 1 and others keep plain state dicts in folders of these names.
-    return has_own_file or (bool(folders) and not model_sets(source))
 
 
 def read(source: Source) -> Checkpoint:

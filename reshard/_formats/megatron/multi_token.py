@@ -3,10 +3,10 @@
 torch_dist keeps its old name in the keys. A hybrid's stack of layers only ever had the new one.
 """
 
-import re
 from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import Regex
 from reshard._core.facts import ModelConfig
 from reshard._edits.renaming import parameter_names, rename_weights
 from reshard._formats.contract import Target
@@ -16,7 +16,7 @@ from reshard._models.model import settings_of
 TRAIT = "multi_token_module"
 OLD_NAME, _NEW_NAME = "transformer_layer", "mtp_model_layer"
 _COUNTS = "num_nextn_predict_layers", "mtp_num_hidden_layers"
-_MODULE = re.compile(
+_MODULE = Regex(
     r"((?:.*\.)?mtp\.layers\.\d+\.)(transformer_layer|mtp_model_layer)(\.(?!layers\.).+)"
 )
 

@@ -23,6 +23,7 @@ from reshard._formats.megatron.config import (
     find_config,
     remark_on_derived,
 )
+from reshard._formats.megatron.detection import RELEASE
 from reshard._formats.megatron.tokens import find_tokens
 from reshard._formats.megatron.towers import LanguageModel
 from reshard._formats.megatron.trainer_read import Trainer
@@ -30,8 +31,6 @@ from reshard._layout.mesh import Mesh
 from reshard._models.megatron_settings import FLAGS
 from reshard._storage import files
 
-TRACKER = "latest_checkpointed_iteration.txt"
-RELEASE = "release"
 KEEPS_NAMES_FLAG = "reshard_keeps_names"
 """The flag in reshard's own entry that stands for a setting which forbids other names."""
 

@@ -16,10 +16,11 @@ from reshard._formats.common.untrusted import dict_or_empty
 from reshard._formats.contract import Target
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.cuts import WHOLE, Cut, Cuts
+from reshard._formats.megatron.detection import RELEASE, TRACKER
 from reshard._formats.megatron.head_norms import wide_norms
 from reshard._formats.megatron.hybrids import Pattern, pattern_in, pattern_of
 from reshard._formats.megatron.keys import Key, is_megatron_name, parse
-from reshard._formats.megatron.origin import RELEASE, TRACKER, Origin
+from reshard._formats.megatron.origin import Origin
 from reshard._formats.megatron.towers import LanguageModel
 from reshard._layout.limits import Shared, require_shareable
 from reshard._layout.mesh import Mesh

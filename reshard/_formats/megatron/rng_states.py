@@ -1,13 +1,13 @@
 """RNG state for new ranks, where a trainer does not resume without any."""
 
-import re
 from dataclasses import replace
 from itertools import product
 
 from reshard._core.checkpoint import Checkpoint, Entry, Place, Saved
+from reshard._core.deferring import Regex
 from reshard._formats.megatron.plan import Plan
 
-_KEY = re.compile(r"rng_state/shard_(\d+)\.(\d+)_(\d+)\.(\d+)")
+_KEY = Regex(r"rng_state/shard_(\d+)\.(\d+)_(\d+)\.(\d+)")
 
 
 def with_rng_for_new_ranks(plan: Plan, source: Checkpoint) -> Plan:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any, Protocol
 
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import DType
 from reshard._formats.common.untrusted import list_or_empty
 
@@ -18,7 +19,7 @@ CLASS = "_target_"
 Changes = Mapping[str, Mapping[str, Any]]
 """The new values in each section."""
 
-_ATTRIBUTE = re.compile(r"Attr\(name='(\w+)'\)")
+_ATTRIBUTE = Regex(r"Attr\(name='(\w+)'\)")
 
 
 class SettingsFile(Protocol):

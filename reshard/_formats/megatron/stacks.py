@@ -1,7 +1,6 @@
 """torch_dist's keys: layers and experts as axes of one tensor, each with its extra state."""
 
 import itertools
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from reshard._core import ops
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Entry
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError
 from reshard._core.graph import Mosaic, Node
 from reshard._formats.megatron.cuts import LINEAR_MODULES, ROWS_IN_BORROWED
@@ -17,7 +17,7 @@ from reshard._formats.megatron.keys import EMBEDDING, Key, parse
 from reshard._formats.megatron.mixers import designs
 from reshard._formats.megatron.origin import KeyStyle
 
-_IN_MIXER = re.compile(r"(.*\.(\w+)\.(in_proj|out_proj|norm))\.weight(?:\.\w+)?")
+_IN_MIXER = Regex(r"(.*\.(\w+)\.(in_proj|out_proj|norm))\.weight(?:\.\w+)?")
 
 
 class Stack(NamedTuple):

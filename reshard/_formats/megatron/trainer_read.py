@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from reshard._containers.json_files import read_object
 from reshard._core.checkpoint import Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.facts import ModelConfig
@@ -33,7 +34,7 @@ _DIST_FORMAT = "megatron_dist_checkpoint"
 _LONGEST_SETTINGS = 10_000_000
 _SILU = ("silu", "swish")
 _SPEC_SETTINGS = ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec")
-_FOR_WRITERS = re.compile(
+_FOR_WRITERS = Regex(
     r"\w+_(model|tensor)_parallel_size|num_(layers|attention_heads|query_groups)|(hidden|vocab)_size"
     r"|group_query_attention|kv_channels|multi_latent_attention|swiglu|moe_layer_freq"
     r"|make_vocab_size_divisible_by|untie_embeddings_and_output_weights|rotary_interleaved"

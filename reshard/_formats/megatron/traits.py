@@ -1,11 +1,11 @@
 """What decides which releases load a result, and with which flags: see megatron-core.toml."""
 
-import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._formats.megatron import multi_token
 from reshard._formats.megatron.args import Args
 from reshard._formats.megatron.common_state import missing_states, stage_args
@@ -35,7 +35,7 @@ from reshard._models.megatron_settings import (
 )
 from reshard._models.model import model_of
 
-_RNG_SHARD = re.compile(r"rng_state/shard_[\d.]+_([\d.]+)")
+_RNG_SHARD = Regex(r"rng_state/shard_[\d.]+_([\d.]+)")
 _NEW_BUFFER_KEYS = 3.1
 """From this checkpoint_version on, flat buffers are keyed without the gradients' dtype."""
 _LATER_LAYERS = {"E": "experts", "G": "gated_delta_net"}

@@ -1,15 +1,15 @@
 """Finding a step's folder, which has the weights in `model`, from a path above or within it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from reshard._core.deferring import Regex
 from reshard._formats.contract import Source
 from reshard._storage import files
 
 WEIGHTS = "model"
-FILE = re.compile(
+FILE = Regex(
     # For a while, nanotron put the start and the suffix into a shard's name twice.
     r"model_(?:model_(?P<doubled>.+)\.safetensors(?=_pp-)|(?P<name>.+?))"
     r"(?:_pp-rank-(?P<pp>\d{1,5})-of-(?P<pp_size>\d{1,5})"

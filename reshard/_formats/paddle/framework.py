@@ -13,17 +13,14 @@ from reshard._formats.common.optimizer_export import (
     with_optimizer,
 )
 from reshard._formats.common.param_groups import group_entries
-from reshard._formats.contract import Export, Framework
+from reshard._formats.contract import Export
 from reshard._formats.paddle.powers import power_after
-from reshard._formats.paddle.preparing import prepare
-from reshard._formats.paddle.trainer_files import read_step
-from reshard._formats.paddle.training import read_optimizer
 from reshard._optimizer import groups, slots
-from reshard._optimizer.checks import ADAM_OR_SGD, refusal
+from reshard._optimizer.checks import refusal
 from reshard._optimizer.ties import with_tied_state_under
 
 
-def _export(checkpoint: Checkpoint, export: Export) -> Checkpoint:
+def export_optimizer(checkpoint: Checkpoint, export: Export) -> Checkpoint:
     info, like = carry_groups(checkpoint, export.source, export.saved), export.target.like
     settings = group_entries(checkpoint).values()
     checkpoint = checkpoint.without({e.name: "Paddle saves no hyperparameters" for e in settings})
@@ -51,15 +48,3 @@ def _missing_powers(checkpoint: Checkpoint, info: OptimizerInfo) -> Iterator[Ent
             count = info.lagging.get(name, info.step or 0)
             for slot, beta in zip(slots.POWERS, settings["betas"], strict=True):
                 yield slots.state_entry(name, slot, ops.filled(power_after(beta, count), (1,)))
-
-
-PADDLE = Framework(
-    "paddle",
-    read_optimizer,
-    _export,
-    prepare=prepare,
-    read_step=read_step,
-    slot_sets=ADAM_OR_SGD,
-    keeps_masters=True,
-    has_own_slot_names=True,
-)

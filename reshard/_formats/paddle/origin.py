@@ -7,8 +7,6 @@ from reshard._core.backports import StrEnum
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.contract import Target
 
-WEIGHTS_FOLDER, STATE_FOLDER, MASTERS_FOLDER = "model_state", "optimizer_state", "master_weight"
-PARTS = (WEIGHTS_FOLDER, STATE_FOLDER, MASTERS_FOLDER)
 MASTER_SLOT = "w_0"
 TRAINER = "paddleformers"
 

@@ -7,7 +7,6 @@ from reshard._containers.numpy_pickles import is_own_file, pickled_as
 from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
-from reshard._containers.torch_load import is_torch_file
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind, Place
 from reshard._core.dtypes import FLOAT32, DType
@@ -16,49 +15,34 @@ from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
 from reshard._core.spans import Window, start_of
 from reshard._formats.common.keys import Item, classify
-from reshard._formats.common.single_files import first_bytes, load_tree, tree_checkpoint
+from reshard._formats.common.single_files import load_tree, tree_checkpoint
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.paddle import unified_read
+from reshard._formats.paddle.detection import (
+    DATA_FILES,
+    INDEX_FILES,
+    PARTS,
+    WEIGHTS_FOLDER,
+    detect_unified,
+    has_parts,
+    is_flex,
+)
 from reshard._formats.paddle.index import USUAL_MODULE, Described, Piece, read_index
-from reshard._formats.paddle.origin import MASTER_SLOT, PARTS, WEIGHTS_FOLDER, Form, Origin
+from reshard._formats.paddle.origin import MASTER_SLOT, Form, Origin
 from reshard._formats.paddle.overlaps import without_overlaps
 from reshard._storage import files
 
-INDEX_FILES = r"\d+\.metadata"
-DATA_FILES = r"\d+_\d+\.(distcp|safetensors)"
 FIRST_INDEX = "0.metadata"
-PART_FOLDERS = f"({'|'.join(PARTS)})"
 _SECOND_SAVE = "A second save into one folder keeps the old index: save to a new folder."
 
 
-def detect(source: Source) -> bool:
-    if unified_read.detect(source):
-        return True
-    if source.file is None:
-        return _is_flex(source) or _has_parts(source)
-    if source.names(rf"{INDEX_FILES}|.*\.pdparams"):
-        return True
-    start = first_bytes(source)
-    is_pickle = start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04") and not is_torch_file(start)
-    return is_pickle and source.names(r".*\.pd\w+")
-
-
-def _is_flex(source: Source) -> bool:
-    is_unindexed = source.names(r"0_\d+\.safetensors") and not source.names(r".*\.index\.json")
-    return is_unindexed or source.names(rf"{INDEX_FILES}|\d+_\d+\.distcp")
-
-
-def _has_parts(source: Source) -> bool:
-    return source.names(f"{PART_FOLDERS}/({INDEX_FILES}|{DATA_FILES})")
-
-
 def _is_unified(source: Source) -> bool:
-    return unified_read.detect(source) and not _is_flex(source) and not _has_parts(source)
+    return detect_unified(source) and not is_flex(source) and not has_parts(source)
 
 
 def _folders(source: Source) -> list[str]:
-    if _is_flex(source) and not _flat_copy(source):
+    if is_flex(source) and not _flat_copy(source):
         return [""]
     return [part for part in PARTS if part in source.listing]
 

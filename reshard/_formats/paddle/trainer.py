@@ -10,17 +10,14 @@ from reshard._core.output import OutputFile
 from reshard._edits.rank_order import rank_order
 from reshard._formats.contract import Target
 from reshard._formats.paddle import trainer_files
-from reshard._formats.paddle.origin import (
-    MASTER_SLOT,
+from reshard._formats.paddle.detection import (
     MASTERS_FOLDER,
+    SCHEDULER,
     STATE_FOLDER,
-    TRAINER,
     WEIGHTS_FOLDER,
-    Form,
-    is_for_trainer,
-    origin_of,
 )
-from reshard._formats.paddle.trainer_files import JSON_STATE, PICKLED_STATE, SCHEDULER, beside
+from reshard._formats.paddle.origin import MASTER_SLOT, TRAINER, Form, is_for_trainer, origin_of
+from reshard._formats.paddle.trainer_files import JSON_STATE, PICKLED_STATE, beside
 from reshard._formats.paddle.training import read_optimizer
 from reshard._models.matching import MatchedWeights, try_matching
 from reshard._models.model import settings_of

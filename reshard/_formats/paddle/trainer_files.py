@@ -13,11 +13,11 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
 from reshard._core.output import OutputFile
 from reshard._formats.common.scalars import is_step, plain
+from reshard._formats.paddle.detection import ARGUMENTS, SCHEDULER
 from reshard._layout.mesh import Mesh
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-SCHEDULER, ARGUMENTS = "scheduler.pdparams", "training_args.bin"
 JSON_STATE, PICKLED_STATE = "trainer_state.json", "trainer_state.bin"
 _META = "model_meta.json"
 

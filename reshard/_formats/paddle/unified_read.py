@@ -1,6 +1,5 @@
 """Reading PaddleFormers' unified checkpoint: safetensors files of weights, state and masters."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,47 +14,28 @@ from reshard._core.ties import EMBEDDING, HEAD
 from reshard._formats.common.headers import USUAL, join_headers
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
+from reshard._formats.paddle.detection import (
+    ADAPTER,
+    INDEX_END,
+    MASTERS,
+    STATE,
+    STATE_PARTS,
+    WEIGHTS,
+)
 from reshard._formats.paddle.origin import MASTER_SLOT, Form, Origin, Unified
-from reshard._formats.paddle.trainer_files import ARGUMENTS, SCHEDULER
-from reshard._formats.paddle.transposes import Transposes, find_transposes, only_paddles, transposed
+from reshard._formats.paddle.transposes import Transposes, find_transposes, transposed
 from reshard._models.namings import USUAL_NAMING
 from reshard._optimizer.slots import slots_of, state_entry, swap_entries
 
-WEIGHTS, STATE, MASTERS = "model", "optimizer", "master_weights"
-INDEX_END = ".safetensors.index.json"
-STATE_INDEXES = f"({STATE}|{MASTERS}){re.escape(INDEX_END)}"
-STATE_PARTS = rf"({STATE}|{MASTERS})-\d+-of-\d+\.safetensors"
-_ADAPTER = "peft_model"
-_WEIGHT_FILES = rf"({WEIGHTS}|{_ADAPTER})({re.escape(INDEX_END)}|-\d+-of-\d+\.safetensors)"
 _UNMERGED = rf"({STATE}|{MASTERS})(\.\w+)?\.safetensors(_shard_\d+)?"
 
 
-def detect(source: Source) -> bool:
-    if source.file is not None and not source.names(f"{STATE_INDEXES}|{WEIGHTS}{INDEX_END}"):
-        return False
-    if STATE + INDEX_END in source.listing or SCHEDULER in source.listing:
-        return bool(source.matching(_WEIGHT_FILES))
-    return {ARGUMENTS, WEIGHTS + INDEX_END} <= source.listing.keys() and _has_paddles_names(source)
-
-
-def _has_paddles_names(source: Source) -> bool:
-    """Whether weights that were saved alone are the Trainer's, and no Hugging Face model."""
-    path = source.path(WEIGHTS + INDEX_END)
-    try:
-        index = read_object(path, source.reader)
-        names = weight_map_in(index, path)
-    except CheckpointError:
-        return False
-    # transformers and reshard count the parameters, and PaddleFormers does not.
-    return "total_parameters" not in str(index.get("metadata")) and bool(only_paddles(names))
-
-
 def read(source: Source) -> Checkpoint:
-    if _ADAPTER + INDEX_END in source.listing:
+    if ADAPTER + INDEX_END in source.listing:
         raise CheckpointError(
             f"{source.folder} is the unified checkpoint of a LoRA run, and reshard does not know "
             "PaddleFormers' adapters. Merge them with `paddleformers-cli export`, or pass "
-            f"{source.path(_ADAPTER + INDEX_END)} with --names keep for their tensors as they are."
+            f"{source.path(ADAPTER + INDEX_END)} with --names keep for their tensors as they are."
         )
     reader = _Reader(SourceFiles(source))
     entries = [*reader.weights(), *reader.state()]

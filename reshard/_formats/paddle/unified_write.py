@@ -11,9 +11,9 @@ from reshard._core.graph import Node
 from reshard._core.output import OutputFile
 from reshard._formats.common.headers import REMARKS_KEY, USUAL
 from reshard._formats.contract import Target
+from reshard._formats.paddle.detection import INDEX_END, MASTERS, STATE, WEIGHTS
 from reshard._formats.paddle.origin import MASTER_SLOT, Unified
 from reshard._formats.paddle.transposes import transposed
-from reshard._formats.paddle.unified_read import INDEX_END, MASTERS, STATE, WEIGHTS
 from reshard._optimizer.slots import state_entry
 
 _NUMPY_HEADER = {"format": "np"}

@@ -18,17 +18,9 @@ from reshard._formats.common.side_tensors import drop_other_values
 from reshard._formats.common.trees import group_by_folder, tree_of
 from reshard._formats.contract import Target, Written
 from reshard._formats.paddle import trainer
+from reshard._formats.paddle.detection import MASTERS_FOLDER, STATE_FOLDER, WEIGHTS_FOLDER
 from reshard._formats.paddle.index import USUAL_MODULE, Described, Piece, index_bytes
-from reshard._formats.paddle.origin import (
-    MASTER_SLOT,
-    MASTERS_FOLDER,
-    STATE_FOLDER,
-    WEIGHTS_FOLDER,
-    Form,
-    form_for,
-    is_for_trainer,
-    origin_of,
-)
+from reshard._formats.paddle.origin import MASTER_SLOT, Form, form_for, is_for_trainer, origin_of
 from reshard._formats.paddle.read import FIRST_INDEX
 from reshard._formats.paddle.unified_write import unified_files
 from reshard._layout.blocks import Layout, deal, holdings

@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, some_of
 from reshard._formats.common.keys import EMA, TRAINER_STATE
 from reshard._formats.common.rank_files import look_alike
@@ -26,9 +27,9 @@ from reshard._layout.files import LayoutFile
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_TRAINERS = re.compile(r"(training_)?args\..*")
-_COUNTER = re.compile(r"(global_)?(steps?|epoch|iteration)")
-_STACK = re.compile(r".*?(?=\.\d+\.)")
+_TRAINERS = Regex(r"(training_)?args\..*")
+_COUNTER = Regex(r"(global_)?(steps?|epoch|iteration)")
+_STACK = Regex(r".*?(?=\.\d+\.)")
 _PLAIN_WORDS = frozenset(
     re.findall(
         r"\w+",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._core.box import Box, Shape
 from reshard._core.checkpoint import Entry, Kind, Tree
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import Error
 from reshard._core.graph import Node, View
@@ -23,12 +24,12 @@ from reshard._formats.ranks.names import STEP
 from reshard._storage.reader import Reader
 
 _METADATA_KEYS = {"shard_info", "param_metadata"}
-_RANK = re.compile(
+_RANK = Regex(
     r"(?:(?:meta\w*|dist\w*|parallel\w*|topology)\.)?"
     r"(?:(?P<axis>[tpme]p|(?:tensor|pipeline|model)\w*_parallel)_rank|(?:global_|local_)?rank"
     r"|process_index)"
 )
-_LOGGED = re.compile(
+_LOGGED = Regex(
     r"(\w+_)?(loss(es)?|stats|history|times?|rewards?|batch(es)?|buffer|grad_norms?)(\..*)?"
 )
 _LONGEST_SAMPLE = 256

@@ -12,7 +12,7 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.ranks.arranging import described_set, files_of_each_rank, gaps_in
 from reshard._formats.ranks.common_files import with_common_files
-from reshard._formats.ranks.reading import read_rank, with_state_unread
+from reshard._formats.ranks.reading import read_file, read_folder, read_rank, with_state_unread
 from reshard._formats.ranks.sets import state_beside
 from reshard._layout.files import LayoutFile
 from reshard._layout.grids import Placement
@@ -130,3 +130,9 @@ def _whole_shape(
 
 def _without(position: Mapping[str, int], axes: set[str]) -> list[int]:
     return [at for axis, at in position.items() if axis not in axes]
+
+
+def read_plain_files(source: Source) -> Checkpoint:
+    if source.layout_file is not None:
+        return read_described_ranks(source, source.layout_file)
+    return read_folder(source) if source.file is None else read_file(source, source.file)

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._formats.common.model_files import WEIGHT_SUFFIXES
 
 SUFFIXES = rf"\.({WEIGHT_SUFFIXES}|pdopt)"
 FILES = rf"(?!\.).*{SUFFIXES}"
 COMMON_FILES = rf"{FILES}\.(master|common|shared)"
 """Beside `ckpt.pth.rank0`, the common file is `ckpt.pth.master`."""
-ADAPTER = re.compile(r"lora|lokr|hada|dora|adapter", re.IGNORECASE)
-STEP = re.compile(r"(.*\.)?(epoch|(global_)?step|iteration|num_updates)")
+ADAPTER = Regex(r"lora|lokr|hada|dora|adapter", re.IGNORECASE)
+STEP = Regex(r"(.*\.)?(epoch|(global_)?step|iteration|num_updates)")
 WITHIN_RANK = ("shard", "part")
 """The axes that may also count the files of one rank."""
 
@@ -27,12 +28,12 @@ _AMBIGUOUS = frozenset(("ep", "exp", "moe", "expert", "stage", "cp", "vpp", "etp
 _PAIRED = frozenset(("tensor", "pipeline"))
 """They are axes where a name has both."""
 _WORDS = "|".join(sorted(_SURE | _DEVICES | _AMBIGUOUS | _PAIRED | {"part"}, key=len, reverse=True))
-_NUMBER = re.compile(
+_NUMBER = Regex(
     rf"(?:(?:(?<![a-z])|(?=(?-i:R)))(?:local|global)?(?P<word>{_WORDS})(?P<rank>[-_.]?rank)?[-_.=]?"
     r"|-(?=\d+-of-\d+\.))(?P<number>\d{1,9})(?:[-_]of[-_](?P<of>\d{1,9}))?(?!\d|\.\d)",
     re.IGNORECASE | re.ASCII,
 )
-_BEFORE_SIZE = re.compile(r"model([0-9]{1,9})-mp([0-9]{1,9})\.")
+_BEFORE_SIZE = Regex(r"model([0-9]{1,9})-mp([0-9]{1,9})\.")
 """A rank with no word before it, and then the number of ranks."""
 _ALIASES = {
     **dict.fromkeys(("mp", "model_part", "model_parallel", "consolidated"), "tp"),
@@ -41,16 +42,16 @@ _ALIASES = {
     **dict.fromkeys(("exp", "moe", "expert"), "ep"),
     "sharding": "fsdp",
 }
-_STATE = re.compile(
+_STATE = Regex(
     r"optim(izer)?s?(?![a-z])|\.pdopt$|master_weight|(?<![a-z])opt(?=[_.]?(rank|state)|\.\w+$)",
     re.IGNORECASE,
 )
-_COMMON = re.compile(
+_COMMON = Regex(
     r"(?<![a-z])(common|shared|replicated|non[-_]?(sharded|experts?|moe))(?![a-z])|\.\w+\.master$",
     re.IGNORECASE,
 )
-_STAGE = re.compile(r"(stage|pipe(line)?)[-_.]?$", re.IGNORECASE)
-_PROGRESS = re.compile(r"(step|epoch|iter\w*|ep|ba|fold|seed|v)[-_.=]?$", re.IGNORECASE)
+_STAGE = Regex(r"(stage|pipe(line)?)[-_.]?$", re.IGNORECASE)
+_PROGRESS = Regex(r"(step|epoch|iter\w*|ep|ba|fold|seed|v)[-_.=]?$", re.IGNORECASE)
 
 
 class Number(NamedTuple):

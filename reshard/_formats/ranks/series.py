@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Kind
+from reshard._core.deferring import Regex
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
 from reshard._formats.common.parts import is_part
@@ -15,7 +16,7 @@ from reshard._formats.ranks.names import Number, RankName, without_numbers
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_PIECE = re.compile(r"(?<![a-z])(part|partition|slice|piece)[-_.]?$", re.IGNORECASE)
+_PIECE = Regex(r"(?<![a-z])(part|partition|slice|piece)[-_.]?$", re.IGNORECASE)
 _SAMPLED = 32
 
 

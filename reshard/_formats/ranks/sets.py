@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 from math import prod
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, Error, some_of
 from reshard._core.grouping import group_by
 from reshard._core.job_caches import job_cache
@@ -31,8 +32,8 @@ from reshard._layout.limits import MOST_RANKS
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_OTHER_RANKS = re.compile(rf"{ADAPTER.pattern}|svd|low.?rank|(best|top)[-_.]?rank", re.IGNORECASE)
-_BY_PRODUCTS = re.compile(
+_OTHER_RANKS = Regex(rf"{ADAPTER.pattern}|svd|low.?rank|(best|top)[-_.]?rank", re.IGNORECASE)
+_BY_PRODUCTS = Regex(
     r"(?<![a-z])(ema|feat(ure)?s|activations|pred(iction)?s|logits|results|cache|queue|grads)"
     r"(?![a-z])",
     re.IGNORECASE,

@@ -1,18 +1,17 @@
 """verl's rank files, and other folders of per-rank FSDP state dicts."""
 
+from reshard._core.deferring import deferred
 from reshard._formats.common.role_folders import TRACKER
-from reshard._formats.contract import Format
+from reshard._formats.contract import AdapterRecord, Format
 from reshard._formats.torch_framework import TORCH
-from reshard._formats.verl.adapters import ADAPTER_RECORD
-from reshard._formats.verl.read import MODEL_FILES, STATE_FILES, detect, is_one_tree, read
-from reshard._formats.verl.write import write
+from reshard._formats.verl.detection import MODEL_FILES, STATE_FILES, detect, is_one_tree
 
 FORMAT = Format(
     "verl",
     TORCH,
     detect,
-    read,
-    write,
+    deferred("reshard._formats.verl.read:read"),
+    deferred("reshard._formats.verl.write:write"),
     index_files=[MODEL_FILES],
     data_files=[STATE_FILES],
     companions=[r"fsdp_config\.json"],
@@ -24,7 +23,9 @@ FORMAT = Format(
     numbers_state=True,
     drops_foreign_values=True,
     marker=TRACKER,
-    adapter_record=ADAPTER_RECORD,
+    adapter_record=AdapterRecord(
+        "lora_train_meta.json", deferred("reshard._formats.verl.adapters:read_settings")
+    ),
     config_folder="huggingface",
     axes=["tp", "pp", "ep", "fsdp"],
 )

@@ -1,14 +1,13 @@
 """The order of `model.parameters()`, by which an optimizer numbers its state."""
 
-import re
-
 from reshard._architectures.live_models import as_live_model, in_live_order
 from reshard._core.checkpoint import Checkpoint, Kind
+from reshard._core.deferring import Regex
 from reshard._models.matching import in_registered_order, match_weights, model_for
 
-_IN_PEFT = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)")
-_MATRIX = re.compile(r"\.lora_[AB]\.\w+\.weight$")
-_PARAMETER = re.compile(r"\.(weight|bias)$")
+_IN_PEFT = Regex(r"^base_model\.model\.|\.base_layer(?=\.)")
+_MATRIX = Regex(r"\.lora_[AB]\.\w+\.weight$")
+_PARAMETER = Regex(r"\.(weight|bias)$")
 
 
 def parameter_order(checkpoint: Checkpoint) -> tuple[list[str], bool]:

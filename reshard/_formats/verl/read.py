@@ -20,9 +20,12 @@ from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.common.trees import flatten
 from reshard._formats.common.wrapped import kind_of, mesh_names, mesh_shape, unwrap
 from reshard._formats.contract import Source
-from reshard._formats.ranks.contents import Cuts
 from reshard._formats.ranks.names import is_optimizers
-from reshard._formats.ranks.sets import model_sets, only_set, sets_in, state_beside
+from reshard._formats.ranks.sets import model_sets, only_set, state_beside
+from reshard._formats.verl.detection import (
+    MODEL_FILES,
+    STATE_FILES,
+)
 from reshard._formats.verl.flat_read import (
     Vectors,
     flattening_of,
@@ -34,8 +37,6 @@ from reshard._formats.verl.origin import Origin
 from reshard._formats.verl.stages import JoinedOptimizer
 from reshard._storage.reader import Reader
 
-MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
-STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 SETTINGS = "fsdp_config.json"
 _OWN_EXPERTS = "ep_fsdp"
 """The mesh axis over which VeOmni shards the experts that a rank was left with."""
@@ -48,23 +49,6 @@ def specs_in(path: str, reader: Reader) -> dict[KeyPath, Record]:
     values = ((item.place.path or (), _value(item)) for item in items)
     specs = {key: unwrap(value).spec for key, value in values if kind_of(value)}
     return {key: spec for key, spec in specs.items() if spec}
-
-
-def detect(source: Source) -> bool:
-    if source.layout_file is not None:
-        return False
-    if source.file is None and source.names(f"{MODEL_FILES}|{STATE_FILES}"):
-        return True
-    if source.file is not None and not any(map(str.isdigit, source.file)):
-        return False
-    has_wrapped = any(ranks.cuts is Cuts.IN_TENSORS for ranks in model_sets(source))
-    # One file stands for its ranks only where the folder could not.
-    is_meant = source.file is None or (has_wrapped and _has_several_models(source.folder))
-    return has_wrapped and is_meant
-
-
-def _has_several_models(folder: str) -> bool:
-    return sum(ranks.is_model for ranks in sets_in(folder)) > 1
 
 
 def read(source: Source) -> Checkpoint:
@@ -99,11 +83,6 @@ def read(source: Source) -> Checkpoint:
             "were cut. Describe that with --from-layout."
         )
     return _with_named_state(checkpoint, origin, vectors, source.reader)
-
-
-def is_one_tree(checkpoint: Checkpoint) -> bool:
-    """Whether each rank saved the trainer's whole tree in one file, where verl saves three."""
-    return not any(re.fullmatch(MODEL_FILES, name) for name in checkpoint.source.files)
 
 
 def _require_all_experts(origin: Origin, folder: str) -> None:

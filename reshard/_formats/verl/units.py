@@ -4,15 +4,15 @@ No file records the units. They follow from the wrap policy, so those of each us
 tried, and count only if they give every piece of optimizer state its exact length.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from reshard._core.deferring import Regex
 from reshard._formats.common.positions import is_adapter
 from reshard._layout.flat import Piece, cut_buffer
 
-_BLOCK = re.compile(r"((?:[^.]+\.)*?)\d+\.")
+_BLOCK = Regex(r"((?:[^.]+\.)*?)\d+\.")
 _MOST_STACKS = 6
 _ALIGNMENTS = (8, 4)
 """The elements in 16 bytes, of half and of single precision."""

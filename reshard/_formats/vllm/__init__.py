@@ -1,16 +1,15 @@
 """vLLM's and SGLang's sharded_state: each tensor-parallel rank's own state dict, with no index."""
 
+from reshard._core.deferring import deferred
 from reshard._formats.contract import Format, Framework
-from reshard._formats.vllm.files import FILES, FIRST_RANKS_FILES
-from reshard._formats.vllm.read import detect, read
-from reshard._formats.vllm.write import place, write
+from reshard._formats.vllm.files import FILES, FIRST_RANKS_FILES, detect
 
 FORMAT = Format(
     "vllm",
     Framework("vllm"),
     detect,
-    read,
-    write,
+    deferred("reshard._formats.vllm.read:read"),
+    deferred("reshard._formats.vllm.write:write"),
     index_files=[FIRST_RANKS_FILES],
     data_files=[FILES],
     consumers=["vllm", "sglang"],
@@ -18,6 +17,6 @@ FORMAT = Format(
     naming="vllm",
     default_state="model",
     axes=["tp"],
-    place=place,
+    place=deferred("reshard._formats.vllm.write:place"),
     needs_own_names=True,
 )

@@ -2,6 +2,8 @@
 
 import re
 
+from reshard._formats.contract import Source
+
 _PART = r"\d{1,4}-part-\d{1,5}\.safetensors"
 STAGED_FILES = rf"model-pp-\d{{1,3}}-tp-{_PART}"
 FILES = rf"model-(rank|pp-\d{{1,3}}-tp)-{_PART}"
@@ -17,3 +19,7 @@ def position_of(name: str) -> tuple[int, int, int]:
     """Give a file's stage, tensor rank and part."""
     *stage, rank, part = map(int, re.findall(r"\d+", name))
     return stage[0] if stage else 0, rank, part
+
+
+def detect(source: Source) -> bool:
+    return source.file is None and source.names(FILES)

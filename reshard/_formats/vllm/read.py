@@ -1,6 +1,5 @@
 """Joining the ranks' files by the model's own plan, since they record no cuts."""
 
-import re
 from collections.abc import Mapping
 from itertools import product
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from reshard._containers.safetensors import read_safetensors
 from reshard._core.box import Shape, replaced
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Nesting
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Damaged, Node
 from reshard._edits.quantization import PACKED_SUFFIXES, SCALES
@@ -29,11 +29,7 @@ from reshard._models.namings import NAMINGS
 from reshard._models.parallel import cut_axis, tensor_split
 from reshard._storage.reader import absence
 
-_MADE_AFTER_LOADING = re.compile(r".*\.mla_attn\.W_\w+")
-
-
-def detect(source: Source) -> bool:
-    return source.file is None and source.names(FILES)
+_MADE_AFTER_LOADING = Regex(r".*\.mla_attn\.W_\w+")
 
 
 def read(source: Source) -> Checkpoint:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import Regex
 from reshard._formats.common.libraries import is_adapter_name
 from reshard._storage import files
 
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.-]+)?"
-_ADAPTED = re.compile(r"(.+?)(\.base_layer)*\.lora_(embedding_)?A\b")
-_IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)")
+_ADAPTED = Regex(r"(.+?)(\.base_layer)*\.lora_(embedding_)?A\b")
+_IN_HUB_CACHE = Regex(r"models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)")
 
 
 def is_adapter_file(checkpoint: Checkpoint) -> bool:

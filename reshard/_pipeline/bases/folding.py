@@ -1,7 +1,6 @@
 """Folding an adapter into a separate base."""
 
 import glob
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -9,13 +8,14 @@ from dataclasses import replace
 from reshard._containers.json_files import nested_items
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE
 from reshard._core.errors import ConversionError, some_of
 from reshard._core.globs import GlobSet
 from reshard._core.graph import Node
-from reshard._edits.adapters import Settings
 from reshard._edits.adapters.folding import Means, fold_adapters
 from reshard._edits.adapters.names import module_of
+from reshard._edits.adapters.settings import Settings
 from reshard._edits.casting import Casting
 from reshard._formats.common.headers import carry_header
 from reshard._pipeline.bases.advice import recorded_base
@@ -24,7 +24,7 @@ from reshard._pipeline.bases.targets import Targets, targets_of
 from reshard._pipeline.bases.wrapped import Wrapped
 from reshard._pipeline.goal import Job
 
-_LAYER, _NAMES_NUMBERS = re.compile(r"(?<=\.)\d+(?=\.)"), re.compile(r"\b\d")
+_LAYER, _NAMES_NUMBERS = Regex(r"(?<=\.)\d+(?=\.)"), Regex(r"\b\d")
 _FROZEN = "a frozen weight of the run, for which --base has its own"
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError, ConversionError, Error, some_of
 from reshard._core.facts import FamilyFiles
-from reshard._edits.adapters import Settings
+from reshard._edits.adapters.settings import Settings
 from reshard._formats.common.libraries import is_adapter_name, library_of
 from reshard._formats.common.model_files import library_models, lone_files, one_for_each_model
 from reshard._formats.contract import Source

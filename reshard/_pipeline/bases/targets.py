@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from reshard._architectures.extras import is_computed
 from reshard._core.checkpoint import Checkpoint, Entry
-from reshard._edits.adapters import Settings, extract_adapter
+from reshard._edits.adapters.extracting import extract_adapter
 from reshard._edits.adapters.names import PeftModel, is_vocabulary, module_of, sort_weights
-from reshard._edits.adapters.settings import known
+from reshard._edits.adapters.settings import Settings, known
 from reshard._edits.quantization import quantized_parts
 from reshard._pipeline.bases.advice import is_adapter_file
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from reshard._core.deferring import Regex
 from reshard._storage.info import Info
 
 Take = Callable[[bytes], None]
@@ -14,8 +15,8 @@ Take = Callable[[bytes], None]
 PIECE = 1 << 20
 """The most that is asked of a connection at once."""
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_OF_THE_NETWORK = re.compile(r"Connect|Timeout|Transport")
-_OF_THE_SETUP = re.compile(
+_OF_THE_NETWORK = Regex(r"Connect|Timeout|Transport")
+_OF_THE_SETUP = Regex(
     r"Credentials|Auth|Validation|Profile|Token|Config|Region|Offline|ValueError|TypeError"
 )
 

@@ -1,14 +1,14 @@
 """The experts of `deepspeed.moe`, which the ranks share out in blocks."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from reshard._core.deferring import Regex
 from reshard._core.errors import ConversionError, UsageError
 from reshard._core.grouping import group_by, groups_within
 from reshard._core.optimizer import Group
 
-_EXPERT = re.compile(r"(.*\.deepspeed_moe\.)experts\.deepspeed_experts\.([0-9]{1,9})(\..*)")
-_GROUP_NAME = re.compile(r"ep_size_([1-9][0-9]{0,8})")
+_EXPERT = Regex(r"(.*\.deepspeed_moe\.)experts\.deepspeed_experts\.([0-9]{1,9})(\..*)")
+_GROUP_NAME = Regex(r"ep_size_([1-9][0-9]{0,8})")
 _LARGEST_GROUP = 178_956_971
 """The elements after which `split_params_into_different_moe_groups_for_optimizer` starts anew."""
 

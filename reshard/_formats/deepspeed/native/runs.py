@@ -1,6 +1,5 @@
 """What a DeepSpeed checkpoint tells of the run that saved it."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -8,16 +7,18 @@ from typing import Any
 
 from reshard._containers.pickles.inert import Record
 from reshard._core.checkpoint import Checkpoint
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import BFLOAT16, CASTABLE, FLOAT16, FLOAT32, DType
 from reshard._core.errors import CheckpointError
 from reshard._formats.common.keys import strip_wrappers
-from reshard._formats.deepspeed.model_states import WHOLE_STATES, Origin, rank_states
+from reshard._formats.deepspeed.files import WHOLE_STATES
+from reshard._formats.deepspeed.model_states import Origin, rank_states
 from reshard._formats.deepspeed.native.experts import Experts
 from reshard._formats.deepspeed.values import as_dict, as_list, load_dict, tensors_in
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
-_FIRST_OPTIMIZER = re.compile(r"\w*zero_pp_rank_0_mp_rank_00_optim_states\.pt")
+_FIRST_OPTIMIZER = Regex(r"\w*zero_pp_rank_0_mp_rank_00_optim_states\.pt")
 _UNIVERSAL_OPTIMIZER = "zero/optimizer_state.pt"
 
 

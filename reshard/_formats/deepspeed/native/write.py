@@ -15,7 +15,8 @@ from reshard._core.optimizer import OptimizerInfo
 from reshard._core.output import OutputFile
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.contract import Target, Written
-from reshard._formats.deepspeed.model_states import WHOLE_STATES, rank_states
+from reshard._formats.deepspeed.files import WHOLE_STATES
+from reshard._formats.deepspeed.model_states import rank_states
 from reshard._formats.deepspeed.native import run_state
 from reshard._formats.deepspeed.native.experts import Experts, ep_of
 from reshard._formats.deepspeed.native.flats import flat_groups

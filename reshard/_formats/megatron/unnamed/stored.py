@@ -1,12 +1,12 @@
 """Reading each rank's unnamed state from the entries that the two readers list."""
 
-import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any
 
 from reshard._containers.pickles.inert import Tensor, global_of
 from reshard._core.checkpoint import Checkpoint, Entry, Kind, Saved
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import CASTABLE, FLOAT32
 from reshard._core.optimizer import MASTER, STEP
 from reshard._formats.common.trees import value_of
@@ -32,11 +32,9 @@ from reshard._formats.megatron.unnamed.flats import (
 )
 from reshard._storage.reader import Reader
 
-_RANK_KEY = re.compile(
-    r"((?:chained_(\d{1,6})\.)?optimizer\.distributed\.dp_group_idx_(\d{1,6}))\.(.+)"
-)
-_BUCKET_KEY = re.compile(r"gbuf_idx_(\d{1,6})\.dtype_(.+)\.bucket_idx_(\d{1,6})\.(\w+)")
-_DTYPE = re.compile(r"torch[.:](\w+)")
+_RANK_KEY = Regex(r"((?:chained_(\d{1,6})\.)?optimizer\.distributed\.dp_group_idx_(\d{1,6}))\.(.+)")
+_BUCKET_KEY = Regex(r"gbuf_idx_(\d{1,6})\.dtype_(.+)\.bucket_idx_(\d{1,6})\.(\w+)")
+_DTYPE = Regex(r"torch[.:](\w+)")
 _DISTRIBUTED_FILE = "distrib_optim.pt"
 _IS_DISTRIBUTED = "use_distributed_optimizer"
 _BLOB = "param_state/shard_0_1"
