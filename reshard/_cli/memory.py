@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import threading
+from importlib import import_module
 
 from reshard._core.address_space import Limit, tightest_limit
 from reshard._core.allocator import share_freed_buffers_between_threads
@@ -28,8 +29,10 @@ def reserve_sparingly() -> None:
 
 def require_room_for_numpy() -> None:
     limit = tightest_limit()
-    if limit is not None and limit.room < _FOR_NUMPY and "numpy" not in sys.modules:
-        raise Error(_over(limit))
+    if limit is not None and "numpy" not in sys.modules:
+        if limit.room < _FOR_NUMPY:
+            raise Error(_over(limit))
+        import_module("numpy")  # By its first use, the index and the buffers may have the room.
 
 
 def why_out_of_memory(error: BaseException) -> str | None:

@@ -56,3 +56,14 @@ def resolve(path: str) -> Any:
 def deferred(path: str) -> Callable[..., Any]:
     """Stand for the function `module:name`, whose module is imported when it is first called."""
     return lambda *arguments, **keywords: resolve(path)(*arguments, **keywords)
+
+
+class DeferredModule:
+    """Stands for a module, which is imported when one of its names is first asked for."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        found = vars(self)[name] = getattr(import_module(self._name), name)
+        return found

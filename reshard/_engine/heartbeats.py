@@ -5,7 +5,6 @@ that a killed process left behind is known by standing still.
 """
 
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -175,7 +174,7 @@ def _is_known_dead(sender: str) -> bool:
 def _host() -> str:
     """Identify the host and its process ids, which containers of one name do not share."""
     space = files.link_target("/proc/self/ns/pid")
-    return f"{crc32(f'{socket.gethostname()} {space}'.encode()):08x}"
+    return f"{crc32(f'{os.uname().nodename} {space}'.encode()):08x}"
 
 
 def _busy(what: str) -> DestinationError:

@@ -6,14 +6,12 @@ from functools import cache, partial
 from itertools import groupby, starmap
 from operator import attrgetter
 
-import numpy as np
-
 from reshard._core.arithmetic import Tile
 from reshard._core.box import Box
 from reshard._core.graph import Node
 from reshard._core.sizes import MIB
 from reshard._kernels.arithmetic import compute
-from reshard._kernels.arrays import Array
+from reshard._kernels.arrays import Array, np
 
 ReadBox = Callable[[Node, Box], Array]
 """Gives the bits of a box of a tensor, in a new array."""

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from reshard._core.arithmetic import CheckedMaster, Tile
 from reshard._core.arithmetic.offsets import Offset
 from reshard._core.box import Box
 from reshard._core.deferring import resolve
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
-from reshard._kernels.arrays import Array
+from reshard._kernels.arrays import Array, np
 from reshard._kernels.casts import float_values, rounds_to
 
 Inputs = Callable[[], Iterator[Array]]

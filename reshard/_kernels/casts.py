@@ -1,10 +1,8 @@
 """Casts between floating-point types: to nearest, ties to even, with one NaN."""
 
-import numpy as np
-
 from reshard._core.dtypes import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, DType
 from reshard._core.errors import ConversionError
-from reshard._kernels.arrays import Array, numpy_dtype
+from reshard._kernels.arrays import Array, np, numpy_dtype
 
 _INFINITY = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00, FLOAT32: 0x7F80_0000, FLOAT64: 0x7FF0 << 48}
 _INFINITY |= {DTYPES["float8_e4m3fn"]: 0x7F, DTYPES["float8_e5m2"]: 0x7C}  # The first has only NaN.

@@ -1,8 +1,6 @@
 """Strided copies."""
 
-import numpy as np
-
-from reshard._kernels.arrays import Array
+from reshard._kernels.arrays import Array, np
 
 _CACHE_LINE = 64
 _WORTH_PADDING = 16384

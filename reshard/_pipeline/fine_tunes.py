@@ -9,7 +9,6 @@ from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, ConversionError, Error
 from reshard._edits.adapters.settings import ADAPTER_CONFIG, Settings
 from reshard._formats.folders.side_files import adapter_records
-from reshard._pipeline.adapted_models import fold, set_apart
 from reshard._pipeline.bases.advice import how_to_fold, is_adapter_alone, is_adapter_file
 from reshard._pipeline.goal import Job
 from reshard._storage import files
@@ -28,6 +27,8 @@ def compute_weights(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         raise ConversionError(
             "--lora writes weights, which the optimizer state does not fit. Pass --state model."
         )
+    from reshard._pipeline.adapted_models import fold, set_apart
+
     checkpoint = checkpoint.note(*adapter_notes(lora.settings))
     if not lora.folds:
         return set_apart(checkpoint, lora.settings, job)
