@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.errors import ConversionError, NamingError, some_of
+from reshard._core.facts import Log
 from reshard._edits.attached import OWN, Slot, shaped_alike, weights_with_state
 from reshard._edits.quantization import QuantizedWeight, packed_weights
 from reshard._edits.rank_order import rank_order
@@ -124,11 +125,19 @@ class MatchedWeights:
                     found.update(range(layer, layer + each))
         return found
 
+    def lacking(self) -> list[str]:
+        """Name the weights that the model needs, and that are neither here nor left out."""
+        layers = (None, *range(self.name_map.model.layers))
+        return list(dict.fromkeys(name for layer in layers for name in self._lacking(layer)))
+
+    def as_written(self) -> "MatchedWeights":
+        """Forget what the job has left out, so that it is lacking too."""
+        return replace(self, checkpoint=replace(self.checkpoint, log=Log()))
+
     def require_whole_model(self) -> None:
         """Refuse missing weights, which a framework would leave random with at most a warning."""
         model = self.name_map.model
-        layers = (None, *range(model.layers))
-        if lacking := dict.fromkeys(name for layer in layers for name in self._lacking(layer)):
+        if lacking := self.lacking():
             why = "A file or a pipeline stage may be missing."
             if self.name_map.naming.has_name_tables and self.unknown:
                 why = (

@@ -1,12 +1,10 @@
 """The keys that a name table gives a model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from reshard._core.errors import ConversionError, some_of
-from reshard._core.facts import Log
 from reshard._models.matching import MatchedWeights
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_tables import (
@@ -213,9 +211,8 @@ class ServedWeights:
     @cached_property
     def _gap(self) -> str | None:
         """Say what the model lacks, also if the user has left it out."""
-        checkpoint = replace(self.weights.checkpoint, log=Log())
         try:
-            replace(self.weights, checkpoint=checkpoint).require_whole_model()
+            self.weights.as_written().require_whole_model()
         except ConversionError:
             return f"It needs every weight of the {self.model}, and the result lacks some."
         return None

@@ -1,15 +1,17 @@
 """Choosing the names of the result, and the step that gives them."""
 
+from contextlib import suppress
+
 from reshard._architectures.checks import misfits, unlisted_names
 from reshard._architectures.reading import FP8_SCALES, Reading
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, NamingError
+from reshard._core.errors import ConversionError, NamingError, some_of
 from reshard._edits.quantization import quantized_weights
 from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models import foreign_names, variants
-from reshard._models.matching import match_weights, model_for, try_matching
+from reshard._models.matching import MatchedWeights, match_weights, model_for, try_matching
 from reshard._models.model import DESCRIBE_IT, Model, model_of, why_unknown
 from reshard._models.name_maps import namings_that_write
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -134,7 +136,22 @@ def rename(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     kind = format_of(goal.reference) if goal.reference else None
     if goal.target is not None:
         kind = goal.target.format
+        if kind.needs_own_names and goal.selection.has_globs:
+            checkpoint = _warn_of_left_out(checkpoint)
     return kind.adjust_names(checkpoint) if kind and kind.adjust_names else checkpoint
+
+
+def _warn_of_left_out(checkpoint: Checkpoint) -> Checkpoint:
+    """Such a format serves only to load a model, and its loader may pass over a missing weight."""
+    weights = try_matching(checkpoint)
+    if weights is None or weights.name_map.naming.has_name_tables:  # Its releases refuse that.
+        return checkpoint
+    if lacking := weights.as_written().lacking():
+        return checkpoint.warn(
+            f"The result lacks {some_of(lacking)}, which the {weights.name_map.model} has. A job "
+            "that builds that model would fail to load it, or keep its initial values there."
+        )
+    return checkpoint
 
 
 def _how_to_keep_names(target: Target | None) -> str:
@@ -289,13 +306,31 @@ def _in_familys_form(
 ) -> Checkpoint:
     """A family that leaves transformers' forms to the table may know only the live one."""
     bare = architectures.without_prefix(checkpoint, reading)
-    if not model.family.file.only_for:
+    if not (model.family.file.only_for or (model.family.is_users and model.family.tower_modules)):
         return bare
     weights = match_weights(bare, model)
-    if weights and not weights.unknown:
+    is_known = weights is not None and not weights.unknown
+    if weights and is_known and not _has_older_tower(weights, reading):
         return bare
-    live = NAMINGS[NAMINGS[USUAL_NAMING].in_memory or USUAL_NAMING]
-    return architectures.give_form(checkpoint, reading, live, job, keeps_rest=True)
+    naming = NAMINGS[NAMINGS[USUAL_NAMING].in_memory or USUAL_NAMING]
+    if model.family.file.only_for and not is_known:
+        return architectures.give_form(checkpoint, reading, naming, job, keeps_rest=True)
+    with suppress(ConversionError):
+        live = architectures.give_form(checkpoint, reading, naming, job, keeps_rest=True)
+        if (known := match_weights(live, model)) and not known.unknown:
+            return live
+    return bare
+
+
+def _has_older_tower(weights: MatchedWeights, reading: Reading) -> bool:
+    """Whether a tower that stays as it is has other names within it than transformers' module."""
+    modules = weights.name_map.model.modules
+    live = {name: own.live[0] for own in reading.packings for name in own.names}
+    return any(
+        name in live and not live[name].endswith(match.parameter)
+        for name, match in weights.matches.items()
+        if modules[match.module].as_is
+    )
 
 
 def _require_named_so(checkpoint: Checkpoint, naming: Naming, known: str | None) -> None:

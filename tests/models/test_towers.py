@@ -298,3 +298,60 @@ def test_a_users_own_root_and_tower(tmp_path):
     states.assert_equal(ranks(source, tmp_path / "own", tp=2, pp=2, family=file), expected)
     reshard.merge(tmp_path / "own", tmp_path / "merged", family=file)
     assert_same(tmp_path / "merged", source)
+
+
+PALIGEMMA = """
+version = 1
+like = "gemma"
+model_types = ["paligemma"]
+towers = ["vision"]
+settings_in = "text_config"
+roots.hf = { "model." = "language_model.model.", "lm_head." = "language_model.lm_head." }
+roots.hf-in-memory = { "model." = "model.language_model." }
+roots."megatron megatron-local" = { "" = "language_model." }
+blocks.vision."tower projector" = { as_is = true }
+names.hf = [{ tower = "vision_tower.", projector = "multi_modal_projector." }]
+names.hf-in-memory = [{ tower = "model.vision_tower.", projector = "model.multi_modal_projector." }]
+names."megatron megatron-local" = [{ tower = "eyes.", projector = "projector." }]
+"""
+
+
+@pytest.mark.parametrize("only_for", ["", 'only_for = ["megatron"]'])
+def test_a_nested_tower_gets_the_names_of_a_flat_one(only_for, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    config = transformers.PaliGemmaConfig(
+        vision_config={**sizes, "image_size": 28, "patch_size": 14, "vision_use_head": False},
+        text_config={**sizes, "num_key_value_heads": 1, "head_dim": 8, "vocab_size": 64},
+        projection_dim=16,
+    )
+    model, flat = transformers.AutoModelForImageTextToText.from_config(config), tmp_path / "flat"
+    model.save_pretrained(flat)
+    tensors = {n.replace("tower.", "tower.vision_model."): t for n, t in stored(flat).items()}
+    nested = folder_of(tmp_path / "nested", tensors, config_of(flat))
+    file = tmp_path / "paligemma.toml"
+    file.write_text(only_for + PALIGEMMA)
+    result = ranks(nested, tmp_path / "of-nested", family=file)
+    states.assert_equal(result, ranks(flat, tmp_path / "of-flat", family=file))
+    tower = {name.partition("eyes.")[2] for name in result if "eyes." in name}
+    assert tower == set(model.model.vision_tower.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "glob", "lacking"),
+    [
+        ("gemma3", "*vision_tower*", "vision_tower.*"),
+        ("qwen3_vl", "*visual.merger*", "vision_model.merger."),
+        ("llama", "model.norm.*", "decoder.final_layernorm."),
+    ],
+)
+def test_megatron_output_warns_of_a_module_that_was_left_out(family, glob, lacking, tmp_path):
+    def warnings(source, **options):
+        report = reshard.convert(source, tmp_path / "out", dry_run=True, **options)
+        return [text for text in report.warnings if "The result lacks" in text]
+
+    for to in ("megatron", "megatron-legacy"):
+        assert lacking in warnings(saved(family), to=to, exclude=glob)[0]
+    assert not warnings(saved(family), to="megatron", include="*")
+    reshard.convert(saved(family), tmp_path / "whole", to="megatron")
+    assert lacking in warnings(tmp_path / "whole", exclude=f"{lacking.rstrip('*')}*")[0]
