@@ -115,7 +115,8 @@ def assemble(name: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> 
 def _tiled(
     name: str, dtype: DType, shape: Shape, boxes: tuple[Box, ...], parts: Sequence[Node]
 ) -> Node:
-    if fault := coverage_fault(shape, boxes):
+    is_sound = isinstance(boxes, Boxes) and not coverage_fault(shape, boxes.in_order)
+    if not is_sound and (fault := coverage_fault(shape, boxes)):
         raise CheckpointError(
             f"{name}: {fault}. A rank's part may be missing, or come from another save."
         )

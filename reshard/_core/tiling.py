@@ -23,6 +23,11 @@ class Boxes(tuple[Box, ...]):
     def _hash(self) -> int:
         return super().__hash__()
 
+    @cached_property
+    def in_order(self) -> "Boxes":
+        """The same for tensors that differ only in which replicas saved their boxes."""
+        return Boxes(sorted(self))
+
 
 class _Branch(NamedTuple):
     bounds: Box

@@ -1,5 +1,6 @@
 """A large DCP index is read into columns, with the result of the reader that takes any index."""
 
+import copy
 import dataclasses
 import os
 import pickle
@@ -122,9 +123,96 @@ def test_departures_from_the_pattern(change, is_in_columns):
     assert columns_agree(pickle.dumps(index)) == is_in_columns
 
 
+def with_plans(index):
+    """Add what Megatron does: the plan of each rank, which shares the chunks and some names."""
+    from torch.distributed.checkpoint import planner
+
+    items = []
+    for key, entry in index.state_dict_metadata.items():
+        name = key.upper()
+        for chunk in getattr(entry, "chunks", [None]):
+            data = chunk and planner.TensorWriteData(chunk, copy.copy(entry.properties), entry.size)
+            where = planner.MetadataIndex(name, chunk and chunk.offsets)
+            items.append(planner.WriteItem(where, planner.WriteItemType.SHARD, tensor_data=data))
+    index.all_local_plans = [planner.SavePlan(items[1::2]), planner.SavePlan(items[::2])]
+    index.mcore_data = {item.index.fqn: {"rank": rank} for rank, item in enumerate(items)}
+    return index
+
+
+def test_the_plans_of_ranks_are_left_out():
+    data = pickle.dumps(with_plans(torch_index(20, 110)))
+    assert columns_agree(data)
+    records = Records(window_of(data))
+    plans = records.abridged.load("", pickle_options()).fields["all_local_plans"]
+    assert [len(plan.fields["items"]) < 5 for plan in plans] == [True, True]
+
+
 def _opcodes(data):
     starts = [position for _, _, position in pickletools.genops(data)]
     return [data[a:b] for a, b in zip(starts, [*starts[1:], len(data)], strict=True)]
+
+
+def _framed(*parts):
+    return b"\x80\4" + b"".join(pickle.FRAME + len(p).to_bytes(8, "little") + p for p in parts)
+
+
+def _slot_of(opcodes, text):
+    """The memo entry of the last string that is `text`."""
+    at = max(n for n, own in enumerate(opcodes) if own[2:] == text.encode())
+    return opcodes[:at].count(pickle.MEMOIZE)
+
+
+def _header_within_a_key(opcodes):
+    body = b"".join(opcodes)
+    cut = body.rindex("läyer.3".encode()) + 1
+    return _framed(body[:cut], body[cut:])
+
+
+def _key_recalled_too_early(opcodes):
+    at = max(n for n, own in enumerate(opcodes) if own[2:] == "läyer.3".encode())
+    slot = _slot_of(opcodes, "läyer.5") - 1
+    opcodes[at : at + 2] = [pickle.LONG_BINGET + slot.to_bytes(4, "little")]
+    return _framed(b"".join(opcodes))
+
+
+def _class_given_an_attribute(opcodes):
+    slot = (_slot_of(opcodes, "_StorageInfo") + 1).to_bytes(4, "little")
+    change = b"j%bN}\x8c\x15transform_descriptors]\x8c\x0dstream.zstd/1as\x86b0" % slot
+    return _framed(b"".join(opcodes[:-1]) + change + pickle.STOP)
+
+
+def _last_place_popped(opcodes):
+    body = b"".join(opcodes)
+    at = body.rindex(b"ubu") + 2
+    return _framed(body[:at] + 2 * pickle.POP + body[at:])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [_header_within_a_key, _key_recalled_too_early, _class_given_an_attribute, _last_place_popped],
+)
+def test_records_that_only_look_usual(change):
+    data = change(_opcodes(pickle.dumps(torch_index(6, 3), 4))[2:])
+    assert columns_agree(data) == (change is _last_place_popped)
+
+
+@pytest.mark.parametrize(
+    ("opcodes", "words"),
+    [
+        (b"cposix\nsystem\n0", "would run code"),
+        (b")" + b"\x85" * 100 + b"0", "nest more than"),
+        (b"Nr\xff\xff\xff\x7f0", "memo index"),
+        (b"B\xff\xff\xff\x7f", "cut short"),
+        (b"K\1Q0", "data outside itself"),
+        (b"".join(b"cm\nc%d\n0" % n for n in range(10_001)), "more than 10,000 classes"),
+    ],
+    ids=range(6),
+)
+def test_the_limits_on_pickles_hold(monkeypatch, opcodes, words):
+    monkeypatch.setattr(sys.modules[read_index.__module__], "LARGE_INDEX", 0)
+    data = (FSDP / ".metadata").read_bytes()[:-1] + opcodes + pickle.STOP
+    with pytest.raises(reshard.CheckpointError, match=words):
+        read_index(window_of(data))
 
 
 def _mutated(opcodes, dice):
@@ -153,29 +241,32 @@ def _mutated(opcodes, dice):
             opcodes.insert(at, pickle.LONG_BINGET + slot + state + pickle.POP)
     body = b"".join(opcodes[1:])
     cut = len(b"".join(opcodes[1 : dice.randrange(2, len(opcodes))])) + (dice.random() < 0.2)
-    frames = (
-        pickle.FRAME + len(part).to_bytes(8, "little") + part for part in (body[:cut], body[cut:])
-    )
-    return opcodes[0] + b"".join(frames)
+    return _framed(body[:cut], body[cut:])
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_mutated_indexes(seed):
     dice = random.Random(seed)
-    opcodes = _opcodes(pickle.dumps(torch_index(6, 2, dice)))
+    index = torch_index(6, 2, dice)
+    opcodes = _opcodes(pickle.dumps(with_plans(index) if seed % 2 else index))
     outcomes = [columns_agree(_mutated(opcodes, dice)) for _ in range(250)]
     assert 25 < sum(outcomes) < 225
 
 
-def test_memory_for_each_chunk():
-    data = pickle.dumps(torch_index(200, 64))
+def _bytes_held(tensors, ranks):
+    data = pickle.dumps(torch_index(tensors, ranks))
     tracemalloc.start()
     try:
-        index = read_columns(window_of(data))
-        held, _ = tracemalloc.get_traced_memory()
+        keys, _ = read_columns(window_of(data))
+        assert len(keys) == tensors + 1
+        return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert len(index[0]) == 201 and held < 80 * 200 * 64
+
+
+def test_a_chunk_takes_less_memory_than_an_object():
+    _bytes_held(4, 50)  # Compiles the patterns.
+    assert _bytes_held(120, 50) - _bytes_held(20, 50) < 56 * 100 * 50
 
 
 def _outcomes(cli, monkeypatch, *arguments, status=0):

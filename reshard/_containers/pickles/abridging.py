@@ -8,7 +8,7 @@ import gc
 import pickle
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from reshard._containers.pickles.emit import integer
@@ -22,7 +22,8 @@ from reshard._storage.reader import MemoryWindow
 GET = rb"(?:h.|j....)"
 _AHEAD = 4 * MIB
 """How much is in view. A longer record is passed on, and a longer string is `Unusual`."""
-_FRAME_HEAD = 9
+_GET_LENGTHS = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
+_FRAME_HEAD, _PIECES_AT_ONCE = 9, 1000
 _COUNTED = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
 _PLAIN = (
     rb"[Rbu)}\]\x81N\x88\x89sae012\x8f\x90\x91\x92\x93(t\x85\x86\x87]"
@@ -31,6 +32,7 @@ _PLAIN = (
 _NUMBERED = rb"\x94|[hq].|[jr]....|\x95.{8}"
 _STEP = re.compile(rb"((?:%b)*)(%b|)" % (_PLAIN, _NUMBERED), re.DOTALL)
 _OPCODES = re.compile(possessive(rb"%b|%b" % (_NUMBERED, _PLAIN), b"opcodes"), re.DOTALL)
+_UP_TO_MEMOIZE = re.compile(rb"(?:%b|%b)*\x94" % (GET, _PLAIN), re.DOTALL)
 
 
 class Unusual(Exception):
@@ -48,6 +50,9 @@ class _Lost(StandIn):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+
+
+LOST = _Lost()
 
 
 class Unframed:
@@ -111,8 +116,8 @@ class Abridged:
         self._stretches: list[int | Recall | None] = [0]
         """From each start on: the first slot in the shorter pickle, or else it was left out."""
         self._gets: dict[bytes, bytes] = {}
-        self._stand_ins: list[StandIn] = [_Lost()]
-        self._recalled: dict[StandIn, bytes] = {}
+        self._stand_ins: list[StandIn] = [LOST]
+        self._recalled: dict[int, bytes] = {}
         self._piece_count = 0
         self.pieces: list[Any] = []
         """The value of each piece, after `load`."""
@@ -158,16 +163,18 @@ class Abridged:
         self._out += view.data[at:end]
         return end
 
-    def add_piece(self, opcodes: bytes) -> int:
-        """Have opcodes that push one object evaluated here, and return its place in `pieces`."""
-        self._out += pickle.EMPTY_LIST
-        for plain, numbered in _STEP.findall(opcodes):
-            self._out += plain
-            if len(numbered) > 1:
-                self._out += self._gets.get(numbered) or self._get(numbered)
-        self._out += pickle.APPEND + pickle.BINPERSID + pickle.POP
-        self._piece_count += 1
-        return self._piece_count - 1
+    def add_pieces(self, pieces: Sequence[bytes]) -> range:
+        """Have these evaluated here, each to one object. Return their places in `self.pieces`."""
+        out, gets, first = self._out, self._gets, self._piece_count
+        for start in range(0, len(pieces), _PIECES_AT_ONCE):
+            out += pickle.EMPTY_LIST + pickle.MARK
+            for plain, numbered in _STEP.findall(b"".join(pieces[start : start + _PIECES_AT_ONCE])):
+                out += plain
+                if len(numbered) > 1:
+                    out += gets.get(numbered) or self._get(numbered)
+            out += pickle.APPENDS + pickle.BINPERSID + pickle.POP
+        self._piece_count += len(pieces)
+        return range(first, self._piece_count)
 
     def leave_out(self, slots: int, recall: Recall | None = None) -> None:
         """Skip the memo entries of records. `recall` counts from the first of them."""
@@ -177,10 +184,10 @@ class Abridged:
             self.slots += slots
 
     def push(self, stand_in: StandIn, then: bytes = b"") -> None:
-        if (opcodes := self._recalled.get(stand_in)) is None:
+        if (opcodes := self._recalled.get(id(stand_in))) is None:
             opcodes = integer(len(self._stand_ins)) + pickle.BINPERSID + pickle.MEMOIZE
             self._stand_ins.append(stand_in)
-            self._recalled[stand_in] = _get_opcode(self._own_slots)
+            self._recalled[id(stand_in)] = _get_opcode(self._own_slots)
             self._own_slots += 1
             self._starts.append(self.slots)
             self._stretches.append(self._own_slots)
@@ -209,12 +216,44 @@ class Abridged:
         return replacement
 
 
+class Pieces(dict[bytes, int]):
+    """Numbers distinct pieces of records. Each pushes one object, set `within` others."""
+
+    def __init__(self, abridged: Abridged, within: bytes = b"%b") -> None:
+        self._abridged, self._within = abridged, within
+        self.opcodes: list[bytes] = []
+        self.slots: list[int] = []
+        """The memo entries that each makes."""
+        self.evaluated: list[int] = []
+
+    def __missing__(self, opcodes: bytes) -> int:
+        is_text = opcodes.startswith(pickle.SHORT_BINUNICODE)
+        if is_text and opcodes[2 + opcodes[1] :] != pickle.MEMOIZE:
+            raise Unusual
+        self[opcodes] = number = len(self.opcodes)
+        self.opcodes.append(opcodes)
+        self.slots.append(1 if is_text else 0 if is_get(opcodes) else count_slots(opcodes))
+        return number
+
+    def evaluate(self) -> None:
+        """Have the new ones evaluated at this point of the pickle."""
+        fresh = self.opcodes[len(self.evaluated) :]
+        self.evaluated += self._abridged.add_pieces([self._within % piece for piece in fresh])
+
+    def objects(self) -> list[Any]:
+        return [self._abridged.pieces[at] for at in self.evaluated]
+
+
+def is_get(opcodes: bytes) -> bool:
+    return len(opcodes) == _GET_LENGTHS.get(opcodes[:1])
+
+
 def slot_of(opcode: bytes) -> int:
     return int.from_bytes(opcode[1:], "little")
 
 
 def count_slots(opcodes: bytes) -> int:
-    return sum(numbered == pickle.MEMOIZE for _, numbered in _STEP.findall(opcodes))
+    return len(_UP_TO_MEMOIZE.findall(opcodes + pickle.MEMOIZE)) - 1
 
 
 def require_no_stand_in(values: list[Any]) -> None:

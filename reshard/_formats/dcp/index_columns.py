@@ -145,11 +145,11 @@ class _Joiner:
 
     def _cuts(self, entries: dict[Any, Any]) -> list[_Cut]:
         records, known = self._records, dict[int, _Cut]()
-        heads = records.heads.values(records.abridged)
+        heads = records.heads.objects()
         if not all(isinstance(head, Record) and _ends_in_chunks(head) for head in heads):
             raise Unusual
         forms = [index.describe_entry(head, self._boxes) for head in heads]
-        boxes = [index.box_of(own, self._boxes) for own in records.boxes.values(records.abridged)]
+        boxes = [index.box_of(own, self._boxes) for own in records.boxes.objects()]
         for entry in entries.values():
             if id(entry) in known:
                 continue
@@ -166,13 +166,13 @@ class _Joiner:
 
     def _places(self, storage_data: dict[Any, Any]) -> list[Column]:
         """Return a code for each key and corner, and the columns of `Stored`, in stored order."""
-        records, abridged = self._records, self._records.abridged
-        corners = records.corners.values(abridged)
+        records = self._records
+        corners = records.corners.objects()
         if any(corner.keys() - {"offset"} for corner in corners):
             raise Unusual
-        keys = self._keys.of(records.keys.values(abridged))
+        keys = self._keys.of(records.keys.objects())
         corner_numbers = self._corners.of([corner.get("offset") for corner in corners])
-        files = self._names.of(records.files.values(abridged))
+        files = self._names.of(records.files.objects())
         runs: list[Sequence[Column]] = []
         for kind, pairs in groupby(storage_data.items(), lambda pair: type(pair[0])):
             if kind is not Places:

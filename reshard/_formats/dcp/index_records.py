@@ -1,15 +1,15 @@
 """Taking the records that each chunk has out of a large `.metadata`, before it is unpickled.
 
-They are a chunk's box, in its tensor's list, and its place, in `storage_data`. The patterns here
-only find where records and their pieces end. The unpickler evaluates each distinct piece, so a
-record means what it would in place. One that no pattern matches stays in place.
+They are a chunk's box, in its tensor's list, its place, in `storage_data`, and perhaps its item in
+a rank's plan. The unpickler evaluates each distinct piece of them, so a record means what it would
+in place. One that no pattern matches stays in place.
 """
 
 import pickle
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,57 +17,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reshard._containers.pickles.abridging import (
-    GET,
+    LOST,
     Abridged,
+    Pieces,
     StandIn,
     Unframed,
     Unusual,
     count_slots,
+    is_get,
     slot_of,
 )
 from reshard._core.spans import Window
+from reshard._formats.dcp import index_patterns as patterns
 
 Column = NDArray[Any]
 
-_PARTS = {b"get": GET, b"new": rb"%b\)\x81\x94?\}\x94?\(" % GET}
-_PARTS[b"int"] = rb"(?:K.|M..|J....|\x8a(?:\x05.{5}|\x06.{6}|\x07.{7}|\x08.{8}))"
-_PARTS[b"tuple"] = (
-    rb"(?:%(int)b(?:\x85|%(int)b(?:\x86|%(int)b\x87))\x94?|\)|\(%(int)b{0,32}t\x94?)" % _PARTS
+_MOST_AT_ONCE, _MOST_FRAMES, _MOST_LISTS_OF_A_HEAD = 4096, 8, 16
+_ANY_PLACE = patterns.place([b"(%b)" % part for part in patterns.PLACE_FRAME])
+_HEAD, _BOX, _PLACE, _PLAN_ITEM = (
+    re.compile(own, re.DOTALL)
+    for own in (patterns.HEAD, patterns.BOX, _ANY_PLACE, patterns.PLAN_ITEM)
 )
-_PARTS[b"size"] = rb"(?:%(get)b%(tuple)b\x85\x94?R\x94?|%(tuple)b)" % _PARTS
-# A string is taken to end at the next MEMOIZE, and `_name_slots` checks that against its length.
-_PARTS[b"name"] = rb"(?:\x8c.[^\x94]{0,255}\x94|%b)" % GET
-_PARTS[b"properties"] = (
-    rb"(?:%(get)b\)\x81\x94?(?:\(%(flags)bt\x94?|\}\x94?\(%(flags)bu)b|%(get)b)"
-    % {**_PARTS, b"flags": rb"(?:%b|[\x88\x89]){0,16}" % GET}
-)
-_HEAD = rb"%(new)b%(get)b%(properties)b%(get)b%(size)b%(get)b\]\x94?" % _PARTS
-_BOX = rb"%(new)b%(get)b%(size)b%(get)b%(size)bub" % _PARTS
-_PLACE_FIELDS = (
-    rb"(%(name)b)" % _PARTS,
-    rb"(?:%(int)b|N)((?:%(get)b(?:%(size)b|N))?)" % _PARTS,
-    rb"(%(name)b)" % _PARTS,
-    rb"(%(int)b)" % _PARTS,
-    rb"(%(int)b)" % _PARTS,
-)
-_PLACE_FRAME = (
-    rb"%(new)b%(get)b" % _PARTS,
-    GET,
-    rb"ub%(new)b%(get)b" % _PARTS,
-    GET,
-    GET,
-    rb"(?:%bN)?ubs?" % GET,
-)
-_MOST_PLACES_AT_ONCE, _MOST_FRAMES, _MOST_LISTS_OF_A_HEAD = 4096, 8, 16
-
-
-def _place_pattern(frame: Sequence[bytes]) -> bytes:
-    return b"".join(map(bytes.__add__, frame, (*_PLACE_FIELDS, b"")))
-
-
-_ANY_PLACE = _place_pattern([b"(%b)" % part for part in _PLACE_FRAME])
-_match_head, _match_any_place = (re.compile(own, re.DOTALL).match for own in (_HEAD, _ANY_PLACE))
-_BOXES = re.compile(_BOX, re.DOTALL)
+_slots_before_name = lru_cache(maxsize=16)(count_slots)
 
 
 class Tensor(StandIn):
@@ -90,30 +61,6 @@ class Places(StandIn):
     lengths: Column
 
 
-class _Pieces(dict[bytes, int]):
-    """Numbers the distinct pieces of one kind, and counts the memo entries of each."""
-
-    def __init__(self, slots: Callable[[bytes], int]) -> None:
-        self._count = slots
-        self.opcodes: list[bytes] = []
-        self.slots: list[int] = []
-        self.evaluated: list[int] = []
-        """The place of each in `Abridged.pieces`."""
-
-    def __missing__(self, opcodes: bytes) -> int:
-        self[opcodes] = number = len(self.opcodes)
-        self.opcodes.append(opcodes)
-        self.slots.append(self._count(opcodes))
-        return number
-
-    def evaluate(self, abridged: Abridged, around: bytes = b"%b") -> None:
-        fresh = self.opcodes[len(self.evaluated) :]
-        self.evaluated += [abridged.add_piece(around % opcodes) for opcodes in fresh]
-
-    def values(self, abridged: Abridged) -> list[Any]:  # type: ignore[override]
-        return [abridged.pieces[at] for at in self.evaluated]
-
-
 class _Frame(NamedTuple):
     """The opcodes around the fields of a place, which a whole index usually shares."""
 
@@ -129,9 +76,12 @@ class Records:
 
     def __init__(self, window: Window) -> None:
         self._view = Unframed(window)
-        self.abridged = Abridged(_HEAD + b"|" + _place_pattern(_PLACE_FRAME))
-        self.heads, self.boxes, self.corners = (_Pieces(count_slots) for _ in range(3))
-        self.keys, self.files = _Pieces(_name_slots), _Pieces(_name_slots)
+        self.abridged = abridged = Abridged(
+            b"|".join((patterns.HEAD, _ANY_PLACE, patterns.PLAN_ITEM))
+        )
+        self.heads, self.boxes = Pieces(abridged, b"%bub"), Pieces(abridged)
+        self.keys, self.files = Pieces(abridged), Pieces(abridged)
+        self.corners, self._unread = Pieces(abridged, b"}(%bu"), Pieces(abridged)
         self.samples: list[int] = []
         """For each frame, the piece that is a pair made of it. See `_frame`."""
         self._frames: dict[tuple[bytes, ...], _Frame] = {}
@@ -141,11 +91,13 @@ class Records:
             at = self._step(self._view.view_from(at))
 
     def _step(self, at: int) -> int | None:
-        end, is_taken = at, False
-        if head := _match_head(self._view.data, at):
+        data, end, is_taken = self._view.data, at, False
+        if head := _HEAD.match(data, at):
             end, is_taken = self._take_tensor(head[0], at)
-        elif place := _match_any_place(self._view.data, at):
+        elif place := _PLACE.match(data, at):
             end, is_taken = self._take_places(self._frame(place), at)
+        elif _PLAN_ITEM.match(data, at):
+            end, is_taken = self._take_plan_items(at)
         return end if is_taken else self.abridged.pass_on(self._view, at, end)
 
     def _take_tensor(self, head: bytes, at: int) -> tuple[int, bool]:
@@ -160,8 +112,8 @@ class Records:
             if boxes is None:
                 return end, False
             tensor = Tensor(self.heads[head], list(map(self.boxes.__getitem__, boxes)))
-            self.heads.evaluate(self.abridged, b"%bub")
-            self.boxes.evaluate(self.abridged)
+            self.heads.evaluate()
+            self.boxes.evaluate()
             slots = self.heads.slots[tensor.head]
             slots += sum(map(self.boxes.slots.__getitem__, tensor.boxes))
             known[:] = (view.data[at:end], tensor, slots), *known[: _MOST_LISTS_OF_A_HEAD - 1]
@@ -175,7 +127,7 @@ class Records:
         data, boxes = self._view.data, list[bytes]()
         while not data.startswith(pickle.SETITEMS + pickle.BUILD, at):
             is_marked = data.startswith(pickle.MARK, at)
-            batch = list(map(re.Match.group, _in_a_row(_BOXES, data, at + is_marked)))
+            batch = list(map(re.Match.group, _in_a_row(_BOX, data, at + is_marked)))
             at += is_marked + sum(map(len, batch))
             closing = pickle.APPENDS if is_marked else pickle.APPEND
             if not data.startswith(closing, at) or not (is_marked or len(batch) == 1):
@@ -191,22 +143,55 @@ class Records:
                 raise Unusual
             # Fields of 1 to 5 show which attribute each one becomes.
             sample = b"%bK\1%bK\2%bK\3%bK\4%bK\5%b\x86" % (*frame[:5], frame[5].removesuffix(b"s"))
-            self.samples.append(self.abridged.add_piece(sample))
-            pattern = re.compile(_place_pattern(list(map(re.escape, frame))), re.DOTALL)
+            self.samples += self.abridged.add_pieces([sample])
+            pattern = re.compile(patterns.place(list(map(re.escape, frame))), re.DOTALL)
             slots = count_slots(frame[0]), count_slots(frame[2])
             self._frames[frame] = _Frame(pattern, slots, frame[5].endswith(pickle.SETITEM))
         return self._frames[frame]
 
-    def _take_places(self, frame: _Frame, at: int) -> tuple[int, bool]:
+    def _run(
+        self, pattern: re.Pattern[bytes], at: int, closing: bytes
+    ) -> tuple[list[re.Match[bytes]], bool]:
+        """Find records in a row. One can stand for all only if `closing` takes them at once."""
         view = self._view
-        found = list(islice(_in_a_row(frame.pattern, view.data, at), _MOST_PLACES_AT_ONCE))
-        end = found[-1].end()
-        # One pair can stand for many only where nothing but their dict gets to see them.
-        if not (frame.sets_itself or view.data.startswith(pickle.SETITEMS, end)):
-            return end, False
-        for seam in view.seams(at, end):
-            place = found[bisect_right(found, seam, key=re.Match.start) - 1]
-            view.require_between_opcodes(place.start(), [seam])
+        found = list(islice(_in_a_row(pattern, view.data, at), _MOST_AT_ONCE))
+        for seam in view.seams(at, found[-1].end()):
+            record = found[bisect_right(found, seam, key=re.Match.start) - 1]
+            view.require_between_opcodes(record.start(), [seam])
+        return found, view.data.startswith(closing, found[-1].end())
+
+    def _take_plan_items(self, at: int) -> tuple[int, bool]:
+        """Nothing reads these. It is enough that each piece would load."""
+        found, is_whole = self._run(_PLAN_ITEM, at, pickle.APPENDS)
+        if not is_whole:
+            return found[-1].end(), False
+        unread, corners, first = self._unread, self.corners, self.abridged.slots
+        slots, names = 0, dict[int, bytes]()
+        for item in found:
+            start, name, hint, corner, middle, *data = item.groups()
+            ending = b"%bN%bN%bNub" % (data[0], data[2], data[4]) if data[0] else b"N"
+            frame = b"%bN%bN%b%bub" % (start, hint, middle, ending)
+            count = corners.slots[corners[corner]] + unread.slots[unread[frame]]
+            for value in (name, *data[1::2]) if data[0] else (name,):
+                if not is_get(value):
+                    count += unread.slots[unread[value]]
+                elif slot_of(value) >= first + slots:
+                    raise Unusual  # It is recalled before it is stored.
+            if not is_get(name):
+                names[slots + _slots_before_name(start)] = name.removesuffix(pickle.MEMOIZE)
+            slots += count
+        unread.evaluate()
+        corners.evaluate()
+        self.abridged.leave_out(slots, names.get)
+        self.abridged.push(LOST)
+        return found[-1].end(), True
+
+    def _take_places(self, frame: _Frame, at: int) -> tuple[int, bool]:
+        found, is_whole = self._run(
+            frame.pattern, at, b"" if frame.sets_itself else pickle.SETITEMS
+        )
+        if not is_whole:
+            return found[-1].end(), False
         keys, corners, files, offsets, lengths = zip(*map(re.Match.groups, found), strict=True)
         places = Places()
         places.offsets, places.lengths = _integers(offsets), _integers(lengths)
@@ -215,7 +200,7 @@ class Records:
         places.files, file_slots = _numbered(files, self.files)
         self._leave_out(places, frame, key_slots, corner_slots, file_slots)
         self.abridged.push(places, pickle.NONE + (pickle.SETITEM if frame.sets_itself else b""))
-        return end, True
+        return found[-1].end(), True
 
     def _leave_out(self, places: Places, frame: _Frame, *slots: Column) -> None:
         """Skip the memo entries of places, but let later opcodes recall their strings."""
@@ -223,7 +208,7 @@ class Records:
         ends = np.cumsum(keys + corners + files + sum(frame.slots), dtype=np.int32)
         key_at = ends - files - frame.slots[1] - corners - keys
         strings = (self.keys, places.keys, key_at), (self.files, places.files, ends - files)
-        self.corners.evaluate(self.abridged, b"}(%bu")
+        self.corners.evaluate()
         first = self.abridged.slots
         self.abridged.leave_out(int(ends[-1]), partial(_string_at, strings))
         for pieces, numbers, positions in strings:
@@ -231,19 +216,11 @@ class Records:
                 recalled = -1 if pieces.slots[number] else slot_of(pieces.opcodes[number]) - first
                 if recalled >= 0 and recalled >= positions[np.argmax(numbers == number)]:
                     raise Unusual  # It is recalled before it is stored.
-            pieces.evaluate(self.abridged)
+            pieces.evaluate()
 
 
 def _in_a_row(pattern: re.Pattern[bytes], data: bytes, at: int) -> Iterator[re.Match[bytes]]:
     return iter(pattern.scanner(data, at).match, None)  # type: ignore[attr-defined]
-
-
-def _name_slots(opcodes: bytes) -> int:
-    if not opcodes.startswith(pickle.SHORT_BINUNICODE):
-        return 0
-    if opcodes[1] != len(opcodes) - 3:
-        raise Unusual
-    return 1
 
 
 def _integers(opcodes: Sequence[bytes]) -> Column:
@@ -252,14 +229,14 @@ def _integers(opcodes: Sequence[bytes]) -> Column:
     return np.fromiter(numbers, np.int64, len(numbers))
 
 
-def _numbered(column: Sequence[bytes], pieces: _Pieces) -> tuple[Column, Column]:
+def _numbered(column: Sequence[bytes], pieces: Pieces) -> tuple[Column, Column]:
     """Return the number of each piece, and its memo entries."""
     numbers = list(map(pieces.__getitem__, column))
     slots = bytes(map(pieces.slots.__getitem__, numbers))
     return np.fromiter(numbers, np.int32, len(numbers)), np.frombuffer(slots, np.uint8)
 
 
-def _string_at(strings: Sequence[tuple[_Pieces, Column, Column]], slot: int) -> bytes | None:
+def _string_at(strings: Sequence[tuple[Pieces, Column, Column]], slot: int) -> bytes | None:
     for pieces, numbers, positions in strings:
         row = int(np.searchsorted(positions, slot, "right")) - 1
         if row >= 0 and positions[row] == slot and pieces.slots[numbers[row]]:
