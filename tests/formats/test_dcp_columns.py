@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import pickle
 import pickletools
@@ -259,6 +260,7 @@ def _bytes_held(tensors, ranks):
     try:
         keys, _ = read_columns(window_of(data))
         assert len(keys) == tensors + 1
+        gc.collect()  # Also empties the free lists.
         return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
