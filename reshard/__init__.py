@@ -1,4 +1,4 @@
-"""Merge, convert and inspect sharded training checkpoints, offline and in constant memory."""
+"""Merge, convert and inspect sharded training checkpoints offline, without loading them whole."""
 
 from reshard._api.deltas import apply_delta, create_delta
 from reshard._api.jobs import average, convert, merge

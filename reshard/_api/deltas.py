@@ -38,7 +38,7 @@ def create_delta(
         keep_dtype: Globs of the weights that are not cast.
         from_: The format of `new`. Default: detected.
         reverse: Run the rules backwards.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
         quiet: Show no progress.

@@ -57,7 +57,7 @@ def merge(
             implies `lora="fold"`. The adapter's tokenizer takes the place of the base's.
         dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
         quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
@@ -133,7 +133,7 @@ def average(
         base: The model that each adapter is folded into. It may be any source.
         dequantize: Turn quantized weights into plain ones, of `dtype` or else of bf16.
         quantize: "fp8" stores the linear layers as e4m3, with a scale for each 128 x 128 block.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         dtype: Cast floating-point weights to this: a name such as "bf16", or a dtype object.
@@ -214,7 +214,7 @@ def convert(
         state: "model", "optimizer" or "all". Default: "model" for hf and vllm, else "all".
         masters: Take the weights from the optimizer's float32 masters.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         from_: The source's format. Default: detected.
         from_layout: A layout file that says how a folder of plain rank files was cut.

@@ -34,7 +34,7 @@ def load(
         target: A model, or a state dict that may hold modules, lists and other state dicts.
         src: The checkpoint: its folder, a folder above it, an index, a single file, or a URL.
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         dequantize: Turn quantized weights into plain ones, of bf16.
         from_: The source's format. Default: detected.

@@ -47,7 +47,7 @@ def verify(
         exclude: Globs of the source names to leave out.
         config: The model's `config.json`, or its folder. Default: found near the source.
         family: A TOML file that describes a model of your own, or a list of such files.
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         workers: How many threads move data. Default: from the cores that this process may use.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.

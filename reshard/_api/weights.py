@@ -39,7 +39,7 @@ def open(
         names: "auto", "keep", or a naming, such as "hf": a framework's names and packing.
         framework: Whose tensors to return: "torch", "numpy" or "paddle".
         state: What to list: "model", "optimizer" or "all".
-        rules: AOA statements: a file, a list of lines, or Paddle's `aoa_config`.
+        rules: Statements such as "a, b -> c": a file, a list of lines, or Paddle's `aoa_config`.
         reverse: Run the rules backwards.
         include: Globs of the source names to take. A weight takes its optimizer state along.
             One that names a group of tensors, such as "ema.*", makes that group the model.

@@ -27,7 +27,9 @@ _writing = options.together(
         "--max-shard-size", metavar="SIZE", help="Largest safetensors file. Default: 5GB."
     ),
     options.moving,
-    options.word("--engine", ENGINES, "Who does the work. Default: local."),
+    options.word(
+        "--engine", ENGINES, "This process (default), a Ray cluster, or a launcher's ranks."
+    ),
     options.flag("--verify", "Read the result back and compare it before it is published."),
     options.flag("--dry-run", "Print the plan and write nothing."),
     options.flag("--overwrite", "Replace the checkpoint in DST, once the new one is complete."),
@@ -52,7 +54,7 @@ def merge(as_json: bool, **arguments: Any) -> None:
     _show(jobs.merge(**arguments), as_json, arguments["quiet"])
 
 
-@click.command()
+@click.command(short_help="Write the mean of several checkpoints' weights.")
 @click.argument("sources", nargs=-1, required=True, type=options.PATH, metavar="SRC...")
 @click.option("--weights", metavar="W,W,...", help="How much each SRC counts. Default: all alike.")
 @_adapters

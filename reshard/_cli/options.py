@@ -66,7 +66,7 @@ naming = together(
     path("--config", "PATH", "The model's config.json, or its folder. Default: found near SRC."),
     family,
     word("--names", NAMING_CHOICES, f"Names and packing: {', '.join(NAMING_CHOICES)}.", "NAMING"),
-    path("--rules", "FILE", "AOA statements that rename, split, fuse, transpose and cast."),
+    path("--rules", "FILE", "Statements such as 'a, b -> c' that rename and repack tensors."),
     flag("--reverse", "Run the rules backwards."),
 )
 reading = together(
@@ -83,15 +83,19 @@ casting = together(
         "Cast weights to bf16, fp16, fp32 or fp64.",
         "DTYPE",
     ),
-    globs("--keep-dtype", "Spare these weights from --dtype."),
+    globs("--keep-dtype", "Leave these weights in the dtype that they have."),
 )
 values = together(
-    word("--state", STATES, "What to take."),
+    word("--state", STATES, "Take the weights, the optimizer state, or everything."),
     flag("--masters", "Take the weights from the optimizer's fp32 masters."),
     casting,
 )
 moving = together(
-    click.option("--max-memory", metavar="SIZE", help="Tensor data held at once. Default: 256MiB."),
+    click.option(
+        "--max-memory",
+        metavar="SIZE",
+        help="Tensor data held at once. The index comes on top. Default: 256MiB.",
+    ),
     count("--workers", "Threads. Default: from the cores that this process may use."),
 )
 

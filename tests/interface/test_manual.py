@@ -110,7 +110,8 @@ def test_every_other_command_parses():
 
 def test_the_reference_is_complete():
     text = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("reference", "deltas", "formats")
+        (ROOT / f"docs/{name}.md").read_text()
+        for name in ("reference", "python", "deltas", "formats")
     )
     flags = {
         flag for command in commands() for p in command.params for flag in p.opts if "--" in flag
