@@ -2,7 +2,7 @@
 
 import subprocess
 
-from bench.harness import OUT, Job, cp, reshard
+from bench.harness import OUT, TO_MEMORY, Job, cp, reshard
 
 
 def jobs(inputs):
@@ -28,15 +28,13 @@ def jobs(inputs):
         lambda old, new: [reshard("delta", "create", old, new, OUT), cp(old)],
         **limits,
     )
-    yield Job(
-        "delta apply",
-        stream,
-        lambda base, stream: [apply_to_a_copy(base, stream), cp(base)],
-        **limits,
-    )
-    yield Job(
-        "delta apply, with no local copy yet",
-        stream,
-        lambda base, stream: [reshard("delta", "apply", base, stream, OUT), cp(base)],
-        **limits,
-    )
+    applying = {
+        "delta apply": lambda base, stream: [apply_to_a_copy(base, stream), cp(base)],
+        "delta apply, with no local copy yet": lambda base, stream: [
+            reshard("delta", "apply", base, stream, OUT),
+            cp(base),
+        ],
+    }
+    for name, commands in applying.items():
+        yield Job(name, stream, commands, **limits)
+        yield Job(f"to /dev/shm: {name}", stream, commands, most_ratio=2, most_mib=200, **TO_MEMORY)

@@ -113,8 +113,7 @@ class Puller:
         made = earlier.side_digests if earlier else {}
         state = State(start, {}, {}, edited, {}, None, {n: made[n] for n in edited if n in made})
         if not start:
-            base = self._rewriter.digests(folder, {}) if patches else {}
-            state = state._replace(base_files=self._base_stamps(), base_digest=_digest(base))
+            state = state._replace(base_files=self._base_stamps())
         names = [name for name in folder.files if name not in edited]
         self._rewrite(folder, names, patches, state, target, is_whole=True)
         self._warn_of_gaps(source, below.left_out, edited)
@@ -150,14 +149,17 @@ class Puller:
     ) -> None:
         replica = self._replica
         place, new = Destination(replica.folder), {name: folder.files[name] for name in names}
+        is_from_base = is_whole and not state.at
         place.check_names(names)
         self._replaced_by(new, is_whole)
         place.check_space(sum(span.length for span in new.values()))
         try:
             self._base.reader.forget(replica.staging)
             writing.make_folder(replica.staging)
-            written = self._rewriter.rewrite(folder, names, replica.staging, patches, state.digests)
-            digests = {**state.digests, **written}
+            found = self._rewriter.rewrite(
+                folder, names, replica.staging, patches, state.digests, is_from_base
+            )
+            digests = {**state.digests, **found.after}
             self._compare_with_manifest(digests, state, target)
             self._base.reader.sources.require_unchanged(span.file for span in folder.files.values())
             self._lease.require()
@@ -167,8 +169,8 @@ class Puller:
             self._lease.require()
             replica.discard()
             raise
-        if not state.at and not patches and not state.digests:
-            state = state._replace(base_digest=_digest(digests))
+        if is_from_base:
+            state = state._replace(base_digest=_digest(found.before))
         stamps = {**state.files, **stamps_in(replica.staging, names)}
         side_digests = {
             name: self._rewriter.digest_of(folder.files[name])

@@ -35,6 +35,14 @@ class Folder(NamedTuple):
     """The safetensors files and their index."""
 
 
+class Digests(NamedTuple):
+    """The digests of rewritten tensors, by name."""
+
+    before: dict[str, str]
+    """Those as they were read, if that was asked for."""
+    after: dict[str, str]
+
+
 class Changed(CheckpointError):
     """A tensor does not hold what it did, or what the stream says that it should."""
 
@@ -130,19 +138,27 @@ class Rewriter:
         into: str,
         patches: Mapping[str, Sequence[Patch]],
         expected: Mapping[str, str],
-    ) -> dict[str, str]:
-        """Write these files into the folder `into`. Returns the new digests of their tensors."""
-        found: dict[str, str] = {}
+        digests_before: bool,
+    ) -> Digests:
+        """Write these files into the folder `into`, and digest their tensors on the way."""
+        found = Digests({}, {})
         writers: dict[str, writing.FileWriter] = {}
 
         def write(piece: tuple[str, str, Span]) -> None:
             name, file, original = piece
             chain, span, start = patches.get(name, ()), original, original.offset
             before = Checksum(USUAL, expected[name]) if name in expected and not chain else None
+            as_read = Hashers([USUAL]) if digests_before and chain else None
             for first in range(0, max(len(chain), 1), self._patches_at_once):
-                some = chain[first : first + self._patches_at_once]
-                found[name] = self._stream(name or file, span, before, some, writers[file], start)
+                some, place = chain[first : first + self._patches_at_once], (writers[file], start)
+                digest = self._stream(
+                    name or file, span, before, some, place, None if first else as_read
+                )
                 span = Span(writers[file].path, start, span.length)
+            if name in folder.tensors:
+                found.after[name] = digest
+                if digests_before:
+                    found.before[name] = as_read.value() if as_read else digest
             # The pages of a file that is about to be replaced serve the next tensors instead.
             records = files.join(files.parent(original.file), DELTA_RECORDS)
             if original.length >= MIB and into.startswith(records):
@@ -163,7 +179,7 @@ class Rewriter:
                 run_all(_pieces(folder, writers), write, self._engine.pool.workers)
                 run_all(writers.values(), writing.FileWriter.sync, self._engine.pool.workers)
             self.bytes_written += sum(folder.files[name].length for name in writers)
-        return {name: digest for name, digest in found.items() if name in folder.tensors}
+        return found
 
     def _stream(
         self,
@@ -171,15 +187,18 @@ class Rewriter:
         span: Span,
         expected: Checksum | None,
         chain: Sequence[Patch] = (),
-        writer: writing.FileWriter | None = None,
-        position: int = 0,
+        place: tuple[writing.FileWriter | None, int] = (None, 0),
+        as_read: Hashers | None = None,
     ) -> str:
         """Read, patch, check and write one tensor. Return its digest after the last patch."""
         patchers = [Patcher(name, patch, span.length, self._engine.reader) for patch in chain]
         wanted = [patch.checksum for patch in chain] or [expected or Checksum(USUAL, "")]
         hashers = [Hashers([checksum.format]) for checksum in wanted[:-1]]
         hashers.append(Hashers({USUAL, wanted[-1].format}))
+        writer, position = place
         for _, band in self._engine.stream(name, ops.raw_bytes(span)):
+            if as_read is not None:
+                as_read.update(band)
             for step, hasher in enumerate(hashers):
                 if patchers:
                     patchers[step].apply(band)

@@ -279,6 +279,26 @@ def other_base(run, name="model.embed_tokens.weight"):
     save_file(tensors, file)
 
 
+@pytest.mark.parametrize("max_memory", ["256MiB", "1MiB"])  # The second takes a patch at a time.
+def test_the_base_is_known_again_by_the_pass_that_patched_it(run, max_memory):
+    run.apply(2, max_memory=max_memory)
+    for file in run.base.iterdir():
+        os.utime(file, (1, 1))
+    assert not run.apply(3).warnings
+    run.assert_at(3)
+
+
+def test_a_first_copy_reads_the_base_once(tmp_path):
+    for name, value in (("old", 0), ("new", 1)):
+        (tmp_path / name).mkdir()
+        weights = {"weight": torch.full([1 << 20], value, dtype=torch.uint8)}
+        save_file(weights, tmp_path / name / "model.safetensors")
+    reshard.create_delta(tmp_path / "old", tmp_path / "new", tmp_path / "stream")
+    report = reshard.apply_delta(tmp_path / "old", tmp_path / "stream", tmp_path / "local")
+    assert_same(tmp_path / "local", tmp_path / "new")
+    assert 1 << 20 <= report.bytes_read < 3 << 19
+
+
 def test_a_wrong_base(cli, run):
     run.apply(1)
     other_base(run)
