@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 PY_SPY = Path(sys.executable).with_name("py-spy")
-IN_A_WORKER = "_engine/threads.py"
+IN_A_WORKER, IN_AN_IMPORT = "_engine/threads.py", "_find_and_load"
 
 with tempfile.NamedTemporaryFile("r") as stacks:
     options = "--gil", "--nonblocking", "--rate", "1000", "--format", "raw", "--output", stacks.name
@@ -21,7 +21,9 @@ with tempfile.NamedTemporaryFile("r") as stacks:
         [PY_SPY, "record", *options, "--", *sys.argv[1:]], stdout=sys.stderr, check=False
     )
     samples = [line.rsplit(" ", 1) for line in stacks]
-in_workers = sum(int(count) for stack, count in samples if IN_A_WORKER in stack)
+in_workers = sum(
+    int(n) for stack, n in samples if IN_A_WORKER in stack and IN_AN_IMPORT not in stack
+)
 if not in_workers:
     sys.exit("py-spy saw no worker.")
 print(in_workers, sum(int(count) for _, count in samples) - in_workers)
