@@ -9,7 +9,8 @@ import zstandard
 from reshard._core.graph import Node
 from reshard._core.sizes import KIB
 from reshard._delta.checksums import Hashers
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
+from reshard._engine.threads import Advance
 from reshard._kernels.arrays import Array
 
 _STEP = 256 * KIB

@@ -14,7 +14,8 @@ from reshard._core.sizes import GIB, MIB
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.encoding import Pair, encode
 from reshard._delta.stream import INDEX, MANIFEST, MANIFEST_VERSION
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
+from reshard._engine.threads import Advance
 from reshard._storage import files, writing
 
 _SHARDS, _LEAST_SHARD, _LARGEST_SHARD = 16, 32 * MIB, 8 * GIB

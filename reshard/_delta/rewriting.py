@@ -13,8 +13,8 @@ from reshard._core.spans import Span
 from reshard._delta.checksums import USUAL, Checksum, Hashers
 from reshard._delta.decoding import MEMORY_OF_A_PATCH, Patcher
 from reshard._delta.stream import Patch, VersionError
-from reshard._engine.local import Advance, Engine
-from reshard._engine.threads import run_all
+from reshard._engine.local import Engine
+from reshard._engine.threads import Advance, run_all
 from reshard._formats.contract import Source
 from reshard._formats.folders.copying import NOT_PART_OF_IT, is_other_checkpoint
 from reshard._formats.registry import merged_format

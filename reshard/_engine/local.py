@@ -18,8 +18,6 @@ from reshard._storage.reader import Reader
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-Advance = Callable[[int], object]
-"""A callback for each count of bytes that is done, from any thread. It may raise to stop."""
 
 _REMOTE_WORKERS = 16
 

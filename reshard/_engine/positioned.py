@@ -15,10 +15,10 @@ from reshard._core.spans import Span
 from reshard._engine.checksums import PartialCrc, crc_of, put_crc
 from reshard._engine.fill import Filler, Region
 from reshard._engine.journal import Partial
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
 from reshard._engine.memory import Workspace, aligned
 from reshard._engine.plan import Band, Mark, Slot, Task, plan_tasks, written_before
-from reshard._engine.threads import run_all
+from reshard._engine.threads import Advance, run_all
 from reshard._engine.watermark import Reached, Watermark
 from reshard._kernels.arrays import bits_view
 from reshard._storage.reader import Reader

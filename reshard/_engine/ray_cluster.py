@@ -11,9 +11,9 @@ from reshard._core.collector import collector_paused
 from reshard._core.errors import DestinationError, Error, UsageError
 from reshard._core.grouping import groups_reaching
 from reshard._core.sizes import GIB
-from reshard._engine.assignments import Assignment, produce
+from reshard._engine.assignments import Assignment
 from reshard._engine.journal import records_in
-from reshard._engine.local import Advance
+from reshard._engine.threads import Advance
 from reshard._storage import files
 from reshard._storage.reader import Reader
 
@@ -115,6 +115,8 @@ def _run(
     assignment: Assignment, folder: str, source: tuple[Mapping[str, files.Info], str]
 ) -> tuple[int, int] | Error:
     """Produce files in a Ray worker, and return the bytes read and written."""
+    from reshard._engine.production import produce
+
     counts: list[int] = []
     seen, samples = source
     journal, settings = assignment.journal, assignment.settings

@@ -13,9 +13,9 @@ from reshard._core.errors import CheckpointError, ConversionError, Problem
 from reshard._core.graph import Node
 from reshard._core.grouping import groups_within
 from reshard._engine.fill import Region
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
 from reshard._engine.memory import aligned, new_buffer
-from reshard._engine.threads import run_all
+from reshard._engine.threads import Advance, run_all
 from reshard._kernels.arrays import Array, bits_view, numpy_dtype
 from reshard._kernels.casts import HAVE_SPECIAL_VALUES, has_special_values, rounds_to
 

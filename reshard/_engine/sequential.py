@@ -12,9 +12,9 @@ from reshard._core.output import OutputFile, Payload
 from reshard._core.sizes import format_size
 from reshard._engine.checksums import put_crc
 from reshard._engine.fill import Region, lay_end_to_end
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
 from reshard._engine.memory import ALIGNMENT
-from reshard._engine.threads import run_all
+from reshard._engine.threads import Advance, run_all
 from reshard._storage.sinks import Sink
 
 _MARGIN = ALIGNMENT

@@ -10,6 +10,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _MOST_DEFAULT_WORKERS = 16
+Advance = Callable[[int], object]
+"""A callback for each count of bytes that is done, from any thread. It may raise to stop."""
 
 
 def default_workers() -> int:

@@ -4,7 +4,6 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
 from reshard._edits.companions import uncuttable
 from reshard._edits.quantization import packed_weights
-from reshard._edits.quantized_cuts import require_cut_alike
 from reshard._edits.rank_order import order_for, order_warning
 from reshard._formats.contract import Format, Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
@@ -19,6 +18,8 @@ def layout_for(checkpoint: Checkpoint, target: Target) -> Layout:
     """Give the boxes of each rank, for entries that have their final names and shapes."""
     layout = _chosen_layout(checkpoint, target)
     if target.format.needs_layout_file and layout.ranks > 1:
+        from reshard._edits.quantized_cuts import require_cut_alike
+
         require_cut_alike(checkpoint, layout.blocks)
     return layout
 

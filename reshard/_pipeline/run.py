@@ -15,12 +15,12 @@ from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
 from reshard._edits.adapters.settings import ADAPTER_CONFIG
-from reshard._engine.assignments import Assignment, produce
+from reshard._engine.assignments import Assignment
 from reshard._engine.destination import Destination
-from reshard._engine.local import Advance
 from reshard._engine.ranks import RankGroup
 from reshard._engine.ray_cluster import Cluster, ray_cluster
 from reshard._engine.staging import Stage, WriteJob
+from reshard._engine.threads import Advance
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.replacing import Result, Survey, check_single_file
 from reshard._pipeline.progress import progress
@@ -176,6 +176,8 @@ class Execution:
     def _run_phase(
         self, phases: Sequence[Assignment], number: int, own: Assignment, show: Advance
     ) -> None:
+        from reshard._engine.production import produce  # A dry run does without the engine.
+
         # Publishing is rank 0's work alone, and nothing that befalls another may undo it.
         publishes = number == len(phases) - 1 and not own.is_staged
         group = None if publishes else self._group

@@ -15,7 +15,6 @@ from reshard._edits.companions import (
     with_companions,
 )
 from reshard._edits.quantization import QuantizedWeight, quantized_weights
-from reshard._edits.quantized_cuts import require_joined_alike
 from reshard._edits.selection import select
 from reshard._edits.template import fit_to_template
 from reshard._formats.common.unreadable import settle_unreadable
@@ -110,6 +109,8 @@ def _select(job: Job) -> Checkpoint:
             if not is_dequantized(weight):
                 raise no_place(weight, "and ZeRO would keep its parts as trained fp32 weights")
     if format_of(source).needs_layout_file and source.source.ranks > 1:
+        from reshard._edits.quantized_cuts import require_joined_alike
+
         require_joined_alike(selected, recorded_layout(selected).blocks)
     return selected
 

@@ -9,8 +9,9 @@ from reshard._core.errors import CheckpointError, ConversionError, some_of
 from reshard._core.graph import Damaged, Node
 from reshard._core.shards import Shard
 from reshard._edits.quantization import packed_weights
-from reshard._engine.local import Advance, Engine
+from reshard._engine.local import Engine
 from reshard._engine.scan import Finding, check_remaining_crcs, scan
+from reshard._engine.threads import Advance
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.trees import value_of
 from reshard._optimizer.checks import unnamed_state

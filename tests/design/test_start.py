@@ -1,10 +1,43 @@
 """What a job imports, which is most of the time that a small one takes."""
 
 import re
+import subprocess
+import sys
+from fnmatch import fnmatch
 from pathlib import Path
+
+import pytest
 
 import reshard
 from reshard._core.deferring import resolve
+from tests.support.corpus import checkpoint
+from tests.support.processes import ENVIRONMENT
+
+LIST_MODULES = """
+import sys
+from reshard._cli import run
+assert run(sys.argv[1:]) == 0
+print(*sys.modules, file=sys.stderr)
+"""
+LIBRARIES = "numpy torch fsspec yaml tqdm zstandard hashlib decimal difflib socket safetensors"
+OWN = """
+    _delta* _verify* _interop* _rules.[!l]* _edits.adapters.folding _edits.dequantizing*
+    _formats.megatron.*_read _formats.deepspeed.*_read _formats.megatron.origin
+    _formats.paddle.read _formats.verl.read _formats.vllm.read _formats.nanotron.read
+    _formats.[!h]*write _formats.dcp.torchtitan _formats.ranks.reading
+"""
+UNUSED = [*LIBRARIES.split(), *(f"reshard.{pattern}" for pattern in OWN.split())]
+
+
+@pytest.mark.parametrize("is_dry", [True, False])
+def test_a_plain_merge_imports_only_what_it_uses(tmp_path, is_dry):
+    arguments = ["merge", checkpoint("dcp-fsdp2-adam-uneven"), tmp_path / "out", "--quiet"]
+    command = [sys.executable, "-c", LIST_MODULES, *arguments, *(["--dry-run"] if is_dry else [])]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    modules = done.stderr.split()
+    assert "reshard._formats.hf.write" in modules
+    assert ("reshard._engine.fill" in modules) != is_dry
+    assert not [name for name in modules if any(fnmatch(name, unused) for unused in UNUSED)]
 
 
 def test_each_deferred_function_exists():

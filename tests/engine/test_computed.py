@@ -12,11 +12,12 @@ from reshard._core.dtypes import DTYPES, FLOAT32
 from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.spans import Span
-from reshard._engine.assignments import Assignment, produce
+from reshard._engine.assignments import Assignment
 from reshard._engine.checksums import StoredChecksums
 from reshard._engine.computed import bands_of_tiles
 from reshard._engine.fill import Filler
 from reshard._engine.local import Engine
+from reshard._engine.production import produce
 from reshard._engine.settings import RunSettings
 from reshard._kernels import arithmetic
 from reshard._storage.reader import Reader

@@ -22,8 +22,9 @@ from reshard._core.graph import View
 from reshard._core.output import OutputFile, Payload
 from reshard._core.shards import Shard, assemble
 from reshard._core.spans import Span
-from reshard._engine.assignments import Assignment, produce
+from reshard._engine.assignments import Assignment
 from reshard._engine.local import Engine
+from reshard._engine.production import produce
 from reshard._engine.settings import RunSettings
 from reshard._storage.reader import Reader
 

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import assignments, watermark
+from reshard._engine import production, watermark
 from tests.support import dcp
 from tests.support.crashes import at_every_call, written_records
 from tests.support.mounts import without
@@ -64,7 +64,7 @@ def test_power_loss_at_every_call(tmp_path, monkeypatch, options, old, lacks):
     )
     before, after = digest_of(tmp_path / "before"), digest_of(tmp_path / "after")
     monkeypatch.setattr(watermark, "BYTES_BETWEEN_MARKS", 10_000)
-    monkeypatch.setattr(assignments, "_WORTH_A_RECORD", 1)
+    monkeypatch.setattr(production, "_WORTH_A_RECORD", 1)
     without(monkeypatch, *lacks)
 
     def job(workers=2, memory="32KiB"):
