@@ -1,7 +1,7 @@
 """Copying a checkpoint's files with their tensors patched, and checked, on the way."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 from reshard._containers.safetensors import read_safetensors
@@ -146,15 +146,14 @@ class Rewriter:
 
         def write(piece: tuple[str, str, Span]) -> None:
             name, file, original = piece
-            chain, span, start = patches.get(name, ()), original, original.offset
-            before = Checksum(USUAL, expected[name]) if name in expected and not chain else None
+            chain = patches.get(name, ())
             as_read = Hashers([USUAL]) if digests_before and chain else None
-            for first in range(0, max(len(chain), 1), self._patches_at_once):
-                some, place = chain[first : first + self._patches_at_once], (writers[file], start)
-                digest = self._stream(
-                    name or file, span, before, some, place, None if first else as_read
-                )
-                span = Span(writers[file].path, start, span.length)
+            if chain:
+                digest = self._patch(name, original, chain, writers[file], as_read)
+            else:
+                known = Checksum(USUAL, expected[name]) if name in expected else None
+                place = writers[file], original.offset
+                digest = self._stream(name or file, original, known, (), place)
             if name in folder.tensors:
                 found.after[name] = digest
                 if digests_before:
@@ -168,18 +167,26 @@ class Rewriter:
             with ExitStack() as stack:
                 writers.clear()
                 for name in names[first : first + _FILES_AT_ONCE]:
-                    path, original = files.join(into, name), folder.files[name]
-                    writing.make_folder(files.parent(path))
-                    writer = writing.FileWriter(path, original.length)
-                    writers[name] = stack.enter_context(closing(writer))
-                    # Weights stay writable, since SGLang patches them in place.
-                    is_side_file = name not in folder.weight_files
-                    if is_side_file and (mode := files.permissions(original.file)):
-                        writing.set_permissions(path, mode)
+                    writers[name] = stack.enter_context(_new_file(folder, name, into))
                 run_all(_pieces(folder, writers), write, self._engine.pool.workers)
                 run_all(writers.values(), writing.FileWriter.sync, self._engine.pool.workers)
             self.bytes_written += sum(folder.files[name].length for name in writers)
         return found
+
+    def _patch(
+        self,
+        name: str,
+        span: Span,
+        chain: Sequence[Patch],
+        writer: writing.FileWriter,
+        as_read: Hashers | None,
+    ) -> str:
+        """Apply as many patches in each pass as there is memory for. Later passes read the copy."""
+        for first in range(0, len(chain), self._patches_at_once):
+            some = chain[first : first + self._patches_at_once]
+            digest = self._stream(name, span, None, some, (writer, span.offset), as_read)
+            span, as_read = Span(writer.path, span.offset, span.length), None
+        return digest
 
     def _stream(
         self,
@@ -219,6 +226,17 @@ class Rewriter:
         if expected and not hashers[-1].matches(expected):
             raise Changed(f"{name} in {span.file} has other bytes")
         return hashers[-1].value()
+
+
+@contextmanager
+def _new_file(folder: Folder, name: str, into: str) -> Iterator[writing.FileWriter]:
+    path, original = files.join(into, name), folder.files[name]
+    writing.make_folder(files.parent(path))
+    with closing(writing.FileWriter(path, original.length)) as writer:
+        # Weights stay writable, since SGLang patches them in place.
+        if name not in folder.weight_files and (mode := files.permissions(original.file)):
+            writing.set_permissions(path, mode)
+        yield writer
 
 
 def _pieces(folder: Folder, names: Collection[str]) -> list[tuple[str, str, Span]]:
