@@ -6,7 +6,7 @@ import fcntl
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import cache
 
@@ -49,7 +49,9 @@ class _Writeback:
     def __init__(self) -> None:
         self._recent: deque[tuple[int, int, int]] = deque()
         self._size = 0
-        self._lock = threading.Lock()
+        # A duplicate would keep a file open too, but closing one has FUSE and NFS send the file.
+        self._in_use = Counter[int]()
+        self._lock = threading.Condition()
 
     def add(self, descriptor: int, offset: int, length: int) -> None:
         if not _sync_range(descriptor, offset, length, _WRITE):
@@ -61,20 +63,23 @@ class _Writeback:
             while self._size > _WINDOW:
                 earlier, start, size = self._recent.popleft()
                 self._size -= size
-                old.append((os.dup(earlier), start, size))  # Its file may be closed meanwhile.
+                old.append((earlier, start, size))
+                self._in_use[earlier] += 1
         try:
             for earlier, start, size in old:
                 _sync_range(earlier, start, size, _WAIT_BEFORE)
                 os.posix_fadvise(earlier, start, size, os.POSIX_FADV_DONTNEED)
         finally:
-            for earlier, _, _ in old:
-                os.close(earlier)
+            with self._lock:
+                self._in_use.subtract(earlier for earlier, _, _ in old)
+                self._lock.notify_all()
 
     def forget(self, descriptor: int) -> None:
         """Drop the writes to `descriptor`, which must be done before it is closed."""
         with self._lock:
             self._recent = deque(extent for extent in self._recent if extent[0] != descriptor)
             self._size = sum(size for _, _, size in self._recent)
+            self._lock.wait_for(lambda: not self._in_use[descriptor])
 
 
 def _sync_range(descriptor: int, offset: int, length: int, flags: int) -> bool:

@@ -14,6 +14,7 @@ from reshard._core.errors import DestinationError
 from reshard._core.sizes import KIB
 from reshard._storage import files, stores
 from reshard._storage.huge_pages import HugePages
+from reshard._storage.mounts import mount_of
 from reshard._storage.writeback import is_in_memory, preallocate, writeback_of_job
 
 Buffer = bytes | bytearray | memoryview
@@ -140,6 +141,7 @@ def replace_file(path: str, content: bytes) -> None:
 class Abilities(NamedTuple):
     renames: bool
     writes_anywhere: bool
+    """Whether a file can be written at any offset, and synced on the way at no further cost."""
 
 
 def abilities_of(folder: str) -> Abilities:
@@ -168,7 +170,7 @@ def abilities_of(folder: str) -> Abilities:
     try:
         put(first, b"x", is_durable=False)
         with _explained("write in", folder):
-            writes_anywhere = works(write_backwards)
+            writes_anywhere = not mount_of(folder).uploads_whole_files and works(write_backwards)
             remove(second)
             return Abilities(works(lambda: os.replace(first, second)), writes_anywhere)
     finally:

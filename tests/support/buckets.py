@@ -106,6 +106,8 @@ class Request(NamedTuple):
     range: str | None
     is_signed: bool = True
     pays: bool = False
+    size: int = 0
+    """That of the body."""
 
 
 class HurriedClock(threading.local):
@@ -193,8 +195,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
     def relay(self):
         facts = "Authorization" in self.headers, "x-amz-request-payer" in self.headers
-        request = Request(self.command, self.path, self.headers["Range"], *facts)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        request = Request(self.command, self.path, self.headers["Range"], *facts, len(body))
         self.server.requests.append(request)
         fault = self.server.fault(request)
         time.sleep(self.server.delay)

@@ -5,7 +5,7 @@ import errno
 import fcntl
 import os
 
-from reshard._storage import writeback
+from reshard._storage import mounts, writeback
 
 LACKS = {
     "fallocate": [],
@@ -29,3 +29,14 @@ def without(monkeypatch, *lacks):
             monkeypatch.setattr(module, name, refuse)
     if "fallocate" in lacks:
         monkeypatch.setattr(writeback, "_linux_call", lambda name: refuse_in_c)
+
+
+def posing_as(monkeypatch, folder, entry):
+    """Lists the mount of `folder` with `entry`, which is a type, a source and options."""
+    device = folder.stat().st_dev
+    lines = [
+        "21 1 4095:7 / /other rw - fuse.gcsfuse other rw,nolock",
+        f"50 21 {os.major(device)}:{os.minor(device)} / /a\\040b rw,relatime shared:1 - {entry}",
+    ]
+    (folder / "mountinfo").write_text("".join(f"{line}\n" for line in lines))
+    monkeypatch.setattr(mounts, "_TABLE", str(folder / "mountinfo"))
