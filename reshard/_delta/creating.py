@@ -17,8 +17,8 @@ from reshard._delta.checksums import USUAL, Checksum
 from reshard._delta.publishing import Draft, not_newest, write_version
 from reshard._delta.stream import INDEX, Stream, folder_name
 from reshard._engine.destination import Destination
-from reshard._engine.heartbeats import Lease, exclusive
 from reshard._engine.local import Engine
+from reshard._engine.locks import Lease, exclusive
 from reshard._engine.staging import WriteJob
 from reshard._formats.common.model_files import lone_files
 from reshard._formats.contract import Source, Target

@@ -15,7 +15,7 @@ from reshard._delta.replica import Replica, Stamps, State, holds_weights, seem_a
 from reshard._delta.rewriting import Changed, Folder, Rewriter, Subfolders, open_folder
 from reshard._delta.stream import Patch, Stream, VersionError
 from reshard._engine.destination import Destination
-from reshard._engine.heartbeats import exclusive
+from reshard._engine.locks import exclusive
 from reshard._formats.contract import Source
 from reshard._storage import files, links, writing
 from reshard._storage.publications import DELTA_RECORDS

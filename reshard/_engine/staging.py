@@ -15,8 +15,8 @@ from reshard._core.output import STAGING, OutputFile
 from reshard._engine.assignments import Assignment
 from reshard._engine.computed import findings_of
 from reshard._engine.destination import Destination
-from reshard._engine.heartbeats import HOLDER, exclusive
 from reshard._engine.journal import Journal, Record, largest_error_in, records_in, release_claims
+from reshard._engine.locks import HOLDER, exclusive
 from reshard._engine.runs import (
     SWITCHED_MARKER,
     Run,

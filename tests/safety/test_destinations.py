@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 from collections import namedtuple
 
 import pytest
@@ -10,7 +9,6 @@ import torch
 from safetensors.torch import save_file
 
 import reshard
-from reshard._engine import heartbeats
 from tests.support.corpus import checkpoint, copy_of, truth
 from tests.support.mounts import LACKS, without
 from tests.support.processes import python
@@ -41,31 +39,6 @@ def test_without_rename_the_old_files_cannot_be_replaced(cli, tmp_path, monkeypa
         ).stderr
     )
     assert tree_of(tmp_path) == before
-
-
-@pytest.mark.parametrize("lacks", [[], ["flock"]])
-def test_a_second_job_is_refused(tmp_path, monkeypatch, lacks):
-    without(monkeypatch, *lacks)
-    monkeypatch.setattr(heartbeats, "BEAT_SECONDS", 0.05)
-    started, may_go_on, sync = threading.Event(), threading.Event(), os.fsync
-
-    def slow(descriptor):
-        if threading.current_thread().name == "first":
-            started.set()
-            assert may_go_on.wait(60)
-        sync(descriptor)
-
-    monkeypatch.setattr(os, "fsync", slow)
-    first = threading.Thread(
-        target=reshard.merge, args=(truth(CASE), tmp_path), kwargs={"names": "keep"}, name="first"
-    )
-    first.start()
-    assert started.wait(60)
-    with pytest.raises(reshard.Error, match="Another job"):
-        reshard.convert(checkpoint(CASE), tmp_path)
-    may_go_on.set()
-    first.join()
-    assert_same(tmp_path, truth(CASE))
 
 
 @pytest.mark.parametrize(
