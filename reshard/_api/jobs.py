@@ -65,7 +65,7 @@ def merge(
         max_shard_size: The largest safetensors file, in bytes or as text.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
-        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        engine: "local", "ray", or "ranks" in each process of torchrun, srun or mpirun.
         verify: Read the result back and compare it, before it is published.
         dry_run: Make every check and report the plan, but write nothing.
         overwrite: Replace the checkpoint in `dst`, once the new one is complete.
@@ -141,7 +141,7 @@ def average(
         max_shard_size: The largest safetensors file, in bytes or as text.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
-        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        engine: "local", "ray", or "ranks" in each process of torchrun, srun or mpirun.
         verify: Read the result back and compare it, before it is published.
         dry_run: Make every check and report the plan, but write nothing.
         overwrite: Replace the checkpoint in `dst`, once the new one is complete.
@@ -230,7 +230,7 @@ def convert(
         max_shard_size: The largest safetensors file, in bytes or as text.
         max_memory: The most tensor data that a process holds at once, in bytes or as text.
         workers: How many threads move data. Default: from the cores that this process may use.
-        engine: "local", "ray", or "ranks" in each process that torchrun or Slurm starts.
+        engine: "local", "ray", or "ranks" in each process of torchrun, srun or mpirun.
         verify: Read the result back and compare it, before it is published.
         dry_run: Make every check and report the plan, but write nothing.
         overwrite: Replace the checkpoint in `dst`, once the new one is complete.

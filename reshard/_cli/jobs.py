@@ -9,6 +9,7 @@ from reshard._cli import options
 from reshard._cli.output import print_json, print_lines
 from reshard._core.arguments import ENGINES, LORA_MODES, QUANTIZATIONS
 from reshard._core.reports import Report
+from reshard._engine.launchers import speaks_for_job
 from reshard._formats.registry import FORMAT_NAMES
 from reshard._report.jobs import job_lines
 
@@ -51,7 +52,7 @@ def merge(as_json: bool, **arguments: Any) -> None:
     Example:
       reshard merge run/step-1000 model --dtype bf16
     """
-    _show(jobs.merge(**arguments), as_json, arguments["quiet"])
+    _show(jobs.merge(**arguments), as_json, arguments)
 
 
 @click.command(short_help="Write the mean of several checkpoints' weights.")
@@ -69,7 +70,7 @@ def average(as_json: bool, **arguments: Any) -> None:
     Example:
       reshard average run/step-800 run/step-900 run/step-1000 model --weights 1,1,2
     """
-    _show(jobs.average(**arguments), as_json, arguments["quiet"])
+    _show(jobs.average(**arguments), as_json, arguments)
 
 
 @click.command()
@@ -99,11 +100,11 @@ def convert(as_json: bool, **arguments: Any) -> None:
     Example:
       reshard convert run/step-1000 step-1000-on-8 --fsdp 8
     """
-    _show(jobs.convert(**arguments), as_json, arguments["quiet"])
+    _show(jobs.convert(**arguments), as_json, arguments)
 
 
-def _show(report: Report, as_json: bool, quiet: bool) -> None:
+def _show(report: Report, as_json: bool, arguments: dict[str, Any]) -> None:
     if as_json:
         print_json(vars(report))
-    elif report.dry_run or not quiet:
+    elif (report.dry_run or not arguments["quiet"]) and speaks_for_job(arguments["engine"]):
         print_lines(job_lines(report))

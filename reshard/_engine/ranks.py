@@ -1,4 +1,4 @@
-"""--engine ranks: processes that torchrun or Slurm started, and that share only the destination.
+"""--engine ranks: processes that a launcher started, and that share only the destination.
 
 Rank 0 holds the destination and publishes. Each rank's heartbeat has the token of rank 0's, so
 whatever an earlier run left behind, and whenever it shows up, is not taken for this run's. The
@@ -9,31 +9,21 @@ import heapq
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from reshard._core.errors import DestinationError, Error, UsageError, some_of
 from reshard._engine.assignments import Assignment
 from reshard._engine.heartbeats import BEAT_SECONDS, Beat, Heartbeat, latest_beats
+from reshard._engine.launchers import own_launch
+from reshard._engine.locks import BusyError
 from reshard._engine.staging import Stage
 from reshard._storage import files
 
-_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 _TIMEOUT, _USUAL_TIMEOUT = "RESHARD_RANK_TIMEOUT", 45.0
 _POLL_SECONDS = 0.05
 _BEATS_OF_ABSENCE = 20
 _JOINED, _PUBLISHED, _GONE, _FAILED = "joined", "published", "gone", "failed"
-
-
-def _rank_and_count() -> tuple[int, int]:
-    """Read this process's rank, and the number of ranks."""
-    for rank, count in _LAUNCHERS:
-        values = os.environ.get(rank, ""), os.environ.get(count, "")
-        if all(value.isdecimal() for value in values) and int(values[0]) < int(values[1]):
-            return int(values[0]), int(values[1])
-    raise UsageError(
-        "--engine ranks needs RANK and WORLD_SIZE, or SLURM_PROCID and SLURM_NTASKS. Start it as "
-        "torchrun -m reshard ... or srun reshard ..."
-    )
+_INHERITED = "a RANK inherited from the shell or the container"
 
 
 class RankGroup:
@@ -41,8 +31,13 @@ class RankGroup:
 
     def __init__(self, stage: Stage, job: str, planning_seconds: float) -> None:
         """Prepare to join the ranks that have the same `job`, which is a digest."""
-        self._stage = stage
-        self.rank, self._count = _rank_and_count()
+        if (launch := own_launch()) is None:
+            raise UsageError(
+                "--engine ranks needs RANK and WORLD_SIZE, or the variables of Slurm, Open MPI or "
+                "PMI. Start it as torchrun -m reshard ..., srun reshard ... or mpirun reshard ..."
+            )
+        self._stage, self._launch = stage, launch
+        self.rank, self._count = launch.rank, launch.ranks
         self._folder = files.join(stage.root, "ranks")
         self._job = f"{job[:12]}x{self._count}"
         self._timeout = _timeout(planning_seconds)
@@ -61,6 +56,19 @@ class RankGroup:
             if rank == self.rank:
                 own.append(number)
         return assignment.part(sorted(own))
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Hold the destination, as rank 0 does. Several processes may take themselves for it."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._stage.held())
+            except BusyError as error:
+                raise DestinationError(
+                    f"{error} If it is a rank of this job, both are {self._launch}. The usual "
+                    f"cause is {_INHERITED}."
+                ) from None
+            yield
 
     @contextmanager
     def joined(self) -> Iterator[None]:
@@ -178,10 +186,15 @@ class RankGroup:
         self._failure = self._failure or DestinationError(reason)
 
     def _silence(self, ranks: list[int]) -> DestinationError:
+        advice = "Run this again, on any number of ranks, to finish."
+        if not any(beat for beat, _ in self._heard.values()):
+            advice = (
+                f"This process is {self._launch}, and has met no other. The usual causes are "
+                f"sbatch without srun, {_INHERITED}, and a DST that the machines do not share."
+            )
         return DestinationError(
             f"Rank {some_of(map(str, ranks))} of {self._count} has not been heard from for "
-            f"{self._timeout:g} s, so nothing was published. Run this again, on any number of "
-            f"ranks, to finish. {_TIMEOUT} sets the wait."
+            f"{self._timeout:g} s, so nothing was published. {advice} {_TIMEOUT} sets the wait."
         )
 
 

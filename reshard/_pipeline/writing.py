@@ -14,6 +14,7 @@ from reshard._core.errors import some_of
 from reshard._core.output import OutputFile
 from reshard._core.reports import Report
 from reshard._edits.selection import require_tensors
+from reshard._engine.launchers import speaks_for_job
 from reshard._formats.common.headers import carry_header
 from reshard._formats.common.side_state import with_side_state_file
 from reshard._formats.common.side_tensors import is_average, side_containers, side_tensors
@@ -70,12 +71,13 @@ def write_result(
     written, beside = _describe_files(checkpoint, job, target, destination)
     loading = _how_to_load(written, beside, target, destination)
     written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
-    log_warnings(written.checkpoint.log.warnings)
+    speaks = speaks_for_job(request.settings.engine)
+    log_warnings(written.checkpoint.log.warnings if speaks else ())
     planning = time.perf_counter() - started
     used = job.source.source  # With any side state, and the other sources.
     source = job.opened.with_source(files=used.files, others=used.others)
     outcome = run_job(written, beside, source, destination, request, target, planning)
-    log_warnings(outcome.warnings)
+    log_warnings(outcome.warnings if speaks else ())
     leave_to_exit(source, written)
     result = written.checkpoint.note(*outcome.notes).warn(*outcome.warnings)
     return Report(
