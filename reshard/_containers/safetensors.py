@@ -19,7 +19,7 @@ from reshard._core.spans import Span, Window
 
 _METADATA = "__metadata__"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
-_LIBRARY_HEADER_LIMIT = 100_000_000
+LIBRARY_HEADER_LIMIT = 100_000_000
 _SURROGATE = Regex(r"[\ud800-\udfff]")
 
 
@@ -115,7 +115,7 @@ def safetensors_file(
     payloads, position = [], 0
     for key, tensor in _in_order(tensors):
         code, shape, end = tensor.dtype.safetensors, tensor.shape, position + tensor.nbytes
-        if code is None or key == _METADATA:
+        if code is None or key == _METADATA or (tensor.dtype == FLOAT4_PAIR and not shape):
             raise ConversionError(
                 f"safetensors cannot hold {key} ({tensor.dtype}). Write a .pt file or --exclude it."
             )
@@ -124,14 +124,14 @@ def safetensors_file(
                 f"safetensors cannot hold the name {key!a}, which is not valid Unicode. Write a "
                 ".pt file or --exclude it."
             )
-        if tensor.dtype == FLOAT4_PAIR and shape:
+        if tensor.dtype == FLOAT4_PAIR:
             shape = (*shape[:-1], shape[-1] * 2)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": (position, end)}
         payloads.append(Payload(key, tensor))
         position = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _LIBRARY_HEADER_LIMIT:
+    if len(text) > LIBRARY_HEADER_LIMIT:
         raise ConversionError(
             f"{name} would list {len(payloads):,} tensors, more than safetensors can load from "
             "one file. Write a folder, with a smaller --max-shard-size."

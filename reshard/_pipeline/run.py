@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
+from reshard._containers.safetensors_library import open_with_library
 from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
-from reshard._core.errors import CheckpointError, DestinationError, UsageError, some_of
+from reshard._core.errors import (
+    CheckpointError,
+    DestinationError,
+    UsageError,
+    VerificationError,
+    some_of,
+)
 from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
@@ -141,9 +148,11 @@ class Execution:
         if job.settings.engine == "ranks":
             digest = xxh3_128(f"{fingerprint} {sources.sampled_content()}".encode()).hexdigest()
             self._group = RankGroup(self._stage, digest, planning_seconds)
+        self._held = self._group.holding if self._group else self._stage.held
         self._leads = self._group is None or self._group.rank == 0
         self._cluster: Cluster | None = None
         self._counts: list[int] = []
+        self._warnings: list[str] = []
 
     def run(self, action: str) -> Outcome:
         stage, group = self._stage, self._group
@@ -153,7 +162,7 @@ class Execution:
             if self._settings.engine == "ray":
                 self._cluster = stack.enter_context(ray_cluster(self._reader))
             if self._leads:
-                stack.enter_context(stage.held())
+                stack.enter_context(self._held())
             if group is not None:
                 stack.enter_context(group.joined())
             phases = stage.assignments()
@@ -170,7 +179,7 @@ class Execution:
                 stage.publish()
             resumed = sum(sum(part.sizes.values()) for part in own) - left
             written, read = sum(self._counts), self._cluster.bytes_read if self._cluster else 0
-            warnings = stage.destination.warnings
+            warnings = [*stage.destination.warnings, *self._warnings]
             return Outcome(written, read, resumed, warnings, stage.replaced, stage.notes, error)
 
     def _run_phase(
@@ -201,6 +210,14 @@ class Execution:
             group.end_phase(number, phases[number])
         if self._leads:
             self._stage.require_written(phases[number])
+            if self._settings.verify:
+                self._require_loadable(phases[number])
+
+    def _require_loadable(self, phase: Assignment) -> None:
+        verdict = open_with_library((phase.outputs[n].name, p) for n, p in phase.paths.items())
+        if verdict.refusals:
+            raise VerificationError(f"--verify: {verdict.refusals[0]} Nothing was published.")
+        self._warnings += verdict.warnings
 
 
 def _fingerprint(outputs: Sequence[OutputFile], reader: Reader, request: Request) -> str:

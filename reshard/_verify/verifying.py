@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from reshard._containers.safetensors_library import Verdict, open_with_library
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import CheckpointError, DestinationError, Error
@@ -66,12 +67,13 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
     with progress("Verifying", sum(map(bytes_to_read, sides)), job.settings.quiet) as advance:
         audits = [audit(*pair, engine, advance) for pair in zip(sides, opened, strict=True)]
     digests, problems, warnings = zip(*audits, strict=True)
-    damage = tuple(dict.fromkeys(chain(*problems)))
+    verdict = _verdict_of_library(opened)
+    damage = tuple(dict.fromkeys(chain(*problems, verdict.refusals)))
     differences = find_differences(sides, digests, engine) if reference else {}
     job.reader.sources.require_unchanged(job.reader.sources.seen)
     if not damage and not differences and not digests[0]:
         damage = (f"Found no weights or optimizer state to verify in {job.source.folder}.",)
-    result = check_config(sides[0], job).warn(*chain(*warnings))
+    result = check_config(sides[0], job).warn(*chain(*warnings), *verdict.warnings)
     if save is not None and damage:
         result = result.warn(f"{save} was not written, since it would vouch for damage.")
     elif save is not None:
@@ -91,6 +93,21 @@ def _verify(job: Job, save: PathLike | None) -> VerifyReport:
         seconds=0,
         not_compared={name: why for name, why in not_compared.items() if name not in differences},
     )
+
+
+def _verdict_of_library(opened: list[Checkpoint]) -> Verdict:
+    """Have safetensors open the files of each side that has no damage to explain a refusal.
+
+    Beside OTHER, a refusal of SRC is a warning: `verify A B` passes after `merge A B` mends A.
+    """
+    refusals, warnings = list[str](), list[str]()
+    for side in opened:
+        names = () if side.source.problems else side.source.files
+        paths = [files.join(side.folder, name) for name in names]
+        verdict = open_with_library(zip(paths, paths, strict=True))
+        (refusals if side is opened[-1] else warnings).extend(verdict.refusals)
+        warnings += verdict.warnings
+    return Verdict(refusals, warnings)
 
 
 def _with_training_state(
