@@ -9,11 +9,12 @@ REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 # With neither weed nor micromamba, the tests use moto's S3 server and say so.
 SEAWEEDFS := $(if $(shell command -v weed),,$(if $(shell command -v micromamba),$(VENV)/seaweedfs/bin/weed))
 DEMO := build/demo
+OLDEST := build/oldest
 SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-quick test-releases test-resuming test-bridge test-libraries test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser
+.PHONY: demo test test-long test-quick test-oldest test-releases test-resuming test-bridge test-libraries test-architectures architectures name-table recorded record lint bench fuzz fuzz-jobs fuzz-parsers setup browser programs
 
 demo: $(VENV)/package.done
 	rm -rf $(DEMO)
@@ -25,11 +26,23 @@ demo: $(VENV)/package.done
 test: setup browser
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not long" $(ARGS)
 
-test-long: setup browser
+test-long: setup browser programs
 	$(BIN)/pytest -n 2 --dist loadgroup -m long $(ARGS)
 
 test-quick: setup
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not framework and not slow and not long" $(ARGS)
+
+# The tests are copied away from the package, so that they find only the installed wheel.
+test-oldest: $(VENV)/python-3.10/bin/python
+	rm -rf $(OLDEST)
+	$< -m venv --system-site-packages $(OLDEST)/venv
+	$(OLDEST)/venv/bin/pip install --quiet build hypothesis psutil pytest pytest-xdist -r tests/requirements/oldest/floors.txt
+	$(OLDEST)/venv/bin/python -m build --outdir $(OLDEST) >$(OLDEST)/build.log
+	$(OLDEST)/venv/bin/pip install --quiet $(OLDEST)/*.whl
+	cp -R docs tests tools *.md pyproject.toml $(OLDEST)
+	cd $(OLDEST) && venv/bin/pytest tests/interface/test_every_command.py
+	$(OLDEST)/venv/bin/pip install --quiet -r tests/requirements/oldest/judges.txt
+	cd $(OLDEST) && venv/bin/pytest -n 2 --dist loadgroup -m "not framework and not slow and not long" $(ARGS)
 
 test-releases: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests/releases $(ARGS)
@@ -97,7 +110,17 @@ $(VENV)/apart/%.done: tests/requirements/apart/%.txt $(VENV)/package.done
 $(VENV)/seaweedfs/bin/weed: | $(VENV)/package.done
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/seaweedfs --channel conda-forge seaweedfs
 
+# PyPI's torch for Linux is a CUDA build, and conda-forge has one for the CPU.
+$(VENV)/python-3.10/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/python-3.10 --channel conda-forge \
+		python=3.10 pip numpy=1.26 'pytorch=2.10.0=cpu_generic*'
+
 # Root can install the browser on Debian. Anyone else is told by the tests that need it.
 browser:
 	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null || [ "$$(id -u)" != 0 ] || \
 		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium >/dev/null; }
+
+# Launchers and mounts of buckets, in the same way.
+programs:
+	@{ command -v mpirun.openmpi && command -v mpirun.mpich && command -v s3fs && command -v rclone; } >/dev/null || [ "$$(id -u)" != 0 ] || \
+		{ apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends fuse3 mpich openmpi-bin rclone s3fs >/dev/null; }
