@@ -1,20 +1,16 @@
 """Stored pieces of a tensor, and their assembly into one checked node."""
 
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
+from reshard._core.columns import LazyParts
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Mosaic, Node
 from reshard._core.lazy import LazySequence
-from reshard._core.sizes import KIB
 from reshard._core.tiling import Boxes, coverage_fault
-
-_SMALL_TENSOR = 32 * KIB
 
 
 class Shard(NamedTuple):
@@ -32,44 +28,24 @@ class Shard(NamedTuple):
 class LazyShards(LazySequence[Shard]):
     """Whole boxes of one dtype, none a replica, that are kept in columns until they are used."""
 
-    __slots__ = ("boxes", "dtype")
-    boxes: Boxes
-    dtype: DType
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: LazyParts) -> None:
+        self.parts = parts
 
     def __len__(self) -> int:
-        return len(self.boxes)
+        return len(self.parts.boxes)
 
-    @abstractmethod
-    def ranks(self) -> list[int]: ...
+    def made(self) -> Iterator[Shard]:
+        parts, columns = self.parts, self.parts.columns
+        for box, file, data in zip(
+            parts.boxes, parts.column(columns.files), parts.fresh(), strict=True
+        ):
+            yield Shard(box, columns.names[file], columns.ranks[file], data)
 
-    @abstractmethod
-    def parts(self) -> Iterator[Node]: ...
-
-
-class _Parts(LazySequence[Node]):
-    """The data of lazy shards.
-
-    A large tensor keeps them once made, since the engine remembers a header by its leaf.
-    """
-
-    __slots__ = ("_kept", "_shards")
-
-    def __init__(self, shards: LazyShards, is_large: bool) -> None:
-        self._shards = shards
-        self._kept: list[Node] | None = [] if is_large else None
-
-    def __len__(self) -> int:
-        return len(self._shards)
-
-    def made(self) -> Iterator[Node]:
-        return self._shards.parts() if self._kept is None else iter(self._all())
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._all()[at]
-
-    def _all(self) -> list[Node]:
-        self._kept = self._kept or list(self._shards.parts())
-        return self._kept
+    def ranks(self) -> list[int]:
+        columns = self.parts.columns
+        return list(map(columns.ranks.__getitem__, self.parts.column(columns.files)))
 
 
 def ranks_of(shards: Sequence[Shard]) -> list[int]:
@@ -83,9 +59,8 @@ def sole_shard(file: str, tensor: Node) -> list[Shard]:
 
 def assemble(name: str, dtype: DType, shape: Shape, shards: Sequence[Shard]) -> Node:
     """Build the tensor that `shards` make up. They must hold each of its elements exactly once."""
-    if isinstance(shards, LazyShards) and shards.dtype == dtype:
-        is_large = prod(shape) * dtype.itemsize > _SMALL_TENSOR
-        return _tiled(name, dtype, shape, shards.boxes, _Parts(shards, is_large))
+    if isinstance(shards, LazyShards) and shards.parts.dtype == dtype:
+        return _tiled(name, dtype, shape, shards.parts.boxes, shards.parts)
     boxes, parts = [], []
     flat_blocks: dict[Box, list[Shard]] = {}
     for shard in shards:

@@ -24,6 +24,10 @@ class Boxes(tuple[Box, ...]):
         return super().__hash__()
 
     @cached_property
+    def largest_volume(self) -> int:
+        return max((box.volume for box in self), default=0)
+
+    @cached_property
     def in_order(self) -> "Boxes":
         """The same for tensors that differ only in which replicas saved their boxes."""
         return Boxes(sorted(self))

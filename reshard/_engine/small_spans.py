@@ -8,9 +8,11 @@ from operator import itemgetter, mul
 from isal.isal_zlib import crc32
 
 from reshard._core.box import Box, Shape
+from reshard._core.columns import ChunkColumns, Cuts, LazyParts
 from reshard._core.copies import Copy
+from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, ConversionError
-from reshard._core.graph import LazyView, Leaf, Node, View
+from reshard._core.graph import Cast, LazyView, Leaf, Mosaic, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
 from reshard._engine.byte_copies import plan_byte_copy
@@ -42,12 +44,15 @@ class SmallCopies:
         self._spans, self._target, self._workspace = spans, target, workspace
         self._largest = min(spans.largest, len(workspace.read) // _WIDEST_CAST)
         self._copies: list[_SmallCopy] = []
+        self._wholes: dict[ChunkColumns, Cuts] = {}
 
     def take(self, name: str, tensor: Node, box: Box, origin: int, strides: Shape) -> list[_Copy]:
         """Keep the small ones of the copies that fill `box`, and return the others.
 
         The tensor's first element would lie at byte `origin` of the buffer.
         """
+        if box.shape == tensor.shape and self._take_whole(name, tensor, origin, strides):
+            return []
         others = []
         for copy in tensor.copies(box):
             file, start, length, _ = copy.leaf.span
@@ -59,8 +64,41 @@ class SmallCopies:
                 others.append(copy)
         return others
 
+    def _take_whole(self, name: str, tensor: Node, origin: int, strides: Shape) -> bool:
+        """Keep a tensor whose chunks are all small and in columns, with no object for each."""
+        dtypes: tuple[DType, ...] = (tensor.dtype,)
+        while type(tensor) is Cast:
+            tensor = tensor.inner
+            dtypes = (tensor.dtype, *dtypes)
+        if type(tensor) is not Mosaic or type(parts := tensor.parts) is not LazyParts:
+            return False
+        if max(parts.longest, parts.boxes.largest_volume * parts.dtype.itemsize) > self._largest:
+            return False
+        cuts = self._wholes.setdefault(parts.columns, {})
+        cuts.setdefault((parts.boxes, strides, dtypes), []).append((name, parts, origin))
+        return True
+
     def carry_out(self) -> None:
         """Read and copy all that was kept. An error names its tensor."""
+        self._copy_singly()
+        for columns, cuts in self._wholes.items():
+            self._copy_in_bulk(columns, cuts)
+
+    def _copy_in_bulk(self, columns: ChunkColumns, cuts: Cuts) -> None:
+        from reshard._engine.like_chunks import LikeChunks
+
+        def one(name: str, copy: _Copy, content: memoryview, at: int, strides: Shape) -> None:
+            try:
+                _copy_small(copy, content, self._target, at, strides, self._workspace)
+            except (CheckpointError, ConversionError) as error:
+                raise type(error)(error.problem.about(name)) from error
+
+        chunks, spans, buffer = LikeChunks(columns, cuts), self._spans, self._workspace.read
+        for first, starts in chunks.read(spans.reader, buffer, spans.gap):
+            with spans.one_at_a_time:
+                chunks.copy(first, starts, buffer, self._target, one)
+
+    def _copy_singly(self) -> None:
         spans, target, workspace = self._spans, self._target, self._workspace
         name = ""
         try:

@@ -15,6 +15,7 @@ import pytest
 
 import reshard
 from reshard._containers.pickles import abridging
+from reshard._engine import like_chunks
 from reshard._formats.dcp.index import pickle_options
 from reshard._formats.dcp.index_columns import read_columns
 from reshard._formats.dcp.index_records import Places, Records, Tensor
@@ -73,7 +74,7 @@ def test_indexes_that_frameworks_saved(path):
 
 @pytest.mark.parametrize(("tensors", "ranks", "protocol"), [(400, 6, 4), (5, 1001, 5), (999, 1, 4)])
 def test_many_frames_and_batches(monkeypatch, tensors, ranks, protocol):
-    monkeypatch.setattr(abridging, "_AHEAD", 100_003)
+    monkeypatch.setattr(abridging, "_AHEAD", 20_003)
     data = pickle.dumps(torch_index(tensors, ranks, random.Random(0)), protocol)
     assert len(data) > 200_000 and columns_agree(data)
     assert shares_left_out(data) == pytest.approx((1 - 1 / tensors, 1), abs=0.002)
@@ -317,3 +318,69 @@ def test_damage_is_reported_alike(cli, monkeypatch, tmp_path, damage, words):
     damage(shutil.copytree(FSDP, tmp_path / "ckpt"))
     general, columns = _outcomes(cli, monkeypatch, "inspect", tmp_path / "ckpt", "--json", status=1)
     assert general == columns and words in general.stdout + general.stderr
+
+
+@pytest.fixture(scope="module")
+def many_alike(tmp_path_factory):
+    """A checkpoint whose small chunks are copied in bulk, and its tensors."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder = tmp_path_factory.mktemp("alike")
+    shapes = [(6, 10), (7,), (5, 4, 3), (2, 3)]
+    dice = torch.Generator().manual_seed(0)
+    tensors = {f"l.{n}.weight": torch.randn(shapes[n % 4], generator=dice) for n in range(60)}
+    tensors["l.0.weight"][0, 0] = 1e30
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "layout.toml").write_text(
+        '[mesh]\nfsdp = 3\ntp = 2\n[[tensors]]\nmatch = "*"\nsplit = { fsdp = 0, tp = -1 }\n'
+    )
+    reshard.convert(
+        folder / "model.safetensors", folder / "ckpt", to="dcp", layout=folder / "layout.toml"
+    )
+    return folder / "ckpt", tensors
+
+
+@pytest.fixture
+def bulk_copies(monkeypatch):
+    """Reads every index into columns, and counts the chunks of each copy in bulk."""
+    counts, copy_all = [], like_chunks._copy_all
+
+    def counted(kind, framing, content, starts, *rest):
+        counts.append(len(starts))
+        copy_all(kind, framing, content, starts, *rest)
+
+    monkeypatch.setattr(like_chunks, "_copy_all", counted)
+    monkeypatch.setattr(sys.modules[read_index.__module__], "LARGE_INDEX", 0)
+    return counts
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"max_memory": "256KiB", "workers": 1}])
+def test_small_chunks_are_copied_in_bulk(many_alike, bulk_copies, tmp_path, options):
+    from safetensors.torch import load_file
+
+    source, tensors = many_alike
+    reshard.merge(source, tmp_path, **options)
+    merged = load_file(tmp_path / "model.safetensors")
+    assert merged.keys() == tensors.keys() and sum(bulk_copies) > 200
+    for name, tensor in tensors.items():
+        assert merged[name].equal(tensor.bfloat16() if "dtype" in options else tensor), name
+
+
+def test_a_value_that_a_cast_in_bulk_cannot_hold(many_alike, bulk_copies, tmp_path):
+    with pytest.raises(reshard.ConversionError, match=r"l\.0\.weight"):
+        reshard.merge(many_alike[0], tmp_path, dtype="fp16")
+    assert bulk_copies
+
+
+@pytest.mark.parametrize(("before_data", "words"), [(0, "checksum"), (1, "")])
+def test_one_damaged_chunk_among_many(many_alike, bulk_copies, tmp_path, before_data, words):
+    source, tensors = many_alike
+    file = shutil.copytree(source, tmp_path / "ckpt") / "__0_0.distcp"
+    content = bytearray(file.read_bytes())
+    at = content.index(tensors["l.40.weight"][0, :5].numpy().tobytes())
+    content[content.rindex(b"FloatStorage", 0, at) if before_data else at] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(reshard.CheckpointError, match=rf"l\.40\.weight.*{words}"):
+        reshard.merge(file.parent, tmp_path / "out")
+    assert bulk_copies

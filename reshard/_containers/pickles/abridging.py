@@ -15,15 +15,15 @@ from reshard._containers.pickles.emit import integer
 from reshard._containers.pickles.inert import Sealed
 from reshard._containers.pickles.load import PickleOptions, load
 from reshard._core.backports import possessive
-from reshard._core.sizes import MIB
+from reshard._core.sizes import KIB
 from reshard._core.spans import Span, Window
 from reshard._storage.reader import MemoryWindow
 
 GET = rb"(?:h.|j....)"
-_AHEAD = 4 * MIB
-"""How much is in view. A longer record is passed on, and a longer string is `Unusual`."""
+_AHEAD = 512 * KIB
+"""How much is in view at first. A longer string is `Unusual`."""
 _GET_LENGTHS = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
-_FRAME_HEAD, _PIECES_AT_ONCE = 9, 1000
+_FRAME_HEAD, _PIECES_AT_ONCE, _LONGEST_PIECE = 9, 1000, 2000
 _COUNTED = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
 _PLAIN = (
     rb"[Rbu)}\]\x81N\x88\x89sae012\x8f\x90\x91\x92\x93(t\x85\x86\x87]"
@@ -32,7 +32,6 @@ _PLAIN = (
 _NUMBERED = rb"\x94|[hq].|[jr]....|\x95.{8}"
 _STEP = re.compile(rb"((?:%b)*)(%b|)" % (_PLAIN, _NUMBERED), re.DOTALL)
 _OPCODES = re.compile(possessive(rb"%b|%b" % (_NUMBERED, _PLAIN), b"opcodes"), re.DOTALL)
-_UP_TO_MEMOIZE = re.compile(rb"(?:%b|%b)*\x94" % (GET, _PLAIN), re.DOTALL)
 
 
 class Unusual(Exception):
@@ -61,19 +60,19 @@ class Unframed:
     def __init__(self, window: Window) -> None:
         self._window, self._position = window, 0
         self.data = b""
-        self._next_frame = 2
+        self._next_frame, self._ahead = 2, _AHEAD
         self._seams: list[int] = []
 
     def view_from(self, at: int) -> int:
         """Move on if little is left after `at`, and return where that place is now."""
-        size = min(_AHEAD, self._window.span.length - self._position)
-        if len(self.data) - at >= _AHEAD or not size:
+        size = min(self._ahead, self._window.span.length - self._position)
+        if len(self.data) - at >= self._ahead or not size:
             return at
         more = self._window.read(self._position, size)
         self._seams = [seam - at for seam in self._seams if seam >= at]
         parts, start, length = [memoryview(self.data)[at:]], 0, len(self.data) - at
         while 0 <= (head := self._next_frame - self._position) < size:
-            if head + _FRAME_HEAD > size and size == _AHEAD:
+            if head + _FRAME_HEAD > size and size == self._ahead:
                 size = head
             elif more[head : head + 1] != pickle.FRAME:
                 self._next_frame = -1  # Any later frames stay in view.
@@ -85,6 +84,13 @@ class Unframed:
         self.data = b"".join([*parts, memoryview(more)[start:size]])
         self._position += size
         return 0
+
+    def widen_if_at_end(self, end: int) -> bool:
+        """Look further ahead from now on, if a record may have stopped only where the view does."""
+        is_cut = len(self.data) - end < _LONGEST_PIECE and self._position < self._window.span.length
+        if is_cut:
+            self._ahead = 2 * max(self._ahead, len(self.data))
+        return is_cut
 
     def seams(self, start: int, end: int) -> list[int]:
         """List the places strictly between these where a header was taken out."""
@@ -147,6 +153,18 @@ class Abridged:
                 self._own_slots += 1
         return end
 
+    def pass_on_key(self, view: Unframed, at: int) -> int:
+        """Pass on a stored string, if one is next. It is all that lies between most tensors."""
+        data = view.data
+        if data.startswith(pickle.SHORT_BINUNICODE, at) and at + 1 < len(data):
+            end = at + 3 + data[at + 1]
+            if data.startswith(pickle.MEMOIZE, end - 1) and not view.seams(at, end):
+                self._out += data[at:end]
+                self.slots += 1
+                self._own_slots += 1
+                return end
+        return at
+
     def _pass_on_rare(self, view: Unframed, at: int) -> int | None:
         opcode = view.data[at : at + 1]
         if opcode == pickle.STOP:
@@ -201,6 +219,8 @@ class Abridged:
             return None
 
         window = MemoryWindow(Span(file, 0, len(self._out)), memoryview(self._out))
+        # A `Recall` may lead back here, and a command never collects cycles.
+        del self._out, self._starts, self._stretches, self._gets
         return load(window, options._replace(persistent_load=receive))[0]
 
     def _get(self, opcode: bytes) -> bytes:
@@ -253,7 +273,7 @@ def slot_of(opcode: bytes) -> int:
 
 
 def count_slots(opcodes: bytes) -> int:
-    return len(_UP_TO_MEMOIZE.findall(opcodes + pickle.MEMOIZE)) - 1
+    return [numbered for _, numbered in _STEP.findall(opcodes)].count(pickle.MEMOIZE)
 
 
 def require_no_stand_in(values: list[Any]) -> None:

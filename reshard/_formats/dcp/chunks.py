@@ -1,11 +1,10 @@
 """Finding a chunk's elements within the `torch.save` zip that holds it."""
 
-from typing import NamedTuple
-
 from reshard._containers import zips
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_archive, load_torch
 from reshard._core.box import Shape
+from reshard._core.columns import Framing
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import LazyView, View
@@ -14,30 +13,26 @@ from reshard._core.spans import Span, Window, start_of
 _LONGEST_HEAD = 4096
 
 
-class _Template(NamedTuple):
-    head: bytes
-    """All that precedes the data, which includes the pickle."""
-    size: int
-    offset: int
-    strides: Shape
-    crc_offset: int | None
-
-
 class ChunkUnpacker:
     """Parses a header once for all chunks of one shape and dtype, and compares the others."""
 
     def __init__(self) -> None:
-        self._templates: dict[tuple[DType, Shape, int], _Template] = {}
+        self._framings: dict[tuple[DType, Shape, int], Framing] = {}
 
     def unpack(self, chunk: LazyView, window: Window) -> View:
         source, start, length, _ = window.span
-        template = self._templates.get((chunk.dtype, chunk.shape, length))
-        if template is None or window.read(0, len(template.head)) != template.head:
+        framing = self._framings.get((chunk.dtype, chunk.shape, length))
+        if framing is None or window.read(0, len(framing.head)) != framing.head:
             return self._parse(chunk, window)
-        head, size, offset, strides, crc_offset = template
+        head, size, offset, strides, crc_offset = framing
         crc = None if crc_offset is None else int.from_bytes(window.read(crc_offset, 4), "little")
         data = Span(source, start + len(head), size, crc)
         return View(chunk.dtype, chunk.shape, data, offset, strides)
+
+    def framing(self, chunk: LazyView, window: Window) -> Framing | None:
+        """Give the framing that chunks like this one probably have."""
+        self.unpack(chunk, window)
+        return self._framings.get((chunk.dtype, chunk.shape, window.span.length))
 
     def _parse(self, chunk: LazyView, window: Window) -> View:
         is_zip = start_of(window, 4) == zips.MAGIC
@@ -62,5 +57,5 @@ class ChunkUnpacker:
             member = max(before.values(), key=lambda member: member.header_offset)
             head = window.read(0, head_size)
             crc_offset = member.crc_offset if archive.has_crcs else None
-            template = _Template(head, view.span.length, view.offset, view.strides, crc_offset)
-            self._templates[view.dtype, view.shape, window.span.length] = template
+            framing = Framing(head, view.span.length, view.offset, view.strides, crc_offset)
+            self._framings[view.dtype, view.shape, window.span.length] = framing

@@ -44,6 +44,11 @@ class Table(NamedTuple):
         np.minimum.at(first, self.files, np.arange(len(self.files)))
         return [n for n in np.argsort(first[:-1]).tolist() if first[n] < len(self.files)]
 
+    def longest_chunks(self) -> list[int]:
+        """Give the length of each key's longest chunk. A key with none has an arbitrary one."""
+        longest: list[int] = np.maximum.reduceat(np.append(self.lengths, 0), self.starts).tolist()
+        return longest
+
     def plain_keys(self, sizes: dict[int, int]) -> list[bool]:
         """Say of each key whether all its chunks are zips within files of these sizes."""
         ends = np.array([sizes.get(number, -1) for number in range(len(self.names) + 1)])

@@ -89,16 +89,23 @@ class Records:
         at: int | None = 0
         while at is not None:
             at = self._step(self._view.view_from(at))
+        del self._view, self._lists
 
     def _step(self, at: int) -> int | None:
         data, end, is_taken = self._view.data, at, False
         if head := _HEAD.match(data, at):
             end, is_taken = self._take_tensor(head[0], at)
+            if is_taken:
+                return self.abridged.pass_on_key(self._view, end)
         elif place := _PLACE.match(data, at):
             end, is_taken = self._take_places(self._frame(place), at)
         elif _PLAN_ITEM.match(data, at):
             end, is_taken = self._take_plan_items(at)
-        return end if is_taken else self.abridged.pass_on(self._view, at, end)
+        if is_taken:
+            return end
+        if end > at and self._view.widen_if_at_end(end):
+            return at
+        return self.abridged.pass_on(self._view, at, end)
 
     def _take_tensor(self, head: bytes, at: int) -> tuple[int, bool]:
         """Return where the records at `at` end, and whether they were left out."""
@@ -117,7 +124,8 @@ class Records:
             slots = self.heads.slots[tensor.head]
             slots += sum(map(self.boxes.slots.__getitem__, tensor.boxes))
             known[:] = (view.data[at:end], tensor, slots), *known[: _MOST_LISTS_OF_A_HEAD - 1]
-        view.require_between_opcodes(at, view.seams(at, end))
+        if seams := view.seams(at, end):
+            view.require_between_opcodes(at, seams)
         self.abridged.leave_out(slots)
         self.abridged.push(tensor)
         return end, True

@@ -149,7 +149,8 @@ class FolderReader:
         self._files, self._folder = source_files, folder
         self._rank_of = cache(rank_of)
         self._prefix = f"{folder}/" if folder else ""
-        self._unpack = ChunkUnpacker().unpack
+        self._unpacker = ChunkUnpacker()
+        self._unpack = self._unpacker.unpack
         self.attributes: dict[str, Any] = {}
         """What else the index records, once `items` has run."""
         self._copies: dict[str, list[Span | None]] = {}
@@ -191,7 +192,7 @@ class FolderReader:
             return lambda key: None
         from reshard._formats.dcp.lazy_shards import PlainChunks
 
-        return PlainChunks(keys[0], self._files, self._prefix, self._rank_of, self._unpack).shards
+        return PlainChunks(keys[0], self._files, self._prefix, self._rank_of, self._unpacker).shards
 
     def _read_indexes(self) -> list[Described]:
         source = self._files.source.child(self._folder)
