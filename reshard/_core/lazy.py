@@ -27,6 +27,10 @@ class LazySequence(Sequence[T]):
             return list(self)[at]
         return next(islice(self.made(), range(len(self))[at], None))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel as a list: a Ray task needs its own items, and not all that they come from."""
+        return list, (list(self),)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Sequence) and list(self) == list(other))
 

@@ -20,6 +20,8 @@ from reshard._formats.dcp.index import pickle_options
 from reshard._formats.dcp.index_columns import read_columns
 from reshard._formats.dcp.index_records import Places, Records, Tensor
 from reshard._formats.dcp.read import read_index
+from reshard._pipeline.request import Request
+from reshard._storage.reader import Reader
 from tests.support.corpus import CORPUS
 from tests.support.dcp_indexes import columns_agree, window_of
 
@@ -365,6 +367,16 @@ def test_small_chunks_are_copied_in_bulk(many_alike, bulk_copies, tmp_path, opti
     assert merged.keys() == tensors.keys() and sum(bulk_copies) > 200
     for name, tensor in tensors.items():
         assert merged[name].equal(tensor.bfloat16() if "dtype" in options else tensor), name
+
+
+def test_a_tensor_is_pickled_without_the_columns(many_alike, monkeypatch):
+    sizes = []
+    for least in (1 << 60, 0):
+        monkeypatch.setattr(sys.modules[read_index.__module__], "LARGE_INDEX", least)
+        with Reader() as reader:
+            tensor = Request({}).open(many_alike[0], reader).entries["l.4.weight"].tensor
+        sizes.append(len(pickle.dumps(tensor)))
+    assert sizes[1] < 1.5 * sizes[0]
 
 
 def test_a_value_that_a_cast_in_bulk_cannot_hold(many_alike, bulk_copies, tmp_path):
