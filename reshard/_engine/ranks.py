@@ -18,6 +18,7 @@ from reshard._engine.launchers import own_launch
 from reshard._engine.locks import BusyError
 from reshard._engine.staging import Stage
 from reshard._storage import files
+from reshard._storage.remote.outages import working_time
 
 _TIMEOUT, _USUAL_TIMEOUT = "RESHARD_RANK_TIMEOUT", 45.0
 _POLL_SECONDS = 0.05
@@ -78,7 +79,7 @@ class RankGroup:
         else:
             self._token = self._await_leader()
         watched = range(1, self._count) if self.rank == 0 else [0]
-        self._leader_seen = time.monotonic()
+        self._leader_seen = working_time()
         self._heard = dict.fromkeys(watched, (None, self._leader_seen))
         sender = f"{self._token}-{self._job}-{self.rank}"
         self._heartbeat = Heartbeat(self._folder, sender, _JOINED, self._pause, self._listen)
@@ -115,9 +116,9 @@ class RankGroup:
     def end_phase(self, number: int, assignment: Assignment) -> None:
         """Wait for all ranks, and on rank 0 for their files, which NFS may show late."""
         self._barrier(f"phase{number}")
-        deadline = time.monotonic() + self._timeout
+        deadline = working_time() + self._timeout
         while self.rank == 0 and (lacking := assignment.lacking()):
-            if time.monotonic() > deadline:
+            if working_time() > deadline:
                 raise DestinationError(f"{lacking[0]}, which another rank wrote, is not there.")
             time.sleep(self._pause)
 
@@ -127,8 +128,8 @@ class RankGroup:
 
     def _await_leader(self) -> str:
         first: dict[str, Beat] = {}
-        deadline = time.monotonic() + self._timeout
-        while time.monotonic() < deadline:
+        deadline = working_time() + self._timeout
+        while working_time() < deadline:
             for sender, beat in latest_beats(self._folder).items():
                 if sender.endswith("-0") and first.setdefault(sender, beat).number < beat.number:
                     return sender.partition("-")[0]
@@ -136,7 +137,7 @@ class RankGroup:
         raise self._silence([0])
 
     def _listen(self) -> None:
-        now, beats = time.monotonic(), latest_beats(self._folder)
+        now, beats = working_time(), latest_beats(self._folder)
         for sender, beat in beats.items():
             if sender.startswith(f"{self._token}-"):
                 self._hear(beat, now)
@@ -174,8 +175,8 @@ class RankGroup:
 
     def _await_stops(self) -> None:
         """Wait for the others to stop, or clearing up would take their files and the reason."""
-        deadline = time.monotonic() + self._timeout
-        while (now := time.monotonic()) < deadline and any(
+        deadline = working_time() + self._timeout
+        while (now := working_time()) < deadline and any(
             beat and beat.state != _FAILED and now - when <= self._timeout
             for beat, when in self._heard.values()
         ):

@@ -74,7 +74,8 @@ class Stage:
         runs, place = runs_in(self.root), job.destination
         own = [name for run in runs for name in self._leftovers(run)]
         switched = any(has_switched(run, place.folder, job.fingerprint) for run in runs)
-        self.destination = job.survey(replace(place, own=frozenset(own), has_switched=switched))
+        with stores.unreported():  # Opening an old checkpoint looks for its config above DST.
+            self.destination = job.survey(replace(place, own=frozenset(own), has_switched=switched))
         replaced = self.destination.check(
             self._outputs, job.sources, job.settings.overwrite, self._abilities.renames
         )

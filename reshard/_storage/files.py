@@ -40,7 +40,7 @@ def join(folder: str, *names: str) -> str:
 def parent(path: str) -> str:
     folder, name = posixpath.split(path)
     if is_url(path):
-        return folder if is_url(folder) else path
+        return path if stores.is_top(path) else folder
     if name in (".", ".."):
         return posixpath.dirname(os.path.realpath(path))
     return folder or "."

@@ -7,8 +7,8 @@ and finds nothing there.
 import logging
 import posixpath
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -29,6 +29,7 @@ _URL = Regex(r"([a-z][a-z0-9+]*)://")
 _SYNONYMS = {"s3a": "s3", "gcs": "gs"}
 _ANY_SPELLING = Regex(r"(?is)([a-z][a-z0-9+]*(?=://)|s3a?|gc?s|hf):/+(.*)")
 """A URL, also with only one slash, as pathlib leaves it."""
+_TOP = Regex(r"hf://[^/]+/[^/]+|[^/]+//[^/]*/?")
 _FOLDER = Info(True, 0)
 _PAST_THE_END = 416
 
@@ -42,6 +43,7 @@ class _Known:
     """The folders that the job may not list."""
     unseen: dict[str, str] = field(default_factory=dict)
     """A warning for each folder in which it was denied a look that it can do without."""
+    reports: bool = True
 
 
 @job_cache(maxsize=1)
@@ -55,6 +57,11 @@ def is_url(path: str) -> bool:
 
 def scheme(url: str) -> str:
     return url.partition("://")[0]
+
+
+def is_top(url: str) -> bool:
+    """Whether it is a bucket or a Hub repository, above which lie only others."""
+    return _TOP.fullmatch(url) is not None
 
 
 def canonical_url(path: str) -> str | None:
@@ -95,6 +102,17 @@ def warnings() -> tuple[str, ...]:
     return tuple(_known().unseen.values())
 
 
+@contextmanager
+def unreported() -> Iterator[None]:
+    """Give no warning of the looks within this, which do not bear on the job's result."""
+    known = _known()
+    known.reports = False
+    try:
+        yield
+    finally:
+        known.reports = True
+
+
 def _is_needed(url: str) -> bool:
     named = _known().named
     return not named or any(f"{url}/".startswith(own.rstrip("/") + "/") for own in tuple(named))
@@ -102,7 +120,9 @@ def _is_needed(url: str) -> bool:
 
 def _do_without(folder: str, sought: str) -> None:
     unseen = _known().unseen
-    if not any(f"{folder}/".startswith(f"{above}/") for above in tuple(unseen)):
+    if _known().reports and not any(
+        f"{folder}/".startswith(f"{above}/") for above in tuple(unseen)
+    ):
         unseen[folder] = (
             f"The credentials do not allow a look {sought}, so this goes on as if nothing lay in "
             f"{folder} but what was named. If the model's config is there, pass a copy with "

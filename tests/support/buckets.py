@@ -165,11 +165,11 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, upstream, delay=0):
-        super().__init__(("127.0.0.1", 0), _Relay)
+    def __init__(self, upstream, delay=0, port=0):
+        super().__init__(("127.0.0.1", port), _Relay)
         self.upstream, self.delay, self.port = upstream, delay, self.server_address[1]
         self.clear()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def clear(self):
         self.requests, self.fault, self.retry_after = [], lambda request: None, None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from reshard._containers.json_files import read_object
-from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, Error
 from reshard._core.facts import ModelConfig
 from reshard._formats.contract import Source
@@ -12,8 +11,6 @@ from reshard._storage import files
 from reshard._storage.reader import absence
 
 CONFIG = "config.json"
-_HUB_REPOSITORY = Regex(r"hf://[^/]+/[^/]+")
-"""What lies above it is an owner's other repositories."""
 
 
 def find_config(
@@ -51,4 +48,4 @@ def folders_for_side_files(folder: str, given_source: str, places: Sequence[str]
         while folder.startswith(given_source + "/"):
             folder = files.parent(folder)
             folders.append(folder)
-    return folders if _HUB_REPOSITORY.fullmatch(folder) else [*folders, files.parent(folder)]
+    return list(dict.fromkeys([*folders, files.parent(folder)]))

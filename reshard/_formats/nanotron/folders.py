@@ -25,7 +25,9 @@ def detect(source: Source) -> bool:
         return False
     if source.file is not None:
         return source.names(FILE.pattern) and _is_step(step_folder(source))
-    is_within = source.names(FILE.pattern) or files.basename(source.folder) == WEIGHTS
+    has_modules = any(found.is_folder for found in source.listing.values())
+    is_top = has_modules and files.basename(source.folder) == WEIGHTS
+    is_within = source.names(FILE.pattern) or is_top
     has_sign = is_within or WEIGHTS in source.listing or _MARKER in source.listing
     return has_sign and _is_step(step_folder(source))
 

@@ -24,7 +24,7 @@ class Kind(NamedTuple):
 KINDS = {
     "s3": Kind("s3fs", "s3", "s3.S3", ("AWS_",)),
     "gs": Kind("gcsfs", "gcs", "gcs.Gcs", ("GOOGLE_", "STORAGE_EMULATOR_HOST")),
-    "hf": Kind("huggingface_hub", "hub", "hub.Hub", ()),
+    "hf": Kind("huggingface_hub", "hub", "hub.Hub", ("HF_",)),
 }
 _LATEST: dict[str, tuple[object, "Connection"]] = {}
 

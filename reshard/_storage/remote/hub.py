@@ -6,6 +6,7 @@ So it is asked once for each file's address there.
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -38,10 +39,13 @@ class Hub(Client):
         self._lock = threading.Lock()
 
     def info(self, url: str) -> Info:
-        return _info(self._system.info(url))
+        with _denials_shown():
+            return _info(self._system.info(url))
 
     def entries(self, url: str, is_deep: bool = False) -> Iterator[tuple[str, Info]]:
-        for found in self._system.ls(url, detail=True, refresh=True):
+        with _denials_shown():
+            listed = self._system.ls(url, detail=True, refresh=True)
+        for found in listed:
             if found["name"] != url.partition("://")[2]:  # A file lists as itself.
                 yield found["name"].rpartition("/")[2], _info(found)
 
@@ -87,6 +91,18 @@ class Hub(Client):
             return address
         # This asks for no range, since the signature of the answer would hold for that alone.
         return str(get_hf_file_metadata(address, token=system.token, timeout=_TIMEOUT).location)
+
+
+@contextmanager
+def _denials_shown() -> Iterator[None]:
+    """The client takes a private model for a missing one."""
+    try:
+        yield
+    except FileNotFoundError as absence:
+        response = getattr(absence.__cause__, "response", None)
+        if response is not None and response.status_code == 401:
+            raise fault_of_answer(401, "It does not exist, or is private", {}) from absence
+        raise
 
 
 def _info(found: dict[str, Any]) -> Info:

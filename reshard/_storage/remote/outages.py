@@ -2,9 +2,10 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
@@ -37,6 +38,16 @@ class _Job:
     is_ending: bool = False
     failure: str | None = None
     next_notice: float = float("-inf")
+    lost: float = 0
+    """The seconds in which any request has failed or waited, up to the time `lost_until`."""
+    lost_until: float = float("-inf")
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def lose(self, since: float) -> None:
+        with self.lock:
+            now = time.monotonic()
+            self.lost += max(now - max(since, self.lost_until), 0)
+            self.lost_until = now
 
 
 @job_cache(maxsize=1)
@@ -47,6 +58,11 @@ def _job() -> _Job:
 def stop_waiting() -> None:
     """Leave each request of this job one try, so that it ends and clears up without delay."""
     _job().is_ending = True
+
+
+def working_time() -> float:
+    """Read a clock that skips this job's outages, in which other processes are silent too."""
+    return time.monotonic() - _job().lost
 
 
 def require_no_outage() -> None:
@@ -67,6 +83,7 @@ def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
                 raise Denied(f"{failure} {store.advice}") from fault
             if job.is_ending or not fault.is_passing:
                 raise StoreError(job.failure or failure) from fault
+            job.lose(began)
             first_failure = first_failure or now
             left = first_failure + (_PATIENCE if store.has_answered else _PATIENCE_AT_FIRST) - now
             if left <= 0 or fault.delay > _LONGEST_DELAY:
@@ -91,6 +108,7 @@ def _sleep(seconds: float, job: _Job) -> None:
     try:
         while not job.is_ending and (left := end - time.monotonic()) > 0:
             time.sleep(min(left, _GLANCE))
+            job.lose(end - seconds)
     except KeyboardInterrupt:
         job.is_ending = True
         raise
