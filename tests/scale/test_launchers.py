@@ -83,9 +83,10 @@ def test_two_processes_that_have_inherited_rank_0(cli, source, tmp_path, monkeyp
     assert "Another job" in said and "rank 0 of 1, by RANK" in said and "inherited" in said
 
 
-def mpirun(kind, count, *arguments):
+def mpirun(kind, count, *arguments, options=()):
     assert shutil.which(f"mpirun.{kind}"), f"mpirun.{kind} is missing: run make programs"
-    command = f"mpirun.{kind}", *MPIRUNS[kind].split(), "-n", count, sys.executable, *arguments
+    launcher = f"mpirun.{kind}", *MPIRUNS[kind].split(), *options, "-n", count
+    command = *launcher, sys.executable, *arguments
     result = subprocess.run(
         list(map(str, command)),
         env=ENVIRONMENT | SBATCH,
@@ -104,8 +105,10 @@ def test_the_real_mpirun_in_a_batch_script(source, expected, tmp_path, kind):
     job = "-m", "reshard", "convert", source, tmp_path / "out", "--engine", "ranks", "--fsdp"
     assert mpirun(kind, 3, *job, 6).count("Wrote") == 1
     assert tree_of(tmp_path / "out") == expected(fsdp=6)
-    output = mpirun(kind, 3, *job, 1000, "--overwrite", "--json")
-    reports = list(map(json.loads, output.splitlines()))
+    (logs := tmp_path / "logs").mkdir()
+    apart = {"openmpi": ("--output-filename", logs), "mpich": ("-outfile-pattern", logs / "%r-out")}
+    mpirun(kind, 3, *job, 300, "--overwrite", "--json", options=apart[kind])
+    reports = [json.loads(path.read_text()) for path in logs.rglob("*out")]
     assert len(reports) == 3 and all(report["bytes_written"] for report in reports)
     assert sum(report["bytes_written"] for report in reports) == sum(reports[0]["files"].values())
 
