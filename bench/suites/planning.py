@@ -34,5 +34,5 @@ def jobs(inputs):
             reshard("inspect", vast.parent)._replace(rounds=1),
             reshard("inspect", huge.parent, label="reshard on 1.1 million")._replace(rounds=3),
         ],
-        most_ratio=9,
+        most_ratio=10,  # A single round varies by a tenth. n log n would give 10.4.
     )

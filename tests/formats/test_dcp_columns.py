@@ -100,6 +100,12 @@ def _change_place(**fields):
     return lambda index: vars(list(index.storage_data.values())[9]).update(fields)
 
 
+def _add_an_empty_chunk(index):
+    chunks = index.state_dict_metadata["läyer.4"].chunks
+    kind = type(chunks[0].sizes)
+    chunks.insert(0, dataclasses.replace(chunks[0], offsets=kind([200]), sizes=kind([0])))
+
+
 def _keep_a_chunk(name):
     def keep(index):
         setattr(index, name, {"kept": index.state_dict_metadata["läyer.4"].chunks[1]})
@@ -111,6 +117,9 @@ def _keep_a_chunk(name):
     ("change", "is_in_columns"),
     [
         (_repeat_a_place, True),
+        (_add_an_empty_chunk, True),
+        (lambda index: index.state_dict_metadata.pop("läyer.3"), True),
+        (lambda index: index.state_dict_metadata["läyer.5"].chunks.clear(), True),
         (lambda index: index.storage_data.pop(list(index.storage_data)[9]), True),
         (_change_place(transform_descriptors=["stream.zstd/1"]), True),
         (_keep_a_chunk("all_local_plans"), True),

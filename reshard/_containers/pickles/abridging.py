@@ -138,20 +138,26 @@ class Abridged:
             view.require_between_opcodes(at, [least])
         if seams := view.seams(at, end):
             view.require_between_opcodes(at, seams)
-        out, gets = self._out, self._gets
+        out, gets, first = self._out, self._gets, self.slots
         for plain, numbered in _STEP.findall(data, at, end):
             out += plain
-            if known := gets.get(numbered):
-                out += known
-            elif numbered[:1] in (pickle.BINGET, pickle.LONG_BINGET):
-                out += self._get(numbered)
-            elif numbered and numbered[:1] != pickle.FRAME:
-                if numbered != pickle.MEMOIZE and slot_of(numbered) != self.slots:
-                    raise Unusual
-                out += pickle.MEMOIZE
+            if numbered == pickle.MEMOIZE:
+                out += numbered
                 self.slots += 1
-                self._own_slots += 1
+            elif numbered:
+                out += gets.get(numbered) or self._renumbered(numbered)
+        self._own_slots += self.slots - first
         return end
+
+    def _renumbered(self, opcode: bytes) -> bytes:
+        if is_get(opcode):
+            return self._get(opcode)
+        if opcode.startswith(pickle.FRAME):
+            return b""
+        if slot_of(opcode) != self.slots:
+            raise Unusual
+        self.slots += 1
+        return pickle.MEMOIZE
 
     def pass_on_key(self, view: Unframed, at: int) -> int:
         """Pass on a stored string, if one is next. It is all that lies between most tensors."""

@@ -25,6 +25,7 @@ _PER_CHUNK = (
     Global(STORAGE_MODULE, "_StorageInfo"),
 )
 _ZSTD = "stream.zstd/1"
+_STEPS = frozenset((str, int))
 _HANDED_ON = ("version", "mcore_data")
 READ_BESIDE_CHUNKS = ("planner_data", INTEGER_KEYS, *_HANDED_ON)
 DAMAGE = (AttributeError, IndexError, KeyError, TypeError, ValueError)
@@ -160,7 +161,7 @@ def path_of(key: Any, paths: Any) -> KeyPath | None:
     if type(key) is not str:
         raise ValueError("a key is not text")
     path = paths.get(key) if isinstance(paths, dict) else None
-    is_path = type(path) is tuple and all(type(step) in (str, int) for step in path)
+    is_path = type(path) is tuple and _STEPS.issuperset(map(type, path))
     return path if is_path and path and dotted(path) == key else None
 
 

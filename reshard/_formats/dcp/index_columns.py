@@ -20,6 +20,8 @@ from reshard._formats.dcp.index import Described, Index, Stored
 from reshard._formats.dcp.index_records import Column, Places, Records, Tensor
 
 _NOWHERE = -1
+_ROWS_AT_ONCE = 1 << 16
+"""Temporary arrays of this length stay in the cache."""
 _LARGEST = (1 << 63) - 1
 _PLACE_SAMPLE = {"fqn": 1, "index": 2}, {"relative_path": 3, "offset": 4, "length": 5}
 
@@ -40,19 +42,28 @@ class Table(NamedTuple):
 
     def used_files(self) -> list[int]:
         """List the files in the order in which the chunks first name them."""
-        first = np.full(len(self.names) + 1, len(self.files))
-        np.minimum.at(first, self.files, np.arange(len(self.files)))
-        return [n for n in np.argsort(first[:-1]).tolist() if first[n] < len(self.files)]
+        used: dict[int, None] = {}
+        is_new = np.append(np.ones(len(self.names), np.bool_), False)
+        for at in range(0, len(self.files), _ROWS_AT_ONCE):
+            files = self.files[at : at + _ROWS_AT_ONCE]
+            used |= dict.fromkeys(files[is_new[files]].tolist())
+            is_new[files] = False
+        return list(used)
 
     def longest_chunks(self) -> list[int]:
-        """Give the length of each key's longest chunk. A key with none has an arbitrary one."""
-        longest: list[int] = np.maximum.reduceat(np.append(self.lengths, 0), self.starts).tolist()
+        """Give the length of each key's longest chunk, which means nothing for a key with none."""
+        starts = self.starts[:-1]
+        longest: list[int] = np.maximum.reduceat(
+            self.lengths, starts[starts < len(self.lengths)]
+        ).tolist()
         return longest
 
     def plain_keys(self, sizes: dict[int, int]) -> list[bool]:
         """Say of each key whether all its chunks are zips within files of these sizes."""
         ends = np.array([sizes.get(number, -1) for number in range(len(self.names) + 1)])
-        odd = np.flatnonzero(~self.is_zip | (self.offsets > ends[self.files] - self.lengths))
+        parts = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(self.files), _ROWS_AT_ONCE))
+        fits = [self.offsets[own] <= ends[self.files[own]] - self.lengths[own] for own in parts]
+        odd = np.flatnonzero(~(self.is_zip & np.concatenate(fits)))
         plain: list[bool] = (np.diff(np.searchsorted(odd, self.starts)) == 0).tolist()
         return plain
 
@@ -87,6 +98,7 @@ class _Cut(NamedTuple):
     boxes: Boxes
     corners: Column
     bare_lengths: Column
+    number: int
 
 
 class _Numbers(dict[Any, int]):
@@ -130,11 +142,14 @@ class _Joiner:
         left += [fields.get(name) for name in index.READ_BESIDE_CHUNKS]
         require_no_stand_in([*left, *self._records.abridged.pieces])
         cuts = self._cuts(entries)
-        table = self._table(self._keys.of(list(entries)), cuts, self._places(storage_data))
+        if not any(cut.boxes for cut in cuts):
+            raise Unusual
+        self._keys.update(zip(entries, range(len(cuts)), strict=True))
+        table = self._table(cuts, storage_data)
         paths = fields.get("planner_data")
         described = (
             Described(key, index.path_of(key, paths), dtype, shape, Rows(table, number, boxes))
-            for number, (key, (dtype, shape, boxes, _, _)) in enumerate(
+            for number, (key, (dtype, shape, boxes, *_)) in enumerate(
                 zip(entries, cuts, strict=True)
             )
         )
@@ -166,11 +181,13 @@ class _Joiner:
             bare = [
                 min(prod(box.shape) * (dtype.itemsize if dtype else 0), _LARGEST) for box in own
             ]
-            known[id(entry)] = _Cut(dtype, shape, Boxes(own), corners, np.array(bare, np.int64))
+            known[id(entry)] = _Cut(
+                dtype, shape, Boxes(own), corners, np.array(bare, np.int64), len(known)
+            )
         return [known[id(entry)] for entry in entries.values()]
 
-    def _places(self, storage_data: dict[Any, Any]) -> list[Column]:
-        """Return a code for each key and corner, and the columns of `Stored`, in stored order."""
+    def _runs(self, storage_data: dict[Any, Any]) -> Iterator[Sequence[Column]]:
+        """Yield the keys, the corners and the columns of `Stored`, from the last place back."""
         records = self._records
         corners = records.corners.objects()
         if any(corner.keys() - {"offset"} for corner in corners):
@@ -178,44 +195,62 @@ class _Joiner:
         keys = self._keys.of(records.keys.objects())
         corner_numbers = self._corners.of([corner.get("offset") for corner in corners])
         files = self._names.of(records.files.objects())
-        runs: list[Sequence[Column]] = []
-        for kind, pairs in groupby(storage_data.items(), lambda pair: type(pair[0])):
+        for kind, pairs in groupby(reversed(storage_data.items()), lambda pair: type(pair[0])):
             if kind is not Places:
-                runs.append(list(np.array(list(starmap(self._row, pairs)), np.int64).T))
+                yield list(np.array(list(starmap(self._row, pairs)), np.int64).T)
                 continue
             for run, _ in pairs:
-                codes = _codes(keys[run.keys], corner_numbers[run.corners])
-                is_compressed = np.zeros(len(codes), np.bool_)
-                runs.append((codes, files[run.files], run.offsets, run.lengths, is_compressed))
-                del run.offsets, run.lengths, run.corners
-        if not runs or any(type(name) is not str for name in self._names):
+                numbers = keys[run.keys], corner_numbers[run.corners], files[run.files]
+                columns = *numbers, run.offsets, run.lengths, np.zeros(len(run.keys), np.bool_)
+                yield [column[::-1] for column in columns]
+                del run.keys, run.corners, run.files, run.offsets, run.lengths
+        if any(type(name) is not str for name in self._names):
             raise Unusual
-        kinds = np.int64, np.int32, np.int64, np.int64, np.bool_
-        columns: list[Column] = [
-            np.concatenate(parts, dtype=kind, casting="unsafe")
-            for parts, kind in zip(zip(*runs, strict=True), kinds, strict=True)
-        ]
-        if min(columns[2].min(), columns[3].min()) < 0:
-            raise Unusual
-        return columns
 
     def _row(self, key: Any, value: Any) -> tuple[int, ...]:
         (name, corner), (file, *rest) = index.place_of(key, value, self._file)
-        return self._keys[name] << 32 | self._corners[corner], self._names[file], *rest
+        return self._keys[name], self._corners[corner], self._names[file], *rest
 
-    def _table(self, keys: Column, cuts: list[_Cut], places: list[Column]) -> Table:
-        counts = np.fromiter((len(cut.boxes) for cut in cuts), np.int64, len(cuts))
-        wanted = _codes(np.repeat(keys, counts), np.concatenate([cut.corners for cut in cuts]))
-        codes = places.pop(0)
-        order = np.argsort(codes, kind="stable")  # Of two places for one chunk, the first counts.
-        rows = order.take(np.searchsorted(codes[order], wanted), mode="clip")
-        is_found = codes[rows] == wanted
-        del order, codes, wanted
-        files, offsets, lengths, is_compressed = (places.pop(0)[rows] for _ in range(4))
-        files[~is_found] = _NOWHERE
-        is_bare = lengths == np.concatenate([cut.bare_lengths for cut in cuts])
-        is_zip, starts = is_found & ~is_compressed & ~is_bare, np.append(0, np.cumsum(counts))
-        return Table(list(self._names), files, offsets, lengths, is_compressed, is_zip, starts)
+    def _table(self, cuts: list[_Cut], storage_data: dict[Any, Any]) -> Table:
+        """Put each place in its chunk's row. Of two for one chunk, the first is put last."""
+        starts = np.cumsum([0, *(len(cut.boxes) for cut in cuts)])
+        distinct = list({cut.number: cut for cut in cuts}.values())
+        cut_of_key = np.array([cut.number for cut in cuts])
+        codes = np.concatenate([_codes(np.int64(cut.number), cut.corners) for cut in distinct])
+        codes, firsts = np.unique(codes, return_index=True)
+        positions = np.concatenate([np.arange(len(cut.boxes)) for cut in distinct])[firsts]
+        files = np.full(starts[-1], _NOWHERE, np.int32)
+        columns = files, *(np.zeros(len(files), kind) for kind in (np.int64, np.int64, np.bool_))
+        for keys, corners, *stored in self._runs(storage_data):
+            wanted = _codes(cut_of_key.take(keys, mode="clip"), corners)
+            at = np.searchsorted(codes, wanted).clip(max=len(codes) - 1)
+            is_known = (keys < len(cuts)) & (codes[at] == wanted)
+            rows = starts[keys[is_known]] + positions[at[is_known]]
+            for column, values in zip(columns, stored, strict=True):
+                column[rows] = values[is_known]
+        _, _, lengths, is_compressed = columns
+        is_zip = np.empty(len(files), np.bool_)
+        for cut, rows in _rows_of_cuts(distinct, cut_of_key, starts):
+            # Empty chunks may share a corner, and so a place.
+            own = positions[np.searchsorted(codes, _codes(np.int64(cut.number), cut.corners))]
+            if (own != np.arange(len(own))).any():
+                for column in columns:
+                    column[rows] = column[rows[:, own]]
+            is_zip[rows] = lengths[rows] != cut.bare_lengths
+        is_zip &= (files != _NOWHERE) & ~is_compressed
+        return Table(list(self._names), files, columns[1], lengths, is_compressed, is_zip, starts)
+
+
+def _rows_of_cuts(
+    cuts: list[_Cut], cut_of_key: Column, starts: Column
+) -> Iterator[tuple[_Cut, Column]]:
+    """Yield each cut with the rows of some of its keys, a line for each, until all have come."""
+    order = np.argsort(cut_of_key, kind="stable")
+    groups = np.split(starts[order], np.cumsum(np.bincount(cut_of_key))[:-1])
+    for cut, firsts in zip(cuts, groups, strict=True):
+        step = _ROWS_AT_ONCE // (len(cut.boxes) + 1) + 1
+        for at in range(0, len(firsts), step):
+            yield cut, firsts[at : at + step, None] + np.arange(len(cut.boxes))
 
 
 def _ends_in_chunks(head: Record) -> bool:
@@ -223,6 +258,6 @@ def _ends_in_chunks(head: Record) -> bool:
     return list(head.fields) == ["properties", "size", "chunks"] and not index.is_value(head)
 
 
-def _codes(keys: Column, corners: Column) -> Column:
-    codes: Column = keys.astype(np.int64) << 32 | corners
+def _codes(cuts: Any, corners: Column) -> Column:
+    codes: Column = cuts.astype(np.int64) << 32 | corners
     return codes

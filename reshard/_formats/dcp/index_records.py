@@ -215,14 +215,17 @@ class Records:
         keys, corners, files = slots
         ends = np.cumsum(keys + corners + files + sum(frame.slots), dtype=np.int32)
         key_at = ends - files - frame.slots[1] - corners - keys
-        strings = (self.keys, places.keys, key_at), (self.files, places.files, ends - files)
+        strings = (
+            (self.keys, places.keys, _narrowed(key_at)),
+            (self.files, places.files, _narrowed(ends - files)),
+        )
         self.corners.evaluate()
         first = self.abridged.slots
         self.abridged.leave_out(int(ends[-1]), partial(_string_at, strings))
         for pieces, numbers, positions in strings:
             for number in range(len(pieces.evaluated), len(pieces.opcodes)):
                 recalled = -1 if pieces.slots[number] else slot_of(pieces.opcodes[number]) - first
-                if recalled >= 0 and recalled >= positions[np.argmax(numbers == number)]:
+                if recalled >= 0 and recalled >= positions.item(np.argmax(numbers == number)):
                     raise Unusual  # It is recalled before it is stored.
             pieces.evaluate()
 
@@ -234,19 +237,25 @@ def _in_a_row(pattern: re.Pattern[bytes], data: bytes, at: int) -> Iterator[re.M
 def _integers(opcodes: Sequence[bytes]) -> Column:
     # The pattern has let only integers through.
     numbers = pickle.loads(b"(%bl." % b"".join(opcodes))
-    return np.fromiter(numbers, np.int64, len(numbers))
+    return _narrowed(np.fromiter(numbers, np.int64, len(numbers)))
+
+
+def _narrowed(column: Column) -> Column:
+    if column.min() < 0:
+        raise Unusual
+    return column.astype(np.min_scalar_type(column.max()))
 
 
 def _numbered(column: Sequence[bytes], pieces: Pieces) -> tuple[Column, Column]:
     """Return the number of each piece, and its memo entries."""
     numbers = list(map(pieces.__getitem__, column))
     slots = bytes(map(pieces.slots.__getitem__, numbers))
-    return np.fromiter(numbers, np.int32, len(numbers)), np.frombuffer(slots, np.uint8)
+    return _narrowed(np.fromiter(numbers, np.int32, len(numbers))), np.frombuffer(slots, np.uint8)
 
 
 def _string_at(strings: Sequence[tuple[Pieces, Column, Column]], slot: int) -> bytes | None:
     for pieces, numbers, positions in strings:
         row = int(np.searchsorted(positions, slot, "right")) - 1
-        if row >= 0 and positions[row] == slot and pieces.slots[numbers[row]]:
+        if row >= 0 and positions.item(row) == slot and pieces.slots[numbers[row]]:
             return pieces.opcodes[int(numbers[row])].removesuffix(pickle.MEMOIZE)
     return None
