@@ -14,6 +14,8 @@ from reshard._storage.files import is_url
 from reshard._storage.reader import Reader
 
 _WORTH_RECORDING = 16 * KIB
+_EDGE = 16
+"""The parts of an upload both read an element that straddles their border."""
 _COVERED = 0.9
 """The part of a span that a job must read for the rest, often padding, to be read and checked."""
 
@@ -37,6 +39,16 @@ class PartialCrc:
             stop = later[0]
         self._by_start[start] = stop, crc
         self._start_by_stop[stop] = start
+
+    def add_edges(self, start: int, data: memoryview) -> None:
+        """Add `_EDGE` bytes from each end, less those that a neighbour has too."""
+        stop = start + len(data)
+        head, tail = start + _EDGE, stop - _EDGE
+        low = next((at for at in range(start, head + 1) if at in self._start_by_stop), start)
+        high = next((at for at in range(tail, stop + 1) if at in self._by_start), stop)
+        for first, last in ((low, head), (tail, high)):
+            if first < last:
+                self.add(first, last, crc32(data[first - start : last - start]))
 
     def whole(self, length: int) -> int | None:
         stop, crc = self._by_start.get(0, (None, None))
@@ -78,13 +90,17 @@ class StoredChecksums:
             return
         # From a disk, a small piece costs less to read again than to keep track of.
         is_large = len(data) >= min(_WORTH_RECORDING, span.length // 64)
-        crc = crc32(data) if is_large or is_url(span.file) else None
+        is_remote = is_url(span.file)
+        edge = _EDGE if is_remote and len(data) > 2 * _EDGE else 0
+        crc = crc32(data[edge : len(data) - edge]) if is_large or is_remote else None
         with self._lock:
             progress = self._open.get(span) or self._open.setdefault(span, _OpenSpan(name))
             progress.seen += len(data)
             progress.is_due |= self._checks_begun and offset == 0
+            if edge:
+                progress.crc.add_edges(offset, data)
             if crc is not None:
-                progress.crc.add(offset, offset + len(data), crc)
+                progress.crc.add(offset + edge, offset + len(data) - edge, crc)
             if (whole := progress.crc.whole(span.length)) is not None:
                 check_crc(span, whole)
                 self._checked.add(span)

@@ -50,7 +50,7 @@ class Filler:
     def __init__(self, reader: Reader, checksums: StoredChecksums) -> None:
         self.reader, self.checksums = reader, checksums
         self.gap, self._small = (NEAR, NEAR) if reader.is_remote else (_GAP, _SMALL_SPAN)
-        self._unpacked: dict[Leaf, View] = {}
+        self.unpacked: dict[Leaf, View] = {}
         self._tiles, self._small_spans = TileMaker(), SmallSpans(reader, self._small, self.gap)
 
     def fill(self, regions: Iterable[Region], target: memoryview, workspace: Workspace) -> None:
@@ -123,31 +123,31 @@ class Filler:
         if isinstance(leaf, View):
             return leaf
         assert isinstance(leaf, LazyView)
-        if leaf not in self._unpacked:
-            self._unpacked[leaf] = leaf.unpack(leaf, self.reader.window(leaf.span))
-        return self._unpacked[leaf]
+        if leaf not in self.unpacked:
+            self.unpacked[leaf] = leaf.unpack(leaf, self.reader.window(leaf.span))
+        return self.unpacked[leaf]
 
     def fetch_headers(self, tensors: Iterable[Node]) -> None:
-        """Fetch the headers of an object store's large chunks at once, not each when reached.
+        """Fetch the headers of an object store's large chunks at once, not each when reached."""
+        if self.reader.is_remote:
+            large = (tensor for tensor in tensors if tensor.nbytes > self._small)
+            self.fetch_headers_of({c.leaf for tensor in large for c in tensor.copies(tensor.box)})
 
-        A thread takes neighbours, so that one request has a chunk's end and the next one's start.
-        """
+    def fetch_headers_of(self, leaves: Iterable[Leaf]) -> None:
+        """A thread takes neighbours, so that one request has a chunk's end and the next's start."""
 
         def fetch(neighbours: list[LazyView]) -> None:
             for leaf in neighbours:
                 with suppress(CheckpointError):  # It is reported when the chunk is read.
                     self.view_of(leaf)
 
-        if self.reader.is_remote:
-            large = (tensor for tensor in tensors if tensor.nbytes > self._small)
-            leaves = {copy.leaf for tensor in large for copy in tensor.copies(tensor.box)}
-            lazy = (leaf for leaf in leaves if isinstance(leaf, LazyView))
-            stored = (leaf for leaf in lazy if isinstance(leaf.span.source, str))
-            wanted = [leaf for leaf in stored if leaf.span.length > self._small]
-            wanted.sort(key=lambda leaf: leaf.span[:2])
-            step = len(wanted) // CONCURRENT_REQUESTS + 1
-            runs = (wanted[at : at + step] for at in range(0, len(wanted), step))
-            run_all(runs, fetch, CONCURRENT_REQUESTS)
+        lazy = (leaf for leaf in leaves if isinstance(leaf, LazyView))
+        stored = (leaf for leaf in lazy if isinstance(leaf.span.source, str))
+        wanted = [leaf for leaf in stored if leaf.span.length > self._small]
+        wanted.sort(key=lambda leaf: leaf.span[:2])
+        step = len(wanted) // CONCURRENT_REQUESTS + 1
+        runs = (wanted[at : at + step] for at in range(0, len(wanted), step))
+        run_all(runs, fetch, CONCURRENT_REQUESTS)
 
     def is_scattered(self, name: str, tensor: Node, box: Box) -> bool:
         """Whether the bytes of `box` are a small part of the stretches in which they lie."""

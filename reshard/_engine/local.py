@@ -1,12 +1,16 @@
 """The engine's buffers and threads in one process, and reading tensors through them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from xxhash import xxh3_128
 
+from reshard._core.address_space import tightest_limit
 from reshard._core.box import Box
 from reshard._core.graph import Node
+from reshard._core.sizes import MIB
 from reshard._core.spans import Span
 from reshard._engine.checksums import StoredChecksums
 from reshard._engine.fill import Filler, Region, lay_end_to_end
@@ -20,6 +24,8 @@ Result = TypeVar("Result")
 
 
 _REMOTE_WORKERS = 16
+_LEAST_READ_AHEAD = 64 * MIB
+"""With less, its requests would be no larger than a worker's own."""
 
 
 class Engine:
@@ -41,8 +47,33 @@ class Engine:
         is_remote = reader.is_remote or upload_part is not None
         workers = workers or (_REMOTE_WORKERS if is_remote else default_workers())
         self.reader, self.checksums = reader, StoredChecksums(checks_begun)
-        self.pool = Pool(max_memory, workers, is_remote, upload_part or 0, least_share)
-        self.filler = Filler(reader, self.checksums)
+        part = upload_part or 0
+        self._max_memory, self._least_share = max_memory, max(3 * part, least_share)
+        self._pool_of = partial(
+            Pool, workers=workers, is_remote=is_remote, least_band=part, least_share=least_share
+        )
+        self.pool, self.filler = self._pool_of(max_memory), Filler(reader, self.checksums)
+
+    @contextmanager
+    def about_to_fill(self, boxes: Iterable[tuple[Node, Box]]) -> Iterator[None]:
+        """Prepare to fill these boxes in order. From a store, half the memory may read ahead."""
+        if not self.reader.is_remote:
+            yield
+            return
+        from reshard._engine.forecast import Forecast
+
+        boxes, room = list(boxes), self._max_memory // 2
+        has_room = room >= max(_LEAST_READ_AHEAD, self._least_share) and not tightest_limit()
+        if has_room and (forecast := Forecast(boxes, self.filler, room)).is_most:
+            self.pool = self._pool_of(room)
+            try:
+                with self.reader.remote.reading_ahead(forecast.needs(), room):
+                    yield
+            finally:
+                self.pool = self._pool_of(self._max_memory)
+        else:
+            self.filler.fetch_headers(tensor for tensor, _ in boxes)
+            yield
 
     def read_into(self, name: str, tensor: Node, target: memoryview) -> None:
         """Fill `target` with the tensor's row-major bytes."""

@@ -76,6 +76,16 @@ def plan_tasks(
         yield Task(bands, Mark(*reached))
 
 
+def boxes_from(files: Sequence[OutputFile], start: Mark) -> Iterator[tuple[Node, Box]]:
+    """Yield what the tasks from `start` on fill, in their order."""
+    done = start.elements
+    for tensor, bounds, _ in islice(_groups(files), start.group, None):
+        yield from (
+            (tensor, box) for box in (bounds.runs(done, bounds.volume) if done else [bounds])
+        )
+        done = 0
+
+
 def written_before(files: Sequence[OutputFile], mark: Mark) -> Iterator[tuple[Slot, int]]:
     """Yield each slot that the work up to `mark` has reached, and how many of its elements."""
     for number, (_, bounds, slots) in enumerate(islice(_groups(files), mark.group + 1)):

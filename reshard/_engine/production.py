@@ -18,7 +18,7 @@ from reshard._engine.journal import (
     withdraw,
 )
 from reshard._engine.local import Engine
-from reshard._engine.plan import Mark
+from reshard._engine.plan import Mark, boxes_from
 from reshard._engine.positioned import write_batch
 from reshard._engine.sequential import write_in_parts
 from reshard._engine.threads import Advance
@@ -74,7 +74,6 @@ class _Production:
 
     def run(self) -> None:
         pending = {n: file for n, file in self._outputs.items() if n not in self._done}
-        self._engine.filler.fetch_headers(p.tensor for f in pending.values() for p in f.payloads)
         if self._assignment.is_sequential:
             least = self._upload_part or 1
             write_in_parts(self._engine, pending, self._open, self._advance, self._finish, least)
@@ -101,7 +100,8 @@ class _Production:
         for _, path in outputs:
             if batch is not self._resumed and files.exists(path):
                 writing.remove(path)
-        write_batch(self._engine, outputs, batch, self._advance, reached)
+        with self._engine.about_to_fill(boxes_from([file for file, _ in outputs], batch.mark)):
+            write_batch(self._engine, outputs, batch, self._advance, reached)
         self._seals |= {number: self._seal(number) for number in batch.files}
         self._done.update(batch.files)
         self._record()

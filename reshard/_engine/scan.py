@@ -1,8 +1,9 @@
 """Reading tensors to their ends: for digests, for damage, and for how two of them differ."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +61,21 @@ def scan(
                 findings[tensor] = Finding(None, error.problem)
 
     names = dict(reversed({tensor: name for name, tensor in reversed(tensors)}.items()))
-    engine.filler.fetch_headers(names)
-    run_all(_batches(names, engine.pool.band), read, engine.pool.workers)
+    _read_batches(engine, names, read)
     return findings
+
+
+def _read_batches(
+    engine: Engine, names: Mapping[Node, str], read: Callable[[list[Region]], None]
+) -> None:
+    # A worker keeps to one tensor, so only those of a few bands are read in a known order.
+    most = 2 * engine.pool.band if engine.reader.is_remote else inf
+    large = {tensor: name for tensor, name in names.items() if tensor.nbytes > most}
+    small = {tensor: name for tensor, name in names.items() if tensor not in large}
+    engine.filler.fetch_headers(large)
+    run_all(_batches(large, engine.pool.band), read, engine.pool.workers)
+    with engine.about_to_fill((tensor, tensor.box) for tensor in small):
+        run_all(_batches(small, engine.pool.band), read, engine.pool.workers)
 
 
 def _batches(names: Mapping[Node, str], room: int) -> Iterator[list[Region]]:

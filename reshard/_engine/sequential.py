@@ -40,6 +40,19 @@ def write_in_parts(
     least_part: int = 1,
 ) -> None:
     """Produce each file into a sink, which `open_sink` makes from its key and count of parts."""
+    tensors = (payload.tensor for file in files.values() for payload in file.payloads)
+    with engine.about_to_fill((tensor, tensor.box) for tensor in tensors):
+        _write_in_parts(engine, files, open_sink, advance, finished, least_part)
+
+
+def _write_in_parts(
+    engine: Engine,
+    files: Mapping[int, OutputFile],
+    open_sink: Callable[[int, int], Sink],
+    advance: Advance,
+    finished: Callable[[int], object],
+    least_part: int,
+) -> None:
     size = min(engine.pool.band, engine.pool.wide_band - 2 * _MARGIN)
     if size < least_part:
         raise UsageError(

@@ -2,13 +2,15 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from contextvars import copy_context
 
 from reshard._core.errors import CheckpointError
 from reshard._core.sizes import KIB, MIB
 from reshard._storage import stores
+from reshard._storage.remote.read_ahead import Need, ReadAhead
 
 NEAR = 512 * KIB
 """The most unwanted bytes that take less time to fetch than another request."""
@@ -22,6 +24,7 @@ class RemoteReads:
         self.bytes_read = 0
         self._lock, self._last = threading.Lock(), threading.local()
         self._expected: dict[tuple[str, int, int], bytearray] = {}
+        self._ahead: ReadAhead | None = None
         self.last_reads: dict[str, int] = {}
         """When a read of each object last ended, by `time.monotonic_ns`."""
 
@@ -29,6 +32,8 @@ class RemoteReads:
         """Fill `buffer`. A small read also fetches what is near, if the `size` is known."""
         stop = offset + len(buffer)
         try:
+            if self._ahead and (done := self._ahead.read_into(url, offset, buffer)):
+                offset, buffer = offset + done, buffer[done:]
             if (content := self._expected.pop((url, offset, stop), None)) is not None:
                 buffer[:] = content
             elif len(buffer) >= _AHEAD or size is None or stop > size:
@@ -38,6 +43,14 @@ class RemoteReads:
                 buffer[:] = content[offset - start : stop - start]
         finally:
             self.last_reads[url] = time.monotonic_ns()
+
+    @contextmanager
+    def reading_ahead(self, needs: Iterable[Need], room: int) -> Iterator[None]:
+        with closing(ReadAhead(needs, room, NEAR, self._fetch_into)) as self._ahead:
+            try:
+                yield
+            finally:
+                self._ahead = None
 
     def _block_with(self, url: str, offset: int, stop: int, size: int) -> tuple[int, bytearray]:
         """Return a block around a range. A thread keeps two, as a zip is parsed from both ends."""

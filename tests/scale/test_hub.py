@@ -43,6 +43,7 @@ def test_the_hub_is_asked_once_for_a_file(hub, tmp_path):
     assert_same(tmp_path, weights)
     assert sum("/resolve/" in request.path for request in hub.requests) == 1
     assert len(hub.requests) <= 4
+    assert len(hub.cdn.requests) <= 12
 
 
 def test_an_address_that_expires_is_asked_for_again(hub):
