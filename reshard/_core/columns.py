@@ -1,7 +1,6 @@
 """Chunks that are kept in columns, and become nodes only while they are used."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard._core.box import Shape
@@ -27,8 +26,7 @@ class Framing(NamedTuple):
     """From the chunk's start."""
 
 
-@dataclass(frozen=True, eq=False)
-class ChunkColumns:
+class ChunkColumns(NamedTuple):
     """A numpy array each for the files, offsets and lengths of an index's chunks."""
 
     files: Any

@@ -44,7 +44,7 @@ class SmallCopies:
         self._spans, self._target, self._workspace = spans, target, workspace
         self._largest = min(spans.largest, len(workspace.read) // _WIDEST_CAST)
         self._copies: list[_SmallCopy] = []
-        self._wholes: dict[ChunkColumns, Cuts] = {}
+        self._wholes: dict[int, tuple[ChunkColumns, Cuts]] = {}
 
     def take(self, name: str, tensor: Node, box: Box, origin: int, strides: Shape) -> list[_Copy]:
         """Keep the small ones of the copies that fill `box`, and return the others.
@@ -74,14 +74,14 @@ class SmallCopies:
             return False
         if max(parts.longest, parts.boxes.largest_volume * parts.dtype.itemsize) > self._largest:
             return False
-        cuts = self._wholes.setdefault(parts.columns, {})
+        _, cuts = self._wholes.setdefault(id(parts.columns), (parts.columns, {}))
         cuts.setdefault((parts.boxes, strides, dtypes), []).append((name, parts, origin))
         return True
 
     def carry_out(self) -> None:
         """Read and copy all that was kept. An error names its tensor."""
         self._copy_singly()
-        for columns, cuts in self._wholes.items():
+        for columns, cuts in self._wholes.values():
             self._copy_in_bulk(columns, cuts)
 
     def _copy_in_bulk(self, columns: ChunkColumns, cuts: Cuts) -> None:

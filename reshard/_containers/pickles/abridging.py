@@ -15,13 +15,13 @@ from reshard._containers.pickles.emit import integer
 from reshard._containers.pickles.inert import Sealed
 from reshard._containers.pickles.load import PickleOptions, load
 from reshard._core.backports import possessive
-from reshard._core.sizes import KIB
+from reshard._core.sizes import MIB
 from reshard._core.spans import Span, Window
 from reshard._storage.reader import MemoryWindow
 
 GET = rb"(?:h.|j....)"
-_AHEAD = 512 * KIB
-"""How much is in view at first. A longer string is `Unusual`."""
+_AHEAD = 2 * MIB
+"""How much is in view at first, and read at once from a bucket. A longer string is `Unusual`."""
 _GET_LENGTHS = {pickle.BINGET: 2, pickle.LONG_BINGET: 5}
 _FRAME_HEAD, _PIECES_AT_ONCE, _LONGEST_PIECE = 9, 1000, 2000
 _COUNTED = b"|".join(rb"\x%02x.{%d}" % (length, length) for length in range(256))
