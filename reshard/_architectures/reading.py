@@ -3,14 +3,12 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from reshard._architectures import operations
 from reshard._architectures.architecture import Architecture
 from reshard._architectures.conversions import Rule
 from reshard._architectures.extras import Extras
 from reshard._architectures.places import Place, Places
-from reshard._architectures.wrappers import find_prefix
 from reshard._core import ops
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint
@@ -19,6 +17,9 @@ from reshard._core.errors import ConversionError
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
 from reshard._edits.quantization import owner_of, quantized_weights
+
+if TYPE_CHECKING:
+    from reshard._architectures import operations
 
 Shapes = Mapping[str, Shape | None]
 Owners = tuple[tuple[str, str], ...]
@@ -58,6 +59,8 @@ class Reading:
         """What a wrapper has put before the names."""
         self.is_live, places = placer.of(shapes, is_folder)
         if 4 * sum(map(placer.is_listed, places.values())) < 3 * len(shapes):
+            from reshard._architectures.wrappers import find_prefix
+
             owner = dict(owners)
             plain = dict.fromkeys(owner.get(name, name) for name in shapes)
             self.prefix = find_prefix(plain, placer.listed_among)
@@ -140,7 +143,9 @@ class Reading:
     def bare(self, name: str) -> str:
         return name.removeprefix(self.prefix)
 
-    def context(self, packing: Packing) -> operations.Context:
+    def context(self, packing: Packing) -> "operations.Context":
+        from reshard._architectures import operations
+
         wanted = [self.architecture.shape(name) for name in packing.live]
         return operations.Context(self.architecture.settings, wanted)
 
@@ -253,8 +258,10 @@ def _sibling(
 
 
 def _shapes_after(
-    rule: Rule, lanes: tuple[tuple[Shape | None, ...], ...], context: operations.Context
+    rule: Rule, lanes: tuple[tuple[Shape | None, ...], ...], context: "operations.Context"
 ) -> list[Shape] | str:
+    from reshard._architectures import operations
+
     tensors: list[list[Node]] = [[ops.zeros(FLOAT32, own or ()) for own in lane] for lane in lanes]
     try:
         made = operations.run(rule.steps, tensors, context)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, Release
 from reshard._core.checkpoint import Checkpoint
@@ -19,11 +19,13 @@ from reshard._edits.adapters.settings import Settings
 from reshard._edits.casting import Casting
 from reshard._edits.selection import Selection
 from reshard._layout.blocks import ONE_RANK, Layout
-from reshard._layout.files import LayoutFile
 from reshard._layout.mesh import Mesh
 from reshard._models.namings import USUAL_NAMING
 from reshard._storage import files
 from reshard._storage.reader import Reader
+
+if TYPE_CHECKING:
+    from reshard._layout.files import LayoutFile
 
 USUAL_SHARD_SIZE = 5_000_000_000
 

@@ -17,7 +17,6 @@ from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Framework, Source
 from reshard._layout.grids import Split
-from reshard._models.derived_configs import derive_config
 from reshard._models.model import Model, model_of
 
 _FILES = r"consolidated\.(\d\d)\.pth"
@@ -141,6 +140,8 @@ def _join(
 def _derive_model(
     params: Mapping[str, Any], entries: Mapping[str, Entry], families: FamilyFiles
 ) -> Model | None:
+    from reshard._models.derived_configs import derive_config
+
     embedding, gate = entries.get(_EMBEDDING), entries.get("layers.0.feed_forward.w1.weight")
     if not (embedding and gate and embedding.tensor.shape and gate.tensor.shape):
         return None

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from reshard._containers.torch_load import is_torch_file
-from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Nesting
 from reshard._core.deferring import deferred
 from reshard._core.errors import ConversionError
@@ -15,7 +14,6 @@ from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
 from reshard._formats.contract import ANY_LAYOUT, Format, Source, Target, Written
-from reshard._formats.ranks.sets import model_sets
 from reshard._formats.registry import format_of
 from reshard._formats.torch_framework import TORCH
 from reshard._layout.blocks import local_entries
@@ -27,6 +25,8 @@ _TREE = "tree"
 
 
 def detect(source: Source) -> bool:
+    from reshard._formats.ranks.sets import model_sets
+
     if source.file is None:
         return source.names(_RANKS) or source.layout_file is not None or bool(model_sets(source))
     return source.file.endswith(_SUFFIXES) or is_torch_file(first_bytes(source))
@@ -92,6 +92,8 @@ def _name_in_folder(checkpoint: Checkpoint, target: Target) -> str:
 
 
 def _file(name: str, entries: Iterable[Entry], nesting: Nesting, target: Target) -> OutputFile:
+    from reshard._containers.torch_save import torch_file
+
     file = torch_file(name, tree_of(entries, nesting, target.reader), commits=True)
     return append_remarks(file, target.remarks)
 

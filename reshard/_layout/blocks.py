@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
@@ -10,7 +10,9 @@ from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.graph import Node
 from reshard._core.job_caches import job_cache
 from reshard._core.shards import Shard
-from reshard._layout.grids import Grid, Placement
+
+if TYPE_CHECKING:
+    from reshard._layout.grids import Grid, Placement
 
 
 class Block(NamedTuple):
@@ -19,8 +21,8 @@ class Block(NamedTuple):
 
 
 class GridPlan(NamedTuple):
-    grid: Grid
-    placement: Callable[[Entry], Placement]
+    grid: "Grid"
+    placement: "Callable[[Entry], Placement]"
 
 
 class Layout(NamedTuple):
@@ -33,7 +35,7 @@ class Layout(NamedTuple):
     """What the blocks were made from, for a format whose files say how each tensor is cut."""
 
 
-def grid_layout(grid: Grid, placement_of: Callable[[Entry], Placement]) -> Layout:
+def grid_layout(grid: "Grid", placement_of: "Callable[[Entry], Placement]") -> Layout:
     """Lay each tensor on `grid` as `placement_of` says."""
 
     def blocks(entry: Entry) -> Sequence[Block]:
@@ -43,7 +45,7 @@ def grid_layout(grid: Grid, placement_of: Callable[[Entry], Placement]) -> Layou
 
 
 @job_cache(maxsize=4096)
-def blocks_on(grid: Grid, placement: Placement, shape: Shape) -> list[Block]:
+def blocks_on(grid: "Grid", placement: "Placement", shape: Shape) -> list[Block]:
     holders: dict[Box, list[int]] = {}
     for rank, position in enumerate(grid.positions()):
         for box in dict.fromkeys(grid.boxes(placement, shape, position)):

@@ -5,7 +5,6 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 from reshard._core import ops
-from reshard._core.arithmetic.decays import LogOfMinus, MinusExp
 from reshard._core.arithmetic.joining import in_one_dtype
 from reshard._core.errors import DEQUANTIZE, ConversionError
 from reshard._core.graph import Node
@@ -77,6 +76,8 @@ def section_lengths(match: Match, rows: int, model: Model) -> list[int]:
 def _split(tensor: Node, packing: Packing, model: Model) -> list[Node]:
     match, rule = packing.match, packing.match.rule
     if rule.minus_exp:
+        from reshard._core.arithmetic.decays import LogOfMinus
+
         tensor = LogOfMinus(tensor)
     if rule.as_row:
         tensor = ops.select(tensor, 0)
@@ -105,6 +106,8 @@ def _fuse(parts: Sequence[Node], packing: Packing, model: Model) -> Node:
         _require_whole_blocks(parts, match, model)
         tensor = _weave(parts, packing, model)
     if rule.minus_exp:
+        from reshard._core.arithmetic.decays import MinusExp
+
         tensor = MinusExp(tensor)
     if packing.rows is not None:
         tensor = ops.with_rows(tensor, packing.rows)

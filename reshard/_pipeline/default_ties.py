@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from reshard._core.checkpoint import Checkpoint, Entry
 from reshard._core.ties import EMBEDDING, HEAD
-from reshard._edits.adapters.ties import untied
 from reshard._models.model import Model, model_of
 from reshard._pipeline.goal import Job
 
@@ -16,6 +15,8 @@ def untied_if_apart(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     model = model_of(checkpoint.config)
     if model is None or model.family.file.tied is None or not _may_be_default(model):
         return checkpoint
+    from reshard._edits.adapters.ties import untied
+
     for head, embedding in _ends_in(checkpoint) if model.flag(_TIE) else ():
         if not job.are_equal(head.tensor, embedding.tensor):
             return checkpoint.with_model(config=untied(model.config)).note(

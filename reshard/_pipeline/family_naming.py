@@ -15,7 +15,6 @@ from reshard._models.megatron_settings import naming_refusal
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap, rival_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
-from reshard._models.parallel import require_fusable
 from reshard._models.parameters import translate_to_state_dict
 from reshard._models.roles import ENDS
 from reshard._models.translation import Values, Wanted, rotary_order, translate, wanted_like
@@ -175,6 +174,8 @@ def _wanted(
 
 def _count_new_ranks(name_map: NameMap, target: Target | None, ranks: int, match: Match) -> int:
     """Count the ranks to fuse a tensor for: those of the layout file, or else `ranks`."""
+    from reshard._models.parallel import require_fusable
+
     if target and target.layout_file:
         name = name_map.name(match._replace(parameter="weight"))
         ranks = target.layout_file.blocks_along(name, match.rule.row_axis)

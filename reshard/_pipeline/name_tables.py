@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from reshard._consumers.releases import Consumers, parse_consumers
 from reshard._core import ops
@@ -26,9 +27,11 @@ from reshard._models.name_tables import (
     table_type,
 )
 from reshard._models.namings import NAMINGS
-from reshard._models.server_keys import ServedWeights
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
+
+if TYPE_CHECKING:
+    from reshard._models.server_keys import ServedWeights
 
 _TRAIT = "name_table"
 
@@ -69,13 +72,15 @@ def without_empty(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.without(dict.fromkeys(empty, "empty, which a server does not load"))
 
 
-def _served(checkpoint: Checkpoint) -> ServedWeights | None:
+def _served(checkpoint: Checkpoint) -> "ServedWeights | None":
     """See the weights as a server's, if they have such a naming."""
     likely, names = checkpoint.model.likely_naming, checkpoint.entries
     servers = (naming for naming in NAMINGS.values() if naming.has_name_tables)
     if not any(naming.name == likely or naming.shows_in(names) for naming in servers):
         return None
     weights = try_matching(checkpoint)
+    from reshard._models.server_keys import ServedWeights
+
     return ServedWeights(weights) if weights and weights.name_map.naming.has_name_tables else None
 
 
@@ -108,7 +113,7 @@ def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpo
     return _in_float32(_spared(checkpoint, extras), float32)
 
 
-def _assumed(served: ServedWeights, target: Target) -> Consumers:
+def _assumed(served: "ServedWeights", target: Target) -> Consumers:
     """Stand in for --for with the newest release, unless the usual names or the source's do."""
     kind, weights = table_type(served.model), served.weights
     if kind in weights.name_map.naming.usual_for or target.keeps_containers(weights.checkpoint):
@@ -118,7 +123,9 @@ def _assumed(served: ServedWeights, target: Target) -> Consumers:
     return newest if is_known else target.consumers
 
 
-def _repacked(served: ServedWeights, table: NameTable, job: Job) -> ServedWeights:
+def _repacked(served: "ServedWeights", table: NameTable, job: Job) -> "ServedWeights":
+    from reshard._models.server_keys import ServedWeights
+
     weights, name_map = served.weights, served.packing_of(table)
     wanted = Wanted(name_map, (), None, weights.ranks, None)
     values = Values(partial(scalar_of, job.reader), job.are_equal)
@@ -170,11 +177,11 @@ def _with_attention_scales(checkpoint: Checkpoint, template: Checkpoint) -> Chec
     return checkpoint.with_entries([*checkpoint.entries.values(), *scales])
 
 
-def _extras_in(served: ServedWeights) -> list[str]:
+def _extras_in(served: "ServedWeights") -> list[str]:
     return [name for name in served.weights.shapes if is_extra(name, served.weights.name_map)]
 
 
-def _extra_like(name: str, served: ServedWeights, known: Extra | None, job: Job) -> Extra | None:
+def _extra_like(name: str, served: "ServedWeights", known: Extra | None, job: Job) -> Extra | None:
     """Give an extra of the reference the value that it starts with, unless that is in doubt."""
     entry, features = served.weights.checkpoint.entries[name], served.features(layer_of(name))
     values = {
@@ -194,7 +201,7 @@ def _extra_like(name: str, served: ServedWeights, known: Extra | None, job: Job)
 
 
 def _with_extras(
-    checkpoint: Checkpoint, served: ServedWeights, extras: Mapping[str, Extra]
+    checkpoint: Checkpoint, served: "ServedWeights", extras: Mapping[str, Extra]
 ) -> Checkpoint:
     """Add the extras. One that the weights have under a moved name keeps its value."""
     own = {(layer_of(n), last_word(n)): n for n in _extras_in(served) if n not in extras}

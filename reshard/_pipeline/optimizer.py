@@ -11,16 +11,13 @@ from reshard._core.optimizer import MASTER, MOMENTS, OptimizerInfo
 from reshard._edits.casting import with_config_dtype
 from reshard._engine.settings import RunSettings
 from reshard._formats.common import param_groups
-from reshard._formats.common.optimizer_export import carry_groups, with_optimizer
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.contract import AreRounded, Export, StateUse, Target
 from reshard._formats.lightning import is_lightnings
 from reshard._formats.registry import all_formats, format_of
-from reshard._optimizer import groups, slots
+from reshard._optimizer import slots
 from reshard._optimizer.checks import refusal, require_known_slots, require_named, unnamed_state
-from reshard._optimizer.masters import promote_masters, with_masters, with_masters_as_weights
 from reshard._optimizer.slots import has_paddle_slots, slots_of
-from reshard._optimizer.ties import with_ties_found
 from reshard._pipeline.goal import Job, Route
 from reshard._storage.reader import Reader
 
@@ -52,6 +49,8 @@ def with_named_template(target: Target, source: Checkpoint) -> Target:
 
 def take_masters(source: Checkpoint) -> Checkpoint:
     """Give the weights the values of their masters, for --masters."""
+    from reshard._optimizer.masters import with_masters_as_weights
+
     if source.source.problems:
         return source
     may_be_weights = format_of(source).framework.may_train_weights_as_masters
@@ -105,6 +104,8 @@ def import_optimizer(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return checkpoint
     if not trainer.format.holds_optimizer:
         raise refusal(f"The format {name} takes no optimizer state from {source.source.format}.")
+    from reshard._optimizer.ties import with_ties_found
+
     if is_other_format:
         takes_any = framework.takes_any_state and not has_paddle_slots(checkpoint)
         require_known_slots(checkpoint, source, None if takes_any else framework.slot_sets, name)
@@ -130,7 +131,12 @@ def export_optimizer(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         return _with_steps_to_compare(_keep_as_stored(checkpoint, job), job)
     if route is Route.TRANSLATED:
         return _translate(checkpoint, trainer, job)
+    from reshard._formats.common.optimizer_export import carry_groups
+
     info = carry_groups(checkpoint, source, _read_optimizer(job))
+    from reshard._formats.common.optimizer_export import with_optimizer
+    from reshard._optimizer import groups
+
     return with_optimizer(checkpoint, groups.with_defaults(info, checkpoint))
 
 
@@ -151,6 +157,8 @@ def _share_paddle_slots(source: Checkpoint, like: Checkpoint) -> bool:
 
 
 def _settle_masters(checkpoint: Checkpoint, source: Checkpoint, trainer: Target) -> Checkpoint:
+    from reshard._optimizer.masters import promote_masters, with_masters
+
     if trainer.format.framework.keeps_masters:
         slot = slots.paddle_slot(MASTER) if has_paddle_slots(checkpoint) else MASTER
         return with_masters(checkpoint, source, slot)
@@ -170,6 +178,8 @@ def _read_optimizer(job: Job) -> OptimizerInfo:
 
 
 def _keep_as_stored(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    from reshard._optimizer import groups
+
     source, trainer = job.source, job.goal.trainer
     if not has_paddle_slots(checkpoint):
         regroup = trainer and trainer.format.framework.regroup

@@ -9,7 +9,6 @@ from reshard._formats.contract import Format, Target
 from reshard._layout.blocks import ONE_RANK, Layout, fsdp_layout, recorded_layout
 from reshard._layout.mesh import Mesh
 from reshard._models.matching import model_for, try_matching
-from reshard._models.parallel import match_for_layout, model_layout, require_possible
 from reshard._optimizer.slots import counters_in
 from reshard._pipeline.architectures import try_reading
 
@@ -49,6 +48,7 @@ def _has_packed_weights_to_cut(checkpoint: Checkpoint) -> bool:
 def _model_layout(checkpoint: Checkpoint, mesh: Mesh, kind: Format) -> Layout:
     """Follow transformers' plans for a live model, and else the cuts of the model's family."""
     from reshard._architectures.plans import Plans
+    from reshard._models.parallel import match_for_layout, model_layout, require_possible
 
     cuts_packed = mesh.tp > 1 and _has_packed_weights_to_cut(checkpoint)
     asked = mesh._replace(fsdp=1)

@@ -16,9 +16,7 @@ from reshard._edits.companions import (
 )
 from reshard._edits.quantization import QuantizedWeight, quantized_weights
 from reshard._edits.selection import select
-from reshard._edits.template import fit_to_template
 from reshard._formats.common.unreadable import settle_unreadable
-from reshard._formats.hf_trainer.groups import with_trainers_groups
 from reshard._formats.registry import format_of
 from reshard._layout.blocks import recorded_layout
 from reshard._pipeline.architectures import correct_quantization
@@ -65,6 +63,8 @@ def finish_edits(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     checkpoint = fit_to_server(checkpoint, job)
     checkpoint = export_optimizer(checkpoint, job)
     if goal.target is not None and goal.target.is_for_hf_trainer:
+        from reshard._formats.hf_trainer.groups import with_trainers_groups
+
         checkpoint = with_trainers_groups(checkpoint, job.source, goal.target)
     if goal.target is not None and (fit := goal.target.format.fit_to_trainer):
         checkpoint = fit(checkpoint, job.source, goal.target)
@@ -74,6 +74,8 @@ def finish_edits(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 
         checkpoint = quantize_weights(checkpoint, job)
     if (target := goal.target) and target.like and not target.format.fits_itself_to_like:
+        from reshard._edits.template import fit_to_template
+
         fitted = fit_to_template(checkpoint, target.like, goal.selection.state)
         require_unchanged(checkpoint, fitted, target.like)
         checkpoint = fitted

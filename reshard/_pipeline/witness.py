@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from reshard._architectures.extras import is_computed
 from reshard._architectures.reading import Reading
-from reshard._architectures.wrappers import find_prefix
 from reshard._core.box import Shape
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import Error, some_of
@@ -75,6 +74,8 @@ def hear_witness(
 
 
 def _of_unknown_model(witness: Witness, checkpoint: Checkpoint, renames: bool) -> Testimony:
+    from reshard._architectures.wrappers import find_prefix
+
     stored, theirs = checkpoint.weight_shapes(), witness.shapes
     prefix = find_prefix(stored, lambda names: theirs.keys() & names)
     bare = {name: name.removeprefix(prefix) for name in stored}

@@ -21,7 +21,6 @@ from reshard._formats.common.side_tensors import is_average, side_containers, si
 from reshard._formats.contract import Target, Written
 from reshard._formats.folders.config_files import has_tokenizer
 from reshard._formats.folders.side_files import note_copied_weights, side_files
-from reshard._formats.hf_trainer.opening import with_adapter_names
 from reshard._formats.hf_trainer.run_files import with_run_files
 from reshard._formats.lightning import warn_unless_loadable
 from reshard._formats.registry import format_of
@@ -55,6 +54,8 @@ def plan_job(
     source.require_sound()
     target = request.target(source, destination, reader, merging)
     if request.takes_state(target.default_state) and not target.format.is_plain:
+        from reshard._formats.hf_trainer.opening import with_adapter_names
+
         source = with_adapter_names(source, reader)
     source = request.name_state(source, reader, target.default_state, target)
     target = with_named_template(target, source)

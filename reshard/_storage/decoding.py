@@ -3,8 +3,6 @@
 import codecs
 import io
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 import zlib
@@ -70,6 +68,8 @@ class Scratch:
     def close(self) -> None:
         self._decoded.clear()
         if self._folder is not None:
+            import shutil
+
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
 
@@ -83,6 +83,8 @@ class Scratch:
                 del self._decoded[key]
 
     def _decode(self, encoded: Encoded, decoded: Decoded) -> None:
+        import tempfile
+
         read_into = self._read_into()
         assert read_into is not None
         pieces = _decode_checked(encoded, SpanStream(encoded.span, read_into))
@@ -103,6 +105,8 @@ class Scratch:
                 decoded.content, decoded.size = path, file.tell()
 
     def _new_path(self) -> str:
+        import tempfile
+
         with self._lock:
             if self._folder is None:
                 self._folder = tempfile.mkdtemp(prefix="reshard-scratch-", dir=self.parent_folder)

@@ -10,7 +10,6 @@ from reshard._core.optimizer import STEP, Group, OptimizerInfo, from_step_counts
 from reshard._formats.common.keys import strip_wrappers
 from reshard._formats.common.scalars import count_in, plain
 from reshard._formats.common.trees import rebuild, value_entry, value_of
-from reshard._optimizer.groups import merge_alike
 from reshard._optimizer.slots import swap_entries
 from reshard._storage.reader import Reader
 
@@ -113,6 +112,8 @@ def _rebuild_nested(values: dict[str, Any]) -> Any:
 
 
 def _group_by_settings(values: dict[str, Any], reader: Reader) -> tuple[Group, ...]:
+    from reshard._optimizer.groups import merge_alike
+
     by_parameter: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
         parameter, _, setting = key.rpartition(".")

@@ -1,7 +1,7 @@
 """Putting together tensors from the files of ranks that record no cuts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, replaced
@@ -10,9 +10,11 @@ from reshard._core.graph import Node, View
 from reshard._core.shards import Shard
 from reshard._core.sizes import KIB, MIB
 from reshard._layout.blocks import axis_along
-from reshard._layout.files import LayoutFile, parse_layout
 from reshard._storage import files
 from reshard._storage.reader import Reader
+
+if TYPE_CHECKING:
+    from reshard._layout.files import LayoutFile
 
 _SAMPLE = 64 * KIB
 _LONGEST_LAYOUT = 16 * MIB
@@ -56,7 +58,9 @@ def look_alike(one: Node, other: Node, reader: Reader) -> bool:
     return len({reader.window(view.span).read(view.offset, size) for view in (one, other)}) == 1
 
 
-def read_layout_file(path: str, reader: Reader) -> LayoutFile:
+def read_layout_file(path: str, reader: Reader) -> "LayoutFile":
+    from reshard._layout.files import parse_layout
+
     size = files.file_size(path)
     if size is None or size > _LONGEST_LAYOUT:
         fault = "is too long" if size else "does not exist"

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from reshard._containers.torch_load import load_torch
-from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.output import OutputFile
@@ -65,6 +64,8 @@ def with_side_state_file(
     ]
     saved = {entry.name for entry in values}
     dropped = {own: why for own, why in result.log.dropped.items() if own not in saved}
+    from reshard._containers.torch_save import torch_file
+
     file = torch_file(name, tree_of(values, source.nesting, target.reader))
     return replace(result, log=result.log._replace(dropped=dropped)), [file]
 

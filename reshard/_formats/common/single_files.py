@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from reshard._containers.paddle_load import load_saved
 from reshard._containers.pickles.inert import Record, Tensor
 from reshard._containers.safetensors import is_safetensors, read_safetensors
 from reshard._containers.torch_load import is_torch_file, load_torch
@@ -29,6 +28,8 @@ def first_bytes(source: Source) -> bytes:
 
 def load_tree(window: Window) -> Any:
     """Load a file's content, with `Tensor` leaves."""
+    from reshard._containers.paddle_load import load_saved
+
     start, file = start_of(window, 32), window.span.file
     if is_torch_file(start):
         return load_torch(window)

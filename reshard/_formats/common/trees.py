@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from reshard._containers.numpy_pickles import array_view, is_array
 from reshard._containers.pickles.inert import Ordered, Tensor
 from reshard._containers.torch_load import load_torch
 from reshard._core.checkpoint import (
@@ -109,6 +108,8 @@ def _leaves(
 
 def held_tensors(value: Any, key: str, most_steps: int) -> Iterator[tuple[str, Node]]:
     """Yield the tensors and arrays within a leaf, with keys at most `most_steps` below `key`."""
+    from reshard._containers.numpy_pickles import array_view, is_array
+
     if isinstance(value, Tensor):
         yield key, value.node
     elif is_array(value):

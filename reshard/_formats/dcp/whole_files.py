@@ -7,7 +7,6 @@ from typing import Any
 from reshard._containers.pickles.inert import Record
 from reshard._containers.special_tensors import is_special
 from reshard._containers.torch_load import load_torch
-from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import WEIGHTS_ALONE, CheckpointError
 from reshard._core.output import OutputFile
@@ -60,6 +59,8 @@ def read_whole(source_files: SourceFiles) -> Checkpoint:
 
 def whole_files(placed: Checkpoint, target: Target) -> Iterator[OutputFile]:
     """Plan the files for entries that lie in those containers."""
+    from reshard._containers.torch_save import torch_file
+
     for container, name in _FILES.items():
         entries = {
             path[1:]: entry

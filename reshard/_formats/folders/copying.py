@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from reshard._containers import numpy_pickles, torch_save
 from reshard._core.deferring import Regex
 from reshard._core.output import OutputFile, copied_file
 from reshard._core.spans import Span
@@ -88,6 +87,8 @@ def is_other_checkpoint(folder: Source) -> bool:
 
 def is_earlier_result(folder: Source, name: str) -> bool:
     """Whether reshard wrote this file. A trainer's own have such names too, and are copied."""
+    from reshard._containers import numpy_pickles, torch_save
+
     is_named_so = name.endswith((".pt", ".pth", ".bin", ".ckpt", ".pdparams"))
     if not is_named_so or not folder.listing[name].size:
         return False

@@ -17,7 +17,6 @@ from reshard._formats.common.model_files import (
 from reshard._formats.common.parts import is_index, is_part, parts_among, parts_with
 from reshard._formats.contract import Source
 from reshard._formats.folders.rivals import file_may_be_model
-from reshard._formats.ranks.sets import without_rank_state
 from reshard._storage import files
 
 _LESS_LIKELY = (
@@ -30,6 +29,8 @@ _SMALLEST_TORCH_FILE, _MOST_SNIFFED = 400, 32
 
 def in_folder(source: Source) -> list[Source]:
     """List the files that may each stand for a model."""
+    from reshard._formats.ranks.sets import without_rank_state
+
     named = library_models(source)
     if _has_default(named):
         return _as_models(source, named)

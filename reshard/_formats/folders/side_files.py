@@ -13,7 +13,6 @@ from reshard._edits.quantization import quantized_weights, stated_method
 from reshard._formats.common.libraries import library_of
 from reshard._formats.common.model_files import MANIFESTS, is_model_name, listed_folders, lone_files
 from reshard._formats.contract import AdapterRecord, Source, Target, Written
-from reshard._formats.folders.belongings import Belongings
 from reshard._formats.folders.config_files import (
     QUANTIZER_FILES,
     WITH_CONFIG,
@@ -147,6 +146,8 @@ def _belongings(
     merging: bool,
 ) -> tuple[list[OutputFile], dict[str, str]]:
     """List what else belongs to the model, and the reason for each thing that does not."""
+    from reshard._formats.folders.belongings import Belongings
+
     folder, reasons = Source(source.folder, target.reader), dict[str, str]()
     rules = Belongings(source, _entry_point(written), folder, merging)
     paths = [*(file.copy_of for file in copied), source.config and source.config.path]

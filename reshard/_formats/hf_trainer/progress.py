@@ -7,7 +7,6 @@ from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
 from reshard._containers.torch_load import load_torch
-from reshard._containers.torch_save import torch_file
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import CheckpointError
 from reshard._core.output import OutputFile
@@ -86,6 +85,8 @@ def _with_schedule(
     outputs: _Files, result: Checkpoint, source: Checkpoint, target: Target, step: int
 ) -> Checkpoint:
     """Give the result a scheduler's file, without which FSDP loads no optimizer."""
+    from reshard._containers.torch_save import torch_file
+
     saved = schedule.saved_schedule(source, target.reader)
     if saved.damage:
         raise CheckpointError(f"{saved.damage} If it is deleted, the script's own goes on.")

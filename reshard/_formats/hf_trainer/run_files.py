@@ -12,7 +12,6 @@ from reshard._formats.dcp.whole_files import WHOLE_MODEL
 from reshard._formats.folders.copying import NOT_PART_OF_IT, copy_folder
 from reshard._formats.folders.discovery import markers
 from reshard._formats.folders.side_files import SideFiles
-from reshard._formats.hf_trainer.progress import with_progress
 from reshard._formats.hf_trainer.runs import (
     OPTIMIZERS,
     RNG_STATES,
@@ -49,6 +48,8 @@ def with_run_files(
         del outputs[WHOLE_MODEL]
         reasons[WHOLE_MODEL] = "the weights as they were before this job"
     if target.is_for_hf_trainer and result.of_kind(Kind.OPTIMIZER):
+        from reshard._formats.hf_trainer.progress import with_progress
+
         if folder:
             saved = _copies(folder, source, target, left_out)
             reasons |= _not_to_carry(saved, source, target) | _rng_to_leave(folder, target)

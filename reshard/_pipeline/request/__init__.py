@@ -11,10 +11,6 @@ from reshard._core.checkpoint import Checkpoint
 from reshard._edits.selection import Selection
 from reshard._formats.contract import StateUse, Target
 from reshard._formats.folders.discovery import read_checkpoint
-from reshard._formats.hf_trainer.opening import (
-    is_taken_unasked,
-    with_training_state,
-)
 from reshard._formats.registry import format_named, format_of
 from reshard._models.model import NEEDS_FILE
 from reshard._models.namings import USUAL_NAMING
@@ -102,6 +98,8 @@ class Request:
 
     def with_training_state(self, opened: Checkpoint, reader: Reader) -> Checkpoint:
         """Open what the Hugging Face Trainer saved beside a model, unless --state spares that."""
+        from reshard._formats.hf_trainer.opening import with_training_state
+
         options = self._options
         if options.state == "model":
             return opened
@@ -120,6 +118,8 @@ class Request:
         elif options.state or options.like:
             is_taken = self.takes_state(named.default_state)
         else:
+            from reshard._formats.hf_trainer.opening import is_taken_unasked
+
             is_taken = is_taken_unasked(opened, Target(named, reader, consumers=options.for_))
         return self.with_training_state(opened, reader) if is_taken else opened
 

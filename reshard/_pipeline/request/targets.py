@@ -10,10 +10,6 @@ from reshard._core.facts import FamilyFiles
 from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Target
 from reshard._formats.folders.discovery import read_checkpoint
-from reshard._formats.hf_trainer.opening import (
-    with_adapter_names,
-    with_training_state,
-)
 from reshard._formats.hf_trainer.runs import for_resuming
 from reshard._formats.registry import all_formats, format_named, format_of, merged_format
 from reshard._layout.mesh import Mesh
@@ -73,6 +69,8 @@ def _as_template(
     options: Options, like: Checkpoint, source: Checkpoint, reader: Reader
 ) -> Checkpoint:
     """Take the Trainer's FSDP folder for what it resumes from, if there is state to resume."""
+    from reshard._formats.hf_trainer.opening import with_adapter_names, with_training_state
+
     wants_model = options.to is not None and format_named(options.to).is_merged
     if wants_model or options.state == "model" or not source.of_kind(Kind.OPTIMIZER):
         return like
