@@ -1,16 +1,18 @@
 """Stored pieces of a tensor, and their assembly into one checked node."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core import ops
 from reshard._core.box import Box, Shape
-from reshard._core.columns import LazyParts
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import Mosaic, Node
 from reshard._core.lazy import LazySequence
 from reshard._core.tiling import Boxes, coverage_fault
+
+if TYPE_CHECKING:
+    from reshard._core.columns import LazyParts
 
 
 class Shard(NamedTuple):
@@ -30,7 +32,7 @@ class LazyShards(LazySequence[Shard]):
 
     __slots__ = ("parts",)
 
-    def __init__(self, parts: LazyParts) -> None:
+    def __init__(self, parts: "LazyParts") -> None:
         self.parts = parts
 
     def __len__(self) -> int:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core.deferring import Regex
 from reshard._core.output import OutputFile
-from reshard._engine.journal import Record, records_by_path, records_in
 from reshard._storage import files, links, publications
+
+if TYPE_CHECKING:
+    from reshard._engine.journal import Record
 
 _NAME = Regex(r"([0-9a-f]{32})(?:_([0-9a-f]{32})_[0-9a-f]{12})?")
 SWITCHED_MARKER = "heir"
@@ -40,6 +42,8 @@ def leftovers(
     A checkpoint that is complete is the user's, unless it is the result of this very command,
     which has `fingerprint` and writes `outputs`.
     """
+    from reshard._engine.journal import records_in
+
     is_same_job = run.fingerprint == fingerprint
     names = _claimed_files(records_in(run.folder), destination, is_same_job)
     if run.source is None:
@@ -63,7 +67,7 @@ def has_switched(run: Run, destination: str, fingerprint: str) -> bool:
     return run.fingerprint == fingerprint or not progress.is_all_in
 
 
-def _claimed_files(records: Sequence[Record], destination: str, is_same_job: bool) -> list[str]:
+def _claimed_files(records: "Sequence[Record]", destination: str, is_same_job: bool) -> list[str]:
     """List a run's files where there is no rename, less any that have been replaced since."""
     claim = next((record for record in records if record.claimed), None)
     if claim is None:
@@ -91,7 +95,7 @@ def _claimed_files(records: Sequence[Record], destination: str, is_same_job: boo
     return list(filter(may_be_own, claim.claimed))
 
 
-def _is_recorded(records: Sequence[Record], number: int, path: str) -> bool | None:
+def _is_recorded(records: "Sequence[Record]", number: int, path: str) -> bool | None:
     """Whether a file holds what a record says. None if no record says."""
     seals = [record.done[number] for record in records if number in record.done]
     return any(seal.fits(path) for seal in seals) if seals else None
@@ -99,6 +103,8 @@ def _is_recorded(records: Sequence[Record], number: int, path: str) -> bool | No
 
 def _moved_in_by_version_1(run: Run, destination: str, outputs: Sequence[OutputFile]) -> list[str]:
     """List what it moved in, if all its files are this job's, since its record names none."""
+    from reshard._engine.journal import records_by_path
+
     record = next((p for p, r in records_by_path(run.folder).items() if r.is_publishing), None)
     announced = record and files.info(record)
     if not announced:

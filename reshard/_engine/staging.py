@@ -7,16 +7,11 @@ their own names, and those that make the folder a checkpoint come last.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._core.errors import DestinationError, Error, StoreError
 from reshard._core.output import STAGING, OutputFile
-from reshard._engine.assignments import Assignment
-from reshard._engine.computed import findings_of
 from reshard._engine.destination import Destination
-from reshard._engine.journal import Journal, Record, largest_error_in, records_in, release_claims
-from reshard._engine.locks import HOLDER, exclusive
 from reshard._engine.runs import (
     SWITCHED_MARKER,
     Run,
@@ -26,9 +21,13 @@ from reshard._engine.runs import (
     runs_in,
 )
 from reshard._engine.settings import RunSettings
-from reshard._storage import files, publications, sinks, stores, writing
+from reshard._storage import files, publications, stores, writing
 from reshard._storage.publications import Publication, staged_path
 from reshard._storage.seals import Seal, seal_of
+
+if TYPE_CHECKING:
+    from reshard._core.arithmetic.quantizing import RoundingError
+    from reshard._engine.assignments import Assignment
 
 _RETRYABLE_ERRORS = (DestinationError, StoreError)
 
@@ -94,6 +93,8 @@ class Stage:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Hold the destination, to publish. Progress stays if the same command could succeed."""
+        from reshard._engine.locks import exclusive
+
         created = writing.make_folder(self.root)
         is_over = False
         try:
@@ -132,8 +133,10 @@ class Stage:
         self._abilities = writing.abilities_of(self.root)
         self._is_publishing = self._progress() is not None
 
-    def assignments(self) -> list[Assignment]:
+    def assignments(self) -> "list[Assignment]":
         """List the files of each phase. One must be complete before the next begins."""
+        from reshard._engine.assignments import Assignment
+
         numbers, settings, renames = self._numbers, self._job.settings, self._abilities.renames
         if renames:
             phases = [[] if self._is_publishing else sorted(numbers)]
@@ -146,11 +149,14 @@ class Stage:
             found.append(Assignment(outputs, paths, self.folder, settings, is_sequential, renames))
         return found
 
-    def largest_error(self) -> RoundingError | None:
+    def largest_error(self) -> "RoundingError | None":
         """Give that of the FP8 codes, whichever processes and runs have written them."""
+        from reshard._engine.computed import findings_of
+        from reshard._engine.journal import largest_error_in, records_in
+
         return largest_error_in(records_in(self.folder)) if findings_of(self._outputs) else None
 
-    def require_written(self, assignment: Assignment) -> None:
+    def require_written(self, assignment: "Assignment") -> None:
         """Require that the files of a phase that has ended are all still there, and this job's."""
         self._lease.require()
         if lost := assignment.lacking():
@@ -206,6 +212,8 @@ class Stage:
 
     def _prepare(self, created: Sequence[str]) -> None:
         """Go on with the run of this command on this source, if there is one. The others go."""
+        from reshard._engine.journal import Journal, Record, records_in
+
         runs = runs_in(self.root)
         resumed = next(filter(self._can_resume, runs), None)
         others = [run for run in runs if run is not resumed]
@@ -225,6 +233,8 @@ class Stage:
         if not self._abilities.renames:
             claims = self._claims()
             if self.destination.own or records_in(self.folder):
+                from reshard._storage import sinks
+
                 sinks.abort_uploads(self.destination.folder, set(claims))
             about = {output.name: (n, output.size) for n, output in enumerate(self._outputs)}
             Journal(self.folder).save(Record(claimed=claims, claimed_as=about))
@@ -249,12 +259,17 @@ class Stage:
 
     def _discard(self, runs: Sequence[str], names: Sequence[str]) -> None:
         if names:
+            from reshard._storage import sinks
+
             sinks.abort_uploads(self.destination.folder, set(names))
             self.destination.remove(names[::-1])
         for run in runs:
             writing.remove_tree(run)
 
     def _clear(self) -> None:
+        from reshard._engine.journal import release_claims
+        from reshard._engine.locks import HOLDER
+
         release_claims(self.folder)
         writing.remove_tree(self.folder)
         for name in files.names_in(self.root):

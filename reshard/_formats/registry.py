@@ -58,4 +58,4 @@ def format_of(checkpoint: Checkpoint) -> Format:
 
 def merged_format() -> Format:
     """Give the format that `merge` writes."""
-    return next(kind for kind in all_formats() if kind.is_merged)
+    return format_named("hf")

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from packaging.version import Version
-
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.errors import ConversionError
 from reshard._formats.contract import Target
@@ -23,6 +21,8 @@ def with_release_names(name_map: NameMap, target: Target | None) -> NameMap:
 
 
 def _is_asked(rule: NameRule, target: Target) -> bool:
+    from packaging.version import Version
+
     program, _, bound = rule.written_for.partition("<")
     releases = [own for own in target.consumers.releases if own.consumer.name == program]
     are_older = {release.version < Version(bound) for release in releases}

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_128
 
-from reshard._containers.safetensors_library import open_with_library
-from reshard._core.arithmetic.quantizing import RoundingError
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
 from reshard._core.errors import (
@@ -22,18 +21,19 @@ from reshard._core.output import OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
 from reshard._edits.adapters.settings import ADAPTER_CONFIG
-from reshard._engine.assignments import Assignment
 from reshard._engine.destination import Destination
-from reshard._engine.ranks import RankGroup
-from reshard._engine.ray_cluster import Cluster, ray_cluster
 from reshard._engine.staging import Stage, WriteJob
-from reshard._engine.threads import Advance
 from reshard._formats.contract import Target, Written
-from reshard._formats.folders.replacing import Result, Survey, check_single_file
-from reshard._pipeline.progress import progress
 from reshard._pipeline.request import Request
 from reshard._storage import files
 from reshard._storage.reader import Reader
+
+if TYPE_CHECKING:
+    from reshard._core.arithmetic.quantizing import RoundingError
+    from reshard._engine.assignments import Assignment
+    from reshard._engine.ray_cluster import Cluster
+    from reshard._engine.threads import Advance
+    from reshard._formats.folders.replacing import Survey
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     replaced: Sequence[str] = ()
     """The files that were there, and that go or are written anew."""
     notes: Sequence[str] = ()
-    largest_error: RoundingError | None = None
+    largest_error: "RoundingError | None" = None
 
 
 def run_job(
@@ -66,15 +66,25 @@ def run_job(
     outputs = place.lacking(everything)
     place.check_names([output.name for output in outputs])
     sizes = {output.name: output.size for output in everything}
-    result = Result(target.format, written.inner, place.lacking(written.files), sizes)
-    folder = Survey(path, result, [own.folder for own in (source.source, *source.source.others)])
+    checkpoint_files = place.lacking(written.files)
     repeated = () if target.file is None else _repeated_files(source, written.checkpoint)
+
+    @cache
+    def folder() -> "Survey":
+        from reshard._formats.folders.replacing import Result, Survey
+
+        result = Result(target.format, written.inner, checkpoint_files, sizes)
+        return Survey(path, result, [own.folder for own in (source.source, *source.source.others)])
 
     def survey(destination: Destination) -> Destination:
         if target.file is not None:
+            from reshard._formats.folders.replacing import check_single_file
+
             warned = check_single_file(destination.folder, target.file, repeated)
             return replace(destination, warnings=warned)
-        indexes, data, warnings = folder.replacement(destination.own, destination.has_switched)
+        if not files.is_folder(path):
+            return destination
+        indexes, data, warnings = folder().replacement(destination.own, destination.has_switched)
         return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
 
     inputs = [*request.files, *_inputs(source, everything, reader)]
@@ -146,6 +156,8 @@ class Execution:
         job = job._replace(fingerprint=fingerprint, source_identity=sources.local_identity())
         self._stage, self._group = Stage(job), None
         if job.settings.engine == "ranks":
+            from reshard._engine.ranks import RankGroup
+
             digest = xxh3_128(f"{fingerprint} {sources.sampled_content()}".encode()).hexdigest()
             self._group = RankGroup(self._stage, digest, planning_seconds)
         self._held = self._group.holding if self._group else self._stage.held
@@ -155,11 +167,15 @@ class Execution:
         self._warnings: list[str] = []
 
     def run(self, action: str) -> Outcome:
+        from reshard._pipeline.progress import progress
+
         stage, group = self._stage, self._group
         if not self._leads or not files.names_in(stage.root):
             stage.check()
         with ExitStack() as stack:
             if self._settings.engine == "ray":
+                from reshard._engine.ray_cluster import ray_cluster
+
                 self._cluster = stack.enter_context(ray_cluster(self._reader))
             if self._leads:
                 stack.enter_context(self._held())
@@ -183,7 +199,7 @@ class Execution:
             return Outcome(written, read, resumed, warnings, stage.replaced, stage.notes, error)
 
     def _run_phase(
-        self, phases: Sequence[Assignment], number: int, own: Assignment, show: Advance
+        self, phases: "Sequence[Assignment]", number: int, own: "Assignment", show: "Advance"
     ) -> None:
         from reshard._engine.production import produce  # A dry run does without the engine.
 
@@ -213,7 +229,9 @@ class Execution:
             if self._settings.verify:
                 self._require_loadable(phases[number])
 
-    def _require_loadable(self, phase: Assignment) -> None:
+    def _require_loadable(self, phase: "Assignment") -> None:
+        from reshard._containers.safetensors_library import open_with_library
+
         verdict = open_with_library((phase.outputs[n].name, p) for n, p in phase.paths.items())
         if verdict.refusals:
             raise VerificationError(f"--verify: {verdict.refusals[0]} Nothing was published.")

@@ -8,7 +8,6 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from reshard._core.errors import CheckpointError
 from reshard._core.sizes import KIB, MIB
@@ -24,15 +23,14 @@ _RECENT_ROUNDS = 4
 ReadInto = Callable[[Span, int, memoryview], None]
 
 
-@dataclass(eq=False)
 class Decoded:
     """The result of decoding a span. Its scratch file lives as long as this object does."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    content: bytes | str | None = None
-    """The bytes themselves, or the path of the file that has them."""
-    size: int = 0
-    last_round: int = 0
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.content: bytes | str | None = None
+        """The bytes themselves, or the path of the file that has them."""
+        self.size = self.last_round = 0
 
 
 class Scratch:

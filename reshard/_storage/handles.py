@@ -2,7 +2,6 @@
 
 import os
 import threading
-from dataclasses import dataclass
 
 from reshard._core.errors import CheckpointError
 from reshard._storage import files
@@ -11,11 +10,9 @@ from reshard._storage.sources import Sources
 _MOST_OPEN = 48
 
 
-@dataclass(slots=True)
 class _Handle:
-    descriptor: int
-    checked_as: os.stat_result
-    users: int = 0
+    def __init__(self, descriptor: int, checked_as: os.stat_result) -> None:
+        self.descriptor, self.checked_as, self.users = descriptor, checked_as, 0
 
 
 class ReadHandles:

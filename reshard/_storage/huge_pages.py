@@ -75,7 +75,7 @@ class HugePages:
 @cache
 def _libc() -> ctypes.CDLL:
     library = ctypes.CDLL(None, use_errno=True)
-    extent, number = [ctypes.c_void_p, ctypes.c_size_t], ctypes.c_int
+    extent, number = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_int
     library.mmap.restype = ctypes.c_void_p
     library.mmap.argtypes = [*extent, number, number, number, ctypes.c_long]
     library.munmap.argtypes, library.madvise.argtypes = extent, [*extent, number]

@@ -3,14 +3,16 @@
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from contextvars import copy_context
+from typing import TYPE_CHECKING
 
 from reshard._core.errors import CheckpointError
 from reshard._core.sizes import KIB, MIB
 from reshard._storage import stores
-from reshard._storage.remote.read_ahead import Need, ReadAhead
+
+if TYPE_CHECKING:
+    from reshard._storage.remote.read_ahead import Need, ReadAhead
 
 NEAR = 512 * KIB
 """The most unwanted bytes that take less time to fetch than another request."""
@@ -45,7 +47,9 @@ class RemoteReads:
             self.last_reads[url] = time.monotonic_ns()
 
     @contextmanager
-    def reading_ahead(self, needs: Iterable[Need], room: int) -> Iterator[None]:
+    def reading_ahead(self, needs: "Iterable[Need]", room: int) -> Iterator[None]:
+        from reshard._storage.remote.read_ahead import ReadAhead
+
         with closing(ReadAhead(needs, room, NEAR, self._fetch_into)) as self._ahead:
             try:
                 yield
@@ -65,6 +69,8 @@ class RemoteReads:
 
     def expect(self, url: str, ranges: Sequence[tuple[int, int]]) -> None:
         """Fetch small ranges now, all at once, for the reads that are about to ask for them."""
+        from concurrent.futures import ThreadPoolExecutor
+
         groups: list[list[tuple[int, int]]] = []
         for start, stop in sorted(ranges):
             is_near = groups and start - groups[-1][-1][1] <= _AHEAD

@@ -9,7 +9,6 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -34,16 +33,16 @@ _FOLDER = Info(True, 0)
 _PAST_THE_END = 416
 
 
-@dataclass
 class _Known:
-    listings: dict[str, dict[str, Info]] = field(default_factory=dict)
-    infos: dict[str, Info | None] = field(default_factory=dict)
-    named: set[str] = field(default_factory=set)
-    denials: dict[str, Denied] = field(default_factory=dict)
-    """The folders that the job may not list."""
-    unseen: dict[str, str] = field(default_factory=dict)
-    """A warning for each folder in which it was denied a look that it can do without."""
-    reports: bool = True
+    def __init__(self) -> None:
+        self.listings: dict[str, dict[str, Info]] = {}
+        self.infos: dict[str, Info | None] = {}
+        self.named: set[str] = set()
+        self.denials: dict[str, Denied] = {}
+        """The folders that the job may not list."""
+        self.unseen: dict[str, str] = {}
+        """A warning for each folder in which it was denied a look that it can do without."""
+        self.reports = True
 
 
 @job_cache(maxsize=1)

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import resource
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -13,9 +12,6 @@ from typing import NamedTuple
 from reshard._core.errors import DestinationError
 from reshard._core.sizes import KIB
 from reshard._storage import files, stores
-from reshard._storage.huge_pages import HugePages
-from reshard._storage.mounts import mount_of
-from reshard._storage.writeback import is_in_memory, preallocate, writeback_of_job
 
 Buffer = bytes | bytearray | memoryview
 
@@ -28,6 +24,8 @@ _explained = partial(files.explained, error=DestinationError)
 
 class _OpenFile:
     def __init__(self, path: str, flags: int = 0) -> None:
+        from reshard._storage.writeback import writeback_of_job
+
         self.path, self._writeback, self._is_open = path, writeback_of_job(), True
         with _explained("create", path):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o666)
@@ -57,6 +55,9 @@ class FileWriter(_OpenFile):
     """A file of known size, which threads write at their own offsets. What it holds stays."""
 
     def __init__(self, path: str, size: int) -> None:
+        from reshard._storage.huge_pages import HugePages
+        from reshard._storage.writeback import is_in_memory, preallocate
+
         super().__init__(path)
         self.last_write = 0, 0
         """The offset and the length of the latest write that is complete."""
@@ -146,6 +147,8 @@ class Abilities(NamedTuple):
 
 def abilities_of(folder: str) -> Abilities:
     """Find what a mount can do by trying, since it does not say."""
+    from reshard._storage.mounts import mount_of
+
     if files.is_url(folder):
         return Abilities(False, False)
     first, second = (files.join(folder, f"probe-{os.urandom(8).hex()}") for _ in range(2))
@@ -280,8 +283,8 @@ def free_space(path: str) -> int | None:
     while not files.is_folder(path):
         path = files.parent(path)
     with _explained("use", path):
-        usage = shutil.disk_usage(path)
-    return usage.free if usage.total else None
+        usage = os.statvfs(path)
+    return usage.f_bavail * usage.f_frsize if usage.f_blocks * usage.f_frsize else None
 
 
 def move(source: str, target: str) -> None:
@@ -298,6 +301,8 @@ def remove(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
+    import shutil
+
     if files.is_url(path):
         stores.remove_tree(path)
     elif os.path.islink(path):

@@ -1,8 +1,6 @@
 """Destinations that exist in practice."""
 
 import os
-import shutil
-from collections import namedtuple
 
 import pytest
 import torch
@@ -81,9 +79,8 @@ def test_a_mount_point_is_never_renamed(cli, tmp_path):
 
 
 def test_too_little_space(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda path: namedtuple("Usage", "total free")(10**9, 1000)
-    )
+    ten_blocks_of_100_bytes = os.statvfs_result((4096, 100, 10**7, 10**6, 10, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: ten_blocks_of_100_bytes)
     assert "disk space" in cli("merge", checkpoint(CASE), tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out").exists()
 

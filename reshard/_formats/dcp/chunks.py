@@ -1,14 +1,18 @@
 """Finding a chunk's elements within the `torch.save` zip that holds it."""
 
+from typing import TYPE_CHECKING
+
 from reshard._containers import zips
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_archive, load_torch
 from reshard._core.box import Shape
-from reshard._core.columns import Framing
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import LazyView, View
 from reshard._core.spans import Span, Window, start_of
+
+if TYPE_CHECKING:
+    from reshard._core.columns import Framing
 
 _LONGEST_HEAD = 4096
 
@@ -29,7 +33,7 @@ class ChunkUnpacker:
         data = Span(source, start + len(head), size, crc)
         return View(chunk.dtype, chunk.shape, data, offset, strides)
 
-    def framing(self, chunk: LazyView, window: Window) -> Framing | None:
+    def framing(self, chunk: LazyView, window: Window) -> "Framing | None":
         """Give the framing that chunks like this one probably have."""
         self.unpack(chunk, window)
         return self._framings.get((chunk.dtype, chunk.shape, window.span.length))
@@ -50,6 +54,8 @@ class ChunkUnpacker:
         return view
 
     def _remember(self, view: View, archive: zips.Archive) -> None:
+        from reshard._core.columns import Framing
+
         window = archive.window
         head_size = view.span.offset - window.span.offset
         before = {name: m for name, m in archive.members.items() if m.header_offset < head_size}

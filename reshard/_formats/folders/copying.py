@@ -8,7 +8,6 @@ from reshard._core.spans import Span
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE
 from reshard._formats.contract import Source
 from reshard._formats.folders.discovery import detect_format, is_stream, markers
-from reshard._formats.folders.saves import named_like_any
 from reshard._formats.registry import all_formats
 from reshard._storage import files, links
 
@@ -65,6 +64,8 @@ class _OtherCheckpoints:
         self._own_folders, self._foreign = folders_of(read), dict[str, set[str]]()
 
     def __call__(self, source: Source, relative: str) -> str | None:
+        from reshard._formats.folders.saves import named_like_any
+
         name = relative.rpartition("/")[2]
         if source.listing[name].is_folder:
             is_other = relative not in self._own_folders and is_other_checkpoint(source.child(name))

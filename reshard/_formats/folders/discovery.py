@@ -22,10 +22,8 @@ from reshard._formats.common.unreadable import report_unreadable_weights
 from reshard._formats.contract import Format, Source
 from reshard._formats.folders import diagnosis, lone_models, rivals
 from reshard._formats.folders.configs import find_config, folders_for_side_files
-from reshard._formats.folders.saves import Preview
 from reshard._formats.folders.state_names import state_on_the_way, with_state_passed_over
 from reshard._formats.folders.ungathered import report_placeholders
-from reshard._formats.ranks.advice import check_one_rank, if_they_are_ranks, refuse_rank_folders
 from reshard._formats.registry import all_formats, format_named
 from reshard._storage import files, publications
 from reshard._storage.reader import Reader, absence
@@ -85,7 +83,10 @@ def _read_as_stored(
     checkpoint = checkpoint.with_model(config=checkpoint.config or source.config)
     if found.is_plain and checkpoint.source.ranks == 1 and layout_file is None:
         checkpoint = lone_models.as_its_library_has_it(checkpoint, source, config is not None)
-    checkpoint = check_one_rank(checkpoint, source, found.is_plain)
+    if found.is_plain or source.file is not None:
+        from reshard._formats.ranks.advice import check_one_rank
+
+        checkpoint = check_one_rank(checkpoint, source, found.is_plain)
     if (inner := source.path(source.file or "")) != path and files.is_folder(path):
         checkpoint = checkpoint.note(f"Reading {inner}")
     return checkpoint
@@ -180,6 +181,8 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
     if len(candidates) == 1:
         kind, inner = candidates[0]
         return kind, _with_passed_over(inner, source, state)
+    from reshard._formats.ranks.advice import if_they_are_ranks, refuse_rank_folders
+
     if candidates:
         paths = list(map(_path_of, candidates))
         refuse_rank_folders(source.folder, paths)
@@ -329,6 +332,8 @@ def _without_additions(source: Source) -> Source:
     added = publications.added_fragments(source.folder) if STAGING in source.listing else set()
     if not added or source.layout_file is not None:
         return source
+    from reshard._formats.folders.saves import Preview
+
     return Preview(source.folder, source.reader, gone=added)
 
 

@@ -61,8 +61,6 @@ class Survey:
         `own` are files that an interrupted job has left. If it `has_switched`, it has taken the
         old checkpoint, and what now looks like the only one is not to follow it.
         """
-        if not files.is_folder(self._folder):
-            return Replacement()
         with Reader() as reader:
             spared = {WHOLE_TORCH_FILE} - self._result.sizes.keys() if has_switched else ()
             now = Preview(self._folder, reader, gone={*own, *spared, STAGING})

@@ -9,7 +9,6 @@ from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE
 from reshard._formats.megatron.trainers import has_parts
-from reshard._formats.ranks.sets import model_sets
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -47,6 +46,11 @@ def rank_folders(source: Source) -> list[str]:
 
 def detect_legacy(source: Source) -> bool:
     folders = rank_folders(source) if source.file is None else []
-    has_own_file = any(MODEL_FILE in source.child(folder).listing for folder in folders)
+    if not folders:
+        return False
+    if any(MODEL_FILE in source.child(folder).listing for folder in folders):
+        return True
+    from reshard._formats.ranks.sets import model_sets
+
     # NeMo 1 and others keep plain state dicts in folders of these names.
-    return has_own_file or (bool(folders) and not model_sets(source))
+    return not model_sets(source)

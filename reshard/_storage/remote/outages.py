@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
@@ -33,15 +32,15 @@ class Denied(StoreError):
     """The credentials do not allow a request."""
 
 
-@dataclass
 class _Job:
-    is_ending: bool = False
-    failure: str | None = None
-    next_notice: float = float("-inf")
-    lost: float = 0
-    """The seconds in which any request has failed or waited, up to the time `lost_until`."""
-    lost_until: float = float("-inf")
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self) -> None:
+        self.is_ending = False
+        self.failure: str | None = None
+        self.next_notice = float("-inf")
+        self.lost = 0.0
+        """The seconds in which any request has failed or waited, up to the time `lost_until`."""
+        self.lost_until = float("-inf")
+        self.lock = threading.Lock()
 
     def lose(self, since: float) -> None:
         with self.lock:
