@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
 
+_LONGEST = 10_000
+"""Python 3.10 sets no limit on the depth of a tree, and crashes on a deep one."""
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -77,9 +79,11 @@ class Expression:
 @lru_cache(maxsize=1024)  # Most shapes are the same few words.
 def _parse(text: str) -> tuple[ast.expr, frozenset[str]]:
     """Return the tree and the names in it."""
+    if len(text) > _LONGEST:
+        raise ValueError(f"is no expression of at most {_LONGEST:,} characters")
     try:
         tree = ast.parse(f"({text}\n)", mode="eval").body
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # The last is for nesting.
         raise ValueError("is no expression") from None
     nodes = list(ast.walk(tree))
     chains = (node for node in nodes if isinstance(node, ast.Compare) and len(node.ops) > 1)

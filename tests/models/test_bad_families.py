@@ -82,6 +82,8 @@ IN_ACME = [
     ("", '[names.vllm]\nq = "wq."', "A list of tables has [[double brackets]]."),
     ("", '[sizes]\nwidth = "8 * layer"', "sizes.width is the same for all layers."),
     ("", f'[sizes]\nwidth = "1{"+1" * 9999}"', "sizes.width is no expression"),
+    ("", f'[sizes]\nwidth = "1{"+1" * 300_000}"', "of at most 10,000 characters"),
+    ("", f'[sizes]\ndepth = "{"-" * 9000}1"', "sizes.depth is no expression"),
     ("", f"a = {'[' * 9999}", "this is not valid TOML"),
     ("= true", '= true\ntowers = ["ends"]', "outside lists ends, and so does towers."),
     (
