@@ -10,6 +10,9 @@ REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 SEAWEEDFS := $(if $(shell command -v weed),,$(if $(shell command -v micromamba),$(VENV)/seaweedfs/bin/weed))
 DEMO := build/demo
 OLDEST := build/oldest
+# These need a server, a browser, another framework, or a torch or transformers that Python 3.10 lacks.
+NOT_ON_OLDEST := --ignore tests/scale --ignore tests/interface/test_page.py --ignore tests/architectures/test_table.py \
+	-k "not (test_hf_trainer or test_paddleformers or test_verl_meshes or test_verl_runs or test_unreadable_tensors or qwen2_audio or sarvam or an_old_library)"
 SEEDS ?= 200
 # The tests start reshard hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -40,9 +43,10 @@ test-oldest: $(VENV)/python-3.10/bin/python
 	$(OLDEST)/venv/bin/python -m build --outdir $(OLDEST) >$(OLDEST)/build.log
 	$(OLDEST)/venv/bin/pip install --quiet $(OLDEST)/*.whl
 	cp -R docs tests tools *.md pyproject.toml $(OLDEST)
+	ln -s venv/lib/python3.10/site-packages/reshard $(OLDEST)/reshard
 	cd $(OLDEST) && venv/bin/pytest tests/interface/test_every_command.py
 	$(OLDEST)/venv/bin/pip install --quiet -r tests/requirements/oldest/judges.txt
-	cd $(OLDEST) && venv/bin/pytest -n 2 --dist loadgroup -m "not framework and not slow and not long" $(ARGS)
+	cd $(OLDEST) && venv/bin/pytest -n 2 --dist loadgroup -m "not framework and not slow and not long" $(NOT_ON_OLDEST) $(ARGS)
 
 test-releases: setup
 	$(BIN)/pytest -n 2 --dist loadfile tests/releases $(ARGS)
@@ -113,7 +117,7 @@ $(VENV)/seaweedfs/bin/weed: | $(VENV)/package.done
 # PyPI's torch for Linux is a CUDA build, and conda-forge has one for the CPU.
 $(VENV)/python-3.10/bin/python:
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/python-3.10 --channel conda-forge \
-		python=3.10 pip numpy=1.26 'pytorch=2.10.0=cpu_generic*'
+		python=3.10 pip 'pytorch=2.10.0=cpu_generic*'
 
 # Root can install the browser on Debian. Anyone else is told by the tests that need it.
 browser:

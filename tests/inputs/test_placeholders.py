@@ -121,7 +121,7 @@ def test_one_empty_tensor_with_a_vague_name_is_only_warned_of(cli, tmp_path, nam
 )
 def test_the_step_with_the_real_weights_is_named(cli, tmp_path, saved, step):
     case = "deepspeed-zero3-tied-uneven"
-    shutil.copytree(next(corpus.checkpoint(case).glob("*/")), tmp_path / step)
+    shutil.copytree(next(corpus.checkpoint(case).glob("global_step*")), tmp_path / step)
     (tmp_path / step).with_name("global_step9").mkdir()
     truth = stored(corpus.truth(case))
     save(dict.fromkeys(truth, E), tmp_path / saved / "model.safetensors")
