@@ -2,7 +2,6 @@
 
 import errno
 import io
-import logging
 import os
 import signal
 import sys
@@ -21,11 +20,12 @@ from reshard._cli.verify import verify
 from reshard._core.allocator import share_freed_buffers_between_threads
 from reshard._core.collector import stop_collecting
 from reshard._core.errors import Error, UsageError
+from reshard._core.log import warnings_printed
 from reshard._core.text import escaped
 from reshard._core.version import VERSION
 from reshard._rules.lines import RuleError
+from reshard._storage.remote.connections import silence_clients
 from reshard._storage.remote.outages import stop_waiting
-from reshard._storage.stores import silence_clients
 
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
@@ -64,11 +64,9 @@ def run(arguments: list[str]) -> int:
     """Carry out one command, and return the exit status."""
     if any("://" in argument for argument in arguments):
         share_freed_buffers_between_threads()
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("reshard").addHandler(warnings)
     try:
-        return int(cli.main(arguments, "reshard", standalone_mode=False) or 0)
+        with warnings_printed():
+            return int(cli.main(arguments, "reshard", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -81,8 +79,6 @@ def run(arguments: list[str]) -> int:
         lines = error.args if isinstance(error, RuleError) else [_message(error)]
         click.echo(red("error:") + " " + "\n".join(map(escaped, lines)), err=True)
         return _WRONG_USAGE if isinstance(error, UsageError) else _FAILED
-    finally:
-        logging.getLogger("reshard").removeHandler(warnings)
 
 
 def _message(error: Exception) -> str:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from string import Formatter
-from typing import NamedTuple
-
-from packaging.version import Version
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._consumers.profiles import Consumer, Profile, consumer_named, holds
 from reshard._consumers.releases import Consumers, Release
 from reshard._core.errors import ConversionError
 from reshard._core.facts import Traits
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 
 class Loading(NamedTuple):
@@ -45,6 +46,8 @@ def _is_anothers(consumer: Consumer, traits: Traits) -> bool:
 
 
 def _advise_release(release: Release, asked: Consumers, traits: Traits) -> Loading:
+    from packaging.version import Version
+
     consumer, loading = release.consumer, Loading([], [])
     if release.version > Version(consumer.newest) and traits.get("template"):
         loading.lines.append(f"reshard does not know {release}, so the result follows --like")
@@ -66,6 +69,8 @@ def _advise_release(release: Release, asked: Consumers, traits: Traits) -> Loadi
 
 
 def _advise_consumer(consumer: Consumer, traits: Traits, loading: Loading) -> None:
+    from packaging.version import Version
+
     able, newest = _able_profiles(consumer, traits), consumer.profiles[-1]
     if not able and _follows_unknown_release(newest, traits):
         loading.lines.append(f"It follows --like, which no known release of {consumer.name} saved")
@@ -107,7 +112,7 @@ def _why_not(consumer: Consumer, profile: Profile, traits: Traits) -> str:
     return f"It needs the {trait.replace('_', ' ')} {wanted}, and the result has {found}."
 
 
-def _add_advice(consumer: Consumer, version: Version, traits: Traits, loading: Loading) -> None:
+def _add_advice(consumer: Consumer, version: "Version", traits: Traits, loading: Loading) -> None:
     has_start = False
     for advice in consumer.advice:
         applies = advice.is_for(version) and holds(advice.when, traits)

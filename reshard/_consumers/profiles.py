@@ -8,13 +8,14 @@ and never see a version. `_pipeline/writing.py` adds the traits that every resul
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
-
-from packaging.version import Version
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core.facts import Traits
 from reshard._core.text import decode
 from reshard._models.data_files import parse_file
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 _DATA = Path(__file__).with_name("data")
 
@@ -50,7 +51,9 @@ class Advice(NamedTuple):
     warns: bool = False
     """Whether it is a warning, and no part of the summary."""
 
-    def is_for(self, version: Version) -> bool:
+    def is_for(self, version: "Version") -> bool:
+        from packaging.version import Version
+
         is_earlier = self.before is None or version < Version(self.before)
         return Version(self.since) <= version and is_earlier
 
@@ -76,7 +79,9 @@ class Consumer(NamedTuple):
     """For a trait, the sentence that tells a user why it keeps a release from loading a result."""
     advice: tuple[Advice, ...] = ()
 
-    def profile_of(self, version: Version) -> Profile | None:
+    def profile_of(self, version: "Version") -> Profile | None:
+        from packaging.version import Version
+
         earlier = [profile for profile in self.profiles if Version(profile.since) <= version]
         return earlier[-1] if earlier else None
 

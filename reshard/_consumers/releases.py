@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from packaging.version import InvalidVersion, Version
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._consumers.profiles import Consumer, Profile, consumer_named, consumer_names
 from reshard._core.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 _OTHER_NAMES = {"paddlepaddle-gpu": "paddlepaddle"}
 _WHAT_COUNTS = {
@@ -22,7 +23,7 @@ _WHAT_COUNTS = {
 
 class Release(NamedTuple):
     consumer: Consumer
-    version: Version
+    version: "Version"
     """Its numbers alone: a candidate or a nightly counts as the release that it leads to."""
     profile: Profile
     build: str | None = None
@@ -63,6 +64,8 @@ def parse_consumers(texts: str | Iterable[str], flag: str) -> Consumers:
 
 
 def _parse_release(text: object, flag: str) -> Release:
+    from packaging.version import InvalidVersion, Version
+
     name, has_version, number = str(text).partition("==")
     if not isinstance(text, str) or set(name) & set("=<>~!@"):
         raise UsageError(f"{flag} takes NAME==VERSION or NAME, and not {text!r}.")

@@ -3,7 +3,6 @@
 import struct
 from dataclasses import replace
 
-from reshard._containers import zips
 from reshard._core.output import Deferred, OutputFile
 from reshard._core.spans import Window
 
@@ -14,6 +13,8 @@ LONGEST = 0xFFFF - _END.size
 
 
 def with_trailer(file: OutputFile, content: bytes) -> OutputFile:
+    from reshard._containers import zips
+
     trailer = content + _END.pack(len(content), _MAGIC)
     if (deferred := file.deferred) is not None:
         later = Deferred(file.size + len(trailer), lambda: with_trailer(deferred.make(), content))

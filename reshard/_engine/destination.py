@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from reshard._core.errors import DestinationError, some_of
 from reshard._core.output import OutputFile
@@ -12,8 +12,7 @@ from reshard._storage import files, links, writing
 _LONGEST_NAME = 255
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     """The folder or file that a job writes, and what is there already."""
 
     folder: str

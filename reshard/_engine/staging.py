@@ -6,7 +6,6 @@ their own names, and those that make the folder a checkpoint come last.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core.errors import DestinationError, Error, StoreError
@@ -74,7 +73,7 @@ class Stage:
         own = [name for run in runs for name in self._leftovers(run)]
         switched = any(has_switched(run, place.folder, job.fingerprint) for run in runs)
         with stores.unreported():  # Opening an old checkpoint looks for its config above DST.
-            self.destination = job.survey(replace(place, own=frozenset(own), has_switched=switched))
+            self.destination = job.survey(place._replace(own=frozenset(own), has_switched=switched))
         replaced = self.destination.check(
             self._outputs, job.sources, job.settings.overwrite, self._abilities.renames
         )

@@ -9,7 +9,6 @@ from reshard._core.deferring import deferred
 from reshard._core.errors import ConversionError
 from reshard._core.output import OutputFile
 from reshard._formats import lightning
-from reshard._formats.common.extra_state import as_state_dict
 from reshard._formats.common.remarks import append_remarks
 from reshard._formats.common.single_files import WHOLE_TORCH_FILE, first_bytes
 from reshard._formats.common.trees import nest_like_trainer, tree_of, under_flat_keys
@@ -65,6 +64,8 @@ def _fit(checkpoint: Checkpoint, source: Checkpoint, target: Target) -> Checkpoi
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
+    from reshard._formats.common.extra_state import as_state_dict
+
     placed = checkpoint
     if not target.keeps_containers(checkpoint) and _TREE not in checkpoint.log.traits:
         placed = as_state_dict(checkpoint) or nest_like_trainer(checkpoint)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from reshard._core import ops
@@ -104,7 +103,7 @@ def _plan_in_either_form(wanted: Mapping[str, Any], job: Job) -> _Plan:
             raise
         names = Names(NAMINGS[usual.in_memory or usual.name], is_asked=True)
         with suppress(ConversionError):
-            return _plan(wanted, replace(job, goal=replace(goal, names=names)))
+            return _plan(wanted, job._replace(goal=goal._replace(names=names)))
         raise misfit
 
 

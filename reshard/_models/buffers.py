@@ -2,7 +2,6 @@
 
 from reshard._core.deferring import Regex
 from reshard._models.name_maps import NameMap
-from reshard._models.name_tables import all_changes
 
 _COMPUTED = Regex(r"(.*\.)?(inv_freq|rope\.freqs|freqs_cis|cos_cached|sin_cached|cos_sin_cache)")
 _ATTENTION_SCALE = Regex(r".*\.(attn|mla_attn)\._(q|k|v|prob)_scale")
@@ -20,6 +19,8 @@ def is_attention_scale(name: str) -> bool:
 
 def is_extra(name: str, name_map: NameMap) -> bool:
     """Whether a name ends as one of the tensors that some release of a server adds."""
+    from reshard._models.name_tables import all_changes
+
     if not name_map.naming.has_name_tables:
         return False
     extras = (extra for change in all_changes(name_map.model) for extra in change.extras)

@@ -12,7 +12,6 @@ from reshard._models.buffers import is_buffer
 from reshard._models.model import Model
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import NameRule
-from reshard._models.name_tables import all_changes, stem_in, with_stem
 from reshard._models.namings import NAMINGS
 
 Fits = Callable[[str, Match], bool]
@@ -57,6 +56,8 @@ def with_moved_names(usual: NameMap, names: Collection[str], fits: Fits) -> Name
 
 
 def _listed_rules(usual: NameMap) -> Iterator[NameRule]:
+    from reshard._models.name_tables import all_changes, stem_in, with_stem
+
     rules = usual.model.family.rules[usual.naming.name]
     for change in all_changes(usual.model):
         yield from change.repackings(rules)

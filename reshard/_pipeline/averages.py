@@ -104,7 +104,7 @@ def _with_all_sources(jobs: Sequence[Job], chosen: int) -> Job:
         others += source.source, *source.source.others
         if source.config and (path := source.config.path):
             others.append(SourceInfo(files.parent(path), {files.basename(path): 0}))
-    return replace(job, source=job.source.with_source(others=tuple(others)), is_mean=len(jobs) > 1)
+    return job._replace(source=job.source.with_source(others=tuple(others)), is_mean=len(jobs) > 1)
 
 
 @collector_paused()

@@ -1,9 +1,7 @@
 """What a job is to make of its source, with nothing left to work out from the options."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,14 +54,13 @@ class Route(Enum):
     TRANSLATED = auto()
 
 
-@dataclass(frozen=True)
-class Goal:
+class Goal(NamedTuple):
     """The result that is wanted. Its fields are in the order of the steps that use them."""
 
     selection: Selection
     dequantize: bool
     lora: Lora | None
-    rules: Program | None
+    rules: "Program | None"
     has_rules: bool
     """False also for an empty list, which keeps the names as rules do and changes nothing."""
     names: Names
@@ -85,8 +82,7 @@ class Goal:
         return self.casting._replace(keep=()) if self.quantize else self.casting
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """A source as it was opened, its goal, and the means to read the few values that decide."""
 
     source: Checkpoint
@@ -98,10 +94,10 @@ class Job:
     is_mean: bool = False
     """Whether what it writes is the mean of its source and others."""
 
-    def selecting(self, **changes: Any) -> Job:
+    def selecting(self, **changes: Any) -> "Job":
         """Give the same job with other fields in its `Selection`."""
         selection = replace(self.goal.selection, **changes)
-        return replace(self, goal=replace(self.goal, selection=selection))
+        return self._replace(goal=self.goal._replace(selection=selection))
 
     def contents(self, tensors: Sequence[tuple[str, Node]]) -> list[bytes]:
         """Read small named tensors whole, all in one pass."""

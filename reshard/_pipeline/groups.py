@@ -13,7 +13,6 @@ from reshard._core.deferring import Regex
 from reshard._core.errors import some_of
 from reshard._core.globs import GlobSet, match_globs
 from reshard._edits.selection import Selection, select_names
-from reshard._formats.common.extra_state import paths_in_model
 from reshard._formats.common.group_models import as_model, members_of, with_containers
 from reshard._formats.common.side_tensors import side_tensors
 from reshard._formats.common.tensor_groups import (
@@ -246,6 +245,8 @@ def _without_rest(
 
 
 def _without_others_extra_state(result: Checkpoint) -> Checkpoint:
+    from reshard._formats.common.extra_state import paths_in_model
+
     own = paths_in_model(result)
     others = (e.name for e in result.entries.values() if e.is_extra_state and e.name not in own)
     return result.without(dict.fromkeys(others, _NOT_MATCHED))

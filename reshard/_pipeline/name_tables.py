@@ -18,19 +18,12 @@ from reshard._formats.registry import format_of
 from reshard._layout.mesh import Mesh
 from reshard._models.buffers import is_attention_scale, is_extra, last_word
 from reshard._models.matching import matched_by, try_matching
-from reshard._models.name_tables import (
-    Extra,
-    NameTable,
-    all_changes,
-    layer_of,
-    name_tables,
-    table_type,
-)
 from reshard._models.namings import NAMINGS
 from reshard._models.translation import Values, Wanted, translate
 from reshard._pipeline.goal import Job
 
 if TYPE_CHECKING:
+    from reshard._models.name_tables import Extra, NameTable
     from reshard._models.server_keys import ServedWeights
 
 _TRAIT = "name_table"
@@ -85,6 +78,8 @@ def _served(checkpoint: Checkpoint) -> "ServedWeights | None":
 
 
 def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpoint:
+    from reshard._models.name_tables import name_tables
+
     if (served := _served(checkpoint)) is None:
         return checkpoint  # Placing the weights refuses this.
     was_staged = (checkpoint.native(Mesh) or Mesh()).pp > 1
@@ -115,6 +110,8 @@ def _fit_to_release(checkpoint: Checkpoint, target: Target, job: Job) -> Checkpo
 
 def _assumed(served: "ServedWeights", target: Target) -> Consumers:
     """Stand in for --for with the newest release, unless the usual names or the source's do."""
+    from reshard._models.name_tables import name_tables, table_type
+
     kind, weights = table_type(served.model), served.weights
     if kind in weights.name_map.naming.usual_for or target.keeps_containers(weights.checkpoint):
         return target.consumers
@@ -123,7 +120,7 @@ def _assumed(served: "ServedWeights", target: Target) -> Consumers:
     return newest if is_known else target.consumers
 
 
-def _repacked(served: "ServedWeights", table: NameTable, job: Job) -> "ServedWeights":
+def _repacked(served: "ServedWeights", table: "NameTable", job: Job) -> "ServedWeights":
     from reshard._models.server_keys import ServedWeights
 
     weights, name_map = served.weights, served.packing_of(table)
@@ -144,6 +141,8 @@ def _without_repeat(checkpoint: Checkpoint, repeat: str, kept: str, job: Job) ->
 
 def _fit_to_reference(checkpoint: Checkpoint, reference: Checkpoint, job: Job) -> Checkpoint:
     """Take on the extras of a server's own files, and the float32 that they have or lack."""
+    from reshard._models.name_tables import name_tables
+
     dtypes = {weight.name: weight.tensor.dtype for weight in reference.of_kind(Kind.WEIGHT)}
     if source := _served(job.source):
         wide, origins = set(source.widenable()), checkpoint.log.origins
@@ -181,8 +180,12 @@ def _extras_in(served: "ServedWeights") -> list[str]:
     return [name for name in served.weights.shapes if is_extra(name, served.weights.name_map)]
 
 
-def _extra_like(name: str, served: "ServedWeights", known: Extra | None, job: Job) -> Extra | None:
+def _extra_like(
+    name: str, served: "ServedWeights", known: "Extra | None", job: Job
+) -> "Extra | None":
     """Give an extra of the reference the value that it starts with, unless that is in doubt."""
+    from reshard._models.name_tables import Extra, all_changes, layer_of
+
     entry, features = served.weights.checkpoint.entries[name], served.features(layer_of(name))
     values = {
         extra.value
@@ -201,9 +204,11 @@ def _extra_like(name: str, served: "ServedWeights", known: Extra | None, job: Jo
 
 
 def _with_extras(
-    checkpoint: Checkpoint, served: "ServedWeights", extras: Mapping[str, Extra]
+    checkpoint: Checkpoint, served: "ServedWeights", extras: "Mapping[str, Extra]"
 ) -> Checkpoint:
     """Add the extras. One that the weights have under a moved name keeps its value."""
+    from reshard._models.name_tables import layer_of
+
     own = {(layer_of(n), last_word(n)): n for n in _extras_in(served) if n not in extras}
     absent = [name for name in extras if name not in checkpoint.entries]
     moves = {old: new for new in absent if (old := own.pop((layer_of(new), last_word(new)), None))}

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from reshard._consumers.releases import NO_CONSUMERS, Consumers, parse_consumers
 from reshard._core.arguments import (
@@ -29,8 +28,7 @@ from reshard._models.namings import NAMING_CHOICES
 from reshard._storage import files
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The options that bear on a job's result. Only the package `request` reads them."""
 
     from_: str | None = None
@@ -69,7 +67,7 @@ def parse_options(arguments: Mapping[str, Any]) -> tuple[Options, RunSettings]:
         own = {name: given[name] for name in names if name in given}
         return own | {n: _PARSERS[n](value, _flag(n)) for n, value in own.items() if n in _PARSERS}
 
-    values, settings = parse(field.name for field in fields(Options)), parse(RunSettings._fields)
+    values, settings = parse(Options._fields), parse(RunSettings._fields)
     if sizes := parse(Mesh._fields):
         values |= {"mesh": _mesh(sizes), "given_axes": tuple(sizes)}
     options = Options(**values)
@@ -87,8 +85,7 @@ def with_absolute_paths(options: Options) -> Options:
         rules = files.absolute(path) if files.exists(path) else path
     elif isinstance(rules, Iterator):
         rules = list(rules)
-    return replace(
-        options,
+    return options._replace(
         config=options.config and files.absolute(options.config),
         from_layout=options.from_layout and files.absolute(options.from_layout),
         rules=rules,

@@ -77,12 +77,12 @@ def _quantize_served(checkpoint: Checkpoint, spared: Collection[str], job: Job) 
 
     def renamed(source: Checkpoint, naming: str, own: Job) -> Checkpoint:
         source = replace(source, log=Log(traits=source.log.traits))
-        goal = replace(own.goal, names=Names(NAMINGS[naming], True), has_rules=False, witness=None)
-        own = replace(own, source=source, goal=goal)
+        goal = own.goal._replace(names=Names(NAMINGS[naming], True), has_rules=False, witness=None)
+        own = own._replace(source=source, goal=goal)
         return fit_to_server(rename(leave_server(source, own), own), own)
 
     assert job.goal.target is not None
-    unbound = replace(job, goal=replace(job.goal, target=None, reference=None))
+    unbound = job._replace(goal=job.goal._replace(target=None, reference=None))
     usual = renamed(checkpoint, USUAL_NAMING, unbound)
     sources = {name: usual.log.origins.get(name, (name,)) for name in usual.entries}
     parts = {name for name, own in sources.items() if any(old in spared for old in own)}

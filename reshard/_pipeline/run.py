@@ -81,11 +81,11 @@ def run_job(
             from reshard._formats.folders.replacing import check_single_file
 
             warned = check_single_file(destination.folder, target.file, repeated)
-            return replace(destination, warnings=warned)
+            return destination._replace(warnings=warned)
         if not files.is_folder(path):
             return destination
         indexes, data, warnings = folder().replacement(destination.own, destination.has_switched)
-        return replace(destination, old_indexes=indexes, old_data=data, warnings=warnings)
+        return destination._replace(old_indexes=indexes, old_data=data, warnings=warnings)
 
     inputs = [*request.files, *_inputs(source, everything, reader)]
     job = WriteJob(outputs, place, settings, inputs, survey)

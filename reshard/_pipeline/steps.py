@@ -1,12 +1,11 @@
 """The steps from a source to the checkpoint that is to be written, compared or shown."""
 
-import logging
 from collections.abc import Iterable
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.collector import collector_paused
 from reshard._core.globs import GlobSet
-from reshard._core.text import escaped
+from reshard._core.log import log_warning
 from reshard._edits.casting import cast_weights
 from reshard._edits.companions import (
     no_place,
@@ -29,8 +28,6 @@ from reshard._pipeline.optimizer import export_optimizer, import_optimizer
 from reshard._pipeline.precision import spare_fp32
 from reshard._pipeline.rules import apply_rules
 from reshard._pipeline.turned_experts import with_loadable_experts
-
-_LOG = logging.getLogger("reshard")
 
 
 def apply_edits(job: Job) -> Checkpoint:
@@ -119,7 +116,7 @@ def _select(job: Job) -> Checkpoint:
 
 def log_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        _LOG.warning("%s", escaped(warning))
+        log_warning(warning)
 
 
 def notes_of(checkpoint: Checkpoint) -> tuple[str, ...]:

@@ -60,7 +60,7 @@ def plan_job(
     source = request.name_state(source, reader, target.default_state, target)
     target = with_named_template(target, source)
     job = request.decide(source, reader, target.default_state, target)
-    return replace(job, opened=job.opened or source)
+    return job._replace(opened=job.opened or source)
 
 
 def write_result(

@@ -4,7 +4,6 @@ A job needs rights only to what the user named. If it is denied a look at anythi
 and finds nothing there.
 """
 
-import logging
 import posixpath
 import re
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 from reshard._core.deferring import Regex
 from reshard._core.errors import StoreError, UsageError
 from reshard._core.job_caches import job_cache, job_scope
-from reshard._core.text import escaped
+from reshard._core.log import log_warning
 from reshard._storage.info import Info
 from reshard._storage.remote.connections import KINDS, connection
 from reshard._storage.remote.contract import Client, Fault, Take, bucket_and_key
@@ -65,7 +64,7 @@ def is_top(url: str) -> bool:
 
 def canonical_url(path: str) -> str | None:
     """Spell a URL in one way, so that a source is known as such. None for a local path."""
-    if (found := _ANY_SPELLING.fullmatch(path)) is None:
+    if ":/" not in path or (found := _ANY_SPELLING.fullmatch(path)) is None:
         return None
     name = found[1].lower()
     return check_url(f"{_SYNONYMS.get(name, name)}://{posixpath.normpath('/' + found[2])[1:]}")
@@ -83,12 +82,6 @@ def check_url(url: str) -> str:
     if find_spec(package) is None:
         raise UsageError(f"{scheme(url)}:// needs {package}: pip install 'reshard[{extra}]'")
     return url
-
-
-def silence_clients() -> None:
-    """Stop the stores' packages logging each retried failure, in a process of reshard's own."""
-    for package, *_ in KINDS.values():
-        logging.getLogger(package).setLevel(logging.CRITICAL)
 
 
 def note_named(url: str) -> None:
@@ -127,7 +120,7 @@ def _do_without(folder: str, sought: str) -> None:
             f"{folder} but what was named. If the model's config is there, pass a copy with "
             "--config. Any tokenizer or trainer's state there is left out."
         )
-        logging.getLogger("reshard").warning("%s", escaped(unseen[folder]))
+        log_warning(unseen[folder])
 
 
 def attempt(action: str, url: str, call: Callable[[Any], T]) -> T:

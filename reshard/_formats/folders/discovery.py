@@ -206,9 +206,10 @@ def locate(source: Source, formats: Sequence[Format] | None) -> _Found:
 
 
 def _with_passed_over(model: Source, given: Source, state: list[_Found]) -> Source:
+    is_below = model.file is not None or model.folder != given.folder
     # What lies beside a run's marker is its format's to carry.
-    is_run = any(marker in given.listing for marker in markers())
-    named = [] if is_run else state_on_the_way(given, model)
+    is_searched = is_below and not any(marker in given.listing for marker in markers())
+    named = state_on_the_way(given, model) if is_searched else []
     others = (path for path in map(_path_of, state) if files.parent(path) not in named)
     return replace(model, passed_over=tuple(dict.fromkeys((*model.passed_over, *named, *others))))
 

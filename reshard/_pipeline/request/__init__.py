@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import fields
 from typing import Any
 
 from reshard._core.arguments import PathLike
@@ -34,8 +33,7 @@ class Request:
     @property
     def identity(self) -> list[tuple[str, object]]:
         """The options by which an interrupted job is known again."""
-        options = [(field.name, getattr(self._options, field.name)) for field in fields(Options)]
-        return options + self._further
+        return [*self._options._asdict().items(), *self._further]
 
     def known_by(self, **facts: object) -> "Request":
         """Give the same request, with more that tells its job from another."""

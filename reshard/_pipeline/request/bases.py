@@ -58,7 +58,7 @@ def folded_source(
     names_settings = adapter.config is not None and "peft_type" in adapter.config.values
     adapter, peft = open_adapter(adapter, options.config, options.family, reader)
     if names_settings:  # They may lie anywhere, and are no config for the model.
-        adapter, options = adapter.with_model(config=None), replace(options, config=None)
+        adapter, options = adapter.with_model(config=None), options._replace(config=None)
     jobs = _Jobs(reader, settings)
     base = jobs.selected(open_base(path, adapter, options.config, options.family, reader), _KEEP)
     adapter = adapter.warn(*weights_beside(adapter, base, reader))
@@ -68,7 +68,7 @@ def folded_source(
     own, rest = _share(options, adapter, usual)
     trained = {entry.parameter for entry in adapter.of_kind(Kind.OPTIMIZER) if entry.parameter}
     adapter = jobs.selected(adapter, own).note(*adapter_notes(peft))
-    job = jobs.of(usual, replace(_KEEP, dtype=options.dtype, keep_dtype=options.keep_dtype))
+    job = jobs.of(usual, _KEEP._replace(dtype=options.dtype, keep_dtype=options.keep_dtype))
     result = with_runs_settings(fold_into(adapter, peft, trained, job), adapter.config)
     if is_foreign and (options.names == "keep" or options.rules is not None):
         result = _named_like(base, result, jobs)
@@ -99,8 +99,7 @@ def _share(options: Options, adapter: Checkpoint, base: Checkpoint) -> tuple[Opt
     """Give the options that are the adapter's, and those that are left for the result."""
     include = _adapters(options.include, adapter, base)
     exclude = _adapters(options.exclude, adapter, base)
-    rest = replace(
-        options,
+    rest = options._replace(
         base=None,
         lora=None,
         masters=False,
@@ -108,7 +107,7 @@ def _share(options: Options, adapter: Checkpoint, base: Checkpoint) -> tuple[Opt
         include=tuple(own for own in options.include if own not in include),
         exclude=tuple(own for own in options.exclude if own not in exclude),
     )
-    return replace(_KEEP, include=include, exclude=exclude, masters=options.masters), rest
+    return _KEEP._replace(include=include, exclude=exclude, masters=options.masters), rest
 
 
 def _plain(base: Checkpoint, options: Options, jobs: _Jobs) -> Checkpoint:
@@ -116,7 +115,7 @@ def _plain(base: Checkpoint, options: Options, jobs: _Jobs) -> Checkpoint:
     if not quantized_weights(base):
         return base
     keep = _matching(options.keep_dtype, base.entries)
-    job = jobs.of(base, replace(_KEEP, dequantize=True, dtype=options.dtype, keep_dtype=keep))
+    job = jobs.of(base, _KEEP._replace(dequantize=True, dtype=options.dtype, keep_dtype=keep))
     note = f"{base.path} is quantized, so the adapter is folded into its dequantized weights"
     try:
         return compute_weights(job.source, job).note(note)

@@ -1,7 +1,6 @@
 """Options that are given once, for several sources."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._core.globs import GlobSet
@@ -21,7 +20,7 @@ def share_options(options: Options, sources: Sequence[Checkpoint], reader: Reade
     # The options beside --base are for the folded model, whose names are not known yet.
     folding = [options] * len(sources) if options.base else shared
     return [
-        own if is_adapted or not any(adapted) else replace(plain, base=None, lora=None)
+        own if is_adapted or not any(adapted) else plain._replace(base=None, lora=None)
         for own, plain, is_adapted in zip(folding, shared, adapted, strict=True)
     ]
 
@@ -30,8 +29,7 @@ def _share_selection(options: Options, sources: Sequence[Checkpoint]) -> list[Op
     includes, excludes = (_globs_for(own, sources) for own in (options.include, options.exclude))
     quantized = [options.dequantize and bool(quantized_weights(source)) for source in sources]
     return [
-        replace(
-            options,
+        options._replace(
             include=include or options.include,
             exclude=exclude,
             dequantize=is_quantized if any(quantized) else options.dequantize,

@@ -27,6 +27,7 @@ KINDS = {
     "hf": Kind("huggingface_hub", "hub", "hub.Hub", ("HF_",)),
 }
 _LATEST: dict[str, tuple[object, "Connection"]] = {}
+_SILENCED: set[str] = set()
 
 
 class Connection:
@@ -93,14 +94,23 @@ class Connection:
 
 
 @job_cache(maxsize=len(KINDS))
+def silence_clients() -> None:
+    """Stop the stores' packages logging each retried failure, in a process of reshard's own."""
+    _SILENCED.update(kind.package for kind in KINDS.values())
+
+
 def connection(scheme: str) -> Connection:
     """Give that of the last job, unless the settings have changed since, or this is a fork."""
+    import logging
+
     from fsspec.config import conf
 
     kind = KINDS[scheme]
     variables = {name: os.environ[name] for name in os.environ if name.startswith(kind.variables)}
     settings = os.getpid(), variables, repr(conf)
     if scheme not in _LATEST or _LATEST[scheme][0] != settings:
+        if kind.package in _SILENCED:
+            logging.getLogger(kind.package).setLevel(logging.CRITICAL)
         module, _, name = kind.client.partition(".")
         client = getattr(import_module(f"{__package__}.{module}"), name)
         _LATEST[scheme] = settings, Connection(client)

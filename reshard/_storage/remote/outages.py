@@ -1,6 +1,5 @@
 """Trying a request again for as long as a store may be down."""
 
-import logging
 import os
 import threading
 import time
@@ -10,13 +9,12 @@ from typing import TypeVar
 
 from reshard._core.errors import StoreError
 from reshard._core.job_caches import job_cache
-from reshard._core.text import escaped
+from reshard._core.log import log_warning
 from reshard._storage.remote.connections import Connection
 from reshard._storage.remote.contract import Fault
 
 T = TypeVar("T")
 
-_LOG = logging.getLogger("reshard")
 _PATIENCE = 150
 _PATIENCE_AT_FIRST = 15
 """For a store that has never answered, whose address is more likely wrong than down."""
@@ -92,7 +90,7 @@ def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
             pause = fault.delay + _pause(tries)
             if now + pause - began >= _FIRST_NOTICE and now >= job.next_notice:
                 job.next_notice = now + _BETWEEN_NOTICES
-                _LOG.warning("%s %s", escaped(failure), _how_long(fault, left))
+                log_warning(f"{failure} {_how_long(fault, left)}")
         _sleep(pause, job)
     raise AssertionError("unreachable")
 
