@@ -117,7 +117,7 @@ $(VENV)/seaweedfs/bin/weed: | $(VENV)/package.done
 # PyPI's torch for Linux is a CUDA build, and conda-forge has one for the CPU.
 $(VENV)/python-3.10/bin/python:
 	micromamba create --quiet --yes --prefix $(abspath $(VENV))/python-3.10 --channel conda-forge \
-		python=3.10 pip 'pytorch=2.10.0=cpu_generic*'
+		python=3.10 pip numpy=1.26 'pytorch=2.10.0=cpu_generic*'
 
 # Root can install the browser on Debian. Anyone else is told by the tests that need it.
 browser:
