@@ -51,7 +51,7 @@ class Store:
 def jobs(inputs):
     for what, source, ratio in (
         ("the DCP", inputs.dcp, 1.3),
-        ("99,000 chunks", inputs.chunks, None),
+        ("99,000 chunks", inputs.chunks, 1.5),
     ):
         store = Store()
         yield Job(

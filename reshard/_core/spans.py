@@ -58,7 +58,7 @@ class Window(Protocol):
         """Read exactly `length` bytes from `offset` within the span, or raise CheckpointError."""
 
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Say which small ranges will be read next, so that a slow store can send them at once."""
+        """Say which ranges will be read next, so that a slow store can send them at once."""
 
 
 def start_of(window: Window, most: int) -> bytes:

@@ -60,7 +60,7 @@ class Assignment(NamedTuple):
         return max(filter(is_usable, partials), key=lambda partial: partial.written, default=None)
 
     def bytes_left(self) -> int:
-        records = records_in(self.journal)
+        records = records_in(self.journal) if self.outputs else []
         done = self.done(records)
         partial = self.resume_point(records, done)
         left = sum(size for number, size in self.sizes.items() if number not in done)

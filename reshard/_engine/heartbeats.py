@@ -69,7 +69,8 @@ class Heartbeat:
             self._latest = Beat(old.sender, old.number + 1, state or old.state)
             path = files.join(self._folder, self._latest.name)
             writing.put(path, text.encode(errors="replace"), is_durable=False)
-            writing.remove(files.join(self._folder, old.name))
+            if old.number:
+                writing.remove(files.join(self._folder, old.name))
 
     def end(self, state: str | None = None, text: str = "") -> None:
         """Stop beating. With no last state, the file goes."""

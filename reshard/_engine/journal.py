@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._core.arithmetic.quantizing import RoundingError
+from reshard._core.job_caches import job_cache
 from reshard._engine.plan import Mark
 from reshard._storage import files, publications, writing
 from reshard._storage.seals import Seal, digest_of_ranges
@@ -70,7 +71,10 @@ class Journal:
             del fields["largest_error"]
         with self._lock:
             self._count += 1
-            writing.put(self._path(self._count), json.dumps(fields).encode())
+            path, content = self._path(self._count), json.dumps(fields).encode()
+            writing.put(path, content)
+            if files.is_url(path):
+                _saved_in_stores()[self._token] = path, content
             writing.sync_folder(self._folder)
             if self._count > 1:
                 writing.remove(self._path(self._count - 1))
@@ -79,16 +83,22 @@ class Journal:
         return files.join(self._folder, f"{self._token}-{count}.record")
 
 
+@job_cache(maxsize=1)
+def _saved_in_stores() -> dict[str, tuple[str, bytes]]:
+    """Give the last record of each of this job's chains, which spares a request to read it."""
+    return {}
+
+
 def records_in(folder: str) -> list[Record]:
     return list(records_by_path(folder).values())
 
 
 def records_by_path(folder: str) -> dict[str, Record]:
-    records = {}
+    records, saved = {}, dict(_saved_in_stores().copy().values())
     for name in files.names_in(folder):
         if name.endswith(".record") and not name.startswith(publications.PREFIX):
             path = files.join(folder, name)
-            if record := _parse(files.small_content(path, _LONGEST)):
+            if record := _parse(saved.get(path) or files.small_content(path, _LONGEST)):
                 records[path] = record
     return records
 

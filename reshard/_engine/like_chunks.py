@@ -80,11 +80,20 @@ class LikeChunks:
             last = int(np.searchsorted(ends, starts[first] + len(buffer), "right"))
             runs = (first + 1 + np.flatnonzero(is_apart[first + 1 : last])).tolist()
             base = starts.item(first)
-            for start, stop in pairwise([first, *runs, last]):
-                part = buffer[starts.item(start) - base : ends.item(stop - 1) - base]
-                path = self._columns.paths[files.item(start)]
+            reads = [
+                (
+                    start,
+                    self._columns.paths[files.item(start)],
+                    offsets.item(start),
+                    buffer[starts.item(start) - base : ends.item(stop - 1) - base],
+                )
+                for start, stop in pairwise([first, *runs, last])
+            ]
+            ranges = ((path, at, at + len(part)) for _, path, at, part in reads)
+            reader.expect_small(ranges, len(buffer) // 2)
+            for start, path, at, part in reads:
                 try:
-                    reader.read_into(Span(path, offsets.item(start), len(part)), 0, part)
+                    reader.read_into(Span(path, at, len(part)), 0, part)
                 except CheckpointError as error:
                     name, _ = self._leaf(start)
                     raise CheckpointError(error.problem.about(name)) from error

@@ -102,7 +102,10 @@ class SmallCopies:
         spans, target, workspace = self._spans, self._target, self._workspace
         name = ""
         try:
-            for run in _group_neighbours(self._copies, len(workspace.read), spans.gap):
+            runs = list(_group_neighbours(self._copies, len(workspace.read), spans.gap))
+            ranges = ((*run[0][:2], max(map(itemgetter(2), run))) for run in runs)
+            spans.reader.expect_small(ranges, len(workspace.read) // 2)
+            for run in runs:
                 name = run[0][3]
                 first, last = run[0][1], max(map(itemgetter(2), run))
                 content = workspace.read[: last - first]

@@ -203,6 +203,8 @@ class Execution:
     ) -> None:
         from reshard._engine.production import produce  # A dry run does without the engine.
 
+        if number and not own.outputs and self._group is None:
+            return  # Its checks were just made.
         # Publishing is rank 0's work alone, and nothing that befalls another may undo it.
         publishes = number == len(phases) - 1 and not own.is_staged
         group = None if publishes else self._group

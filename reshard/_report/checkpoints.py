@@ -19,6 +19,7 @@ from reshard._pipeline.group_advice import option_for
 from reshard._pipeline.steps import notes_of
 from reshard._report.folding import fold, fold_names
 from reshard._report.tables import count_of, problem_lines, shorten, table
+from reshard._storage import stores
 from reshard._verify.inspection import Overview, StreamOverview
 
 _SCREEN, _LEAST_TENSOR_LINES, _MOST_PROBLEMS = 40, 12, 12
@@ -42,7 +43,7 @@ def checkpoint_json(overview: Overview) -> dict[str, Any]:
         "ranks": checkpoint.source.ranks,
         "files": dict(checkpoint.source.files),
         "problems": list(map(str, checkpoint.source.problems)),
-        "warnings": checkpoint.log.warnings,
+        "warnings": (*stores.warnings(), *checkpoint.log.warnings),
         "groups": [_group_json(group, overview.opened) for group in listed_groups(overview.opened)],
         "tensors": {entry.name: _tensor_json(entry) for entry in checkpoint.tensors()},
         "values": [entry.name for entry in checkpoint.entries.values() if not entry.is_tensor],

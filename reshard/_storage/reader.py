@@ -2,8 +2,10 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import NamedTuple
 
 from reshard._core.backports import Self
@@ -13,7 +15,7 @@ from reshard._core.spans import Encoded, Span
 from reshard._storage import files, stores
 from reshard._storage.decoding import Scratch
 from reshard._storage.handles import ReadHandles
-from reshard._storage.remote_reads import RemoteReads
+from reshard._storage.remote_reads import Range, RemoteReads
 from reshard._storage.sources import Sources
 
 
@@ -68,6 +70,14 @@ class Reader:
         else:
             assert isinstance(content, bytes)
             buffer[:] = memoryview(content)[start : start + len(buffer)]
+
+    def expect_small(self, ranges: Iterable[Range], room: int) -> None:
+        """Have a store send the small ones of this thread's next reads at once, in `room` bytes."""
+        if self.remote.bytes_read:
+            small = [r for r in ranges if r[2] - r[1] <= room // 8 and files.is_url(r[0])]
+            count = bisect_right(list(accumulate(stop - start for _, start, stop in small)), room)
+            if count > 1:
+                self.remote.expect(small[:count])
 
     @contextmanager
     def objects_checked(self) -> Iterator[None]:
@@ -126,7 +136,7 @@ class ReaderWindow(NamedTuple):
     def expect(self, ranges: Sequence[tuple[int, int]]) -> None:
         source, start = self.span.source, self.span.offset
         if isinstance(source, str) and files.is_url(source):
-            self.reader.remote.expect(source, [(start + a, start + b) for a, b in ranges])
+            self.reader.remote.expect([(source, start + a, start + b) for a, b in ranges])
 
 
 class MemoryWindow(NamedTuple):

@@ -88,7 +88,7 @@ def test_a_part_that_ends_inside_a_row_needs_no_request_of_its_own(bucket, tmp_p
         save_file({"w": torch.ones(shape)}, tmp_path / name / "model.safetensors")
         source = bucket.upload(tmp_path / name, name)
         bucket.proxy.clear()
-        reshard.merge(source, bucket.url(f"out-{name}"))
+        reshard.merge(source, bucket.url(f"out-{name}"), max_memory="100MiB")  # No read-ahead.
         counts.append(sum(r.range is not None for r in bucket.proxy.requests))
     assert counts[0] == counts[1] > 4
 

@@ -93,8 +93,9 @@ def test_requester_pays(cli, google, monkeypatch):
     assert reshard.verify(url, MODEL).ok
 
 
-@pytest.mark.parametrize("token", [mock_stores.TOKEN, "anon"])
-def test_from_a_public_bucket_to_ones_own(google, monkeypatch, tmp_path, token):
+@pytest.fixture
+def account(google, monkeypatch, tmp_path):
+    """A made-up service account, whose tokens come from the mock."""
     key = rsa.generate_private_key(65537, 2048).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -102,8 +103,20 @@ def test_from_a_public_bucket_to_ones_own(google, monkeypatch, tmp_path, token):
     account |= {"client_email": "me@example.com", "token_uri": f"{google.address}/token"}
     (tmp_path / "account.json").write_text(json.dumps(account))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+
+
+@pytest.mark.parametrize("token", [mock_stores.TOKEN, "anon"])
+def test_from_a_public_bucket_to_ones_own(google, account, monkeypatch, tmp_path, token):
     monkeypatch.setitem(fsspec.config.conf["gs"], "token", token)
     reshard.merge(upload(google, MODEL, "public/model"), "gs://own/models/out")
     reshard.merge(MODEL, tmp_path / "out")
     assert written(google) == tree_of(tmp_path / "out")
     assert google.requests[0].is_signed == (token != "anon")
+
+
+def test_credentials_that_were_revoked(cli, google, account, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf["gs"], "token", "google_default")
+    refusal = mock_stores.Answer(400, {"error": "invalid_grant", "error_description": "Revoked"})
+    google.fault = lambda request: refusal if request.path == "/token" else None
+    said = cli("inspect", "gs://own/run/in", status=1).stderr
+    assert "invalid_grant: Revoked" in said and "gcloud auth" in said and "Trying" not in said

@@ -2,6 +2,7 @@
 
 import random
 import re
+import threading
 
 import pytest
 import torch
@@ -83,3 +84,20 @@ def test_a_wrong_forecast_costs_only_requests(seed):
     ahead.close()
     assert sum(fetched) <= 60_000
     assert served == 60_000 if seed == 0 else served > 0
+
+
+@pytest.mark.long
+def test_a_large_index_and_scattered_small_chunks_are_fetched_side_by_side(bucket, tmp_path):
+    weights = {f"experts.{n}.weight": torch.rand(2, 2) for n in range(15_000)}
+    url = bucket.upload(dcp.save(weights, tmp_path / "in"))
+    assert (tmp_path / "in/.metadata").stat().st_size > 3 << 20
+    waiting = threading.Barrier(4, timeout=60)
+
+    def only_together(request):
+        if ".distcp" in request.path:
+            waiting.wait()
+
+    bucket.proxy.fault, chosen = only_together, [f"experts.{n}000.weight" for n in (1, 3, 5, 7)]
+    reshard.merge(url, tmp_path / "out", include=chosen)
+    assert_same(tmp_path / "out", {name: weights[name] for name in chosen})
+    assert sum(".metadata" in request.path for request in bucket.proxy.requests) <= 3

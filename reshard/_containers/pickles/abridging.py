@@ -59,6 +59,7 @@ class Unframed:
 
     def __init__(self, window: Window) -> None:
         self._window, self._position = window, 0
+        window.expect([(0, window.span.length)])
         self.data = b""
         self._next_frame, self._ahead = 2, _AHEAD
         self._seams: list[int] = []

@@ -14,10 +14,11 @@ Take = Callable[[bytes], None]
 
 PIECE = 1 << 20
 """The most that is asked of a connection at once."""
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_STATUSES = {408, 429, *range(500, 600)} - {501}
 _OF_THE_NETWORK = Regex(r"Connect|Timeout|Transport")
+_OF_CREDENTIALS = Regex(r"Credential|Auth|Token")
 _OF_THE_SETUP = Regex(
-    r"Credentials|Auth|Validation|Profile|Token|Config|Region|Offline|ValueError|TypeError"
+    r"Credential|Auth|Token|Validation|Profile|Config|Region|Offline|(Value|Type)Error"
 )
 
 
@@ -43,7 +44,7 @@ def fault_of_exception(cause: Exception) -> Fault:
     kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
     is_passing = bool(_OF_THE_NETWORK.search(kinds) or not _OF_THE_SETUP.search(kinds))
     fault = Fault(str(cause) or str(cause.__cause__ or "") or type(cause).__name__, is_passing)
-    fault.is_denial = "NoCredentials" in kinds
+    fault.is_denial = not is_passing and bool(_OF_CREDENTIALS.search(kinds))
     return fault
 
 

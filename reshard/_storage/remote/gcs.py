@@ -12,15 +12,18 @@ from urllib.parse import quote
 
 from fsspec.asyn import sync
 from gcsfs.core import GCSFileSystem
+from gcsfs.retry import HttpError, NonRetryableError
 
 from reshard._storage.info import Info
 from reshard._storage.remote.contract import (
     PIECE,
     Client,
+    Fault,
     Take,
     bucket_and_key,
     configured,
     fault_of_answer,
+    fault_of_exception,
     is_on,
     range_header,
 )
@@ -88,6 +91,17 @@ class Gcs(Client):
 
     def remove(self, url: str) -> None:
         self._request("DELETE", self._object(url))
+
+    def fault_of(self, cause: Exception) -> Fault:
+        """Look through gcsfs's error to the reason why a token was not renewed."""
+        reason = cause.__cause__
+        is_wrapped = isinstance(cause, HttpError | NonRetryableError)
+        if is_wrapped and isinstance(reason, Exception):
+            fault = fault_of_exception(reason)
+            if getattr(reason, "retryable", False):
+                fault.is_passing, fault.is_denial = True, False
+            return fault
+        return fault_of_exception(cause)
 
     def begin_upload(self, url: str) -> str:
         """Return the address of a new resumable upload."""

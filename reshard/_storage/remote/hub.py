@@ -7,14 +7,16 @@ So it is asked once for each file's address there.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import responses
 from typing import Any
 from urllib.parse import urlsplit
 
-from huggingface_hub import HfFileSystem, get_hf_file_metadata, get_session, hf_raise_for_status
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub import HfFileSystem, get_hf_file_metadata
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from reshard._storage.info import Info
 from reshard._storage.remote.contract import (
+    PIECE,
     Client,
     Fault,
     Take,
@@ -59,12 +61,9 @@ class Hub(Client):
         headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
         if urlsplit(address).netloc == urlsplit(self._system.endpoint).netloc:
             headers |= build_hf_headers(token=self._system.token)
-        with get_session().stream("GET", address, headers=headers, timeout=_TIMEOUT) as response:
-            if not response.is_error:
-                for piece in response.iter_bytes():
-                    take(piece)
-                return
-            response.read()
+        response = _download(address, headers, take)
+        if response.status_code < 400:
+            return
         if is_new or response.status_code not in (400, 401, 403, 404, 410):
             hf_raise_for_status(response)
         with self._lock:  # The address has expired.
@@ -77,7 +76,7 @@ class Hub(Client):
         if response is None:
             return fault_of_exception(cause)
         headers = response.headers
-        words = headers.get("X-Error-Message") or response.reason_phrase
+        words = headers.get("X-Error-Message") or responses.get(response.status_code, "")
         fault = fault_of_answer(response.status_code, words, headers)
         reset = headers.get("RateLimit", "").rpartition("t=")[2]
         if fault.status == 429 and reset.isdecimal():
@@ -91,6 +90,24 @@ class Hub(Client):
             return address
         # This asks for no range, since the signature of the answer would hold for that alone.
         return str(get_hf_file_metadata(address, token=system.token, timeout=_TIMEOUT).location)
+
+
+def _download(address: str, headers: dict[str, str], take: Take) -> Any:
+    """Return the response. Before 1.0, which transformers 4 needs, the session is of requests."""
+    session, options = get_session(), {"headers": headers, "timeout": _TIMEOUT}
+    is_httpx = callable(session.stream)
+    opened = (
+        session.stream("GET", address, **options)
+        if is_httpx
+        else session.get(address, stream=True, **options)
+    )
+    with opened as response:
+        if response.status_code < 400:
+            for piece in response.iter_bytes() if is_httpx else response.iter_content(PIECE):
+                take(piece)
+        else:
+            _ = response.read() if is_httpx else response.content  # For its error's message.
+    return response
 
 
 @contextmanager

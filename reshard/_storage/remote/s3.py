@@ -50,17 +50,17 @@ class S3(Client):
             skip_instance_cache=True,
             use_listings_cache=False,
         )
-        self._system.retries = 1
+        self._system.retries, self._payer = 1, self._system.req_kw
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
-        return self._system.call_s3(method, **self._address(url), **arguments)
+        return self._system.call_s3(method, self._payer, **self._address(url), **arguments)
 
     def pages(self, method: str, url: str, *markers: str, **arguments: Any) -> Iterator[Any]:
         """Yield the pages of a listing of `url/`. `markers` are what leads to the next."""
         bucket, key = self._address(url).values()
         arguments |= {"Bucket": bucket, "Prefix": key and f"{key}/"}
         while True:
-            yield (page := self._system.call_s3(method, **arguments))
+            yield (page := self._system.call_s3(method, self._payer, **arguments))
             if not page.get("IsTruncated"):
                 return
             arguments |= {name: page[f"Next{name}"] for name in markers}
@@ -84,7 +84,7 @@ class S3(Client):
     def read(self, url: str, start: int, stop: int, take: Take) -> None:
         async def stream() -> None:
             request = {**self._address(url), "Range": range_header(start, stop)}
-            body = (await self._system._call_s3("get_object", **request))["Body"]
+            body = (await self._system._call_s3("get_object", self._payer, **request))["Body"]
             try:
                 while piece := await body.read(PIECE):
                     take(piece)
