@@ -4,7 +4,7 @@ The first line says what made a file. Each other is `[key, entry]` in JSON, and 
 """
 
 import json
-import os
+import mmap
 from bisect import bisect_left
 from functools import lru_cache
 from pathlib import Path
@@ -19,14 +19,20 @@ _AFTER_ALL = b"\xff"
 def entry(file: str, key: str) -> Json:
     """Give the entry of a key, or None. Callers share it, and must not change it."""
     start = f"[{json.dumps(key)},".encode()
-    with (FOLDER / f"{file}.jsonl").open("rb") as lines:
+    with (
+        (FOLDER / f"{file}.jsonl").open("rb") as opened,
+        mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as lines,
+    ):
 
-        def line_after(offset: int) -> bytes:
-            lines.seek(offset)
-            lines.readline()
-            return lines.readline() or _AFTER_ALL
+        def line_after(offset: int) -> int:
+            return lines.find(b"\n", offset) + 1 or len(lines)
 
-        line = line_after(bisect_left(range(lines.seek(0, os.SEEK_END)), start, key=line_after))
+        def head_after(offset: int) -> bytes:
+            at = line_after(offset)
+            return lines[at : at + len(start)] or _AFTER_ALL
+
+        lines.seek(line_after(bisect_left(range(len(lines)), start, key=head_after)))
+        line = lines.readline()
     return json.loads(line)[1] if line.startswith(start) else None
 
 

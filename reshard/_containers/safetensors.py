@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import MOST_JSON_BYTES, parse_object
-from reshard._core.arithmetic.quantizing import E4M3, codes_of
 from reshard._core.box import is_shape
 from reshard._core.deferring import Regex
 from reshard._core.dtypes import DTYPES, FLOAT4_PAIR, FLOAT32
@@ -102,8 +101,10 @@ def _in_order(tensors: Mapping[str, Node]) -> list[tuple[str, Node]]:
     would else have to read each weight for its scales, and again for its codes.
     """
     items = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    has_codes = any(tensor.dtype == E4M3 for tensor in tensors.values())
+    has_codes = any(tensor.dtype == DTYPES["float8_e4m3fn"] for tensor in tensors.values())
     if has_codes and sum(tensor.nbytes for tensor in tensors.values()) % FLOAT32.itemsize == 0:
+        from reshard._core.arithmetic.quantizing import codes_of
+
         items.sort(key=lambda item: codes_of(item[1]) is not None)
     return items
 

@@ -1,7 +1,5 @@
 """What a format provides, and what it is given."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -58,7 +56,7 @@ class Source:
     def path(self, *names: str) -> str:
         return files.join(self.folder, *names)
 
-    def child(self, name: str) -> Source:
+    def child(self, name: str) -> "Source":
         return replace(self, folder=self.path(name), file=None) if name else self
 
     def matching(self, pattern: str) -> list[str]:
@@ -77,11 +75,10 @@ class Source:
         return bool(self.matching(pattern))
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """What a job is to write."""
 
-    format: Format
+    format: "Format"
     reader: Reader
     """The reader for the small values that a writer must look into."""
     file: str | None = None
@@ -97,7 +94,7 @@ class Target:
     given_axes: tuple[str, ...] = ()
     """The axes that the options name. `mesh` has 1 for the others."""
     like: Checkpoint | None = None
-    layout_file: LayoutFile | None = None
+    layout_file: "LayoutFile | None" = None
     layout: Layout = ONE_RANK
     """The boxes of each rank. It is set once the entries have their final names and shapes."""
     max_shard_size: int = USUAL_SHARD_SIZE
@@ -109,7 +106,7 @@ class Target:
     """The releases of --for, which choose among the forms that the format can take."""
     remarks: str = ""
     """What the writer must store: see `remarks.py`. It and `header` are set with the layout."""
-    header: Mapping[str, str] = field(default_factory=dict)
+    header: Mapping[str, str] = {}
     """What is carried of the source's safetensors metadata."""
 
     @property
@@ -196,7 +193,7 @@ class AdapterRecord(NamedTuple):
     read: Callable[[Checkpoint, str, Reader], Settings]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Framework:
     """The program behind one or several formats, which share their names and optimizer state."""
 
@@ -236,7 +233,7 @@ class Framework:
     """Whether a trainer saves rounded weights beside its folder, which has the whole state."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """A way to store a checkpoint. Other code asks these fields, and never compares the name."""
 

@@ -1,5 +1,6 @@
 """Finding a model's family: among the files of --family, and then among the shipped ones."""
 
+import os
 import re
 from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
@@ -104,8 +105,11 @@ def catalog_of(own: FamilyFiles) -> Catalog:
 
 @cache
 def _shipped() -> Catalog:
-    paths = sorted((SHIPPED / "families").glob("*.toml"))
-    files = (FamilyFile(str(path), decode(path.read_bytes())) for path in paths)
+    files = []
+    for path in sorted(entry.path for entry in os.scandir(SHIPPED / "families")):
+        if path.endswith(".toml"):
+            with open(path, "rb", buffering=0) as file:
+                files.append(FamilyFile(path, decode(file.read())))
     return Catalog(tuple(files), is_users=False)
 
 

@@ -43,6 +43,9 @@ class NameGroup(NamedTuple):
     for_state: bool = False
 
 
+_PACKING = [field for field in NameGroup._fields if field in NameRule._fields]
+
+
 class Recipe(NamedTuple):
     """How a trainer's own settings show a family, and give its config."""
 
@@ -128,7 +131,7 @@ class Family:
         self.registered = self._order_modules(shared.registered)
         known = _modules_in(shared.blocks.values()) | self.own_modules
         groups = dict(parent._groups if parent else _usual_names()[0])
-        own = _expand_names(path, file, groups, known)
+        own = _expand_names(path, file, groups, known, checks=True)
         self._groups: Rules = groups
         self.stated_rules = own
         """The rules that this file itself has, whether or not its blocks have their roles."""
@@ -262,12 +265,12 @@ def usual_rules(naming: str) -> list[NameRule]:
 
 
 @cache
-def _usual_names() -> tuple[Rules, Rules]:
-    """Return the rules of the shipped groups, and those of each naming."""
+def _usual_names(checks: bool = False) -> tuple[Rules, Rules]:
+    """Return the rules of the shipped groups, and those of each naming. A test `checks` them."""
     groups: Rules = {}
     known = _modules_in(shared_blocks().blocks.values())
     file = read_shipped("names.toml", _Shared)
-    return groups, _expand_names(str(SHIPPED / "names.toml"), file, groups, known)
+    return groups, _expand_names(str(SHIPPED / "names.toml"), file, groups, known, checks)
 
 
 def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
@@ -276,7 +279,7 @@ def _modules_in(blocks: Iterable[Block]) -> dict[str, Module]:
 
 
 def _expand_names(
-    path: str, file: Description | _Shared, groups: Rules, roles: Mapping[str, Module]
+    path: str, file: Description | _Shared, groups: Rules, roles: Mapping[str, Module], checks: bool
 ) -> Rules:
     """Return a file's rules for each naming, and add its own groups to `groups`."""
     for name, listed in file.groups.items():
@@ -287,7 +290,7 @@ def _expand_names(
         own = list(_expand(listed, groups, roles, where))
         for name in namings.split():
             look_up(rules, name, "naming", where).extend(own)
-            for rule in own:
+            for rule in own if checks else ():
                 _check_rule(rule, NAMINGS[name], roles, where)
     return rules
 
@@ -322,6 +325,7 @@ def _expand(
             for name in modules:
                 look_up(roles, name, "role", where)
             rules.append(NameRule(pattern, modules, sections=sections if "+" in names else ()))
-        fields = group._asdict().items()
-        packing = {field: value for field, value in fields if value and field in NameRule._fields}
-        yield from (rule._replace(pattern=group.under + rule.pattern, **packing) for rule in rules)
+        if packing := {field: value for field in _PACKING if (value := getattr(group, field))}:
+            rules = [rule._replace(**packing) for rule in rules]
+        # `_replace` would take three times as long, for a thousand rules.
+        yield from (NameRule._make((group.under + rule.pattern, *rule[1:])) for rule in rules)

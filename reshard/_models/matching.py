@@ -23,7 +23,7 @@ from reshard._models.paired_layers import PairedNameMap, are_paired
 from reshard._models.roles import ENDS, Role
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class MatchedWeights:
     """A checkpoint's weights, each with the roles that its name stands for."""
 

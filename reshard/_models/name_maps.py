@@ -207,9 +207,9 @@ class NameMap:
 @lru_cache(maxsize=4096)  # Namings share most rules, and a job makes a map of each several times.
 def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
     """Return each parameter's name as the text between its numbers, and what it stands for."""
-    spelled = rule._replace(pattern=_NUMBER.sub(r"{\1}", rule.pattern))
-    names = {parameter: _PLACEHOLDER.split(spelled.name(parameter)) for parameter in PARAMETERS}
-    return [(tuple(name[::2]), (rule, parameter, name[1::2])) for parameter, name in names.items()]
+    *pieces, end = _PLACEHOLDER.split(_NUMBER.sub(r"{\1}", rule.pattern))
+    texts, numbers, name_end = pieces[::2], pieces[1::2], NameRule(end).name
+    return [((*texts, name_end(own)), (rule, own, numbers)) for own in dict.fromkeys(PARAMETERS)]
 
 
 def _with_numbers(candidates: list[_Candidate], numbers: list[str]) -> list[_Candidate] | None:

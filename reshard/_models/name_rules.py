@@ -18,6 +18,8 @@ class Order(Enum):
     ON_AXIS = auto()
     """As `WHOLE`, for equal parts, which an axis before the rows counts."""
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, for each rule that is hashed.
+
 
 class NameRule(NamedTuple):
     pattern: str = ""

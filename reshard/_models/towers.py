@@ -67,8 +67,10 @@ def _check_other_blocks(path: str, towers: Collection[str], blocks: Mapping[str,
 def _fault_of(rule: NameRule, numbered: set[str], as_is: set[str]) -> str | None:
     if any((role in numbered) != ("{number}" in rule.pattern) for role in rule.modules):
         return "must have {number} if, and only if, its block has times"
+    if as_is.isdisjoint(rule.modules):
+        return None
     is_prefix = rule.pattern.endswith(".") and "{" not in rule.pattern
     is_plain = rule.packing == NameRule(modules=rule.modules[:1]).packing
-    if not as_is.isdisjoint(rule.modules) and not (is_prefix and is_plain):
+    if not (is_prefix and is_plain):
         return "is for a role that is as_is, so it must end in a dot, and have no number or packing"
     return None

@@ -1,7 +1,6 @@
 """The two steps for optimizer state: before the names change, and after."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.collector import collector_paused
@@ -44,7 +43,7 @@ def with_named_template(target: Target, source: Checkpoint) -> Target:
     """Let named state fill a --like checkpoint that has its own without names."""
     if target.like is None or source.source.why_unnamed or not source.of_kind(Kind.OPTIMIZER):
         return target
-    return replace(target, like=name_state(target.like, StateUse(target.reader, None)))
+    return target._replace(like=name_state(target.like, StateUse(target.reader, None)))
 
 
 def take_masters(source: Checkpoint) -> Checkpoint:

@@ -3,7 +3,6 @@
 import json
 import shlex
 import time
-from dataclasses import replace
 from functools import partial
 
 from reshard._consumers.loading import Loading, how_to_load
@@ -109,11 +108,11 @@ def _describe_files(
     require_tensors(checkpoint, selection.state, partial(ways_to_groups, job.source))
     require_model_folder(checkpoint, target, job)
     checkpoint = _note_format_of_like(checkpoint, target)
-    target = replace(target, layout=layout_for(checkpoint, target))
+    target = target._replace(layout=layout_for(checkpoint, target))
     header, lost_header = carry_header(
         job.source, checkpoint, target.format.has_header, target.merging
     )
-    target = replace(target, remarks=_remarks_text(checkpoint, job, target), header=header)
+    target = target._replace(remarks=_remarks_text(checkpoint, job, target), header=header)
     assert target.format.write is not None
     written = target.format.write(warn_of_layout(checkpoint, target), target)
     require_tensors(written.checkpoint, selection.state)

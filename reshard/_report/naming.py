@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
-from textwrap import wrap
 
 from reshard._report.folding import fold_names
 
@@ -13,6 +12,8 @@ _WIDTH = 100
 
 def named_by_reason(verb: str, reasons: Mapping[str, str]) -> list[str]:
     """Write for each reason a line with the count, and then the names."""
+    from textwrap import wrap
+
     lines = []
     for reason, own in _group(reasons, reasons.__getitem__).items():
         lines.append(f"{verb} {len(own):,}: {reason}")

@@ -10,7 +10,6 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from reshard._core.errors import CheckpointError, StoreError
 from reshard._core.job_caches import job_scope
 from reshard._storage import files, stores
-from reshard._storage.seals import sampled_digest
 
 _CLOCK_TICK_NS = 12_000_000
 """Linux stamps files with a clock that may stand still for 10 ms."""
@@ -95,6 +94,8 @@ class Sources:
 
     def sampled_content(self) -> str:
         """Digest samples from a few local files, by which machines compare their copies."""
+        from reshard._storage.seals import sampled_digest
+
         paths = sorted(path for path in self.seen if not files.is_url(path))
         paths.sort(key=lambda path: -self.seen[path].size)
         return _digest(

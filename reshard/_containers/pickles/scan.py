@@ -51,21 +51,26 @@ _SHORT_BY_PATTERN = 128
 
 
 @cache
-def _harmless_run() -> re.Pattern[bytes]:
-    """Compile a pattern for a run of opcodes that need no attention, which is nearly all."""
+def _harmless_run(is_old: bool) -> re.Pattern[bytes]:
+    """Compile a pattern for a run of opcodes that need no attention, which is nearly all.
+
+    Only a pickle that `is_old`, before protocol 4, gives short texts a length of four bytes.
+    """
     number = rb"(?:K.|M..|J....)"
     memo = rb"(?:\x94|q.|r..[\x00-\x0f]\x00)"
     wrapped = memo + rb"?\x85?"
     lengths = range(_SHORT_BY_PATTERN)
-    choices = (
+    choices = [
         rb"[\x94Rbu)}\]\x81N\x88\x89sae012\x8f\x90\x91\x92\x93]",
         rb"[hq\x80].|j....|G.{8}|r..[\x00-\x0f]\x00",
         # Tuples of integers, alone or as the only argument of a call.
         rb"%b(?:\x85%b|%b(?:\x86%b|%b(?:\x87%b)?)?)?" % ((number, wrapped) * 3),
         rb"\((?:%bt%b)?" % (possessive(number, b"numbers"), wrapped),
         rb"[\x8cC\x8a](?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n) for n in lengths),
-        rb"X(?=.\0\0\0)(?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n + 3) for n in lengths),
-    )
+    ]
+    if is_old:
+        texts = b"|".join(rb"\x%02x.{%d}" % (n, n + 3) for n in lengths)
+        choices.append(rb"X(?=.\0\0\0)(?:%b)" % texts)
     return re.compile(possessive(b"|".join(choices), b"opcodes"), re.DOTALL)
 
 
@@ -83,7 +88,7 @@ class Scanner:
         self._window, self._left_from = window, left_from
         self._start = self.position = start
         """After `blocks` has ended, the first byte past the pickle."""
-        self._ended = False
+        self._ended = self._is_old = False
         self._read_size = _FIRST_READ
 
     def blocks(self) -> Iterator[bytes]:
@@ -95,7 +100,9 @@ class Scanner:
             yield b"".join(self._filtered(self._window.read(self.position, size)))
 
     def _filtered(self, data: bytes) -> Iterator[bytes]:
-        base, match = self.position, _harmless_run().match
+        if self.position == self._start:
+            self._is_old = not data.startswith((b"\x80\x04", b"\x80\x05"))
+        base, match = self.position, _harmless_run(self._is_old).match
         is_last = base + len(data) == self._window.span.length
         limit = len(data) if is_last else len(data) - _LOOKAHEAD
         at = 0

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from reshard._core import ops
-from reshard._core.arithmetic import Tile
 from reshard._core.box import Box
 from reshard._core.dtypes import CASTABLE
 from reshard._core.graph import Node
@@ -19,5 +18,7 @@ def in_one_dtype(parts: Sequence[Node]) -> Sequence[Node]:
 
 
 def _is_made(part: Node) -> bool:
+    from reshard._core.arithmetic import Tile
+
     corner = Box.whole((1,) * len(part.shape))
     return any(copy.casts or isinstance(copy.leaf, Tile) for copy in part.copies(corner))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Set
-from glob import escape
 from typing import Any, NamedTuple
 
 from reshard._containers.pickles.inert import Tensor
@@ -54,6 +53,8 @@ class TensorGroup(NamedTuple):
 
     @property
     def glob(self) -> str:
+        from glob import escape
+
         return ".".join(filter(None, [escape(self.name), "*", self.slot]))
 
     @property

@@ -151,7 +151,7 @@ def _write_folder(
     header, lost = carry_header(stored, model, has_header=True, merging=target.merging)
     # A pipeline loads all its models under one variant, so no model may lose its own.
     written = write_model(
-        model, replace(target, header=header, remarks="", like=None, merging=False)
+        model, target._replace(header=header, remarks="", like=None, merging=False)
     )
     config = written.checkpoint.config
     if config is not None and config.edited:

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import FLOAT16
@@ -77,17 +76,17 @@ def for_resuming(target: Target, source: Checkpoint) -> Target:
         return target
     if run is not None and target.like is None:
         target = _as_trained(target, source, run)
-    return replace(target, is_for_hf_trainer=True)
+    return target._replace(is_for_hf_trainer=True)
 
 
 def _as_trained(target: Target, source: Checkpoint, run: Source) -> Target:
     """Take the precision and the ZeRO stage that an FSDP run stands for, unless they are given."""
     # FSDP saves fp32 weights in any precision, and DeepSpeed's files bring their own loss scaler.
     if target.dtype is None and holds(run, SCALER):
-        target = replace(target, dtype=FLOAT16)
+        target = target._replace(dtype=FLOAT16)
     fits_one_stage = target.format.has_zero_stages and target.format.axes
     has_ep = target.mesh is not None and target.mesh.ep > 1  # ZeRO 3 has none.
     is_fsdp = format_of(source).suits_hf_trainer is not None
     if target.zero_stage is None and fits_one_stage and is_fsdp and not has_ep:
-        target = replace(target, zero_stage=_FSDPS_STAGE)
+        target = target._replace(zero_stage=_FSDPS_STAGE)
     return target

@@ -8,7 +8,6 @@ from reshard._core.errors import CheckpointError
 from reshard._formats.contract import Source
 from reshard._formats.dcp.read import DATA_FILES, INDEX
 from reshard._formats.megatron.ranks import FOLDERS, MODEL_FILE
-from reshard._formats.megatron.trainers import has_parts
 from reshard._storage import files
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -21,8 +20,13 @@ _LONGEST_BACKENDS = 100_000
 def detect_dist(source: Source) -> bool:
     if source.file not in (None, INDEX, BACKENDS, COMMON):
         return False
-    if backend_of(source) is not None or has_parts(source):
+    if backend_of(source) is not None:
         return True
+    if source.file is None and any(at.is_folder for at in source.listing.values()):
+        from reshard._formats.megatron.trainers import has_parts
+
+        if has_parts(source):
+            return True
     if not source.matching(f"{re.escape(INDEX)}|{DATA_FILES}"):
         return False
     tracker = files.join(files.parent(source.folder), TRACKER)

@@ -5,9 +5,6 @@ from dataclasses import replace
 
 from reshard._core.deferring import deferred
 from reshard._formats.contract import Format, Framework
-from reshard._formats.megatron import (
-    trainers,
-)
 from reshard._formats.megatron.detection import (
     BACKENDS,
     COMMON,
@@ -57,8 +54,8 @@ DIST = replace(
     data_files=(),
     companions=[re.escape(BACKENDS), re.escape(COMMON), r"integrity\.json"],
     has_index=True,
-    whole=trainers.whole_folder,
-    config_places=trainers.config_folders,
+    whole=deferred("reshard._formats.megatron.trainers:whole_folder"),
+    config_places=deferred("reshard._formats.megatron.trainers:config_folders"),
     adjust_names=deferred("reshard._formats.megatron.preparing:name_for_dist"),
     fit_to_trainer=deferred("reshard._formats.megatron.fsdp:refuse_as_template"),
 )

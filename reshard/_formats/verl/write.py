@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from reshard._containers.json_files import json_bytes, read_object
@@ -41,7 +40,7 @@ def write(checkpoint: Checkpoint, target: Target) -> Written:
     if checkpoint.of_kind(Kind.OPTIMIZER) and checkpoint.source.why_unnamed:
         raise ConversionError(checkpoint.source.why_unnamed)
     if parallel := parallel_of(checkpoint, target.layout.plan):
-        target = replace(target, layout=target.layout._replace(ranks=parallel.sizes.ranks))
+        target = target._replace(layout=target.layout._replace(ranks=parallel.sizes.ranks))
     if target.layout.ranks > _MOST_RANKS:
         raise ConversionError(f"reshard writes verl's files for at most {_MOST_RANKS:,} ranks.")
     writer = _Writer(checkpoint, target, parallel)
