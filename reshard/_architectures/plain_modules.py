@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from reshard._architectures.true_configs import read_as_stated
@@ -36,7 +35,7 @@ def with_plain_modules(checkpoint: Checkpoint) -> Checkpoint:
     around = {own[:at] for own in held for at, letter in enumerate(own) if letter == "."}
     listed = sorted(free - around - {""})
     values = _with_listed(config.values, key, listed)
-    return checkpoint.with_model(config=replace(config, values=values, edited=True)).note(
+    return checkpoint.with_model(config=config._replace(values=values, edited=True)).note(
         f"Changed the config: `{key}` of its quantization_config lists the plain modules"
     )
 

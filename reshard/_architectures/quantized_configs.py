@@ -1,7 +1,6 @@
 """A config's `quantization_config`, which must be there if and only if the weights need it."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from reshard._architectures.true_configs import read_as_stated
 from reshard._containers.json_files import nested_items
@@ -42,7 +41,7 @@ def with_true_quantization(checkpoint: Checkpoint, whole: Checkpoint) -> Checkpo
     # This mode quantizes plain weights at each step, and is a part of the model.
     if ("quantization_mode", "online") in settings or quantized or not _are_plain(whole):
         return checkpoint
-    plain = replace(config, values=without_quantization(config.values), edited=True)
+    plain = config._replace(values=without_quantization(config.values), edited=True)
     return checkpoint.with_model(config=plain).note(
         "Changed the config: no quantization_config, since the weights are plain"
     )

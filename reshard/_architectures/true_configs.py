@@ -1,7 +1,6 @@
 """Finding the class and the sizes that some weights have, where their config states others."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from reshard._architectures.architecture import architecture_of, classes_for, stated_class
@@ -176,6 +175,6 @@ def _set(values: Values, path: tuple[str, ...], changes: Values) -> Values:
 
 
 def _with(fit: Fit, values: Values, change: str) -> Fit:
-    config = replace(fit.config, values=values, edited=True)
+    config = fit.config._replace(values=values, edited=True)
     model = architecture_of(fit.reading.architecture.class_name, config)
     return Fit(fit.reading.as_model(model), config, (*fit.changes, change))

@@ -19,11 +19,10 @@ from reshard._cli.output import red
 from reshard._cli.verify import verify
 from reshard._core.allocator import share_freed_buffers_between_threads
 from reshard._core.collector import stop_collecting
-from reshard._core.errors import Error, UsageError
+from reshard._core.errors import Error, RuleError, UsageError
 from reshard._core.log import warnings_printed
 from reshard._core.text import escaped
 from reshard._core.version import VERSION
-from reshard._rules.lines import RuleError
 from reshard._storage.remote.connections import silence_clients
 from reshard._storage.remote.outages import stop_waiting
 

@@ -1,14 +1,14 @@
 """The releases that --for names."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from reshard._consumers.profiles import Consumer, Profile, consumer_named, consumer_names
 from reshard._core.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
     from packaging.version import Version
+
+    from reshard._consumers.profiles import Consumer, Profile
 
 _OTHER_NAMES = {"paddlepaddle-gpu": "paddlepaddle"}
 _WHAT_COUNTS = {
@@ -22,10 +22,10 @@ _WHAT_COUNTS = {
 
 
 class Release(NamedTuple):
-    consumer: Consumer
+    consumer: "Consumer"
     version: "Version"
     """Its numbers alone: a candidate or a nightly counts as the release that it leads to."""
-    profile: Profile
+    profile: "Profile"
     build: str | None = None
     """What follows the `+` in its version, such as `cu128`."""
 
@@ -33,8 +33,7 @@ class Release(NamedTuple):
         return f"{self.consumer.name} {self.version}"
 
 
-@dataclass(frozen=True)
-class Consumers:
+class Consumers(NamedTuple):
     """The releases that must load a result. With no --for there are none."""
 
     releases: tuple[Release, ...] = ()
@@ -90,9 +89,11 @@ def _parse_release(text: object, flag: str) -> Release:
     return Release(consumer, version, profile, given.local)
 
 
-def _find_consumer(given: str, flag: str) -> Consumer:
+def _find_consumer(given: str, flag: str) -> "Consumer":
     # Its module takes about 9 ms to import, which a job without --for is spared.
     from packaging.utils import canonicalize_name
+
+    from reshard._consumers.profiles import consumer_named, consumer_names
 
     spelled, known = canonicalize_name(given.strip()), consumer_names()
     name = _OTHER_NAMES.get(spelled, spelled)

@@ -99,8 +99,7 @@ class Entry(NamedTuple):
         return Entry(name, self.kind, content, shards, place, parameter, self.slot)
 
 
-@dataclass(frozen=True)
-class Nesting:
+class Nesting(NamedTuple):
     """The containers that a trainer wraps around parameter names."""
 
     weights: KeyPath = ()
@@ -108,9 +107,9 @@ class Nesting:
     """The container of the state by parameter, such as ("optimizer", "state")."""
     flat_optimizer: str | None = None
     """What precedes `<parameter>.<slot>`, if that is one key there and not two nested ones."""
-    folders: Mapping[str, str] = field(default_factory=dict)
+    folders: Mapping[str, str] = {}
     """The folder of the weights (under the key "") and of each optimizer slot."""
-    empty_containers: Mapping[KeyPath, Any] = field(default_factory=dict)
+    empty_containers: Mapping[KeyPath, Any] = {}
     """An empty copy of each container on the way to an entry, if the format keeps their types."""
 
     def is_optimizer_setting(self, entry: Entry) -> bool:

@@ -63,6 +63,16 @@ class ConversionError(Error):
     """The source is sound, but what was asked cannot be made from it."""
 
 
+class RuleError(ConversionError):
+    """A statement of --rules is malformed, or does not fit the checkpoint.
+
+    Each argument is a line: the message, and then any that quote the statement.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
 class NamingError(ConversionError):
     """The weights cannot be given a naming, though they could keep their stored names.
 

@@ -1,7 +1,6 @@
 """What is known of a checkpoint beside its entries: of its files, its model and its edits."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard._core.errors import Problem
@@ -71,8 +70,7 @@ class FamilyFile(NamedTuple):
 FamilyFiles = tuple[FamilyFile, ...]
 
 
-@dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(NamedTuple):
     """A Hugging Face `config.json`."""
 
     values: Mapping[str, Any]

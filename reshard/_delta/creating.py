@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from reshard._core.arguments import ENCODINGS, PathLike, choice
 from reshard._core.checkpoint import Checkpoint, Kind
-from reshard._core.errors import ConversionError, DestinationError, some_of
+from reshard._core.errors import ConversionError, DestinationError, RuleError, some_of
 from reshard._core.graph import Node
 from reshard._core.output import STAGING, copied_file
 from reshard._core.reports import DeltaReport
@@ -30,7 +30,6 @@ from reshard._pipeline.progress import progress
 from reshard._pipeline.request import Request
 from reshard._pipeline.run import Execution
 from reshard._pipeline.steps import apply_edits, log_warnings
-from reshard._rules.lines import RuleError
 from reshard._storage import files, writing
 from reshard._storage.reader import Reader
 

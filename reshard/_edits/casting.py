@@ -117,7 +117,7 @@ def with_config_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
         values |= dict.fromkeys(_DTYPE_SETTINGS, dtype.name)
     if values == config.values:
         return checkpoint
-    return checkpoint.with_model(config=replace(config, values=values, edited=True))
+    return checkpoint.with_model(config=config._replace(values=values, edited=True))
 
 
 def _with_dtype(values: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

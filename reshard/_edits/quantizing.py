@@ -6,7 +6,6 @@ A loader takes each linear layer for a quantized one, unless the config lists it
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -217,7 +216,7 @@ def quantize(checkpoint: Checkpoint, layers: Sequence[Layer]) -> Checkpoint:
             "ignored_layers": plain,  # SGLang and older releases of vLLM know only this key.
         }
         values = {**config.values, "quantization_config": settings}
-        result = result.with_model(config=replace(config, values=values, edited=True))
+        result = result.with_model(config=config._replace(values=values, edited=True))
     return result.note(f"Quantized {len(chosen):,} weights to FP8, in blocks of {BLOCK} x {BLOCK}")
 
 

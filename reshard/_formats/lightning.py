@@ -65,7 +65,7 @@ def as_one_file(checkpoint: Checkpoint) -> Checkpoint:
     lacking = {(*part[:2], "state") for part in parts} - parts
     entries += (value_entry(path, {}) for path in lacking)
     kinds = {_moved(path): empty for path, empty in checkpoint.nesting.empty_containers.items()}
-    nesting = replace(checkpoint.nesting, empty_containers=kinds)
+    nesting = checkpoint.nesting._replace(empty_containers=kinds)
     return replace(checkpoint.with_entries(entries), nesting=nesting)
 
 

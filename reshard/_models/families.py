@@ -325,7 +325,13 @@ def _expand(
             for name in modules:
                 look_up(roles, name, "role", where)
             rules.append(NameRule(pattern, modules, sections=sections if "+" in names else ()))
-        if packing := {field: value for field in _PACKING if (value := getattr(group, field))}:
-            rules = [rule._replace(**packing) for rule in rules]
-        # `_replace` would take three times as long, for a thousand rules.
-        yield from (NameRule._make((group.under + rule.pattern, *rule[1:])) for rule in rules)
+        yield from _as_members(group, rules)
+
+
+def _as_members(group: NameGroup, rules: list[NameRule]) -> list[NameRule]:
+    """Give rules the prefix and the packing of a group."""
+    if packing := {field: value for field in _PACKING if (value := getattr(group, field))}:
+        return [rule._replace(pattern=group.under + rule.pattern, **packing) for rule in rules]
+    if not group.under:
+        return rules
+    return [NameRule._make((group.under + rule.pattern, *rule[1:])) for rule in rules]  # Faster.

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from reshard._core.box import Shape
 from reshard._core.deferring import Regex
 from reshard._models.families import usual_rules
-from reshard._models.megatron_settings import interleaves_rotary
 from reshard._models.model import Expected, Model
 from reshard._models.name_rules import NameRule, Order
 from reshard._models.namings import NAMINGS, Naming, related_namings
@@ -60,6 +59,8 @@ class NameMap:
     def rotates_neighbours(self) -> bool | None:
         """Whether rotary pairs are neighbouring rows. None: as the family."""
         if self.naming.keeps_trained_rows:
+            from reshard._models.megatron_settings import interleaves_rotary
+
             return interleaves_rotary({}, self.model)
         return (self.naming.variant(self.model.family.title) or self.naming).rotates_neighbours
 

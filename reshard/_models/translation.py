@@ -27,7 +27,6 @@ from reshard._edits.quantization import SCALES, QuantizedWeight, renamed_part
 from reshard._edits.rank_order import with_rank_orders
 from reshard._models.buffers import is_buffer
 from reshard._models.matching import MatchedWeights
-from reshard._models.megatron_settings import interleaves_rotary
 from reshard._models.name_maps import Match, NameMap
 from reshard._models.name_rules import Order
 from reshard._models.packing import Packing, pack, unpack
@@ -71,6 +70,8 @@ def wanted_like(reference: MatchedWeights) -> Wanted:
 
 def rotary_order(checkpoint: Checkpoint, name_map: NameMap) -> bool | None:
     """Say whether rotary pairs are neighbouring rows. None leaves that to the family."""
+    from reshard._models.megatron_settings import interleaves_rotary
+
     usual = name_map.rotates_neighbours
     if name_map.naming.keeps_trained_rows:
         usual = interleaves_rotary(checkpoint.model.trained_with, name_map.model)

@@ -11,7 +11,6 @@ from reshard._formats.contract import Target
 from reshard._formats.registry import format_of
 from reshard._models import foreign_names, variants
 from reshard._models.matching import MatchedWeights, match_weights
-from reshard._models.megatron_settings import naming_refusal
 from reshard._models.model import Model, model_of
 from reshard._models.name_maps import Match, NameMap, rival_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING, Naming
@@ -108,6 +107,8 @@ def _translate(
 def _require_translatable(weights: MatchedWeights, naming: Naming, goal: Goal) -> None:
     checkpoint = weights.checkpoint
     if weights.name_map.naming.framework != naming.framework:
+        from reshard._models.megatron_settings import naming_refusal
+
         for side in (checkpoint, goal.reference):
             if side is not None and (refusal := naming_refusal(side, weights.name_map.model)):
                 raise ConversionError(refusal)

@@ -8,7 +8,6 @@ from reshard._edits.rank_order import orders_to_record
 from reshard._formats.common.remarks import Remarks
 from reshard._models.foreign_names import apparent_framework, without_wrappers
 from reshard._models.matching import model_for, try_matching
-from reshard._models.megatron_settings import settings_to_record
 from reshard._models.name_maps import NameMap, rival_of
 from reshard._models.namings import NAMINGS, USUAL_NAMING
 from reshard._pipeline.goal import Job
@@ -21,7 +20,11 @@ def remarks_on(
     """Collect what a format with this usual naming, and shards with these boxes, would not show."""
     model = result.model
     keeps_rows = model.given_naming is None or NAMINGS[model.given_naming].keeps_trained_rows
-    settings = settings_to_record(result) if keeps_rows and not model.naming_refusal else {}
+    settings = {}
+    if model.trained_with and keeps_rows and not model.naming_refusal:
+        from reshard._models.megatron_settings import settings_to_record
+
+        settings = settings_to_record(result)
     return Remarks(
         _hidden_naming(result, job, usual_naming),
         orders_to_record(result, boxes),

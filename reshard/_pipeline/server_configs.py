@@ -1,6 +1,5 @@
 """Putting into a config what transformers takes for granted, and a server must be told."""
 
-from dataclasses import replace
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint
@@ -33,7 +32,7 @@ def state_settings(checkpoint: Checkpoint) -> Checkpoint:
     if not changes:
         return checkpoint
     return checkpoint.with_model(
-        config=replace(config, values={**config.values, **changes}, edited=True)
+        config=config._replace(values={**config.values, **changes}, edited=True)
     )
 
 

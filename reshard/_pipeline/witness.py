@@ -125,6 +125,6 @@ def _with_true_vocabulary(
     if config is None or not wrong or len(rows) != 1 or wrong.keys() != sized:
         return None
     values = {**config.values, "vocab_size": (count := rows.pop())}
-    return checkpoint.with_model(config=replace(config, values=values, edited=True)).note(
+    return checkpoint.with_model(config=config._replace(values=values, edited=True)).note(
         f"Changed the config: vocab_size from {stated:,} to {count:,}, as the embedding has it"
     )

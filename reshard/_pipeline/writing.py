@@ -5,7 +5,6 @@ import shlex
 import time
 from functools import partial
 
-from reshard._consumers.loading import Loading, how_to_load
 from reshard._core.arguments import PathLike
 from reshard._core.checkpoint import Checkpoint, Entry, Kind
 from reshard._core.collector import collector_paused, leave_to_exit
@@ -69,8 +68,8 @@ def write_result(
     target, reader = job.goal.target, job.reader
     assert target is not None and job.opened is not None
     written, beside = _describe_files(checkpoint, job, target, destination)
-    loading = _how_to_load(written, beside, target, destination)
-    written = written._replace(checkpoint=written.checkpoint.warn(*loading.warnings))
+    loading, warnings = _how_to_load(written, beside, target, destination)
+    written = written._replace(checkpoint=written.checkpoint.warn(*warnings))
     speaks = speaks_for_job(request.settings.engine)
     log_warnings(written.checkpoint.log.warnings if speaks else ())
     planning = time.perf_counter() - started
@@ -94,7 +93,7 @@ def write_result(
         warnings=(*stores.warnings(), *result.log.warnings),
         dry_run=request.settings.dry_run,
         replaced=tuple(outcome.replaced),
-        loading=tuple(loading.lines),
+        loading=tuple(loading),
         largest_error=outcome.largest_error._asdict() if outcome.largest_error else None,
     )
 
@@ -142,8 +141,11 @@ def _note_format_of_like(checkpoint: Checkpoint, target: Target) -> Checkpoint:
 
 def _how_to_load(
     written: Written, beside: list[OutputFile], target: Target, destination: str
-) -> Loading:
-    """Add the traits that every result has, and find the releases that load it."""
+) -> tuple[list[str], list[str]]:
+    """Add the traits that every result has, and say which releases load it, with any warnings."""
+    usual = () if target.merging else target.format.consumers
+    if not usual and not target.consumers.releases:
+        return [], []
     output = "merged" if target.format.is_merged else "folder"
     result = written.checkpoint.with_traits(
         output="file" if target.file else output,
@@ -155,7 +157,8 @@ def _how_to_load(
         full_path=shlex.quote(files.absolute(destination)),
         full_path_string=json.dumps(files.absolute(destination), ensure_ascii=False),
     )
-    usual = () if target.merging else target.format.consumers
+    from reshard._consumers.loading import how_to_load
+
     return how_to_load(result.log.traits, target.consumers, usual)
 
 

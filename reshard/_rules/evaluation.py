@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from reshard._core import ops
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.dtypes import FLOAT4_PAIR, FLOAT32, needs_scale
-from reshard._core.errors import DEQUANTIZE, WEIGHTS_ALONE, ConversionError
+from reshard._core.errors import DEQUANTIZE, WEIGHTS_ALONE, ConversionError, RuleError
 from reshard._edits.attached import OWN, Attached, Member, ScalarReader, Slot, shape_of
 from reshard._edits.companions import or_dequantize
 from reshard._edits.quantization import QuantizedWeight
@@ -15,7 +15,6 @@ from reshard._rules.counts import Count, Stored, count_read
 from reshard._rules.cuts import carry_cuts, present_count
 from reshard._rules.expansion import Step
 from reshard._rules.flow import Link, Value
-from reshard._rules.lines import RuleError
 from reshard._rules.moves import Weave, move
 from reshard._rules.operations import Verb
 

@@ -2,20 +2,10 @@
 
 from typing import NamedTuple
 
-from reshard._core.errors import ConversionError
+from reshard._core.errors import RuleError
 
 _WIDEST_EXCERPT = 160
 _CONTEXT = 60
-
-
-class RuleError(ConversionError):
-    """A statement is malformed, or does not fit the checkpoint.
-
-    Each argument is a line: the message, and then any that quote the statement.
-    """
-
-    def __str__(self) -> str:
-        return "\n".join(self.args)
 
 
 class Line(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import parse_object
-from reshard._core.errors import UsageError, suggestion
+from reshard._core.errors import RuleError, UsageError, suggestion
 from reshard._core.sizes import MIB
 from reshard._core.text import decode
-from reshard._rules.lines import Line, RuleError
+from reshard._rules.lines import Line
 from reshard._rules.syntax import Statement, parse
 from reshard._storage import files
 from reshard._storage.reader import Reader

@@ -19,12 +19,21 @@ from reshard._cli import run
 assert run(sys.argv[1:]) == 0
 print(*sys.modules, file=sys.stderr)
 """
-LIBRARIES = "numpy torch fsspec yaml tqdm zstandard hashlib decimal difflib socket safetensors"
+LIBRARIES = """
+    numpy torch fsspec yaml tqdm zstandard hashlib decimal difflib socket safetensors tempfile
+    packaging logging concurrent
+"""
+ONLY_FOR_WRITING = """
+    ctypes shutil reshard._engine.journal reshard._engine.locks reshard._formats.ranks.sets
+"""
+MOST_MODULES = {True: 235, False: 290}
+"""Of reshard's own, for a dry run and a real one. Each costs about 0.3 ms."""
 OWN = """
     _delta* _verify* _interop* _rules.[!l]* _edits.adapters.folding _edits.dequantizing*
     _formats.megatron.*_read _formats.deepspeed.*_read _formats.megatron.origin
     _formats.paddle.read _formats.verl.read _formats.vllm.read _formats.nanotron.read
     _formats.[!h]*write _formats.dcp.torchtitan _formats.ranks.reading
+    _formats.megatron.trainers _optimizer.groups _engine.ranks _engine.ray_cluster
 """
 UNUSED = [*LIBRARIES.split(), *(f"reshard.{pattern}" for pattern in OWN.split())]
 
@@ -38,6 +47,8 @@ def test_a_plain_merge_imports_only_what_it_uses(tmp_path, is_dry):
     assert "reshard._formats.hf.write" in modules
     assert ("reshard._engine.fill" in modules) != is_dry
     assert not [name for name in modules if any(fnmatch(name, unused) for unused in UNUSED)]
+    assert not (is_dry and set(ONLY_FOR_WRITING.split()).intersection(modules))
+    assert sum(name.startswith("reshard") for name in modules) <= MOST_MODULES[is_dry]
 
 
 def test_each_deferred_function_exists():

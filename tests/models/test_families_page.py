@@ -13,7 +13,7 @@ from reshard._cli import run
 from reshard._models.data_files import SHIPPED
 from reshard._models.derived_configs import shared_recipes
 from reshard._models.expressions import EVERYWHERE
-from reshard._models.families import Description, NameGroup, Recipe, shared_blocks
+from reshard._models.families import Description, NameGroup, Recipe, _usual_names, shared_blocks
 from reshard._models.model import CONFIG_FUNCTIONS
 from reshard._models.name_rules import Order
 from reshard._models.roles import Block, Module, RotaryRows
@@ -127,3 +127,7 @@ def test_the_reference_is_complete():
     blocks = shared.blocks.keys() - {"balancing"}  # It is for one trainer's buffer.
     expected = {*keys, *functions, *CONFIG_FUNCTIONS, *EVERYWHERE, *orders, *blocks, *shared.sizes}
     assert not expected - words
+
+
+def test_the_shipped_names_pass_the_checks_of_a_users():
+    assert _usual_names(checks=True) == _usual_names()

@@ -2,12 +2,14 @@
 
 import itertools
 from abc import abstractmethod
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from reshard._core.box import Box, Shape
-from reshard._core.copies import Copy
 from reshard._core.graph import Cast, Leaf, Mosaic, Node, Permute, Reshape, Slice
 from reshard._core.spans import Span
+
+if TYPE_CHECKING:
+    from reshard._core.copies import Copy
 
 _TILE_ELEMENTS = 1 << 18
 _WIDEST_TILE = 1 << 14
@@ -32,7 +34,7 @@ class Computed(Node):
     def inputs(self, box: Box) -> list[tuple[Node, Box]]:
         """List what must be read to compute `box`."""
 
-    def copies(self, box: Box) -> list[Copy[Leaf]]:
+    def copies(self, box: Box) -> "list[Copy[Leaf]]":
         starts = (
             range(low - low % n, high, n)
             for low, high, n in zip(box.offset, box.stop, self.tile, strict=True)
@@ -63,7 +65,7 @@ class Elementwise(Computed):
     __slots__ = ()
     tile_elements: ClassVar[int] = _TILE_ELEMENTS
 
-    def copies(self, box: Box) -> list[Copy[Leaf]]:
+    def copies(self, box: Box) -> "list[Copy[Leaf]]":
         """Cut the tiles from `box` itself, since the values cannot depend on their borders."""
         tiles = (Tile(self, band) for band in box.bands(self.tile_elements))
         return [c.shifted(tile.region.offset) for tile in tiles for c in tile.copies(tile.box)]

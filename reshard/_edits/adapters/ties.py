@@ -1,7 +1,6 @@
 """Tied weights under an adapter. The result computes what the model with the adapter computed."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from reshard._core.checkpoint import Entry
 from reshard._core.facts import ModelConfig
@@ -64,4 +63,4 @@ def untied(config: ModelConfig) -> ModelConfig:
     values = {**config.values, "tie_word_embeddings": False}
     if isinstance(text := values.get("text_config"), dict):
         values["text_config"] = {**text, "tie_word_embeddings": False}
-    return replace(config, values=values, edited=True)
+    return config._replace(values=values, edited=True)

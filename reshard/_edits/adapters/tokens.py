@@ -1,7 +1,6 @@
 """Tokens that an adapter adds or trains: a resized vocabulary, and `trainable_token_indices`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from reshard._core import ops
@@ -149,4 +148,4 @@ def with_vocabulary(config: ModelConfig, old: int, new: int) -> ModelConfig:
         values["text_config"] = resized(text)
     if not isinstance(text, dict) or values.get("vocab_size") == text.get("vocab_size", old):
         values = resized(values)
-    return replace(config, values=values, edited=True)
+    return config._replace(values=values, edited=True)

@@ -1,7 +1,6 @@
 """--dequantize: plain weights in the place of quantized ones. Each method has a module here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from importlib import import_module
 
 from reshard._core import ops
@@ -51,7 +50,7 @@ def dequantize(
 
 def _without_settings(checkpoint: Checkpoint) -> Checkpoint:
     if (config := checkpoint.config) is not None:
-        config = replace(config, values=without_quantization(config.values), edited=True)
+        config = config._replace(values=without_quantization(config.values), edited=True)
     return checkpoint.with_model(config=config)
 
 

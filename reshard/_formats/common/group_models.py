@@ -71,7 +71,7 @@ def with_containers(checkpoint: Checkpoint) -> Checkpoint:
     weights = checkpoint.of_kind(Kind.WEIGHT)
     keys = {strip_wrappers(checkpoint.nesting.place_of(weight).key): weight for weight in weights}
     result = as_model(checkpoint, keys)
-    return replace(result, nesting=replace(result.nesting, weights=()))
+    return replace(result, nesting=result.nesting._replace(weights=()))
 
 
 def members_of(groups: Sequence[TensorGroup], keeps_prefix: bool = False) -> dict[str, Entry]:
@@ -108,7 +108,7 @@ def as_model(checkpoint: Checkpoint, members: Mapping[str, Entry]) -> Checkpoint
             name += "'"
         entries[name] = entry._replace(name=name)
     paths = [path_of(entry)[:-1] for entry in members.values()]
-    nesting = replace(checkpoint.nesting, weights=_common_start(paths))
+    nesting = checkpoint.nesting._replace(weights=_common_start(paths))
     buffers = checkpoint.model.buffers and {names.get(n, n) for n in checkpoint.model.buffers}
     return replace(checkpoint, entries=entries, nesting=nesting).with_model(buffers=buffers)
 

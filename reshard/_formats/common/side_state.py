@@ -44,7 +44,7 @@ def with_side_state(
             own = label if place.key in entries else place.key
             entries[own] = Entry(own, Kind.OTHER, content, shards, place)
     kinds = {path: empty for path, empty in containers.items() if path and path[0] not in taken}
-    nesting = replace(checkpoint.nesting, empty_containers=kinds)
+    nesting = checkpoint.nesting._replace(empty_containers=kinds)
     return replace(checkpoint, entries=entries, nesting=nesting).without(repeated)
 
 

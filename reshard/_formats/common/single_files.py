@@ -1,6 +1,5 @@
 """Reading a file that holds whole tensors, in any of the three containers."""
 
-from dataclasses import replace
 from typing import Any
 
 from reshard._containers.pickles.inert import Record, Tensor
@@ -66,7 +65,7 @@ def tree_checkpoint(source_files: SourceFiles, file: str, root: Any) -> Checkpoi
     if not isinstance(root, dict):
         empty[()] = root[:0]
     entries, nesting = classify(items)
-    nesting = replace(nesting, empty_containers=empty)
+    nesting = nesting._replace(empty_containers=empty)
     header = root.header if isinstance(root, WithHeader) else None
     owns_folder = source_files.source.file is None
     return source_files.checkpoint(entries, nesting, owns_folder=owns_folder, header=header)

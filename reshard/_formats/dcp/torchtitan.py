@@ -25,7 +25,7 @@ from reshard._optimizer.checks import refusal
 from reshard._optimizer.slots import slots_of, swap_entries
 
 NAME = "torchtitan"
-_NESTING = replace(FLAT_NESTING, weights=())
+_NESTING = FLAT_NESTING._replace(weights=())
 _ROTARY_TABLE = "freqs_cis"
 _DATA, _STEP_COUNTER = "dataloader", "train_state.step"
 _PARTS = (_DATA, "lr_scheduler", "train_state")

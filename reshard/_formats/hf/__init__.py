@@ -11,14 +11,13 @@ from reshard._formats.common.model_files import library_models
 from reshard._formats.common.parts import is_index, is_part, is_part_of_epoch, parts_among
 from reshard._formats.common.single_files import first_bytes
 from reshard._formats.contract import Format, Framework, Source, Target, Written
-from reshard._formats.hf import pipelines
 from reshard._formats.hf.read import ENTRY_POINTS, PARTS, read_model
 from reshard._formats.hf.write import write_model
 
 
 def detect(source: Source) -> bool:
     if source.file is None:
-        return _has_model(source) or pipelines.detect(source)
+        return _has_model(source) or _has_pipeline(source)
     is_set = is_index(source.file) or (source.is_whole_model and is_part(source.file))
     return is_set or source.file.endswith(".safetensors") or is_safetensors(first_bytes(source))
 
@@ -30,8 +29,16 @@ def _has_model(source: Source) -> bool:
     return bool(present) and not any(map(variant_of, library_models(source)))
 
 
+def _has_pipeline(source: Source) -> bool:
+    from reshard._formats.hf import pipelines
+
+    return pipelines.detect(source)
+
+
 def read(source: Source) -> Checkpoint:
-    if source.file is None and not _has_model(source) and pipelines.detect(source):
+    if source.file is None and not _has_model(source) and _has_pipeline(source):
+        from reshard._formats.hf import pipelines
+
         return pipelines.read(source)
     version = source.config.values.get("transformers_version") if source.config else None
     writer = f"transformers {version:.30}" if type(version) is str else None
@@ -54,14 +61,18 @@ def saves(source: Source) -> Iterator[Collection[str]]:
     for name in filter(source.listing.__contains__, ENTRY_POINTS):
         yield read_model(replace(source, file=name)).source.files if is_index(name) else [name]
     if not _has_model(source):
+        from reshard._formats.hf import pipelines
+
         yield pipelines.read(source).source.files
 
 
 def write(checkpoint: Checkpoint, target: Target) -> Written:
-    pipeline = checkpoint.native(pipelines.Pipeline)
-    if pipeline is None or target.file is not None:
-        return write_model(checkpoint, target)
-    return pipelines.write(checkpoint, pipeline, target)
+    if checkpoint.source.native is not None and target.file is None:
+        from reshard._formats.hf import pipelines
+
+        if pipeline := checkpoint.native(pipelines.Pipeline):
+            return pipelines.write(checkpoint, pipeline, target)
+    return write_model(checkpoint, target)
 
 
 FORMAT = Format(

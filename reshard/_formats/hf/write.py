@@ -1,7 +1,6 @@
 """Writing one model, under the file names that its library looks for."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from reshard._containers.json_files import json_bytes
@@ -162,4 +161,4 @@ def _pointing_to(file: str, checkpoint: Checkpoint) -> Checkpoint:
     if config is None or config.values.get(_NAMED_IN_CONFIG) in (None, file):
         return checkpoint
     values = {**config.values, _NAMED_IN_CONFIG: file}
-    return checkpoint.with_model(config=replace(config, values=values, edited=True))
+    return checkpoint.with_model(config=config._replace(values=values, edited=True))

@@ -136,7 +136,7 @@ def _with_optimizer_file(model: Checkpoint, folder: Source, file: str) -> Checkp
     if (named := _named(root, model, folder)) is None:
         return None
     entries, nesting = classify(items_under("optimizer", named, file))
-    nesting = replace(model.nesting, optimizer=nesting.optimizer, flat_optimizer=None)
+    nesting = model.nesting._replace(optimizer=nesting.optimizer, flat_optimizer=None)
     state = [e if e.kind is Kind.OPTIMIZER else e._replace(kind=Kind.OTHER) for e in entries]
     result = replace(model.with_entries([*model.entries.values(), *state]), nesting=nesting)
     return result.with_source(files={**model.source.files, **source_files.sizes})

@@ -58,7 +58,7 @@ def _nesting(ranks: Sequence[Checkpoint]) -> Nesting:
     weights = next((rank for rank in ranks if rank.of_kind(Kind.WEIGHT)), ranks[0]).nesting.weights
     with_state = next((rank for rank in ranks if rank.of_kind(Kind.OPTIMIZER)), ranks[0]).nesting
     empty = {path: one for rank in ranks for path, one in rank.nesting.empty_containers.items()}
-    return replace(with_state, weights=weights, empty_containers=empty)
+    return with_state._replace(weights=weights, empty_containers=empty)
 
 
 def _counters(ranks: Sequence[Checkpoint]) -> set[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from reshard._architectures.architecture import architecture_of, classes_for
@@ -79,7 +78,7 @@ def _with_new_head(own: Joined, targets: Targets, task: str | None) -> Joined:
     if base.config and isinstance(code, dict) and task in code and len(labels) == 1:
         name = str(code[task]).rpartition(".")[2]
         values = {**with_labels(base.config.values, labels[0]), "architectures": [name]}
-        base = base.with_model(config=replace(base.config, values=values, edited=True))
+        base = base.with_model(config=base.config._replace(values=values, edited=True))
         base = base.note(f"Changed the config: architectures to {name}, the labels to {labels[0]}")
     else:
         base = base.warn(
@@ -106,8 +105,8 @@ def _read(checkpoint: Checkpoint) -> Reading | None:
 def _as_class(checkpoint: Checkpoint, reading: Reading, name: str) -> Base:
     """Keep of the base what `from_pretrained` of another class would take."""
     assert checkpoint.config is not None
-    config = replace(
-        checkpoint.config, values={**checkpoint.config.values, "architectures": [name]}, edited=True
+    config = checkpoint.config._replace(
+        values={**checkpoint.config.values, "architectures": [name]}, edited=True
     )
     other = reading.as_model(architecture_of(name, config))
     gone = [*other.foreign, *other.passed_over]

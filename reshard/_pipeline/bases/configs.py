@@ -1,7 +1,6 @@
 """What a `config.json` beside the adapter adds to the base's."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from reshard._core.checkpoint import Checkpoint
@@ -45,7 +44,7 @@ def _with_labels_and_tokens(
     changed += (f"{_TEXT}.{key}" for key in _TOKENS if _of_text(values).get(key) != text.get(key))
     if not changed:
         return result
-    result = result.with_model(config=replace(config, values=values, edited=True))
+    result = result.with_model(config=config._replace(values=values, edited=True))
     return result.note(f"Changed the config: {some_of(changed, 7)} as in {own.path}")
 
 

@@ -1,13 +1,12 @@
 """Deciding the format and the layout that are to be written."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from reshard._consumers.profiles import Consumer
 from reshard._consumers.releases import Consumers
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._core.errors import UsageError
 from reshard._core.facts import FamilyFiles
-from reshard._formats.common.rank_files import read_layout_file
 from reshard._formats.contract import Format, Target
 from reshard._formats.folders.discovery import read_checkpoint
 from reshard._formats.hf_trainer.runs import for_resuming
@@ -19,6 +18,9 @@ from reshard._pipeline.destinations import format_of_file
 from reshard._pipeline.options import Options
 from reshard._storage import files
 from reshard._storage.reader import Reader
+
+if TYPE_CHECKING:
+    from reshard._consumers.profiles import Consumer
 
 
 def decide_target(
@@ -43,6 +45,11 @@ def decide_target(
     _require_writable(chosen, options)
     if options.quantize:
         _require_place_for_scales(chosen, options.for_)
+    layout_file = None
+    if options.layout:
+        from reshard._formats.common.rank_files import read_layout_file
+
+        layout_file = read_layout_file(options.layout, reader)
     target = Target(
         chosen,
         reader,
@@ -53,7 +60,7 @@ def decide_target(
         mesh=options.mesh,
         given_axes=options.given_axes,
         like=like,
-        layout_file=read_layout_file(options.layout, reader) if options.layout else None,
+        layout_file=layout_file,
         max_shard_size=options.max_shard_size,
         vocab_multiple=options.vocab_multiple,
         zero_stage=options.zero,
@@ -114,7 +121,7 @@ def _agreed_format(wishes: Mapping[str, Format | None]) -> Format | None:
     return next(iter(named.values()), None)
 
 
-def _require_loadable(kind: Format, consumer: Consumer, is_file: bool) -> None:
+def _require_loadable(kind: Format, consumer: "Consumer", is_file: bool) -> None:
     is_merged_folder = kind.is_merged and not is_file
     if consumer.name in kind.consumers or (is_merged_folder and consumer.loads_merged):
         return
