@@ -17,7 +17,7 @@ from reshard._core.errors import (
     VerificationError,
     some_of,
 )
-from reshard._core.output import OutputFile
+from reshard._core.output import STAGING, OutputFile
 from reshard._core.sizes import format_size
 from reshard._core.version import VERSION
 from reshard._edits.adapters.settings import ADAPTER_CONFIG
@@ -82,7 +82,7 @@ def run_job(
 
             warned = check_single_file(destination.folder, target.file, repeated)
             return destination._replace(warnings=warned)
-        if not files.is_folder(path):
+        if not files.is_folder(path) or files.listing(path).keys() <= {STAGING}:
             return destination
         indexes, data, warnings = folder().replacement(destination.own, destination.has_switched)
         return destination._replace(old_indexes=indexes, old_data=data, warnings=warnings)

@@ -51,10 +51,10 @@ _SHORT_BY_PATTERN = 128
 
 
 @cache
-def _harmless_run(is_old: bool) -> re.Pattern[bytes]:
+def _harmless_run(has_wide_lengths: bool) -> re.Pattern[bytes]:
     """Compile a pattern for a run of opcodes that need no attention, which is nearly all.
 
-    Only a pickle that `is_old`, before protocol 4, gives short texts a length of four bytes.
+    Short texts with lengths of four bytes double the time to compile, and protocol 4 needs none.
     """
     number = rb"(?:K.|M..|J....)"
     memo = rb"(?:\x94|q.|r..[\x00-\x0f]\x00)"
@@ -68,7 +68,7 @@ def _harmless_run(is_old: bool) -> re.Pattern[bytes]:
         rb"\((?:%bt%b)?" % (possessive(number, b"numbers"), wrapped),
         rb"[\x8cC\x8a](?:%b)" % b"|".join(rb"\x%02x.{%d}" % (n, n) for n in lengths),
     ]
-    if is_old:
+    if has_wide_lengths:
         texts = b"|".join(rb"\x%02x.{%d}" % (n, n + 3) for n in lengths)
         choices.append(rb"X(?=.\0\0\0)(?:%b)" % texts)
     return re.compile(possessive(b"|".join(choices), b"opcodes"), re.DOTALL)
@@ -88,7 +88,7 @@ class Scanner:
         self._window, self._left_from = window, left_from
         self._start = self.position = start
         """After `blocks` has ended, the first byte past the pickle."""
-        self._ended = self._is_old = False
+        self._ended = False
         self._read_size = _FIRST_READ
 
     def blocks(self) -> Iterator[bytes]:
@@ -100,9 +100,8 @@ class Scanner:
             yield b"".join(self._filtered(self._window.read(self.position, size)))
 
     def _filtered(self, data: bytes) -> Iterator[bytes]:
-        if self.position == self._start:
-            self._is_old = not data.startswith((b"\x80\x04", b"\x80\x05"))
-        base, match = self.position, _harmless_run(self._is_old).match
+        has_wide_lengths = re.search(rb"X[\x00-\x7f]\0\0\0", data) is not None
+        base, match = self.position, _harmless_run(has_wide_lengths).match
         is_last = base + len(data) == self._window.span.length
         limit = len(data) if is_last else len(data) - _LOOKAHEAD
         at = 0
