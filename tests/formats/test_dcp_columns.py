@@ -30,7 +30,7 @@ SAVED = sorted([*CORPUS.rglob(".metadata"), *(CORPUS.parent / "releases").rglob(
 FSDP = CORPUS / "dcp-fsdp2-tp2/ckpt"
 
 
-def torch_index(tensors, ranks, dice=None):
+def torch_index(tensors, ranks, dice=None, stem="läyer"):
     """Torch's own objects, with a new string for each chunk's key, as gathering them leaves."""
     import torch
     from torch.distributed.checkpoint import metadata as dcp
@@ -42,13 +42,13 @@ def torch_index(tensors, ranks, dice=None):
         order = dice.sample(range(ranks), ranks) if dice and number % 3 else range(ranks)
         corners = [torch.Size([100 * rank, *[0] * len(rest)]) for rank in order]
         chunks = [dcp.ChunkStorageMetadata(at, torch.Size([100, *rest])) for at in corners]
-        entries[f"läyer.{number}"] = dcp.TensorStorageMetadata(
+        entries[f"{stem}.{number}"] = dcp.TensorStorageMetadata(
             dcp.TensorProperties(torch.bfloat16), torch.Size([100 * ranks, *rest]), chunks
         )
         for rank, corner in zip(order, corners, strict=True):
             file = files.setdefault(rank, f"__{rank}_0.distcp")
             place = _StorageInfo(file, 7 ** (number % 20), 1577 + number)
-            places[dcp.MetadataIndex(f"läyer.{number}", corner, rank)] = place
+            places[dcp.MetadataIndex(f"{stem}.{number}", corner, rank)] = place
     places[dcp.MetadataIndex("step")] = _StorageInfo(files[0], 0, 864)
     return dcp.Metadata(entries, {key: tuple(key.split(".")) for key in entries}, places)
 
@@ -80,6 +80,25 @@ def test_many_frames_and_batches(monkeypatch, tensors, ranks, protocol):
     data = pickle.dumps(torch_index(tensors, ranks, random.Random(0)), protocol)
     assert len(data) > 200_000 and columns_agree(data)
     assert shares_left_out(data) == pytest.approx((1 - 1 / tensors, 1), abs=0.002)
+
+
+@pytest.mark.parametrize("stem", ["生成", "Д", "a—h", "😔j", "用" * 84])
+def test_names_that_hold_the_byte_of_memoize(stem):
+    data = pickle.dumps(torch_index(40, 6, stem=stem))
+    assert pickle.MEMOIZE in stem.encode() and columns_agree(data)
+    assert min(shares_left_out(data)) > 0.9
+
+
+@pytest.mark.parametrize("least", [0, 1 << 60])
+@pytest.mark.parametrize("again", [lambda entry: entry, copy.copy], ids=["entry", "list"])
+def test_keys_that_recall_one_long_list_of_chunks(monkeypatch, least, again):
+    monkeypatch.setattr(sys.modules[read_index.__module__], "LARGE_INDEX", least)
+    index = torch_index(1, 1)
+    entry = index.state_dict_metadata["läyer.0"]
+    entry.chunks *= 1000
+    index.state_dict_metadata.update({str(number): again(entry) for number in range(1000)})
+    with pytest.raises(reshard.CheckpointError, match="more chunks than it has bytes"):
+        read_index(window_of(pickle.dumps(index)))
 
 
 def test_an_index_that_reshard_wrote(tmp_path):

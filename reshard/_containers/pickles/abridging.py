@@ -96,7 +96,10 @@ class Unframed:
     def seams(self, start: int, end: int) -> list[int]:
         """List the places strictly between these where a header was taken out."""
         seams = self._seams
-        return seams[bisect_right(seams, start) : bisect_left(seams, end)]
+        first = bisect_right(seams, start)
+        if first == len(seams) or seams[first] >= end:
+            return []
+        return seams[first : bisect_left(seams, end)]
 
     def require_between_opcodes(self, start: int, places: Iterable[int]) -> None:
         """Refuse a place within an opcode. The unpickler would take a header there for data."""
@@ -151,7 +154,7 @@ class Abridged:
         return end
 
     def _renumbered(self, opcode: bytes) -> bytes:
-        if is_get(opcode):
+        if opcode[:1] in _GET_LENGTHS:
             return self._get(opcode)
         if opcode.startswith(pickle.FRAME):
             return b""
@@ -249,7 +252,7 @@ class Pieces(dict[bytes, int]):
     def __init__(self, abridged: Abridged, within: bytes = b"%b") -> None:
         self._abridged, self._within = abridged, within
         self.opcodes: list[bytes] = []
-        self.slots: list[int] = []
+        self.slots = bytearray()
         """The memo entries that each makes."""
         self.evaluated: list[int] = []
 

@@ -67,7 +67,8 @@ def read_whole_index(window: Window) -> Index:
             chunk, stored = place_of(index, info, file)
             places[chunk] = stored
         paths = fields.get("planner_data")
-        return finished(_describe_keys(fields["state_dict_metadata"], places, paths), fields)
+        described = _describe_keys(fields["state_dict_metadata"], places, paths, window.span.length)
+        return finished(described, fields)
     except DAMAGE as cause:
         raise CheckpointError(f"{file} is damaged: {cause}.") from cause
 
@@ -114,14 +115,22 @@ def place_of(index: Any, info: Any, file: str) -> tuple[tuple[str, Any], Stored]
 
 
 def _describe_keys(
-    entries: dict[Any, Any], places: dict[tuple[str, Any], Stored], paths: Any
+    entries: dict[Any, Any], places: dict[tuple[str, Any], Stored], paths: Any, size: int
 ) -> Iterator[Described]:
     known: _KnownBoxes = {}
+    count = 0
     for key, entry in entries.items():
         path = path_of(key, paths)
         dtype, shape, boxes = describe_entry(entry, known)
+        check_chunk_count(count := count + len(boxes), size)
         chunks = [(box, places.get((key, box.offset if dtype else None))) for box in boxes]
         yield Described(key, path, dtype, shape, chunks)
+
+
+def check_chunk_count(count: int, index_size: int) -> None:
+    """Refuse keys that recall one long list of chunks, which would cost the square of the size."""
+    if count > index_size:
+        raise ValueError("it lists more chunks than it has bytes")
 
 
 def is_value(entry: Record) -> bool:

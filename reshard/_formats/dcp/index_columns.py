@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, starmap
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from reshard._core.lazy import LazySequence
 from reshard._core.spans import Window
 from reshard._core.tiling import Boxes
 from reshard._formats.dcp import index
-from reshard._formats.dcp.index import Described, Index, Stored
+from reshard._formats.dcp.index import Described, Index, Stored, path_of
 from reshard._formats.dcp.index_records import Column, Places, Records, Tensor
 
 _NOWHERE = -1
@@ -124,7 +123,8 @@ class _Joiner:
     """Finds each chunk's place by its key and its corner."""
 
     def __init__(self, window: Window) -> None:
-        self._records, self._file = Records(window), window.span.file
+        self._records = Records(window)
+        self._file, self._size = window.span.file, window.span.length
         self._keys, self._corners, self._names = _Numbers(), _Numbers(), _Numbers()
         self._boxes: dict[tuple[Shape, Shape], Box] = {}
 
@@ -148,10 +148,8 @@ class _Joiner:
         table = self._table(cuts, storage_data)
         paths = fields.get("planner_data")
         described = (
-            Described(key, index.path_of(key, paths), dtype, shape, Rows(table, number, boxes))
-            for number, (key, (dtype, shape, boxes, *_)) in enumerate(
-                zip(entries, cuts, strict=True)
-            )
+            Described(key, path_of(key, paths), cut.dtype, cut.shape, Rows(table, at, cut.boxes))
+            for at, (key, cut) in enumerate(zip(entries, cuts, strict=True))
         )
         return index.finished(described, fields)
 
@@ -170,21 +168,23 @@ class _Joiner:
             raise Unusual
         forms = [index.describe_entry(head, self._boxes) for head in heads]
         boxes = [index.box_of(own, self._boxes) for own in records.boxes.objects()]
+        cuts, count = [], 0
         for entry in entries.values():
-            if id(entry) in known:
-                continue
-            if type(entry) is Tensor:
-                (dtype, shape, _), own = forms[entry.head], [boxes[at] for at in entry.boxes]
-            else:
-                dtype, shape, own = index.describe_entry(entry, self._boxes)
-            corners = self._corners.of([box.offset if dtype else None for box in own])
-            bare = [
-                min(prod(box.shape) * (dtype.itemsize if dtype else 0), _LARGEST) for box in own
-            ]
-            known[id(entry)] = _Cut(
-                dtype, shape, Boxes(own), corners, np.array(bare, np.int64), len(known)
-            )
-        return [known[id(entry)] for entry in entries.values()]
+            if (cut := known.get(id(entry))) is None:
+                if type(entry) is Tensor:
+                    (dtype, shape, _), own = forms[entry.head], [boxes[at] for at in entry.boxes]
+                else:
+                    dtype, shape, own = index.describe_entry(entry, self._boxes)
+                cut = known[id(entry)] = self._cut(dtype, shape, own, len(known))
+            index.check_chunk_count(count := count + len(cut.boxes), self._size)
+            cuts.append(cut)
+        return cuts
+
+    def _cut(self, dtype: DType | None, shape: Shape, boxes: list[Box], number: int) -> _Cut:
+        corners = self._corners.of([box.offset if dtype else None for box in boxes])
+        itemsize = dtype.itemsize if dtype else 0
+        bare = np.array([min(box.volume * itemsize, _LARGEST) for box in boxes], np.int64)
+        return _Cut(dtype, shape, Boxes(boxes), corners, bare, number)
 
     def _runs(self, storage_data: dict[Any, Any]) -> Iterator[Sequence[Column]]:
         """Yield the keys, the corners and the columns of `Stored`, from the last place back."""

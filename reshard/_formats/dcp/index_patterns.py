@@ -15,8 +15,10 @@ _PARTS[b"tuple"] = (
 )
 _PARTS[b"size"] = rb"(?:%(get)b%(tuple)b\x85\x94?R\x94?|%(tuple)b)" % _PARTS
 _PARTS[b"corner"] = rb"(?:%(get)b(?:%(size)b|N))?" % _PARTS
-# A string is taken to end at the next MEMOIZE. Its length is checked once for each distinct one.
-_PARTS[b"name"] = rb"(?:\x8c.[^\x94]{0,255}\x94|%b)" % GET
+# A string is taken to end at the next MEMOIZE or, since that byte is also within some characters,
+# at the first after whole ones. Its length is checked once for each distinct one.
+_CHARACTER = rb"(?:[\0-\x7f]|[\xc2-\xdf].|[\xe0-\xef]..|[\xf0-\xf4]...)"
+_PARTS[b"name"] = rb"(?:\x8c.[^\x94]{0,255}\x94|%b|\x8c.%b{1,255}\x94)" % (GET, _CHARACTER)
 _PARTS[b"properties"] = (
     rb"(?:%(get)b\)\x81\x94?(?:\(%(flags)bt\x94?|\}\x94?\(%(flags)bu)b|%(get)b)"
     % {**_PARTS, b"flags": rb"(?:%b|[\x88\x89]){0,16}" % GET}

@@ -248,9 +248,8 @@ def _narrowed(column: Column) -> Column:
 
 def _numbered(column: Sequence[bytes], pieces: Pieces) -> tuple[Column, Column]:
     """Return the number of each piece, and its memo entries."""
-    numbers = list(map(pieces.__getitem__, column))
-    slots = bytes(map(pieces.slots.__getitem__, numbers))
-    return _narrowed(np.fromiter(numbers, np.int32, len(numbers))), np.frombuffer(slots, np.uint8)
+    numbers = np.fromiter(map(pieces.__getitem__, column), np.int32, len(column))
+    return _narrowed(numbers), np.frombuffer(pieces.slots, np.uint8)[numbers]
 
 
 def _string_at(strings: Sequence[tuple[Pieces, Column, Column]], slot: int) -> bytes | None:
