@@ -5,10 +5,11 @@ The safetensors library can neither stream a tensor nor tell or choose where one
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from reshard._containers.json_files import MOST_JSON_BYTES, parse_object
-from reshard._core.box import is_shape
+from reshard._core.box import Shape, is_shape
 from reshard._core.deferring import Regex
 from reshard._core.dtypes import DTYPES, FLOAT4_PAIR, FLOAT32
 from reshard._core.errors import CheckpointError, ConversionError
@@ -20,6 +21,7 @@ _METADATA = "__metadata__"
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 LIBRARY_HEADER_LIMIT = 100_000_000
 _SURROGATE = Regex(r"[\ud800-\udfff]")
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Contents(NamedTuple):
@@ -94,6 +96,12 @@ def _check_packing(tensors: Mapping[str, View], data: Span) -> None:
         )
 
 
+@lru_cache(maxsize=1024)
+def _form(code: str, shape: Shape) -> str:
+    """Spell what most tensors share. To dump a dict for each takes three times as long."""
+    return f'"dtype":"{code}","shape":{_as_json(shape)}'
+
+
 def _in_order(tensors: Mapping[str, Node]) -> list[tuple[str, Node]]:
     """Put the widest types first, so that every tensor is aligned to its element size.
 
@@ -112,7 +120,7 @@ def _in_order(tensors: Mapping[str, Node]) -> list[tuple[str, Node]]:
 def safetensors_file(
     name: str, tensors: Mapping[str, Node], metadata: Mapping[str, str], commits: bool = False
 ) -> OutputFile:
-    header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
+    records = [f'"{_METADATA}":{_as_json(dict(metadata))}'] if metadata else []
     payloads, position = [], 0
     for key, tensor in _in_order(tensors):
         code, shape, end = tensor.dtype.safetensors, tensor.shape, position + tensor.nbytes
@@ -127,10 +135,12 @@ def safetensors_file(
             )
         if tensor.dtype == FLOAT4_PAIR:
             shape = (*shape[:-1], shape[-1] * 2)
-        header[key] = {"dtype": code, "shape": shape, "data_offsets": (position, end)}
+        records.append(
+            f'{_as_json(key)}:{{{_form(code, shape)},"data_offsets":[{position},{end}]}}'
+        )
         payloads.append(Payload(key, tensor))
         position = end
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = f"{{{','.join(records)}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > LIBRARY_HEADER_LIMIT:
         raise ConversionError(

@@ -75,7 +75,7 @@ class Entry(NamedTuple):
 
     @property
     def is_tensor(self) -> bool:
-        return not isinstance(self.content, (Saved, Tree))
+        return isinstance(self.content, Node)
 
     @property
     def is_extra_state(self) -> bool:

@@ -6,7 +6,7 @@ which checks the arguments; the classes here trust theirs.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from math import prod
 from operator import mul, neg
@@ -19,7 +19,7 @@ from reshard._core.spans import Span, Window
 from reshard._core.tiling import box_index
 
 
-class Node(ABC):
+class Node:  # No ABC, since that makes each `isinstance` a call into Python.
     __slots__ = ("dtype", "shape")
     dtype: DType
     shape: Shape

@@ -34,6 +34,13 @@ def test_a_terminal_that_cannot_show_a_name(tmp_path, encoding):
     assert_same(tmp_path / "模型", {"权重": torch.ones(2)})
 
 
+def test_names_that_json_must_escape(cli, tmp_path):
+    tensors = {name: torch.ones(2) for name in ('a"}.weight', "b\\.weight", "c\n😔.weight")}
+    torch.save(tensors, tmp_path / "in.pt")
+    cli("merge", tmp_path / "in.pt", tmp_path / "out", "--verify")
+    assert_same(tmp_path / "out", tensors)
+
+
 def test_safetensors_cannot_hold_a_lone_surrogate(cli, tmp_path):
     torch.save({"a\ud800.weight": torch.ones(2)}, tmp_path / "in.pt")
     assert (

@@ -93,7 +93,9 @@ def strip_wrappers(name: str) -> str:
 
 
 def _unused_name(name: str, place: Place, taken: Collection[str]) -> str:
-    for choice in (name, place.key, f"{place.folder}/{place.key}"):
+    if name not in taken:
+        return name
+    for choice in (place.key, f"{place.folder}/{place.key}"):
         if choice not in taken:
             return choice
     return _unused_name(f"{name}'", place, taken)
@@ -107,7 +109,8 @@ def _outside_optimizers(tensors: _Paths, states: Mapping[int, _State]) -> _Paths
         inside = (path[len(root) :] for root in roots if path[: len(root)] == root)
         return any(len(rest) < 2 or rest[0] != "model" for rest in inside)
 
-    return {at: path for at, path in tensors.items() if at not in states and not is_setting(path)}
+    others = {at: path for at, path in tensors.items() if at not in states}
+    return {at: path for at, path in others.items() if not is_setting(path)} if roots else others
 
 
 def _nesting(weights: KeyPath, states: Iterable[_State], entries: Iterable[Entry]) -> Nesting:

@@ -140,6 +140,8 @@ def _warn_of_lost_name(checkpoint: Checkpoint, name: _Name) -> Checkpoint:
 
 def _groups(entries: Sequence[Entry], checkpoint: Checkpoint, target: Target) -> list[list[Entry]]:
     if target.like is None:
+        if sum(entry.tensor.nbytes for entry in entries) <= target.max_shard_size:
+            return [list(entries)]
         # A loader that goes file by file needs all the parts of a packed weight at once.
         owners = {
             part: own.codes for own in packed_weights(checkpoint).values() for part in own.parts
