@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from reshard._containers import zips
 from reshard._containers.pickles.inert import (
     Builder,
     Global,
@@ -21,9 +22,6 @@ from reshard._core.graph import View
 from reshard._core.sizes import MIB
 from reshard._core.spans import Span, Window, start_of
 from reshard._storage.reader import MemoryWindow
-
-if TYPE_CHECKING:
-    from reshard._containers import zips
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 """What follows the pickle protocol's own first bytes in the legacy form."""
@@ -66,15 +64,11 @@ class Storage(Sealed):
 
 
 def is_torch_file(start: bytes) -> bool:
-    from reshard._containers import zips
-
     return start.startswith(zips.MAGIC) or (start.startswith(b"\x80") and LEGACY_MAGIC in start)
 
 
 def load_torch(window: Window) -> Any:
     """Return the saved object, with `Tensor` leaves whose data stays in the file."""
-    from reshard._containers import zips
-
     start = start_of(window, 32)
     if not is_torch_file(start):
         file, offset = window.span.file, window.span.offset
@@ -89,7 +83,7 @@ def load_torch(window: Window) -> Any:
     return load_archive(archive)
 
 
-def load_archive(archive: "zips.Archive") -> Any:
+def load_archive(archive: zips.Archive) -> Any:
     folder = next(iter(archive.members), "").partition("/")[0]
     if f"{folder}/constants.pkl" in archive.members:
         raise CheckpointError(

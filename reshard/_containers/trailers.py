@@ -3,6 +3,7 @@
 import struct
 from dataclasses import replace
 
+from reshard._containers import zips
 from reshard._core.output import Deferred, OutputFile
 from reshard._core.spans import Window
 
@@ -13,8 +14,6 @@ LONGEST = 0xFFFF - _END.size
 
 
 def with_trailer(file: OutputFile, content: bytes) -> OutputFile:
-    from reshard._containers import zips
-
     trailer = content + _END.pack(len(content), _MAGIC)
     if (deferred := file.deferred) is not None:
         later = Deferred(file.size + len(trailer), lambda: with_trailer(deferred.make(), content))

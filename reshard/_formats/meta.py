@@ -1,7 +1,7 @@
 """Meta's consolidated.NN.pth: each tensor-parallel rank's own state dict, beside params.json."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reshard._containers.json_files import read_object
 from reshard._containers.pickles.inert import Tensor
@@ -13,11 +13,12 @@ from reshard._core.errors import CheckpointError
 from reshard._core.facts import FamilyFiles, ModelConfig
 from reshard._core.graph import Damaged
 from reshard._core.spans import Window
-from reshard._formats.common.rank_files import Local, shards_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Format, Framework, Source
-from reshard._layout.grids import Split
 from reshard._models.model import Model, model_of
+
+if TYPE_CHECKING:
+    from reshard._formats.common.rank_files import Local
 
 _FILES = r"consolidated\.(\d\d)\.pth"
 _PARAMS = "params.json"
@@ -37,6 +38,8 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> Checkpoint:
+    from reshard._formats.common.rank_files import Local
+
     source_files = SourceFiles(source)
     ranks = 1 + max(int(name.split(".")[1]) for name in source.matching(_FILES))
     params = _params(source_files)
@@ -113,8 +116,15 @@ def _state_dict(window: Window) -> dict[Any, Any]:
 
 
 def _join(
-    name: str, pieces: list[Local], ranks: int, params: Mapping[str, Any], source_files: SourceFiles
+    name: str,
+    pieces: "list[Local]",
+    ranks: int,
+    params: Mapping[str, Any],
+    source_files: SourceFiles,
 ) -> Entry:
+    from reshard._formats.common.rank_files import shards_of
+    from reshard._layout.grids import Split
+
     first = pieces[0].data
     axis = next((axis for pattern, axis in _AXES.items() if pattern.fullmatch(name)), None)
     if name == _EMBEDDING:  # Early releases cut its columns, later ones its rows.

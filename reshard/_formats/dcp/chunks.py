@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from reshard._containers import zips
 from reshard._containers.pickles.inert import Tensor
 from reshard._containers.torch_load import load_archive, load_torch
 from reshard._core.box import Shape
@@ -11,7 +12,6 @@ from reshard._core.graph import LazyView, View
 from reshard._core.spans import Span, Window, start_of
 
 if TYPE_CHECKING:
-    from reshard._containers import zips
     from reshard._core.columns import Framing
 
 _LONGEST_HEAD = 4096
@@ -39,8 +39,6 @@ class ChunkUnpacker:
         return self._framings.get((chunk.dtype, chunk.shape, window.span.length))
 
     def _parse(self, chunk: LazyView, window: Window) -> View:
-        from reshard._containers import zips
-
         is_zip = start_of(window, 4) == zips.MAGIC
         archive = zips.Archive(window) if is_zip else None
         value = load_archive(archive) if archive else load_torch(window)
@@ -55,7 +53,7 @@ class ChunkUnpacker:
             self._remember(view, archive)
         return view
 
-    def _remember(self, view: View, archive: "zips.Archive") -> None:
+    def _remember(self, view: View, archive: zips.Archive) -> None:
         from reshard._core.columns import Framing
 
         window = archive.window

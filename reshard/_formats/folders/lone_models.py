@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from reshard._containers import zips
 from reshard._containers.torch_load import is_torch_file
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.common.headers import has_own_layout
@@ -63,8 +64,6 @@ def _has_default(named: list[str]) -> bool:
 
 
 def _may_be_torch_file(source: Source, name: str) -> bool:
-    from reshard._containers import zips
-
     if source.listing[name].size < _SMALLEST_TORCH_FILE:
         return False
     start = files.small_content(source.path(name), _SMALLEST_TORCH_FILE)

@@ -10,7 +10,6 @@ from reshard._containers.pickles.inert import Tensor
 from reshard._core.checkpoint import Checkpoint, Kind
 from reshard._edits.adapters.names import as_peft_saves
 from reshard._edits.selection import Selection
-from reshard._formats.common.buffers import buffer_names
 from reshard._formats.common.keys import classify, strip_wrappers
 from reshard._formats.common.positions import member_lists, names_by_position
 from reshard._formats.common.source_files import SourceFiles
@@ -169,6 +168,7 @@ def _named_by_position(root: dict[str, Any], model: Checkpoint) -> dict[str, Any
 def _names_of_positions(
     lists: list[list[int]], state: dict[Any, Any], model: Checkpoint
 ) -> dict[int, str] | None:
+    from reshard._formats.common.buffers import buffer_names
     from reshard._formats.verl.order import parameter_order
 
     order, is_sure = parameter_order(model)

@@ -4,14 +4,15 @@ import re
 
 from reshard._core.checkpoint import Checkpoint
 from reshard._formats.contract import Source
-from reshard._formats.ranks.contents import Cuts
-from reshard._formats.ranks.sets import model_sets, sets_in
 
 MODEL_FILES = r"model_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 STATE_FILES = r"(optim|extra_state)_world_size_\d{1,5}_rank_\d{1,5}\.pt"
 
 
 def detect(source: Source) -> bool:
+    from reshard._formats.ranks.contents import Cuts
+    from reshard._formats.ranks.sets import model_sets
+
     if source.layout_file is not None:
         return False
     if source.file is None and source.names(f"{MODEL_FILES}|{STATE_FILES}"):
@@ -25,6 +26,8 @@ def detect(source: Source) -> bool:
 
 
 def _has_several_models(folder: str) -> bool:
+    from reshard._formats.ranks.sets import sets_in
+
     return sum(ranks.is_model for ranks in sets_in(folder)) > 1
 
 
