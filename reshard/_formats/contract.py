@@ -193,8 +193,7 @@ class AdapterRecord(NamedTuple):
     read: Callable[[Checkpoint, str, Reader], Settings]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Framework:
+class Framework(NamedTuple):
     """The program behind one or several formats, which share their names and optimizer state."""
 
     name: str

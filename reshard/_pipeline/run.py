@@ -82,7 +82,7 @@ def run_job(
 
             warned = check_single_file(destination.folder, target.file, repeated)
             return destination._replace(warnings=warned)
-        if not files.is_folder(path) or files.listing(path).keys() <= {STAGING}:
+        if _holds_nothing(path):
             return destination
         indexes, data, warnings = folder().replacement(destination.own, destination.has_switched)
         return destination._replace(old_indexes=indexes, old_data=data, warnings=warnings)
@@ -102,6 +102,10 @@ def run_job(
     if outcome.resumed:
         notes.append(f"Resumed after the {format_size(outcome.resumed)} of an earlier run")
     return outcome._replace(notes=notes)
+
+
+def _holds_nothing(folder: str) -> bool:
+    return not files.is_folder(folder) or files.listing(folder).keys() <= {STAGING}
 
 
 def _repeated_files(source: Checkpoint, result: Checkpoint) -> set[str]:
