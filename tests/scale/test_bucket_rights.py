@@ -121,6 +121,7 @@ def test_ranks_need_only_their_prefixes(bucket, source, expected):
     assert bucket.tree("models/out") == expected(fsdp=4)
 
 
+@pytest.mark.long
 def test_a_rerun_needs_no_right_to_list_uploads(cli, bucket, source, expected):
     allow(bucket, writes=["out"])
     policy, command = bucket.proxy.fault, ("convert", source, bucket.url("out"), "--fsdp", 2)
@@ -172,6 +173,7 @@ def test_requester_pays(cli, bucket, monkeypatch, tmp_path):
     assert bucket.tree() == tree_of(tmp_path)
 
 
+@pytest.mark.long
 def test_a_later_job_takes_new_credentials(bucket, monkeypatch):
     source = bucket.upload(MODEL)
     assert reshard.verify(source).ok

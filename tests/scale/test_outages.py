@@ -81,7 +81,7 @@ def test_two_minutes_of_refused_connections(cli, bucket, clock, monkeypatch):
 def test_ranks_ride_out_two_real_minutes(bucket, source, expected):
     command = "convert", bucket.upload(source), bucket.url("out"), "--fsdp", 4, "--engine", "ranks"
     with ExitStack() as stack:
-        port = refuse_connections(stack, bucket.proxy.upstream, "out/__1_0.distcp", 120)
+        port = refuse_connections(stack, bucket.proxy.upstream, "?uploads", 120)
         ranks = [
             started(*command, RANK=n, WORLD_SIZE=2, **buckets.environment(port)) for n in (0, 1)
         ]
@@ -111,8 +111,17 @@ def test_a_wrong_endpoint_is_given_up_soon(cli, bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{(port := free_port())}")
     before = outages.time.skipped
     said = cli("inspect", bucket.url("in"), status=1).stderr
-    assert "Trying again" in said and "has never answered" in said and str(port) in said
+    assert "Trying again" in said and "was never reached" in said and str(port) in said
     assert outages.time.skipped - before < 20
+
+
+@pytest.mark.long
+def test_a_store_that_drops_connections_from_the_start_is_waited_for(cli, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "new")  # So that it is a new connection.
+    url, answers = bucket.upload(SMALL), iter(["reset"] * 40)
+    bucket.proxy.fault, before = lambda request: next(answers, None), outages.time.skipped
+    cli("inspect", url)
+    assert outages.time.skipped - before > 20
 
 
 def test_an_outage_is_not_taken_for_a_missing_config(cli, bucket, tmp_path):
@@ -127,6 +136,6 @@ def test_an_interrupt_ends_the_wait(bucket, source):
     bucket.proxy.fault = outage(time, "partNumber=2", "500", 1000)
     process = started("merge", source, bucket.url("out"), **bucket.environment)
     assert "Trying again" in process.stderr.readline()
-    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
     process.communicate(timeout=60)
     assert process.returncode == 130

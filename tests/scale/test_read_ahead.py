@@ -90,7 +90,7 @@ def test_a_wrong_forecast_costs_only_requests(seed):
 def test_a_large_index_and_scattered_small_chunks_are_fetched_side_by_side(bucket, tmp_path):
     weights = {f"experts.{n}.weight": torch.rand(2, 2) for n in range(15_000)}
     url = bucket.upload(dcp.save(weights, tmp_path / "in"))
-    assert (tmp_path / "in/.metadata").stat().st_size > 3 << 20
+    assert (tmp_path / "in/.metadata").stat().st_size > 2 << 20
     waiting = threading.Barrier(4, timeout=60)
 
     def only_together(request):

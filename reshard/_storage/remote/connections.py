@@ -26,7 +26,8 @@ KINDS = {
     "gs": Kind("gcsfs", "gcs", "gcs.Gcs", ("GOOGLE_", "STORAGE_EMULATOR_HOST")),
     "hf": Kind("huggingface_hub", "hub", "hub.Hub", ("HF_",)),
 }
-_LATEST: dict[str, tuple[object, "Connection"]] = {}
+_LATEST: dict[tuple[str, int], tuple[object, "Connection"]] = {}
+"""By scheme and process. A fork keeps its parent's, which would otherwise close their sockets."""
 _SILENCED: set[str] = set()
 
 
@@ -39,7 +40,7 @@ class Connection:
         self._clients: dict[bool, Client] = {}
         self._was_anonymous: dict[str, bool] = {}
         """For each bucket, how it last served a request."""
-        self.advice, self.has_answered = kind.advice, False
+        self.advice, self.was_reached = kind.advice, False
 
     def call(self, url: str, request: Callable[[Any], T], writes: bool, insists: bool) -> T:
         """Make a request, or raise a `Fault`. If it `insists`, one denial does not end it."""
@@ -78,18 +79,18 @@ class Connection:
         except (Error, MemoryError):
             raise
         except FileNotFoundError:
-            self.has_answered = True
+            self.was_reached = True
             raise
         except Fault as fault:
-            self.has_answered |= fault.status is not None
+            self.was_reached |= fault.has_reached
             raise
         except Exception as cause:
             described = client.fault_of(cause) if client else fault_of_exception(cause)
-            self.has_answered |= described.status is not None
+            self.was_reached |= described.has_reached
             if described.status == 404:
                 raise FileNotFoundError from cause
             raise described from cause
-        self.has_answered = True
+        self.was_reached = True
         return result
 
 
@@ -107,11 +108,11 @@ def connection(scheme: str) -> Connection:
 
     kind = KINDS[scheme]
     variables = {name: os.environ[name] for name in os.environ if name.startswith(kind.variables)}
-    settings = os.getpid(), variables, repr(conf)
-    if scheme not in _LATEST or _LATEST[scheme][0] != settings:
+    key, settings = (scheme, os.getpid()), (variables, repr(conf))
+    if key not in _LATEST or _LATEST[key][0] != settings:
         if kind.package in _SILENCED:
             logging.getLogger(kind.package).setLevel(logging.CRITICAL)
         module, _, name = kind.client.partition(".")
         client = getattr(import_module(f"{__package__}.{module}"), name)
-        _LATEST[scheme] = settings, Connection(client)
-    return _LATEST[scheme][1]
+        _LATEST[key] = settings, Connection(client)
+    return _LATEST[key][1]

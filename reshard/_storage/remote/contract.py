@@ -16,6 +16,7 @@ PIECE = 1 << 20
 """The most that is asked of a connection at once."""
 _PASSING_STATUSES = {408, 429, *range(500, 600)} - {501}
 _OF_THE_NETWORK = Regex(r"Connect|Timeout|Transport")
+_OF_CONNECTING = Regex(r"Connector|ConnectError|Connect(ion)?Timeout|Refused|gaierror|SSL")
 _OF_CREDENTIALS = Regex(r"Credential|Auth|Token")
 _OF_THE_SETUP = Regex(
     r"Credential|Auth|Token|Validation|Profile|Config|Region|Offline|(Value|Type)Error"
@@ -31,7 +32,7 @@ class Fault(Exception):
         # A URL's query may hold a signature.
         super().__init__(" ".join(re.sub(r"\?\S+", "", words).split())[:500].rstrip(".:"))
         self.is_passing, self.status, self.delay = is_passing, status, delay
-        self.is_denial = status in (401, 403)
+        self.is_denial, self.has_reached = status in (401, 403), status is not None
 
 
 def fault_of_answer(status: int, words: str, headers: Mapping[str, str]) -> Fault:
@@ -41,11 +42,23 @@ def fault_of_answer(status: int, words: str, headers: Mapping[str, str]) -> Faul
 
 def fault_of_exception(cause: Exception) -> Fault:
     """Describe a failure with no answer. The clients' errors share no base, so names must do."""
-    kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
+    kinds = _kinds_of(cause)
     is_passing = bool(_OF_THE_NETWORK.search(kinds) or not _OF_THE_SETUP.search(kinds))
     fault = Fault(str(cause) or str(cause.__cause__ or "") or type(cause).__name__, is_passing)
     fault.is_denial = not is_passing and bool(_OF_CREDENTIALS.search(kinds))
+    fault.has_reached = is_passing and not _is_of_connecting(cause)
     return fault
+
+
+def _kinds_of(cause: BaseException) -> str:
+    return " ".join(kind.__name__ for kind in type(cause).__mro__)
+
+
+def _is_of_connecting(cause: BaseException | None) -> bool:
+    """Whether no connection was made. botocore says so of a broken one too, but not its context."""
+    if cause is None:
+        return False
+    return bool(_OF_CONNECTING.search(_kinds_of(cause))) or _is_of_connecting(cause.__context__)
 
 
 def _delay(retry_after: str) -> float:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from fsspec.asyn import sync
 from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, NonRetryableError
+from google.auth.exceptions import RefreshError
 
 from reshard._storage.info import Info
 from reshard._storage.remote.contract import (
@@ -94,14 +94,11 @@ class Gcs(Client):
 
     def fault_of(self, cause: Exception) -> Fault:
         """Look through gcsfs's error to the reason why a token was not renewed."""
-        reason = cause.__cause__
-        is_wrapped = isinstance(cause, HttpError | NonRetryableError)
-        if is_wrapped and isinstance(reason, Exception):
-            fault = fault_of_exception(reason)
-            if getattr(reason, "retryable", False):
-                fault.is_passing, fault.is_denial = True, False
-            return fault
-        return fault_of_exception(cause)
+        reason = cause.__cause__ if isinstance(cause.__cause__, RefreshError) else cause
+        fault = fault_of_exception(reason)
+        if getattr(reason, "retryable", False):
+            fault.is_passing, fault.is_denial = True, False
+        return fault
 
     def begin_upload(self, url: str) -> str:
         """Return the address of a new resumable upload."""

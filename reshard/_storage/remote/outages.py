@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _PATIENCE = 150
 _PATIENCE_AT_FIRST = 15
-"""For a store that has never answered, whose address is more likely wrong than down."""
+"""For a store that was never reached, whose address is more likely wrong than down."""
 _LONGEST_DELAY = 900
 """The longest `Retry-After` that is waited for. The Hub counts requests by the five minutes."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
@@ -82,7 +82,7 @@ def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
                 raise StoreError(job.failure or failure) from fault
             job.lose(began)
             first_failure = first_failure or now
-            left = first_failure + (_PATIENCE if store.has_answered else _PATIENCE_AT_FIRST) - now
+            left = first_failure + (_PATIENCE if store.was_reached else _PATIENCE_AT_FIRST) - now
             if left <= 0 or fault.delay > _LONGEST_DELAY:
                 why = _why_given_up(store, fault, tries, now - began)
                 job.is_ending, job.failure = True, f"{failure} {why}"
@@ -121,6 +121,6 @@ def _why_given_up(store: Connection, fault: Fault, tries: int, seconds: float) -
     if fault.delay > _LONGEST_DELAY:
         return f"The store asks for a wait of {fault.delay:,.0f} s. Run the command again then."
     spent = f"It failed {tries} times in {seconds:.0f} s."
-    if store.has_answered:
+    if store.was_reached:
         return f"{spent} Run the command again when the store is back."
-    return f"{spent} The store has never answered: check its address and the network."
+    return f"{spent} The store was never reached: check its address and the network."
