@@ -94,7 +94,7 @@ def test_a_large_index_and_scattered_small_chunks_are_fetched_side_by_side(bucke
     waiting = threading.Barrier(4, timeout=60)
 
     def only_together(request):
-        if ".distcp" in request.path:
+        if ".distcp" in request.path and request.range:
             waiting.wait()
 
     bucket.proxy.fault, chosen = only_together, [f"experts.{n}000.weight" for n in (1, 3, 5, 7)]
