@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 USUAL_SHARD_SIZE = 5_000_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Source:
     """A folder that may hold a checkpoint."""
 

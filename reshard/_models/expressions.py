@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from reshard._core.errors import UsageError
@@ -51,12 +51,22 @@ class Scope(NamedTuple):
 class Expression:
     """A parsed expression. `where` is its file and key, for errors."""
 
-    def __init__(self, source: object, where: str = "") -> None:
+    def __init__(self, source: object, where: str = "", is_tested: bool = False) -> None:
+        """One that `is_tested` to be valid is parsed only when it is used."""
         self.text, self.where = str(source), where
         try:
-            self._tree, self.names = _parse(self.text)
+            if not is_tested:
+                _parse(self.text)
         except ValueError as fault:
             raise UsageError(f"{where} {fault}: {self.text!r:.200}.") from None
+
+    @cached_property
+    def _tree(self) -> ast.expr:
+        return _parse(self.text)[0]
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return _parse(self.text)[1]
 
     @property
     def calls(self) -> list[tuple[str, list[str]]]:

@@ -56,3 +56,20 @@ def test_each_deferred_function_exists():
     paths = {path for text in sources for path in re.findall(r'\bdeferred\(\s*"(.+?)"', text)}
     assert len(paths) > 30
     assert all(callable(resolve(path)) for path in paths)
+
+
+AFTER_HANDLER = """
+import atexit, sys
+atexit.register(sys.stdout.write, "no newline, and so still in the buffer")
+from reshard.__main__ import main
+main()
+"""
+
+
+@pytest.mark.parametrize(("argument", "status"), [("--version", 0), ("--no-such-option", 2)])
+def test_the_command_ends_with_its_exit_handlers_run_and_its_output_flushed(argument, status):
+    unset = ("RESHARD_DEBUG", "PYTHONUNBUFFERED")
+    environment = {name: value for name, value in ENVIRONMENT.items() if name not in unset}
+    command = [sys.executable, "-c", AFTER_HANDLER, argument]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("still in the buffer")) == (status, 1)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from reshard._cli import run
-from reshard._models.data_files import SHIPPED
+from reshard._models.data_files import SHIPPED, parse_file
 from reshard._models.derived_configs import shared_recipes
 from reshard._models.expressions import EVERYWHERE
 from reshard._models.families import Description, NameGroup, Recipe, _usual_names, shared_blocks
@@ -131,3 +131,9 @@ def test_the_reference_is_complete():
 
 def test_the_shipped_names_pass_the_checks_of_a_users():
     assert _usual_names(checks=True) == _usual_names()
+
+
+def test_the_shipped_blocks_pass_the_checks_of_a_users(tmp_path):
+    text = (SHIPPED / "blocks.toml").read_text()
+    blocks = parse_file(tmp_path / "blocks.toml", text, type(shared_blocks())).blocks
+    assert blocks.keys() == shared_blocks().blocks.keys()

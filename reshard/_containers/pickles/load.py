@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from reshard._containers.pickles.inert import (
     stand_in,
 )
 from reshard._containers.pickles.scan import LONG_RUN, RUNS, Callback, Scanner
+from reshard._core.deferring import Regex
 from reshard._core.errors import CheckpointError, Error
 from reshard._core.spans import Window
 
@@ -26,7 +26,7 @@ _MOST_GLOBALS = 10_000
 
 # Nothing named here could run in any case. But no trainer saves these, so a file that names one
 # was made to attack whoever loads it, and it must not be passed on as if it were sound.
-_HOSTILE_MODULES = re.compile(
+_HOSTILE_MODULES = Regex(
     "os|posix|nt|sys|subprocess|commands|pty|shutil|runpy|importlib|ctypes|socket|webbrowser|code"
     "|pdb|bdb|timeit|urllib|http|requests|pickle|_pickle|marshal"
 )

@@ -82,4 +82,6 @@ def bare_name(file: str) -> str:
 
 
 def _numbers_in(file: str) -> re.Match[str] | None:
+    if not any(map(str.isdigit, file)):  # This spares most jobs the compiling of all three.
+        return None
     return NUMBERED_PART.search(file) or _TORCHTUNE_PART.search(file) or _PART_OF_EPOCH.search(file)

@@ -27,7 +27,7 @@ WITH_CONFIG = (
     r"(configuration|modeling|tokenization|\w*processing|feature_extraction|generation)_\w+\.py",
     r"additional_chat_templates/.*\.jinja",
 )
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)", re.M)
+_RELATIVE_IMPORT = rb"(?m)^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+import\s+(\w+)"
 _PLAIN_JSON = re.compile(rb"[\s{][^\0]")
 _LONGEST_MODULE, _LONGEST_POINTER = 10_000_000, 200
 MODULE_SETTINGS = r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
@@ -76,7 +76,8 @@ def _model_code(folder: Source, names: Iterable[str]) -> set[str]:
             found.add(module)
             if 0 < (size := folder.listing[module].size) <= _LONGEST_MODULE:
                 code = folder.reader.open(folder.path(module)).read(0, size)
-                pending += (f"{(a or b).decode()}.py" for a, b in _RELATIVE_IMPORT.findall(code))
+                imports = re.findall(_RELATIVE_IMPORT, code)
+                pending += (f"{(a or b).decode()}.py" for a, b in imports)
     return found
 
 
