@@ -118,7 +118,7 @@ def dtype_named(value: object) -> DType:
     """Return the dtype that a pickled `torch.float32` or the like stands for."""
     origin = global_of(value)
     if origin is None or origin.module != "torch" or origin.name not in DTYPES:
-        raise ValueError(f"reshard does not know the dtype {origin or value!r}")
+        raise ValueError(f"reshard does not know the dtype {origin or repr(value)}")
     return DTYPES[origin.name]
 
 

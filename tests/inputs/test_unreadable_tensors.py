@@ -1,6 +1,7 @@
 """Sparse, meta, quantized and other tensors that reshard cannot read, as torch saves them."""
 
 import warnings
+from importlib import import_module
 
 import pytest
 import torch
@@ -131,9 +132,10 @@ def test_a_group_that_becomes_the_model_is_held_to_the_same(tmp_path, has_model)
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Linear, torch.nn.LSTM])
-def test_the_packed_weights_of_a_quantized_module_are_not_lost(tmp_path, layer):
+@pytest.mark.parametrize("save", [torch.save, dcp.save], ids=["torch", "dcp"])
+def test_the_packed_weights_of_a_quantized_module_are_not_lost(tmp_path, layer, save):
     model = torch.nn.Sequential(torch.nn.LayerNorm(4), layer(4, 4))
-    torch.save(torch.ao.quantization.quantize_dynamic(model).state_dict(), tmp_path / "in.pt")
+    save(torch.ao.quantization.quantize_dynamic(model).state_dict(), tmp_path / "in.pt")
     with pytest.raises(reshard.CheckpointError, match=r"torch\.ao's quantized tensors"):
         reshard.merge(tmp_path / "in.pt", tmp_path / "out")
 
@@ -168,6 +170,63 @@ def test_a_value_of_dcp_may_hold_one(tmp_path, kind):
         dcp_to_torch_save(tmp_path / name, tmp_path / f"{name}.pt")
     for name in ("one", "recut", "again"):
         assert contents(load(tmp_path / f"{name}.pt")["graph"][0]) == contents(tensor)
+
+
+@pytest.mark.parametrize("kind", ["qint8", "qint32"])
+@pytest.mark.parametrize("large_index", [0, 1 << 20])
+def test_a_key_of_dcp_may_be_one(cli, tmp_path, monkeypatch, kind, large_index):
+    monkeypatch.setattr(import_module("reshard._formats.dcp.read"), "LARGE_INDEX", large_index)
+    tensor, noun = KINDS[kind]
+    state = {"model": WEIGHTS, "graph": tensor, "stats": {"seen": tensor}}
+    source = dcp.save(state, tmp_path / "in")
+    dropped = reshard.merge(source, tmp_path / "out").dropped
+    assert noun in dropped["graph"] and noun in dropped["stats.seen"]
+    assert_same(tmp_path / "out", WEIGHTS)
+    cli("inspect", source)
+    assert "graph" in reshard.verify(source, tmp_path / "out").not_compared
+    reshard.convert(source, tmp_path / "one.pt")
+    assert contents(load(tmp_path / "one.pt")["stats"]["seen"]) == contents(tensor)
+
+
+def test_torch_loads_one_from_a_recut_dcp(tmp_path):
+    tensor = KINDS["qint8"][0]
+    source = dcp.save({"model": WEIGHTS, "stats": {"seen": tensor}}, tmp_path / "in")
+    reshard.convert(source, tmp_path / "recut", fsdp=2, verify=True)
+    state = {"stats": {"seen": torch.quantize_per_tensor(DENSE * 0, 0.5, 1, torch.qint8)}}
+    torch.distributed.checkpoint.load(state, checkpoint_id=tmp_path / "recut", no_dist=True)
+    assert contents(state["stats"]["seen"]) == contents(tensor)
+
+
+def test_a_weight_of_dcp_is_refused_until_it_is_excluded(tmp_path):
+    source = dcp.save({"model": {**WEIGHTS, "table": KINDS["qint8"][0]}}, tmp_path / "in")
+    with pytest.raises(reshard.CheckpointError, match=r"table is one of torch\.ao's.*--exclude"):
+        reshard.merge(source, tmp_path / "out")
+    reshard.merge(source, tmp_path / "out", exclude="table")
+    assert_same(tmp_path / "out", WEIGHTS)
+
+
+@pytest.mark.parametrize("key", ["table", "fc._packed_params._packed_params"])
+def test_a_weight_of_dcp_whose_bytes_are_lost_is_no_other_value(tmp_path, key):
+    tensor = KINDS["qint8"][0]
+    state = {"model": {**WEIGHTS, key: tensor if key == "table" else (tensor, None)}}
+    writer = torch.distributed.checkpoint.FileSystemWriter(tmp_path, single_file_per_rank=False)
+    torch.distributed.checkpoint.save(state, storage_writer=writer, no_dist=True)
+    places = torch.distributed.checkpoint.FileSystemReader(tmp_path).read_metadata().storage_data
+    (file,) = (at.relative_path for index, at in places.items() if index.fqn == f"model.{key}")
+    (tmp_path / file).unlink()
+    with pytest.raises(reshard.CheckpointError, match=file):
+        reshard.merge(tmp_path, tmp_path / "out")
+
+
+def test_megatrons_dcp_does_not_pass_over_such_a_weight(tmp_path):
+    source = corpus.copy_of("megatron-dist-llama-tp2pp2", tmp_path)
+    folder = next(source.rglob(".metadata")).parent
+    dcp_to_torch_save(folder, tmp_path / "whole.pt")
+    for file in (*folder.glob("*.distcp"), folder / ".metadata"):
+        file.unlink()
+    dcp.save({**load(tmp_path / "whole.pt"), "decoder.table": KINDS["qint8"][0]}, folder)
+    with pytest.raises(reshard.CheckpointError, match=r"decoder\.table is one of torch\.ao's"):
+        reshard.merge(source, tmp_path / "out", names="keep")
 
 
 TRAINERS = {

@@ -80,12 +80,15 @@ class SourceFiles:
         if key:
             self._affected[subject][key] = None
 
-    def note_unreadable(self, state_dict: Any, prefix: str = "") -> None:
-        """Record a model's sparse, meta and other such tensors, which the reader passes over."""
+    def note_unreadable(self, state_dict: Any, prefix: str = "") -> list[Any]:
+        """Record a model's sparse, meta and other such tensors, and return their keys."""
+        keys = []
         for key, value in state_dict.items() if isinstance(state_dict, dict) else ():
             if special_tensor(value) and "_extra_state" not in str(key):
                 name = strip_wrappers(f"{prefix}{key}")
                 self._unreadable[name] = Entry(name, Kind.OTHER, UnreadableWeight(value))
+                keys.append(key)
+        return keys
 
     def mixed_saves(self, name: str, step: object, other: str, other_step: object) -> None:
         self.damage(

@@ -5,7 +5,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from reshard._containers.pickles.inert import Global, Record, checked_shape
+from reshard._containers.pickles.inert import Global, Record, checked_shape, global_of
 from reshard._containers.pickles.load import PickleOptions, load
 from reshard._containers.torch_load import dtype_named
 from reshard._core.box import Box, Shape
@@ -30,6 +30,11 @@ _HANDED_ON = ("version", "mcore_data")
 READ_BESIDE_CHUNKS = ("planner_data", INTEGER_KEYS, *_HANDED_ON)
 DAMAGE = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 """What reading the objects of a damaged index raises."""
+QUANTIZED_DTYPES = {
+    name: DType(name, 4 if name == "qint32" else 1, None)
+    for name in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")
+}
+"""torch.ao's dtypes, whose chunks hold their scales too."""
 _KnownBoxes = dict[tuple[Shape, Shape], Box]
 
 
@@ -142,8 +147,15 @@ def describe_entry(entry: Any, known: _KnownBoxes) -> tuple[DType | None, Shape,
         return None, (), [Box((), ())]
     tensor = _attributes(entry, ("properties", "size", "chunks"))
     boxes = [box_of(chunk, known) for chunk in tensor.chunks]
-    dtype = dtype_named(_attributes(tensor.properties, ("dtype",)).dtype)
+    dtype = _dtype(_attributes(tensor.properties, ("dtype",)).dtype)
     return dtype, checked_shape(tensor.size), boxes
+
+
+def _dtype(value: object) -> DType:
+    origin = global_of(value)
+    if origin and origin.module == "torch" and origin.name in QUANTIZED_DTYPES:
+        return QUANTIZED_DTYPES[origin.name]
+    return dtype_named(value)
 
 
 def box_of(stored: Any, known: _KnownBoxes) -> Box:

@@ -6,9 +6,11 @@ from functools import cache
 from typing import Any
 
 from reshard._containers.safetensors import is_safetensors, read_safetensors
+from reshard._containers.special_tensors import is_special
 from reshard._containers.torch_load import load_torch
 from reshard._core.box import Box
 from reshard._core.checkpoint import Checkpoint, Kind, Place, Saved, Tree
+from reshard._core.deferring import Regex
 from reshard._core.dtypes import DType
 from reshard._core.errors import CheckpointError, Problem, some_of
 from reshard._core.graph import LazyView, Node, View
@@ -19,7 +21,7 @@ from reshard._formats.common.param_groups import Form, form_of
 from reshard._formats.common.source_files import SourceFiles
 from reshard._formats.contract import Source
 from reshard._formats.dcp.chunks import ChunkUnpacker
-from reshard._formats.dcp.index import Described, Index, Stored, read_whole_index
+from reshard._formats.dcp.index import QUANTIZED_DTYPES, Described, Index, Stored, read_whole_index
 from reshard._formats.dcp.whole_files import WHOLE_MODEL, WHOLE_OPTIMIZER, read_whole
 from reshard._formats.registry import merged_format
 from reshard._storage import files
@@ -29,6 +31,8 @@ INDEX_FILES = r"(__\d+)?\.metadata"
 DATA_FILES = r"__\d+_\d+\.distcp"
 PART_FOLDERS = r"(pytorch_model_fsdp|optimizer)_\d+"
 _LARGEST_VALUE, _LONGEST_FRAMING = 1 << 28, 1 << 20
+_PACKED_WEIGHTS = Regex(r"(?:^|\.)(?:_packed_params|_all_weight_values\.\d+\.param)$")
+"""The keys under which torch.ao's modules save their weights as a value that is no tensor."""
 LARGE_INDEX = 1 << 20
 """The size from which columns save more time than they take to set up: some 6,000 chunks."""
 
@@ -173,6 +177,8 @@ class FolderReader:
                 self._copies[key] = [self._span(key, at, _LARGEST_VALUE) for at in small]
             if dtype is None:
                 yield Item(place, self._value(key, chunks[0][1]))
+            elif dtype.name in QUANTIZED_DTYPES:
+                yield Item(place, self._quantized_tensor(found, dtype))
             else:
                 shards = lazy_shards(found) or self._shards(found, dtype)
                 yield Item(place, self._files.tensor(key, dtype, shape, shards), shards)
@@ -239,7 +245,25 @@ class FolderReader:
 
     def _value(self, key: str, stored: Stored | None) -> Saved | Tree:
         span = self._span(key, stored, _LARGEST_VALUE)
+        if span and _PACKED_WEIGHTS.search(key):
+            return Tree(load_torch(self._files.source.reader.window(span)))
         return Saved(span, rank_of(stored.file)) if stored and span else Tree(None)
+
+    def _quantized_tensor(self, tensor: Described, dtype: DType) -> Tree:
+        """Return it as the inert record that a torch file would give."""
+        key, chunks = tensor.key, tensor.chunks
+        index = self._files.source.path(self._prefix + INDEX)
+        if not chunks or any(box.shape != tensor.shape for box, _ in chunks):
+            raise CheckpointError(
+                f"{index}: {key} is cut among ranks, and reshard cannot join a tensor of "
+                f"torch.{dtype}. Save it whole, or in a plain dtype."
+            )
+        if not (span := self._span(key, chunks[0][1], _LARGEST_VALUE)):
+            return Tree(None)
+        root = load_torch(self._files.source.reader.window(span))
+        if not is_special(root):
+            raise CheckpointError(f"{index} is damaged: {key} is no tensor of torch.{dtype}.")
+        return Tree(root)
 
     def _span(self, key: str, stored: Stored | None, most: int) -> Span | None:
         if stored is None:

@@ -106,7 +106,7 @@ class _DistReader:
         self._is_fsdp = False
         for part in marked:
             folder = FolderReader(source_files, part)
-            self._items |= {item.place.key: item for item in folder.items()}
+            self._items |= _readable(folder.items(), source_files)
             if isinstance(true_shapes := folder.attributes.get("mcore_data"), dict):
                 self._true_shapes |= true_shapes
             self._common |= self._read_common(part)
@@ -382,3 +382,12 @@ def _slabs(shard: Shard, depth: int) -> Iterator[tuple[Shape, Shard]]:
         if start < stop:
             data = ops.narrow(shard.data, 0, start - shard.flat.start, stop - start)
             yield at, shard._replace(box=inner, data=data, flat=range(start - first, stop - first))
+
+
+def _readable(items: Iterable[Item], source_files: SourceFiles) -> dict[str, Item]:
+    """Return the items by key, less the unreadable tensors, which count as weights."""
+    found = {item.place.key: item for item in items}
+    trees = {key: item.content.root for key, item in found.items() if type(item.content) is Tree}
+    for key in source_files.note_unreadable(trees):
+        del found[key]
+    return found
