@@ -10,13 +10,9 @@ from typing import NoReturn
 
 import click
 
-from reshard._cli.delta import delta
-from reshard._cli.families import families
-from reshard._cli.inspect import inspect
-from reshard._cli.jobs import average, convert, merge
+from reshard._cli.commands import Commands
 from reshard._cli.memory import require_room_for_numpy, reserve_sparingly, why_out_of_memory
 from reshard._cli.output import red
-from reshard._cli.verify import verify
 from reshard._core.allocator import share_freed_buffers_between_threads
 from reshard._core.collector import stop_collecting
 from reshard._core.errors import Error, RuleError, UsageError
@@ -29,7 +25,10 @@ from reshard._storage.remote.outages import stop_waiting
 _FAILED, _WRONG_USAGE, _INTERRUPTED = 1, 2, 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    commands=Commands(),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(VERSION, prog_name="reshard")
 def cli() -> None:
     """Merge, convert and inspect sharded training checkpoints, offline.
@@ -41,10 +40,6 @@ def cli() -> None:
       reshard convert run/step-1000 step-1000-on-8 --fsdp 8
     """
     require_room_for_numpy()
-
-
-for command in (inspect, merge, average, convert, verify, delta, families):
-    cli.add_command(command)
 
 
 def main() -> NoReturn:

@@ -22,11 +22,11 @@ from reshard._engine.runs import (
 from reshard._engine.settings import RunSettings
 from reshard._storage import files, publications, stores, writing
 from reshard._storage.publications import Publication, staged_path
-from reshard._storage.seals import Seal, seal_of
 
 if TYPE_CHECKING:
     from reshard._core.arithmetic.quantizing import RoundingError
     from reshard._engine.assignments import Assignment
+    from reshard._storage.seals import Seal
 
 _RETRYABLE_ERRORS = (DestinationError, StoreError)
 
@@ -166,6 +166,8 @@ class Stage:
 
     def publish(self) -> None:
         """Remove the old index, then the old data; move in the new data, then the new index."""
+        from reshard._storage.seals import seal_of
+
         if self._abilities.renames:
             self.check()  # Something may have been put there meanwhile.
         place, progress = self.destination, self._progress()
@@ -187,7 +189,9 @@ class Stage:
         if self._abilities.renames:
             self._move_in(moved_in)
 
-    def _seals(self, moved_in: Collection[str]) -> list[tuple[str, Seal]]:
+    def _seals(self, moved_in: Collection[str]) -> "list[tuple[str, Seal]]":
+        from reshard._storage.seals import seal_of
+
         seals = []
         for number, output in enumerate(self._outputs):
             is_in = output.name in moved_in

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -231,9 +231,11 @@ class Framework(NamedTuple):
     saves_beside_merged: bool = False
     """Whether a trainer saves rounded weights beside its folder, which has the whole state."""
 
+    def __hash__(self) -> int:
+        return hash(self.name)
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Format:
+
+class Format(NamedTuple):
     """A way to store a checkpoint. Other code asks these fields, and never compares the name."""
 
     name: str
@@ -314,7 +316,7 @@ class Format:
 
     axes: Sequence[str] = ()
     """The layout options that its writer takes."""
-    why_no_axis: Mapping[str, str] = field(default_factory=dict)
+    why_no_axis: Mapping[str, str] = {}
     """The refusal of a layout option, where there is more to say than that it is not taken."""
     has_zero_stages: bool = False
     """Whether its writer takes --zero."""
@@ -329,6 +331,9 @@ class Format:
         """Mark a checkpoint as being of this format."""
         naming = checkpoint.model.usual_naming or self.naming
         return checkpoint.with_source(format=self.name).with_model(usual_naming=naming)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 ANY_LAYOUT = (*Mesh._fields, "layout")

@@ -15,8 +15,8 @@ from reshard._models.expressions import Expression
 T = TypeVar("T")
 
 SHIPPED = Path(__file__).with_name("data")
-_BLOCKS = f"{SHIPPED / 'blocks.toml'}: "
-"""Most of its expressions belong to blocks that a job's model lacks."""
+_TESTED = (f"{SHIPPED / 'blocks.toml'}: ", f"{SHIPPED / 'families'}/")
+"""The files whose expressions a test parses. A job needs few of them."""
 _VERSION = 1
 TYPE_NAMES = {
     bool: "true or false",
@@ -67,7 +67,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     if type(value) is kind:
         return value
     if kind is Expression:
-        return Expression(value, where, is_tested=where.startswith(_BLOCKS))
+        return Expression(value, where, is_tested=where.startswith(_TESTED))
     origin, inner = get_origin(kind), get_args(kind)
     if origin is UnionType:  # `X | None`, or `X | Mapping`. TOML has no None.
         is_table = isinstance(value, dict) and inner[1] is not type(None)

@@ -190,11 +190,7 @@ class NameMap:
 
     @cached_property
     def _by_text(self) -> dict[tuple[str, ...], list[_Candidate]]:
-        found: dict[tuple[str, ...], list[_Candidate]] = {}
-        for rule in self._rules:
-            for text, candidate in _candidates(rule):
-                found.setdefault(text, []).append(candidate)
-        return found
+        return _candidates_by_text(tuple(self._rules))
 
     @cached_property
     def _by_module(self) -> dict[str, list[NameRule]]:
@@ -205,7 +201,16 @@ class NameMap:
         return found
 
 
-@lru_cache(maxsize=4096)  # Namings share most rules, and a job makes a map of each several times.
+@lru_cache(maxsize=32)  # A job makes a map of each naming several times.
+def _candidates_by_text(rules: tuple[NameRule, ...]) -> dict[tuple[str, ...], list[_Candidate]]:
+    found: dict[tuple[str, ...], list[_Candidate]] = {}
+    for rule in rules:
+        for text, candidate in _candidates(rule):
+            found.setdefault(text, []).append(candidate)
+    return found
+
+
+@lru_cache(maxsize=4096)  # Namings share most rules.
 def _candidates(rule: NameRule) -> list[tuple[tuple[str, ...], _Candidate]]:
     """Return each parameter's name as the text between its numbers, and what it stands for."""
     *pieces, end = _PLACEHOLDER.split(_NUMBER.sub(r"{\1}", rule.pattern))

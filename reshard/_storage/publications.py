@@ -5,11 +5,13 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import eq
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reshard._core.output import STAGING
 from reshard._storage import files, writing
-from reshard._storage.seals import Seal, seal_of
+
+if TYPE_CHECKING:
+    from reshard._storage.seals import Seal
 
 VERSION = 2
 PREFIX = "publication-"
@@ -22,13 +24,13 @@ _DEEPEST_CHECKPOINT = 3
 class Publication(NamedTuple):
     """The files that a job takes out and moves in, by their paths from the destination."""
 
-    removed: Mapping[str, Seal]
-    staged: Sequence[tuple[str, Seal]]
+    removed: "Mapping[str, Seal]"
+    staged: "Sequence[tuple[str, Seal]]"
     """The new files, by number. There are none where files are written under their final names."""
     swapped: Collection[str] = ()
     """Files that were there, and that stay until a staged one takes their place."""
 
-    def accounts_for(self, present: Mapping[str, Seal | None]) -> bool:
+    def accounts_for(self, present: "Mapping[str, Seal | None]") -> bool:
         """Whether each file that is present is like the old or the new one of its name."""
         old, new = self.removed, dict(self.staged)
         return all(
@@ -78,6 +80,8 @@ def announce(run: str, publication: Publication) -> None:
 
 def progress_of(run: str, destination: str) -> Progress | None:
     """Compare the records in the working folder `run` with the destination, if it has any."""
+    from reshard._storage.seals import Seal, seal_of
+
     if (publication := _publication_in(run)) is None:
         return None
     removed, staged, swapped = publication
@@ -143,6 +147,8 @@ def _publication_in(run: str) -> Publication | None:
 
 
 def _records_in(run: str) -> Iterator[Publication]:
+    from reshard._storage.seals import Seal
+
     for name in files.names_in(run):
         if name.startswith(PREFIX):
             with suppress(AttributeError, LookupError, TypeError, ValueError):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
@@ -19,7 +18,7 @@ WRITTEN = [name for name in registry.FORMAT_NAMES if registry.format_named(name)
 def rename(patch, name):
     """Register a copy that is detected in the format's place."""
     patch.setattr(registry, "_formats", dict(registry._formats))
-    copy = replace(registry.format_named(name), name=ALIAS)
+    copy = registry.format_named(name)._replace(name=ALIAS)
     registry.register(copy, before=name)
 
 

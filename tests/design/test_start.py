@@ -26,7 +26,7 @@ LIBRARIES = """
 ONLY_FOR_WRITING = """
     ctypes shutil reshard._engine.journal reshard._engine.locks reshard._formats.ranks.sets
 """
-MOST_MODULES = {True: 235, False: 290}
+MOST_MODULES = {True: 232, False: 270}
 """Of reshard's own, for a dry run and a real one. Each costs about 0.3 ms."""
 OWN = """
     _delta* _verify* _interop* _rules.[!l]* _edits.adapters.folding _edits.dequantizing*

@@ -133,7 +133,9 @@ def test_the_shipped_names_pass_the_checks_of_a_users():
     assert _usual_names(checks=True) == _usual_names()
 
 
-def test_the_shipped_blocks_pass_the_checks_of_a_users(tmp_path):
+def test_the_shipped_blocks_and_families_pass_the_checks_of_a_users(tmp_path):
     text = (SHIPPED / "blocks.toml").read_text()
     blocks = parse_file(tmp_path / "blocks.toml", text, type(shared_blocks())).blocks
     assert blocks.keys() == shared_blocks().blocks.keys()
+    for path in (SHIPPED / "families").glob("*.toml"):
+        assert parse_file(tmp_path / path.name, path.read_text(), Description).model_types

@@ -1,7 +1,6 @@
 """Megatron's two formats: torch_dist, and the legacy one of --ckpt-format torch."""
 
 import re
-from dataclasses import replace
 
 from reshard._core.deferring import deferred
 from reshard._formats.contract import Format, Framework
@@ -45,8 +44,7 @@ LEGACY = Format(
     place=lambda checkpoint, target: ONE_RANK,  # The writers cut by the names of the modules.
 )
 
-DIST = replace(
-    LEGACY,
+DIST = LEGACY._replace(
     name="megatron",
     detect=detect_dist,
     read=deferred("reshard._formats.megatron.dist_read:read"),
