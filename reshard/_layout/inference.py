@@ -10,16 +10,17 @@ from reshard._core.deferring import Regex
 from reshard._core.shards import ranks_of
 from reshard._layout.mesh import Mesh
 
-_LAYER = Regex(r"(.*?(?:layers|blocks|\bh)\.)(\d{1,9})\.")
+_LAYER = Regex(r"(.*?(?:layers?|blocks?|\bh)\.)(\d{1,9})\.")
 _EXPERT = Regex(r"experts\.(?:(\d{1,9})\.|\w+\.(?:weight|bias)(\d{1,9})$)")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _ROUTED = Regex(r"(?<!shared_)experts\.")
 
 
 def infer_mesh(checkpoint: Checkpoint, is_transposed: bool) -> Mesh:
     """Infer the sizes: only tensor parallelism cuts columns, and only FSDP cuts a norm."""
     weights = [weight for weight in checkpoint.of_kind(Kind.WEIGHT) if weight.shards]
-    # The first weight of each shape.
-    samples = {(w.tensor.shape, "experts" in w.name): w for w in reversed(weights)}.values()
+    # The first weight of each shape and role: a square q_proj is cut otherwise than o_proj.
+    samples = {(w.tensor.shape, w.name.translate(_NO_DIGITS)): w for w in weights[::-1]}.values()
     plain = list(filterfalse(_is_stack, samples)) or samples
     tp = _most_cuts((weight for weight in plain if len(weight.tensor.shape) == 2), 1)
     norms = [w for w in weights[:200] if _is_plain_norm(w, checkpoint)]

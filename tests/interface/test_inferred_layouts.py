@@ -38,11 +38,16 @@ def saved_by_ranks(names_by_rank, folder):
 
 TOWER = [name.replace("model.", "tower.") for name in weights_of(range(2 * LAYERS))]
 ALL = range(LAYERS)
+HALVES = ALL[:4], ALL[4:]
 RUNS = {
     "stages": ("pp=2", [weights_of(ALL[:3]), weights_of(ALL[3:])]),
     "a layer a stage": ("pp=8", [weights_of([n]) for n in ALL]),
     "interleaved": ("pp=2", [weights_of(ALL[::2]), weights_of(ALL[1::2])]),
     "replicated stages": ("pp=2", [weights_of(ALL[:4])] * 2 + [weights_of(ALL[4:])] * 2),
+    **{
+        word: ("pp=2", [[n.replace("layers", word) for n in weights_of(own)] for own in HALVES])
+        for word in ("layer", "block", "h")
+    },
     "a tower": ("pp=2", [TOWER + weights_of(ALL[:4]), weights_of(ALL[4:])]),
     "experts": ("ep=2", [weights_of(ALL, [0, 1]), weights_of(ALL, [2, 3])]),
     "an expert a rank": ("ep=4", [weights_of(ALL, [n]) for n in range(EXPERTS)]),
@@ -78,3 +83,13 @@ def test_rank_files_of_stages(cli, tmp_path):
     entries = [f'[[tensors]]\nmatch = "*.layers.{n}.*"\nat.pp = {int(n >= 3)}' for n in ALL]
     (tmp_path / "layout.toml").write_text("\n".join(["[mesh]\npp = 2", *entries]))
     assert layout_of(cli, tmp_path, "--from-layout", tmp_path / "layout.toml") == "pp=2"
+
+
+def test_tensor_ranks_show_where_all_matrices_are_square(cli, tmp_path):
+    weights = {name: torch.ones(4, 4) for name in weights_of(ALL)}
+    torch.save({**weights, "model.norm.weight": torch.ones(4)}, tmp_path / "in.pt")
+    cuts = {"*o_proj.weight": 1, "*_proj.weight": 0}
+    entries = [f'[[tensors]]\nmatch = "{glob}"\nsplit.tp = {axis}' for glob, axis in cuts.items()]
+    (tmp_path / "layout.toml").write_text("\n".join(["[mesh]\ntp = 2", *entries]))
+    reshard.convert(tmp_path / "in.pt", tmp_path / "out", to="dcp", layout=tmp_path / "layout.toml")
+    assert layout_of(cli, tmp_path / "out") == "tp=2"
