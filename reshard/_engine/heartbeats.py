@@ -66,9 +66,10 @@ class Heartbeat:
     def send(self, state: str | None = None, text: str = "") -> None:
         with self._lock:
             old = self._latest
-            self._latest = Beat(old.sender, old.number + 1, state or old.state)
-            path = files.join(self._folder, self._latest.name)
+            new = Beat(old.sender, old.number + 1, state or old.state)
+            path = files.join(self._folder, new.name)
             writing.put(path, text.encode(errors="replace"), is_durable=False)
+            self._latest = new
             if old.number:
                 writing.remove(files.join(self._folder, old.name))
 

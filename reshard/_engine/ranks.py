@@ -190,8 +190,9 @@ class RankGroup:
         advice = "Run this again, on any number of ranks, to finish."
         if not any(beat for beat, _ in self._heard.values()):
             advice = (
-                f"This process is {self._launch}, and has met no other. The usual causes are "
-                f"sbatch without srun, {_INHERITED}, and a DST that the machines do not share."
+                f"This process is {self._launch}, and has met no other. Unless they have printed "
+                f"errors of their own, the usual causes are sbatch without srun, {_INHERITED}, and "
+                "a DST that the machines do not share."
             )
         return DestinationError(
             f"Rank {some_of(map(str, ranks))} of {self._count} has not been heard from for "

@@ -69,7 +69,7 @@ def _write_in_parts(
 
     def run(part: tuple[int, _Producer, int]) -> None:
         key, producer, number = part
-        written, is_last = producer.produce(number, engine)
+        written, is_last = producer.produce(number, engine, advance)
         if is_last:
             producer.sink.finish()
             del started[key]
@@ -105,7 +105,7 @@ class _Producer:
         self._segments.append(_Segment(position, self._footer))
         self._starts = [*(segment.start for segment in self._segments), file.size]
 
-    def produce(self, number: int, engine: Engine) -> tuple[int, bool]:
+    def produce(self, number: int, engine: Engine, advance: Advance) -> tuple[int, bool]:
         """Write a part. Return its size, and whether all parts are now written."""
         start, stop = number * self._size, min((number + 1) * self._size, self._total)
         inside = list(self._overlaps(start, stop))
@@ -119,6 +119,7 @@ class _Producer:
                 else None
                 for segment, low, high in inside
             ]
+            advance(0)  # A job that has lost its destination during the reads must not write.
             with self._turn:
                 while self._takes_turns and self._next != number:
                     if self._stop.is_set():

@@ -155,6 +155,11 @@ class Stage:
 
         return largest_error_in(records_in(self.folder)) if findings_of(self._outputs) else None
 
+    def notice_takeover(self) -> None:
+        """Stop a job that has lost the destination, if it writes under the new holder's names."""
+        if not self._abilities.renames:
+            self._lease.require_now_and_then()
+
     def require_written(self, assignment: "Assignment") -> None:
         """Require that the files of a phase that has ended are all still there, and this job's."""
         self._lease.require()

@@ -216,6 +216,8 @@ class Execution:
         def advance(count: int) -> None:
             self._counts.append(count)
             show(count)
+            if self._leads:
+                self._stage.notice_takeover()
             if group is not None:
                 group.raise_if_failed()
 

@@ -86,8 +86,7 @@ class _File(Sink):
 
     def abandon(self) -> None:
         with suppress(Error):
-            self._writer.close()
-            writing.remove(self._writer.path)
+            self._writer.discard()
 
 
 class _Object(Sink):

@@ -111,6 +111,13 @@ class SequentialWriter(_OpenFile):
             self._write_back(self._size, len(content))
         self._size += len(content)
 
+    def discard(self) -> None:
+        """Close the file and remove it, unless another job has put its own in that place."""
+        with closing(self), _explained("remove", self.path):
+            is_own = not self._is_open or _is_at(self._descriptor, self.path)
+        if is_own:
+            remove(self.path)
+
 
 def put(path: str, content: bytes, is_durable: bool = True) -> None:
     """Write a small file."""
@@ -147,7 +154,7 @@ class Abilities(NamedTuple):
 
 def abilities_of(folder: str) -> Abilities:
     """Find what a mount can do by trying, since it does not say."""
-    from reshard._storage.mounts import mount_of
+    from reshard._storage.mounts import uploads_whole_files
 
     if files.is_url(folder):
         return Abilities(False, False)
@@ -173,7 +180,7 @@ def abilities_of(folder: str) -> Abilities:
     try:
         put(first, b"x", is_durable=False)
         with _explained("write in", folder):
-            writes_anywhere = not mount_of(folder).uploads_whole_files and works(write_backwards)
+            writes_anywhere = not uploads_whole_files(folder) and works(write_backwards)
             remove(second)
             return Abilities(works(lambda: os.replace(first, second)), writes_anywhere)
     finally:

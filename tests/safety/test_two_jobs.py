@@ -2,18 +2,24 @@
 
 import fcntl
 import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import reshard
 from reshard._engine import locks
+from reshard._engine.heartbeats import Heartbeat
 from tests.support.corpus import checkpoint, truth
-from tests.support.mounts import posing_as, without
-from tests.support.processes import python
+from tests.support.mounts import without
+from tests.support.processes import ENVIRONMENT, python
 from tests.support.tensors import assert_same
 
 CASE = "dcp-fsdp2-adam-uneven"
@@ -24,16 +30,18 @@ each_pair = pytest.mark.parametrize(
     [(FLOCK, FLOCK), (FLOCK, LEASE), (LEASE, FLOCK), (LEASE, LEASE)],
     ids=["flock-flock", "flock-lease", "lease-flock", "lease-lease"],
 )
-CRASHING = """
+SIGNALLING_ITSELF = """
 import fcntl, os, sys, reshard
 def refuse(*arguments):
     raise OSError(95, "")
-if sys.argv[3:]:
+if sys.argv[4:]:
     fcntl.flock = refuse
-os.replace = lambda source, target, real=os.replace: (
-    os._exit(9) if target.endswith(".safetensors") else real(source, target)
-)
-reshard.merge(sys.argv[1], sys.argv[2], names="keep")
+def replace(source, target, real=os.replace):
+    if target.endswith(".safetensors"):
+        os.kill(os.getpid(), int(sys.argv[1]))
+    real(source, target)
+os.replace = replace
+reshard.merge(sys.argv[2], sys.argv[3], names="keep")
 """
 
 
@@ -81,21 +89,65 @@ def test_a_second_job_is_refused(tmp_path, monkeypatch, first, second):
                 reshard.convert(checkpoint(CASE), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "entry",
-    [
-        "fuse.gcsfuse bucket rw",
-        "lustre 10.0.0.1@tcp:/fs rw,localflock,lazystatfs",
-        "nfs server:/fs rw,vers=3,nolock,local_lock=all",
-    ],
-    ids=lambda entry: entry.split()[0],
-)
-def test_where_each_machine_has_locks_of_its_own(tmp_path, monkeypatch, entry):
-    posing_as(monkeypatch, tmp_path, entry)
-    with held_by_a_job(tmp_path / "out", monkeypatch, FLOCK):
+def test_where_each_machine_has_locks_of_its_own(tmp_path, monkeypatch):
+    with held_by_a_job(tmp_path, monkeypatch, FLOCK):
         monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
+        monkeypatch.setattr(locks, "_host", lambda: "another")
         with pytest.raises(reshard.Error, match="Another job"):
-            reshard.convert(checkpoint(CASE), tmp_path / "out")
+            reshard.convert(checkpoint(CASE), tmp_path)
+
+
+@pytest.mark.parametrize(("first", "second"), [(FLOCK, LEASE), (LEASE, LEASE)])
+def test_a_paused_job_keeps_its_destination(tmp_path, monkeypatch, first, second):
+    arguments = "-c", SIGNALLING_ITSELF, int(signal.SIGSTOP), truth(CASE), tmp_path, *first
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=ENVIRONMENT) as job:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(job.pid, os.WUNTRACED)[1])
+            without(monkeypatch, *second)
+            with pytest.raises(reshard.Error, match="Another job"):
+                reshard.convert(checkpoint(CASE), tmp_path, overwrite=True)
+        finally:
+            job.send_signal(signal.SIGCONT)
+    assert job.returncode == 0
+    assert_same(tmp_path, truth(CASE))
+
+
+@pytest.mark.parametrize("paused_in", ["fsync", "close"])
+def test_a_job_that_wakes_leaves_its_successor_alone(tmp_path, monkeypatch, paused_in):
+    """Without rename both write under the final names, as in a bucket."""
+    out, real = tmp_path / "out", getattr(os, paused_in)
+    for number in range(2):
+        weights = {name: torch.full((100,), float(number)) for name in "abcdefgh"}
+        save_file(weights, tmp_path / f"{number}.safetensors")
+
+    def job(number):
+        reshard.merge(tmp_path / f"{number}.safetensors", out, max_shard_size=400, workers=1)
+
+    def pausing(descriptor):
+        is_due = os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{out}/model-")
+        real(descriptor)
+        if is_due:
+            monkeypatch.setattr(os, paused_in, real)
+            monkeypatch.setattr(locks, "_LEASE_SECONDS", 0)
+            job(1)
+
+    without(monkeypatch, "flock", "rename")
+    monkeypatch.setattr(os, paused_in, pausing)
+    with pytest.raises(reshard.Error, match="taken over"):
+        job(0)
+    assert_same(out, tmp_path / "1.safetensors")
+
+
+def test_a_beat_that_fails_leaves_nothing_behind(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(5, "")
+
+    heartbeat = Heartbeat(str(tmp_path), "sender", "holds", pause=600)
+    with monkeypatch.context() as patch, pytest.raises(reshard.Error):
+        patch.setattr(os, "open", refuse)
+        heartbeat.send()
+    heartbeat.end()
+    assert not os.listdir(tmp_path)
 
 
 @each_pair
@@ -103,7 +155,8 @@ def test_where_each_machine_has_locks_of_its_own(tmp_path, monkeypatch, entry):
 def test_a_crashed_job_is_waited_for_only_if_it_might_live(
     tmp_path, monkeypatch, first, second, machine
 ):
-    assert python("-c", CRASHING, truth(CASE), tmp_path, *first, check=False).returncode == 9
+    crash = python("-c", SIGNALLING_ITSELF, 9, truth(CASE), tmp_path, *first, check=False)
+    assert crash.returncode == -9
     pauses = []
     clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
     monkeypatch.setattr(locks, "time", clock)
@@ -111,8 +164,7 @@ def test_a_crashed_job_is_waited_for_only_if_it_might_live(
         monkeypatch.setattr(locks, "_host", lambda: "another")
     without(monkeypatch, *second)
     assert merge(tmp_path).bytes_written == 0
-    is_surely_dead = machine == "same" or first == second == FLOCK
-    assert sum(pauses) == (0 if is_surely_dead else pytest.approx(6, abs=0.1))
+    assert sum(pauses) == (0 if machine == "same" else pytest.approx(6, abs=0.1))
     assert sorted(os.listdir(tmp_path)) == RESULT
 
 

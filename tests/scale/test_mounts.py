@@ -13,13 +13,13 @@ import reshard
 from reshard._core.sizes import MIB
 from reshard._engine import watermark
 from reshard._storage import writeback
-from reshard._storage.mounts import Mount, mount_of
+from reshard._storage.mounts import uploads_whole_files
 from tests.support.crashes import killed
 from tests.support.mounts import posing_as
 from tests.support.processes import python
 from tests.support.tensors import tree_of
 
-BUCKET, DISK = Mount(True, True), Mount(False, False)
+BUCKET, DISK = True, False
 # In this process, a call that keeps the GIL would wait for the mount, and that for the proxy.
 WITH_SMALL_INTERVALS = """
 import sys, reshard
@@ -38,7 +38,7 @@ def small_intervals(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("entry", "mount"),
+    ("entry", "is_bucket"),
     [
         ("fuse.gcsfuse my-bucket rw,user_id=0", BUCKET),
         ("fuse my-bucket rw,user_id=0", BUCKET),
@@ -52,12 +52,14 @@ def small_intervals(monkeypatch):
         ("tmpfs  rw", DISK),
         ("nfs4 server:/fs rw,vers=4.1,local_lock=none", DISK),
         ("lustre 10.0.0.1@tcp:/fs rw,flock", DISK),
-        ("lustre 10.0.0.1@tcp:/fs rw,localflock", Mount(False, True)),
+        ("fuse.sshfs user@host:/fs rw", DISK),
+        ("virtiofs shared rw", DISK),
+        ("9p none rw,trans=fd,disable_fifo_open", DISK),
     ],
 )
-def test_what_the_table_of_mounts_tells(tmp_path, monkeypatch, entry, mount):
+def test_what_the_table_of_mounts_tells(tmp_path, monkeypatch, entry, is_bucket):
     posing_as(monkeypatch, tmp_path, entry)
-    assert mount_of(str(tmp_path)) == mount
+    assert uploads_whole_files(str(tmp_path)) == is_bucket
 
 
 def uploads_of(monkeypatch, job):
@@ -103,10 +105,8 @@ def test_a_job_goes_on_from_its_last_whole_file(source, expected, tmp_path, monk
     def job():
         return reshard.convert(source, out, fsdp=3, workers=1, max_memory="4MiB")
 
-    with monkeypatch.context() as patch:
-        patch.setattr("reshard._engine.locks._LEASE_SECONDS", 0)  # The crash leaves its process.
-        assert killed(monkeypatch, job, is_in_second_file)
-        report = job()
+    assert killed(monkeypatch, job, is_in_second_file)
+    report = job()
     assert report.bytes_written == sum(report.files.values()) - whole[0]
     assert tree_of(out) == wanted
 
