@@ -81,7 +81,7 @@ def test_two_minutes_of_refused_connections(cli, bucket, clock, monkeypatch):
 def test_ranks_ride_out_two_real_minutes(bucket, source, expected):
     command = "convert", bucket.upload(source), bucket.url("out"), "--fsdp", 4, "--engine", "ranks"
     with ExitStack() as stack:
-        port = refuse_connections(stack, bucket.proxy.upstream, "in/__0_0.distcp", 120)
+        port = refuse_connections(stack, bucket.proxy.upstream, ".start", 120)
         ranks = [
             started(*command, RANK=n, WORLD_SIZE=2, **buckets.environment(port)) for n in (0, 1)
         ]
