@@ -23,7 +23,7 @@ class Assignment(NamedTuple):
     settings: RunSettings
     is_sequential: bool
     is_staged: bool = True
-    """Whether the files are renamed later. If not, the mount's mtimes are not trusted either."""
+    """Whether the files are renamed later."""
     is_one_of_many: bool = False
 
     @property

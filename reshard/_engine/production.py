@@ -128,7 +128,8 @@ class _Production:
         stores.forget()
         # NFS may show a new file late. Such a seal fits nothing, so a rerun writes the file again.
         seal = seal_of(path) or Seal(-1, "")
-        return seal if self._assignment.is_staged else seal._replace(mtime="")
+        # A mount of a bucket gives a file another mtime once it has been uploaded.
+        return seal._replace(mtime="") if self._assignment.is_sequential else seal
 
     def _record(self) -> None:
         self._finished.save(self._with_findings(Record(self._seals)))

@@ -246,7 +246,8 @@ def flocked(path: str, waits: bool) -> Iterator[bool | None]:
                 yield is_held
                 return
         finally:
-            os.close(descriptor)
+            with suppress(OSError):  # rclone refuses on closing to have an old file written.
+                os.close(descriptor)
     yield None
 
 

@@ -138,6 +138,18 @@ def test_a_job_that_wakes_leaves_its_successor_alone(tmp_path, monkeypatch, paus
     assert_same(out, tmp_path / "1.safetensors")
 
 
+def test_a_mount_that_refuses_to_close_the_lock(tmp_path, monkeypatch):
+    def close(descriptor, real=os.close):
+        is_lock = os.readlink(f"/proc/self/fd/{descriptor}").endswith("/lock")
+        real(descriptor)
+        if is_lock:
+            raise PermissionError(1, "")
+
+    monkeypatch.setattr(os, "close", close)
+    merge(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == RESULT
+
+
 def test_a_beat_that_fails_leaves_nothing_behind(tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(5, "")

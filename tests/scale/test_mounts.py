@@ -28,6 +28,19 @@ from reshard._storage import writeback
 watermark.BYTES_BETWEEN_MARKS, writeback._WINDOW = 2 << 20, 1 << 20
 reshard.convert(*sys.argv[1:], to="hf", verify=True)
 """
+KILLED_IN_THIRD_FILE = """
+import os, sys, reshard
+from reshard._storage.writing import SequentialWriter
+large, real = set(), SequentialWriter.append
+def append(writer, content):
+    real(writer, content)
+    if len(content) > 1 << 20:
+        large.add(writer.path)
+    if len(large) == 3:
+        os.kill(os.getpid(), 9)
+SequentialWriter.append = append
+reshard.convert(*sys.argv[1:], fsdp=3, workers=1)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +119,8 @@ def test_a_job_goes_on_from_its_last_whole_file(source, expected, tmp_path, monk
         return reshard.convert(source, out, fsdp=3, workers=1, max_memory="4MiB")
 
     assert killed(monkeypatch, job, is_in_second_file)
+    for part in out.glob(".*/*/*.part"):
+        os.utime(part, (1, 1))  # As the upload does.
     report = job()
     assert report.bytes_written == sum(report.files.values()) - whole[0]
     assert tree_of(out) == wanted
@@ -151,3 +166,15 @@ def test_a_real_mount_gets_each_byte_once(bucket, source, expected, tmp_path, pr
     assert {name: content for name, content in bucket.tree().items() if content} == wanted
     assert reshard.verify(source, bucket.url("out"))
     assert size <= sum(request.size for request in bucket.proxy.requests) < 1.05 * size
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("program", ["s3fs", "rclone"])
+def test_a_killed_job_goes_on_in_a_real_mount(bucket, source, expected, tmp_path, program):
+    wanted = expected(fsdp=3)
+    with mounted(program, bucket, tmp_path / "mount") as folder:
+        job = "-c", KILLED_IN_THIRD_FILE, source, folder / "out"
+        assert python(*job, check=False, timeout=120).returncode == -9
+        job = "-m", "reshard", "convert", source, folder / "out", "--fsdp", 3, "--verify"
+        assert "Resumed after" in python(*job, timeout=120).stdout
+    assert {name: content for name, content in bucket.tree().items() if content} == wanted
