@@ -25,6 +25,8 @@ class Assignment(NamedTuple):
     is_staged: bool = True
     """Whether the files are renamed later."""
     is_one_of_many: bool = False
+    is_new: bool = False
+    """Whether nothing can have begun these files, so that the journal need not be read."""
 
     @property
     def sizes(self) -> dict[int, int]:
@@ -32,7 +34,7 @@ class Assignment(NamedTuple):
 
     def part(self, numbers: Sequence[int]) -> "Assignment":
         outputs, paths = {n: self.outputs[n] for n in numbers}, {n: self.paths[n] for n in numbers}
-        return self._replace(outputs=outputs, paths=paths, is_one_of_many=True)
+        return self._replace(outputs=outputs, paths=paths, is_one_of_many=True, is_new=False)
 
     def done(self, records: Sequence[Record]) -> set[int]:
         """Find the files that are still what a record says they were when they were finished."""
@@ -60,7 +62,7 @@ class Assignment(NamedTuple):
         return max(filter(is_usable, partials), key=lambda partial: partial.written, default=None)
 
     def bytes_left(self) -> int:
-        records = records_in(self.journal) if self.outputs else []
+        records = records_in(self.journal) if self.outputs and not self.is_new else []
         done = self.done(records)
         partial = self.resume_point(records, done)
         left = sum(size for number, size in self.sizes.items() if number not in done)

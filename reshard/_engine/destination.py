@@ -107,6 +107,8 @@ class Destination(NamedTuple):
 
     def check_names(self, names: Sequence[str]) -> None:
         """Require that files of these names can be put in the folder, and nowhere else."""
+        if files.is_url(self.folder) and not self.file:
+            files.listing(self.folder)  # One request answers for all the names.
         for name in names:
             if not links.stays_inside(name) or "." in name.split("/"):
                 raise DestinationError(f"The file {name!r} would lie outside {self.folder}.")

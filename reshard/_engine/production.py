@@ -57,7 +57,7 @@ class _Production:
         self._lock, self._unrecorded = threading.Lock(), 0
         self._finished, self._seals = Journal(assignment.journal), dict[int, Seal]()
         self._marks = Journal(assignment.journal)
-        by_path = records_by_path(assignment.journal)
+        by_path = {} if assignment.is_new else records_by_path(assignment.journal)
         records = list(by_path.values())
         self._done = assignment.done(records)
         self._resumed = assignment.resume_point(records, self._done)

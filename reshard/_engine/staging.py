@@ -63,13 +63,24 @@ class Stage:
         is_local = not files.is_url(place.folder)
         self._abilities = writing.Abilities(is_local, is_local)
         self._is_publishing = False
+        self._runs: list[Run] = []
+        """Those that the last check found."""
+        self._is_new = False
+        """Whether this process has made the working folder, and so knows what it holds."""
         self._numbers = sorted(range(len(self._outputs)), key=lambda n: self._outputs[n].commits)
 
     def check(self) -> None:
         """Check the destination. This changes nothing, so it also serves a dry run."""
-        job = self._job
         stores.forget()
-        runs, place = runs_in(self.root), job.destination
+        self._check_with(runs_in(self.root))
+
+    def check_if_untouched(self) -> None:
+        """Refuse before anything is written, unless a job has been there. `held` checks again."""
+        if not (files.is_folder(self.root) and files.names_in(self.root)):
+            self._check_with([])
+
+    def _check_with(self, runs: list[Run]) -> None:
+        self._runs, job, place = runs, self._job, self._job.destination
         own = [name for run in runs for name in self._leftovers(run)]
         switched = any(has_switched(run, place.folder, job.fingerprint) for run in runs)
         with stores.unreported():  # Opening an old checkpoint looks for its config above DST.
@@ -95,12 +106,13 @@ class Stage:
         from reshard._engine.locks import exclusive
 
         created = writing.make_folder(self.root)
-        is_over = False
+        is_over = is_done = False
         try:
             with exclusive(self.root, str(self.destination)) as self._lease:
                 try:
                     self._abilities = writing.abilities_of(self.root)
-                    self.check()
+                    with stores.at_a_glance(self.own_folders()):
+                        self.check()
                     self.check_space()
                 except Error:
                     is_over = not runs_in(self.root)
@@ -108,7 +120,7 @@ class Stage:
                 try:
                     self._prepare(created)
                     yield
-                    is_over = self._lease.is_held()
+                    is_done = True
                 except Error as error:
                     self._lease.require()
                     is_over = not (isinstance(error, _RETRYABLE_ERRORS) or self._is_publishing)
@@ -117,14 +129,22 @@ class Stage:
                             self._discard([self.folder], self._claims())
                     raise
                 finally:
-                    if is_over:
-                        self._clear()
+                    # A folder that a job made through a mount has a marker, which no glance shows.
+                    folders = [self.root, self.folder] if self._is_new else [self.root]
+                    with stores.at_a_glance(folders if is_done else []):
+                        is_over = is_over or (is_done and self._lease.is_held())
+                        if is_over:
+                            self._clear()
         finally:
-            if is_over:
+            if is_over and not files.is_url(self.root):
                 writing.remove(files.join(self.root, "lock"))
                 for folder in dict.fromkeys([self.root, *created]):
                     writing.remove_if_empty(folder)
                 writing.sync_folder(files.parent(self.root))
+
+    def own_folders(self) -> list[str]:
+        """List the folders that a check of the lease and of the destination looks into."""
+        return [self.root] if self.destination.file else [self.root, self.destination.folder]
 
     def follow(self, name: str) -> None:
         """Work in the folder that another process, the one which publishes, has chosen."""
@@ -145,7 +165,8 @@ class Stage:
         is_sequential, found = not all(self._abilities), []
         for phase in phases:
             outputs, paths = {n: self._outputs[n] for n in phase}, {n: self._path(n) for n in phase}
-            found.append(Assignment(outputs, paths, self.folder, settings, is_sequential, renames))
+            own = Assignment(outputs, paths, self.folder, settings, is_sequential, renames)
+            found.append(own._replace(is_new=self._is_new))
         return found
 
     def largest_error(self) -> "RoundingError | None":
@@ -185,9 +206,11 @@ class Stage:
         removed = {n: seal for n in (*indexes, *data) if (seal := seal_of(place.path_of(n)))}
         staged = self._seals(moved_in) if self._abilities.renames else []
         swapped = [name for name in place.in_the_way(self._outputs) if name not in removed]
-        self._lease.require()
         if removed or staged:
+            self._lease.require()
             publications.announce(self.folder, Publication(removed, staged, swapped))
+        else:  # The last phase has published, and ended with a look at the lease.
+            self._lease.require_now_and_then()
         self._is_publishing = True
         place.remove(indexes)
         place.remove(data)
@@ -220,11 +243,9 @@ class Stage:
 
     def _prepare(self, created: Sequence[str]) -> None:
         """Go on with the run of this command on this source, if there is one. The others go."""
-        from reshard._engine.journal import Journal, Record, records_in
-
-        runs = runs_in(self.root)
-        resumed = next(filter(self._can_resume, runs), None)
-        others = [run for run in runs if run is not resumed]
+        resumed = next(filter(self._can_resume, self._runs), None)
+        others = [run for run in self._runs if run is not resumed]
+        self._is_new = resumed is None
         if resumed is not None:
             self.folder = resumed.folder
             self._is_publishing = self._progress() is not None
@@ -239,13 +260,19 @@ class Stage:
         left = [name for run in others for name in self._leftovers(run)]
         self._discard([run.folder for run in others], left)
         if not self._abilities.renames:
-            claims = self._claims()
-            if self.destination.own or records_in(self.folder):
-                from reshard._storage import sinks
+            self._claim()
 
-                sinks.abort_uploads(self.destination.folder, set(claims))
-            about = {output.name: (n, output.size) for n, output in enumerate(self._outputs)}
-            Journal(self.folder).save(Record(claimed=claims, claimed_as=about))
+    def _claim(self) -> None:
+        """Record the names under which files are about to be written."""
+        from reshard._engine.journal import Journal, Record, records_in
+
+        claims = self._claims()
+        if self.destination.own or (not self._is_new and records_in(self.folder)):
+            from reshard._storage import sinks
+
+            sinks.abort_uploads(self.destination.folder, set(claims))
+        about = {output.name: (n, output.size) for n, output in enumerate(self._outputs)}
+        Journal(self.folder).save(Record(claimed=claims, claimed_as=about))
 
     def _can_resume(self, run: Run) -> bool:
         if (run.fingerprint, run.source) != (self._job.fingerprint, self._job.source_identity):
@@ -257,6 +284,8 @@ class Stage:
         )
 
     def _progress(self) -> publications.Progress | None:
+        if self._is_new:
+            return None
         return publications.progress_of(self.folder, self.destination.folder)
 
     def _leftovers(self, run: Run) -> list[str]:
@@ -281,10 +310,12 @@ class Stage:
         release_claims(self.folder)
         writing.remove_tree(self.folder)
         for name in files.names_in(self.root):
-            if name.startswith("probe-"):
-                writing.remove(files.join(self.root, name))
+            path = files.join(self.root, name)
+            # In a store, only a job that went through a mount can have left a lock.
+            if name.startswith("probe-") or (name == "lock" and files.is_url(path)):
+                writing.remove(path)
             elif name not in ("lock", "leases") and not name.startswith(HOLDER):
-                writing.remove_tree(files.join(self.root, name))
+                writing.remove_tree(path)
 
     def _path(self, number: int) -> str:
         if self._abilities.renames:

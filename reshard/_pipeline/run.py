@@ -25,8 +25,9 @@ from reshard._engine.destination import Destination
 from reshard._engine.staging import Stage, WriteJob
 from reshard._formats.contract import Target, Written
 from reshard._pipeline.request import Request
-from reshard._storage import files
+from reshard._storage import files, stores
 from reshard._storage.reader import Reader
+from reshard._storage.sources import folders_to_list
 
 if TYPE_CHECKING:
     from reshard._core.arithmetic.quantizing import RoundingError
@@ -174,7 +175,9 @@ class Execution:
         from reshard._pipeline.progress import progress
 
         stage, group = self._stage, self._group
-        if not self._leads or not files.names_in(stage.root):
+        if self._leads:
+            stage.check_if_untouched()
+        else:
             stage.check()
         with ExitStack() as stack:
             if self._settings.engine == "ray":
@@ -207,8 +210,8 @@ class Execution:
     ) -> None:
         from reshard._engine.production import produce  # A dry run does without the engine.
 
-        if number and not own.outputs and self._group is None:
-            return  # Its checks were just made.
+        if not own.outputs and not own.is_staged and self._group is None:
+            return  # A phase with files makes the same checks.
         # Publishing is rank 0's work alone, and nothing that befalls another may undo it.
         publishes = number == len(phases) - 1 and not own.is_staged
         group = None if publishes else self._group
@@ -229,13 +232,15 @@ class Execution:
         except CheckpointError:  # A source that changed explains a damaged read.
             self._reader.sources.require_unchanged(self._sources)
             raise
-        self._reader.sources.require_unchanged(self._sources)
-        if group is not None:
-            group.end_phase(number, phases[number])
-        if self._leads:
-            self._stage.require_written(phases[number])
-            if self._settings.verify:
-                self._require_loadable(phases[number])
+        folders = [*folders_to_list(self._sources), *self._stage.own_folders()]
+        with stores.at_a_glance(folders if self._group is None else []):
+            self._reader.sources.require_unchanged(self._sources)
+            if group is not None:
+                group.end_phase(number, phases[number])
+            if self._leads:
+                self._stage.require_written(phases[number])
+        if self._leads and self._settings.verify:
+            self._require_loadable(phases[number])
 
     def _require_loadable(self, phase: "Assignment") -> None:
         from reshard._containers.safetensors_library import open_with_library

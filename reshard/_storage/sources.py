@@ -58,11 +58,9 @@ class Sources:
     def require_unchanged(self, paths: Iterable[str]) -> None:
         paths = list(paths)
         stores.forget()
-        urls = list(filter(files.is_url, paths))
-        if len(urls) >= _WORTH_A_LISTING:
-            for folder in set(map(files.parent, urls)):
-                with suppress(StoreError):
-                    files.listing(folder)
+        for folder in folders_to_list(paths):
+            with suppress(StoreError):
+                files.listing(folder)
         for path in paths:
             self.require_same(path, files.info(path))
 
@@ -110,6 +108,12 @@ class Sources:
         if folder not in self._real_folders:
             self._real_folders[folder] = files.resolved(folder)
         return os.path.join(self._real_folders[folder], name)
+
+
+def folders_to_list(paths: Iterable[str]) -> set[str]:
+    """Give the folders in stores whose listings spare a request for each of `paths`."""
+    urls = list(filter(files.is_url, paths))
+    return set(map(files.parent, urls)) if len(urls) >= _WORTH_A_LISTING else set()
 
 
 def changed(path: str) -> CheckpointError:

@@ -6,8 +6,10 @@ and finds nothing there.
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -19,7 +21,7 @@ from reshard._core.log import log_warning
 from reshard._storage.info import Info
 from reshard._storage.remote.connections import KINDS, connection
 from reshard._storage.remote.contract import Client, Fault, Take, bucket_and_key
-from reshard._storage.remote.outages import Denied, persist, require_no_outage
+from reshard._storage.remote.outages import Denied, persist, require_no_outage, stop_waiting
 
 T = TypeVar("T")
 
@@ -42,6 +44,14 @@ class _Known:
         self.unseen: dict[str, str] = {}
         """A warning for each folder in which it was denied a look that it can do without."""
         self.reports = True
+
+
+class _Glance(threading.local):
+    def __init__(self) -> None:
+        self.listings: dict[str, dict[str, Info]] = {}
+
+
+_GLANCE = _Glance()
 
 
 @job_cache(maxsize=1)
@@ -115,11 +125,12 @@ def _do_without(folder: str, sought: str) -> None:
     if _known().reports and not any(
         f"{folder}/".startswith(f"{above}/") for above in tuple(unseen)
     ):
+        is_config = sought.endswith("/config.json")  # A job that has one seeks no other.
         unseen[folder] = (
             f"The credentials do not allow a look {sought}, so this goes on as if nothing lay in "
-            f"{folder} but what was named. If the model's config is there, pass a copy with "
-            "--config. Any tokenizer or trainer's state there is left out."
-        )
+            f"{folder} but what was named. Any config, tokenizer or trainer's state there is left "
+            "out."
+        ) + (" Pass a copy of that config with --config." if is_config else "")
         log_warning(unseen[folder])
 
 
@@ -127,13 +138,43 @@ def attempt(action: str, url: str, call: Callable[[Any], T]) -> T:
     """Call `call` with the store's client, retrying. Only FileNotFoundError and `Error` get out."""
     store, writes = connection(scheme(url)), action not in ("read", "list")
     request = partial(store.call, url, call, writes, writes or _is_needed(url))
-    return persist(f"{action} {url}", store, request)
+    return persist(f"{action} {url}", store, request, is_look=not writes)
 
 
 def forget() -> None:
     known = _known()
     known.listings.clear()
     known.infos.clear()
+    known.listings.update(_GLANCE.listings)
+
+
+@contextmanager
+def at_a_glance(folders: Iterable[str]) -> Iterator[None]:
+    """List the URLs among `folders` side by side. Within this, the thread lists them no more.
+
+    So the code within must neither wait for another's files nor write its own there.
+    """
+    listings: dict[str, dict[str, Info]] = {}
+
+    def look(url: str) -> None:
+        with suppress(StoreError):  # Whoever needs the listing asks again, and reports it.
+            listings[url] = _listed(url)
+
+    if urls := set(filter(is_url, folders)):
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor() as pool:
+            try:
+                for done in [pool.submit(copy_context().run, look, url) for url in urls]:
+                    done.result()
+            except KeyboardInterrupt:
+                stop_waiting()
+                raise
+    _GLANCE.listings = listings
+    try:
+        yield
+    finally:
+        _GLANCE.listings = {}
 
 
 @job_scope()
@@ -222,6 +263,8 @@ def fresh_listing(url: str) -> dict[str, Info]:
 
 
 def _listed(url: str) -> dict[str, Info]:
+    if url in _GLANCE.listings:
+        return _GLANCE.listings[url]
     try:
         # An object whose name ends in a slash only marks its folder.
         return dict(sorted(entry for entry in _entries(url) if entry[0]))
@@ -288,9 +331,13 @@ def put(url: str, content: bytes) -> None:
 def remove(url: str) -> None:
     with suppress(FileNotFoundError):
         attempt("remove", url, lambda client: client.remove(url))
+    folder, _, name = url.rpartition("/")
+    _GLANCE.listings.get(folder, {}).pop(name, None)
 
 
 def remove_tree(url: str) -> None:
     with suppress(FileNotFoundError):
-        for name, _ in _entries(url, is_deep=True):
+        seen = _GLANCE.listings.get(url)
+        is_flat = seen is not None and not any(found.is_folder for found in seen.values())
+        for name in list(seen or ()) if is_flat else dict(_entries(url, is_deep=True)):
             remove(f"{url}/{name}")

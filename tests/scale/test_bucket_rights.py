@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import save, save_file
 
 import reshard
+from reshard._core.job_caches import job_scope
+from reshard._storage import files, stores
 from tests.support import buckets, corpus, trainers
 from tests.support.processes import python, started
 from tests.support.tensors import assert_same, tree_of
@@ -67,6 +69,26 @@ def test_a_denied_look_above_is_reported(cli, bucket, tmp_path):
     assert bucket.url("run/config.json") in warning and "--config" in warning
     assert result.stderr.count(warning) == 1
     assert "config.json" not in tree_of(tmp_path)
+    assert not cli(
+        "merge", source, tmp_path / "again", "--config", DCP.parent / "config.json"
+    ).stderr
+
+
+def test_only_a_denied_config_points_to_the_option(bucket):
+    allow(bucket, ["run/ckpt"])
+    with job_scope():
+        files.normalized(bucket.url("run/ckpt"))
+        assert not files.exists(bucket.url("run/trainer_state.json"))
+        [warning] = stores.warnings()
+    assert "trainer_state.json" in warning and "--config" not in warning
+
+
+def test_a_look_above_that_fails_otherwise_is_an_error(cli, bucket, tmp_path):
+    source = bucket.upload(DCP, "run/ckpt")
+    bucket.put("run/config.json", (MODEL / "config.json").read_bytes())
+    bucket.proxy.fault = lambda request: "400" if "run/config.json" in request.path else None
+    assert ": 400 " in cli("merge", source, tmp_path / "out", status=1).stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_denied_look_at_what_was_named_is_an_error(cli, bucket, tmp_path):

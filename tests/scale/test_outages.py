@@ -1,6 +1,7 @@
 """An S3 server that is down for two minutes, most often by a faster clock."""
 
 import signal
+import socket
 import threading
 import time
 from contextlib import ExitStack
@@ -107,12 +108,39 @@ def test_an_hours_retry_after_is_not_waited_for(cli, bucket):
     assert len(bucket.proxy.requests) == 1
 
 
-def test_a_wrong_endpoint_is_given_up_soon(cli, bucket, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{(port := free_port())}")
+def test_a_job_that_starts_during_an_outage_rides_it_out(cli, bucket, clock, monkeypatch):
+    url, port = bucket.upload(SMALL), free_port()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    with ExitStack() as stack:
+        back = threading.Timer(
+            1, lambda: stack.enter_context(buckets.Proxy(bucket.proxy.upstream, port=port))
+        )
+        stack.callback(back.cancel)
+        warnings = []
+
+        def warn(text):
+            if not warnings:  # The outage's 100 seconds count from here.
+                back.start()
+            warnings.append(text)
+
+        monkeypatch.setattr(outages, "log_warning", warn)
+        cli("inspect", url)
+    assert "its address may be wrong" in warnings[0] and str(port) in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("reason", "seconds"),
+    [(socket.EAI_NONAME, 15), pytest.param(socket.EAI_AGAIN, 150, marks=pytest.mark.long)],
+)
+def test_only_an_unknown_name_is_given_up_soon(cli, bucket, monkeypatch, reason, seconds):
+    def resolve(*arguments, **options):
+        raise socket.gaierror(reason, "No address")
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{free_port()}")
     before = outages.time.skipped
-    said = cli("inspect", bucket.url("in"), status=1).stderr
-    assert "Trying again" in said and "was never reached" in said and str(port) in said
-    assert outages.time.skipped - before < 20
+    assert "was never reached" in cli("inspect", bucket.url("in"), status=1).stderr
+    assert seconds / 2 < outages.time.skipped - before < seconds + 5
 
 
 @pytest.mark.long

@@ -26,6 +26,18 @@ def test_120_mib_in_40_chunks(bucket, tmp_path):
     assert_same(tmp_path / "out", weights)
 
 
+def test_a_bucket_as_dst_costs_few_requests_beside_the_data(bucket, tmp_path):
+    weights = {f"layers.{n}.weight": torch.rand(8, 8) for n in range(40)}
+    reshard.merge(
+        bucket.upload(dcp.save(weights, tmp_path / "in", thread_count=4)), bucket.url("out")
+    )
+    # Only a slow job renews its lease.
+    paths = [r.path for r in bucket.proxy.requests if not r.range and ".holds" not in r.path]
+    assert len(paths) <= 22
+    assert list(bucket.tree()) == ["model.safetensors"]
+    assert reshard.verify(tmp_path / "in", bucket.url("out")).ok
+
+
 def test_a_damaged_chunk_is_told_from_those_in_its_request(bucket, tmp_path):
     weights = {name: torch.rand(512, 512) for name in ("first", "second", "third")}
     file = dcp.save(weights, tmp_path / "in") / "__0_0.distcp"

@@ -21,6 +21,7 @@ from tests.support.processes import free_ports
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 _CODES = {"403": "AccessDenied", "429": "TooMany", "500": "InternalError", "503": "SlowDown"}
+_CODES["400"] = "InvalidRequest"
 _PORTS = [
     f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
 ]

@@ -33,6 +33,8 @@ class Fault(Exception):
         super().__init__(" ".join(re.sub(r"\?\S+", "", words).split())[:500].rstrip(".:"))
         self.is_passing, self.status, self.delay = is_passing, status, delay
         self.is_denial, self.has_reached = status in (401, 403), status is not None
+        self.is_misaddressed = False
+        """Whether the host's name is unknown, or it failed to prove that name."""
 
 
 def fault_of_answer(status: int, words: str, headers: Mapping[str, str]) -> Fault:
@@ -47,6 +49,7 @@ def fault_of_exception(cause: Exception) -> Fault:
     fault = Fault(str(cause) or str(cause.__cause__ or "") or type(cause).__name__, is_passing)
     fault.is_denial = not is_passing and bool(_OF_CREDENTIALS.search(kinds))
     fault.has_reached = is_passing and not _is_of_connecting(cause)
+    fault.is_misaddressed = _is_of_the_address(cause)
     return fault
 
 
@@ -59,6 +62,17 @@ def _is_of_connecting(cause: BaseException | None) -> bool:
     if cause is None:
         return False
     return bool(_OF_CONNECTING.search(_kinds_of(cause))) or _is_of_connecting(cause.__context__)
+
+
+def _is_of_the_address(cause: BaseException | None) -> bool:
+    import socket
+    import ssl
+
+    if cause is None:
+        return False
+    if isinstance(cause, socket.gaierror):
+        return cause.errno != socket.EAI_AGAIN  # That is a name server which does not answer.
+    return isinstance(cause, ssl.SSLCertVerificationError) or _is_of_the_address(cause.__context__)
 
 
 def _delay(retry_after: str) -> float:

@@ -59,7 +59,7 @@ class Hub(Client):
                 self._addresses[file] = self._locate(url)
             address = self._addresses[file]
         headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
-        if urlsplit(address).netloc == urlsplit(self._system.endpoint).netloc:
+        if urlsplit(address)[:2] == urlsplit(self._system.endpoint)[:2]:  # The scheme and host.
             headers |= build_hf_headers(token=self._system.token)
         response = _download(address, headers, take)
         if response.status_code < 400:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _PATIENCE = 150
 _PATIENCE_AT_FIRST = 15
-"""For a store that was never reached, whose address is more likely wrong than down."""
+"""For a store that was never reached, and whose name is unknown or whose certificate is wrong."""
 _LONGEST_DELAY = 900
 """The longest `Retry-After` that is waited for. The Hub counts requests by the five minutes."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
@@ -68,8 +68,11 @@ def require_no_outage() -> None:
         raise StoreError(failure)
 
 
-def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
-    """Repeat `request` until it succeeds, or fails for good. `what` completes "Cannot ..."."""
+def persist(what: str, store: Connection, request: Callable[[], T], is_look: bool) -> T:
+    """Repeat `request` until it succeeds, or fails for good. `what` completes "Cannot ...".
+
+    A look that fails, other than by a denial, fails all the job's later ones.
+    """
     job, began, first_failure = _job(), time.monotonic(), None
     for tries in count(1):
         try:
@@ -79,10 +82,14 @@ def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
             if fault.is_denial:
                 raise Denied(f"{failure} {store.advice}") from fault
             if job.is_ending or not fault.is_passing:
-                raise StoreError(job.failure or failure) from fault
+                failure = job.failure or failure
+                if is_look:
+                    job.failure = failure
+                raise StoreError(failure) from fault
             job.lose(began)
             first_failure = first_failure or now
-            left = first_failure + (_PATIENCE if store.was_reached else _PATIENCE_AT_FIRST) - now
+            is_hopeless = fault.is_misaddressed and not store.was_reached
+            left = first_failure + (_PATIENCE_AT_FIRST if is_hopeless else _PATIENCE) - now
             if left <= 0 or fault.delay > _LONGEST_DELAY:
                 why = _why_given_up(store, fault, tries, now - began)
                 job.is_ending, job.failure = True, f"{failure} {why}"
@@ -90,7 +97,7 @@ def persist(what: str, store: Connection, request: Callable[[], T]) -> T:
             pause = fault.delay + _pause(tries)
             if now + pause - began >= _FIRST_NOTICE and now >= job.next_notice:
                 job.next_notice = now + _BETWEEN_NOTICES
-                log_warning(f"{failure} {_how_long(fault, left)}")
+                log_warning(f"{failure} {_how_long(store, fault, left)}")
         _sleep(pause, job)
     raise AssertionError("unreachable")
 
@@ -111,10 +118,11 @@ def _sleep(seconds: float, job: _Job) -> None:
         raise
 
 
-def _how_long(fault: Fault, left: float) -> str:
+def _how_long(store: Connection, fault: Fault, left: float) -> str:
     if fault.delay >= 1:
         return f"Waiting {fault.delay:.0f} s, as the store asks."
-    return f"Trying again for up to {left:.0f} s."
+    doubt = "" if store.was_reached else " It has not answered yet, so its address may be wrong."
+    return f"Trying again for up to {left:.0f} s.{doubt}"
 
 
 def _why_given_up(store: Connection, fault: Fault, tries: int, seconds: float) -> str:
