@@ -46,7 +46,7 @@ def why_out_of_memory(error: BaseException) -> str | None:
     if limit is not None:
         return _over(limit)
     return (
-        "Out of memory. A job needs --max-memory for tensor data, and about 2 kB for each chunk of "
+        "Out of memory. A job needs --max-memory for tensor data, and up to 2 kB for each chunk of "
         "the source and of the result. Lower the first, write fewer ranks, or give the job more "
         "memory."
     )
