@@ -71,6 +71,7 @@ def refuse_connections(stack, upstream, begins_at, seconds):
     return first.port
 
 
+@pytest.mark.long
 def test_two_minutes_of_refused_connections(cli, bucket, clock, monkeypatch):
     with ExitStack() as stack:
         port = refuse_connections(stack, bucket.proxy.upstream, ".safetensors", 1.2)
@@ -92,7 +93,7 @@ def test_ranks_ride_out_two_real_minutes(bucket, source, expected):
     assert bucket.tree() == expected(fsdp=4)
 
 
-@pytest.mark.parametrize("is_date", [False, True])
+@pytest.mark.parametrize("is_date", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_retry_after_is_honoured(cli, bucket, is_date):
     url, answers = bucket.upload(SMALL), iter(["429"])
     bucket.proxy.fault = lambda request: next(answers, None)

@@ -4,10 +4,12 @@ The forecast need not be right. What it lacks is fetched when it is read, and wh
 makes way once the reads have passed it.
 """
 
+import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -137,7 +139,7 @@ class ReadAhead:
 
     def _begin(self, extent: _Extent) -> None:
         def fetch() -> memoryview:
-            content = memoryview(bytearray(extent.size))
+            content = _buffer(extent.size)
             self._fetch(extent.url, extent.start, content)
             return content
 
@@ -148,6 +150,14 @@ class ReadAhead:
     def _release(self, extent: _Extent) -> None:
         self._held.remove(extent)
         self._free += extent.size
+
+
+def _buffer(size: int) -> memoryview:
+    """Map a buffer. Freed ones of many sizes would leave holes in the heap, beyond the cap."""
+    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Where there are huge pages, they spare the faults.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[:size]
 
 
 def _extents(needs: Iterable[Need], room: int, gap: int) -> Iterator[_Extent]:
