@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
+from reshard._core.deferring import resolve
 from reshard._core.errors import Error
 from reshard._core.job_caches import job_cache
 from reshard._storage.remote.contract import Client, Fault, bucket_and_key, fault_of_exception
@@ -22,9 +22,9 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "s3": Kind("s3fs", "s3", "s3.S3", ("AWS_",)),
-    "gs": Kind("gcsfs", "gcs", "gcs.Gcs", ("GOOGLE_", "STORAGE_EMULATOR_HOST")),
-    "hf": Kind("huggingface_hub", "hub", "hub.Hub", ("HF_",)),
+    "s3": Kind("s3fs", "s3", "s3:S3", ("AWS_",)),
+    "gs": Kind("gcsfs", "gcs", "gcs:Gcs", ("GOOGLE_", "STORAGE_EMULATOR_HOST")),
+    "hf": Kind("huggingface_hub", "hub", "hub:Hub", ("HF_",)),
 }
 _LATEST: dict[tuple[str, int], tuple[object, "Connection"]] = {}
 """By scheme and process. A fork keeps its parent's, which would otherwise close their sockets."""
@@ -94,12 +94,12 @@ class Connection:
         return result
 
 
-@job_cache(maxsize=len(KINDS))
 def silence_clients() -> None:
     """Stop the stores' packages logging each retried failure, in a process of reshard's own."""
     _SILENCED.update(kind.package for kind in KINDS.values())
 
 
+@job_cache(maxsize=len(KINDS))
 def connection(scheme: str) -> Connection:
     """Give that of the last job, unless the settings have changed since, or this is a fork."""
     import logging
@@ -112,7 +112,5 @@ def connection(scheme: str) -> Connection:
     if key not in _LATEST or _LATEST[key][0] != settings:
         if kind.package in _SILENCED:
             logging.getLogger(kind.package).setLevel(logging.CRITICAL)
-        module, _, name = kind.client.partition(".")
-        client = getattr(import_module(f"{__package__}.{module}"), name)
-        _LATEST[key] = settings, Connection(client)
+        _LATEST[key] = settings, Connection(resolve(f"{__package__}.{kind.client}"))
     return _LATEST[key][1]
