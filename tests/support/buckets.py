@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.support.local_servers import LocalServer
 from tests.support.processes import free_ports
 
 KEY, SECRET = "dummy-key", "dummy-secret"
@@ -157,30 +158,21 @@ def policy(reads=(), writes=()):
     return fault
 
 
-class Proxy(http.server.ThreadingHTTPServer):
+class Proxy(LocalServer):
     """`fault` is given each request, and returns None, a status such as "503", or a word.
 
     The words are "reset", "short", "hidden", which turns a 404 into a 403, and "lost", after which
     the server has carried the request out, but the client never hears of it.
     """
 
-    request_queue_size = 256
-
     def __init__(self, upstream, delay=0, port=0):
-        super().__init__(("127.0.0.1", port), _Relay)
-        self.upstream, self.delay, self.port = upstream, delay, self.server_address[1]
+        super().__init__(_Relay, port)
+        self.upstream, self.delay = upstream, delay
         self.clear()
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+        self.start()
 
     def clear(self):
         self.requests, self.fault, self.retry_after = [], lambda request: None, None
-
-    def handle_error(self, request, client_address):
-        """A client that is killed resets its connections."""
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        super().__exit__(*exception)
 
 
 class _Relay(http.server.BaseHTTPRequestHandler):

@@ -4,9 +4,10 @@ import hashlib
 import http.server
 import json
 import re
-import threading
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tests.support.local_servers import LocalServer
 
 TOKEN = "dummy-token"
 _UNIT = 256 * 1024
@@ -31,23 +32,14 @@ class Answer(NamedTuple):
     headers: dict = {}  # noqa: RUF012
 
 
-class Mock(http.server.ThreadingHTTPServer):
+class Mock(LocalServer):
     """`fault` is given each request, and returns None, an `Answer`, "short" or "lost"."""
 
-    request_queue_size = 256
-
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.address = f"http://127.0.0.1:{self.server_address[1]}"
+        super().__init__(_Handler)
+        self.address = f"http://127.0.0.1:{self.port}"
         self.requests, self.fault, self.objects = [], lambda request: None, {}
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    def handle_error(self, request, client_address):
-        """A client may drop its connections."""
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        super().__exit__(*exception)
+        self.start()
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
