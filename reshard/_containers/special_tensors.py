@@ -41,6 +41,11 @@ def is_special(value: object) -> TypeGuard[Record]:
     return isinstance(value, Record) and value.origin.name.startswith("_rebuild_")
 
 
+def is_pending(flags: Any) -> bool:
+    """Whether the stored values have yet to be conjugated or negated."""
+    return isinstance(flags, dict) and any(flags.values())
+
+
 def described(tensor: Record) -> Special:
     name, args = tensor.origin.name, tensor.args
     if name.startswith("_rebuild_parameter") and args and is_special(args[0]):
@@ -57,7 +62,7 @@ def _described_by(function: str, args: Any) -> Special:
             return _subclass(kind)
     if function not in _PLAIN:
         return _KINDS.get(function, Special(f"a tensor that torch makes with {function:.60}"))
-    if any(isinstance(flags, dict) and any(flags.values()) for flags in args[6:]):
+    if any(map(is_pending, args[6:])):
         return Special("a tensor with a pending conjugation or negation")
     dtype = global_of(args[6]) if len(args) > 6 else None
     return Special(f"a tensor of {dtype!s:.60}", "a dtype that reshard does not know")

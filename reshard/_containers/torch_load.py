@@ -16,6 +16,7 @@ from reshard._containers.pickles.inert import (
     stand_in,
 )
 from reshard._containers.pickles.load import LONG_RUNS, PickleOptions, builders, load
+from reshard._containers.special_tensors import is_pending
 from reshard._core.dtypes import DTYPES, DType
 from reshard._core.errors import CheckpointError
 from reshard._core.graph import View
@@ -191,7 +192,7 @@ def _view(storage: Any, start: Any, size: Any, stride: Any, dtype: DType) -> Vie
 
 def _rebuild_v2(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor | Record:
     """Rebuild a tensor. Later releases added `requires_grad`, hooks and flags, as `rest`."""
-    if len(rest) > 2 and _is_pending(rest[2]):
+    if len(rest) > 2 and is_pending(rest[2]):
         return stand_in("torch._utils", "_rebuild_tensor_v2")(storage, offset, size, stride, *rest)
     return Tensor(_view(storage, offset, size, stride, storage.dtype), requires_grad=any(rest[:1]))
 
@@ -199,15 +200,10 @@ def _rebuild_v2(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -
 def _rebuild_v3(storage: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Tensor | Record:
     requires_grad, _hooks, dtype, *flags = rest
     origin = global_of(dtype)
-    if (origin and origin.name not in DTYPES) or any(map(_is_pending, flags)):
+    if (origin and origin.name not in DTYPES) or any(map(is_pending, flags)):
         return stand_in("torch._utils", "_rebuild_tensor_v3")(storage, offset, size, stride, *rest)
     view = _view(storage, offset, size, stride, dtype_named(dtype))
     return Tensor(view, requires_grad=bool(requires_grad))
-
-
-def _is_pending(flags: Any) -> bool:
-    """Whether the stored values have yet to be conjugated or negated."""
-    return isinstance(flags, dict) and any(flags.values())
 
 
 def _rebuild_parameter(data: Any, requires_grad: Any, *rest: Any) -> Any:

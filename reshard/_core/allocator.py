@@ -1,6 +1,21 @@
-"""Control of the C library's allocator."""
+"""Control of the C library's allocator, and buffers that bypass it."""
+
+import mmap
+from contextlib import suppress
 
 _M_ARENA_MAX = -8
+
+
+def mapped_buffer(size: int, huge_pages: bool = False) -> memoryview:
+    """Give a buffer whose pages count as memory once they are written, and no more once freed.
+
+    Huge pages, where there are any, spare the faults of one that is filled only once.
+    """
+    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    if huge_pages:
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[:size]
 
 
 def share_freed_buffers_between_threads() -> None:

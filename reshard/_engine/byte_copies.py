@@ -5,8 +5,9 @@ from math import prod
 from operator import mul
 
 from reshard._core.box import Shape
-from reshard._core.copies import Factor
+from reshard._core.copies import Copy, Factor
 from reshard._core.dtypes import DType
+from reshard._core.graph import Leaf, View
 from reshard._engine.memory import Workspace
 from reshard._kernels.arrays import bits_view
 from reshard._kernels.casts import cast
@@ -73,6 +74,17 @@ class ByteCopy:
                 part.run(source, first, target, position, workspace)
             else:
                 self.inner.run_in_blocks(source, first, target, position, workspace)
+
+
+def byte_copy_of(copy: Copy[Leaf], view: View, strides: Shape) -> ByteCopy:
+    """Give the loops of a copy from `view` to a target with these strides."""
+    return plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
+
+
+def first_byte(copy: Copy[Leaf], view: View) -> int:
+    """Give the place of the copy's first element in the span of `view`."""
+    first: int = view.offset + sum(map(mul, copy.source, view.strides))
+    return first
 
 
 @lru_cache(maxsize=4096)

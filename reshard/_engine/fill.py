@@ -14,7 +14,7 @@ from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import LazyView, Leaf, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
-from reshard._engine.byte_copies import ByteCopy, plan_byte_copy
+from reshard._engine.byte_copies import ByteCopy, byte_copy_of, first_byte
 from reshard._engine.checksums import StoredChecksums
 from reshard._engine.memory import Workspace, new_buffer
 from reshard._engine.small_spans import SmallCopies, SmallSpans
@@ -78,7 +78,7 @@ class Filler:
                         continue
                     view = self.view_of(copy.leaf)
                     source = _Source(self, name, view.span, target, workspace)
-                    loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
+                    loops, start = byte_copy_of(copy, view, strides), first_byte(copy, view)
                     if loops.is_plain and type(view.span.source) is str:
                         _add_stretch(stretches, _Stretch(source, start, position, loops.extent))
                     else:
@@ -116,7 +116,7 @@ class Filler:
         contents = self._tiles.contents([tile for tile, _, _ in copies], read, is_costly, room)
         for (tile, copy, at), content in zip(copies, contents, strict=True):
             view = View(tile.dtype, tile.shape, tile.span)
-            loops, start = _byte_copy(copy, view, strides), _first_byte(copy, view)
+            loops, start = byte_copy_of(copy, view, strides), first_byte(copy, view)
             loops.run_in_blocks(content, start, target, at, workspace)
 
     def view_of(self, leaf: Leaf) -> View:
@@ -171,7 +171,7 @@ class Filler:
                 tiles.append(leaf)
             # Unpacking an encoded span would decode all of it, which is a worker's job.
             elif isinstance(leaf, View) or isinstance(leaf.span.source, str):
-                yield leaf, _byte_copy(copy, self.view_of(leaf), strides)
+                yield leaf, byte_copy_of(copy, self.view_of(leaf), strides)
         for whole, group in groupby(tiles, attrgetter("whole")):
             regions = [tile.region for tile in group]
             # Each tile of a strip of columns is compact, though the strip is not.
@@ -250,15 +250,6 @@ def _add_stretch(stretches: list[_Stretch], new: _Stretch) -> None:
             stretches[-1] = _Stretch(source, start, at, length + new.length)
             return
     stretches.append(new)
-
-
-def _byte_copy(copy: _Copy, view: View, strides: Shape) -> ByteCopy:
-    return plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
-
-
-def _first_byte(copy: _Copy, view: View) -> int:
-    first: int = view.offset + sum(map(mul, copy.source, view.strides))
-    return first
 
 
 def _has_gaps(loops: ByteCopy, gap: int) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from operator import mul
 
 from reshard._core.box import Box, row_major_strides
 from reshard._core.copies import Copy
 from reshard._core.graph import LazyView, Leaf, Node, View
+from reshard._engine.byte_copies import first_byte
 from reshard._engine.fill import Filler
 from reshard._storage.files import is_url
 from reshard._storage.remote.read_ahead import Need, largest_request
@@ -61,7 +61,7 @@ class Forecast:
         reach = sum((f.size - 1) * f.leaf_step * view.strides[f.leaf_axis] for f in copy.factors)
         if reach + view.dtype.itemsize != (size := _size(copy)):
             return None
-        start = view.span.offset + view.offset + sum(map(mul, copy.source, view.strides))
+        start = view.span.offset + first_byte(copy, view)
         return Need(view.span.file, start, start + size, size)
 
 

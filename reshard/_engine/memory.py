@@ -1,11 +1,11 @@
 """The buffer pool, which is the memory cap."""
 
-import mmap
 import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from reshard._core.address_space import tightest_limit
+from reshard._core.allocator import mapped_buffer
 from reshard._core.errors import UsageError
 from reshard._core.sizes import GIB, MIB
 from reshard._kernels.arrays import np
@@ -25,14 +25,16 @@ class Workspace:
     """One worker's buffers."""
 
     def __init__(self, block: int, usual_band: int, widest_band: int) -> None:
-        self.read, self.spare, self.second_spare, self.gather = map(_reserve, [block] * _BLOCKS)
-        self._band, self._usual, self.widest_band = _reserve(0), usual_band, widest_band
+        self.read, self.spare, self.second_spare, self.gather = map(
+            mapped_buffer, [block] * _BLOCKS
+        )
+        self._band, self._usual, self.widest_band = mapped_buffer(0), usual_band, widest_band
 
     def band(self, size: int) -> memoryview:
         """Give the buffer for a band, of at least `size` bytes. Its content is not kept."""
         if len(self._band) < size:
-            self._band = _reserve(0)  # The old one goes before the new one is reserved.
-            self._band = _reserve(max(size, min(max(self._usual, 2 * size), self.widest_band)))
+            self._band = mapped_buffer(0)  # The old one goes before the new one is reserved.
+            self._band = mapped_buffer(max(size, min(max(self._usual, 2 * size), self.widest_band)))
         return self._band
 
 
@@ -82,11 +84,6 @@ def aligned(size: int) -> int:
 
 def _aligned_down(size: int) -> int:
     return size - size % ALIGNMENT
-
-
-def _reserve(size: int) -> memoryview:
-    """Give a buffer whose pages count as memory only once they are written."""
-    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
 
 
 def new_buffer(size: int) -> memoryview:

@@ -15,7 +15,7 @@ from reshard._core.errors import CheckpointError, ConversionError
 from reshard._core.graph import Cast, LazyView, Leaf, Mosaic, Node, View
 from reshard._core.sizes import KIB
 from reshard._core.spans import Span
-from reshard._engine.byte_copies import plan_byte_copy
+from reshard._engine.byte_copies import byte_copy_of, first_byte
 from reshard._engine.checksums import check_crc
 from reshard._engine.memory import Workspace
 from reshard._storage.reader import MemoryWindow, Reader
@@ -103,13 +103,12 @@ class SmallCopies:
         name = ""
         try:
             runs = list(_group_neighbours(self._copies, len(workspace.read), spans.gap))
-            ranges = ((*run[0][:2], max(map(itemgetter(2), run))) for run in runs)
+            ranges = [(*run[0][:2], max(map(itemgetter(2), run))) for run in runs]
             spans.reader.expect_small(ranges, len(workspace.read) // 2)
-            for run in runs:
+            for run, (file, first, last) in zip(runs, ranges, strict=True):
                 name = run[0][3]
-                first, last = run[0][1], max(map(itemgetter(2), run))
                 content = workspace.read[: last - first]
-                spans.reader.read_into(Span(run[0][0], first, len(content)), 0, content)
+                spans.reader.read_into(Span(file, first, len(content)), 0, content)
                 are_tiny = len(content) < _TINY * len(run)
                 with spans.one_at_a_time if are_tiny else nullcontext():
                     for _, start, stop, name, copy, position, strides in run:  # noqa: B007
@@ -132,8 +131,7 @@ def _copy_small(
     assert isinstance(view, View)
     if view.span.crc is not None:
         check_crc(view.span, crc32(content))
-    loops = plan_byte_copy(copy.factors, view.strides, strides, (view.dtype, *copy.casts))
-    start = view.offset + sum(map(mul, copy.source, view.strides))
+    loops, start = byte_copy_of(copy, view, strides), first_byte(copy, view)
     if loops.is_plain:
         target[at : at + loops.extent] = content[start : start + loops.extent]
     else:

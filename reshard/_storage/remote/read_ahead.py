@@ -4,16 +4,15 @@ The forecast need not be right. What it lacks is fetched when it is read, and wh
 makes way once the reads have passed it.
 """
 
-import mmap
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reshard._core.allocator import mapped_buffer
 from reshard._core.errors import CheckpointError
 
 FetchInto = Callable[[str, int, memoryview], None]
@@ -139,7 +138,8 @@ class ReadAhead:
 
     def _begin(self, extent: _Extent) -> None:
         def fetch() -> memoryview:
-            content = _buffer(extent.size)
+            # Freed buffers of many sizes would leave holes in the heap, beyond the cap.
+            content = mapped_buffer(extent.size, huge_pages=True)
             self._fetch(extent.url, extent.start, content)
             return content
 
@@ -150,14 +150,6 @@ class ReadAhead:
     def _release(self, extent: _Extent) -> None:
         self._held.remove(extent)
         self._free += extent.size
-
-
-def _buffer(size: int) -> memoryview:
-    """Map a buffer. Freed ones of many sizes would leave holes in the heap, beyond the cap."""
-    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Where there are huge pages, they spare the faults.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)[:size]
 
 
 def _extents(needs: Iterable[Need], room: int, gap: int) -> Iterator[_Extent]:
